@@ -1,0 +1,69 @@
+"""Diagnoses for training runs. Installed beside MLflow, it checks every run with no code change.
+
+`import mlflow` imports this module, so it must stay instant and must never import mlflow itself.
+Each public name is therefore loaded on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Collector": "core.collector",
+    "Config": "core.config",
+    "ConsoleReporter": "render.console",
+    "Detector": "core.detector",
+    "Diagnosis": "core.diagnosis",
+    "Doctor": "doctor",
+    "DoctorError": "core.errors",
+    "Evidence": "core.diagnosis",
+    "Log": "core.log",
+    "NotChecked": "core.errors",
+    "PreflightFailed": "core.errors",
+    "Report": "core.report",
+    "Run": "core.run",
+    "RunContext": "core.collector",
+    "Series": "core.series",
+    "Severity": "core.diagnosis",
+    "TrainingStopped": "core.errors",
+    "disable": "core.switch",
+    "enable": "core.switch",
+    "hookimpl": "hookspecs",
+    "preflight": "engine.preflight",
+}
+__all__ = [
+    "Collector", "Config", "ConsoleReporter", "Detector", "Diagnosis", "Doctor", "DoctorError", "Evidence", "Log",
+    "NotChecked", "PreflightFailed", "Report", "Run", "RunContext", "Series", "Severity", "TrainingStopped",
+    "disable", "enable", "hookimpl", "preflight",
+]  # fmt: skip
+
+if TYPE_CHECKING:
+    from mlflow_doctor.core.collector import Collector, RunContext
+    from mlflow_doctor.core.config import Config
+    from mlflow_doctor.core.detector import Detector
+    from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+    from mlflow_doctor.core.errors import DoctorError, NotChecked, PreflightFailed, TrainingStopped
+    from mlflow_doctor.core.log import Log
+    from mlflow_doctor.core.report import Report
+    from mlflow_doctor.core.run import Run
+    from mlflow_doctor.core.series import Series
+    from mlflow_doctor.core.switch import disable, enable
+    from mlflow_doctor.doctor import Doctor
+    from mlflow_doctor.engine.preflight import preflight
+    from mlflow_doctor.hookspecs import hookimpl
+    from mlflow_doctor.render.console import ConsoleReporter
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name[:1].isupper():  # a built-in rule, such as LossSpike
+        rule = getattr(import_module(f"{__name__}.rules"), name, None)
+        if isinstance(rule, type):
+            return rule
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

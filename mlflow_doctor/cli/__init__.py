@@ -1,0 +1,1 @@
+"""The `mlflow-doctor` command."""

@@ -1,0 +1,1 @@
+"""Collectors touch the world and return plain, serialisable evidence. They judge nothing."""

@@ -1,0 +1,108 @@
+"""The series of a run, in order and findable by role or name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mlflow_doctor.core import timeline
+from mlflow_doctor.core.roles import ROLES, Guess, matches, recognise
+from mlflow_doctor.core.series import Series
+
+# A generator's and a discriminator's loss pull against each other, so their sum means nothing.
+ADVERSARIES = frozenset(
+    {"g", "d", "gen", "generator", "disc", "dis", "discriminator", "critic", "adv", "adversarial", "gan", "actor"}
+)
+
+
+class Curves:
+    """`logged` are the user's series as they arrived. `measured` are ours, and fill the roles that those leave empty."""
+
+    def __init__(
+        self,
+        logged: Iterable[Series] = (),
+        roles: Mapping[str, Sequence[str]] | None = None,
+        measured: Iterable[Series] = (),
+    ) -> None:
+        logged = [series for series in logged if len(series)]
+        self._guesses = {series.name: recognise(series.name, roles or {}) for series in logged}
+        logged.sort(key=self._rank)
+        self._raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
+        self._per_epoch = self._raw_loss is not None and timeline.counts_per_epoch(self._raw_loss)
+        loss = None if self._raw_loss is None else timeline.in_order(self._raw_loss, self._per_epoch)
+
+        self._series: list[Series] = []
+        for raw in logged:
+            series = loss if loss is not None and raw is self._raw_loss else timeline.in_order(raw, self._per_epoch)
+            if loss is not None and len(raw) != len(loss) and timeline.has_no_steps(raw):
+                series = timeline.on_steps_of(series, loss)
+            role = self._guesses[raw.name].role
+            self._series.append(Series(raw.name, series.steps, series.values, series.times, role))
+        taken = {series.role for series in self._series} - {None}
+        for series in measured:
+            if len(series) and series.role not in taken:
+                self._series.append(timeline.on_steps_of(series, loss) if loss is not None and series.role else series)
+        self._main: dict[str, Series | None] = {}
+
+    def _rank(self, series: Series) -> tuple[Any, ...]:
+        rank = self._guesses[series.name].rank
+        assigned = rank[:1] == (-1,)
+        # A single point is a closing average, such as the Trainer's `train_loss`, and not a curve.
+        return not assigned, len(series) < 2, rank, -len(series), series.name
+
+    def __iter__(self) -> Iterator[Series]:
+        return iter(self._series)
+
+    def all(self, key: str) -> list[Series]:
+        if key in ROLES:
+            return [series for series in self._series if series.role == key]
+        return sorted((series for series in self._series if matches(series.name, key)), key=lambda s: s.name != key)
+
+    def main(self, key: str) -> Series | None:
+        if key not in self._main:
+            found = self.all(key)
+            total = self._total(found) if key in ("loss", "eval_loss") and len(found) > 1 else None
+            self._main[key] = total or next(iter(found), None)
+        return self._main[key]
+
+    def part(self, series: Series) -> frozenset[str]:
+        """The words that make a loss one component of a total."""
+        return self._guesses.get(series.name, Guess(None)).part
+
+    def _total(self, losses: list[Series]) -> Series | None:
+        """The sum of component losses that were logged with no total."""
+        first = losses[0]
+        if not self.part(first) or any(self.part(series) & ADVERSARIES for series in losses):
+            return None
+        parts = {self.part(first): first}
+        for series in losses[1:]:
+            shared = min(len(first), len(series))  # a live run may be halfway through a row
+            in_step = abs(len(first) - len(series)) <= 1 and np.array_equal(first.steps[:shared], series.steps[:shared])
+            if in_step and self.part(series):
+                parts.setdefault(self.part(series), series)
+        if len(parts) < 2:
+            return None
+        length = min(map(len, parts.values()))
+        with np.errstate(all="ignore"):
+            values = np.sum([series.values[:length] for series in parts.values()], axis=0)
+        return replace(first[:length], name=" + ".join(series.name for series in parts.values()), values=values)
+
+    def notes(self) -> list[str]:
+        note = None if self._raw_loss is None else timeline.describe_restarts(self._raw_loss, self._per_epoch)
+        return [note] if note else []
+
+
+def measured_series(evidence: Mapping[str, Any]) -> Iterator[Series]:
+    """The series that collectors measured themselves.
+
+    Any kind of evidence may hold `"series": {name: {"role", "steps", "values", "times"}}`; role and times are optional.
+    """
+    for found in evidence.values():
+        if isinstance(found, Mapping):
+            for name, points in found.get("series", {}).items():
+                times = np.asarray(points["times"], np.float64) if points.get("times") is not None else None
+                values = np.asarray(points["values"], np.float64)  # also reads "nan" and "inf"
+                yield Series(name, np.asarray(points["steps"], np.int64), values, times, points.get("role"))

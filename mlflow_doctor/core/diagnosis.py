@@ -1,0 +1,100 @@
+"""One finding of one rule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from enum import Enum
+from typing import Any
+
+
+class Severity(str, Enum):
+    """`warning` is worth interrupting an engineer for. `info` is never printed during training."""
+
+    INFO = "info"
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def rank(self) -> int:
+        return _RANKS[self.value]
+
+    # As strings, "critical" would sort below "info".
+    def __lt__(self, other: str) -> bool:
+        return self.rank < _RANKS[other]
+
+    def __le__(self, other: str) -> bool:
+        return self.rank <= _RANKS[other]
+
+    def __gt__(self, other: str) -> bool:
+        return self.rank > _RANKS[other]
+
+    def __ge__(self, other: str) -> bool:
+        return self.rank >= _RANKS[other]
+
+
+_RANKS = {"info": 0, "warning": 1, "critical": 2}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What was seen, and in which metric (or parameter, device or column)."""
+
+    metric: str
+    observation: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A finding. `problem` states the symptom in one line; `suggestions` come best first."""
+
+    rule: str
+    severity: Severity
+    problem: str
+    explanation: str = ""
+    confidence: float = 0.8
+    step: int | None = None
+    evidence: Sequence[Evidence] = ()
+    suggestions: Sequence[str] = ()
+    count: int = 1
+    """How often the event happened."""
+    last_good_step: int | None = None
+    subject: str = ""
+    """Tells apart several findings of one rule, so that each is announced once."""
+    explained_by: str | None = None
+    """The rule that is this one's likely cause. The engine sets it."""
+
+    def __post_init__(self) -> None:
+        # Rules hand us NumPy scalars and lists. Whatever cannot be stored must fail here, inside the rule.
+        suggestions = [self.suggestions] if isinstance(self.suggestions, str) else self.suggestions
+        plain = {
+            "rule": str(self.rule),
+            "severity": Severity(self.severity),
+            "problem": str(self.problem),
+            "explanation": str(self.explanation),
+            "confidence": round(min(1.0, max(0.0, float(self.confidence))), 2),
+            "step": None if self.step is None else int(self.step),
+            "evidence": tuple(Evidence(str(item.metric), str(item.observation)) for item in self.evidence),
+            "suggestions": tuple(map(str, suggestions)),
+            "count": int(self.count),
+            "last_good_step": None if self.last_good_step is None else int(self.last_good_step),
+            "subject": str(self.subject),
+        }
+        self.__dict__.update(plain)
+
+    def __str__(self) -> str:
+        when = "" if self.step is None else f" at step {self.step}"
+        return f"[{self.severity}] {self.rule}{when}: {self.problem}"
+
+    def to_dict(self) -> dict[str, Any]:
+        lists = {"evidence": [asdict(item) for item in self.evidence], "suggestions": list(self.suggestions)}
+        return {**asdict(self), **lists, "severity": self.severity.value}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Diagnosis:
+        known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
+        known["evidence"] = [Evidence(item["metric"], item["observation"]) for item in data.get("evidence", ())]
+        return cls(**known)

@@ -1,0 +1,56 @@
+"""The exceptions that the doctor raises on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mlflow_doctor.core.diagnosis import Diagnosis
+
+
+class DoctorError(Exception):
+    """Base of our errors. The message is one line that a user can act on."""
+
+
+class SettingsError(DoctorError, ValueError):
+    """A setting has an unknown name or an unusable value."""
+
+
+class InputError(DoctorError, ValueError):
+    """A file, run or server could not be read."""
+
+
+class NotChecked(DoctorError):
+    """Raised by a rule that lacks the evidence to judge. The message is listed as the reason."""
+
+
+class _Verdict(DoctorError, RuntimeError):
+    def __init__(self, message: str, diagnosis: Diagnosis | None = None) -> None:
+        super().__init__(message)
+        self.diagnosis = diagnosis
+
+
+class TrainingStopped(_Verdict):
+    """Raised from a logging call when a diagnosis matches the `stop_on` setting. See `.diagnosis`."""
+
+
+class PreflightFailed(_Verdict):
+    """Raised from `start_run` on a critical preflight finding under the `strict` setting. See `.diagnosis`."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error message, or nothing when no choice is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short line."""
+    text = " ".join(str(error).split())
+    if not isinstance(error, DoctorError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+        return text if len(text) <= 300 else f"{text[:300]}..."
+    return text

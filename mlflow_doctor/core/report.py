@@ -1,0 +1,142 @@
+"""The verdict on one run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from mlflow_doctor.core import storage
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.summary import Summary
+
+SCHEMA_VERSION = 1
+STATUSES = ("critical", "warning", "healthy", "unknown")
+"""Worst first."""
+
+_PENALTY = {Severity.CRITICAL: 0.15, Severity.WARNING: 0.05, Severity.INFO: 0.01}
+_CEILING = {Severity.CRITICAL: 0.5, Severity.WARNING: 0.8, Severity.INFO: 1.0}
+
+
+@dataclass(frozen=True)
+class Skip:
+    rule: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str = ""
+    name: str = ""
+    diagnoses: Sequence[Diagnosis] = ()
+    """Causes before symptoms, then worst first."""
+    skipped: Sequence[Skip] = ()
+    passed: Sequence[str] = ()
+    """The rules that had their evidence and found nothing."""
+    metrics: Mapping[str, Summary] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    judged: bool = True
+    """Whether there was anything to judge."""
+    stopped: Mapping[str, Any] | None = None
+    """If `stop_on` ended the run: its `rule`, `reason`, `step` and `last_good_step`."""
+    run: Run | None = field(default=None, compare=False, repr=False)
+    """The evidence, for plots. It is not stored with the report."""
+
+    @property
+    def n_warnings(self) -> int:
+        return sum(found.severity is Severity.WARNING for found in self.diagnoses)
+
+    @property
+    def n_critical(self) -> int:
+        return sum(found.severity is Severity.CRITICAL for found in self.diagnoses)
+
+    @property
+    def status(self) -> str:
+        if self.n_critical:
+            return "critical"
+        if self.n_warnings:
+            return "warning"
+        return "healthy" if self.judged else "unknown"
+
+    @property
+    def is_healthy(self) -> bool:
+        """Unchecked is not healthy, so this is false for an `unknown` run."""
+        return self.status == "healthy"
+
+    @property
+    def health_score(self) -> float:
+        score = 1 - sum(_PENALTY[found.severity] for found in self.causes)
+        return round(max(0.0, min([score, *(_CEILING[found.severity] for found in self.diagnoses)])), 2)
+
+    @property
+    def causes(self) -> list[Diagnosis]:
+        """The diagnoses that no other explains."""
+        return [found for found in self.diagnoses if found.explained_by is None]
+
+    def symptoms_of(self, cause: Diagnosis) -> list[Diagnosis]:
+        """What is folded under `cause`, directly or through another symptom."""
+        if cause is not next((found for found in self.diagnoses if found.rule == cause.rule), None):
+            return []
+        direct = [found for found in self.diagnoses if found.explained_by == cause.rule]
+        return [each for found in direct for each in (found, *self.symptoms_of(found))]
+
+    @property
+    def flagged_rules(self) -> list[str]:
+        """The rules that found a warning or worse."""
+        return list(dict.fromkeys(found.rule for found in self.diagnoses if found.severity >= Severity.WARNING))
+
+    @property
+    def summary(self) -> str:
+        """The verdict in one line."""
+        if self.status == "unknown":
+            return "No training to judge"
+        if self.is_healthy:
+            return f"No problem found by {len(self.passed)} checks"
+        others = len(self.flagged_rules) - 1
+        return " ".join(self.diagnoses[0].problem.split()) + (f" (+{others} more)" if others else "")
+
+    def to_dict(self) -> dict[str, Any]:
+        return storage.strict(
+            {
+                "schema_version": SCHEMA_VERSION,
+                "source": self.source,
+                "name": self.name,
+                "status": self.status,
+                "health_score": self.health_score,
+                "summary": self.summary,
+                "diagnoses": [found.to_dict() for found in self.diagnoses],
+                "skipped": [asdict(skip) for skip in self.skipped],
+                "passed": self.passed,
+                "metrics": {name: summary.to_dict() for name, summary in self.metrics.items()},
+                "settings": self.settings,
+                "notes": self.notes,
+                "stopped": self.stopped,
+            }
+        )
+
+    @classmethod
+    def from_dict(cls, data: Any, what: str = "The report") -> Report:
+        data = storage.check_version(data, SCHEMA_VERSION, what)
+        try:
+            return cls(
+                source=data["source"],
+                name=data.get("name", ""),
+                diagnoses=[Diagnosis.from_dict(found) for found in data["diagnoses"]],
+                skipped=[Skip(skip["rule"], skip["reason"]) for skip in data.get("skipped", ())],
+                passed=list(data.get("passed", ())),
+                metrics={name: Summary.from_dict(summary) for name, summary in data.get("metrics", {}).items()},
+                settings=data.get("settings", {}),
+                notes=list(data.get("notes", ())),
+                judged=data["status"] != "unknown",
+                stopped=data.get("stopped"),
+            )
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{what} is not a whole report ({type(error).__name__}: {error}).") from error
+
+    def _repr_html_(self) -> str:
+        from mlflow_doctor.render.html import notebook_frame
+
+        return notebook_frame(self)

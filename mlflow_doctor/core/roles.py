@@ -1,0 +1,123 @@
+"""Recognises what a metric is from the names that people really use."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import NamedTuple
+
+ROLES = {
+    "loss": "training loss",
+    "eval_loss": "validation loss",
+    "grad_norm": "gradient norm",
+    "lr": "learning rate",
+    "step_time": "step time",
+}
+NO_ROLE = "none"
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_TRAIN = _words("train training tr trn learn")
+_EVAL = _words("val valid validation validate vali eval evaluation dev holdout heldout test testing")
+_LOSS = _words("loss losses nll logloss mlogloss xent crossentropy")
+# These are the loss of a boosted model or a regression, but only a side metric when a "loss" is logged too.
+_ERROR = _words("mse rmse mae l1 l2 ce bce cost rmsle")
+_TOTAL = _words("total overall combined full sum")
+_FILLER = _words("step steps iter iteration batch epoch avg average mean running metrics global per value charts")
+# `loss_scale`, `best_val_loss` and their like are about a loss without being its curve.
+_ABOUT = _words(
+    "scale scaler weight weights coef coeff coefficient lambda std var variance min max best final time ratio "
+    "count num gap diff delta change improvement factor grad gradient norm patience threshold usd price"
+)
+_GRADIENT = _words("grad grads gradient gradients")
+_TIME = _words("time timing duration sec secs seconds ms s")
+_UNIT = _words("step iter iteration it batch epoch update")
+_JOINED = {
+    "trainloss": "train loss", "valloss": "val loss", "testloss": "test loss", "evalloss": "eval loss",
+    "gradnorm": "grad norm", "gnorm": "grad norm", "learningrate": "lr", "steptime": "step time",
+    "errd": "d loss", "errg": "g loss",
+}  # fmt: skip
+
+
+class Guess(NamedTuple):
+    role: str | None
+    rank: tuple[int, ...] = ()
+    """Among series of one role, the lowest rank is the main one."""
+    part: frozenset[str] = frozenset()
+    """The words that make a loss one component of a total, such as "box" in `train/box_loss`."""
+
+
+@lru_cache(maxsize=8192)
+def words_of(name: str) -> tuple[str, ...]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    text = " ".join(_JOINED.get(word, word) for word in re.findall(r"[^\W_]+", spaced))
+    return tuple(text.replace("learning rate", "lr").replace("cross entropy", "xent").split())
+
+
+def recognise(name: str, assigned: Mapping[str, Sequence[str]]) -> Guess:
+    """The role of a metric. `assigned` maps roles to names or patterns, and overrules the guess."""
+    for role, patterns in assigned.items():
+        for position, pattern in enumerate(patterns):
+            if matches(name, pattern):
+                return Guess(None if role == NO_ROLE else role, (-1, position))
+    return _guess(name)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether `pattern` names this metric. Letter case and a leading `train/` do not count, and `*` is a wildcard."""
+    name, pattern = name.lower(), pattern.lower()
+    if pattern in (name, name.removeprefix("train/")):
+        return True
+    return "*" in pattern and fnmatchcase(name, pattern)
+
+
+@lru_cache(maxsize=8192)
+def _guess(name: str) -> Guess:
+    words = frozenset(words_of(name))
+    if name.startswith("system/"):
+        return Guess(None)
+    if "lr" in words:
+        about_something_else = words & (_ABOUT | _LOSS | _EVAL | {"momentum", "decay", "acc", "accuracy", "auc"})
+        return Guess(None) if about_something_else - {"max"} else Guess("lr", (0, len(words - _TRAIN)))
+    if "norm" in words and (words & _GRADIENT or words - _TRAIN == {"total", "norm"}):
+        rest = words - _GRADIENT - _TRAIN - _FILLER - _TOTAL - {"norm", "2", "0", "l2"}
+        one_layer_or_limit = len(rest) > 2 or rest & (_EVAL | {"weight", "bias", "max", "min", "std", "layer"})
+        return Guess(None) if one_layer_or_limit else Guess("grad_norm", (0, len(rest), "epoch" in words))
+    if _is_step_time(words_of(name)):
+        return Guess("step_time", (0, "epoch" in words, not words & _UNIT))
+    if words & (_LOSS | _ERROR) and not words & _ABOUT:
+        return _guess_loss(words)
+    return Guess(None)
+
+
+def _is_step_time(ordered: tuple[str, ...]) -> bool:
+    words = frozenset(ordered)
+    if not words & _TIME or words - _TIME - _UNIT - _TRAIN - _FILLER - {"in", "perf"}:
+        return False
+    if words - _TRAIN == {"time"}:
+        return True
+    is_rate = ordered[-1] in _TIME - {"time", "timing", "duration"} and not words & {"time", "timing", "duration"}
+    return bool(words & _UNIT) and not is_rate  # `it/s` is a rate, `s/it` a time
+
+
+def _guess_loss(words: frozenset[str]) -> Guess:
+    part = words - _LOSS - _TRAIN - _EVAL - _FILLER - _TOTAL
+    is_error = not words & _LOSS
+    if is_error:
+        part -= _ERROR
+        if any(not word.isdigit() for word in part):
+            return Guess(None)
+    is_total = bool(words & _TOTAL)
+    if words & _EVAL:
+        # XGBoost numbers its evaluation sets, and the last is the held-out one.
+        number = max((int(word) for word in part if word.isdecimal()), default=0)
+        part = frozenset(word for word in part if not word.isdecimal())
+        per_batch = bool(words & {"step", "batch"})
+        rank = (is_error, len(part), per_batch, "test" in words, not is_total, -number)
+        return Guess("eval_loss", rank, part)
+    return Guess("loss", (is_error, len(part), "epoch" in words, not is_total), part)

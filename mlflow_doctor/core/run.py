@@ -1,0 +1,127 @@
+"""Everything that is known about one run: the only thing that a rule sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.roles import ROLES
+from mlflow_doctor.core.series import Series, empty
+from mlflow_doctor.core.summary import Summary
+
+T = TypeVar("T")
+
+# The built-in kinds of evidence, each with the reason that is listed for a rule that must do without it.
+EVIDENCE_KINDS = {
+    "crash": "the end of the process was not observed",
+    "machine": "the machine was not observed",
+    "usage": "resource use was not sampled",
+    "data": "no dataset was given",
+    "loop": "no PyTorch loop was observed",
+    "references": "no reference run was named",
+    "activity": "the run was not observed from outside while running",
+}
+
+
+def unavailable(reason: str) -> dict[str, str]:
+    """Evidence that says only why there is none. Rules that need it are skipped with this reason."""
+    return {"unavailable": reason}
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    source: str = ""
+    """The run id, or the path as it was typed."""
+    name: str = ""
+    curves: Curves = field(default_factory=Curves, repr=False)
+    metrics: Mapping[str, Summary] = field(default_factory=dict, repr=False)
+    """A summary of each logged metric, by the user's name for it."""
+    params: Mapping[str, str] = field(default_factory=dict, repr=False)
+    tags: Mapping[str, str] = field(default_factory=dict, repr=False)
+    evidence: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Plain data from collectors, by kind."""
+    finished: bool = True
+    """False while more points may come."""
+    observed_at: float | None = None
+    """When the evidence was gathered, in seconds since the epoch. Rules never read the clock."""
+    _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def series(self, role_or_name: str) -> Series:
+        """The main series of that role or name. It is empty when there is none."""
+        found = self.curves.main(role_or_name)
+        return empty(role_or_name) if found is None else found
+
+    def all_series(self, role_or_name: str) -> list[Series]:
+        """Each series of that role, name or `*` pattern, the main one first."""
+        return self.curves.all(role_or_name)
+
+    @property
+    def machine(self) -> Any:
+        return self.observed("machine")
+
+    @property
+    def loop(self) -> Any:
+        return self.observed("loop")
+
+    @property
+    def references(self) -> Any:
+        return self.observed("references")
+
+    def observed(self, kind: str) -> Any:
+        """The evidence of that kind, or None."""
+        found = self.evidence.get(kind)
+        return None if isinstance(found, Mapping) and "unavailable" in found else found
+
+    def lacks(self, need: str) -> str | None:
+        """Why a role, metric or kind of evidence is missing, or None if it is there."""
+        if need in self.evidence:
+            return None if self.observed(need) is not None else (self.evidence[need] or {}).get("unavailable", need)
+        if need in EVIDENCE_KINDS:
+            return EVIDENCE_KINDS[need]
+        if self.curves.main(need) is None:
+            return f"no {ROLES[need]} was logged" if need in ROLES else f"no metric named {need!r} was logged"
+        return None
+
+    def param(self, *names: str) -> str | None:
+        """The first of these params that is set. Letter case, dashes and prefixes such as `trainer/` do not count."""
+        by_last_word = self.derive(_params_by_last_word)
+        return next((by_last_word[name] for name in names if name in by_last_word), None)
+
+    def number(self, *names: str) -> float | None:
+        """The first of these params that is a finite number."""
+        for name in names:
+            try:
+                value = float(self.param(name) or "")
+            except ValueError:
+                continue
+            if math.isfinite(value):
+                return value
+        return None
+
+    def flag(self, *names: str) -> bool:
+        """Whether any of these params is true."""
+        return any((self.param(name) or "").lower() in ("true", "1", "yes") for name in names)
+
+    def derive(self, function: Callable[[Run], T]) -> T:
+        """`function(run)`, computed once however many rules ask."""
+        if function not in self._derived:
+            self._derived[function] = function(self)
+        return self._derived[function]
+
+    @property
+    def has_training(self) -> bool:
+        """A curve or a loop to judge. One closing score, as scikit-learn logs, is neither."""
+        curves = (self.series(role) for role in ("loss", "eval_loss", "grad_norm"))
+        return self.loop is not None or any(len(series) > 1 for series in curves)
+
+
+def _params_by_last_word(run: Run) -> dict[str, str]:
+    found = {}
+    for key in sorted(run.params, key=len, reverse=True):  # the shortest spelling wins
+        value = str(run.params[key])
+        if value not in ("", "None"):
+            found[key.lower().replace("-", "_").replace("/", ".").rpartition(".")[2]] = value
+    return found

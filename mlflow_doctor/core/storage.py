@@ -1,0 +1,42 @@
+"""Strict, versioned JSON: the form of everything that we store."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from mlflow_doctor.core.errors import InputError
+
+
+def strict(value: Any) -> Any:
+    """`value` with each non-finite number as "nan", "inf" or "-inf". `float()` reads those back."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if isinstance(value, Mapping):
+        return {str(key): strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    if hasattr(value, "tolist"):  # NumPy arrays and scalars
+        return strict(value.tolist())
+    return value
+
+
+def dumps(value: Any, indent: int | None = 2) -> str:
+    return json.dumps(strict(value), indent=indent, allow_nan=False, separators=None if indent else (",", ":"))
+
+
+def loads(text: str | bytes, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{what} is not valid JSON: {error}") from error
+
+
+def check_version(data: Any, newest: int, what: str) -> dict[str, Any]:
+    """`data`, if it is a document whose `schema_version` this release can read."""
+    version = data.get("schema_version") if isinstance(data, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{what} has no schema_version, so mlflow-doctor did not write it.")
+    if version > newest:
+        raise InputError(f"{what} has schema_version {version}; this release reads up to {newest}. Upgrade it.")
+    return data

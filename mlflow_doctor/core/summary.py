@@ -1,0 +1,72 @@
+"""What is kept of every metric, whether or not a rule asks for its points."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from mlflow_doctor.core.series import Floats, Ints
+
+
+@dataclass(slots=True)
+class Summary:
+    """`min`, `max` and `mean` are over the finite values; `count` and `last` are over all."""
+
+    role: str | None = None
+    count: int = 0
+    min: float = math.nan
+    max: float = math.nan
+    mean: float = math.nan
+    last: float = math.nan
+    non_finite: int = 0
+    first_non_finite_step: int | None = None
+
+    def add(self, step: int, value: float) -> None:
+        self.count += 1
+        self.last = value
+        if math.isfinite(value):
+            self._merge(1, value, value, value)
+        else:
+            self._note_non_finite(1, step)
+
+    def extend(self, steps: Ints, values: Floats) -> None:
+        if not len(values):
+            return
+        self.count += len(values)
+        self.last = float(values[-1])
+        mask = np.isfinite(values)
+        finite = values
+        if not mask.all():
+            finite = values[mask]
+            self._note_non_finite(len(values) - len(finite), int(steps[mask.argmin()]))
+        if len(finite):
+            with np.errstate(all="ignore"):
+                self._merge(len(finite), float(finite.min()), float(finite.max()), float(finite.mean()))
+
+    def _merge(self, count: int, low: float, high: float, mean: float) -> None:
+        total = self.count - self.non_finite
+        if total == count:
+            self.min, self.max, self.mean = low, high, mean
+        else:
+            self.min, self.max = min(self.min, low), max(self.max, high)
+            self.mean += (mean - self.mean) * count / total
+
+    def _note_non_finite(self, count: int, step: int) -> None:
+        self.non_finite += count
+        if self.first_non_finite_step is None:
+            self.first_non_finite_step = step
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FIELDS}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Summary:
+        numbers = {name: float(data[name]) for name in ("min", "max", "mean", "last")}
+        return cls(**{name: data[name] for name in _FIELDS if name in data} | numbers)
+
+
+_FIELDS = tuple(field.name for field in fields(Summary))

@@ -1,0 +1,98 @@
+"""Puts points, as they arrived, on one axis of steps that never go back."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mlflow_doctor.core.series import Ints, Series, median
+
+# Fewer points than this after a step back are strays, such as a closing test pass logged without a step.
+_SHORTEST_RESTART = 3
+
+
+def has_no_steps(series: Series) -> bool:
+    """MLflow gives step 0 to every point that is logged without one."""
+    return len(series) > 1 and not series.steps[-1] and not series.steps.any()
+
+
+def steps_back(series: Series) -> Ints:
+    """The positions at which the step is lower than the one before."""
+    return np.flatnonzero(series.steps[1:] < series.steps[:-1]) + 1
+
+
+def counts_per_epoch(loss: Series) -> bool:
+    """Whether the step begins again with each epoch, as `step=batch_index` does, rather than with each run.
+
+    A new run goes back to the loss of an untrained model. A new epoch goes on where the last one ended.
+    """
+    cuts = steps_back(loss)
+    if not len(cuts) or (loss.steps[cuts] > loss.steps[0]).any():
+        return False
+    first = loss[: cuts[0]].finite().values
+    second = loss[cuts[0] : cuts[1] if len(cuts) > 1 else None].finite().values
+    if len(first) < cuts[0] or not len(second):
+        return False
+    width = max(1, min(len(first) // 10, len(second)))
+    start, end, again = median(first[:width]), median(first[-width:]), median(second[:width])
+    return abs(again - end) <= abs(again - start) / 2
+
+
+def in_order(series: Series, per_epoch: bool) -> Series:
+    """The series with steps that never decrease. After a restart, the newer points replace the older."""
+    if has_no_steps(series):
+        return replace(series, steps=np.arange(len(series), dtype=np.int64))
+    if (series.steps[1:] > series.steps[:-1]).all():
+        return series
+    cuts = steps_back(series)
+    if len(cuts) and per_epoch:
+        offsets = np.zeros(len(series), np.int64)
+        offsets[cuts] = series.steps[cuts - 1] - series.steps[cuts] + 1
+        series = replace(series, steps=series.steps + offsets.cumsum())
+    elif len(cuts) and len(np.unique(series.steps)) == len(series):  # several threads, no step twice
+        series = series[np.argsort(series.steps, kind="stable")]
+    elif len(cuts):
+        series = _without_superseded(series, cuts)
+    repeated = (series.steps[1:] == series.steps[:-1]) & (series.values[1:] == series.values[:-1])
+    return series[np.concatenate(([True], ~repeated))] if repeated.any() else series
+
+
+def _without_superseded(series: Series, cuts: Ints) -> Series:
+    lengths = np.diff(cuts, prepend=0, append=len(series))
+    if lengths.max() < _SHORTEST_RESTART:
+        return series[np.argsort(series.steps, kind="stable")]
+    stretch = np.repeat(np.arange(len(lengths)), lengths)
+    # A stray may be followed at once by the old count going on, so it is told by its neighbours too.
+    stray = lengths[stretch] < _SHORTEST_RESTART
+    inner = cuts[cuts < len(series) - 1]
+    stray[inner] |= series.steps[inner + 1] > series.steps[inner - 1]
+    series = series[~stray]
+    cuts = steps_back(series)
+    lowest_later_start = np.full(len(series), np.iinfo(np.int64).max)
+    lowest_later_start[cuts - 1] = series.steps[cuts]
+    return series[series.steps < np.minimum.accumulate(lowest_later_start[::-1])[::-1]]
+
+
+def describe_restarts(loss: Series, per_epoch: bool) -> str | None:
+    """What `in_order` did to the loss, for the report's notes."""
+    cuts = steps_back(loss)
+    if not len(cuts):
+        return None
+    if per_epoch:
+        return f"The step of {loss.name} begins again with each epoch, so steps were counted on across epochs."
+    kept = in_order(loss, per_epoch)
+    if len(kept) > len(loss) - _SHORTEST_RESTART:
+        return None
+    new_runs = int((loss.steps[cuts] <= loss.steps[0]).sum())
+    if new_runs:
+        return f"The step of {loss.name} begins again, so this looks like {new_runs + 1} runs. The last was judged."
+    return (
+        f"Training restarted from step {loss.steps[cuts[-1]]}. Points that were logged again replace the earlier ones."
+    )
+
+
+def on_steps_of(series: Series, loss: Series) -> Series:
+    """A series that has a clock but no step of the user's, given the step of the loss that was logged next."""
+    if series.times is None or loss.times is None or len(loss) < 2 or loss.times[0] == loss.times[-1]:
+        return series
+    following = np.searchsorted(np.maximum.accumulate(loss.times), np.maximum.accumulate(series.times))
+    return replace(series, steps=loss.steps[np.minimum(following, len(loss) - 1)])

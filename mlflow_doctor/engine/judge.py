@@ -1,0 +1,123 @@
+"""Run in, Report out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.errors import NotChecked, describe
+from mlflow_doctor.core.report import Report, Skip
+from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
+from mlflow_doctor.engine.notices import FAILURES, say_once
+from mlflow_doctor.engine.ruleset import RuleSet
+
+IGNORE_TAG = "doctor.ignore"
+
+
+def judge(run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report | None = None) -> Report:
+    """Judge a run afresh.
+
+    The findings of an `earlier` report are kept if their rule cannot be run here, such as a plugin's.
+    """
+    ignored = {name.strip() for name in run.tags.get(IGNORE_TAG, "").split(",")}
+    found: list[Diagnosis] = []
+    skipped, passed = list(rules.failures), []
+    with np.errstate(all="ignore"):  # curves hold NaN and zero, and the user may have asked NumPy to raise
+        for detector in rules.detectors:
+            outcome = f"the run is tagged {IGNORE_TAG}" if detector.rule in ignored else _apply(detector, run)
+            if isinstance(outcome, str):
+                skipped.append(Skip(detector.rule, outcome))
+            elif outcome:
+                found += outcome
+            else:
+                passed.append(detector.rule)
+    if earlier:
+        settled = {*passed, *(each.rule for each in found), *ignored}
+        kept = [each for each in earlier.diagnoses if each.rule not in settled and rules.allows(each.rule)]
+        found += kept
+        skipped = [skip for skip in skipped if all(skip.rule != each.rule for each in kept)]
+    return Report(
+        source=run.source,
+        name=run.name,
+        diagnoses=link(found, rules.detectors),
+        skipped=skipped,
+        passed=passed,
+        metrics=run.metrics,
+        settings=rules.config.for_judging(),
+        notes=[*notes, *run.curves.notes()],
+        judged=run.has_training or _judged_by_name(run, rules.detectors, passed),
+        stopped=earlier.stopped if earlier else None,
+        run=run,
+    )
+
+
+def _apply(detector: Detector, run: Run) -> list[Diagnosis] | str:
+    """The rule's findings, or the reason why it could not look."""
+    try:
+        for need in detector.needs:
+            if reason := run.lacks(need):
+                return reason
+        found = list(detector.detect(run) or ())
+        if not all(isinstance(each, Diagnosis) for each in found):
+            raise TypeError("detect() must yield Diagnosis objects")
+    except NotChecked as reason:
+        return str(reason)
+    except FAILURES as error:
+        say_once(f"the rule {detector.rule} failed, and is skipped: {describe(error)}", f"rule {detector.rule}")
+        return f"the rule failed: {describe(error)}"
+    return found
+
+
+def _judged_by_name(run: Run, detectors: Sequence[Detector], passed: Sequence[str]) -> bool:
+    """A plugin that passed a curve of its own, such as a reward, has seen training too."""
+    needs = (need for detector in detectors if detector.rule in passed for need in detector.needs)
+    return any(need not in EVIDENCE_KINDS and len(run.series(need)) > 1 and not run.series(need).role for need in needs)
+
+
+def link(found: Iterable[Diagnosis], detectors: Iterable[Detector]) -> list[Diagnosis]:
+    """Set `explained_by`, and put causes first, each ranked by the worst that it led to."""
+    by_rule = {detector.rule: detector for detector in detectors}
+    found = sorted(found, key=lambda each: (-each.severity.rank, each.step is None, each.step or 0))
+    present = {each.rule for each in found}
+    cause_of: dict[str, str] = {}
+
+    def chain(rule: str) -> list[str]:
+        return [rule, *chain(cause_of[rule])] if rule in cause_of else [rule]
+
+    linked = []
+    for symptom in found:
+        causes = [
+            cause.rule
+            for cause in sorted(found, key=lambda each: _on_curves(by_rule.get(each.rule)))  # direct evidence first
+            if _explains(cause, symptom, by_rule)
+        ]
+        if symptom.explained_by in present and symptom.explained_by not in by_rule:  # kept from an earlier report
+            causes.append(symptom.explained_by)
+        cause = next((rule for rule in causes if symptom.rule not in chain(rule)), None)
+        if cause and cause_of.setdefault(symptom.rule, cause) != cause:
+            cause = cause_of[symptom.rule]
+        linked.append(symptom if symptom.explained_by == cause else replace(symptom, explained_by=cause))
+
+    def worst_outcome(each: Diagnosis) -> int:
+        led_to = (other for other in linked if other.explained_by and each.rule in chain(other.explained_by))
+        return max(other.severity.rank for other in (each, *led_to)) if each.severity > Severity.INFO else 0
+
+    return sorted(linked, key=lambda each: (each.explained_by is not None, -worst_outcome(each)))
+
+
+def _explains(cause: Diagnosis, symptom: Diagnosis, by_rule: dict[str, Detector]) -> bool:
+    detector = by_rule.get(cause.rule)
+    if detector is None or symptom.rule not in detector.explains or cause.severity is Severity.INFO:
+        return False
+    # The loop counts optimizer steps, which need not be the steps of the curves.
+    if cause.step is None or symptom.step is None or not _on_curves(detector):
+        return True
+    return cause.step <= symptom.step
+
+
+def _on_curves(detector: Detector | None) -> bool:
+    return detector is None or not any(need in EVIDENCE_KINDS for need in detector.needs)

@@ -1,0 +1,1 @@
+"""Displays of a report: console, Markdown and HTML."""

@@ -1,0 +1,27 @@
+"""The built-in rules: one rule, one file, in a folder for each kind of evidence.
+
+Each can be imported from here by its class name, as in `from mlflow_doctor.rules import LossSpike`.
+"""
+
+from collections.abc import Sequence
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.rules import curves, data, loop, machine, reference, run, usage
+
+FAMILIES: dict[str, Sequence[type[Detector]]] = {
+    "curves": curves.RULES,
+    "run": run.RULES,
+    "usage": usage.RULES,
+    "machine": machine.RULES,
+    "data": data.RULES,
+    "loop": loop.RULES,
+    "reference": reference.RULES,
+}
+
+
+def __getattr__(name: str) -> type[Detector]:
+    for family in FAMILIES.values():
+        for rule in family:
+            if rule.__name__ == name:
+                return rule
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,5 @@
+"""Rules of the usage family."""
+
+from mlflow_doctor.core.detector import Detector
+
+RULES: list[type[Detector]] = []

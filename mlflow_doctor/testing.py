@@ -1,0 +1,105 @@
+"""Build a Run and assert on a rule.
+
+from mlflow_doctor.testing import assert_fires, assert_quiet, make_run
+
+assert_fires(RewardStuck(), make_run(reward=[0.5] * 60), severity="warning")
+assert_quiet(RewardStuck(), make_run(reward=range(60)))
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mlflow_doctor.core import storage
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.curves import Curves, measured_series
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series
+from mlflow_doctor.engine.history import History
+from mlflow_doctor.engine.registry import as_detector
+from mlflow_doctor.engine.ruleset import RuleSet
+
+__all__ = ["assert_fires", "assert_quiet", "assert_skipped", "diagnose", "make_run"]
+
+Points = Iterable[float] | Mapping[int, float] | Series
+Rule = type[Detector] | Detector
+
+
+class _KeepEverything(RuleSet):
+    def wants(self, name: str, role: str | None) -> bool:
+        return True
+
+
+def make_run(
+    metrics: Mapping[str, Points] | None = None,
+    /,
+    *,
+    params: Mapping[str, Any] | None = None,
+    tags: Mapping[str, str] | None = None,
+    evidence: Mapping[str, Any] | None = None,
+    finished: bool = True,
+    observed_at: float | None = None,
+    **named: Points,
+) -> Run:
+    """A Run from plain values. A metric is a sequence (at steps 0, 1, 2...), a `{step: value}` mapping or a Series.
+
+    Evidence goes through JSON, as it does on its way to `scan`.
+    """
+    history = History(_KeepEverything(Config(), []))
+    for name, points in {**(metrics or {}), **named}.items():
+        history.extend(_series(name, points))
+    series, summaries = history.snapshot()
+    stored = json.loads(storage.dumps(evidence or {}))
+    texts = {key: str(value) for key, value in (params or {}).items()}
+    curves = Curves(series, measured=measured_series(stored))
+    return Run("test", "", curves, summaries, texts, dict(tags or {}), stored, finished, observed_at)
+
+
+def _series(name: str, points: Points) -> Series:
+    if isinstance(points, Series):
+        return Series(name, points.steps, points.values, points.times)
+    by_step = points if isinstance(points, Mapping) else dict(enumerate(points))
+    return Series(name, np.array(list(by_step), np.int64), np.array(list(by_step.values()), np.float64))
+
+
+def diagnose(rule: Rule, run: Run) -> list[Diagnosis]:
+    """What the rule finds. Unlike in training, its exceptions get through, and so does `NotChecked`."""
+    detector = as_detector(rule)
+    for need in detector.needs:
+        if reason := run.lacks(need):
+            raise NotChecked(reason)
+    with np.errstate(all="ignore"):
+        return list(detector.detect(run) or ())
+
+
+def assert_fires(rule: Rule, run: Run, *, severity: str | None = None, step: int | None = None) -> Diagnosis:
+    """Assert that the rule finds a warning or worse, or exactly this severity, and return the finding."""
+    found = diagnose(rule, run)
+    for each in found:
+        right_severity = each.severity == severity if severity else each.severity >= Severity.WARNING
+        if right_severity and step in (None, each.step):
+            return each
+    wanted = f"{severity or 'a warning or worse'}{'' if step is None else f' at step {step}'}"
+    raise AssertionError(f"expected {wanted} from {rule.rule}, got: {', '.join(map(str, found)) or 'nothing'}")
+
+
+def assert_quiet(rule: Rule, run: Run) -> None:
+    """Assert that the rule looked, and found nothing above info."""
+    if loud := [each for each in diagnose(rule, run) if each.severity >= Severity.WARNING]:
+        raise AssertionError(f"expected no warning from {rule.rule}, got: {', '.join(map(str, loud))}")
+
+
+def assert_skipped(rule: Rule, run: Run) -> str:
+    """Assert that the rule lacks the evidence to judge, and return its reason."""
+    try:
+        found = diagnose(rule, run)
+    except NotChecked as reason:
+        return str(reason)
+    raise AssertionError(f"expected {rule.rule} to be skipped, got: {', '.join(map(str, found)) or 'a pass'}")

@@ -1,0 +1,1 @@
+"""Everything that speaks to MLflow: attach, read, write back, scan and watch."""
