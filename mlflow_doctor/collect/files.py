@@ -1,0 +1,51 @@
+"""Opening a user's file, with a clear message when that cannot work."""
+
+import contextlib
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from mlflow_doctor.core.errors import InputError
+
+HEAD_CHARACTERS = 1 << 18
+"""The layout of a text file is told from this much of it."""
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the operating system's complaints into one line."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise InputError(f"{error.filename or path} does not exist.") from error
+    except OSError as error:
+        raise InputError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from error
+
+
+def size_of(path: Path) -> int:
+    """The size of a regular file that is not empty. Opening a pipe or a device could block for ever."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is not a regular file. Save its contents to one first.")
+    if not status.st_size:
+        raise InputError(f"{path} is empty.")
+    return status.st_size
+
+
+def open_text(path: Path) -> TextIO:
+    return path.open(encoding="utf-8-sig", errors="replace")
+
+
+def read_head(path: Path) -> str:
+    with open_text(path) as file:
+        head = file.read(HEAD_CHARACTERS)
+    if head.startswith("PK\x03\x04"):
+        raise InputError(f"{path} is a workbook or a zip archive. Save the sheet as CSV UTF-8, or unpack it.")
+    if head[:200].strip("\0").count("\0") > 3:
+        raise InputError(f"{path} is not UTF-8 text. If it is UTF-16 or compressed, save it again as plain UTF-8.")
+    if head.startswith("version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    if not head.strip():
+        raise InputError(f"{path} is empty.")
+    return head

@@ -1,0 +1,6 @@
+"""Reads training logs as their tools save them. docs/logs.md lists the formats and the limits."""
+
+from mlflow_doctor.collect.logs.folders import find_logs
+from mlflow_doctor.collect.logs.reader import read_log
+
+__all__ = ["find_logs", "read_log"]

@@ -1,0 +1,49 @@
+"""The settings of a run, which give rules their context: warm-up, `max_steps`, precision and the like."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mlflow_doctor.collect.files import open_text
+from mlflow_doctor.collect.logs import limits
+
+# Ultralytics, YOLOv5 and Lightning.
+_SETTINGS_FILES = ("args.yaml", "opt.yaml", "hparams.yaml")
+_MOST_ENTRIES = 5000
+_DEEPEST = 4
+
+
+def as_params(settings: Any) -> dict[str, str]:
+    """The scalars in nested settings, as text under dotted names."""
+    entries = islice(_entries(settings, "", 1), _MOST_ENTRIES)  # YAML aliases can make a small file endless
+    return {name: _text(value) for name, value in entries if isinstance(value, str | int | float)}
+
+
+def _entries(settings: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(settings, Mapping) and depth <= _DEEPEST:
+        for key, value in settings.items():
+            yield f"{prefix}{key}", value
+            yield from _entries(value, f"{prefix}{key}.", depth + 1)
+
+
+def _text(value: str | int | float) -> str:
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def params_in(folder: Path, notes: list[str]) -> dict[str, str]:
+    """The settings that a training tool saved beside its log."""
+    params: dict[str, str] = {}
+    for path in (folder / name for name in _SETTINGS_FILES):
+        if path.is_file() and path.stat().st_size <= limits.LARGEST_SETTINGS_FILE:
+            import yaml
+
+            try:
+                with open_text(path) as file:
+                    # This loader makes only text, lists and tables, and passes over the Python tags that Lightning writes.
+                    found = as_params(yaml.load(file, yaml.BaseLoader))
+            except (yaml.YAMLError, RecursionError, OSError):
+                notes.append(f"{path.name} could not be read as YAML, so its settings were not used.")
+            else:
+                params |= {name: value for name, value in found.items() if value not in ("null", "~", "")}
+    return params

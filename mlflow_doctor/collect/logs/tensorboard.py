@@ -1,0 +1,112 @@
+"""TensorBoard event files: records of a length, a checksum, an `Event` message and another checksum."""
+
+import contextlib
+import json
+import os
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlflow_doctor.collect.logs import limits
+from mlflow_doctor.collect.logs.params import as_params
+from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.log import Log
+from mlflow_doctor.core.series import Series
+
+_HEADER = struct.Struct("<Q4x")
+_CHECKSUM_BYTES = 4
+_LARGEST_USEFUL_RECORD = limits.MIB
+"""A larger one is an image or a graph."""
+_FLOAT_TYPES = (1, 2, 19)  # DT_FLOAT, DT_DOUBLE and DT_HALF
+_TRAINER_SETTINGS = ("args/text_summary", "model_config/text_summary")
+
+
+def is_event_file(name: str) -> bool:
+    return "tfevents" in name and not name.endswith((".profile-empty", ".csv", ".json"))
+
+
+def read_events(files: Sequence[Path], root: Path) -> Log:
+    """The event files of one run. Tags in a subfolder of `root`, such as `validation`, are named after it."""
+    events = _Events(root)
+    for path in files:
+        if path.stat().st_size:
+            limits.check_size(path, limits.LARGEST_BINARY_FILE)
+            events.read(path)
+    if not events.points:
+        raise InputError(" ".join([f"{files[0] if len(files) == 1 else root} has no scalars.", *events.notes]))
+    series = [Series(name, *map(np.array, points)) for name, points in events.points.items()]
+    return Log(series, events.params, events.notes)
+
+
+class _Events:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.points: dict[str, tuple[array[int], array[float], array[float]]] = {}
+        self.params: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    def read(self, path: Path) -> None:
+        try:
+            from google.protobuf.message import DecodeError
+            from tensorboard.compat.proto.event_pb2 import Event
+        except ImportError as error:
+            raise InputError(
+                f"{path} is a TensorBoard log. To read it, run: pip install 'mlflow-doctor[tensorboard]'"
+            ) from error
+        folder = "" if path.parent == self.root else path.parent.name
+        try:
+            for event in map(Event.FromString, _records(path)):
+                for value in event.summary.value:
+                    if (number := _scalar(value)) is not None:
+                        self._add(_name(folder, value.tag), event.step, number, event.wall_time)
+                    elif value.tag in _TRAINER_SETTINGS:
+                        with contextlib.suppress(ValueError, IndexError, RecursionError):  # someone else's text
+                            self.params = as_params(json.loads(value.tensor.string_val[0])) | self.params
+        except (EOFError, DecodeError):
+            self.notes.append(f"{path.name} was cut off or is damaged. Read the events before that.")
+
+    def _add(self, name: str, step: int, value: float, time: float) -> None:
+        if name not in self.points:
+            self.points[name] = array("q"), array("d"), array("d")
+        steps, values, times = self.points[name]
+        steps.append(step)
+        values.append(value)
+        times.append(time)
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    left = path.stat().st_size
+    with path.open("rb") as file:
+        while left:
+            header = file.read(_HEADER.size)
+            length = _HEADER.unpack(header)[0] if len(header) == _HEADER.size else 0
+            left -= _HEADER.size + length + _CHECKSUM_BYTES
+            if left < 0 or not length:
+                raise EOFError
+            if length > _LARGEST_USEFUL_RECORD:
+                file.seek(length + _CHECKSUM_BYTES, os.SEEK_CUR)
+            else:
+                yield file.read(length + _CHECKSUM_BYTES)[:length]
+
+
+def _scalar(value: Any) -> float | None:
+    """PyTorch writes a scalar as a plain value, and TensorFlow 2 as a tensor with no dimensions."""
+    kind = value.WhichOneof("value")
+    if kind == "simple_value":
+        return value.simple_value
+    if kind == "tensor" and value.tensor.dtype in _FLOAT_TYPES and not value.tensor.tensor_shape.dim:
+        from tensorboard.util.tensor_util import make_ndarray
+
+        with contextlib.suppress(ValueError):
+            return float(make_ndarray(value.tensor))
+    return None
+
+
+def _name(folder: str, tag: str) -> str:
+    if folder.startswith(f"{tag.replace('/', '_')}_"):  # `add_scalars("loss", {"val": x})` writes to loss_val/
+        return f"{tag}/{folder[len(tag) + 1 :]}"
+    return f"{folder}/{tag}" if folder else tag

@@ -1,0 +1,82 @@
+"""Weights & Biases run files: a short header, then `Record` messages in LevelDB's log format."""
+
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from mlflow_doctor.collect.logs import limits
+from mlflow_doctor.collect.logs.json_logs import DECODER
+from mlflow_doctor.collect.logs.params import as_params
+from mlflow_doctor.collect.logs.table import Table
+from mlflow_doctor.core.errors import InputError
+
+MAGIC = b":W&B"
+_FILE_HEADER_BYTES = 7
+_BLOCK_BYTES = 32768
+_FRAGMENT = struct.Struct("<IHB")  # checksum, length, kind
+_FULL, _LAST = 1, 4
+
+
+def read_wandb(path: Path) -> tuple[Table, dict[str, str]]:
+    """The run's history, and its config."""
+    limits.check_size(path, limits.LARGEST_BINARY_FILE)
+    try:
+        from google.protobuf.message import DecodeError
+        from wandb.proto.wandb_internal_pb2 import Record
+    except ImportError as error:
+        raise InputError(f"{path} is a W&B log. To read it, run: pip install 'mlflow-doctor[wandb]'") from error
+    table = Table(path)
+    config: dict[str, Any] = {}
+    try:
+        for record in map(Record.FromString, _records(path)):
+            kind = record.WhichOneof("record_type")
+            if kind == "history":
+                table.add_records([_items(record.history.item)])
+            elif kind in ("run", "config"):
+                config |= _items((record.run if kind == "run" else record).config.update)
+    except (EOFError, DecodeError):
+        table.notes.append("The file was cut off or is damaged. Read the records before that.")
+    config.pop("_wandb", None)
+    return table, as_params(config)
+
+
+def _items(items: Iterable[Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for item in items:
+        *parents, key = item.nested_key or [item.key]
+        try:
+            holder = found
+            for parent in parents:
+                holder = holder.setdefault(parent, {})
+            holder[key] = DECODER.decode(item.value_json)
+        except (ValueError, RecursionError, AttributeError, TypeError):  # not JSON, or a key inside a number
+            continue
+    return found
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    """A record that does not fit in what is left of a block is split into fragments."""
+    fragments: list[bytes] = []
+    with path.open("rb") as file:
+        position = _FILE_HEADER_BYTES
+        while block := file.read(_BLOCK_BYTES):
+            while position + _FRAGMENT.size <= len(block):
+                checksum, length, kind = _FRAGMENT.unpack_from(block, position)
+                start = position + _FRAGMENT.size
+                position = start + length
+                if not kind and not any(block[start:]):  # padding
+                    position = len(block)
+                    break
+                if zlib.crc32(block[start - 1 : position]) != checksum:  # it covers the kind and the data
+                    raise EOFError
+                fragments.append(block[start:position])
+                if kind in (_FULL, _LAST):
+                    yield b"".join(fragments)
+                    fragments = []
+            if any(block[position:]):
+                raise EOFError
+            position = 0
+    if fragments:
+        raise EOFError
