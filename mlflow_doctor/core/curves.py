@@ -19,7 +19,7 @@ ADVERSARIES = frozenset(
 
 
 class Curves:
-    """`logged` are the user's series as they arrived. `measured` are ours, and fill the roles that those leave empty."""
+    """`logged` are the user's series as they arrived. `measured` are ours, and fill the roles left empty."""
 
     def __init__(
         self,

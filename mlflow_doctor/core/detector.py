@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -34,10 +33,3 @@ class Detector:
     def diagnose(self, severity: Severity, problem: str, **details: Any) -> Diagnosis:
         """A Diagnosis under this rule's name."""
         return Diagnosis(self.rule, severity, problem, **details)
-
-
-def manual(detector: Detector) -> str:
-    """The rule's docstring. Its first line is the summary."""
-    text = type(detector).__doc__ or ""
-    made_up_by_dataclass = text.startswith(f"{type(detector).__name__}(")
-    return "" if made_up_by_dataclass else inspect.cleandoc(text)

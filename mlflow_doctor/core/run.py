@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 # The built-in kinds of evidence, each with the reason that is listed for a rule that must do without it.
 EVIDENCE_KINDS = {
-    "crash": "the end of the process was not observed",
+    "ending": "the end of the process was not observed",
     "machine": "the machine was not observed",
     "usage": "resource use was not sampled",
     "data": "no dataset was given",

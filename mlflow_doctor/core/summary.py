@@ -24,6 +24,8 @@ class Summary:
     last: float = math.nan
     non_finite: int = 0
     first_non_finite_step: int | None = None
+    only_last: bool = False
+    """The history was not read from the store, since no rule asks for it, so nothing but `last` is known."""
 
     def add(self, step: int, value: float) -> None:
         self.count += 1
@@ -61,12 +63,15 @@ class Summary:
             self.first_non_finite_step = step
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _FIELDS}
+        known = ("role", "last") if self.only_last else _FIELDS
+        return {name: getattr(self, name) if name in known else None for name in _FIELDS}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Summary:
+        if data["count"] is None:
+            return cls(data["role"], last=float(data["last"]), only_last=True)
         numbers = {name: float(data[name]) for name in ("min", "max", "mean", "last")}
         return cls(**{name: data[name] for name in _FIELDS if name in data} | numbers)
 
 
-_FIELDS = tuple(field.name for field in fields(Summary))
+_FIELDS = tuple(field.name for field in fields(Summary) if field.name != "only_last")

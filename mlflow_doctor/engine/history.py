@@ -114,21 +114,35 @@ class History:
         track.gap = 1  # what follows tells a spike from a divergence, so look again soon, then ever later
         self.due = self.alarmed = True
 
-    def extend(self, series: Series, earlier: bool = False) -> None:
-        """Add many points at once: after those that are here or, if `earlier`, before them."""
+    def extend(self, series: Series) -> None:
         track = self._tracks.get(series.name) or self._open(series.name)
         self.due = True
         if not track.kept:
-            last = track.summary.last if earlier and track.summary.count else None
             track.summary.extend(series.steps, series.values)
-            track.summary.last = track.summary.last if last is None else last
             return
         times = np.full(len(series), np.nan) if series.times is None else series.times
-        position = 0 if earlier else len(track.values)
-        for kept, new in ((track.steps, series.steps), (track.values, series.values), (track.times, times)):
-            kept[position:position] = array(kept.typecode, np.asarray(new, kept.typecode).tobytes())  # type: ignore[index]
-        if earlier:
-            track.summary, track.summarised = Summary(track.summary.role), 0
+        track.steps.frombytes(np.asarray(series.steps, np.int64).tobytes())
+        track.values.frombytes(np.asarray(series.values, np.float64).tobytes())
+        track.times.frombytes(np.asarray(times, np.float64).tobytes())
+
+    def rebase(self, stored: Series) -> None:
+        """Take a store's history of a metric, followed by our points that have not reached the store yet."""
+        track = self._tracks.pop(stored.name, None)
+        self.extend(stored)
+        if track and track.kept and len(stored):
+            ours = track.snapshot()
+            later = ours.steps > stored.steps[-1]
+            if ours.times is not None and stored.times is not None:
+                # Our clock reading comes just after the store's, for the same point.
+                is_last_stored = (ours.steps == stored.steps[-1]) & (ours.values == stored.values[-1])
+                already = np.flatnonzero(is_last_stored | (ours.times <= stored.times[-1]))
+                later = np.arange(len(ours)) > already.max(initial=-1)
+            self.extend(ours[later])
+
+    def last_step(self, name: str) -> int | None:
+        """The highest step that was seen of a kept metric."""
+        track = self._tracks.get(name)
+        return int(np.array(track.steps).max()) if track and track.steps else None
 
     def adopt_summary(self, name: str, summary: Summary) -> None:
         """Stand in for a metric whose points no rule wants, and which were therefore not read."""

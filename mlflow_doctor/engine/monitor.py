@@ -8,9 +8,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from mlflow_doctor.core import storage
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.curves import Curves, measured_series
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.errors import TrainingStopped
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import Run
@@ -29,7 +31,7 @@ class Monitor:
 
     def __init__(self, rules: RuleSet, context: RunContext) -> None:
         self.rules, self.context = rules, context
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a signal handler or a finaliser may log in the middle of our own work
         self.history = History(rules)
         self.params: dict[str, str] = {}
         self.tags: dict[str, str] = {}
@@ -60,6 +62,22 @@ class Monitor:
         if plugins:
             registry().call("doctor_run_start", context=self.context)
 
+    def look_when_asked(self) -> None:
+        """For an owner with no thread of its own: a collector's request makes the next logging call look."""
+        history = self.history
+        self.context = replace(self.context, request_look=lambda: setattr(history, "due", True))
+
+    def rename(self, **changes: Any) -> None:
+        self.context = replace(self.context, **changes)
+
+    def raise_if_doomed(self) -> None:
+        """Raise once, so that the user's clean-up code can still log."""
+        if (reason := self.stop_reason) and not self.stopped:
+            self.stopped = True
+            good = "" if reason.last_good_step is None else f" The last good step was {reason.last_good_step}."
+            message = f"mlflow-doctor stopped this run, as the stop_on setting asks: {reason.rule}: {reason.problem}."
+            raise TrainingStopped(message + good, reason)
+
     def stop_collectors(self) -> None:
         running, self._running = self._running, []
         for collector in running:
@@ -75,9 +93,18 @@ class Monitor:
 
     def look(self, finished: bool = False, wait: bool = False) -> Report:
         """Judge all the evidence afresh. With `wait`, collectors may take a moment to finish."""
+        self.collect(wait)
+        return self.judge(finished)
+
+    def collect(self, wait: bool) -> None:
         for collector in self._collectors:
-            with harmless(f"{type(collector).__name__}"):
-                self.evidence.update(collector.collect(wait))
+            with harmless(type(collector).__name__):
+                found = collector.collect(wait)
+                if not type(collector).__module__.startswith("mlflow_doctor."):
+                    storage.dumps(found)  # a plugin's evidence that cannot be stored must not cost the whole report
+                self.evidence.update(found)
+
+    def judge(self, finished: bool) -> Report:
         evidence = dict(self.evidence)
         with self.lock:
             series, metrics = self.history.snapshot()

@@ -77,6 +77,10 @@ class Registry:
                 results.append(implementation.function(*(arguments[name] for name in implementation.argnames)))
         return [result for result in results if result is not None]
 
+    def has_plugin(self, hook: str) -> bool:
+        """Whether anyone but us implements the hook."""
+        return any(each.plugin is not builtin for each in getattr(self._manager.hook, hook).get_hookimpls())
+
     def read_log(self, path: Path) -> Log:
         return self._manager.hook.doctor_read_log(path=path)
 

@@ -33,6 +33,8 @@ class RuleSet:
         for detector in (entry.detector for entry in registry().rules.values()) if detectors is None else detectors:
             self.add(detector)
         if not lenient:
+            if detectors is None and registry().clashes:
+                raise SettingsError(registry().clashes[0])
             self.check_names()
 
     def add(self, rule: type[Detector] | Detector) -> None:

@@ -1,0 +1,62 @@
+"""The command group. Each command is imported only when it is run, so that `analyze` starts quickly."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from mlflow_doctor import __version__
+from mlflow_doctor.core.errors import DoctorError, did_you_mean
+from mlflow_doctor.core.text import printable, without_passwords
+
+_COMMANDS = {
+    "scan": "scan",
+    "analyze": "analyze",
+    "watch": "watch",
+    "preflight": "preflight",
+    "learn": "learn",
+    "show": "show",
+    "rules": "rules",
+    "explain": "rules",
+    "demo": "demo",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            raise click.UsageError(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, _COMMANDS)}", ctx)
+        return getattr(import_module(f"mlflow_doctor.cli.{_COMMANDS[cmd_name]}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except DoctorError as error:
+            complain(str(error))
+            ctx.exit(2)
+        except KeyboardInterrupt:  # click would exit 1, which means a finding
+            complain("Interrupted.")
+            ctx.exit(130)
+
+
+def complain(message: str) -> None:
+    click.echo(f"mlflow-doctor: {printable(without_passwords(message))}", err=True)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="mlflow-doctor")
+def main() -> None:
+    """Diagnose training runs.
+
+    Exit status: 0 if nothing reached --fail-on, 1 if something did, 2 for wrong usage or unreadable input.
+    """
+    if hasattr(sys.stdout, "reconfigure"):  # a run's name may hold what this terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,0 +1,82 @@
+"""The options that several commands share.
+
+`@settings_options` hands a command `settings`, the mapping for `Config.load`.
+`@output_options` hands it `output`, an Output.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mlflow_doctor.cli.output import Output
+
+Command = Callable[..., Any]
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+tracking_uri_option = click.option(
+    "--tracking-uri", metavar="URI", help="The MLflow store. Default: MLFLOW_TRACKING_URI, else ./mlflow.db."
+)
+
+
+def settings_options(command: Command) -> Command:
+    @functools.wraps(command)
+    def with_settings(**options: Any) -> Any:
+        given = {name: options.pop(name) for name in ("select", "ignore", "roles", "rules", "reference")}
+        settings: dict[str, Any] = {name: list(values) for name, values in given.items() if values}
+        settings |= {name: ",".join(given[name]) for name in ("select", "ignore") if given[name]}
+        return command(settings=settings, **options)
+
+    return _decorated(
+        with_settings,
+        [
+            click.option("--select", multiple=True, metavar="RULES", help="Run only these rules (comma-separated)."),
+            click.option("--ignore", multiple=True, metavar="RULES", help="Do not run these rules."),
+            click.option(
+                "--role", "roles", multiple=True, metavar="ROLE=METRIC", help="Say what a metric is: loss=objective."
+            ),
+            click.option(
+                "--set", "rules", multiple=True, metavar="RULE.KEY=VALUE", help="Set a rule: loss-spike.window=100."
+            ),
+            click.option(
+                "--reference",
+                multiple=True,
+                metavar="RUN|FILE",
+                help="A good run's id, its log file, or an invariants file, to compare with.",
+            ),
+        ],
+    )
+
+
+def output_options(command: Command) -> Command:
+    @functools.wraps(command)
+    def with_output(**options: Any) -> Any:
+        chosen = [options.pop(name) for name in ("output_format", "json_out", "html", "fail_on")]
+        return command(output=Output(*chosen), **options)
+
+    return _decorated(
+        with_output,
+        [
+            click.option(
+                "--format", "output_format", type=click.Choice(["text", "json"]), default="text", help="Default: text."
+            ),
+            click.option("--json-out", type=_FILE, help="Also save the JSON output to this file."),
+            click.option("--html", type=_FILE, help="Also save a self-contained page to this file."),
+            click.option(
+                "--fail-on",
+                type=click.Choice(["warning", "critical", "never"]),
+                default="critical",
+                help="The severity that makes the exit status 1. Default: critical.",
+            ),
+        ],
+    )
+
+
+def _decorated(command: Command, options: Sequence[Callable[[Command], Command]]) -> Command:
+    for option in reversed(options):
+        command = option(command)
+    return command

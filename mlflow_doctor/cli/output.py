@@ -1,0 +1,89 @@
+"""Where a command's reports go, and the exit status that they add up to."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NoReturn
+
+from mlflow_doctor.cli.main import complain
+from mlflow_doctor.core import storage
+from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.text import without_passwords
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_FAILING = {"warning": ("warning", "critical"), "critical": ("critical",), "never": ()}
+
+
+class Output:
+    """Call `show` or `add` with each report, `error` for each unreadable input, and `finish` last."""
+
+    def __init__(self, output_format: str, json_out: Path | None, html: Path | None, fail_on: str) -> None:
+        for path in filter(None, (json_out, html)):  # before an hour's scan, not after it
+            if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise InputError(f"Cannot write {path}: its folder is missing or read-only.")
+        self.is_text = output_format == "text"
+        self.html = html
+        self._json_out, self._fail_on = json_out, fail_on
+        self._errors: list[dict[str, str]] = []
+        self._shown: list[Report] = []
+        self._failed = False
+        # Reports wait on disk, so that memory stays flat however many runs there are.
+        self._spool = tempfile.SpooledTemporaryFile(1 << 20, "w+") if json_out or not self.is_text else None  # noqa: SIM115
+
+    @cached_property
+    def console(self) -> Console:
+        from mlflow_doctor.render.terminal import make_console
+
+        return make_console()
+
+    def add(self, report: Report) -> None:
+        """Count a report in the JSON and the exit status, without printing it."""
+        self._failed = self._failed or report.status in _FAILING[self._fail_on]
+        if self._spool is not None:
+            self._spool.write(",\n" * bool(self._spool.tell()) + storage.dumps(report.to_dict()))
+
+    def show(self, report: Report, checks: bool = False) -> None:
+        """Add a report, print it in full, and keep it for the page. With `checks`, what passed is named."""
+        self.add(report)
+        if self.html:
+            self._shown.append(report)
+        if self.is_text:
+            from mlflow_doctor.render.terminal import print_report
+
+            print_report(self.console, report, checks)
+
+    def error(self, source: str, message: str) -> None:
+        self._errors.append({"source": source, "error": without_passwords(message)})
+        complain(message if source in message else f"{source}: {message}")
+
+    def finish(self, page: str | None = None, **more_json: Any) -> NoReturn:
+        if not self.is_text:
+            self._write_json(sys.stdout, more_json)
+        try:
+            if self._json_out:
+                with self._json_out.open("w", encoding="utf-8") as file:
+                    self._write_json(file, more_json)
+            if self.html and (page or self._shown):
+                from mlflow_doctor.render import html
+
+                self.html.write_text(page or html.page(*self._shown), encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise InputError(f"Cannot write {error.filename or 'the output'}: {error.strerror}.") from error
+        sys.exit(2 if self._errors else int(self._failed))
+
+    def _write_json(self, file: IO[str], more: Mapping[str, Any]) -> None:
+        assert self._spool is not None
+        file.write('{"schema_version": 1, "runs": [\n')
+        self._spool.seek(0)
+        shutil.copyfileobj(self._spool, file)
+        rest = storage.dumps({"errors": self._errors, **more})
+        file.write(f"\n],{rest.removeprefix('{')}\n")

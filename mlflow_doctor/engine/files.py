@@ -1,0 +1,76 @@
+"""Judging log files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.errors import DoctorError, InputError, describe, did_you_mean
+from mlflow_doctor.core.log import Log
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.roles import matches, recognise
+from mlflow_doctor.core.text import listed
+from mlflow_doctor.engine.monitor import Monitor
+from mlflow_doctor.engine.notices import FAILURES
+from mlflow_doctor.engine.registry import registry
+from mlflow_doctor.engine.ruleset import RuleSet
+
+
+def logs_in(path: Path) -> list[Path]:
+    """One path for each run in a file or folder."""
+    from mlflow_doctor.collect.logs import find_logs
+
+    try:
+        return find_logs(path) or [path]
+    except InputError:
+        if registry().has_plugin("doctor_read_log"):  # the folder may be in a plugin's format
+            return [path]
+        raise
+
+
+def read_training_log(path: Path, rules: RuleSet) -> Log:
+    """The log, if it holds something that the rules can judge."""
+    try:
+        log = registry().read_log(path)
+    except DoctorError:
+        raise
+    except FAILURES as error:
+        raise InputError(f"{path} could not be read: {describe(error)}") from error
+    names = [series.name for series in log.series if len(series)]
+    for pattern in rules.config.roles.get("loss", ()):
+        if not any(matches(name, pattern) for name in names) and not _has_loss(names, rules):
+            raise InputError(f"{path} has no column {pattern!r}.{did_you_mean(pattern, names)} {_seen(names)}")
+    needs = [need for detector in rules.detectors for need in detector.needs]
+    by_name = (name for name in names if recognise(name, rules.config.roles).role is None)
+    if not _has_loss(names, rules) and not any(matches(name, need) for name in by_name for need in needs):
+        raise InputError(
+            f"No loss found in {path}. {_seen(names)} Name the loss with --role loss=COLUMN, "
+            'or with config={"roles": {"loss": "COLUMN"}} in Python.'
+        )
+    return log
+
+
+def _has_loss(names: list[str], rules: RuleSet) -> bool:
+    return any(recognise(name, rules.config.roles).role in ("loss", "eval_loss") for name in names)
+
+
+def _seen(names: list[str]) -> str:
+    return f"Columns seen: {listed(names, 20)}." if names else "No column holds numbers."
+
+
+def reference_collectors(context: RunContext) -> list[Collector]:
+    if not context.config.reference:
+        return []
+    from mlflow_doctor.engine.references import FileReferences
+
+    return [FileReferences(context)]
+
+
+def judge_file(
+    path: Path, source: str, rules: RuleSet, references: Sequence[Collector], finished: bool = True
+) -> Report:
+    monitor = Monitor(rules, RunContext(source, rules.config))
+    monitor.add_log(read_training_log(path, rules))
+    monitor.start(references, plugins=False)
+    return monitor.look(finished=finished, wait=True)

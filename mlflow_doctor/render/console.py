@@ -1,0 +1,71 @@
+"""Diagnoses as text. This needs no library, because it runs inside people's training."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+import textwrap
+from dataclasses import dataclass
+from typing import TextIO
+
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.text import printable
+
+_COLOURS = {Severity.CRITICAL: "1;31", Severity.WARNING: "1;33", Severity.INFO: "1;36"}
+_BOLD, _DIM = "1", "2"
+
+
+@dataclass
+class ConsoleReporter:
+    """Prints a diagnosis. By default it goes to stderr, in colour if that is a terminal and `NO_COLOR` is unset."""
+
+    color: bool | None = None
+    stream: TextIO | None = None
+
+    def __call__(self, diagnosis: Diagnosis, run_name: str = "") -> None:
+        stream = self.stream or sys.stderr
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or missing
+            color = stream.isatty() and not os.environ.get("NO_COLOR") if self.color is None else self.color
+            where = f" [{printable(run_name)}]" if run_name else ""
+            text = describe(diagnosis, color, prefix=f"mlflow-doctor{where}: ", brief=True)
+            # The blank line first steps off a progress bar. One write keeps threads from interleaving.
+            stream.write(f"\n{text}\n")
+            stream.flush()
+
+
+def paint(text: str, style: str, color: bool) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if color else text
+
+
+def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: bool = False) -> str:
+    when = "" if found.step is None else f" at step {found.step}"
+    times = f", {found.count} times" if found.count > 1 else ""
+    title = paint(f"{found.severity.value.upper()} {printable(found.rule)}", _COLOURS[found.severity], color)
+    lines = [f"{prefix}{title}{when} " + paint(f"(confidence {found.confidence:.0%}{times})", _DIM, color)]
+    lines.append("  " + paint(printable(found.problem), _BOLD, color))
+    rows = [("why", found.explanation)] if found.explanation and not brief else []
+    rows += [("cause", f"probably {found.explained_by}")] if found.explained_by else []
+    rows += [("evidence", f"{item.metric}: {item.observation}") for item in found.evidence]
+    rows += [("try", suggestion) for suggestion in found.suggestions]
+    width = min(120, max(60, shutil.get_terminal_size((120, 24)).columns)) - 12
+    for label, text in rows:
+        wrapped = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+        lines.append("  " + paint(f"{label:<9}", _DIM, color) + f"\n{'':11}".join(wrapped))
+    return "\n".join(lines)
+
+
+def describe_all(report: Report, color: bool = False) -> str:
+    """Each cause in full, with its symptoms folded under it."""
+    blocks = []
+    for cause in report.causes:
+        symptoms = [f"  {paint('led to   ', _DIM, color)}{printable(str(each))}" for each in report.symptoms_of(cause)]
+        blocks.append("\n".join([describe(cause, color), *symptoms]))
+    return "\n\n".join(blocks)
+
+
+def plain_summary(report: Report) -> str:
+    verdict = f"{report.status.upper()} (score {report.health_score:.2f}): {printable(report.summary)}"
+    return "\n\n".join(filter(None, (verdict, describe_all(report))))

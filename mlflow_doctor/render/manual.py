@@ -1,0 +1,48 @@
+"""A rule's manual, from its docstring and the docstrings of its settings. It reads as plain text and as Markdown."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import textwrap
+from dataclasses import fields
+from itertools import pairwise
+
+from mlflow_doctor.core.detector import Detector
+
+
+def _docstring(detector: Detector) -> str:
+    text = type(detector).__doc__ or ""
+    made_up_by_dataclass = text.startswith(f"{type(detector).__name__}(")
+    return "" if made_up_by_dataclass else inspect.cleandoc(text)
+
+
+def summary(detector: Detector) -> str:
+    return " ".join(_docstring(detector).partition("\n\n")[0].split())
+
+
+def page(detector: Detector) -> str:
+    inputs = (("Needs", detector.needs), ("Also uses", detector.uses), ("Explains", detector.explains))
+    facts = [f"- {label}: {', '.join(f'`{name}`' for name in names)}" for label, names in inputs if names]
+    notes = _field_notes(type(detector))
+    settings = [
+        f"- Setting `{field.name} = {getattr(detector, field.name)!r}`: {notes.get(field.name, '')}".rstrip(": ")
+        for field in fields(detector)
+        if field.name != "cooldown"  # every rule has it
+    ]
+    return "\n\n".join(filter(None, (_docstring(detector), "\n".join(facts + settings))))
+
+
+def _field_notes(rule: type) -> dict[str, str]:
+    """Python drops the string that follows a field, so it is read from the source."""
+    notes: dict[str, str] = {}
+    for owner in reversed(rule.__mro__):
+        try:
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+        except (OSError, TypeError, SyntaxError):
+            continue
+        for field, following in pairwise(getattr(definition, "body", ())):
+            is_noted = isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant)
+            if isinstance(field, ast.AnnAssign) and is_noted:
+                notes[ast.unparse(field.target)] = " ".join(str(following.value.value).split())
+    return notes

@@ -1,0 +1,117 @@
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+
+# A pattern in "Type: message", what it means, and what to try. The first match counts.
+_KNOWN = (
+    (
+        r"DefaultCPUAllocator|^MemoryError|Cannot allocate memory|Unable to allocate|is killed by signal: Killed",
+        "The machine ran out of memory",
+        ("Lower num_workers or the batch size{batch}, or stream the dataset instead of loading it whole.",),
+    ),
+    (
+        r"OutOfMemory|out of memory|ResourceExhausted|CUBLAS_STATUS_ALLOC_FAILED",
+        "The GPU ran out of memory",
+        (
+            "Halve the batch size{batch} and double gradient accumulation, which keeps the effective batch.",
+            "Turn on gradient checkpointing or bf16, and run evaluation under torch.no_grad().",
+            "If it came after many steps, look for a kept tensor, such as total += loss without .item().",
+        ),
+    ),
+    (
+        r"shared memory|[Bb]us error|/torch_\w+.*No space left",
+        "DataLoader workers ran out of shared memory",
+        ("Start the container with --shm-size=8g or --ipc=host, or lower num_workers.",),
+    ),
+    (
+        r"No space left|Disk quota|disk is full|PytorchStreamWriter failed",
+        "The disk is full",
+        ("Keep fewer checkpoints (save_total_limit, save_top_k), or write them to a larger volume.",),
+    ),
+    (
+        r"device-side assert|Target -?\d+ is out of bounds|index out of range in self",
+        "A label or token id is out of range",
+        (
+            "Check that labels are below the number of classes, and token ids below the embedding size.",
+            "On a GPU, rerun with CUDA_LAUNCH_BLOCKING=1 to get the line at fault.",
+        ),
+    ),
+    (
+        r"NCCL|DistBackendError|DistNetworkError|Connection closed by peer",
+        "Communication between ranks failed",
+        ("Read the other ranks' logs: the first one to fail holds the cause. NCCL_DEBUG=INFO tells more.",),
+    ),
+    (
+        r"on the same device|Input type \(.*\) and weight type",
+        "Tensors are on different devices or of different types",
+        ("Move each batch to the model's device and dtype, with .to(device).",),
+    ),
+    (
+        r"shapes cannot be multiplied|size mismatch|must match the size of tensor|to match target batch_size",
+        "Tensor shapes do not match",
+        ("Print the shapes at the line below. If it came at an epoch's end, try drop_last=True.",),
+    ),
+    (
+        r"DataLoader worker",
+        "A DataLoader worker failed",
+        ("Rerun with num_workers=0 to get the worker's own traceback.",),
+    ),
+)
+
+
+@dataclass
+class Crashed(Detector):
+    """An uncaught exception ended the run.
+
+    MLflow records FINISHED when a script dies outside a `with start_run()` block, so a crash can pass for a
+    result. Common exceptions, such as running out of memory, come with their usual fix.
+
+    Ctrl-C, a pruned trial, `sys.exit(0)` and a stop by `stop_on` are not crashes. A FAILED run whose
+    process was not observed is only info, because MLflow records those endings as FAILED too.
+    """
+
+    rule = "crashed"
+    needs = ("ending",)
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        ending = run.observed("ending")
+        loss = run.series("loss")
+        step = int(loss.steps[-1]) if loss else None
+        if ending["kind"] in ("ended", "unobserved") and ending.get("status") == "FAILED":
+            yield self.diagnose(
+                Severity.INFO,
+                "The run is marked FAILED, and no exception was recorded",
+                step=step,
+                confidence=0.5,
+                explanation="It may have crashed, been interrupted or been pruned.",
+                suggestions=["Read the end of the job's own output."],
+            )
+        elif ending["kind"] == "unobserved":
+            raise NotChecked("the end of the process was not observed")
+        elif ending["kind"] == "crash":
+            yield self._crash(run, ending, step)
+
+    def _crash(self, run: Run, ending: dict[str, str], step: int | None) -> Diagnosis:
+        said = f"{ending['type']}: {' '.join(ending['message'].split())}".removesuffix(": ")
+        meaning, advice = next(
+            ((meaning, advice) for pattern, meaning, advice in _KNOWN if re.search(pattern, said)),
+            ("The run crashed", ("Mend the error at the line below, and resume from the last checkpoint.",)),
+        )
+        size = run.number("per_device_train_batch_size", "batch_size", "train_batch_size", "batch")
+        batch = f" from {size:.0f} to {size // 2:.0f}" if size and size >= 2 else ""
+        where = ending.get("where") or "the line that raised it"
+        hidden = " MLflow may show the run as FINISHED or RUNNING all the same." * (ending["status"] != "FAILED")
+        return self.diagnose(
+            Severity.CRITICAL,
+            f"{meaning} ({ending['type']})",
+            step=step,
+            confidence=1.0,
+            explanation=f"An exception ended the run before its work was done.{hidden}",
+            evidence=[Evidence("exception", said), *[Evidence("raised at", where)] * bool(ending.get("where"))],
+            suggestions=[text.format(batch=batch).replace("the line below", where) for text in advice],
+        )

@@ -1,0 +1,64 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import duration
+
+_FEWEST_POINTS = 4
+# Until a run has been through an evaluation or a checkpoint, its pauses so far say little about the next.
+_UNKNOWN_RHYTHM_SECONDS = 86400.0
+
+
+@dataclass
+class Stalled(Detector):
+    """The run says RUNNING, but has been silent far longer than its own rhythm.
+
+    A job that is killed, pre-empted or deadlocked stays RUNNING for ever, and a deadlocked one still pays for
+    its GPUs. The yardstick is the longest pause that the run has made before, so slow evaluations and
+    checkpoints do not count. A run that logged almost nothing gets a day. `scan` and `watch` apply this rule,
+    and never change a run's status.
+    """
+
+    rule = "stalled"
+    needs = ("activity",)
+    ratio: float = 10.0
+    """The silence must be this many times the longest earlier pause."""
+    min_seconds: float = 1800.0
+    """And at least this long."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        activity = run.observed("activity")
+        if activity["status"] != "RUNNING":
+            return
+        if run.observed_at is None:
+            raise NotChecked("the time of the observation is not known")
+        logged = [s.times for s in run.curves if s.times is not None and s.name in run.metrics and s.role]
+        times = np.unique(np.concatenate(logged)) if logged else np.empty(0)
+        silence = run.observed_at - activity["last_logged_at"]
+        has_rhythm = len(times) >= _FEWEST_POINTS
+        pause = float(np.diff(times).max()) if has_rhythm else 0.0
+        if silence < max(self.min_seconds, self.ratio * pause if has_rhythm else _UNKNOWN_RHYTHM_SECONDS):
+            return
+        loss = run.series("loss")
+        heartbeat = run.observed_at - (activity.get("last_system_metric_at") or 0) < silence / 10
+        rhythm = f"its longest pause before was {duration(pause)}" if has_rhythm else "it logged almost nothing before"
+        yield self.diagnose(
+            # With no curve this may be a sweep's parent or a forgotten notebook.
+            Severity.WARNING if run.has_training else Severity.INFO,
+            f"The run says RUNNING but has logged nothing for {duration(silence)}",
+            step=loss.steps[-1] if loss else None,
+            confidence=0.9 if has_rhythm else 0.6,
+            explanation="System metrics still arrive, so the process lives and training hangs."
+            if heartbeat
+            else "The job was killed or pre-empted, hangs, or ended without closing its run.",
+            evidence=[Evidence("timestamps", f"silent for {duration(silence)}; {rhythm}")],
+            suggestions=[
+                "Check that the job is alive. If it is, `py-spy dump --pid PID` shows where it hangs.",
+                "If it is gone, resume from its last checkpoint, and mark this run KILLED.",
+            ],
+        )

@@ -1,0 +1,78 @@
+"""Wraps the private class through which every MLflow client writes.
+
+A wrapper calls MLflow first, with the user's arguments as they are, and hands back its result or its error
+unchanged. The rest of the doctor is imported with the first run, which keeps `import mlflow` quick.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from mlflow_doctor.core.switch import is_enabled
+
+_OBSERVED = ("create_run", "log_metric", "log_batch", "log_param", "set_tag", "set_terminated")
+_CALLS = "mlflow_doctor.tracking.calls"
+
+
+def attach() -> None:
+    from mlflow.tracking._tracking_service.client import TrackingServiceClient
+
+    originals = {name: getattr(TrackingServiceClient, name) for name in _OBSERVED}  # all of them, or none
+    if getattr(originals["create_run"], "_doctor_observes", False):
+        return
+    for name, original in originals.items():
+        setattr(TrackingServiceClient, name, _observed(name, original))
+    atexit.register(_on_exit, "at_exit")
+    if hasattr(threading, "_register_atexit"):
+        threading._register_atexit(_on_exit, "before_threads_end")
+    if is_enabled():
+        from mlflow_doctor.collect.probe import wake_with_torch
+
+        wake_with_torch()
+
+
+def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = original(self, *args, **kwargs)
+        except Exception:
+            if name != "set_terminated":
+                raise
+            # The store is gone, but the user should still get the report. MLflow's error is not their crash.
+            _tell("termination_failed", self, None, args, kwargs)
+            raise
+        _tell(name, self, result, args, kwargs)
+        return result
+
+    wrapper._doctor_observes = True  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _tell(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    global _broken
+    calls = sys.modules.get(_CALLS)
+    if calls is None or not hasattr(calls, "observe"):  # another thread may be halfway through the import
+        if _broken or not is_enabled():
+            return
+        try:
+            calls = import_module(_CALLS)
+        except Exception as error:
+            _broken = True
+            print(f"mlflow-doctor: failed to load, so runs are not checked: {error!r}", file=sys.stderr)
+            return
+    calls.observe(name, client, result, args, kwargs)
+
+
+_broken = False
+
+
+def _on_exit(moment: str) -> None:
+    if _CALLS in sys.modules:
+        getattr(sys.modules[_CALLS], moment)()

@@ -1,0 +1,156 @@
+"""What each observed MLflow call means for the open sessions."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
+from mlflow_doctor.core.switch import is_enabled
+from mlflow_doctor.engine.notices import harmless
+from mlflow_doctor.tracking import endings, sessions
+from mlflow_doctor.tracking.session import CLOSING_SECONDS, Session
+
+
+def observe(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Only the stops that the user asked for get out of here."""
+    asked_for = None
+    with harmless(f"following MLflow's {name}"):
+        try:
+            if is_enabled():
+                _HANDLERS[name](client, result, *args, **kwargs)
+            else:
+                sessions.abandon_all()
+        except (TrainingStopped, PreflightFailed) as stop:
+            asked_for = stop
+    if asked_for is not None:
+        raise asked_for.with_traceback(None)
+
+
+def _create_run(client: Any, run: Any, *_: Any, **__: Any) -> None:
+    session = sessions.create(client.tracking_uri, run)
+    if session.config.strict and (finding := session.critical_preflight_finding()):
+        sessions.forget(session)
+        session.close({"kind": "stopped"})
+        client.set_terminated(run.info.run_id, "FAILED")
+        advice = f" {finding.suggestions[0]}" if finding.suggestions else ""
+        raise PreflightFailed(f"mlflow-doctor (strict): {finding.rule}: {finding.problem}.{advice}", finding)
+
+
+def _log_metric(
+    client: Any,
+    _: Any,
+    run_id: str,
+    key: str,
+    value: Any,
+    timestamp: Any = None,
+    step: Any = None,
+    *__: Any,
+    **___: Any,
+) -> None:
+    _record(client, run_id, [(key, value, timestamp, step)])
+
+
+def _log_batch(
+    client: Any, _: Any, run_id: str, metrics: Any = (), params: Any = (), tags: Any = (), *__: Any, **___: Any
+) -> None:
+    if params and (session := sessions.find_or_adopt(client.tracking_uri, run_id)):
+        session.record_params({param.key: str(param.value) for param in params})
+    if tags and (session := sessions.find(run_id)):
+        session.record_tags({tag.key: str(tag.value) for tag in tags})
+    if metrics:
+        _record(client, run_id, [(metric.key, metric.value, metric.timestamp, metric.step) for metric in metrics])
+
+
+def _record(client: Any, run_id: str, points: list[tuple[str, Any, Any, Any]]) -> None:
+    # MLflow's system monitor logs from its own thread, and once more after the run has ended.
+    from_monitor = all(key.startswith("system/") for key, *_ in points)
+    session = sessions.find(run_id) if from_monitor else sessions.find_or_adopt(client.tracking_uri, run_id)
+    if session:
+        session.record_metrics(_plain(points))
+        if not from_monitor:
+            session.stop_if_doomed()
+
+
+def _plain(points: Iterable[tuple[str, Any, Any, Any]]) -> Iterable[tuple[str, int, float, float]]:
+    now = time.time()
+    for key, value, timestamp, step in points:
+        try:
+            number = float(value.item() if hasattr(value, "item") else value)
+            yield key, int(step or 0), number, now if timestamp is None else int(timestamp) / 1000
+        except (TypeError, ValueError, RuntimeError):
+            continue  # an asynchronous call accepts anything, and MLflow reports the bad value later
+
+
+def _log_param(client: Any, _: Any, run_id: str, key: str, value: Any, *__: Any, **___: Any) -> None:
+    if session := sessions.find_or_adopt(client.tracking_uri, run_id):
+        session.record_params({key: str(value)})
+
+
+def _set_tag(client: Any, _: Any, run_id: str, key: str, value: Any, *__: Any, **___: Any) -> None:
+    if session := sessions.find(run_id):
+        session.record_tags({key: str(value)})
+
+
+def _set_terminated(client: Any, _: Any, run_id: str, status: Any = None, *__: Any, **___: Any) -> None:
+    _end(client.tracking_uri, run_id, status, sys.exc_info()[1])
+
+
+def _termination_failed(client: Any, _: Any, run_id: str, status: Any = None, *__: Any, **___: Any) -> None:
+    if sessions.find(run_id):
+        _end(client.tracking_uri, run_id, status, endings.raised_before(sys.exc_info()[1]))
+
+
+def _end(tracking_uri: str, run_id: str, status: Any, in_flight: BaseException | None) -> None:
+    session = sessions.find(run_id)
+    if session and endings.identity(in_flight) == session.handling_at_start:
+        in_flight = None  # the whole run took place inside an `except` block
+    failed = status not in (None, "FINISHED")
+    if in_flight is not None and not failed:
+        # This is a `finally` block or a handler. Only if the exception goes on to end the process was it a crash.
+        sessions.suspect(tracking_uri, run_id, in_flight)
+    error = in_flight if failed and in_flight is not None else endings.uncaught()
+    ending = endings.describe(error, status or "FINISHED")
+    if session is None and ending["kind"] == "crash" and run_id not in _closed_at_exit:
+        session = sessions.find_or_adopt(tracking_uri, run_id)
+    if session:
+        sessions.forget(session)
+        session.close(ending)
+
+
+_HANDLERS: dict[str, Any] = {
+    "create_run": _create_run,
+    "log_metric": _log_metric,
+    "log_batch": _log_batch,
+    "log_param": _log_param,
+    "set_tag": _set_tag,
+    "set_terminated": _set_terminated,
+    "termination_failed": _termination_failed,
+}
+_closed_at_exit: set[str] = set()
+
+
+def before_threads_end() -> None:
+    """Close now if training is over: by the time of `atexit`, thread pools refuse work, and S3 uploads need one."""
+    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    if all(thread.daemon or thread.name.startswith("MLflow") for thread in others):
+        at_exit()
+
+
+def at_exit() -> None:
+    """Close the runs that were left open. All of them share one deadline."""
+    with harmless("closing runs at exit"):
+        if not is_enabled():
+            return
+        error = endings.uncaught()
+        closing: list[Session] = sessions.to_close_at_exit(error)
+        ending = endings.describe(error, None)
+        deadline = time.monotonic() + CLOSING_SECONDS
+        for session in closing:
+            _closed_at_exit.add(session.run_id)
+            session.begin_closing(ending)
+        for session in closing:
+            session.finish_closing(deadline)

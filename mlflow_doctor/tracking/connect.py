@@ -1,0 +1,137 @@
+"""Opens a tracking store for a command: quickly, without creating one, and with one clear line if it cannot."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from mlflow_doctor.core.errors import InputError, describe, did_you_mean
+from mlflow_doctor.core.text import listed, without_passwords
+
+_FIRST_ANSWER_SECONDS = 8.0
+_PAGE = 500
+
+
+def connect(uri: str | None) -> Any:
+    """An MlflowClient for `uri`, or for the store that MLflow would choose."""
+    # MLflow's own defaults retry a dead server for minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # old runs deserve a diagnosis too
+    import mlflow
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    uri = uri or mlflow.get_tracking_uri()
+    _check_exists(uri)
+    outcome: list[Any] = []
+
+    def first_contact() -> None:
+        try:
+            _check_reachable(uri)
+            client = mlflow.MlflowClient(uri)
+            client.search_experiments(max_results=1)
+            outcome.append(client)
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=first_contact, daemon=True)
+    thread.start()
+    thread.join(None if uri.startswith("sqlite") else _FIRST_ANSWER_SECONDS * (1 if uri.startswith("http") else 3))
+    if not outcome or isinstance(outcome[0], Exception):
+        why = _innermost(outcome[0]) if outcome else "it did not answer"
+        raise InputError(without_passwords(f"Cannot open the tracking store {uri}: {why}"))
+    return outcome[0]
+
+
+def _check_exists(uri: str) -> None:
+    """MLflow would create an empty store here."""
+    parts = urlsplit(uri)
+    if parts.scheme.startswith("sqlite"):
+        path = Path(uri.partition(":///")[2].partition("?")[0])
+    elif parts.scheme in ("", "file") and uri != "databricks":
+        path = Path(unquote(parts.path) if parts.scheme else uri)
+        if path.is_file():
+            raise InputError(f"{uri} is a file. For a SQLite store, use --tracking-uri sqlite:///{path}")
+    else:
+        return
+    if not (path.exists() or Path(unquote(str(path))).exists()):
+        raise InputError(f"There is no tracking store at {path}. Name one with --tracking-uri or MLFLOW_TRACKING_URI.")
+
+
+def _check_reachable(uri: str) -> None:
+    """MLflow retries a database that refuses it for over a minute."""
+    if uri.startswith(("postgresql", "mysql", "mssql")):
+        import sqlalchemy
+
+        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+
+
+def _innermost(error: BaseException) -> str:
+    """Such as "Connection refused", rather than three libraries' accounts of it."""
+    inner: BaseException | None = error
+    while inner is not None:
+        if isinstance(inner, OSError) and inner.strerror and inner.errno:
+            return str(inner.strerror)
+        inner = inner.__cause__ or inner.__context__
+    return describe(error)
+
+
+def find_experiments(client: Any, wanted: Sequence[str] | None) -> list[Any]:
+    """Experiments by name or id; all of them for None."""
+    everything = list(_pages(lambda token: client.search_experiments(max_results=_PAGE, page_token=token)))
+    if wanted is None:
+        return everything
+    known = {each.experiment_id: each for each in everything} | {each.name: each for each in everything}
+    for name in wanted:
+        if name not in known:
+            names = [each.name for each in everything]
+            hint = did_you_mean(name, names) or f" The store has {listed(names, 8)}."
+            raise InputError(f"There is no experiment {name!r}.{hint}")
+    return list({known[name].experiment_id: known[name] for name in wanted}.values())
+
+
+def find_runs(client: Any, experiment_ids: Sequence[str], filter_string: str = "") -> Iterator[Any]:
+    """The matching runs, a page in memory at a time."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        for start in range(0, len(experiment_ids), 100):
+            yield from _runs_of(client, experiment_ids[start : start + 100], filter_string)
+    except MlflowException as error:
+        if error.error_code == "INVALID_PARAMETER_VALUE":
+            raise InputError(f"The filter is not valid: {error.message}") from error
+        raise InputError(f"The runs could not be listed: {_innermost(error)}") from error
+
+
+def _runs_of(client: Any, experiment_ids: Sequence[str], filter_string: str) -> Iterator[Any]:
+    """Pages go by start time. MLflow's own go by offset, and would skip runs as our tags change what a filter finds."""
+    start: int | None = None
+    seen_at_start: set[str] = set()
+    while True:
+        clauses = [filter_string, "" if start is None else f"attributes.start_time >= {start}"]
+        size = min(50_000, _PAGE + len(seen_at_start))
+        page = client.search_runs(
+            experiment_ids, " AND ".join(filter(None, clauses)), max_results=size, order_by=["start_time ASC"]
+        )
+        fresh = [run for run in page if run.info.run_id not in seen_at_start]
+        yield from fresh
+        if not fresh or not page.token:
+            return
+        if fresh[-1].info.start_time != start:
+            start, seen_at_start = fresh[-1].info.start_time, set()
+        seen_at_start |= {run.info.run_id for run in fresh if run.info.start_time == start}
+
+
+def _pages(fetch: Any) -> Iterator[Any]:
+    token = None
+    while True:
+        page = fetch(token)
+        yield from page
+        if not (token := page.token):
+            return

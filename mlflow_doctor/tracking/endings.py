@@ -1,0 +1,82 @@
+"""How a run ended, as plain evidence. Tells a crash from the endings that only look like one."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
+from mlflow_doctor.core.text import without_passwords
+
+_SIGNAL_EXITS = (130, 143, -2, -15)  # SIGINT and SIGTERM
+_CANCELLED = {"CancelledError", "GeneratorExit", "KeyboardInterrupt", "SIGTERMException", "BdbQuit"}
+_LONGEST_MESSAGE = 600
+
+
+def describe(error: BaseException | None, status: str | None) -> dict[str, Any]:
+    if error is None:
+        return {"kind": "ended", "status": status}
+    if kind := _on_purpose(error):
+        return {"kind": kind, "status": status}
+    frames = list(traceback.walk_tb(error.__traceback__))
+    places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+    users = [place for place in places if not any(part in place[0] for part in ("-packages", "/lib/python", "<frozen"))]
+    where = "{}:{} in {}".format(*(users or places)[-1]) if places else None
+    message = without_passwords(_message(error)[:_LONGEST_MESSAGE])
+    return {"kind": "crash", "status": status, "type": type(error).__name__, "message": message, "where": where}
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def _on_purpose(error: BaseException) -> str | None:
+    names = {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, TrainingStopped | PreflightFailed):
+        return "stopped"
+    if any("Pruned" in name for name in names):
+        return "pruned"
+    if names & _CANCELLED:
+        return "interrupted"
+    if isinstance(error, SystemExit):
+        if error.code in _SIGNAL_EXITS:
+            return "interrupted"
+        if error.code in (None, 0):
+            return "ended"
+        # Lightning answers Ctrl-C with `sys.exit(1)`.
+        return _on_purpose(error.__context__) if error.__context__ else None
+    return _on_purpose(error.__cause__) if error.__cause__ else None
+
+
+def uncaught() -> BaseException | None:
+    """The exception that is ending this process, if one is.
+
+    Notebooks, prompts and pytest also leave `sys.last_value` behind, for errors that they survived.
+    """
+    error = getattr(sys, "last_value", None)
+    trace = getattr(error, "__traceback__", None)
+    if trace is None or hasattr(sys, "ps1") or sys.flags.interactive:
+        return None
+    outermost = trace.tb_frame
+    reached_the_top = outermost.f_back is None and outermost.f_code.co_name in ("<module>", "_run_module_as_main")
+    return error if reached_the_top else None
+
+
+def raised_before(failure: BaseException | None) -> BaseException | None:
+    """The user's exception that was in flight when MLflow failed, at the far end of the chain of MLflow's own."""
+    while failure is not None:
+        frames = [frame for frame, _ in traceback.walk_tb(failure.__traceback__)]
+        caught_in = frames[0].f_globals.get("__name__", "") if frames else "mlflow"
+        if not caught_in.startswith(("mlflow", "urllib3", "requests", "sqlalchemy", "http.", "socket", "contextlib")):
+            return failure
+        failure = failure.__context__
+    return None
+
+
+def identity(error: BaseException | None) -> tuple[int, str] | None:
+    """Recognises an exception later. Holding it would keep its frames, and so the user's model, alive."""
+    return None if error is None else (id(error), f"{type(error).__name__}: {_message(error)[:200]}")

@@ -1,0 +1,58 @@
+"""Reads whole metric histories from a store. Never the sampling endpoint, which drops NaNs and spikes."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.summary import Summary
+from mlflow_doctor.engine.history import History
+from mlflow_doctor.tracking import sql
+
+Row = tuple[int, int, float]
+"""Timestamp in milliseconds, step and value."""
+
+
+def read_series(client: Any, run_id: str, name: str, since: int | None = None) -> Series:
+    """A metric in the order it was logged. With `since`, only what has a later timestamp, in milliseconds."""
+    rows = sql.read_rows(client, run_id, name, since)
+    if rows is None:
+        history = client.get_metric_history(run_id, name)
+        rows = [(m.timestamp, m.step, m.value) for m in history if since is None or m.timestamp > since]
+    return _series(name, rows)
+
+
+def _series(name: str, rows: Sequence[Row]) -> Series:
+    points = np.array(rows, dtype=[("time", np.int64), ("step", np.int64), ("value", np.float64)])
+    points = points[np.lexsort((points["value"], points["step"], points["time"]))]
+    values = points["value"].copy()
+    clipped = np.abs(values) == sys.float_info.max  # how SQL stores keep infinity
+    values[clipped] = np.copysign(np.inf, values[clipped])
+    return Series(name, points["step"].copy(), values, points["time"] / 1000)
+
+
+def latest_metrics(run: Any) -> dict[str, Row]:
+    """The point at the highest step of each metric, which comes with the run at no further cost."""
+    return {metric.key: (metric.timestamp, metric.step, metric.value) for metric in run.data.to_proto().metrics}
+
+
+def worth_reading(history: History, latest: Mapping[str, Row]) -> list[str]:
+    """The metrics that a rule asks for, and any other that ends on a value that is not finite."""
+    return [name for name, row in latest.items() if history.wants(name) or not abs(row[2]) < sys.float_info.max]
+
+
+def summaries_of_unread(
+    latest: Mapping[str, Row], read: Iterable[str], earlier: Mapping[str, Summary]
+) -> dict[str, Summary]:
+    """What the live process knew of each, if nothing was logged since. Otherwise just the last value."""
+    summaries = {}
+    for name in latest.keys() - set(read):
+        last, known = latest[name][2], earlier.get(name)
+        unchanged = known is not None and math.isclose(known.last, last)
+        summaries[name] = known if known and unchanged else Summary(last=last, only_last=True)
+    return dict(sorted(summaries.items()))
