@@ -1,0 +1,132 @@
+"""What kind of training this is, from its params, its metric names and its learning rate."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor.core.curves import ADVERSARIES
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.roles import words_of
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series
+
+_POLICY_WORDS = frozenset({"reward", "rewards", "advantage", "advantages", "policy", "episodic", "rollout", "rew"})
+_PREFERENCE_WORDS = frozenset({"chosen", "rejected"})
+_DIFFUSION_PARAMS = ("num_train_timesteps", "timesteps", "diffusion_steps", "prediction_type", "beta_schedule")
+_PRETRAINED_PARAMS = (
+    "_name_or_path", "model_name_or_path", "pretrained_model_name_or_path", "pretrained", "lora_r", "lora_rank",
+    "peft_type", "resume_from_checkpoint", "resume", "resume_from", "ckpt_path", "init_checkpoint", "base_model",
+)  # fmt: skip
+_USUAL_CLASS_COUNTS = (*range(2, 21), 25, 26, 30, 32, 40, 50, 64, 100, 101, 128, 200, 256, 1000)
+
+
+@dataclass(frozen=True)
+class Setup:
+    unmoored: str | None
+    """Why the level of the loss says nothing of progress, if that is so."""
+    is_policy: bool
+    starts_trained: bool
+    """A fine-tune, a resumed run or a diffusion model: these may begin at their floor."""
+    warm_until: float
+    """The step at which warm-up ends, which is infinite if it is still going on for all we know."""
+    planned_steps: float | None
+    lr: Series
+    """Of several learning rates, the one that gets highest."""
+    peak_lr: float | None
+    clips_at: float | None
+    fp16: bool
+    choices: float | None
+    """The number of classes, or the size of the vocabulary."""
+
+    def require_meaningful_level(self) -> None:
+        if self.unmoored:
+            raise NotChecked(self.unmoored)
+
+    def restarted_at(self, step: float) -> bool:
+        """Whether the learning rate went back up, to no more than it had been before, around this step."""
+        earlier = self.lr.between(-math.inf, step)
+        around = self.lr[max(0, len(earlier) - 10) : len(earlier) + 5].values
+        if len(earlier) < 5 or len(around) < 2:
+            return False
+        lowest = int(around.argmin())
+        peak_before = self.lr.values[: max(0, len(earlier) - 10) + lowest + 1].max()
+        return bool(2 * around[lowest] < around[lowest:].max() <= 1.5 * peak_before)
+
+    def at_chance(self, level: float, scatter: float) -> int | None:
+        """The number of classes among which a loss at this level is a blind guess, if it looks like one."""
+        if self.choices and abs(level / math.log(self.choices) - 1) < 0.03:
+            return int(self.choices)
+        if scatter > 0.02:  # a blind guess scores much the same on every batch
+            return None
+        return next((count for count in _USUAL_CLASS_COUNTS if abs(level - math.log(count)) < 0.012), None)
+
+
+def setup(run: Run) -> Setup:
+    loss = run.series("loss")
+    rates = [series.finite() for series in run.all_series("lr")]
+    lr = max(rates, key=lambda series: series.values.max(initial=0), default=run.series("lr"))
+    planned = next((steps for name in ("max_steps", "total_steps", "max_iters") if (steps := run.number(name))), 0)
+    choices = run.number("num_classes", "n_classes", "num_labels", "vocab_size")
+    is_policy = _is_policy(run, loss)
+    unmoored = None
+    if is_policy:
+        unmoored = "the level of a policy-gradient loss says nothing of progress"
+    elif run.curves.part(loss) & ADVERSARIES:
+        unmoored = "the level of an adversarial loss says nothing of progress"
+    return Setup(
+        unmoored=unmoored,
+        is_policy=is_policy,
+        starts_trained=_starts_trained(run, loss),
+        warm_until=_warm_until(run, lr, planned),
+        planned_steps=planned if planned > 0 else None,
+        lr=lr,
+        peak_lr=float(lr.values.max()) if lr else run.number("learning_rate", "lr", "lr0", "max_lr", "base_lr"),
+        clips_at=max(run.number("max_grad_norm", "gradient_clip_val", "clip_grad", "grad_clip") or 0, 0) or None,
+        fp16=run.flag("fp16", "amp", "use_amp")
+        or (run.param("precision", "mixed_precision") or "").startswith(("16", "fp16")),
+        choices=choices if choices and choices >= 2 else None,
+    )
+
+
+def _is_policy(run: Run, loss: Series) -> bool:
+    words = {word for name in run.metrics for word in words_of(name)}
+    if words & _PREFERENCE_WORDS:  # DPO logs rewards too, but its loss is an ordinary one
+        return False
+    if words & _POLICY_WORDS or run.param("num_generations"):
+        return True
+    # With no other clue: a loss that hovers around zero from its very start.
+    first = loss.head(30).finite().values
+    crossings = int((np.sign(first[1:]) * np.sign(first[:-1]) < 0).sum())
+    return crossings >= 2 and bool((first[:10] <= 0).any()) and abs(first[0]) <= 3 * np.abs(first[1:]).max()
+
+
+def _starts_trained(run: Run, loss: Series) -> bool:
+    if any((run.param(name) or "false").lower() not in ("false", "0") for name in _PRETRAINED_PARAMS):
+        return True
+    if run.param(*_DIFFUSION_PARAMS):
+        return True
+    if len(loss) < 2:
+        return False
+    first, span = int(loss.steps[0]), int(loss.steps[-1] - loss.steps[0])
+    return first > max(10 * span / (len(loss) - 1), span / 5)
+
+
+def _warm_until(run: Run, lr: Series, planned: float) -> float:
+    declared = run.number("warmup_steps", "num_warmup_steps", "warmup_iters", "lr_warmup_steps") or 0
+    if declared < 1:  # the Trainer reads a fraction as a share of all steps
+        declared = (declared or run.number("warmup_ratio") or 0) * planned
+    if len(lr) < 2:
+        return declared
+    changes = lr.values[1:] - lr.values[:-1]
+    falls = changes < 0
+    rises = np.flatnonzero(changes[: falls.argmax() if falls.any() else None] > 0)
+    if not len(rises) or (len(rises) == 1 and rises[0] > 2):  # one late rise is a jump, not a warm-up
+        return declared
+    if len(rises) > 2 and rises[-1] - rises[-2] > 10 * (rises[1] - rises[0]):
+        rises = rises[:-1]
+    if rises[-1] == len(changes) - 1 and not run.finished:
+        return declared if declared >= lr.steps[-1] else math.inf
+    return max(declared, float(lr.steps[rises[-1] + 1]))

@@ -1,0 +1,91 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import median
+from mlflow_doctor.core.text import number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.climbs import (
+    current_climb,
+    loss_suffered,
+)
+from mlflow_doctor.rules.curves.analysis.levels import (
+    Levels,
+    gradient_levels,
+)
+from mlflow_doctor.rules.curves.analysis.progress import (
+    improved_since,
+)
+from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.spikes import (
+    Spike,
+    find_spikes,
+)
+
+
+@dataclass
+class GradientExplosion(Detector):
+    """The gradient norm grew by orders of magnitude.
+
+    Huge gradients throw the weights far off, and often end in NaN. The norm is judged against its own past,
+    since a norm that is steady in the hundreds is fine, and so is a twentyfold rise during warm-up. A
+    hundredfold rise or spike is a warning when the loss suffered with it, and a thousandfold one is a warning in
+    any case, unless it was a spike that clipping caught. Otherwise it is info.
+    """
+
+    rule = "gradient-explosion"
+    needs = ("grad_norm",)
+    uses = ("loss", "loop")
+    explains = ("non-finite", "divergence", "loss-spike", "gradient-noise")
+    ratio: float = 100.0
+    """How many times its earlier level the norm must reach."""
+    max_norm: float | None = None
+    """A plain limit instead: warn whenever the norm is above this."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        levels = run.derive(gradient_levels)
+        if self.max_norm is not None:
+            over = levels.points.values > self.max_norm
+            if over.any():
+                events = int(over[0] + (over[1:] & ~over[:-1]).sum())
+                problem = f"The gradient norm reached {number(levels.points.values.max())}, over the limit"
+                yield self._found(run, True, f"{problem} of {number(self.max_norm)}", int(over.argmax()), events)
+            return
+        if len(levels) < 4:
+            raise NotChecked("too few points")
+        # A norm that fell with the loss may come back by any factor. It has exploded only if it is large for the run.
+        large = max(levels.start, median(levels.stretches)) + math.log(10)
+        climb = current_climb(levels)
+        if climb and climb.ratio >= self.ratio and climb.top > levels.start + math.log(10):
+            harmful = climb.ratio >= 10 * self.ratio or not improved_since(run, climb.step)
+            sizes = f"{number(levels.value(climb.floor))} to {number(levels.value(climb.top))}"
+            yield self._found(run, harmful, f"The gradient norm grew from {sizes}", climb.position, 1)
+        elif spikes := [spike for spike in find_spikes(levels, max(self.ratio, 1.5)) if spike.peak > large]:
+            worst = max(spikes, key=lambda spike: spike.ratio)
+            unguarded = worst.ratio >= 10 * self.ratio and not run.derive(setup).clips_at
+            harmful = unguarded or any(self._hurt(run, levels, spike) for spike in spikes[:20])
+            sizes = f"{number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
+            yield self._found(run, harmful, f"The gradient norm spiked from {sizes}", spikes[0].position, len(spikes))
+
+    def _hurt(self, run: Run, levels: Levels, spike: Spike) -> bool:
+        soon_after = levels.step(min(spike.position + 5, len(levels) - 1))
+        return not run.derive(setup).unmoored and loss_suffered(run, levels.step(spike.position - 1), soon_after)
+
+    def _found(self, run: Run, harmful: bool, problem: str, position: int, count: int) -> Diagnosis:
+        levels = run.derive(gradient_levels)
+        step, last_good = levels.step(position), levels.step(max(0, position - 1))
+        usual = f"usually {number(levels.points[: max(1, position)].tail(100).median())} before step {step}"
+        return self.diagnose(
+            Severity.WARNING if harmful else Severity.INFO,
+            problem,
+            step=step,
+            count=count,
+            confidence=0.9 if harmful else 0.6,
+            explanation="Steps this large can undo training or overflow." if harmful else "The loss was unaffected.",
+            evidence=[Evidence(levels.points.name, usual), *advice.first_layer(run, self.rule)],
+            suggestions=[advice.clip(run, last_good), advice.lower_lr(run, step)],
+        )

@@ -1,0 +1,71 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.climbs import (
+    current_loss_climb,
+    is_setback,
+)
+from mlflow_doctor.rules.curves.analysis.levels import (
+    gradient_levels,
+    loss_levels,
+    scatter,
+)
+from mlflow_doctor.rules.curves.analysis.progress import (
+    is_stuck,
+)
+from mlflow_doctor.rules.curves.analysis.setup import setup
+
+_WINDOW = 50
+
+
+@dataclass
+class GradientNoise(Detector):
+    """The gradient norm swings wildly from step to step.
+
+    When batches disagree this much, their steps largely cancel. Small batches often do this and still learn, so
+    it is info while the loss falls. It is a warning when the loss does not fall at all, or when the swings have
+    tripled since the start and the loss has risen with them.
+    """
+
+    rule = "gradient-noise"
+    needs = ("grad_norm",)
+    uses = ("loss",)
+    explains = ("not-learning",)
+    factor: float = 2.5
+    """The typical factor between a norm and its trend from which the norm counts as erratic."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        levels = run.derive(gradient_levels)
+        if len(levels) < _WINDOW:
+            raise NotChecked("too few points")
+        now, at_first = scatter(levels.logs(len(levels) - _WINDOW)), scatter(levels.logs(0, _WINDOW))
+        if math.exp(now) < self.factor or run.derive(setup).unmoored:
+            return
+        climb = run.derive(current_loss_climb)
+        worsened = now > 3 * at_first and climb and is_setback(run.derive(loss_levels), climb.floor, climb.top)
+        recent = levels.points.tail(_WINDOW)
+        size = run.number("per_device_train_batch_size", "batch_size")
+        yield self.diagnose(
+            Severity.WARNING if worsened or is_stuck(run) else Severity.INFO,
+            f"The gradient norm swings by a factor of {number(math.exp(now))} from step to step",
+            step=recent.steps[0],
+            confidence=0.6,
+            explanation="Batches pull in different directions, so much of each step is noise.",
+            evidence=[
+                Evidence(
+                    recent.name,
+                    f"between {number(recent.values.min())} and {number(recent.values.max())} in {_WINDOW} points",
+                )
+            ],
+            suggestions=[
+                "Use four times the batch size" + (f" ({size * 4:.0f})" if size else "") + ", or accumulate gradients.",
+                advice.clip(run, math.inf),
+            ],
+        )

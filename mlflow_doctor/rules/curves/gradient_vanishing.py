@@ -1,0 +1,85 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series, median
+from mlflow_doctor.core.text import counted, number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.levels import (
+    loss_levels,
+    trailing,
+)
+from mlflow_doctor.rules.curves.analysis.progress import (
+    improved_since,
+    is_stuck,
+)
+from mlflow_doctor.rules.curves.analysis.setup import setup
+
+_NEGLIGIBLE = 1e-7
+"""Adam's epsilon is 1e-8 by default, so whole-model norms below this move nothing at any scale of the loss."""
+
+
+@dataclass
+class GradientVanishing(Detector):
+    """The gradient norm has fallen to nothing, though the loss has not.
+
+    With no gradient the weights stand still: activations are saturated or dead, the graph is cut, or the loss
+    has no signal. The norm must be exactly zero, or ten thousand times smaller than it was at first even after
+    allowing for the fall of the loss. A norm that shrinks with the loss is healthy, and so is that of
+    full-batch training at its minimum.
+    """
+
+    rule = "gradient-vanishing"
+    needs = ("grad_norm",)
+    uses = ("loss", "loop")
+    explains = ("not-learning", "plateau")
+    points: int = 10
+    """For how many points in a row. A policy-gradient run gets three times as many."""
+    min_norm: float | None = None
+    """A plain limit instead: warn when the norm stays below this."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        norms = run.series("grad_norm").finite()
+        needed = max(1, self.points * (3 if run.derive(setup).is_policy else 1))
+        if len(norms) < needed:
+            raise NotChecked("too few points")
+        limit = self._limit(run, norms) if self.min_norm is None else self.min_norm
+        if norms.values[-1] > limit or (streak := trailing(norms.values <= limit)) < needed:
+            return
+        step, now = int(norms.steps[-streak]), median(norms.values[-needed:])
+        if self.min_norm is None and now > 0 and _is_at_minimum(run):
+            return
+        before = f", from {number(norms.head(10).median())} at the start" if streak < len(norms) else ""
+        yield self.diagnose(
+            Severity.CRITICAL if now == 0 else Severity.WARNING,
+            "The gradient norm is exactly 0" if now == 0 else f"The gradient norm has shrunk to {number(now)}",
+            step=step,
+            last_good_step=int(norms.steps[-streak - 1]) if streak < len(norms) else None,
+            confidence=0.9,
+            explanation="Without a gradient the weights do not move, and further steps gain nothing.",
+            evidence=[
+                Evidence(norms.name, f"{number(now)} for {counted(streak, 'point')} since step {step}{before}"),
+                *advice.first_layer(run, self.rule),
+            ],
+            suggestions=[
+                "Look for saturated or dead activations, and for a detach() between the weights and the loss.",
+                "If you compute the norm yourself, do so after backward() and before zero_grad().",
+            ],
+        )
+
+    def _limit(self, run: Run, norms: Series) -> float:
+        if is_stuck(run) and norms.head(10).median() < _NEGLIGIBLE:
+            return _NEGLIGIBLE
+        levels = run.derive(loss_levels)
+        fall = min(0.0, levels.level(len(levels) - 10, len(levels)) - levels.start) if len(levels) else 0.0
+        return 1e-4 * norms.head(10).median() * math.exp(fall)
+
+
+def _is_at_minimum(run: Run) -> bool:
+    """A loss that fell and is now free of noise is full-batch training, whose gradient is meant to vanish."""
+    levels = run.derive(loss_levels)
+    return len(levels) > 10 and levels.scatter_around(len(levels), 10) < 1e-4 and improved_since(run, -math.inf)

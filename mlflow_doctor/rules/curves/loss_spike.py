@@ -1,0 +1,126 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import counted, listed, number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.climbs import (
+    current_loss_climb,
+    highest_loss_climb,
+    is_setback,
+)
+from mlflow_doctor.rules.curves.analysis.levels import (
+    Levels,
+    loss_levels,
+)
+from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.spikes import (
+    FEWEST_POINTS,
+    SIGMAS,
+    SMALLEST_RATIO,
+    WINDOW,
+    Spike,
+    find_spikes,
+    loss_spikes,
+)
+
+
+@dataclass
+class LossSpike(Detector):
+    """The loss jumped far beyond its noise.
+
+    A spike of one point is most often a bad batch. One that takes many steps to heal has damaged the weights,
+    and may be the first sign of instability. A jump counts when it is at least 7 times the curve's own scatter
+    and twice any recent jump, so curves that are bursty by habit stay quiet. It is a warning when it undoes a
+    real share of the run's progress, and info otherwise. A slower climb to twice the best level counts too,
+    once it has come back. The bump at a warm restart does not.
+    """
+
+    rule = "loss-spike"
+    needs = ("loss",)
+    uses = ("grad_norm", "lr")
+    explains = ("gradient-noise",)
+    window: int = WINDOW
+    """How many earlier points show what is usual."""
+    sigmas: float = SIGMAS
+    """How many times the curve's scatter a jump must be."""
+    ratio: float | None = None
+    """A plain limit instead: warn whenever the loss is this many times the median of the window."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        known, levels = run.derive(setup), run.derive(loss_levels)
+        if len(levels) <= FEWEST_POINTS:
+            raise NotChecked("too few points")
+        if self.ratio is not None:
+            spikes = serious = find_spikes(levels, max(self.ratio, 1.001), max(self.window, 2), sigmas=0)
+        else:
+            if known.is_policy:
+                known.require_meaningful_level()
+            spikes = self._beyond_noise(run, levels)
+            serious = [spike for spike in spikes if self._matters(run, levels, spike)]
+        if serious or spikes:
+            yield self._of_spikes(run, levels, serious or spikes, Severity.WARNING if serious else Severity.INFO)
+        if not serious and self.ratio is None and not known.unmoored:
+            yield from self._of_healed_climb(run, levels)
+
+    def _beyond_noise(self, run: Run, levels: Levels) -> list[Spike]:
+        if (self.window, self.sigmas) == (WINDOW, SIGMAS):
+            return run.derive(loss_spikes)
+        return find_spikes(levels, SMALLEST_RATIO, max(self.window, FEWEST_POINTS), self.sigmas)
+
+    def _matters(self, run: Run, levels: Levels, spike: Spike) -> bool:
+        known = run.derive(setup)
+        if known.unmoored:  # adversaries trade blows all the time
+            return spike.ratio >= 100 and spike.peak > levels.start + math.log(10)
+        if known.restarted_at(spike.step):
+            return spike.peak > levels.start + math.log(2)
+        return is_setback(levels, spike.base, spike.peak)
+
+    def _of_spikes(self, run: Run, levels: Levels, spikes: list[Spike], severity: Severity) -> Diagnosis:
+        first, worst = spikes[0], max(spikes, key=lambda spike: spike.ratio)
+        last_good = levels.step(first.position - 1)
+        base, peak = number(levels.value(worst.base)), number(levels.value(worst.peak))
+        where = listed([str(spike.step) for spike in spikes], 4)
+        healed = all(spike.recovered for spike in spikes)
+        bad_batch = healed and all(spike.length <= 2 for spike in spikes)
+        tips = [f"Inspect the batches at step {where}.", advice.clip(run, last_good)]
+        if bad_batch:
+            outcome, explanation = "and recovered at once", "The weights were unharmed, which points to a bad batch."
+        else:
+            outcome = f"and took {counted(max(s.length for s in spikes), 'point')} to recover" if healed else ""
+            explanation = "A bad batch or an unstable step has thrown the weights off."
+            tips.append(f"If it keeps happening: {advice.lower_lr(run, first.step, 2).lower()}")
+        return self.diagnose(
+            severity,
+            f"The loss spiked from {base} to {peak} {outcome}".strip(),
+            step=first.step,
+            count=len(spikes),
+            last_good_step=None if healed else last_good,
+            confidence=0.9 if worst.ratio >= 5 or len(spikes) > 1 else 0.75,
+            explanation=explanation,
+            evidence=[Evidence(levels.points.name, f"{counted(len(spikes), 'spike')}, at step {where}")],
+            suggestions=tips,
+        )
+
+    def _of_healed_climb(self, run: Run, levels: Levels) -> Iterator[Diagnosis]:
+        climb, now = run.derive(highest_loss_climb), run.derive(current_loss_climb)
+        if not climb or climb.ratio < 2 or levels.undone(climb.floor, climb.top) < 0.5:
+            return
+        if (now and is_setback(levels, now.floor, now.top)) or run.derive(setup).restarted_at(climb.step):
+            return
+        floor, top = number(levels.value(climb.floor)), number(levels.value(climb.top))
+        yield self.diagnose(
+            Severity.WARNING,
+            f"The loss climbed from {floor} to {top} before it came back down",
+            step=climb.step,
+            confidence=0.8,
+            explanation="Training was unstable for a while. A model often ends worse after that than without it.",
+            evidence=[
+                Evidence(levels.points.name, f"rose for {counted(climb.length, 'point')} from step {climb.step}")
+            ],
+            suggestions=[advice.lower_lr(run, climb.step), advice.clip(run, climb.last_good_step)],
+        )

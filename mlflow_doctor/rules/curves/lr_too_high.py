@@ -1,0 +1,101 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.climbs import (
+    current_loss_climb,
+    highest_loss_climb,
+    is_setback,
+)
+from mlflow_doctor.rules.curves.analysis.levels import (
+    Levels,
+    loss_levels,
+)
+from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.spikes import (
+    loss_spikes,
+)
+
+_EARLY_POINTS = 10
+
+
+@dataclass
+class LrTooHigh(Detector):
+    """Training became unstable as the learning rate rose, or from its very first steps.
+
+    This names a cause, so two signs must agree. The loss must have suffered lasting damage: a climb, or a spike
+    that took more than two points to heal. And that must have begun just as the learning rate reached a new
+    high, or within the first steps, leaving the loss at twice its starting value.
+
+    A spike or a NaN out of a calm curve, at a rate that the run had long been fine with, points to a bad batch
+    instead.
+    """
+
+    rule = "lr-too-high"
+    needs = ("loss",)
+    uses = ("lr", "grad_norm")
+    explains = (
+        "divergence", "loss-spike", "non-finite", "gradient-explosion", "gradient-noise", "gradient-vanishing",
+        "not-learning", "plateau", "loss-collapse", "dead-units",
+    )  # fmt: skip
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        known, levels = run.derive(setup), run.derive(loss_levels)
+        known.require_meaningful_level()
+        if len(run.series("loss")) < 4 or len(levels) < 2:
+            raise NotChecked("too few points")
+        for position, floor, top in _damage(run, levels):
+            step, last_good = levels.step(position), levels.step(position - 1)
+            earlier = known.lr.between(-math.inf, levels.step(position * 3 // 4 - 1) if position > 1 else last_good)
+            reached = known.lr.between(last_good, levels.step(min(position + 1, len(levels) - 1)))
+            rose = bool(earlier and reached) and reached.values.max() > 1.2 * earlier.values.max()
+            if rose:
+                safe = min(reached.values.max() / 3, earlier.values.max())
+                sign = Evidence(known.lr.name, f"had just risen to a new high of {number(reached.values.max())}")
+            elif position <= _EARLY_POINTS and top > levels.start + math.log(2):
+                safe = (known.peak_lr or 0) / (10 if top < levels.start + math.log(5) else 100)
+                rate = f" at a rate of {number(known.peak_lr)}" if known.peak_lr else ""
+                sign = Evidence(levels.points.name, f"went above its starting value within the first steps{rate}")
+            else:
+                continue
+            change = f"rose from {number(levels.value(floor))} to {number(levels.value(top))} after step {last_good}"
+            yield self._found(run, last_good, safe, [Evidence(levels.points.name, change), sign], rose, step)
+            return
+
+    def _found(
+        self, run: Run, last_good: int, safe: float, evidence: list[Evidence], rose: bool, step: int
+    ) -> Diagnosis:
+        peak = run.derive(setup).peak_lr
+        lower = (
+            f"Lower the learning rate to {advice.round_number(safe)}." if safe > 0 else advice.lower_lr(run, step, 10)
+        )
+        warm_up = [] if run.derive(setup).warm_until > 0 else ["Warm the rate up over the first 5% of the steps."]
+        return self.diagnose(
+            Severity.WARNING,
+            f"The learning rate ({number(peak)}) is too high" if peak else "The learning rate looks too high",
+            step=last_good,
+            last_good_step=last_good,
+            confidence=0.9 if rose else 0.8 if peak else 0.65,
+            explanation="Each step overshoots, so the loss climbs instead of falling.",
+            evidence=evidence,
+            suggestions=[lower, *warm_up],
+        )
+
+
+def _damage(run: Run, levels: Levels) -> list[tuple[int, float, float]]:
+    """Each lasting setback, earliest first, as its position and the levels before and after."""
+    found = [(spike.position, spike.base, spike.peak) for spike in run.derive(loss_spikes) if spike.length > 2]
+    for climb in (run.derive(highest_loss_climb), run.derive(current_loss_climb)):
+        if climb and climb.ratio >= (1.5 if climb.length >= 25 else 2):
+            found.append((climb.position, climb.floor, climb.top))
+    # An explosion in the first steps leaves too few points to know the noise, and is too large to need it.
+    first = levels.logs(0, _EARLY_POINTS)
+    if (exploded := first > first[0] + math.log(50)).sum() >= 2 and not levels.offset:
+        found.append((int(exploded.argmax()), float(first[0]), float(first.max())))
+    return sorted(each for each in found if is_setback(levels, *each[1:]))

@@ -1,0 +1,55 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.progress import usual_flatness
+from mlflow_doctor.rules.curves.analysis.setup import setup
+
+
+@dataclass
+class LrTooLow(Detector):
+    """The loss barely moves, and the learning rate is tiny.
+
+    This names a cause, so the signs must agree: the run is not learning, its weights do change, and either the
+    rate never exceeded 1e-6, or it is below `max_lr` and the loss creeps down in a straight line. A loss that is
+    flat at an ordinary rate has some other cause, and is left to `not-learning`.
+    """
+
+    rule = "lr-too-low"
+    needs = ("loss",)
+    uses = ("lr", "eval_loss")
+    explains = ("not-learning", "plateau")
+    max_lr: float = 1e-4
+    """A rate from this upwards is never blamed."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        known, flat = run.derive(setup), run.derive(usual_flatness)
+        if known.peak_lr is None:
+            raise NotChecked("no learning rate was logged")
+        if isinstance(flat, NotChecked):
+            raise NotChecked(str(flat))
+        if not flat or not flat.is_certain or flat.frozen or not 0 < known.peak_lr < self.max_lr:
+            return
+        creeps = flat.fall.is_real and not flat.fall.levelled_off
+        if not creeps and known.peak_lr > 1e-6:
+            return
+        # At a hundredth of a loss in the run so far, a hundred times the rate would make real headway.
+        factor = min(300.0, max(10.0, 0.5 / flat.fall.gain)) if creeps else 100.0
+        loss = run.series("loss")
+        yield self.diagnose(
+            Severity.WARNING,
+            f"The learning rate ({number(known.peak_lr)}) is too low",
+            step=loss.steps[0],
+            confidence=0.85 if creeps else 0.65,
+            explanation="The steps are so small that the run would need many times its length to get anywhere.",
+            evidence=[
+                Evidence(loss.name, f"fell steadily, but by only {flat.fall.gain:.1%}" if creeps else "has not moved"),
+                Evidence(known.lr.name, f"never above {number(known.peak_lr)}"),
+            ],
+            suggestions=[f"Raise the learning rate to {advice.round_number(known.peak_lr * factor)}."],
+        )

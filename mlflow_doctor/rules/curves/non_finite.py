@@ -1,0 +1,158 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.text import counted, listed, number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.climbs import (
+    loss_suffered,
+)
+from mlflow_doctor.rules.curves.analysis.levels import (
+    trailing,
+)
+from mlflow_doctor.rules.curves.analysis.progress import (
+    improved_since,
+)
+from mlflow_doctor.rules.curves.analysis.setup import setup
+
+_SCALER_STEPS = 25
+"""A gradient scaler overflows on its first steps by design, until it has found its scale."""
+
+
+@dataclass
+class NonFinite(Detector):
+    """A metric became NaN or infinite.
+
+    One NaN in the loss usually reaches every weight at the next step, and the rest of the run is wasted. The
+    Trainer hides this: it logs a loss of 0 beside a NaN gradient norm.
+
+    Every metric is covered, graded by what it means. A loss, gradient norm or learning rate that stays
+    non-finite is critical. A NaN loss that recovered, or a validation loss that ends non-finite, is a warning.
+    A rare infinite loss (CTC), an overflow under fp16 loss scaling and a NaN in any other metric are info.
+    """
+
+    rule = "non-finite"
+    uses = ("loss", "eval_loss", "grad_norm", "lr", "loop")
+    explains = ("loss-collapse", "not-learning", "plateau", "gradient-vanishing", "lr-anomaly")
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        if not run.metrics and not run.series("grad_norm"):
+            raise NotChecked("no metric was logged")
+        graded = [
+            (grade(run, series), series)
+            for role, grade in (("loss", _loss), ("grad_norm", _gradient), ("eval_loss", _validation), ("lr", _rate))
+            if len((series := run.series(role)).finite()) < len(series)
+        ]
+        judged = {run.series(role).name for role in ("loss", "grad_norm", "eval_loss", "lr")}
+        others = [name for name, summary in run.metrics.items() if summary.non_finite and name not in judged]
+        if graded:
+            severity, series = max(graded, key=lambda each: each[0].rank)
+            yield self._of_curve(run, severity, series, [each for _, each in graded if each is not series])
+        elif others:
+            yield self._of_side_metrics(run, others)
+
+    def _of_curve(self, run: Run, severity: Severity, series: Series, others: list[Series]) -> Diagnosis:
+        bad = ~np.isfinite(series.values)
+        lasting = trailing(bad)
+        position = len(series) - lasting if lasting and severity > Severity.INFO else int(bad.argmax())
+        step, kind = int(series.steps[position]), "NaN" if math.isnan(series.values[position]) else "infinite"
+        last_good = int(series.steps[position - 1]) if position else None
+        hidden = series.role == "grad_norm" and run.series("loss").at(step) == 0
+        evidence = [_observed(each) for each in (series, *others)] + advice.first_layer(run, self.rule)
+        if hidden:
+            evidence.append(Evidence(run.series("loss").name, "logged as 0, which is how the Trainer shows NaN"))
+        if not lasting:
+            problem = f"{series.name} was {kind} at {counted(int(bad.sum()), 'point')}, and recovered"
+        else:
+            problem = f"{series.name} became {kind}" if position else f"{series.name} is {kind} from the start"
+        return self.diagnose(
+            severity,
+            problem,
+            step=step,
+            count=int(bad[0] + (bad[1:] & ~bad[:-1]).sum()),
+            last_good_step=last_good if lasting else None,
+            confidence=0.99 if lasting > 1 or hidden else 0.9,
+            explanation="Once a NaN reaches the weights it stays there, and no later step can learn."
+            if severity is Severity.CRITICAL
+            else "Some batch gave a value that could not be computed. The weights seem unharmed so far.",
+            evidence=evidence,
+            suggestions=self._advice(run, series, step, last_good if severity is Severity.CRITICAL else None),
+        )
+
+    def _advice(self, run: Run, series: Series, step: int, last_good: int | None) -> list[str]:
+        data = "NaN inputs, a log or a division at zero, or labels that are all ignored"
+        if series.role == "lr":
+            return ["Check the scheduler's arguments: zero total or warm-up steps make it divide by zero."]
+        if series.role == "eval_loss":
+            return [f"Check the validation data for {data}."]
+        tips = [f"Check the batches just before step {step} for {data}."]
+        if run.derive(setup).fp16:
+            tips.insert(0, "Train in bf16 or fp32: fp16 overflows above 65,504.")
+        return [*advice.roll_back(last_good), *tips, "torch.autograd.set_detect_anomaly(True) names the operation."]
+
+    def _of_side_metrics(self, run: Run, names: list[str]) -> Diagnosis:
+        summaries = {name: run.metrics[name] for name in names}
+        return self.diagnose(
+            Severity.INFO,
+            f"{listed(names)} {'was' if len(names) == 1 else 'were'} not always finite",
+            step=min(summary.first_non_finite_step or 0 for summary in summaries.values()),
+            confidence=0.99,
+            explanation="The loss is unaffected. A score is often undefined early on, as for a class never predicted.",
+            evidence=[
+                Evidence(name, f"not finite at {summary.non_finite:,} of {counted(summary.count, 'point')}")
+                for name, summary in list(summaries.items())[:5]
+            ],
+            suggestions=["If checkpoints or early stopping depend on it, give the undefined case a value."],
+        )
+
+
+def _observed(series: Series) -> Evidence:
+    bad = ~np.isfinite(series.values)
+    first = int(bad.argmax())
+    before = f", after {number(series.values[first - 1])} at step {series.steps[first - 1]}" if first else ""
+    share = f"{int(bad.sum()):,} of {counted(len(series), 'point')} not finite"
+    return Evidence(series.name, f"{series.values[first]} at step {series.steps[first]}{before}; {share}")
+
+
+def _loss(run: Run, series: Series) -> Severity:
+    bad, nan = ~np.isfinite(series.values), np.isnan(series.values)
+    lasting, share = trailing(bad), bad.sum() / max(len(series), 50)
+    skips_bad_steps = run.derive(setup).fp16 or bad.sum() > lasting
+    if lasting >= 3 or (lasting and nan[-1] and (run.finished or not skips_bad_steps)):
+        return Severity.CRITICAL
+    if run.finished and lasting and (lasting > 1 or loss_suffered(run, series.steps[max(0, len(series) - 10)])):
+        return Severity.CRITICAL
+    return Severity.WARNING if share > 0.1 or (nan.any() and not run.derive(setup).fp16) else Severity.INFO
+
+
+def _gradient(run: Run, series: Series) -> Severity:
+    bad = ~np.isfinite(series.values)
+    lasting, loss = trailing(bad), run.series("loss")
+    if lasting:
+        since = series.steps[-lasting]
+        if loss and not abs(loss.values[-1]) > 0 and not run.derive(setup).is_policy and loss.steps[-1] >= since:
+            return Severity.CRITICAL
+        if lasting >= 5 and series.steps[-1] - since >= _SCALER_STEPS:
+            return Severity.WARNING if improved_since(run, since) else Severity.CRITICAL
+    settled = bad[series.steps > series.steps[0] + _SCALER_STEPS]
+    return Severity.WARNING if settled.sum() >= max(10, len(settled) / 5) else Severity.INFO
+
+
+def _validation(run: Run, series: Series) -> Severity:
+    lasting = trailing(~np.isfinite(series.values))
+    if run.finished:
+        return Severity.WARNING if lasting else Severity.INFO
+    # Running statistics lag the weights early on, so a first validation pass may overflow and later ones recover.
+    settled = series.steps[-1] > run.derive(setup).warm_until and len(series) - lasting >= 10
+    return Severity.WARNING if lasting >= (1 if settled else 5) else Severity.INFO
+
+
+def _rate(run: Run, series: Series) -> Severity:
+    return Severity.CRITICAL if trailing(~np.isfinite(series.values)) > 1 else Severity.INFO

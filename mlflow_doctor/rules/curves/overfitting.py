@@ -1,0 +1,115 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series, median
+from mlflow_doctor.core.text import number
+from mlflow_doctor.rules.curves.analysis.levels import (
+    Levels,
+    eval_levels,
+    loss_levels,
+    scatter,
+)
+from mlflow_doctor.rules.curves.analysis.setup import setup
+
+_MEMORISED_GAP = 100.0
+
+
+@dataclass
+class Overfitting(Detector):
+    """The validation loss has turned upwards while the training loss keeps falling.
+
+    The model is learning its training set by heart, and the last checkpoint is worse than an earlier one. The
+    rise must hold for three evaluations (two, at the end of a short run) and stand clear of the validation
+    noise, so one bad point, a lucky minimum or a closing test pass does not count. It also fires when the
+    training loss sinks to a hundredth of a validation loss that has stopped improving.
+
+    With `load_best_model_at_end` it is info, since only time is lost.
+    """
+
+    rule = "overfitting"
+    needs = ("loss", "eval_loss")
+    uses = ("lr",)
+    explains = ("plateau", "gradient-vanishing")
+    min_rise: float = 0.1
+    """How far the validation loss must be above its best, as a share of it."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        run.derive(setup).require_meaningful_level()
+        train, evals = run.derive(loss_levels), run.derive(eval_levels)
+        if len(evals) < 3 or len(train) < 3:
+            raise NotChecked("fewer than three evaluations")
+        points = evals.points.blocks(60)
+        logs = np.log(points.values + evals.offset)
+        # The median of three neighbours, so that a lucky minimum is not the yardstick.
+        smooth = logs if len(logs) < 8 else np.r_[logs[:2].mean(), np.median([logs[:-2], logs[1:-1], logs[2:]], axis=0)]
+        best = int(smooth.argmin())
+        held = min(max(3, len(logs) // 6), len(logs) - 1 - best)
+        if held < (2 if run.finished and len(logs) < 8 else 3):
+            return
+        recent = logs[-held:]
+        rise = (median(recent) if held > 2 else float(recent.min())) - smooth[best]
+        now = train.level(len(train) - max(1, len(train) // 8), len(train))
+        fell = _train_level_at(train, points, best) - now
+        if self._has_turned(run, logs, best, recent, rise) and fell > (-0.05 if rise > math.log(1.5) else 0.03):
+            # Near zero, a rise of a tenth is nothing beside what was gained.
+            matters = evals.undone(smooth[best], smooth[best] + rise) >= 0.03
+            yield self._found(run, matters, f"has risen {math.expm1(rise):.0%} from its best", recent, now)
+        elif self._has_memorised(train, evals, logs, now):
+            yield self._found(run, True, "has stopped improving, far above the training loss", recent, now)
+
+    def _has_turned(self, run: Run, logs: np.ndarray, best: int, recent: np.ndarray, rise: float) -> bool:
+        if rise < math.log1p(self.min_rise) or run.series("eval_loss").steps[-1] <= run.derive(setup).warm_until:
+            return False
+        if min(recent[-3:].min(), recent[-1]) < logs[best:].min() + rise / 2:
+            return False  # it has been back near its best lately
+        if len(logs) < 8:  # too few to know the noise, so ask for a steady rise
+            return bool((np.diff(logs[logs.argmin() :]) > -rise / 4).all())
+        return bool(rise > 4 * scatter(logs) * math.sqrt(1 / 3 + 1 / len(recent)))
+
+    def _has_memorised(self, train: Levels, evals: Levels, logs: np.ndarray, now: float) -> bool:
+        if train.offset or evals.offset or len(logs) < 6:
+            return False
+        half = len(logs) // 2
+        stalled = median(logs[half:-1]) - logs[-2:].min() < 0.03
+        began_together = logs[0] - train.start < math.log(3)  # else the two are simply on different scales
+        still_poor = logs[-1] > train.start + math.log(0.03)
+        return bool(stalled and began_together and still_poor and logs[-3:].min() - now > math.log(_MEMORISED_GAP))
+
+    def _found(self, run: Run, matters: bool, what: str, recent: np.ndarray, train_now: float) -> Diagnosis:
+        train, evals = run.derive(loss_levels), run.derive(eval_levels)
+        position = int(evals.points.values.argmin())
+        best, step = number(evals.points.values[position]), evals.step(position)
+        keeps_best = run.flag("load_best_model_at_end", "restore_best_weights")
+        return self.diagnose(
+            Severity.WARNING if matters and not keeps_best else Severity.INFO,
+            f"The validation loss {what}",
+            step=step,
+            last_good_step=step,
+            confidence=0.9 if len(evals) >= 8 else 0.7,
+            explanation="The model fits its training set ever better, and new data no better or worse.",
+            evidence=[
+                Evidence(evals.points.name, f"best {best} at step {step}, now {number(evals.value(median(recent)))}"),
+                Evidence(train.points.name, f"now {number(train.value(train_now))}"),
+            ],
+            suggestions=[
+                f"The best checkpoint, from step {step}, is restored at the end. Early stopping would save the rest."
+                if keeps_best
+                else f"Use the checkpoint from step {step}, and stop early on {evals.points.name}.",
+                "To get further, add data, augmentation, dropout or weight decay.",
+            ],
+        )
+
+
+def _train_level_at(train: Levels, evals: Series, position: int) -> float:
+    step = float(evals.steps[position])
+    if not 0.5 <= (evals.steps[-1] + 1) / (abs(train.step(-1)) + 1) <= 1.5:  # one counts epochs, the other batches
+        step = train.step(0) + (train.step(-1) - train.step(0)) * (position + 1) / len(evals)
+    middle, reach = min(train.position(step), len(train) - 1), len(train) // 20
+    return train.level(middle - reach, middle + reach + 1)

@@ -1,0 +1,93 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import counted, number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.levels import (
+    Levels,
+    loss_levels,
+)
+from mlflow_doctor.rules.curves.analysis.progress import (
+    PATIENCE,
+    improved_since,
+    usual_flatness,
+)
+from mlflow_doctor.rules.curves.analysis.setup import setup
+
+_FEWEST_POINTS = 20
+
+
+@dataclass
+class Plateau(Detector):
+    """The loss fell at first, and then stopped.
+
+    Most flat tails are convergence, so this is info: it tells when the run could have stopped. It is a warning
+    when the level is known to be poor, because it is no better than a blind guess among the classes or the
+    vocabulary. Set `patience` to be warned of every plateau, as early stopping would see it.
+    """
+
+    rule = "plateau"
+    needs = ("loss",)
+    uses = ("eval_loss", "lr")
+    patience: int | None = None
+    """A plain limit instead: warn when the loss has not improved for this many steps."""
+    min_change: float = 0.01
+    """The share of the loss that counts as an improvement."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        known, levels = run.derive(setup), run.derive(loss_levels)
+        if self.patience is None:
+            known.require_meaningful_level()
+        if len(levels) < (_FEWEST_POINTS if self.patience is None else 2):
+            raise NotChecked("too few points")
+        position = self._reached_at(levels)
+        step, flat_steps = levels.step(position), levels.step(-1) - levels.step(position)
+        level = levels.value(levels.level(position, len(levels)))
+        if self.patience is not None:
+            if flat_steps >= self.patience:
+                yield self._found(run, Severity.WARNING, step, level, f"no improvement of {self.min_change:.1%}")
+            return
+        is_long = flat_steps >= (levels.step(-1) - levels.step(0)) / 2 and len(levels) - position >= _FEWEST_POINTS
+        if not is_long or run.derive(usual_flatness) is not None or improved_since(run, step, 2 * self.min_change):
+            return
+        chance = known.at_chance(level, levels.scatter_around(len(levels)))
+        # Without the number of classes, only a level that is ln(n) to three digits is more than a coincidence.
+        is_sure = chance and (chance == known.choices or (chance in (2, 10, 100, 1000) and _equals_ln(level, chance)))
+        if is_sure and flat_steps >= PATIENCE / (5 if run.finished else 1):
+            yield self._found(run, Severity.WARNING, step, level, f"at ln({chance}), the level of a blind guess,")
+        elif run.finished:
+            yield self._found(run, Severity.INFO, step, level, "flat")
+
+    def _reached_at(self, levels: Levels) -> int:
+        """Where the loss first came within `min_change`, or within the noise, of the best it ever did."""
+        heights, sizes = levels.stretches, np.diff(levels.edges)
+        settled = levels.level(len(levels) * 3 // 4, len(levels)) if self.patience is None else heights.min()
+        noise_allowed = levels.scatter_around(len(levels)) / np.sqrt(sizes) if self.patience is None else 0
+        return int(levels.edges[(heights <= settled + self.min_change + noise_allowed).argmax()])
+
+    def _found(self, run: Run, severity: Severity, step: int, level: float, how: str) -> Diagnosis:
+        loss = run.series("loss")
+        stuck = severity > Severity.INFO
+        return self.diagnose(
+            severity,
+            f"The loss {'has been stuck' if stuck else 'levelled off'} at about {number(level)} since step {step}",
+            step=step,
+            confidence=0.8,
+            explanation="Further steps at these settings gain nothing." if stuck else "This looks like convergence.",
+            evidence=[Evidence(loss.name, f"{how} for {counted(int(loss.steps[-1]) - step, 'step')}")],
+            suggestions=[
+                f"{advice.lower_lr(run, step)} If that gains nothing, stop near step {step}.",
+                *["Check that the labels match the inputs, and that the hidden units are not all dead."] * stuck,
+            ],
+        )
+
+
+def _equals_ln(level: float, count: int) -> bool:
+    return abs(level - math.log(count)) < 0.004

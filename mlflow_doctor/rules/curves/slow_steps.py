@@ -1,0 +1,85 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.roles import words_of
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series, median
+from mlflow_doctor.core.text import duration, number
+
+_FEWEST_POINTS = 10
+_RATIO = 2.5
+# Seconds that must have been lost. Timestamps also count whatever else the script and the machine were doing.
+_LOST_IF_LOGGED, _LOST_IF_INFERRED = 1.0, 30.0
+
+
+@dataclass
+class SlowSteps(Detector):
+    """Steps take much longer than they did earlier in the run.
+
+    A lasting slowdown means a throttled GPU, a starved data loader, swapping, or something that grows with each
+    step. The step time is the logged one or, failing that, the time between logged losses. Nearly all of the
+    last ten points or more must be slow, so slow first steps, evaluations and checkpoints do not count.
+    Metrics that are sent in bursts say nothing of speed, and are skipped.
+    """
+
+    rule = "slow-steps"
+    uses = ("step_time", "loss")
+    ratio: float | None = None
+    """A plain limit: warn at this many times the earlier step time. By default 2.5, once real time has been lost."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        times, is_logged = _step_times(run)
+        if len(times) < 2 * _FEWEST_POINTS:
+            raise NotChecked("too few points")
+        usual = times[: max(_FEWEST_POINTS, len(times) // 3)].blocks(200).median()
+        recent = times.tail(max(_FEWEST_POINTS, min(len(times) // 10, 200)))
+        limit = usual * (self.ratio or _RATIO)
+        if not usual > 0 or (recent.values > limit).mean() < 0.9:
+            return
+        now = recent.median()
+        surplus = np.cumsum((times.values > (usual + min(now, 2 * limit)) / 2)[::-1] - 0.5)
+        slow = times.tail(int(surplus.argmax()) + 1)
+        lost = (now - usual) * max(len(slow), int(slow.steps[-1] - slow.steps[0]))
+        if self.ratio is None and lost < (_LOST_IF_LOGGED if is_logged else _LOST_IF_INFERRED):
+            return
+        yield self.diagnose(
+            Severity.WARNING,
+            f"Steps have become {number(now / usual)} times slower",
+            step=slow.steps[0],
+            confidence=0.85 if is_logged else 0.7,
+            explanation=f"At this pace the rest of the run costs {number(now / usual)} times as much.",
+            evidence=[
+                Evidence(times.name, f"{duration(usual)} a step at first, {duration(now)} since step {slow.steps[0]}")
+            ],
+            suggestions=[
+                "Run nvidia-smi -q -d PERFORMANCE for throttling, and look for another job on the machine.",
+                "Look for something that grows: a list of tensors, a graph kept without detach(), memory in swap.",
+            ],
+        )
+
+
+def _step_times(run: Run) -> tuple[Series, bool]:
+    """Seconds per step, and whether the user logged them."""
+    logged, loss = run.series("step_time").finite(), run.series("loss")
+    if logged:
+        is_a_clock = len(logged) > 2 and logged.name.lower() == "time" and (np.diff(logged.values) >= 0).mean() > 0.98
+        if is_a_clock:
+            return _per_step(logged, logged.values), True
+        in_seconds = logged.values / 1000 if "ms" in words_of(logged.name) else logged.values
+        return Series(logged.name, logged.steps, in_seconds), logged.name in run.metrics
+    if loss.times is None:
+        raise NotChecked("no step time or timestamps were logged")
+    gaps = np.diff(loss.times[-200:])
+    if len(gaps) and median(gaps) < gaps.mean() / 20 and median(gaps) < 0.01:
+        raise NotChecked("metrics were sent in bursts, so their timestamps say nothing of speed")
+    return _per_step(loss, loss.times), False
+
+
+def _per_step(series: Series, clock: np.ndarray) -> Series:
+    name = f"time between points of {series.name}"
+    return Series(name, series.steps[1:], np.diff(clock) / np.maximum(np.diff(series.steps), 1))
