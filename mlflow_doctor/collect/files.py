@@ -34,7 +34,7 @@ def size_of(path: Path) -> int:
 
 
 def open_text(path: Path) -> TextIO:
-    return path.open(encoding="utf-8-sig", errors="replace")
+    return path.open(encoding="utf-8-sig", errors="backslashreplace")
 
 
 def read_head(path: Path) -> str:

@@ -2,13 +2,114 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import contextlib
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
+from mlflow_doctor.collect.machine.disks import Destinations, find_places, mounts
+from mlflow_doctor.collect.machine.snapshot import take_snapshot, with_job_now
+from mlflow_doctor.collect.machine.ticker import ticker
+from mlflow_doctor.collect.machine.usage import UsageCollector
 from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.machine import Machine, Place
+from mlflow_doctor.core.run import Run, unavailable
+from mlflow_doctor.tracking import earlier_machines
+from mlflow_doctor.tracking.background import in_thread
+from mlflow_doctor.tracking.datasets import DatasetCollector
+from mlflow_doctor.tracking.tracked import TrackedRun
 
-if TYPE_CHECKING:
-    from mlflow_doctor.tracking.tracked import TrackedRun
+_SNAPSHOT_WAIT = 3.0
+_STORE_WAIT = 1.0
+_OUTPUT_PARAMS = ("output_dir", "out_dir", "save_dir", "checkpoint_dir", "ckpt_dir", "default_root_dir", "work_dir")
 
 
 def collectors(context: RunContext, tracked: TrackedRun) -> list[Collector]:
-    return []
+    machine = MachineCollector(context, tracked)
+    return [machine, UsageCollector(context, machine.places), DatasetCollector(context)]
+
+
+class MachineCollector(Collector):
+    """Takes the snapshot in a thread, and looks once more when the job has had time to log its params."""
+
+    def __init__(self, context: RunContext, tracked: TrackedRun) -> None:
+        self._context, self._tracked = context, tracked
+        self._machine: Machine | None = None
+        self._why_not = "the look at the machine had not finished"
+        self._destinations = Destinations(tracking_uri=tracked.tracking_uri)
+        self._lock = threading.Lock()
+        self._taken, self._compared = threading.Event(), threading.Event()
+        self._started = self._stopped = self._settling = False
+
+    def start(self) -> None:
+        self._stopped = False
+        if not self._started:
+            self._started = True
+            ticker.add(self._settle)
+            in_thread(self._look, "mlflow-doctor-machine")
+
+    def stop(self) -> None:
+        ticker.remove(self._settle)
+        self._update()
+        self._stopped = True
+
+    def places(self) -> list[Place]:
+        return self._machine["places"] if self._machine else []
+
+    def collect(self, wait: bool) -> Mapping[str, Any]:
+        if wait and self._taken.wait(_SNAPSHOT_WAIT):
+            self._compared.wait(_STORE_WAIT)
+            self._compared.set()  # a slow store costs only the comparison with earlier runs
+            if self._stopped and self._machine and self._machine["provider"] and not self._settling:
+                thread = in_thread(self._settle, "mlflow-doctor-machine")
+                if thread:
+                    thread.join(_STORE_WAIT)
+        if not self._stopped:
+            self._update()
+        # Until the comparison, a warning that this sweep has already had would be printed again.
+        return {"machine": self._machine if self._machine and self._compared.is_set() else unavailable(self._why_not)}
+
+    def _update(self, **changes: Any) -> None:
+        with self._lock:
+            if self._machine:
+                machine: Any = {**self._machine, **changes}
+                self._machine = with_job_now(machine)
+
+    def _look(self) -> None:
+        try:
+            if self._tracked.known is not None:  # otherwise it takes a call to the store, which `_settle` makes
+                self._destinations = replace(self._destinations, artifact_uri=self._tracked.artifact_uri)
+            self._machine = machine = take_snapshot(self._destinations, asked=self._context.config.strict)
+        except Exception as error:
+            self._why_not = f"the look at the machine failed: {describe(error)}"
+        else:
+            self._taken.set()
+            # Other runs may be unreadable or forbidden to this user. The rules then do without them.
+            with contextlib.suppress(Exception):
+                self._update(
+                    already_raised=earlier_machines.already_raised(self._tracked, machine, self._context.config)
+                )
+            with contextlib.suppress(Exception):
+                self._update(baseline=earlier_machines.baseline(self._tracked, machine))
+        self._taken.set()
+        self._compared.set()
+        self._context.request_look()
+
+    def _settle(self) -> None:
+        if self._machine is None:
+            return
+        self._settling = True
+        ticker.remove(self._settle)
+        places = self._machine["places"]
+        with contextlib.suppress(Exception):  # without the store, the working folder stands for the output folder
+            stored = self._tracked.client.get_run(self._tracked.run_id)
+            output = Run(params=stored.data.params).param(*_OUTPUT_PARAMS)
+            if output and "://" in output:
+                places = [place for place in places if place["kind"] != "working"]
+            elif output or not self._destinations.artifact_uri:
+                destinations = replace(self._destinations, output=output, artifact_uri=stored.info.artifact_uri)
+                places = find_places(destinations, mounts())
+        self._update(places=places, settled=True)
+        self._context.request_look()

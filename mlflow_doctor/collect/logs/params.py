@@ -40,7 +40,7 @@ def params_in(folder: Path, notes: list[str]) -> dict[str, str]:
 
             try:
                 with open_text(path) as file:
-                    # This loader makes only text, lists and tables, and passes over the Python tags that Lightning writes.
+                    # This loader makes only text, lists and tables, and passes over Lightning's Python tags.
                     found = as_params(yaml.load(file, yaml.BaseLoader))
             except (yaml.YAMLError, RecursionError, OSError):
                 notes.append(f"{path.name} could not be read as YAML, so its settings were not used.")

@@ -38,7 +38,10 @@ def read_events(files: Sequence[Path], root: Path) -> Log:
             events.read(path)
     if not events.points:
         raise InputError(" ".join([f"{files[0] if len(files) == 1 else root} has no scalars.", *events.notes]))
-    series = [Series(name, *map(np.array, points)) for name, points in events.points.items()]
+    series = [
+        Series(name, np.array(steps), np.array(values), np.array(times))
+        for name, (steps, values, times) in events.points.items()
+    ]
     return Log(series, events.params, events.notes)
 
 

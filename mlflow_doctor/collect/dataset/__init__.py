@@ -1,0 +1,1 @@
+"""Counts duplicates, gaps, conflicts, classes and overlap in datasets, with DuckDB."""

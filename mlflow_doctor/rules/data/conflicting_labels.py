@@ -1,0 +1,60 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import counted
+from mlflow_doctor.rules.data.shared import NO_CLASSES, data_of, groups, percent
+
+
+@dataclass
+class ConflictingLabels(Detector):
+    """The same input appears with different labels.
+
+    No model can get both right, so these rows put a floor under the loss. They often point to a bad join or
+    to labels that were shifted by a row.
+
+    The count is of distinct inputs, compared without case and spacing. It is a warning when their rows are 0.5%
+    of the dataset. Where the inputs take so few values that different examples look the same, it is info.
+
+    Look at the rows named, and keep one label for each input.
+    """
+
+    rule = "conflicting-labels"
+    needs = ("data",)
+
+    max_share: float = 0.005
+    """The share of rows in conflict from which it is a warning."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        labelled = [(dataset, found) for dataset in data_of(run)["datasets"] if (found := dataset["conflicts"])]
+        if not labelled:
+            raise NotChecked(NO_CLASSES)
+        for dataset, found in labelled:
+            if not found["inputs"]:
+                continue
+            is_many = found["rows"] >= self.max_share * dataset["rows"] and not dataset["repeats_expected"]
+            label, inputs = dataset["label"], dataset["inputs"]
+            keys = repr(inputs) if len(inputs) <= 5 else "input_columns"
+            yield self.diagnose(
+                Severity.WARNING if is_many else Severity.INFO,
+                f"{dataset['name']} has {counted(found['inputs'], 'input')} with more than one {label!r}",
+                explanation="The inputs take few values, so these may be different examples that look the same."
+                if dataset["repeats_expected"]
+                else "No model can get both right, so these rows put a floor under the loss.",
+                confidence=0.95,
+                count=found["inputs"],
+                evidence=[
+                    Evidence(
+                        label or "",
+                        f"{found['rows']:,} rows are in conflict ({percent(found['rows'], dataset['rows'])})",
+                    ),
+                    Evidence("for example", groups(found["examples"])),
+                ],
+                suggestions=[
+                    f"Relabel them, or drop them: df = df[df.groupby({keys})[{label!r}].transform('nunique') == 1]"
+                ],
+                subject=dataset["name"],
+            )

@@ -1,0 +1,29 @@
+"""What the data rules share."""
+
+from collections.abc import Sequence
+
+from mlflow_doctor.core.dataset import SCHEMA_VERSION, Data
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import listed
+
+NO_CLASSES = "no column of class labels was found; name one with --label-column, or with `targets` in MLflow"
+
+
+def data_of(run: Run) -> Data:
+    data: Data = run.observed("data")
+    if data.get("schema_version", 0) > SCHEMA_VERSION:
+        raise NotChecked("the dataset was recorded by a newer mlflow-doctor")
+    return data
+
+
+def percent(count: int, total: int) -> str:
+    return "under 0.1%" if count < total / 1000 else f"{count / total:.1%}"
+
+
+def rows(names: Sequence[str]) -> str:
+    return f"{'row' if len(names) == 1 else 'rows'} {listed(names)}"
+
+
+def groups(examples: Sequence[Sequence[str]]) -> str:
+    return "; ".join(map(rows, examples))

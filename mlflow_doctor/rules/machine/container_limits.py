@@ -1,0 +1,66 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.machine import Machine, size
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.machine import job
+from mlflow_doctor.rules.machine.base import MachineRule
+
+
+@dataclass
+class ContainerLimits(MachineRule):
+    """The container allows less CPU or memory than the job assumes.
+
+    Inside a container, `os.cpu_count()` and `free` tell the host's figures. Threads and workers that are
+    sized by them are throttled, and a job that passes the memory limit is killed with no traceback.
+
+    It warns when a GPU job has over twice as many DataLoader workers as allowed CPUs, and when the memory
+    limit is nearly used up as the run begins. Too many compute threads are info.
+
+    Size `num_workers` and OMP_NUM_THREADS by the limit, or raise it with `--cpus` and `--memory`.
+    """
+
+    rule = "container-limits"
+
+    oversubscription: float = 2.0
+    """How many workers or threads for each allowed CPU pass."""
+    min_memory_share: float = 0.05
+    """The share of the memory limit that must be left at the start."""
+
+    def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
+        limits = machine["limits"]
+        if limits["cpu_limit"] and job.uses_torch(machine, run):
+            yield from self._cpus(machine, run, limits["cpu_limit"])
+        if (limit := limits["memory_limit"]) and limits["memory_left"] < self.min_memory_share * limit:
+            yield self.diagnose(
+                Severity.WARNING,
+                f"Only {size(limits['memory_left'])} is left of the container's {size(limit)} of memory",
+                explanation="Past the limit the kernel kills the job, with exit code 137 and no traceback.",
+                evidence=[Evidence("cgroup", f"limited to {size(limit)} of the host's {size(limits['memory'])}")],
+                suggestions=[f"docker run --memory={math.ceil(2 * limit / 2**30)}g ...", "Or use fewer workers."],
+                subject="memory",
+            )
+
+    def _cpus(self, machine: Machine, run: Run, allowed: float) -> Iterator[Diagnosis]:
+        ranks = job.variable_number(machine, "LOCAL_WORLD_SIZE") or 1
+        each = max(1, int(allowed / ranks))
+        workers = (job.loader_workers(run) or 0) * ranks
+        threads = (job.variable_number(machine, "OMP_NUM_THREADS") or machine["limits"]["cores"] or 1) * ranks
+        most = self.oversubscription * max(1.0, allowed)
+        if workers > most:
+            severity = Severity.WARNING if job.is_gpu_job(machine, run) else Severity.INFO
+            crowd, fix = f"{workers} DataLoader workers", f"Set num_workers={each}."
+        elif threads > most:
+            severity, crowd, fix = Severity.INFO, f"{threads} compute threads", f"export OMP_NUM_THREADS={each}"
+        else:
+            return
+        yield self.diagnose(
+            severity,
+            f"{crowd} share a CPU limit of {allowed:g}",
+            explanation="The kernel pauses the whole container each time that it has used up its CPU quota.",
+            evidence=[Evidence("cgroup", f"a quota of {allowed:g} of the host's {machine['limits']['cores']} cores")],
+            suggestions=[fix, "Or raise the limit: docker run --cpus ..."],
+            subject="cpu",
+        )

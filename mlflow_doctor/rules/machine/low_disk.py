@@ -1,0 +1,72 @@
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.machine import GIB, Machine, Place, size
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.machine import job
+from mlflow_doctor.rules.machine.base import MachineRule
+
+_USES = {
+    "output": "the output folder",
+    "working": "the working folder",
+    "store": "the MLflow store",
+    "artifacts": "MLflow's artifacts",
+    "cache": "the Hugging Face cache",
+}
+_BYTES_PER_WEIGHT = 2
+"""The least that a saved model takes: half precision, and no optimizer state."""
+
+
+@dataclass
+class LowDisk(MachineRule):
+    """A disk that the job writes to is nearly full.
+
+    A full disk ends the run at its first checkpoint, and can leave that checkpoint and the MLflow store broken.
+
+    It warns below 2 GiB (on a small disk, below a tenth of it), or when the output folder has no room for one
+    copy of the model's weights. Below a twentieth of that limit it is critical.
+
+    Delete old checkpoints and cached models, or write to a larger disk.
+    """
+
+    rule = "low-disk"
+    uses = ("loop",)
+
+    min_free_gb: float | None = None
+    """A plain limit in GiB, in place of the default one."""
+
+    def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
+        by_mount: dict[str, list[Place]] = {}
+        for place in job.places_in_use(machine):
+            if place["free"] is not None:
+                by_mount.setdefault(place["mount"], []).append(place)
+        if not by_mount:
+            raise NotChecked("the disks do not tell their free space")
+        weights = _BYTES_PER_WEIGHT * int((run.loop or {}).get("parameter_count") or 0)
+        for mount, places in by_mount.items():
+            free, total = places[0]["free"] or 0, places[0]["total"] or 0
+            limit = min(2 * GIB, total / 10) if self.min_free_gb is None else self.min_free_gb * GIB
+            kinds = {place["kind"]: place for place in places}
+            too_small = "output" in kinds and free < weights
+            if free >= limit and not too_small:
+                continue
+            yield self.diagnose(
+                Severity.CRITICAL if free < limit / 20 else Severity.WARNING,
+                f"Only {size(free)} is free on the disk that holds {_USES[places[0]['kind']]}",
+                explanation=f"The model's weights alone take at least {size(weights)}."
+                if too_small
+                else "The next checkpoint or download may fill it, and end the run.",
+                confidence=0.9,
+                evidence=[
+                    Evidence(mount, f"{size(free)} free of {size(total)}"),
+                    *(Evidence(place["path"], _USES[kind]) for kind, place in kinds.items()),
+                ],
+                suggestions=[
+                    f"See what takes the space: du -xh -d 2 {shlex.quote(mount)} | sort -h | tail",
+                    "Keep fewer checkpoints (save_total_limit=2), or write to a larger disk.",
+                ],
+                subject=mount,
+            )

@@ -1,0 +1,64 @@
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.machine import size
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.usage.gauges import MEGABYTE, Gauge, logged, sampled, steady_growth, urgency
+
+_AVAILABLE = "system/disk_available_megabytes"
+
+
+@dataclass
+class DiskFilling(Detector):
+    """A disk is filling up, and will be full before the run ends.
+
+    Checkpoints that are never deleted are the usual cause. The write that fails ends the run, and may leave
+    the newest checkpoint broken.
+
+    It fires when free space has fallen in every part of the run after start-up, and gives the time left. A
+    download at the start and checkpoints that are rotated do not count. Before training has begun, it is only
+    info unless the disk is minutes from full.
+
+    Keep fewer checkpoints (`save_total_limit`, `save_top_k`), or write to a larger disk.
+    """
+
+    rule = "disk-filling"
+    uses = ("usage", "loss", _AVAILABLE)
+    explains = ("crashed",)
+
+    min_minutes: float = 10.0
+    """How long the disk must have been watched."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        disks = {mount: free for mount, free in sampled(run, "disk_left").items() if free.covers(self.min_minutes)}
+        root = logged(run, _AVAILABLE, MEGABYTE).get("")  # MLflow watches only the root filesystem
+        if not disks and root and root.covers(self.min_minutes):
+            disks = {"/": root}
+        if not disks:
+            raise NotChecked(f"free disk space was not sampled for {self.min_minutes:g} minutes")
+        for mount, free in disks.items():
+            left = max(0.0, float(free.values[-1]))
+            trend = steady_growth(Gauge(free.times, -free.values))
+            if trend is None or trend.growth < left / 50:
+                continue
+            seconds_left = left / trend.rate
+            severity = urgency(run, seconds_left, free.minutes * 60)
+            if severity is Severity.WARNING and not run.has_training:  # it may still be fetching its data
+                severity = Severity.INFO
+            will_be = "would have been" if run.finished else "will be"
+            yield self.diagnose(
+                severity,
+                f"The disk at {mount} {will_be} full in about {duration(seconds_left)}",
+                explanation="The write that finds it full ends the run, and may leave the newest checkpoint broken.",
+                evidence=[Evidence(mount, f"{size(left)} left, falling by {size(trend.rate * 3600)} an hour")],
+                suggestions=[
+                    "Keep fewer checkpoints: save_total_limit=2 for the Trainer, save_top_k=2 for Lightning.",
+                    f"See what takes the space: du -xh -d 2 {shlex.quote(mount)} | sort -h | tail",
+                ],
+                subject=mount,
+            )

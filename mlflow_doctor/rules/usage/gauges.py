@@ -1,0 +1,109 @@
+"""Readings over time, and what their trend foretells."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mlflow_doctor.core.diagnosis import Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.machine import SCHEMA_VERSION
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Floats
+
+MEGABYTE = 1e6
+"""The unit of MLflow's system metrics."""
+FEWEST_READINGS = 15
+
+_MLFLOW_INTERVAL = 10.0
+_BLOCKS = 5
+_HOUR = 3600.0
+
+
+@dataclass(frozen=True)
+class Gauge:
+    times: Floats
+    values: Floats
+
+    @property
+    def minutes(self) -> float:
+        return float(self.times[-1] - self.times[0]) / 60 if len(self.times) else 0.0
+
+    def between(self, start: float, end: float = math.inf) -> "Gauge":
+        inside = (self.times >= start) & (self.times <= end)
+        return Gauge(self.times[inside], self.values[inside])
+
+    def covers(self, minutes: float) -> bool:
+        return len(self.values) >= FEWEST_READINGS and self.minutes >= minutes
+
+
+def sampled(run: Run, kind: str) -> dict[str, Gauge]:
+    """Our own readings of one kind, by the GPU or the mount that they are of."""
+    usage = run.observed("usage") or {}
+    if usage.get("schema_version", 0) > SCHEMA_VERSION:
+        raise NotChecked("resource use was recorded by a newer mlflow-doctor")
+    gauges = {}
+    for name, readings in usage.get("readings", {}).items():
+        if name.partition(":")[0] == kind:
+            values = np.array(readings, np.float64)  # None becomes NaN
+            known = np.isfinite(values)
+            if known.any():
+                gauges[name.partition(":")[2]] = Gauge(np.array(usage["times"], np.float64)[known], values[known])
+    return gauges
+
+
+def logged(run: Run, pattern: str, scale: float = 1.0) -> dict[str, Gauge]:
+    """MLflow's system metrics of this name, by what `*` stands for."""
+    before, _, after = pattern.partition("*")
+    gauges = {}
+    for series in (each.finite() for each in run.all_series(pattern)):
+        if len(series):
+            times = series.steps.astype(np.float64) * _MLFLOW_INTERVAL if series.times is None else series.times
+            order = np.argsort(times, kind="stable")
+            gauges[series.name.removeprefix(before).removesuffix(after)] = Gauge(
+                times[order], series.values[order] * scale
+            )
+    return gauges
+
+
+class Trend(NamedTuple):
+    rate: float
+    """Growth in a second."""
+    growth: float
+    seconds: float
+
+
+def steady_growth(gauge: Gauge) -> Trend | None:
+    """The growth of a gauge whose floor has risen in each part of the time since start-up, and has not levelled off.
+
+    Floors ignore what is freed again, such as a batch or a rotated checkpoint. A cache that fills levels off.
+    """
+    settled = gauge.between(gauge.times[0] + (gauge.times[-1] - gauge.times[0]) / 5)
+    if len(settled.values) < 2 * _BLOCKS:
+        return None
+    floors = np.array([block.min() for block in np.array_split(settled.values, _BLOCKS)])
+    starts = np.array([block[0] for block in np.array_split(settled.times, _BLOCKS)])
+    rates = np.diff(floors) / np.diff(starts)
+    typical = float(np.median(rates))
+    if not math.isfinite(typical) or rates.min() <= typical / 4 or rates[-1] < rates[0] / 2:
+        return None
+    return Trend(typical, float(floors[-1] - floors[0]), float(starts[-1] - starts[0]))
+
+
+def urgency(run: Run, seconds_left: float, elapsed: float) -> Severity:
+    """A warning if the resource runs out while it is still needed, and critical if that is minutes away."""
+    if run.finished:  # it lasted, but a run twice as long would not have
+        return Severity.WARNING if seconds_left < elapsed else Severity.INFO
+    needed = _time_to_finish(run)
+    if seconds_left > (min(max(3 * elapsed, 2 * _HOUR), 24 * _HOUR) if needed is None else needed):
+        return Severity.INFO
+    return Severity.CRITICAL if seconds_left < _HOUR / 4 else Severity.WARNING
+
+
+def _time_to_finish(run: Run) -> float | None:
+    loss, last_step = run.series("loss"), run.number("max_steps", "total_steps", "num_training_steps", "max_iters")
+    if not last_step or len(loss) < 2 or loss.times is None or not loss.steps[0] < loss.steps[-1] <= last_step:
+        return None
+    pace = (loss.times[-1] - loss.times[0]) / (loss.steps[-1] - loss.steps[0])
+    return float(pace * (last_step - loss.steps[-1]))

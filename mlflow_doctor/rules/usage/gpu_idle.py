@@ -1,0 +1,73 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.machine import GIB
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.machine import job
+from mlflow_doctor.rules.usage.gauges import MEGABYTE, Gauge, logged, sampled
+
+_PERCENT, _MEMORY = "system/gpu_*_utilization_percentage", "system/gpu_*_memory_usage_megabytes"
+_UNUSED_BELOW = 0.75 * GIB
+"""The driver reserves some memory on a GPU that no job uses."""
+
+
+@dataclass
+class GpuIdle(Detector):
+    """The GPU is mostly waiting while the job trains.
+
+    The time goes to loading data, or to many small operations, so a cheaper machine would be as fast.
+
+    It fires when even the busiest of the job's GPUs averaged under 15% from the first logged loss to the last,
+    over at least ten minutes. Start-up, pauses for evaluation, and GPUs that hold no model do not count. With
+    no training loss to show that the job was training, it is only info.
+
+    Load data in more workers, use larger batches, and avoid `.item()` and `.cpu()` on every step.
+    """
+
+    rule = "gpu-idle"
+    uses = ("usage", "machine", "loss", _PERCENT, _MEMORY)
+
+    min_percent: float = 15.0
+    """The mean utilisation below which a GPU counts as idle."""
+    min_minutes: float = 10.0
+    """How long training must have been watched."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        gpus = self._watched(run, sampled(run, "gpu_percent"), sampled(run, "gpu_used"))
+        gpus = gpus or self._watched(run, logged(run, _PERCENT), logged(run, _MEMORY, MEGABYTE))
+        if not gpus:
+            raise NotChecked(f"no GPU of this job was sampled over {self.min_minutes:g} minutes of training")
+        index, busiest = max(gpus.items(), key=lambda each: each[1].values.mean())
+        mean = float(busiest.values.mean())
+        # A job that has found its pace since is no longer worth an interruption.
+        if max(mean, float(np.array_split(busiest.values, 4)[-1].mean()) / 2) >= self.min_percent:
+            return
+        workers = job.loader_workers(run)
+        yield self.diagnose(
+            Severity.WARNING if len(run.series("loss")) > 1 else Severity.INFO,
+            f"GPU {index} was busy only {mean:.0f}% of the time" + (", and the others less" if len(gpus) > 1 else ""),
+            explanation="The GPU waits for the rest of the job, most often for its data.",
+            evidence=[Evidence(f"GPU {index}", f"mean utilisation {mean:.1f}% over {duration(busiest.minutes * 60)}")],
+            suggestions=[
+                f"Load data in parallel: DataLoader(num_workers={max(4, 2 * (workers or 0))}, pin_memory=True).",
+                "Use larger batches, and keep .item() and .cpu() out of the inner loop.",
+            ],
+        )
+
+    def _watched(self, run: Run, percents: dict[str, Gauge], memories: dict[str, Gauge]) -> dict[str, Gauge]:
+        """The utilisation, while the job trained, of the GPUs that it may be using."""
+        times = run.series("loss").times
+        watched = {}
+        for index, percent in percents.items():
+            holds_model = index not in memories or np.median(memories[index].values) >= _UNUSED_BELOW
+            if times is not None and len(times) > 1:
+                percent = percent.between(times.min(), times.max())
+            if holds_model and percent.covers(self.min_minutes) and job.may_use_gpu(run, index):
+                watched[index] = percent
+        return watched
