@@ -31,7 +31,7 @@ def settings_options(command: Command) -> Command:
         settings |= {name: ",".join(given[name]) for name in ("select", "ignore") if given[name]}
         return command(settings=settings, **options)
 
-    return _decorated(
+    return decorated(
         with_settings,
         [
             click.option("--select", multiple=True, metavar="RULES", help="Run only these rules (comma-separated)."),
@@ -58,7 +58,7 @@ def output_options(command: Command) -> Command:
         chosen = [options.pop(name) for name in ("output_format", "json_out", "html", "fail_on")]
         return command(output=Output(*chosen), **options)
 
-    return _decorated(
+    return decorated(
         with_output,
         [
             click.option(
@@ -76,7 +76,7 @@ def output_options(command: Command) -> Command:
     )
 
 
-def _decorated(command: Command, options: Sequence[Callable[[Command], Command]]) -> Command:
+def decorated(command: Command, options: Sequence[Callable[[Command], Command]]) -> Command:
     for option in reversed(options):
         command = option(command)
     return command

@@ -45,25 +45,26 @@ class Output:
 
         return make_console()
 
-    def add(self, report: Report) -> None:
+    def add(self, report: Report, for_page: bool = False) -> None:
         """Count a report in the JSON and the exit status, without printing it."""
+        if for_page and self.html:
+            self._shown.append(report)
         self._failed = self._failed or report.status in _FAILING[self._fail_on]
         if self._spool is not None:
             self._spool.write(",\n" * bool(self._spool.tell()) + storage.dumps(report.to_dict()))
 
     def show(self, report: Report, checks: bool = False) -> None:
         """Add a report, print it in full, and keep it for the page. With `checks`, what passed is named."""
-        self.add(report)
-        if self.html:
-            self._shown.append(report)
+        self.add(report, for_page=True)
         if self.is_text:
             from mlflow_doctor.render.terminal import print_report
 
             print_report(self.console, report, checks)
 
-    def error(self, source: str, message: str) -> None:
+    def error(self, source: str, message: str, say: bool = True) -> None:
         self._errors.append({"source": source, "error": without_passwords(message)})
-        complain(message if source in message else f"{source}: {message}")
+        if say:
+            complain(message if source in message else f"{source}: {message}")
 
     def finish(self, page: str | None = None, **more_json: Any) -> NoReturn:
         if not self.is_text:

@@ -47,6 +47,12 @@ class Config:
         """The settings in force here, with `arguments` on top."""
         return cls().updated(_from_pyproject()).updated(_from_environment()).updated(arguments or {})
 
+    @staticmethod
+    def overrides(arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """What was asked for this time, by arguments or the environment. It overrules a run's stored settings."""
+        asked = Config().updated(_from_environment()).updated(arguments)
+        return {name: getattr(asked, name) for name in _JUDGING if name in {*_from_environment(), *arguments}}
+
     def updated(self, changes: Mapping[str, Any]) -> Config:
         """A copy with `changes` on top. Tables are merged, and lists are replaced."""
         merged = {each.name: getattr(self, each.name) for each in fields(self)}

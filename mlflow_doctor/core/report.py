@@ -11,6 +11,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.summary import Summary
+from mlflow_doctor.core.text import counted
 
 SCHEMA_VERSION = 1
 STATUSES = ("critical", "warning", "healthy", "unknown")
@@ -37,11 +38,18 @@ class Report:
     """The rules that had their evidence and found nothing."""
     metrics: Mapping[str, Summary] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
+    """Those that it was judged with."""
+    own_settings: Mapping[str, Any] | None = None
+    """Those of the run's own process. A scan goes back to them, whatever an earlier scan was told."""
+    set_aside: Sequence[Diagnosis] = ()
+    """Findings that the settings exclude and that could not be made again here, kept for a later scan."""
     notes: Sequence[str] = ()
     judged: bool = True
     """Whether there was anything to judge."""
     stopped: Mapping[str, Any] | None = None
     """If `stop_on` ended the run: its `rule`, `reason`, `step` and `last_good_step`."""
+    doomed_seconds: float | None = None
+    """How long the run went on after the step of its first critical diagnosis, where timestamps tell."""
     run: Run | None = field(default=None, compare=False, repr=False)
     """The evidence, for plots. It is not stored with the report."""
 
@@ -94,7 +102,7 @@ class Report:
         if self.status == "unknown":
             return "No training to judge"
         if self.is_healthy:
-            return f"No problem found by {len(self.passed)} checks"
+            return f"No problem found by {counted(len(self.passed), 'check')}"
         others = len(self.flagged_rules) - 1
         return " ".join(self.diagnoses[0].problem.split()) + (f" (+{others} more)" if others else "")
 
@@ -112,8 +120,11 @@ class Report:
                 "passed": self.passed,
                 "metrics": {name: summary.to_dict() for name, summary in self.metrics.items()},
                 "settings": self.settings,
+                "own_settings": self.own_settings,
+                "set_aside": [found.to_dict() for found in self.set_aside],
                 "notes": self.notes,
                 "stopped": self.stopped,
+                "doomed_seconds": self.doomed_seconds,
             }
         )
 
@@ -129,9 +140,12 @@ class Report:
                 passed=list(data.get("passed", ())),
                 metrics={name: Summary.from_dict(summary) for name, summary in data.get("metrics", {}).items()},
                 settings=data.get("settings", {}),
+                own_settings=data.get("own_settings"),
+                set_aside=[Diagnosis.from_dict(found) for found in data.get("set_aside", ())],
                 notes=list(data.get("notes", ())),
                 judged=data["status"] != "unknown",
                 stopped=data.get("stopped"),
+                doomed_seconds=data.get("doomed_seconds"),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{what} is not a whole report ({type(error).__name__}: {error}).") from error

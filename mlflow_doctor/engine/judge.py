@@ -11,6 +11,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked, describe
 from mlflow_doctor.core.report import Report, Skip
+from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
 from mlflow_doctor.engine.notices import FAILURES, say_once
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -35,11 +36,14 @@ def judge(run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report |
                 found += outcome
             else:
                 passed.append(detector.rule)
-    if earlier:
-        settled = {*passed, *(each.rule for each in found), *ignored}
-        kept = [each for each in earlier.diagnoses if each.rule not in settled and rules.allows(each.rule)]
-        found += kept
-        skipped = [skip for skip in skipped if all(skip.rule != each.rule for each in kept)]
+    set_aside = []
+    settled = {*passed, *(each.rule for each in found)}
+    for each in [*earlier.diagnoses, *earlier.set_aside] if earlier else ():
+        if each.rule in ignored or not rules.allows(each.rule):
+            set_aside.append(each)
+        elif each.rule not in settled and not _is_repeatable(each.rule, rules.detectors):
+            found.append(each)
+            skipped = [skip for skip in skipped if skip.rule != each.rule]
     return Report(
         source=run.source,
         name=run.name,
@@ -48,11 +52,30 @@ def judge(run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report |
         passed=passed,
         metrics=run.metrics,
         settings=rules.config.for_judging(),
+        own_settings=earlier.own_settings if earlier else None,
+        set_aside=set_aside,
         notes=[*notes, *run.curves.notes()],
         judged=run.has_training or _judged_by_name(run, rules.detectors, passed),
         stopped=earlier.stopped if earlier else None,
+        doomed_seconds=_doomed_seconds(run, found, rules.detectors),
         run=run,
     )
+
+
+def _is_repeatable(rule: str, detectors: Sequence[Detector]) -> bool:
+    """Whether a rule judges only what a store always has. If it cannot now, its old finding no longer holds."""
+    return any(
+        detector.rule == rule and all(need in ROLES or need == "activity" for need in detector.needs)
+        for detector in detectors
+    )
+
+
+def _doomed_seconds(run: Run, found: Sequence[Diagnosis], detectors: Sequence[Detector]) -> float | None:
+    by_rule = {detector.rule: detector for detector in detectors}
+    critical = [each for each in found if each.severity is Severity.CRITICAL and _on_curves(by_rule.get(each.rule))]
+    steps = [each.step for each in critical if each.step is not None]
+    times = run.series("loss").between(min(steps)).times if steps else None
+    return None if times is None or not len(times) else round(float(np.ptp(times)), 3)
 
 
 def _apply(detector: Detector, run: Run) -> list[Diagnosis] | str:

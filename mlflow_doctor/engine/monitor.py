@@ -38,6 +38,8 @@ class Monitor:
         self.notes: list[str] = []
         self.evidence: dict[str, Any] = {}
         self.earlier: Report | None = None
+        self.is_runs_own = False
+        """Whether this process is the one that trains."""
         self.stop_reason: Diagnosis | None = None
         """The first announced diagnosis that matches the `stop_on` setting."""
         self.stopped = False
@@ -118,6 +120,8 @@ class Monitor:
         curves = Curves(series, self.rules.config.roles, measured)
         run = Run(self.context.source, self.context.name, curves, metrics, params, tags, evidence, finished, now)
         report = judge(run, self.rules, self.notes, self.earlier)
+        if self.is_runs_own:
+            report = replace(report, own_settings=report.settings)
         if self.stopped and (reason := self.stop_reason):
             stopped = {"rule": reason.rule, "reason": reason.problem, "step": reason.step}
             return replace(report, stopped={**stopped, "last_good_step": _last_good_step(reason, report)})

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.experiment import Overview
+from mlflow_doctor.core.report import STATUSES, Report
 from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.series import Series
-from mlflow_doctor.core.text import counted, number, printable
+from mlflow_doctor.core.text import counted, duration, number, printable
 from mlflow_doctor.render.console import describe_all
 
 STATUS_STYLES = {"critical": "bold red", "warning": "bold yellow", "healthy": "bold green", "unknown": "dim"}
@@ -106,10 +108,25 @@ def _footnotes(report: Report, checks: bool) -> Iterable[str]:
         yield f"Not checked: {counted(count, 'rule')} that need the machine, the data, the loop or a reference"
 
 
-def runs_table(rows: Sequence[tuple[str, float, str, str, Sequence[str], str]]) -> Table:
-    """Each row is a status, score, name, id, the flagged rules and a summary."""
-    made = table("status", ">score", "run", "id", "rules", "summary")
-    for status, score, name, run_id, rules, summary in rows:
-        cells = (f"{score:.2f}" * (status != "unknown"), name, run_id, ", ".join(rules), summary)
-        made.add_row(Text(status, STATUS_STYLES[status]), *map(printable, cells))
-    return made
+def print_overview(console: Console, overview: Overview) -> None:
+    """The runs, worst first, and then what they say together."""
+    total, worst = overview.statuses.total(), overview.worst()
+    if not total:
+        console.print("No runs match.")
+        return
+    wide = console.width >= 130
+    rows = table("status", ">score", "run", "id", "rules", *["summary"] * wide)
+    rows.columns[0].no_wrap = rows.columns[1].no_wrap = rows.columns[3].no_wrap = True
+    for run in worst:
+        score = "" if run.status == "unknown" else f"{run.score:.2f}"
+        cells = (score, run.name, run.run_id if wide else run.run_id[:8], ", ".join(run.rules), *[run.summary] * wide)
+        rows.add_row(Text(run.status, STATUS_STYLES[run.status]), *map(printable, cells))
+    console.print(rows)
+    if total > len(worst):
+        console.print(f"and {total - len(worst):,} more, none worse. --format json lists all.", style="dim")
+    counts = ", ".join(f"{overview.statuses[status]:,} {status}" for status in STATUSES if overview.statuses[status])
+    console.print(f"\n{counted(total, 'run')}: {counts}", style="bold")
+    lines = [f"By rule: {', '.join(f'{rule} {count:,}' for rule, count in overview.rules.most_common())}"]
+    lines += [f"{duration(overview.doomed_seconds)} spent on {counted(overview.doomed_runs, 'run')} already doomed"]
+    for line in [*compress(lines, (overview.rules, overview.doomed_runs)), *map(str, overview.patterns())]:
+        console.print(printable(line), soft_wrap=True)

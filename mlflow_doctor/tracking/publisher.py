@@ -11,11 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.engine.monitor import Monitor
 from mlflow_doctor.engine.notices import say
+from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.tracking import reading, stored
 from mlflow_doctor.tracking.artifacts import replace_file
 from mlflow_doctor.tracking.background import in_thread
@@ -151,6 +153,8 @@ class Publisher:
         else:  # a later evaluation, or a launcher, must not replace what the training process saw
             crash = {"ending": ours["ending"]} if ours["ending"]["kind"] == "crash" else {}
             monitor.evidence = {**ours, **theirs, **crash}
+            if monitor.earlier and monitor.earlier.own_settings is not None:
+                monitor.rules = RuleSet(Config().updated(monitor.earlier.own_settings), lenient=True)
         return monitor.judge(finished=True)
 
     def finish_closing(self, deadline: float) -> Report:

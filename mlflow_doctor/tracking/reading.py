@@ -27,6 +27,20 @@ def read_series(client: Any, run_id: str, name: str, since: int | None = None) -
     return _series(name, rows)
 
 
+def refresh(client: Any, run_id: str, name: str, latest: Row, known: Series | None) -> Series:
+    """`known` with whatever has been logged since. A SQL store sends only the new points; a server cannot."""
+    if not known or known.times is None:
+        return read_series(client, run_id, name)
+    highest = int(known.steps.max())
+    if not sql.can_read(client) and latest[1] == highest == known.steps[-1] and latest[0] / 1000 <= known.times[-1]:
+        return known
+    # Points of an asynchronous logger may arrive late, so the last minute is read again.
+    since = round(known.times[-1] * 1000) - 60_000
+    old, new = known[known.times <= since / 1000], read_series(client, run_id, name, since)
+    parts = zip((old.steps, old.values, old.times), (new.steps, new.values, new.times), strict=True)
+    return Series(name, *(np.concatenate(pair) for pair in parts))  # type: ignore[arg-type]
+
+
 def _series(name: str, rows: Sequence[Row]) -> Series:
     points = np.array(rows, dtype=[("time", np.int64), ("step", np.int64), ("value", np.float64)])
     points = points[np.lexsort((points["value"], points["step"], points["time"]))]

@@ -58,7 +58,7 @@ class Session:
         with self.monitor.lock:
             if self.is_active:
                 return
-            self.is_active = True
+            self.is_active = self.monitor.is_runs_own = True
         if run is not None:
             self._tracked = replace(self._tracked, known=run)
             self.monitor.rename(name=run.info.run_name or "", url=run_url(self._tracked.tracking_uri, run))

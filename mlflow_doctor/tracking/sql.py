@@ -11,19 +11,21 @@ from mlflow_doctor.tracking.background import guarded
 _COLUMNS = {"run_uuid", "key", "timestamp", "step", "value", "is_nan"}
 
 
+def can_read(client: Any) -> bool:
+    with guarded(client.tracking_uri):
+        engine = getattr(client._tracking_client.store, "engine", None)
+        return engine is not None and _query(engine) is not None
+
+
 def read_rows(client: Any, run_id: str, name: str, since: int | None) -> list[tuple[int, int, float]] | None:
     """Timestamp, step and value of each point, or None if this store must be read through the public API."""
-    if client.tracking_uri.startswith(("http", "databricks", "file")):
+    if not can_read(client):
         return None
-    engine = getattr(client._tracking_client.store, "engine", None)
-    with guarded(client.tracking_uri):
-        query = None if engine is None else _query(engine)
-        if query is None:
-            return None
-        with engine.connect() as connection:
-            arguments = {"run_id": run_id, "name": name, "since": -(2**63) if since is None else since}
-            # The driver's own cursor gives plain tuples, at half the cost of SQLAlchemy's rows.
-            rows = connection.execute(query, arguments).cursor.fetchall()
+    engine = client._tracking_client.store.engine
+    with guarded(client.tracking_uri), engine.connect() as connection:
+        arguments = {"run_id": run_id, "name": name, "since": -(2**62) if since is None else since}
+        # The driver's own cursor gives plain tuples, at half the cost of SQLAlchemy's rows.
+        rows = connection.execute(_query(engine), arguments).cursor.fetchall()
     return [(time, step, math.nan if is_nan else value) for time, step, value, is_nan in rows]
 
 

@@ -56,7 +56,7 @@ class LrTooHigh(Detector):
             reached = known.lr.between(last_good, levels.step(min(position + 1, len(levels) - 1)))
             rose = bool(earlier and reached) and reached.values.max() > 1.2 * earlier.values.max()
             if rose:
-                safe = min(reached.values.max() / 3, earlier.values.max())
+                safe = min(reached.values.max() / 10, earlier.values.max())
                 sign = Evidence(known.lr.name, f"had just risen to a new high of {number(reached.values.max())}")
             elif position <= _EARLY_POINTS and top > levels.start + math.log(2):
                 safe = (known.peak_lr or 0) / (10 if top < levels.start + math.log(5) else 100)

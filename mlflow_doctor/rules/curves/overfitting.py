@@ -67,10 +67,16 @@ class Overfitting(Detector):
     def _has_turned(self, run: Run, logs: np.ndarray, best: int, recent: np.ndarray, rise: float) -> bool:
         if rise < math.log1p(self.min_rise) or run.series("eval_loss").steps[-1] <= run.derive(setup).warm_until:
             return False
-        if min(recent[-3:].min(), recent[-1]) < logs[best:].min() + rise / 2:
-            return False  # it has been back near its best lately
+        floor = median(recent) - rise
+        if min(median(recent[-3:]), recent[-1]) < floor + rise / 2:
+            return False  # it is back near its best
         if len(logs) < 8:  # too few to know the noise, so ask for a steady rise
             return bool((np.diff(logs[logs.argmin() :]) > -rise / 4).all())
+        # Either the last points stand far out of the noise, or all the points since the best stand clear together.
+        since = logs[best + 2 :]
+        noise = min(scatter(logs), 1.4826 * median(np.abs(since - median(since))) if len(since) >= 6 else math.inf)
+        if len(since) >= 6 and median(since) - floor > 3 * noise * math.sqrt(1 / 3 + 1 / len(since)):
+            return True
         return bool(rise > 4 * scatter(logs) * math.sqrt(1 / 3 + 1 / len(recent)))
 
     def _has_memorised(self, train: Levels, evals: Levels, logs: np.ndarray, now: float) -> bool:

@@ -10,6 +10,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb
 from mlflow_doctor.rules.curves.analysis.levels import (
     Levels,
     loss_levels,
@@ -56,6 +57,8 @@ class Plateau(Detector):
             return
         is_long = flat_steps >= (levels.step(-1) - levels.step(0)) / 2 and len(levels) - position >= _FEWEST_POINTS
         if not is_long or run.derive(usual_flatness) is not None or improved_since(run, step, 2 * self.min_change):
+            return
+        if run.derive(current_loss_climb):  # it has been lower, so this is no floor
             return
         chance = known.at_chance(level, levels.scatter_around(len(levels)))
         # Without the number of classes, only a level that is ln(n) to three digits is more than a coincidence.

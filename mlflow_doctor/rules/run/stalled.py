@@ -39,7 +39,7 @@ class Stalled(Detector):
             raise NotChecked("the time of the observation is not known")
         logged = [s.times for s in run.curves if s.times is not None and s.name in run.metrics and s.role]
         times = np.unique(np.concatenate(logged)) if logged else np.empty(0)
-        silence = run.observed_at - activity["last_logged_at"]
+        silence = run.observed_at - max(activity["last_logged_at"], times.max(initial=0))
         has_rhythm = len(times) >= _FEWEST_POINTS
         pause = float(np.diff(times).max()) if has_rhythm else 0.0
         if silence < max(self.min_seconds, self.ratio * pause if has_rhythm else _UNKNOWN_RHYTHM_SECONDS):

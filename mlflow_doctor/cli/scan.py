@@ -1,0 +1,105 @@
+"""`mlflow-doctor scan`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from mlflow_doctor.cli.options import output_options, settings_options
+from mlflow_doctor.cli.output import Output
+from mlflow_doctor.cli.selection import Selection, selection_options
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.experiment import Overview
+from mlflow_doctor.core.text import counted
+from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.render import terminal
+from mlflow_doctor.tracking.connect import connect
+
+T = TypeVar("T")
+
+
+@click.command()
+@selection_options
+@click.option("--dry-run", is_flag=True, help="Write nothing back.")
+@click.option("--clear", is_flag=True, help="Remove the tags, description section and artifacts that we wrote.")
+@click.option("--force", is_flag=True, help="Judge runs again even if nothing has changed.")
+@click.option("--jobs", "-j", type=click.IntRange(1, 64), help="Runs at a time. Default: 4 for a server, else 1.")
+@click.option("--dask", metavar="ADDRESS", help="Map the scan over a Dask cluster.")
+@click.option("--ui-url", metavar="URL", help="The MLflow UI that --html links to, for a store that is no server.")
+@settings_options
+@output_options
+def scan(
+    selection: Selection,
+    settings: dict[str, Any],
+    output: Output,
+    clear: bool,
+    jobs: int | None,
+    dask: str | None,
+    ui_url: str | None,
+    **switches: bool,
+) -> None:
+    """Diagnose the runs in an MLflow store, and write each verdict back to its run."""
+    if selection.is_empty:
+        raise click.UsageError("Say what to scan: --experiment NAME, --run ID, --filter TEXT or --all.")
+    RuleSet(Config.load(settings))  # a mistyped setting fails here, before the slow import of MLflow
+    client = connect(selection.tracking_uri)
+    runs = selection.runs(client, output.error)
+    if clear:
+        _clear(client, runs, output, switches["dry_run"])
+
+    from mlflow_doctor.tracking import mapping
+    from mlflow_doctor.tracking.scan import Scanner
+
+    scanner = Scanner(client, Config.load(), Config.overrides(settings), **switches)
+    jobs = jobs or (4 if client.tracking_uri.startswith(("http", "databricks")) else 1)
+    results = mapping.on_dask(scanner, runs, dask) if dask else mapping.in_threads(scanner, runs, jobs)
+    overview, unchanged = Overview(), 0
+    in_full = len(selection.run_ids) == 1 and not (selection.experiments or selection.everything or selection.filter)
+    for scanned in _with_progress(results):
+        if scanned.error:
+            output.error(scanned.run_id, scanned.error)
+        if scanned.report and scanned.outcome:
+            output.show(scanned.report) if in_full else output.add(scanned.report)
+            overview.add(scanned.outcome)
+            unchanged += scanned.unchanged
+    if output.is_text and not in_full:
+        terminal.print_overview(output.console, overview)
+    if unchanged:
+        click.echo(f"{counted(unchanged, 'run')} had not changed since the last scan. --force judges again.", err=True)
+    page = None
+    if output.html:
+        from mlflow_doctor.render.html import experiment_page
+
+        page = experiment_page(overview, ", ".join(selection.experiments) or "Scanned runs", ui_url)
+    output.finish(page, overview=overview.to_dict())
+
+
+def _clear(client: Any, runs: Iterable[Any], output: Output, dry_run: bool) -> None:
+    from mlflow_doctor.tracking import stored
+
+    cleared = 0
+    for run in _with_progress(filter(stored.was_written, runs)):
+        try:
+            if not dry_run:
+                stored.clear(client, run)
+            cleared += 1
+        except Exception as error:
+            output.error(run.info.run_id, describe(error))
+    click.echo(f"{'Would clear' if dry_run else 'Cleared'} {counted(cleared, 'run')}.", err=True)
+    output.finish()
+
+
+def _with_progress(items: Iterable[T]) -> Iterator[T]:
+    """MLflow cannot count runs without listing them all, so the bar has no end."""
+    console = Console(stderr=True)
+    columns = (BarColumn(), TextColumn("{task.completed:,.0f} runs"), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=None)
+        for item in items:
+            progress.advance(task)
+            yield item

@@ -1,0 +1,62 @@
+"""Follows log files while they grow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mlflow_doctor.core.collector import RunContext
+from mlflow_doctor.core.diagnosis import Diagnosis
+from mlflow_doctor.core.errors import DoctorError, describe
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.engine.files import judge_file, logs_in, reference_collectors
+from mlflow_doctor.engine.monitor import Monitor
+from mlflow_doctor.engine.ruleset import RuleSet
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one round of watching found in one run."""
+
+    source: str
+    report: Report | None = None
+    news: Sequence[Diagnosis] = ()
+    error: str | None = None
+
+
+class FileWatcher:
+    """A log is read again, whole, only when it has changed. One that is missing or still empty is waited for."""
+
+    def __init__(self, paths: Sequence[str], rules: RuleSet) -> None:
+        self._paths, self._rules = paths, rules
+        self._references = reference_collectors(RunContext("", rules.config))
+        self._announcers: dict[Path, Monitor] = {}
+        self._stamps: dict[Path, object] = {}
+
+    def poll(self) -> Iterator[Update]:
+        for typed in self._paths:
+            try:
+                logs = logs_in(Path(typed))
+            except DoctorError as error:
+                yield Update(typed, error=str(error))
+                continue
+            for log in logs:
+                source = typed if log == Path(typed) else str(log)
+                try:
+                    yield from self._look(log, source)
+                except (DoctorError, OSError) as error:
+                    yield Update(source, error=describe(error))
+
+    def _look(self, log: Path, source: str) -> Iterator[Update]:
+        files = sorted(log.rglob("*")) if log.is_dir() else [log]
+        stamp = [(stat.st_size, stat.st_mtime_ns) for stat in (file.stat() for file in files if file.is_file())]
+        if stamp and stamp == self._stamps.get(log):
+            return
+        report = judge_file(log, source, self._rules, self._references, finished=False)
+        self._stamps[log] = stamp
+        if log not in self._announcers:
+            self._announcers[log] = Monitor(self._rules, RunContext(source, self._rules.config, source))
+        news = self._announcers[log].news(report)
+        self._announcers[log].tell_plugins(news)
+        yield Update(source, replace(report, run=None), news)

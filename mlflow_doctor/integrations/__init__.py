@@ -1,0 +1,21 @@
+"""Callbacks for the Hugging Face Trainer and Lightning. Each imports its framework only when it is used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["HuggingFaceCallback", "LightningCallback"]
+_HOMES = {"HuggingFaceCallback": ("huggingface", "transformers"), "LightningCallback": ("lightning", "lightning")}
+
+if TYPE_CHECKING:
+    from mlflow_doctor.integrations.huggingface import HuggingFaceCallback
+    from mlflow_doctor.integrations.lightning import LightningCallback
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, extra = _HOMES[name]
+    try:
+        return getattr(import_module(f"{__name__}.{module}"), name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{name} needs {extra}. Install it with: pip install {extra}") from error
