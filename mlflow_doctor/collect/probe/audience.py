@@ -1,0 +1,94 @@
+"""Decides who is told of what happens in torch. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+from threading import get_ident
+from typing import TYPE_CHECKING
+
+from mlflow_doctor.core import switch
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.errors import describe
+
+if TYPE_CHECKING:
+    from mlflow_doctor.collect.probe.watch import Watch
+
+
+class Audience:
+    def __init__(self) -> None:
+        self.watches: tuple[Watch, ...] = ()
+        """The open runs, newest first. Replaced whole, so that hooks can read it without a lock."""
+        self.standby: Watch | None = None
+        """Stands in for a run on a rank that has none, to answer the rank that has."""
+        self.may_stand_by = False
+        self.missing: dict[str, str] = {}
+        """What this release of torch does not let us observe, and why."""
+        self.failure: str | None = None
+        self._installed = False
+        self._last: Watch | None = None
+
+    def wake(self) -> None:
+        """Install the hooks, if they are wanted. Never raises: this runs inside the user's imports."""
+        try:
+            self.may_stand_by = switch.is_enabled() and Config.load().probe
+        except Exception:  # bad settings are reported when a run opens
+            self.may_stand_by = False
+        if self._installed or not (self.may_stand_by or self.watches):
+            return
+        self._installed = True
+        try:
+            from mlflow_doctor.collect.probe import hooks
+
+            hooks.install()
+        except Exception as error:
+            self.failure = f"the probe does not work with this torch: {describe(error)}"
+
+    def open(self, watch: Watch) -> None:
+        self.watches = (watch, *(other for other in self.watches if other is not watch))
+        if not self._installed and sys.modules.get("torch") is not None:
+            self.wake()
+
+    def close(self, watch: Watch) -> None:
+        self.watches = tuple(other for other in self.watches if other is not watch)
+        if self._last is watch:
+            self._last = None
+
+    def current(self) -> Watch | None:
+        """The newest open run. Where threads each train in a run of their own, that of this thread."""
+        watches = self.watches
+        if len(watches) == 1 and watches[0] is self._last:
+            return self._last
+        thread = get_ident()
+        found = next((watch for watch in watches if watch.opener == thread), watches[0] if watches else None)
+        found = found or self._stand_by()
+        if found is not self._last:
+            if self._last is not None and self._last.opener == thread:
+                self._last.tell("interrupt")  # it will miss what comes next
+            self._last = found
+        return found
+
+    def _stand_by(self) -> Watch | None:
+        distributed = sys.modules.get("torch.distributed")
+        if not (self.may_stand_by and distributed and distributed.is_available() and distributed.is_initialized()):
+            return None
+        if self.standby is None:
+            from mlflow_doctor.collect.probe.watch import Watch
+
+            self.may_stand_by = False  # so that a failure here is not repeated on each step
+            self.standby = Watch(Config.load(), lambda: None, on_standby=True)
+            self.standby.start_tracing()
+            self.may_stand_by = True
+        return self.standby if switch.is_enabled() else None
+
+    def forget(self) -> None:
+        """A forked child, such as a DataLoader worker, is not the loop that its parent's runs are watching."""
+        self.watches, self.standby, self._last = (), None, None
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            self.may_stand_by = False
+
+
+AUDIENCE = Audience()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=AUDIENCE.forget)

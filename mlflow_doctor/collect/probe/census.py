@@ -1,0 +1,98 @@
+"""Finds the models, optimizers and schedulers in the process, which torch does not list anywhere."""
+
+from __future__ import annotations
+
+import gc
+import time
+import weakref
+from collections.abc import Iterator
+from itertools import chain, compress, starmap, tee
+from typing import Any
+
+import torch
+
+_FREE_SCANS = 3
+_SHARE_OF_TIME = 0.002
+
+
+def instances_of(*bases: type) -> list[Any]:
+    """The live instances of these classes and their subclasses."""
+    classes = {id(each) for base in bases for each in _family(base)}
+    # All of this runs inside one call into C, so no other thread runs while we hold the list of every object. It
+    # includes tuples that are still being built, and a second reference to one makes its builder raise SystemError.
+    # Nor is `isinstance` used, since it runs the code of lazy proxies.
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(classes.__contains__, map(id, map(type, again)))))
+
+
+def _family(base: type) -> Iterator[type]:
+    yield base
+    for child in type.__subclasses__(base):
+        yield from _family(child)
+
+
+def children(module: Any) -> list[tuple[str, Any]]:
+    """Read from the module's own table, which runs none of the user's code and suits a half-built module."""
+    return [(name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+
+
+def own_parameters(module: Any) -> list[tuple[str, Any]]:
+    return [(name, each) for name, each in vars(module).get("_parameters", {}).items() if each is not None]
+
+
+def descendants(module: Any) -> Iterator[tuple[str, Any]]:
+    """The module and all below it, each once, in the order of their definition."""
+    seen, stack = set(), [("", module)]
+    while stack:
+        path, each = stack.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            yield path, each
+            stack += [(f"{path}.{name}" if path else name, child) for name, child in reversed(children(each))]
+
+
+def has_ancestor(value: Any, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that are slow to import or may be missing."""
+    return any(each.__name__ in class_names for each in type(value).__mro__)
+
+
+class Census:
+    """The latest scan, held weakly. It may list garbage, so nothing counts until the loop is seen to use it."""
+
+    def __init__(self) -> None:
+        self._roots: list[weakref.ref[Any]] = []
+        self._optimizers: list[weakref.ref[Any]] = []
+        self._schedulers: list[weakref.ref[Any]] = []
+        self._scans = 0
+        self._not_before = 0.0
+
+    def scan(self) -> bool:
+        """Scan again, unless that has been done so often that it would cost the run time."""
+        began = time.perf_counter()
+        if self._scans >= _FREE_SCANS and began < self._not_before:
+            return False
+        module, optimizer, scheduler = torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
+        found = instances_of(module, optimizer, scheduler)
+        modules = [each for each in found if issubclass(type(each), module)]
+        below = {id(child) for each in modules for _, child in children(each)}
+        self._roots = [weakref.ref(each) for each in modules if id(each) not in below]
+        self._optimizers = [weakref.ref(each) for each in found if issubclass(type(each), optimizer)]
+        self._schedulers = [weakref.ref(each) for each in found if issubclass(type(each), scheduler)]
+        self._scans += 1
+        self._not_before = began + (time.perf_counter() - began) / _SHARE_OF_TIME
+        return True
+
+    def roots(self) -> list[Any]:
+        return _alive(self._roots)
+
+    def optimizers(self) -> list[Any]:
+        """Those whose steps we would see. The wrappers of Accelerate and Lightning are not among them."""
+        found = _alive(self._optimizers)
+        return [each for each in found if "param_groups" in vars(each) and hasattr(type(each).step, "hooked")]
+
+    def schedulers(self) -> list[Any]:
+        return _alive(self._schedulers)
+
+
+def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
+    return [each for reference in references if (each := reference()) is not None]

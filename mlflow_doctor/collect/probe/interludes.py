@@ -1,0 +1,144 @@
+"""Notices forward passes that no backward follows, and whether they ran in training mode.
+
+A forward hook would disturb compiled code. So a pass is a stretch without gradients, or between two batches of a
+loader that is not the training one, and training mode shows as BatchNorm statistics or the random state moving in it.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections import Counter, deque
+from typing import Any, Literal
+
+from mlflow_doctor.collect.probe.cast import Cast
+from mlflow_doctor.collect.probe.census import children
+from mlflow_doctor.collect.probe.facts import MOST_NAMES, FactBook, user_line
+from mlflow_doctor.collect.probe.models import Model
+from mlflow_doctor.collect.probe.tensors import checksum, random_state, sample, unnoticed
+from mlflow_doctor.core.loop import Interlude
+
+_FIRST, _LATEST = 10, 30
+_MOST_EMPTY = 8
+"""Between two backwards. After that many stretches in which nothing moved, as in an EMA update, few are watched."""
+
+
+class InterludeWatch:
+    def __init__(self, book: FactBook, cast: Cast) -> None:
+        self.counts: Counter[str] = Counter()
+        self.other_loader = False
+        self._book, self._cast = book, cast
+        self._opened: tuple[bytes, list[int | None]] | None = None
+        self._empty = 0
+        self._current: Interlude | None = None
+        self._drew_in_eval: bool | None = None
+        self._first: list[Interlude] = []
+        self._latest: deque[Interlude] = deque(maxlen=_LATEST)
+        self._versions: tuple[int | None, int | None, int | None] = (None, None, None)
+        self._began = time.time()
+        self._has_live_twin = False
+        self._last_noisy_step = -2
+        self._evaluated_first: weakref.WeakSet[Any] | None = weakref.WeakSet()
+        self._put_in_eval: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def _trained(self) -> list[Model]:
+        return [model for model in self._cast.models if model.is_trained and model.root() is not None]
+
+    def eval_called(self, module: Any) -> None:
+        if self._evaluated_first is not None:
+            self._put_in_eval.add(module)
+        elif children(module):  # a single layer is put in eval mode to freeze it
+            self._mark("eval")
+
+    def open(self) -> None:
+        self._empty += 1
+        if self._empty <= _MOST_EMPTY or self._empty.bit_count() == 1:
+            self._opened = random_state(), [model.statistics_version() for model in self._trained()]
+
+    def abandon(self) -> None:
+        self._opened = None
+
+    def close(self) -> None:
+        if self._opened is None:
+            return
+        (state, versions), self._opened = self._opened, None
+        if self._evaluated_first is not None:
+            self._evaluated_first |= {module for module in self._put_in_eval if not module.training}
+        drew = random_state() != state
+        for model, version in zip(self._trained(), versions, strict=False):
+            if not model.root().training:
+                self._mark("eval")
+                self._drew_in_eval = drew or bool(self._drew_in_eval)
+            elif version is not None and model.statistics_version() not in (None, version):
+                self._mark("train", model, "statistics")
+            elif drew and version is None and model.active_layers("dropout") and not self._twin_is_live(model):
+                self._mark("train", model, "random")
+
+    def _twin_is_live(self, model: Model) -> bool:
+        """An averaged copy may be what ran, and drew the numbers. One that never changes is not in use."""
+        step, earlier = self._book.step, self._last_noisy_step
+        self._last_noisy_step = step
+        if model.twins and not self._has_live_twin and step > earlier + 1:
+            with unnoticed():
+                twins = [(tensor, then) for reference, then in model.twins if (tensor := reference()) is not None]
+                self._has_live_twin = any(checksum(sample([tensor])[0]) != then for tensor, then in twins)
+        return self._has_live_twin
+
+    def _mark(self, mode: Literal["train", "eval"], model: Model | None = None, moved: Any = "") -> None:
+        current = self._current
+        if current is None:
+            self._current = current = Interlude(
+                step=self._book.step, start=self._began, end=None, mode=mode, moved=moved, other_loader=False,
+                model="", names=[], location="",
+            )  # fmt: skip
+            if model is not None:
+                names = model.active_layers("BatchNorm" if moved == "statistics" else "dropout")[:MOST_NAMES]
+                current["model"], current["names"], current["location"] = model.label, names, user_line()
+        elif mode == "eval":
+            current["mode"] = mode
+        current["other_loader"] |= self.other_loader
+
+    def at_backward(self) -> bool:
+        """Ends any interlude. Returns whether it was one in training mode."""
+        trained = self._trained()
+        if len(trained) == 1:
+            self._count_forwards(trained[0])
+        ended = self._current
+        self._opened, self._empty, self._current, self.other_loader = None, 0, None, False
+        self._began = time.time()
+        if ended is not None:
+            ended["end"] = self._began
+            self._file(ended)
+        return ended is not None and ended["mode"] == "train"
+
+    def _count_forwards(self, model: Model) -> None:
+        """Catches validation that leaves gradients on: more BatchNorm updates than each backward has had so far."""
+        version, (last, usual, before_that) = model.statistics_version(), self._versions
+        count = None if version is None or last is None else version - last
+        if count is not None and usual is not None and count > usual == before_that:
+            self._mark("train", model, "statistics")
+        self._versions = version, count, usual
+
+    def _file(self, interlude: Interlude) -> None:
+        self.counts[interlude["mode"]] += 1
+        (self._first if len(self._first) < _FIRST else self._latest).append(interlude)
+        self.note_evaluation()
+
+    def note_evaluation(self) -> None:
+        if self._drew_in_eval is not None:
+            self._book.note("eval_random", "draws" if self._drew_in_eval else "none")
+        self._drew_in_eval = None
+
+    def note_first_use(self, models: list[Model]) -> None:
+        """Spectral norm estimates its scale only in training passes, so before one its output is meaningless."""
+        if self._evaluated_first is not None:
+            for model in models:
+                if model.has_spectral_norm:
+                    value = "evaluated" if model.root() in self._evaluated_first else "trained"
+                    self._book.note("first_use", value, when="the model has spectral norm", names=[model.label])
+            self._evaluated_first = None
+
+    def export(self) -> tuple[list[Interlude], dict[str, int]]:
+        current = [self._current] if self._current else []
+        counts = self.counts + Counter(each["mode"] for each in current)
+        return [each.copy() for each in (*self._first, *self._latest, *current)], dict(counts)

@@ -1,0 +1,189 @@
+"""What we remember of each optimizer and its schedulers."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlflow_doctor.collect.probe.facts import MOST_NAMES, rounded, spread
+from mlflow_doctor.collect.probe.models import Parameter
+from mlflow_doctor.collect.probe.tensors import checksum, readable, sample
+from mlflow_doctor.core import loop
+
+_MOST_OPTIMIZERS = 16
+_MOST_SCHEDULERS = 8
+_WITNESSES = 8
+
+
+@dataclass(eq=False)
+class Scheduler:
+    reference: weakref.ref[Any]
+    name: str
+    horizon: int | None
+    position: int
+    steps: int = 0
+
+
+@dataclass
+class Wait:
+    """From the second backward after a step, for as long as the next step does not come."""
+
+    facts: loop.Waiting
+    records: list[Parameter]
+    checksum: int
+    backwards_then: int
+    discarded_then: int
+    epochs_then: int
+
+
+class Optimizer:
+    def __init__(self, optimizer: Any, backwards: int) -> None:
+        self.reference = weakref.ref(optimizer)
+        self.name = type(optimizer).__name__
+        self.is_standard = str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim")
+        self.subject = ""
+        """Its name in facts, given at its first step."""
+        self.steps = self.last_step = self.skipped = 0
+        self.backwards_then = backwards
+        """The number of backward passes that there had been at its latest step."""
+        self.location = ""
+        self.rate = self.peak_rate = 0.0
+        self.rate_changed = self.rate_rising = False
+        self.schedulers: list[Scheduler] = []
+        self.scheduled: Scheduler | None = None
+        self.scheduled_at = -1
+        """The scheduler that stepped first after that many backward passes."""
+        self.steps_before_first = 0
+        """Of its schedulers, before its own first step."""
+        self.witnesses: list[Parameter] = []
+        """A few of its parameters, which are looked at on every step."""
+        self.wait: Wait | None = None
+        self._rates: list[float] = []
+
+    def groups(self) -> list[dict[str, Any]]:
+        return getattr(self.reference(), "param_groups", [])
+
+    def tensors(self) -> list[Any]:
+        return [tensor for group in self.groups() for tensor in group["params"]]
+
+    def read_rates(self) -> list[float]:
+        """One for each group. An optimizer that finds its own rate, as Adafactor can, gives NaN."""
+        rates = [float("nan") if group.get("lr") is None else float(group["lr"]) for group in self.groups()]
+        known = [rate for rate in rates if rate == rate]
+        rate = max(known, default=0.0)
+        began_from = max((float(group.get("initial_lr") or 0) for group in self.groups()), default=0.0)
+        self.rate_changed |= bool(self._rates) and known != self._rates
+        self.rate_rising = (bool(self._rates) and rate > self.peak_rate) or max(rate, self.peak_rate) < began_from / 2
+        self._rates, self.rate, self.peak_rate = known, rate, max(rate, self.peak_rate)
+        return rates
+
+    def has_rate(self) -> bool:
+        return bool(self._rates)
+
+    def sign(self) -> tuple[Any, ...]:
+        """Cheap enough for every step."""
+        rate = self.groups()[0].get("lr")
+        return self.subject, type(rate) is not float or rate > 0, *[each.gradient() is None for each in self.witnesses]
+
+    def scheduler(self, scheduler: Any) -> Scheduler:
+        known = next((each for each in self.schedulers if each.reference() is scheduler), None)
+        if known is None:
+            fields = vars(scheduler)
+            horizons = (fields.get(name) for name in ("total_steps", "T_max", "total_iters"))
+            horizon = next((each for each in horizons if isinstance(each, int)), None)
+            known = Scheduler(weakref.ref(scheduler), type(scheduler).__name__, horizon, _position(scheduler))
+            self.schedulers = [*self.schedulers[1 - _MOST_SCHEDULERS :], known]
+        return known
+
+    def poll_schedulers(self) -> None:
+        """For a scheduler with a `step` of its own, whose calls we do not see."""
+        for each in self.schedulers:
+            if (scheduler := each.reference()) is not None and not each.steps:
+                each.steps = max(0, _position(scheduler) - each.position)
+
+    def note_waiting(self, fed: Sequence[Parameter], backwards: int, discarded: int, epochs: int, line: str) -> None:
+        """A backward has given gradients to these parameters of ours, and it is not the first since our last step."""
+        if self.wait is None:
+            names = [record.name for record in fed[:MOST_NAMES]]
+            facts = loop.Waiting(
+                backwards=0, discarded=0, epochs=0, since=time.time(), weights_moved=False, training=False,
+                names=names, location=line,
+            )  # fmt: skip
+            records = spread(fed, 2 * _WITNESSES)
+            self.wait = Wait(facts, records, _checksum(records), self.backwards_then, discarded, epochs)
+            return
+        wait = self.wait
+        wait.facts["weights_moved"] |= _checksum(wait.records) != wait.checksum
+        wait.facts["training"] = any(getattr(each.owner and each.owner(), "training", True) for each in fed)
+        wait.facts["backwards"] = backwards - wait.backwards_then
+        wait.facts["discarded"], wait.facts["epochs"] = discarded - wait.discarded_then, epochs - wait.epochs_then
+
+    def export(self) -> loop.Optimizer:
+        return loop.Optimizer(
+            name=self.name,
+            standard=self.is_standard,
+            steps=self.steps,
+            last_step=self.last_step,
+            skipped=self.skipped,
+            location=self.location,
+            rate=rounded(self.rate),
+            peak_rate=rounded(self.peak_rate),
+            rate_changed=self.rate_changed,
+            rate_rising=self.rate_rising,
+            schedulers=[
+                loop.Scheduler(name=each.name, steps=each.steps, horizon=each.horizon) for each in self.schedulers
+            ],
+            waiting=self.wait.facts.copy() if self.wait and self.wait.facts["backwards"] else None,
+        )
+
+
+class Optimizers:
+    """One of them leads: its steps are the loop's steps."""
+
+    def __init__(self) -> None:
+        self.all: list[Optimizer] = []
+        self.leader: Optimizer | None = None
+        self._followers: list[Optimizer] = []
+        self._by_id: dict[int, Optimizer] = {}
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(self.all)
+
+    def find(self, optimizer: Any) -> Optimizer | None:
+        known = self._by_id.get(id(optimizer))
+        return known if known is not None and known.reference() is optimizer else None
+
+    def of(self, optimizer: Any, backwards: int) -> Optimizer:
+        if (known := self.find(optimizer)) is None:
+            if len(self.all) >= _MOST_OPTIMIZERS:
+                self.all.remove(min(self.all, key=lambda each: (each.reference() is not None, each.last_step)))
+            self._by_id = {id(each.reference()): each for each in self.all}
+            self._by_id[id(optimizer)] = known = Optimizer(optimizer, backwards)
+            self.all.append(known)
+        return known
+
+    def name_for_facts(self, optimizer: Optimizer) -> None:
+        """The first name that no living optimizer has, so that each fold or stage of a run is asked the same."""
+        taken = {each.subject for each in self.all if each.reference() is not None}
+        names = (f"optimizer {number}" for number in range(1, _MOST_OPTIMIZERS + 2))
+        optimizer.subject = next(name for name in names if name not in taken)
+
+    def leads(self, optimizer: Optimizer) -> bool:
+        """Called as a step begins. One that steps twice while the leader does not takes over."""
+        leader = self.leader
+        if leader is None or leader.reference() is None or optimizer in self._followers or len(self._followers) > 8:
+            self.leader = optimizer
+        self._followers = [] if self.leader is optimizer else [*self._followers, optimizer]
+        return self.leader is optimizer
+
+
+def _position(scheduler: Any) -> int:
+    position = vars(scheduler).get("last_epoch")
+    return max(0, position) if isinstance(position, int) else 0
+
+
+def _checksum(records: Sequence[Parameter]) -> int:
+    return checksum(sample([values for each in records if (values := readable(each.tensor())) is not None]))

@@ -1,0 +1,142 @@
+"""Reads a little of a tensor, without a copy of it, a collective, a random number or a trace in autograd."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlflow_doctor.core.series import Floats, Ints
+
+ELEMENTS = 64
+"""How many elements of a parameter are followed: one for each bit of a mask."""
+_EAGER_DEVICES = frozenset({"cpu", "cuda", "mps", "xpu"})  # on a lazy device, reading a value compiles a graph
+_GOLDEN = 0.6180339887498949
+
+
+@contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """Our operations are kept from autograd and from the user's modes, such as a FLOP counter."""
+    enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+    finally:
+        torch._C._set_grad_enabled(enabled)
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured or a program is traced, values do not exist and reading one is an error."""
+    return torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def readable(tensor: Any) -> Any:
+    """The dense tensor in this process that holds the values, or None if there is none that is safe to read."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+            return None
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_complex():
+        return None
+    if not (tensor.is_cpu or tensor.device.type in _EAGER_DEVICES) or not tensor.numel():
+        return None
+    if tensor.element_size() == 1 and tensor.is_floating_point():  # few operations take 8-bit floats
+        return None
+    try:
+        return tensor if tensor.untyped_storage().nbytes() else None  # FSDP frees storage under a live tensor
+    except (RuntimeError, NotImplementedError):  # a functorch wrapper has none
+        return None
+
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+@lru_cache(maxsize=512)
+def _positions(size: int, count: int) -> Ints:
+    """Spread over the tensor with no period, so that they do not all fall in one column."""
+    if size <= count:
+        return np.arange(count, dtype=np.int64) % size
+    return np.minimum((np.arange(count) * _GOLDEN % 1 * size).astype(np.int64), size - 1)
+
+
+def sample(tensors: Sequence[Any], count: int = ELEMENTS) -> Floats:
+    """A row of the same `count` elements of each readable tensor, with one transfer for each device and dtype."""
+    rows = np.empty((len(tensors), count))
+    for (device, _), members in _by_device_and_dtype(tensors).items():
+        positions: dict[int, Any] = {}
+        taken = []
+        for member in members:
+            size = tensors[member].numel()
+            if size not in positions:
+                positions[size] = torch.from_numpy(_positions(size, count)).to(device)
+            taken.append(torch.take(tensors[member], positions[size]))
+        rows[members] = torch.stack(taken).cpu().double().numpy()
+    return rows
+
+
+def norms(tensors: Sequence[Any]) -> list[float]:
+    """The 2-norm of each readable tensor."""
+    found = [0.0] * len(tensors)
+    for (_, dtype), members in _by_device_and_dtype(tensors).items():
+        group = [tensors[member] for member in members]
+        if dtype is torch.float16:  # its own range is too narrow for a sum of squares
+            values = [torch.linalg.vector_norm(each, dtype=torch.float32) for each in group]
+        else:
+            values = torch._foreach_norm(group)
+        for member, value in zip(members, torch.stack(values).tolist(), strict=True):
+            found[member] = value
+    return found
+
+
+def _by_device_and_dtype(tensors: Sequence[Any]) -> dict[tuple[Any, Any], list[int]]:
+    groups: dict[tuple[Any, Any], list[int]] = {}
+    for position, tensor in enumerate(tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(position)
+    return groups
+
+
+def checksum(values: Floats) -> int:
+    return zlib.crc32(values.tobytes())
+
+
+def bits(mask: Any) -> list[int]:
+    """Each row of a boolean array of `ELEMENTS` columns, as one integer."""
+    return np.packbits(mask, axis=1).view(np.uint64).ravel().tolist()
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def random_state() -> bytes:
+    """Changes whenever torch draws from a default generator. Reading it does not wait for a device."""
+    state = torch.default_generator.get_state().numpy().tobytes()
+    if torch.cuda.is_initialized():
+        state += torch.cuda.default_generators[torch.cuda.current_device()].get_state().numpy().tobytes()
+    return state
+
+
+class Mark:
+    """Tells later whether a gradient is still the same tensor, and untouched, without keeping it alive."""
+
+    __slots__ = ("_tensor", "_version")
+
+    def __init__(self, gradient: Any) -> None:
+        self._tensor, self._version = weakref.ref(gradient), _version(gradient)
+
+    def is_same(self, gradient: Any) -> bool:
+        return gradient is not None and self._tensor() is gradient
+
+    def is_untouched(self, gradient: Any) -> bool:
+        return self.is_same(gradient) and _version(gradient) == self._version
+
+
+def _version(tensor: Any) -> int:
+    return -1 if tensor.is_inference() else tensor._version

@@ -1,0 +1,63 @@
+"""The rule dead-units."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class DeadUnits(Detector):
+    """Nearly all ReLU units of a layer give 0 for every example.
+
+    A unit that never fires gets no gradient, so it does not recover, and a dead layer blocks all those before it.
+    A learning rate that is too high does this, and so do large inputs and negative biases.
+
+    Healthy networks have some dead units, so more than half is info, and only nearly all is a warning. Units are
+    followed over the latest eight sampled batches, outside compiled and checkpointed regions.
+
+    Lower the learning rate and restart from before it happened, or use LeakyReLU or GELU.
+    """
+
+    rule = "dead-units"
+    needs = ("loop",)
+    explains = (*reading.POOR_LEARNING, "gradient-vanishing")
+
+    share: float = 0.9
+    """The share of a layer's units that must be dead for a warning."""
+    examples: int = 64
+    """How many examples a unit must have been silent for."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = reading.observations(run)
+        layers = [each for each in loop["units"] if each["units"] >= 8 and each["examples"] >= self.examples]
+        if not layers:
+            reading.skip(loop, "no ReLU layer was observed on enough examples", "graph", "activations")
+        layers.sort(key=lambda each: -each["silent"] / each["units"])
+        worst = layers[0]
+        dead = worst["silent"] / worst["units"]
+        if dead > min(0.5, self.share):
+            yield self.diagnose(
+                Severity.WARNING if dead >= self.share else Severity.INFO,
+                f"{dead:.0%} of the ReLU units after {worst['layer']} never fire",
+                explanation="They give 0 for every example, so they get no gradient and will not recover.",
+                confidence=0.85,
+                step=worst["since"],
+                evidence=[
+                    Evidence(
+                        each["layer"],
+                        f"{each['silent']} of {each['units']} units silent on {each['examples']:,} examples",
+                    )
+                    for each in layers[:3]
+                    if each["silent"] > each["units"] / 2
+                ],
+                suggestions=[
+                    "Lower the learning rate or add warm-up, and check the layer's initial bias.",
+                    "Use LeakyReLU or GELU, which keep a gradient below 0.",
+                ],
+            )

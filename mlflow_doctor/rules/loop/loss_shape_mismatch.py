@@ -1,0 +1,49 @@
+"""The rule loss-shape-mismatch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class LossShapeMismatch(Detector):
+    """Predictions and targets are broadcast against each other in the loss.
+
+    Shapes `[N, 1]` and `[N]` give an `[N, N]` matrix, so each prediction is compared with every target in the batch.
+    The loss falls a little, as the model learns to predict the mean.
+
+    Fires for the MSE, L1 and Huber losses, and for a squared or absolute error written by hand. Pairwise and quantile
+    losses, which cross the batch on purpose, are quiet.
+
+    Give both the same shape, with `prediction.squeeze(-1)` or `target.view_as(prediction)`.
+    """
+
+    rule = "loss-shape-mismatch"
+    needs = ("loop",)
+    explains = reading.POOR_LEARNING
+
+    batches: int = 3
+    """How many sampled batches must show it."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        hidden = "the loss is computed inside a compiled region, or backward was not observed"
+        found = reading.facts(reading.observations(run), "loss_shapes", hidden, "graph", "loss")
+        for _, tally in reading.persistent(found, "crossed", self.batches):
+            yield self.diagnose(
+                Severity.CRITICAL,
+                "The loss compares each prediction with every target in the batch",
+                explanation="Their shapes differ and are broadcast, so the best the model can do is predict the mean.",
+                confidence=0.95,
+                step=reading.onset(tally),
+                evidence=[
+                    Evidence(reading.names(tally), tally["detail"]),
+                    *reading.located(tally.get("location"), "backward is called on that loss here"),
+                ],
+                suggestions=["Give both the same shape, with prediction.squeeze(-1) or target.view_as(prediction)."],
+            )

@@ -1,0 +1,55 @@
+"""The rule missing-zero-grad."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class MissingZeroGrad(Detector):
+    """Gradients are not cleared between optimizer steps.
+
+    `backward` adds to `.grad`. Uncleared, each step applies the sum of all earlier gradients, which acts like a
+    growing learning rate with endless momentum. With Adam the loss often still falls, to a worse result.
+
+    Fires when steps keep using a gradient that the step before them had used. Accumulation is quiet, as is every
+    way of zeroing, and so are the gradients that a generator's loss leaves in a discriminator.
+
+    Call `optimizer.zero_grad()` once for each `optimizer.step()`.
+    """
+
+    rule = "missing-zero-grad"
+    needs = ("loop",)
+    explains = (*reading.INSTABILITY, *reading.POOR_LEARNING, "dead-units", "invariant-violated")
+
+    steps: int = 4
+    """How many sampled steps must reuse a gradient."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        found = reading.facts(reading.observations(run), "gradients", "no two steps in a row were observed", "steps")
+        for fact, tally in reading.persistent(found, "carried over", self.steps):
+            seen = f"reused on {tally['count']} of {reading.total(fact)} sampled steps, in {tally['detail']}"
+            yield self.diagnose(
+                Severity.CRITICAL,
+                "Gradients are not cleared between optimizer steps",
+                explanation=f"Backward adds to the gradient that the last step already used, for {reading.names(tally)}. "
+                "Each update is therefore a sum over earlier batches too.",
+                confidence=0.98,
+                step=reading.onset(tally),
+                subject=fact["subject"],
+                count=tally["count"],
+                evidence=[
+                    Evidence("gradients", seen),
+                    *reading.located(tally.get("location"), "the step is taken here"),
+                ],
+                suggestions=[
+                    "Call optimizer.zero_grad() after each optimizer.step(), for every optimizer.",
+                    "To accumulate over several batches, step and zero together, once for all of them.",
+                ],
+            )

@@ -1,0 +1,110 @@
+"""The rule parameters-not-in-optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.loop import Loop, ParameterGroup
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class ParametersNotInOptimizer(Detector):
+    """Parameters get gradients, but no optimizer holds them.
+
+    An optimizer keeps the tensors that it was given. A layer that is added or replaced afterwards, or a copy of the
+    model, is never trained; nor is one kept in a plain list, which `model.parameters()` does not see.
+
+    Fires when such parameters get gradients and never move. It is only info when they are a large part that feeds the
+    trained one, since training just the head without freezing the rest is wasteful rather than wrong. Quiet for a
+    teacher, a network in eval mode, and weights that move by other means, such as from master copies.
+
+    Create the optimizer last, from the model that is trained.
+    """
+
+    rule = "parameters-not-in-optimizer"
+    needs = ("loop",)
+    explains = (*reading.POOR_LEARNING, "parameters-not-updated", "missing-zero-grad", "invariant-violated")
+
+    steps: int = 6
+    """How many sampled steps in a row must leave the parameters out."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = reading.observations(run)
+        groups = reading.trained_groups(loop, self.steps)
+        missed = [group for group in groups if group["state"] == "no-optimizer" and group["streak"] >= self.steps]
+        if not missed:
+            return
+        # Tensors of no model that have gradients: an image being optimised, or the flat partitions of DeepSpeed.
+        if any(not group["model"] and group["optimizer"] is not None and group["gradient_norm"] for group in groups):
+            if not any(group["model"] and group["ever_updated"] for group in groups):
+                raise NotChecked("the optimizer trains tensors that belong to no module")
+        stale = [
+            each for each in groups if each["state"] == "no-gradient" and (not each["model"] or _is_idle(each, groups))
+        ]
+        if not stale:
+            missed = [
+                each
+                for each in missed
+                if each["training"] and not (each["place"] == "apart" and each["has_peer"] and _is_copy(each, groups))
+            ]
+        if not missed:
+            return
+        upstream = [group for group in missed if group["place"] == "before"]
+        learning = reading.size([group for group in groups if group["ever_updated"]])
+        is_probing = (upstream == missed and reading.size(missed) >= learning) or reading.size(missed) >= 20 * learning
+        severity = (
+            Severity.CRITICAL if not learning else Severity.INFO if is_probing and not stale else Severity.WARNING
+        )
+        yield self._report(severity, loop, missed, stale, groups)
+
+    def _report(
+        self,
+        severity: Severity,
+        loop: Loop,
+        missed: list[ParameterGroup],
+        stale: list[ParameterGroup],
+        groups: list[ParameterGroup],
+    ) -> Diagnosis:
+        used = [group for group in groups if group not in stale]
+        evidence = [
+            Evidence(reading.group_names(missed), f"{reading.share(missed, used)} get gradients and never move")
+        ]
+        suggestions = [
+            "Pass every trained module's parameters to the optimizer, and keep layers in nn.ModuleList, not a list.",
+            "If they are meant to stay fixed, set requires_grad_(False) on them, which also saves time and memory.",
+        ]
+        explanation = "Backward computes their gradients, but no optimizer step applies them."
+        if stale:
+            evidence.append(
+                Evidence(reading.group_names(stale), "are in the optimizer, but not in the model that runs")
+            )
+            explanation += " The optimizer holds other tensors, so the model changed after it was created."
+            suggestions[0] = "Create the optimizer after the model has been copied, wrapped or given new layers."
+        locations = [optimizer["location"] for optimizer in loop["optimizers"] if optimizer["steps"]]
+        return self.diagnose(
+            severity,
+            f"No optimizer holds {reading.group_names(missed)}",
+            explanation=explanation,
+            confidence=0.95 if stale else 0.8,
+            step=min(group["since"] for group in missed),
+            evidence=[*evidence, *reading.located(next(iter(locations), None), "the step is taken here")],
+            suggestions=suggestions,
+        )
+
+
+def _is_idle(group: ParameterGroup, groups: list[ParameterGroup]) -> bool:
+    """Nothing that its optimizer holds gets a gradient."""
+    return all(other["state"] == "no-gradient" for other in groups if other["optimizer"] == group["optimizer"])
+
+
+def _is_copy(group: ParameterGroup, groups: list[ParameterGroup]) -> bool:
+    """Its model is a second one of the trained model's class and size, such as a target network."""
+    same_class = [other for other in groups if other["model"] == group["model"]]
+    left_out = reading.size([other for other in same_class if other["state"] == "no-optimizer"])
+    return left_out == reading.size([other for other in same_class if other["ever_updated"]])

@@ -1,0 +1,160 @@
+"""The rule parameters-not-updated."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.loop import Loop, Optimizer, ParameterGroup
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import number
+from mlflow_doctor.rules.loop import reading
+
+# Parts that commonly run without feeding the loss, and are left in the optimizer for convenience.
+_SPECTATOR = re.compile(r"(?i)(?<![a-z])(pooler|teacher|target|ema|ref|reference|momentum)(?![a-z])")
+
+
+@dataclass
+class ParametersNotUpdated(Detector):
+    """Parameters that the optimizer holds, and that should be learning, stay as they are.
+
+    Part of the model keeps its initial weights while the rest compensates, so the curves look only a little worse.
+
+    Fires when gradients are erased between backward and step; when a module that runs, or half of the model, gets no
+    gradient; when nearly all updates are lost, as to bf16 rounding; or when the learning rate is 0 for good. Frozen
+    parameters are quiet, as are unused heads, idle experts, warm-up, and a few bf16 weights that never move.
+
+    The diagnosis says which of these it is. Freeze with `requires_grad_(False)` what is meant to stay fixed.
+    """
+
+    rule = "parameters-not-updated"
+    needs = ("loop",)
+    explains = (*reading.POOR_LEARNING, "gradient-vanishing", "lr-anomaly", "invariant-violated")
+
+    steps: int = 8
+    """How many sampled steps in a row must leave a parameter as it was."""
+    large_share: float = 0.5
+    """A part that gets no gradient is reported from this share of the parameters, even if it was not seen to run."""
+    moving_share: float = 0.05
+    """Updates count as lost when less than this share of the weights that have a gradient has ever changed."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = reading.observations(run)
+        everything = reading.trained_groups(loop, self.steps)
+        for position, optimizer in enumerate(loop["optimizers"]):
+            held = [group for group in everything if group["optimizer"] == position]
+            if held and optimizer["steps"] >= self.steps:
+                found = (
+                    self._erased(optimizer, held)
+                    or self._zero_rate(run, loop, optimizer, held)
+                    or self._lost(run, optimizer, held)
+                    or self._cut_off(optimizer, held, everything)
+                )
+                if found:
+                    yield replace(found, subject=f"{found.subject} {position}")
+
+    def _lasting(self, groups: list[ParameterGroup], state: str) -> list[ParameterGroup]:
+        return [group for group in groups if group["state"] == state and group["streak"] >= self.steps]
+
+    def _erased(self, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
+        erased = self._lasting(held, "erased")
+        given = [group for group in held if group["state"] != "no-gradient"]
+        if not erased or reading.size(erased) < 0.9 * reading.size(given):  # dropping some gradients is a known trick
+            return None
+        problem = "Gradients are cleared between backward and the optimizer step"
+        why = "Backward gives them gradients, which are gone when the step is taken."
+        fix = "Move zero_grad() before loss.backward(), or after optimizer.step()."
+        return self._report(Severity.CRITICAL, "erased", problem, why, [fix], optimizer, erased, held)
+
+    def _zero_rate(self, run: Run, loop: Loop, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
+        idle = self._lasting(held, "zero-rate")
+        if reading.ended_normally(run):  # a schedule may end on 0, but not a quarter of the way before the run does
+            idle = [each for each in idle if not each["ever_updated"] or each["since"] < 0.75 * loop["steps"]]
+        elif optimizer["schedulers"] or optimizer["peak_rate"]:  # it may be a warm-up, or a first stage
+            return None
+        if not idle:
+            return None
+        problem = f"The learning rate of {reading.group_names(idle)} is 0"
+        why = "They get gradients, which a rate of 0 turns into no change."
+        fixes = ["Give their parameter group a rate above 0, and check the scheduler's number of steps."]
+        severity = Severity.WARNING if optimizer["peak_rate"] else Severity.CRITICAL
+        return self._report(severity, "rate", problem, why, fixes, optimizer, idle, held)
+
+    def _lost(self, run: Run, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
+        pushed = [group for group in held if group["moving_share"] is not None]
+        if not pushed or optimizer["rate_rising"]:
+            return None
+        moving = sum(group["size"] * (group["moving_share"] or 0) for group in pushed) / reading.size(pushed)
+        if moving >= self.moving_share:
+            return None
+        if not optimizer["standard"] and (not run.finished or any(group["ever_updated"] for group in pushed)):
+            raise NotChecked(f"{optimizer['name']} is not one of torch's optimizers, and may not update on each step")
+        dtype = max(pushed, key=lambda group: group["size"])["dtype"]
+        rate = number(optimizer["peak_rate"])
+        why = f"They have gradients and the rate is {rate}, yet only {moving:.1%} of their values have ever changed."
+        if dtype in ("bfloat16", "float16"):
+            problem = f"Updates are too small for {dtype} weights, and are rounded away"
+            fixes = [
+                "Keep the weights in float32, and get the speed from torch.autocast.",
+                "Or raise the learning rate.",
+            ]
+        else:
+            problem = "The optimizer steps, but the weights do not change"
+            fixes = ["Raise the learning rate if it is tiny, and try the step uncompiled and unfused."]
+        return replace(self._report(Severity.CRITICAL, "lost", problem, why, fixes, optimizer, pushed, held), step=0)
+
+    def _cut_off(
+        self, optimizer: Optimizer, held: list[ParameterGroup], everything: list[ParameterGroup]
+    ) -> Diagnosis | None:
+        if any(group["state"] == "no-optimizer" for group in everything) and not any(g["ever_updated"] for g in held):
+            return None  # the optimizer holds another model's parameters, which parameters-not-in-optimizer says
+        idle = [group for group in self._lasting(held, "no-gradient") if group["model"]]
+        idle = [group for group in idle if group["training"] and not _SPECTATOR.search(group["names"][0])]
+        if not idle:
+            return None
+        ran = [group for group in idle if group["ran"]]
+        # A spare head comes last, and may well run. What lies before or among the layers that learn was to feed them.
+        trailing = [group for group in ran if group["place"] == "after"]
+        cut = [each for each in ran if each not in trailing or reading.size(trailing) >= reading.size(held) / 4]
+        unexplained = [group for group in idle if not group["has_peer"] or group["place"] == "before"]
+        if not cut and reading.size(unexplained) >= self.large_share * reading.size(held):
+            cut = unexplained
+        problem = f"No gradient reaches {reading.group_names(cut or idle)}"
+        why = "They are in the optimizer and require gradients, but the loss does not depend on them."
+        if any(group["ran"] for group in cut):
+            why += " Their module does run, so its output is detached or unused."
+        fixes = [
+            "Look for .detach(), .data, torch.no_grad() or a trip through NumPy between that module and the loss.",
+            "If they are meant to stay fixed, set requires_grad_(False) on them.",
+        ]
+        severity = Severity.WARNING if cut else Severity.INFO
+        return self._report(severity, "cut off", problem, why, fixes, optimizer, cut or idle, held)
+
+    def _report(
+        self,
+        severity: Severity,
+        subject: str,
+        problem: str,
+        explanation: str,
+        suggestions: list[str],
+        optimizer: Optimizer,
+        groups: list[ParameterGroup],
+        held: list[ParameterGroup],
+    ) -> Diagnosis:
+        seen = Evidence(
+            reading.group_names(groups), f"{reading.share(groups, held)} of {optimizer['name']} are affected"
+        )
+        return self.diagnose(
+            severity,
+            problem,
+            explanation=explanation,
+            confidence=0.9,
+            step=min(group["since"] for group in groups),
+            subject=subject,
+            evidence=[seen, *reading.located(optimizer["location"], "the step is taken here")],
+            suggestions=suggestions,
+        )

@@ -1,0 +1,52 @@
+"""The rule ranks-share-data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class RanksShareData(Detector):
+    """Data-parallel ranks train on the same batches.
+
+    The average of equal gradients is that gradient, so the extra devices add nothing.
+
+    Fires when ranks in one DDP or FSDP group have the same batch on nearly every compared step. Tensor-parallel
+    ranks, which are meant to share a batch, are quiet. Every rank must import mlflow.
+
+    Use a `DistributedSampler`, or shard the dataset by rank.
+    """
+
+    rule = "ranks-share-data"
+    needs = ("loop",)
+    explains = ("worse-than-reference", "invariant-violated")
+
+    steps: int = 5
+    """How many comparisons must find the same batch."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = reading.observations(run)
+        if loop["world_size"] < 2:
+            raise NotChecked("the run has one process")
+        found = reading.facts(loop, "rank_batches", "no batches of data-parallel ranks could be compared", "ranks")
+        for fact, tally in list(reading.persistent(found, "same", self.steps))[:1]:
+            seen = f"the same on {tally['detail']} in {tally['count']} of {reading.total(fact)} comparisons"
+            yield self.diagnose(
+                Severity.WARNING,
+                "Data-parallel ranks train on the same batches",
+                explanation="They compute the same gradient, so the run costs more devices and learns what one would.",
+                confidence=0.95,
+                step=reading.onset(tally),
+                evidence=[Evidence("batch", seen), *reading.located(tally.get("location"), "backward is called here")],
+                suggestions=[
+                    "Give the DataLoader a DistributedSampler, and call its set_epoch() before each epoch.",
+                    "For an iterable dataset or random indices, shard or seed by rank.",
+                ],
+            )

@@ -1,0 +1,57 @@
+"""The rule replicas-diverged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class ReplicasDiverged(Detector):
+    """Weights that DistributedDataParallel should keep equal differ between ranks.
+
+    Each rank then trains its own model on its own share of the data, and the checkpoint is only rank 0's.
+
+    Fires when checksums of the replicated weights differ at the same step, several times in a row. Sharded weights are
+    quiet, as are local SGD and parameters that the wrapper is told to ignore. Every rank must import mlflow.
+
+    Call the wrapper, not `wrapper.module`, and change weights or gradients in the same way on every rank.
+    """
+
+    rule = "replicas-diverged"
+    needs = ("loop",)
+    explains = (*reading.POOR_LEARNING, "invariant-violated")
+
+    steps: int = 3
+    """How many comparisons in a row must differ."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = reading.observations(run)
+        if loop["world_size"] < 2:
+            raise NotChecked("the run has one process")
+        found = reading.facts(loop, "replicas", "no weights are under DistributedDataParallel", "ranks", "sharding")
+        apart = [(fact, tally) for fact, tally in reading.persistent(found, "different", self.steps)]
+        if apart:
+            fact, tally = min(apart, key=lambda each: reading.onset(each[1]))
+            seen = f"differ between {tally['detail']} in {tally['count']} of {reading.total(fact)} comparisons"
+            yield self.diagnose(
+                Severity.CRITICAL,
+                "The model's replicas differ between ranks",
+                explanation="The ranks do not apply the same updates, so each trains a model of its own.",
+                confidence=0.95,
+                step=reading.onset(tally),
+                evidence=[
+                    Evidence(reading.names(tally), seen),
+                    *reading.located(tally.get("location"), "backward is called here"),
+                ],
+                suggestions=[
+                    "Run the forward pass through the DDP wrapper, not its .module, and leave no_sync() before a step.",
+                    "Load checkpoints, clip gradients and step the scheduler on every rank, not only on rank 0.",
+                ],
+            )

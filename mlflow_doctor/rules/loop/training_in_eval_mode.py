@@ -1,0 +1,52 @@
+"""The rule training-in-eval-mode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class TrainingInEvalMode(Detector):
+    """The model is trained while it is in eval mode.
+
+    Dropout is off and BatchNorm uses stale statistics, so the model overfits sooner or trains on wrong activations.
+    It happens after a validation pass with no `model.train()`, and with pretrained models, which load in eval mode.
+
+    Fires when a part that is being updated is wholly in eval mode, and that switches something off. Frozen BatchNorm
+    is quiet, as are a teacher or frozen backbone, and a model with neither dropout nor BatchNorm.
+
+    Call `model.train()` at the start of each epoch, and after loading a pretrained model.
+    """
+
+    rule = "training-in-eval-mode"
+    needs = ("loop",)
+    explains = ("overfitting", "worse-than-reference", "invariant-violated")
+
+    steps: int = 5
+    """How many sampled steps must be taken in eval mode."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        found = reading.facts(reading.observations(run), "mode", "no step of a module was observed", "steps", "graph")
+        for fact, tally in reading.persistent(found, "eval", self.steps):
+            seen = f"in eval mode on {tally['count']} of {reading.total(fact)} sampled steps"
+            when = "after each validation pass" if reading.onset(tally) else "before training; loaders may leave it off"
+            yield self.diagnose(
+                Severity.WARNING,
+                f"{reading.names(tally)} is trained in eval mode",
+                explanation=f"Its weights are updated while its {tally['detail']} layers behave as in evaluation.",
+                confidence=0.9,
+                step=reading.onset(tally),
+                subject=fact["subject"],
+                count=tally["count"],
+                evidence=[
+                    Evidence(reading.names(tally), seen),
+                    *reading.located(tally.get("location"), "the step is taken here"),
+                ],
+                suggestions=[f"Call model.train() {when}."],
+            )
