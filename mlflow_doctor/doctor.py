@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
@@ -52,14 +52,29 @@ class Doctor:
     def _begin(self) -> None:
         monitor = self._monitor = Monitor(self._rules, RunContext("", self._rules.config))
         monitor.look_when_asked()
-        collectors: list[Collector] = reference_collectors(monitor.context)
-        if self._probe:
-            from mlflow_doctor.collect.probe import LoopCollector
-
-            collectors.append(LoopCollector(monitor.context))
-        monitor.start(collectors)
+        monitor.start(reference_collectors(monitor.context))
         self._release = weakref.finalize(self, monitor.stop_collectors)
         self._latest = Report(judged=False)
+        if self._probe:
+            self._watch_loop()
+
+    def _watch_loop(self) -> None:
+        from mlflow_doctor.collect.probe import LoopCollector
+
+        self._monitor.start([LoopCollector(self._monitor.context)], plugins=False)
+
+    def _serve_callback(self, afresh: bool) -> None:
+        """For a trainer's callback, which watches the loop and does the stopping itself. Each `fit` is one run."""
+        self._raises_on_stop = False
+        if afresh or not self._release.alive:
+            self.clear()
+        if self._rules.config.probe and not self._probe:
+            self._watch_loop()
+
+    def _share(self, monitor: Monitor) -> None:
+        """Show an MLflow run's evidence. That run does the announcing, so nothing is said twice."""
+        self._release()
+        self._monitor = monitor
 
     def log(self, step: Any, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> list[Diagnosis]:
         """Record the metrics of one step, and return the diagnoses that are new or have got worse.
@@ -133,7 +148,7 @@ class Doctor:
         """Add a rule. Of a metric that no rule had asked for, it sees the points from now on."""
         self._rules.add(detector)
         with self._monitor.lock:
-            self._monitor.history.reconsider()
+            self._monitor.history.reconsider(self._rules)
 
     def set_auto_print(self, enabled: bool) -> None:
         """Whether new warnings are printed to stderr."""

@@ -42,7 +42,7 @@ class Curves:
             role = self._guesses[raw.name].role
             self._series.append(Series(raw.name, series.steps, series.values, series.times, role))
         taken = {series.role for series in self._series} - {None}
-        for series in measured:
+        for series in sorted(measured, key=lambda each: (each.times is not None, recognise(each.name, {}).rank)):
             if len(series) and series.role not in taken:
                 self._series.append(timeline.on_steps_of(series, loss) if loss is not None and series.role else series)
         self._main: dict[str, Series | None] = {}

@@ -153,8 +153,9 @@ class History:
     def wants(self, name: str) -> bool:
         return self._rules.wants(name, recognise(name, self._rules.config.roles).role)
 
-    def reconsider(self) -> None:
-        """Begin to keep the points that a newly added rule asks for."""
+    def reconsider(self, rules: RuleSet) -> None:
+        """Begin to keep the points that these rules ask for."""
+        self._rules = rules
         for track in self._tracks.values():
             track.kept = track.kept or self.wants(track.name)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -64,10 +64,15 @@ class Monitor:
         if plugins:
             registry().call("doctor_run_start", context=self.context)
 
-    def look_when_asked(self) -> None:
-        """For an owner with no thread of its own: a collector's request makes the next logging call look."""
-        history = self.history
-        self.context = replace(self.context, request_look=lambda: setattr(history, "due", True))
+    def look_when_asked(self, wake: Callable[[], None] = lambda: None) -> None:
+        """A collector's request makes a look due, and wakes the owner's thread if it has one."""
+        history = self.history  # and not `self`, whose memory should not wait for the cycle collector
+
+        def request_look() -> None:
+            history.due = True
+            wake()
+
+        self.rename(request_look=request_look)
 
     def rename(self, **changes: Any) -> None:
         self.context = replace(self.context, **changes)

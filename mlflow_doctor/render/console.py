@@ -48,8 +48,9 @@ def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: boo
     lines.append("  " + paint(printable(found.problem), _BOLD, color))
     rows = [("why", found.explanation)] if found.explanation and not brief else []
     rows += [("cause", f"probably {found.explained_by}")] if found.explained_by else []
-    rows += [("evidence", f"{item.metric}: {item.observation}") for item in found.evidence]
-    rows += [("try", suggestion) for suggestion in found.suggestions]
+    most = 1 if brief and found.explained_by else None  # its cause has had the reader's attention
+    rows += [("evidence", f"{item.metric}: {item.observation}") for item in found.evidence[:most]]
+    rows += [("try", suggestion) for suggestion in found.suggestions[:most]]
     width = min(120, max(60, shutil.get_terminal_size((120, 24)).columns)) - 12
     for label, text in rows:
         wrapped = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,13 +45,15 @@ class Session:
         self.is_active = False
         self.raises_on_stop = True
         """A callback that stops the trainer cleanly turns this off."""
+        self.listeners: Sequence[Callable[[Diagnosis], object]] = ()
         self._tracked = TrackedRun(GuardedClient(MlflowClient(tracking_uri)), run_id, tracking_uri, created)
         self._opened_by = threading.get_ident()
         self._losses_logged = 0
         self._has_new_points = False
         self._wake, self._over = threading.Event(), threading.Event()
         self._looking = threading.RLock()
-        self.monitor = Monitor(rules, RunContext(run_id, self.config, request_look=self._wake.set))
+        self.monitor = Monitor(rules, RunContext(run_id, self.config))
+        self.monitor.look_when_asked(self._wake.set)
         self._publisher = Publisher(self._tracked, self.monitor, resumed=created is None)
 
     def activate(self, run: Any = None) -> None:
@@ -67,6 +69,17 @@ class Session:
         self._publisher.begin(self._wake.set)
         if threading.main_thread().is_alive():
             in_thread(self._keep_looking, "mlflow-doctor-look")
+
+    def join(self, collector: Collector, rules: RuleSet | None) -> None:
+        """Take on a trainer's callback: its curves, its settings if it has any, and its way of stopping."""
+        self.raises_on_stop = False
+        self.activate()
+        self.monitor.start([collector], plugins=False)
+        if rules is not None:
+            self.config = rules.config
+            with self.monitor.lock:
+                self.monitor.rules = rules
+                self.monitor.history.reconsider(rules)
 
     def record_metrics(self, points: Iterable[tuple[str, int, float, float]]) -> None:
         history = self.monitor.history
@@ -138,6 +151,9 @@ class Session:
                     continue
             if found.severity >= Severity.WARNING:
                 ConsoleReporter()(found, self.monitor.context.name)
+                for listener in (each for each in self.listeners if not isinstance(each, ConsoleReporter)):
+                    with harmless("an on_diagnosis callback"):
+                        listener(found)
         self.monitor.tell_plugins(news)
 
     def abandon(self) -> None:

@@ -14,7 +14,7 @@ from mlflow_doctor.core.text import duration, number
 _FEWEST_POINTS = 10
 _RATIO = 2.5
 # Seconds that must have been lost. Timestamps also count whatever else the script and the machine were doing.
-_LOST_IF_LOGGED, _LOST_IF_INFERRED = 1.0, 30.0
+_LOST_IF_LOGGED, _LOST_IF_INFERRED = 2.0, 30.0
 
 
 @dataclass

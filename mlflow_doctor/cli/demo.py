@@ -1,0 +1,41 @@
+"""`mlflow-doctor demo`."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from mlflow_doctor.core.errors import InputError
+
+
+@click.command()
+@click.option(
+    "--folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=Path("mlflow-doctor-demo"),
+    help="Where the store goes. Default: ./mlflow-doctor-demo.",
+)
+def demo(folder: Path) -> None:
+    """Train a few small models, some of them broken, into a local store, and show the diagnoses."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}: {error.strerror}.") from error
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+
+    from mlflow_doctor.core.experiment import Overview
+    from mlflow_doctor.render import terminal
+    from mlflow_doctor.tracking.demo import train_all
+
+    console, overview = terminal.make_console(), Overview()
+    uri = f"sqlite:///{folder.resolve() / 'mlflow.db'}"
+    for outcome in train_all(uri, folder.resolve(), lambda text: console.print(f"\n{text}", style="bold")):
+        overview.add(outcome)
+    console.print()
+    terminal.print_overview(console, overview)
+    beside_us = Path(sys.executable).with_name("mlflow")
+    command = [str(beside_us) if beside_us.exists() else "mlflow", "ui", "--backend-store-uri", uri]
+    console.print("\nSee them in the MLflow UI, in the experiment mlflow-doctor-demo:\n")
+    console.print(f"  {shlex.join(command)}\n", style="bold", soft_wrap=True)

@@ -1,0 +1,14 @@
+"""Small real trainings for `mlflow-doctor demo`. They know nothing of the doctor, or of MLflow: they only `log`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+Log = Callable[[Mapping[str, float], int], None]
+
+
+@dataclass(frozen=True)
+class Training:
+    name: str
+    story: str
+    params: Mapping[str, object]
+    run: Callable[[Log], None]

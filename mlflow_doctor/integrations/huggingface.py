@@ -1,0 +1,71 @@
+"""The callback for the Hugging Face Trainer, and for TRL's trainers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from mlflow_doctor.integrations.bridge import NOT_SAVED, DoctorCallback, weights_are_finite
+
+_PARAMS = (
+    "learning_rate", "warmup_steps", "warmup_ratio", "max_grad_norm", "fp16", "bf16", "load_best_model_at_end",
+    "per_device_train_batch_size", "group_by_length", "num_generations",
+)  # fmt: skip
+_AGREE_EVERY = 10
+"""Steps. Agreeing on a stop is a collective, which waits for the device."""
+
+
+class HuggingFaceCallback(DoctorCallback, TrainerCallback):
+    """`Trainer(..., callbacks=[HuggingFaceCallback()])`, with or without MLflow.
+
+    It adds the step time, and with `stop_on` ends training cleanly on all ranks.
+    """
+
+    _save_on_stop: bool | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        config = getattr(model, "config", None)
+        params = {name: getattr(args, name, None) for name in _PARAMS} | {"max_steps": state.max_steps}
+        params |= {name: getattr(config, name, None) for name in ("vocab_size", "_name_or_path")}
+        if "Classification" in type(model).__name__:
+            params["num_labels"] = getattr(config, "num_labels", None)
+        self._save_on_stop = None
+        self._begin(state.is_world_process_zero, params)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        self._step_ends()
+        if args.world_size == 1 or state.global_step % _AGREE_EVERY == 0:
+            self._stop_if_doomed(args, control, model)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, model: Any = None, **kwargs: Any) -> None:
+        if logs and "train_runtime" not in logs:  # that is the closing summary, and no point of a curve
+            self._log(state.global_step, logs)
+            self._stop_if_doomed(args, control, model)
+
+    def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._step_ended = None
+
+    on_save = on_evaluate
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._save_on_stop is False:  # the epoch's own checkpoint could rotate the last good one away
+            control.should_save = False
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._end()
+
+    def _stop_if_doomed(self, args: Any, control: Any, model: Any) -> None:
+        if self._may_stop and _on_any_rank(self._wants_to_stop(), args):
+            self._save_on_stop = not _on_any_rank(not weights_are_finite(model), args)
+            control.should_training_stop, control.should_save = True, self._save_on_stop
+            self._stopping(f"A checkpoint is saved in {args.output_dir}." if self._save_on_stop else NOT_SAVED)
+
+
+def _on_any_rank(holds: bool, args: Any) -> bool:
+    if args.world_size == 1 or not torch.distributed.is_initialized():
+        return holds
+    votes = torch.tensor(int(holds), device=args.device)
+    torch.distributed.all_reduce(votes)
+    return bool(votes.item())
