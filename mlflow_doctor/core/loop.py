@@ -120,6 +120,8 @@ class Optimizer(TypedDict):
     """Steps in a row, up to the latest, that a `GradScaler` left out."""
     location: str
     rate: float
+    base_rate: float
+    """What the user set, before any scheduler."""
     peak_rate: float
     rate_changed: bool
     rate_rising: bool
@@ -174,6 +176,8 @@ class Loop(TypedDict):
     sampled_steps: int
     epochs: int | None
     """Complete passes over the training DataLoader; None without one."""
+    batch_size: int | None
+    """The first dimension of the first batch that was read."""
     world_size: int
     devices: list[str]
     parameter_count: int

@@ -46,6 +46,7 @@ class Loader:
 class BatchWatch:
     def __init__(self, book: FactBook) -> None:
         self.epochs: int | None = None
+        self.batch_size: int | None = None
         self.training_dataset: int | None = None
         self.latest_checksum: int | None = None
         """Of the batch behind the latest examined backward."""
@@ -108,6 +109,8 @@ class BatchWatch:
         data = [entry.data for entry in readings] if len(readings) == len(entries) else []
         if not data and targets:
             data = [each for node in graph.of("CompiledFunction") for each in _slices_saved_by(node)]
+        if self.batch_size is None and (sized := [each for each in (*targets, *data) if each.dim()]):
+            self.batch_size = len(sized[0])
         chosen = spread(data, _MOST_TENSORS)
         rows = sample(chosen + spread(targets, _MOST_TENSORS), _ELEMENTS)
         if chosen and entries and entries[0] is not None:
@@ -216,9 +219,10 @@ def _rows_in_source_of(batch: Any, times: int) -> int:
     if ends.min() == ends.max():
         return 0
     for each in instances_of(torch.Tensor):
-        if type(each) is torch.Tensor and readable(each) is each and each.dim() > 1 and each.dtype == batch.dtype:
-            if times * len(batch) <= len(each) <= 2_000_000 and each[0].numel() == width and each.is_contiguous():
-                table = each.view(len(each), width)[:, columns].cpu()
-                if all(bool((table == row).all(1).any()) for row in ends):
-                    return len(each)
+        if type(each) is not torch.Tensor or readable(each) is not each or each.dim() < 2 or each.dtype != batch.dtype:
+            continue
+        if times * len(batch) <= len(each) <= 2_000_000 and each[0].numel() == width and each.is_contiguous():
+            table = each.view(len(each), width)[:, columns].cpu()
+            if all(bool((table == row).all(1).any()) for row in ends):
+                return len(each)
     return 0

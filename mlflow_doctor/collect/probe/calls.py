@@ -28,7 +28,7 @@ class CallLog:
     def backward(self) -> None:
         self.backwards += 1
         if not self._calls or self._calls[-1] != "backward":
-            self._calls = [call for call in self._calls if call != "zero"][-8:] + ["backward"]
+            self._calls = [*[call for call in self._calls if call != "zero"][-8:], "backward"]
 
     def step(self, subject: str, location: str, has_scheduler: bool) -> None:
         if not self.is_stepped:
@@ -40,28 +40,29 @@ class CallLog:
     def zeroed_since_backward(self) -> bool:
         return "zero" in self._calls
 
-    def close(self) -> bool:
+    def close(self, processes: int) -> bool:
         """Note the step that has ended, if it is to be, and begin the next."""
         noted = self.is_complete and self.is_stepped and "backward" in self._calls
         if noted:
-            self._note()
+            self._note(processes)
         self._calls, self.backwards, self.is_stepped = [], 0, False
         return noted
 
-    def _note(self) -> None:
-        def note(kind: str, value: str, when: str = "", detail: str = "") -> None:
-            self._book.note(kind, value, self.subject, when, location=self._location, step=self._step, detail=detail)
+    def _note(self, processes: int) -> None:
+        def note(kind: str, value: str, when: str = "") -> None:
+            self._book.note(kind, value, self.subject, when, location=self._location, step=self._step)
 
         calls = self._calls
         before = calls[: calls.index("step")]
         since_backward = before[len(before) - before[::-1].index("backward") :] if "backward" in before else []
-        note("backwards", "one" if self.backwards == 1 else "several", detail=f"there were {self.backwards}")
+        note("backwards", "one" if self.backwards == 1 else "several")
         note("clip", "before" if "clip" in since_backward else "misplaced" if "clip" in calls else "never")
         note("zero", "between" if "zero" in since_backward else "outside")
         if "scaler" in calls and "clip" in since_backward:
             is_unscaled = "unscale" in since_backward[: since_backward.index("clip")]
             note("unscale", "first" if is_unscaled else "late", "a GradScaler is used with clipping")
         count = calls.count("scheduler")
-        note("scheduler", ("not", "once", "several")[min(count, 2)] if self._has_scheduler else "absent")
+        often = "once for each process" if count == processes > 1 else ("not", "once", "several")[min(count, 2)]
+        note("scheduler", often if self._has_scheduler else "absent")
         if count:
             note("scheduler_order", "before" if "scheduler" in before else "after")

@@ -50,7 +50,7 @@ class Optimizer:
         self.backwards_then = backwards
         """The number of backward passes that there had been at its latest step."""
         self.location = ""
-        self.rate = self.peak_rate = 0.0
+        self.rate = self.base_rate = self.peak_rate = 0.0
         self.rate_changed = self.rate_rising = False
         self.schedulers: list[Scheduler] = []
         self.scheduled: Scheduler | None = None
@@ -75,6 +75,7 @@ class Optimizer:
         known = [rate for rate in rates if rate == rate]
         rate = max(known, default=0.0)
         began_from = max((float(group.get("initial_lr") or 0) for group in self.groups()), default=0.0)
+        self.base_rate = self.base_rate or began_from or rate
         self.rate_changed |= bool(self._rates) and known != self._rates
         self.rate_rising = (bool(self._rates) and rate > self.peak_rate) or max(rate, self.peak_rate) < began_from / 2
         self._rates, self.rate, self.peak_rate = known, rate, max(rate, self.peak_rate)
@@ -130,6 +131,7 @@ class Optimizer:
             skipped=self.skipped,
             location=self.location,
             rate=rounded(self.rate),
+            base_rate=rounded(self.base_rate),
             peak_rate=rounded(self.peak_rate),
             rate_changed=self.rate_changed,
             rate_rising=self.rate_rising,

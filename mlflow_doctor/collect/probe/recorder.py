@@ -96,7 +96,7 @@ class Recorder:
         if calls.is_stepped:
             self._batches.backwards_a_step = calls.backwards
             self._longest_step = max(self._longest_step, calls.backwards)
-            if calls.close():
+            if calls.close(self.replicas.world_size):
                 self._watch.tracer.note_step()
         calls.backward()
         self.backwards += 1
@@ -193,9 +193,9 @@ class Recorder:
                     for record in idle:
                         record.optimizer = optimizer
         for optimizer in self._optimizers:
-            if self.backwards - optimizer.backwards_then > 1:
-                if fed := [record for record in reached if record.optimizer is optimizer]:
-                    optimizer.note_waiting(fed, self.backwards, self._discarded, self._batches.epochs or 0, location)
+            is_waiting = self.backwards - optimizer.backwards_then > 1
+            if is_waiting and (fed := [record for record in reached if record.optimizer is optimizer]):
+                optimizer.note_waiting(fed, self.backwards, self._discarded, self._batches.epochs or 0, location)
 
     def _follow(self, says_training: bool) -> None:
         self._followed += 1
@@ -442,7 +442,7 @@ class Recorder:
         trained = [each for each in records if each.optimizer is not None] or records
         loop["steps"], loop["backwards"] = self._book.step, self.backwards
         loop["sampled_steps"], loop["epochs"] = self._schedule.sampled_steps, self._batches.epochs
-        loop["world_size"] = self.replicas.world_size
+        loop["batch_size"], loop["world_size"] = self._batches.batch_size, self.replicas.world_size
         loop["devices"] = sorted({record.device for record in trained})
         loop["parameter_count"] = sum(record.size for record in records)
         loop["parameters"] = export_groups(records, optimizers)

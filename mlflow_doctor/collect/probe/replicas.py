@@ -194,7 +194,7 @@ class ReplicaWatch:
             if ours["batch"] is not None and theirs["batch"] is not None:
                 note("rank_data", ours["batch"] == theirs["batch"])
         for name in ours["calls"].keys() | theirs["calls"].keys():
-            note("trace_ranks", ours["calls"].get(name) == theirs["calls"].get(name), name, f"rank {peer}")
+            note("trace_ranks", ours["calls"].get(name) == theirs["calls"].get(name), name)
 
     def wait(self) -> None:
         if self._mailbox is not None:

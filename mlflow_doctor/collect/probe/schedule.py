@@ -1,4 +1,4 @@
-"""Chooses the steps that are sampled: the first few, then pairs under a time budget, and more when something changes."""
+"""Chooses the steps that are sampled: the first few, then pairs under a time budget, and more after a change."""
 
 from __future__ import annotations
 

@@ -96,9 +96,9 @@ class Watch:
 
 def _nothing_seen() -> Loop:
     return Loop(
-        schema_version=SCHEMA_VERSION, steps=0, backwards=0, sampled_steps=0, epochs=None, world_size=1, devices=[],
-        parameter_count=0, facts=[], parameters=[], optimizers=[], interludes=[], interlude_counts={}, repeats=None,
-        units=[], blind={}, series={}, first_affected={},
+        schema_version=SCHEMA_VERSION, steps=0, backwards=0, sampled_steps=0, epochs=None, batch_size=None, world_size=1,
+        devices=[], parameter_count=0, facts=[], parameters=[], optimizers=[], interludes=[], interlude_counts={},
+        repeats=None, units=[], blind={}, series={}, first_affected={},
     )  # fmt: skip
 
 

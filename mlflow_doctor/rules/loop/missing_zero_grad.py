@@ -38,7 +38,7 @@ class MissingZeroGrad(Detector):
             yield self.diagnose(
                 Severity.CRITICAL,
                 "Gradients are not cleared between optimizer steps",
-                explanation=f"Backward adds to the gradient that the last step already used, for {reading.names(tally)}. "
+                explanation=f"Backward adds to the gradient that the last step used, for {reading.names(tally)}. "
                 "Each update is therefore a sum over earlier batches too.",
                 confidence=0.98,
                 step=reading.onset(tally),

@@ -82,4 +82,4 @@ def share(groups: Sequence[ParameterGroup], everything: Sequence[ParameterGroup]
 
 def ended_normally(run: Run) -> bool:
     """Whatever comes at the end of an epoch or of the script has had its chance."""
-    return run.finished and not run.observed("crash")
+    return run.finished and (run.observed("ending") or {}).get("kind", "ended") == "ended"

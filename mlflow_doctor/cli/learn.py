@@ -1,0 +1,49 @@
+"""`learn`: write what always held in good runs to a file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from mlflow_doctor.cli.options import tracking_uri_option
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.invariants import file
+from mlflow_doctor.core.invariants.infer import infer
+from mlflow_doctor.core.text import counted
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The file to write. Default: stdout."
+)
+@tracking_uri_option
+def learn(runs: tuple[str, ...], output: Path | None, tracking_uri: str | None) -> None:
+    """Learn invariants from good runs, given by id.
+
+    Later runs are held to the file through the `reference` setting, or with `scan --reference FILE`.
+    """
+    from mlflow_doctor.tracking.connect import connect
+    from mlflow_doctor.tracking.references import ReferenceFinder
+
+    finder, config, runs = ReferenceFinder(connect(tracking_uri)), Config.load(), tuple(dict.fromkeys(runs))
+    references = [finder.read(run, config) for run in runs]
+    for run, reference in zip(runs, references, strict=True):
+        if reference.problem:
+            raise InputError(f"{reference.problem}.")
+        if not reference.witnesses:
+            raise InputError(f"No PyTorch loop was observed in {run}. Train it again with mlflow-doctor installed.")
+    invariants = infer(witness for reference in references for witness in reference.witnesses)
+    if not invariants:
+        raise InputError("Nothing held often enough to be learned. A reference needs about ten optimizer steps.")
+    text = file.to_text(invariants, runs)
+    if output is None:
+        click.echo(text, nl=False)
+        return
+    try:
+        output.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror}.") from error
+    click.echo(f"Wrote {counted(len(invariants), 'invariant')} from {counted(len(runs), 'run')} to {output}.", err=True)

@@ -1,0 +1,1 @@
+"""What always held in good runs, as plain data: `infer` it from their facts, and `check` another run's against it."""

@@ -1,0 +1,81 @@
+"""From the facts of good runs to what held in all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+from mlflow_doctor.core.invariants.kinds import ANY, KINDS, Kind, clause
+from mlflow_doctor.core.loop import Fact, Tally
+from mlflow_doctor.core.text import number
+
+
+class _Required(TypedDict):
+    says: str
+    kind: str
+    subject: str
+    when: str
+    """The precondition, or nothing. A run in which it never holds is not checked."""
+    value: str
+    observed: int
+    references: list[str]
+
+
+class Invariant(_Required, total=False):
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Witness:
+    """The facts of one reference."""
+
+    names: Sequence[str]
+    facts: Sequence[Fact]
+
+
+def infer(witnesses: Iterable[Witness]) -> list[Invariant]:
+    """An invariant for each question that only ever had one answer. A reference that was not asked has no say."""
+    answers: dict[tuple[str, str, str], dict[str, list[tuple[Witness, Tally]]]] = {}
+    for witness in witnesses:
+        for fact in witness.facts:
+            if (kind := KINDS.get(fact["kind"])) is not None:
+                found = answers.setdefault((fact["kind"], fact["subject"], fact["when"]), {})
+                for value in fact["values"].keys() - kind.neutral:
+                    found.setdefault(value, []).append((witness, fact["values"][value]))
+    invariants = []
+    for (name, subject, when), found in sorted(answers.items()):
+        if len(found) == 1:
+            ((value, sightings),) = found.items()
+            kind, observed = KINDS[name], sum(tally["count"] for _, tally in sightings)
+            if observed >= kind.support and (value in kind.held or ANY in kind.held):
+                sources = sorted({each for witness, _ in sightings for each in witness.names})
+                invariant = Invariant(
+                    says="", kind=name, subject=subject, when=when, value=value, observed=observed, references=sources
+                )
+                if kind.slack:
+                    invariant["low"] = min(tally["low"] for _, tally in sightings)
+                    invariant["high"] = max(tally["high"] for _, tally in sightings)
+                invariant["says"] = _says(kind, invariant)
+                invariants.append(invariant)
+    return invariants
+
+
+def as_witness(invariant: Invariant) -> Witness:
+    """What was inferred earlier, so that it can be weighed together with further references."""
+    tally = Tally(count=invariant["observed"], first=0, streak=invariant["observed"], since=0)
+    if "low" in invariant:
+        tally["low"], tally["high"] = invariant["low"], invariant["high"]
+    values = {invariant["value"]: tally}
+    fact = Fact(kind=invariant["kind"], subject=invariant["subject"], when=invariant["when"], values=values)
+    return Witness(invariant["references"], [fact])
+
+
+def span(low: float, high: float) -> str:
+    return number(low) if number(low) == number(high) else f"{number(low)} to {number(high)}"
+
+
+def _says(kind: Kind, invariant: Invariant) -> str:
+    shown = span(invariant["low"], invariant["high"]) if kind.slack else invariant["value"]
+    return clause(kind.held, invariant["subject"], shown, invariant["value"])

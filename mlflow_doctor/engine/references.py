@@ -1,0 +1,66 @@
+"""References that are files: an invariants file, or the log of a good run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.errors import DoctorError, InputError, describe
+from mlflow_doctor.core.invariants import file
+from mlflow_doctor.core.invariants.infer import as_witness
+from mlflow_doctor.core.invariants.references import Reference, as_evidence, from_run
+from mlflow_doctor.engine.notices import FAILURES
+from mlflow_doctor.engine.registry import registry
+
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
+_INVARIANTS_KEY = re.compile(rb'"(invariants|learned_from)"\s*:')
+
+
+class FileReferences(Collector):
+    """Reads them at once, and raises InputError for one that it cannot."""
+
+    def __init__(self, context: RunContext) -> None:
+        for entry in context.config.reference:
+            if is_run_id(entry):
+                raise InputError(
+                    f"The reference {entry} is a run id, and no tracking store is in use here. "
+                    f"Make a file of it with `mlflow-doctor learn {entry} -o invariants.json`."
+                )
+        self._evidence = as_evidence([read_file(entry, context.config) for entry in context.config.reference])
+
+    def collect(self, wait: bool) -> Mapping[str, Any]:
+        return self._evidence
+
+
+def is_run_id(entry: str) -> bool:
+    return _RUN_ID.fullmatch(entry) is not None and not Path(entry).exists()
+
+
+def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
+    """A relative `entry` is looked for in `folder`."""
+    path = folder / Path(entry).expanduser()
+    try:
+        if not path.exists():
+            raise InputError(f"The reference {entry} is neither a file nor a run id.")
+        if path.is_file() and _holds_invariants(path):
+            invariants = file.from_text(path.read_bytes(), entry)
+            return Reference(witnesses=[as_witness(each) for each in invariants])
+        log = registry().read_log(path)
+    except DoctorError:
+        raise
+    except FAILURES as error:
+        raise InputError(f"The reference {entry} could not be read: {describe(error)}") from error
+    reference = from_run(entry, Curves(log.series, config.roles), log.params, {})
+    if reference.run is None or not reference.run["curves"]:
+        raise InputError(f"The reference {entry} holds no loss. Name it with --role loss=COLUMN.")
+    return reference
+
+
+def _holds_invariants(path: Path) -> bool:
+    with path.open("rb") as opened:
+        return _INVARIANTS_KEY.search(opened.read(4096)) is not None

@@ -1,0 +1,143 @@
+"""The rule worse-than-reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor.core.curves import ADVERSARIES
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.invariants.references import COMPARED_ROLES, GoodRun, References
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.text import listed, number
+from mlflow_doctor.rules.reference.differences import (
+    Changes,
+    differing_hyperparameters,
+    differing_packages,
+    differing_params,
+)
+
+_FEWEST_POINTS = {"loss": 16, "eval_loss": 4}
+_MOST_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of the last quarter of the steps that both curves cover."""
+
+    good: GoodRun
+    metric: str
+    first_step: int
+    last_step: int
+    level: float
+    good_level: float
+    is_worse: bool
+    is_catching_up: bool
+
+
+@dataclass
+class WorseThanReference(Detector):
+    """The loss ends far above that of the reference runs, at the same steps.
+
+    A run with shuffled labels or a saturated model still learns something, so its curve alone looks healthy. Only
+    comparison with a good run shows how much is missing.
+
+    Fires when the training or validation loss stays well above that of every reference, by more than their noise. It
+    is only info when hyperparameters differ, as in a sweep, or when the run is merely slower and is catching up.
+
+    Start with the params and package versions that the diagnosis lists as different.
+    """
+
+    rule = "worse-than-reference"
+    needs = ("references",)
+    uses = COMPARED_ROLES
+
+    ratio: float = 1.4
+    """How many times the reference's loss this run's must be."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        references: References = run.references
+        by_role = [self._compare_all(run, role, references["runs"]) for role in COMPARED_ROLES]
+        if not any(by_role):
+            reason = "no reference has enough points of the same loss at the same steps"
+            raise NotChecked(reason if references["runs"] else "an invariants file holds no curves")
+        worse = [found for found in by_role if found and all(each.is_worse for each in found)]
+        if worse:
+            yield self._report(run, worse)
+
+    def _compare_all(self, run: Run, role: str, goods: list[GoodRun]) -> list[Comparison]:
+        ours = run.series(role)
+        if run.curves.part(ours) & ADVERSARIES:
+            return []
+        found = (self._compare(ours.finite(), good, role, run.finished) for good in goods if role in good["curves"])
+        return [each for each in found if each is not None]
+
+    def _compare(self, ours: Series, good: GoodRun, role: str, finished: bool) -> Comparison | None:
+        curve = good["curves"][role]
+        theirs = Series(curve["name"], np.array(curve["steps"], np.int64), np.array(curve["values"], np.float64))
+        if not len(ours) or not len(theirs):
+            return None
+        first, last = int(max(ours.steps[0], theirs.steps[0])), int(min(ours.steps[-1], theirs.steps[-1]))
+        if min(len(ours.between(first, last)), len(theirs.between(first, last))) < _FEWEST_POINTS[role]:
+            return None
+        if not finished and 2 * last < theirs.steps[0] + theirs.steps[-1]:  # early on, seeds differ a great deal
+            return None
+        cuts = np.linspace(first, last, 5)
+        mine = [ours.between(cuts[at], cuts[at + 1]) for at in range(4)]
+        yours = [theirs.between(cuts[at], cuts[at + 1]) for at in range(4)]
+        gaps = [here.median() - there.median() for here, there in zip(mine, yours, strict=True)]
+        level, good_level = mine[3].median(), yours[3].median()
+        doubt = math.hypot(*(each.noise() / math.sqrt(max(1, len(each))) for each in (mine[3], yours[3])))
+        learned = theirs.head(max(1, len(theirs) // 50)).median() - good_level
+        # A ratio means nothing near or below zero, so the gap must also be a fair part of what the reference learned.
+        least = max((self.ratio - 1) * good_level, 0.03 * learned) if good_level > 0 else 0.25 * learned
+        is_worse = (good_level > 0 or learned > 10 * doubt) and gaps[3] > max(least, 5 * doubt) and gaps[2] > least / 2
+        # Seeds differ in when the loss falls. A run that has only reached the reference's halfway loss is just late.
+        is_worse = is_worse and level > theirs.between(cuts[1] / 2 + cuts[2] / 2, cuts[2] / 2 + cuts[3] / 2).median()
+        progress = mine[2].median() - level
+        return Comparison(good, ours.name, int(cuts[3]), last, level, good_level, is_worse, progress > gaps[3] / 3)
+
+    def _report(self, run: Run, worse: list[list[Comparison]]) -> Diagnosis:
+        def closest(found: list[Comparison]) -> Comparison:
+            return min(found, key=lambda each: (len(differing_hyperparameters(run, each.good)), -each.good_level))
+
+        shown = [closest(found) for found in worse]
+        main = shown[0]
+        tuned = differing_hyperparameters(run, main.good)
+        params, packages = differing_params(run, main.good), differing_packages(run, main.good)
+        is_late = all(each.is_catching_up for each in shown)
+        if tuned:
+            explanation = f"That may be expected, since {listed(list(tuned))} differ from the reference."
+        elif is_late:
+            explanation = "It is still falling, so the run may only be slower."
+        else:
+            explanation = "No known hyperparameter differs, so suspect the data, the code or the environment."
+        evidence = [
+            Evidence(
+                each.metric,
+                f"{number(each.level)} against {number(each.good_level)} in {each.good['name']}, over steps {each.first_step} to {each.last_step}",
+            )
+            for each in shown
+        ]
+        suggestions = [f"Try the reference's version of {listed(list(packages))}."] if packages else []
+        return self.diagnose(
+            Severity.INFO if tuned or is_late else Severity.WARNING,
+            f"{main.metric} is {number(main.level)}, where {main.good['name']} had {number(main.good_level)}",
+            explanation=explanation,
+            confidence=0.6 if tuned or is_late else 0.85,
+            step=main.last_step,
+            evidence=[*evidence, *_as_evidence(tuned | params), *_as_evidence(packages)],
+            suggestions=[*suggestions, "Compare a few batches, with their labels, and the code with the reference's."],
+        )
+
+
+def _as_evidence(changes: Changes) -> list[Evidence]:
+    return [
+        Evidence(name, f"was {then[:80]}, is {now[:80]}") for name, (then, now) in list(changes.items())[:_MOST_SHOWN]
+    ]

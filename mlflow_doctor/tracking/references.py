@@ -1,0 +1,140 @@
+"""References in a tracking store: the runs that the settings name, or else those tagged `doctor.reference=true`."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.errors import InputError, describe
+from mlflow_doctor.core.invariants.references import COMPARED_ROLES, Reference, as_evidence, from_run
+from mlflow_doctor.core.roles import recognise
+from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.engine.references import is_run_id, read_file
+from mlflow_doctor.tracking import reading, stored
+from mlflow_doctor.tracking.background import guarded, in_thread
+from mlflow_doctor.tracking.tracked import TrackedRun
+
+REFERENCE_TAG = "doctor.reference"
+_MOST_TAGGED = 10
+"""The newest are used."""
+_MOST_CURVES = 12
+_CLOSING_WAIT = 20.0
+
+
+class References(Collector):
+    """Looks them up afresh for one live run, in the background."""
+
+    def __init__(self, context: RunContext, tracked: TrackedRun) -> None:
+        self._context, self._tracked = context, tracked
+        self._evidence: Mapping[str, Any] = {"references": unavailable("the references had not been read yet")}
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if self._thread is None:
+            finder = ReferenceFinder(self._tracked.client)
+            self._thread = in_thread(lambda: self._look_up(finder), "mlflow-doctor-references")
+
+    def _look_up(self, finder: ReferenceFinder) -> None:
+        tracked = self._tracked
+        try:
+            found = finder.evidence_for(tracked.run_id, tracked.experiment_id, self._context.config)
+        except Exception as error:
+            found = {"references": unavailable(f"the references could not be looked up: {describe(error)}")}
+        self._evidence = found or {"references": unavailable("no reference run was named")}
+        if found:
+            self._context.request_look()
+
+    def collect(self, wait: bool) -> Mapping[str, Any]:
+        if wait and self._thread is not None:
+            self._thread.join(_CLOSING_WAIT)
+        return self._evidence
+
+
+class ReferenceFinder:
+    """Reads each reference once, however many runs are judged against it. Safe to share between threads."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._folder = Path.cwd()  # the script may change directory before a file is read
+        self._lock = threading.RLock()
+        self._tagged: dict[str, list[str]] = {}
+        self._runs: dict[str, Any] = {}
+        self._read: dict[tuple[str, str], Reference] = {}
+
+    def evidence_for(self, run_id: str, experiment_id: str, config: Config) -> dict[str, Any]:
+        entries = [entry for entry in self._entries(experiment_id, config) if entry != run_id]
+        return as_evidence([self.read(entry, config) for entry in entries])
+
+    def fingerprint(self, experiment_id: str, config: Config) -> str:
+        """Changes when the references, or what they hold, do."""
+        states = [(entry, self._state(entry)) for entry in self._entries(experiment_id, config)]
+        return hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:16] if states else ""
+
+    def read(self, entry: str, config: Config) -> Reference:
+        """A run by its id, or a file. One that cannot be read says why."""
+        key = entry, repr(sorted(config.roles.items()))
+        with self._lock:
+            if key not in self._read:
+                try:
+                    is_run = is_run_id(entry)
+                    self._read[key] = (
+                        self._read_run(entry, config) if is_run else read_file(entry, config, self._folder)
+                    )
+                except InputError as error:
+                    self._read[key] = Reference(problem=str(error).removesuffix("."))
+                except Exception as error:
+                    self._read[key] = Reference(problem=f"The reference {entry} could not be read: {describe(error)}")
+            return self._read[key]
+
+    def _entries(self, experiment_id: str, config: Config) -> list[str]:
+        if config.reference:
+            return list(dict.fromkeys(config.reference))
+        with self._lock:
+            if experiment_id not in self._tagged:
+                wanted = f"tags.`{REFERENCE_TAG}` ILIKE 'true'"  # `set_tag(key, True)` stores "True"
+                with guarded(self._client.tracking_uri):
+                    runs = self._client.search_runs([experiment_id], wanted, max_results=_MOST_TAGGED)
+                self._runs |= {run.info.run_id: run for run in runs}
+                self._tagged[experiment_id] = [run.info.run_id for run in runs]
+            return self._tagged[experiment_id]
+
+    def _run(self, run_id: str) -> Any:
+        with self._lock:
+            if run_id not in self._runs:
+                try:
+                    with guarded(self._client.tracking_uri):
+                        self._runs[run_id] = self._client.get_run(run_id)
+                except Exception as error:
+                    if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
+                        raise
+                    self._runs[run_id] = None
+            return self._runs[run_id]
+
+    def _state(self, entry: str) -> str:
+        if is_run_id(entry):
+            run = self._run(entry)
+            return repr(run and (run.info.lifecycle_stage, run.info.end_time, sorted(run.data.metrics.items())))
+        try:
+            status = (self._folder / Path(entry).expanduser()).stat()
+        except OSError:
+            return "missing"
+        return f"{status.st_size} {status.st_mtime_ns}"
+
+    def _read_run(self, run_id: str, config: Config) -> Reference:
+        run, client = self._run(run_id), self._client
+        if run is None:
+            raise InputError(f"The reference run {run_id} does not exist.")
+        name = f"run {run.info.run_name} ({run_id[:8]})" if run.info.run_name else f"run {run_id}"
+        if run.info.lifecycle_stage == "deleted":
+            raise InputError(f"The reference {name} has been deleted.")
+        losses = [key for key in run.data.metrics if recognise(key, config.roles).role in COMPARED_ROLES]
+        losses.sort(key=lambda key: recognise(key, config.roles).rank)
+        with guarded(client.tracking_uri):
+            series = [reading.read_series(client, run_id, key) for key in losses[:_MOST_CURVES]]
+        return from_run(name, Curves(series, config.roles), run.data.params, stored.read_evidence(client, run))
