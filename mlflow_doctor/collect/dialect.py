@@ -114,12 +114,12 @@ def _is_detail(row: _Row) -> bool:
 
 def _is_above_header(row: _Row, below: list[_Row], width: int, filled: int, knows: Callable[[str], bool]) -> bool:
     """Whether a row is a title, an export detail or a row of group names, and not a header that data has outgrown."""
-    if row.filled == 1 < filled and (row.cells[0] or width > 2):
-        return True
     names_follow = any(sum(map(knows, other.cells)) > (width > 2) for other in below[:8])
+    if row.filled == 1 < filled and (row.cells[0] or width > 2):
+        return names_follow or len(row.cells) > 1 or not knows(row.cells[0])
     if row.filled + (not row.cells[0]) >= filled:
         return names_follow and not any(map(knows, row.cells[1:])) and _precedes_gap(below)
-    return len(row.cells) >= width or names_follow or _precedes_gap(below)
+    return (len(row.cells) >= width and row.filled <= filled / 2) or names_follow or _precedes_gap(below)
 
 
 def _precedes_gap(below: list[_Row]) -> bool:

@@ -65,7 +65,8 @@ def _plain(column: Column, cell: str) -> str:
         return f"try_cast({value} AS DOUBLE)"
     text = f"{cell}::VARCHAR"
     # Replacing is slow, and few cells need it.
-    is_odd = f"strlen({text}) <> length({text}) OR contains({text}, '  ') OR regexp_matches({text}, '[\\t-\\r]')"
+    has_odd_space = " OR ".join(f"contains({text}, {space})" for space in ("'  '", "chr(9)", "chr(10)", "chr(13)"))
+    is_odd = f"strlen({text}) <> length({text}) OR {has_odd_space}"
     evened = f"regexp_replace(nfc_normalize({text}), '{_SPACE}+', ' ', 'g')"
     return f"lower(trim(CASE WHEN {is_odd} THEN {evened} ELSE {text} END))"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from mlflow_doctor.core.text import counted, listed
 _MIB = 1 << 20
 _LEAST_MEMORY = 256 * _MIB
 _MEMORY_PER_THREAD = 128 * _MIB
+_MEMORY_PER_ROW = 8
 _MOST_THREADS = 8
 
 
@@ -30,20 +32,20 @@ class Inspector:
     `asked` is true in a preflight, which may use the machine's cores, and false beside a run, which takes one.
     """
 
-    def __init__(self, asked: bool, keep_cells: bool, memory_limit: int | None = None) -> None:
+    def __init__(self, asked: bool, keep_cells: bool) -> None:
         self._asked, self._keep_cells = asked, keep_cells
         self._scratch = tempfile.TemporaryDirectory(prefix="mlflow-doctor-")
-        memory = memory_limit or max(_LEAST_MEMORY, read_memory()[2] // (4 if asked else 20))
+        self._most_memory = max(_LEAST_MEMORY, read_memory()[2] // (4 if asked else 20))
+        threads = min(os.cpu_count() or 1, _MOST_THREADS, self._most_memory // _MEMORY_PER_THREAD) if asked else 1
+        self._memory = max(_LEAST_MEMORY, threads * _MEMORY_PER_THREAD)
         self._connection = duckdb.connect(
             config={
                 "autoinstall_known_extensions": False,  # that would be a download
-                "memory_limit": f"{memory // _MIB}MiB",
+                "memory_limit": f"{self._memory // _MIB}MiB",
                 "temp_directory": self._scratch.name,
-                **({} if asked else {"threads": 1}),
+                "threads": threads,
             }
         )
-        cores = self._connection.execute("SELECT current_setting('threads')").fetchall()[0][0]
-        self._connection.execute(f"SET threads = {max(1, min(cores, _MOST_THREADS, memory // _MEMORY_PER_THREAD))}")
         # Progress is tracked, for `progress`, but DuckDB must not draw its own bar on stdout.
         self._connection.execute("SET enable_progress_bar = true; SET enable_progress_bar_print = false")
         self._scanner = Scanner(self._connection, Path(self._scratch.name), self._before_query)
@@ -58,6 +60,8 @@ class Inspector:
         with self._explained(name):
             data, held_out = self._scan(name, sources, choices), split == "held_out"
             self._activity = f"Counting in {name}"
+            self._memory = max(self._memory, min(self._most_memory, data.rows * _MEMORY_PER_ROW))
+            self._connection.execute(f"SET memory_limit = '{self._memory // _MIB}MiB'")
             if not (held_out and self._asked):
                 self._profiles.append(counting.profile(self._connection, data, held_out, self._keep_cells))
             for other, other_split in self._scanned:

@@ -10,6 +10,7 @@ from typing import IO
 from mlflow_doctor.collect.dialect import Dialect
 from mlflow_doctor.collect.files import open_text
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.text import counted
 
 _FENCE = "```"
 
@@ -49,8 +50,8 @@ def _delimited(path: Path, dialect: Dialect, width: int, scratch: Path, quoted: 
                 if any(map(str.strip, row)) and row != [_FENCE]:
                     if len(row) < width or any(map(str.strip, row[width:])):
                         raise InputError(
-                            f"{path} is ragged: line {line:,} has {len(row)} cells, and the header has {width}. "
-                            f"Give each row as many, and put cells that hold {dialect.separator!r} in double quotes."
+                            f"{path} is ragged: line {line:,} has {counted(len(row), 'cell')}, and the header has "
+                            f"{width}. Give each row as many, and quote cells that hold {dialect.separator!r}."
                         )
                     writer.writerow(row[:width])
                 line = dialect.lines_before_data + rows.line_num + 1

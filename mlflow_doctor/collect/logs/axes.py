@@ -90,7 +90,7 @@ def _counters(axes: Mapping[str, Cells], kinds: Sequence[str], curve: Ints) -> l
         if names.plain(name) in kinds:
             sane = np.abs(values) < _LARGEST_STEP
             rows, values = rows[sane], values[sane]
-            changes = len(values) == 1 or (values != values[:1]).any()  # a constant `batch` is a batch size
+            changes = len(curve) == 1 or (values != values[:1]).any()  # a constant `batch` is a batch size
             if changes and (values == np.floor(values)).all() and _covers((rows, values), curve):
                 rank = int((values[1:] < values[:-1]).sum()), kinds.index(names.plain(name))
                 usable.append((rank, (rows, values)))
@@ -106,7 +106,7 @@ def _steps(axes: Mapping[str, Cells], curve: Ints, table: Table) -> Ints:
     if steps or epochs:
         return (steps or epochs)[0]
     if axes:
-        table.notes.append(f"{listed(list(axes))} does not count in whole numbers, so steps are row numbers.")
+        table.notes.append(f"{listed(list(axes))} does not count up in whole numbers, so steps are row numbers.")
     return np.arange(1, table.length + 1, dtype=np.int64)
 
 
