@@ -131,7 +131,7 @@ class DatasetCollector(Collector):
 
             self._inspector = self._inspector or Inspector(asked=False, keep_cells=self._context.config.store_examples)
             # Nobody is there to correct a guess, so a label has to be named, or to have a label's name.
-            self._inspector.add(job.name, job.sources(), Choices(job.label, guess_by_position=False), job.split)
+            self._inspector.add(job.name, job.sources(), Choices(job.label, guess_freely=False), job.split)
             self._data = self._inspector.evidence()
             del self._unchecked[job.name]
         except Exception as error:

@@ -149,6 +149,13 @@ def test_lists_are_compared_whole(tmp_path):
         assert profile(dataset)["duplicates"]["examples"] == [["1", "3"]]
 
 
+def test_the_types_that_only_pandas_has():
+    months = pd.PeriodIndex(["2024-01", "2024-02", "2024-01", None], freq="M")
+    for column in (months, pd.cut([1, 9, 1, np.nan], 2), pd.arrays.SparseArray([0.5, 2.5, 0.5, np.nan])):
+        found = profile(pd.DataFrame({"a": column}))
+        assert (found["duplicates"]["examples"], found["missing"]["a"]["rows"]) == ([["1", "3"]], ["4"])
+
+
 def test_gaps_in_a_wide_table():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(5, 130)))
     frame.iloc[2, 129] = frame.iloc[4, 61] = np.nan

@@ -97,6 +97,14 @@ class Column:
         return self.is_nested or self.distinct > len(self.sample) / 2
 
     @property
+    def is_open_ended(self) -> bool:
+        """As opposed to a choice from a list. It has to hold even if most rows are copies."""
+        many = self.distinct >= max(100, len(self.sample) / 10)
+        return (
+            many or self.is_varied or self.key in _INPUTS or (self.is_prose and self.distinct > _MOST_GUESSED_CLASSES)
+        )
+
+    @property
     def can_be_classes(self) -> bool:
         """As opposed to a measurement or free text."""
         fractions = any(re.search(r"[.,]\d*[1-9]", value) for value in self.sample) and self.is_number
@@ -116,7 +124,8 @@ class Choices:
 
     label: str | None = None
     inputs: Sequence[str] = ()
-    guess_by_position: bool = True
+    guess_freely: bool = True
+    """Also take a column for the label on weak signs, such as being the last."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +146,7 @@ class Plan:
 
     def repeats_expected(self, rows: int) -> bool:
         """Whether the inputs take so few values that, among this many rows, different examples often look the same."""
-        if any(column.is_prose or column.is_varied for column in self.inputs):
+        if any(column.is_open_ended or (column.is_prose and len(self.inputs) == 1) for column in self.inputs):
             return False
         # Features go together, so matches are far likelier than they would be among independent columns.
         return rows * math.prod(column.chance_of_match for column in self.inputs) > 1e-4
@@ -209,7 +218,8 @@ def _guess_label(
     columns: Sequence[Column], choices: Choices
 ) -> tuple[Column | None, Literal["name", "position"] | None]:
     has_outputs = any(column.key in _OUTPUTS and column.is_prose for column in columns)
-    for key in _LABELS[: -1 if has_outputs else None]:  # beside a response, a `category` is a remark
+    is_bold = choices.guess_freely and not has_outputs
+    for key in _LABELS if is_bold else _LABELS[:-1]:  # a `category` is as often a feature or a remark
         if found := next((column for column in columns if column.key == key), None):
             return found, "name"
     if found := next(
@@ -221,7 +231,7 @@ def _guess_label(
         None,
     ):
         return found, "name"
-    if not choices.guess_by_position or has_outputs:
+    if not is_bold:
         return None, None
     few = [
         column

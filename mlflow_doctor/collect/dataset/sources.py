@@ -23,6 +23,7 @@ MOST_COLUMNS = 2_000
 LONGEST_ROW = 2 << 20
 LONGEST_RECORD = 16 << 20
 _FRAME_CELLS = 500_000
+_UNKNOWN_TO_DUCKDB = ("period", "interval", "sparse", "complex")
 
 
 class Query(NamedTuple):
@@ -168,6 +169,9 @@ class Frame(Source):
         for start in range(0, rows, step):
             part = self._frame.iloc[start : start + step].copy()
             part.columns = [f"c{index}" for index in range(width)]
+            for name, dtype in part.dtypes.items():
+                if str(getattr(dtype, "categories", dtype)).lower().startswith(_UNKNOWN_TO_DUCKDB):
+                    part[name] = part[name].astype(object).map(str, na_action="ignore")
             connection.register("frame", part)
             try:
                 yield Query("SELECT * FROM frame")

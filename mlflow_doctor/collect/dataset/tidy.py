@@ -56,9 +56,9 @@ def _delimited(path: Path, dialect: Dialect, width: int, scratch: Path, quoted: 
                     writer.writerow(row[:width])
                 line = dialect.lines_before_data + rows.line_num + 1
         except csv.Error as error:
-            raise InputError(
-                f"{path} has a quote that is not closed properly, from line {line:,} ({error})."
-            ) from error
+            too_long = f"a cell of over {csv.field_size_limit():,} characters (save it as Parquet), or "
+            problem = too_long * ("field limit" in str(error)) + "a quote that is not closed properly"
+            raise InputError(f"Line {line:,} of {path} has {problem}.") from error
     return Path(copy.name)
 
 

@@ -69,6 +69,11 @@ def test_a_few_discrete_features_repeat_by_chance():
         assert_fires(rule, run, severity="info")
 
 
+def test_copies_do_not_pass_for_chance_however_many_there_are():
+    for column in ({"a": np.arange(200) / 7}, {"text": ["hello", "bye"]}):
+        assert_fires(DuplicateRows, run_with(pd.concat([pd.DataFrame(column)] * 5)))
+
+
 def test_imbalance_gives_the_weights():
     frame = reviews(labels=["rare", *["common"] * 19])
     found = assert_fires(ClassImbalance, run_with(frame), severity="warning")
