@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class Doctor:
         monitor.look_when_asked()
         monitor.start(reference_collectors(monitor.context))
         self._release = weakref.finalize(self, monitor.stop_collectors)
-        self._latest = Report(judged=False)
+        self._diagnoses: Sequence[Diagnosis] = ()
         if self._probe:
             self._watch_loop()
 
@@ -121,24 +121,25 @@ class Doctor:
 
     def check(self) -> list[Diagnosis]:
         """Look now, at a run that goes on. Returns the diagnoses that are new or have got worse."""
-        self._latest = self._monitor.look()
-        return self._announce()
+        return self._announce(self._remember(self._monitor.look()))
 
     def analyze(self) -> list[Diagnosis]:
         """Judge all that was logged or loaded as a finished run, and return every diagnosis."""
-        self.report()
-        self._announce()
+        self._announce(self.report())
         return self.diagnoses
 
     def report(self) -> Report:
         """The verdict on all that was logged or loaded, judged afresh as a finished run. Prints nothing."""
-        self._latest = self._monitor.look(finished=True, wait=True)
-        return self._latest
+        return self._remember(self._monitor.look(finished=True, wait=True))
+
+    def _remember(self, report: Report) -> Report:
+        self._diagnoses = report.diagnoses  # and not the report, which holds a copy of every point
+        return report
 
     @property
     def diagnoses(self) -> list[Diagnosis]:
         """What the latest look found."""
-        return list(self._latest.diagnoses)
+        return list(self._diagnoses)
 
     def summary(self) -> str:
         """The report as plain text."""
@@ -161,11 +162,13 @@ class Doctor:
 
     def close(self) -> Report:
         """End the run: stop watching the loop, announce what is left, and return the closing report."""
-        if self._release.alive:
-            self._release()
-            self.analyze()
-            registry().call("doctor_run_end", context=self._monitor.context, report=self._latest)
-        return self._latest
+        was_open = self._release.alive
+        self._release()
+        report = self.report()
+        if was_open:
+            self._announce(report)
+            registry().call("doctor_run_end", context=self._monitor.context, report=report)
+        return report
 
     def __enter__(self) -> Doctor:
         return self
@@ -173,8 +176,8 @@ class Doctor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _announce(self) -> list[Diagnosis]:
-        news = self._monitor.news(self._latest)
+    def _announce(self, report: Report) -> list[Diagnosis]:
+        news = self._monitor.news(report)
         for found in news:
             if found.severity >= Severity.WARNING:
                 for listener in [ConsoleReporter()] * self._auto_print + self._listeners:

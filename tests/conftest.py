@@ -44,6 +44,12 @@ def store(empty_database, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def switched_off(monkeypatch):
+    """Runs are logged as if we were not installed."""
+    monkeypatch.setenv("MLFLOW_DOCTOR", "off")
+
+
+@pytest.fixture
 def client(store):
     import mlflow
 

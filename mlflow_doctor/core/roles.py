@@ -40,8 +40,8 @@ _UNIT = _words("step iter iteration it batch epoch update")
 _JOINED = {
     "trainloss": "train loss", "valloss": "val loss", "testloss": "test loss", "evalloss": "eval loss",
     "gradnorm": "grad norm", "gnorm": "grad norm", "learningrate": "lr", "steptime": "step time",
-    "errd": "d loss", "errg": "g loss",
 }  # fmt: skip
+_PHRASES = {"learning rate": "lr", "cross entropy": "xent", "err d": "d loss", "err g": "g loss"}
 
 
 class Guess(NamedTuple):
@@ -56,7 +56,9 @@ class Guess(NamedTuple):
 def words_of(name: str) -> tuple[str, ...]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     text = " ".join(_JOINED.get(word, word) for word in re.findall(r"[^\W_]+", spaced))
-    return tuple(text.replace("learning rate", "lr").replace("cross entropy", "xent").split())
+    for phrase, meaning in _PHRASES.items():
+        text = f" {text} ".replace(f" {phrase} ", f" {meaning} ")
+    return tuple(text.split())
 
 
 def recognise(name: str, assigned: Mapping[str, Sequence[str]]) -> Guess:

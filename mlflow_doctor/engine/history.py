@@ -16,7 +16,7 @@ from mlflow_doctor.engine.ruleset import RuleSet
 _BAND_POINTS = 48
 """The running spread is that of this many recent points, and is renewed as often."""
 _MOST_ALARMS = 6
-"""Looks that odd values may force. Each scheduled look earns one back, which keeps a wild run linear."""
+"""Looks that odd values may force. One is earned back with each interval, which keeps a wild run linear."""
 
 
 def _interval(count: int) -> int:
@@ -78,7 +78,7 @@ class History:
     def __init__(self, rules: RuleSet) -> None:
         self._rules = rules
         self._tracks: dict[str, Track] = {}
-        self._alarms_left = _MOST_ALARMS
+        self._alarms_left, self._earns_alarm_at = _MOST_ALARMS, 0
         self.due = False
         """Enough has been added for a full look."""
         self.alarmed = False
@@ -169,8 +169,10 @@ class History:
         return series, {name: copy.copy(track.summary) for name, track in self._tracks.items()}
 
     def schedule_next_look(self) -> None:
-        if not self.alarmed and all(track.gap == math.inf for track in self._tracks.values()):
+        points = sum(len(track.values) for track in self._tracks.values())
+        if points >= self._earns_alarm_at:
             self._alarms_left = min(_MOST_ALARMS, self._alarms_left + 1)
+            self._earns_alarm_at = points + _interval(points)
         self.due = self.alarmed = False
         for track in self._tracks.values():
             if track.kept:

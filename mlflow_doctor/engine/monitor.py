@@ -161,7 +161,10 @@ class Monitor:
         if found.severity > before.severity:
             return True
         cooldown = next((each.cooldown for each in self.rules.detectors if each.rule == found.rule), None)
-        return cooldown is not None and found.count > before.count and step - then >= cooldown
+        if cooldown is None or found.count <= before.count:
+            return False
+        self._announced[found.rule, found.subject] = replace(before, count=found.count), then  # muted, not put off
+        return step - then >= cooldown
 
     def _stops(self, found: Diagnosis) -> bool:
         severities = [severity.value for severity in Severity]

@@ -33,7 +33,7 @@ def connect(uri: str | None) -> Any:
 
     def first_contact() -> None:
         try:
-            _check_reachable(uri)
+            _check_database(uri)
             client = mlflow.MlflowClient(uri)
             client.search_experiments(max_results=1)
             outcome.append(client)
@@ -64,12 +64,13 @@ def _check_exists(uri: str) -> None:
         raise InputError(f"There is no tracking store at {path}. Name one with --tracking-uri or MLFLOW_TRACKING_URI.")
 
 
-def _check_reachable(uri: str) -> None:
-    """MLflow retries a database that refuses it for over a minute."""
-    if uri.startswith(("postgresql", "mysql", "mssql")):
+def _check_database(uri: str) -> None:
+    """MLflow retries a database that refuses it for over a minute, and creates its tables in any that does not."""
+    if uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
         import sqlalchemy
 
-        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+        if not sqlalchemy.inspect(sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)).has_table("runs"):
+            raise InputError("the database holds no MLflow tables.")
 
 
 def _innermost(error: BaseException) -> str:

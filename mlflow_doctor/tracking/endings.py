@@ -24,7 +24,14 @@ def describe(error: BaseException | None, status: str | None) -> dict[str, Any]:
     users = [place for place in places if not any(part in place[0] for part in ("-packages", "/lib/python", "<frozen"))]
     where = "{}:{} in {}".format(*(users or places)[-1]) if places else None
     message = without_passwords(_message(error)[:_LONGEST_MESSAGE])
-    return {"kind": "crash", "status": status, "type": type(error).__name__, "message": message, "where": where}
+    return {
+        "kind": "crash",
+        "status": status,
+        "type": type(error).__name__,
+        "message": message,
+        "where": where,
+        "ended_process": error is uncaught(),
+    }
 
 
 def _message(error: BaseException) -> str:
@@ -46,7 +53,7 @@ def _on_purpose(error: BaseException) -> str | None:
         if error.code in _SIGNAL_EXITS:
             return "interrupted"
         if error.code in (None, 0):
-            return "ended"
+            return "exited"
         # Lightning answers Ctrl-C with `sys.exit(1)`.
         return _on_purpose(error.__context__) if error.__context__ else None
     return _on_purpose(error.__cause__) if error.__cause__ else None

@@ -142,14 +142,9 @@ class Session:
         self._publisher.publish_if_changed(report)
 
     def _announce(self, report: Report) -> None:
-        global _last_crash
         news = self.monitor.news(report)
         for found in news:
-            if found.rule == "crashed":  # one exception may pass through a run and each of its parents
-                repeated, _last_crash = _last_crash == (found.evidence, found.problem), (found.evidence, found.problem)
-                if repeated and not (report.run and report.run.has_training):
-                    continue
-            if found.severity >= Severity.WARNING:
+            if found.severity >= Severity.WARNING and not _is_same_crash(found, report):
                 ConsoleReporter()(found, self.monitor.context.name)
                 for listener in (each for each in self.listeners if not isinstance(each, ConsoleReporter)):
                     with harmless("an on_diagnosis callback"):
@@ -179,6 +174,15 @@ class Session:
         self._announce(report)
         self._publisher.save_locally_if_unwritten(report)
         registry().call("doctor_run_end", context=self.monitor.context, report=report)
+
+
+def _is_same_crash(found: Diagnosis, report: Report) -> bool:
+    """One exception may pass through a run and each of its parents, or end every run in the process."""
+    global _last_crash
+    if found.rule != "crashed" or report.run is None:
+        return False
+    repeated, _last_crash = _last_crash == found.evidence, found.evidence
+    return repeated and (not report.run.has_training or report.run.evidence["ending"].get("ended_process", False))
 
 
 def _rules_in_force() -> RuleSet:

@@ -40,7 +40,7 @@ class LossCollapse(Detector):
             return
         zero = loss.values == 0
         streak = trailing(zero)
-        before = loss[: len(loss) - streak].finite().values
+        before = np.abs(loss[: len(loss) - streak].finite().values)
         # A drop is sudden if the loss was nowhere near zero, or the limit of its rounding, just before.
         sudden = not len(before) or (
             zero[: len(loss) - streak].mean() < 0.02 and median(before[-3:]) > 1e-3 * median(before[:3])

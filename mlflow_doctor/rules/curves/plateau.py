@@ -56,7 +56,7 @@ class Plateau(Detector):
                 yield self._found(run, Severity.WARNING, step, level, f"no improvement of {self.min_change:.1%}")
             return
         is_long = flat_steps >= (levels.step(-1) - levels.step(0)) / 2 and len(levels) - position >= _FEWEST_POINTS
-        if not is_long or run.derive(usual_flatness) is not None or improved_since(run, step, 2 * self.min_change):
+        if not is_long or run.derive(usual_flatness) is not None or improved_since(run, step + flat_steps / 10, 0.02):
             return
         if run.derive(current_loss_climb):  # it has been lower, so this is no floor
             return

@@ -9,7 +9,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
-from mlflow_doctor.core.text import duration, number
+from mlflow_doctor.core.text import duration
 
 _FEWEST_POINTS = 10
 _RATIO = 2.5
@@ -49,10 +49,10 @@ class SlowSteps(Detector):
             return
         yield self.diagnose(
             Severity.WARNING,
-            f"Steps have become {number(now / usual)} times slower",
+            f"Steps have become {now / usual:.1f} times slower",
             step=slow.steps[0],
             confidence=0.85 if is_logged else 0.7,
-            explanation=f"At this pace the rest of the run costs {number(now / usual)} times as much.",
+            explanation=f"At this pace the rest of the run costs {now / usual:.1f} times as much.",
             evidence=[
                 Evidence(times.name, f"{duration(usual)} a step at first, {duration(now)} since step {slow.steps[0]}")
             ],

@@ -107,7 +107,7 @@ def _edges(count: int) -> Ints:
 def levels_of(series: Series) -> Levels:
     points = series.finite()
     lowest = points.values.min(initial=math.inf)
-    if lowest == 0:
+    if lowest <= 0:
         points = points[points.values != 0]
     if lowest >= 0:
         return Levels(points, 0.0)

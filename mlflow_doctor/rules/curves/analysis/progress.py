@@ -28,6 +28,8 @@ class Fall:
     wobble: float
     levelled_off: bool
     """Nearly all of the gain came early. Too low a learning rate gives a straight line instead."""
+    hinted: float
+    """The largest gain that the first points suggest, though they fall just short of proving it."""
 
     @property
     def is_real(self) -> bool:
@@ -46,13 +48,15 @@ def fall_of(levels: Levels, halfway: int | None = None) -> Fall:
 
     # A quick early fall shows only in the first points, and a slow one only in the average of many.
     widths = [width for width in (1, 4, 16, 64, 256) if width < part]
-    gain, error = max(map(measured, widths), key=lambda each: each[0] - _SIGMAS * each[1], default=(0.0, math.inf))
+    early = [measured(width) for width in widths]
+    gain, error = max(early, key=lambda each: each[0] - _SIGMAS * each[1], default=(0.0, math.inf))
+    hinted = max((each for each, spread in early if each > (_SIGMAS - 0.75) * spread), default=0.0)
     broad_gain, broad_error = measured(part)
     if gain - _SIGMAS * error < max(0.0, broad_gain - _SIGMAS * broad_error):
         gain, error = broad_gain, broad_error
     middle = count // 2 if halfway is None else halfway
     later = levels.level(middle - part // 2, middle + part // 2 + 1) - now
-    return Fall(gain, error, now, wobble, levelled_off=later < gain / 4)
+    return Fall(gain, error, now, wobble, levelled_off=later < gain / 4, hinted=hinted)
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,10 @@ def flatness(run: Run, min_gain: float = MIN_GAIN, patience: int = PATIENCE) -> 
     seen_clearly = (fall.gain + fall.error < 2.5 * min_gain and fall.wobble < 0.25) or frozen
     if not seen_clearly and not (eval_fall and len(evals) >= 5 and eval_fall.gain + eval_fall.error < min_gain):
         raise NotChecked("the loss is too noisy to tell whether it falls")
-    is_certain = frozen or chance is not None or not (known.starts_trained or fall.wobble >= 0.25)
+    # A fine-tune gains little but steadily. At a rate of a few millionths, so does anything.
+    inches_on = bool(eval_fall and eval_fall.is_real and eval_fall.gain > min_gain / 8 and (known.peak_lr or 1) > 5e-6)
+    may_be_at_floor = known.starts_trained or fall.wobble >= 0.25 or inches_on or fall.hinted > 8 * min_gain
+    is_certain = frozen or chance is not None or not may_be_at_floor
     return Flatness(fall, eval_fall and eval_fall.gain, frozen, chance, evident_at, is_certain)
 
 
@@ -120,7 +127,9 @@ def _evident_at(run: Run, levels: Levels, fall: Fall, patience: int) -> int:
     if len(points) >= (12 if run.finished else 20) and points.steps[-1] - begun >= patience:
         return int(points.between(begun + patience).steps[0])
     # Steps may be epochs: then each comes with an evaluation. And an unchanging number needs no more patience.
-    is_per_epoch = len(evals) >= len(points) / 2 and len(points) >= (8 if run.finished else 25)
+    epochs = run.number("epochs", "num_epochs", "max_epochs", "n_epochs") or 0
+    counts_epochs = len(evals) >= len(points) / 2 or epochs >= levels.step(-1)
+    is_per_epoch = counts_epochs and len(points) >= (8 if run.finished else 25)
     if is_per_epoch or (len(points) >= 30 and median(np.abs(np.diff(points.tail(30).values))) == 0):
         return levels.step(-1)
     raise NotChecked("too few steps to tell whether the loss falls")

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV := .venv
+DEMO_VENV := .venv-demo
+PLUGINS := $(wildcard plugins/*)
+OLD_MLFLOW := 2.17 2.22
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: demo test lint docs test-old-mlflow test-install
+
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/mlflow-doctor demo
+
+test: lint
+	scripts/install-test-programs
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/.installed
+	$(VENV)/bin/python scripts/generate_docs.py
+
+test-old-mlflow: $(OLD_MLFLOW:%=test-mlflow-%)
+
+test-mlflow-%:
+	$(PYTHON) -m venv .venv-mlflow-$*
+	.venv-mlflow-$*/bin/pip install --quiet -e . "mlflow==$*.*" "setuptools<81" pytest hypothesis psycopg2-binary
+	.venv-mlflow-$*/bin/pytest tests/tracking
+
+test-install: $(VENV)/.installed
+	scripts/check-install $(VENV)/bin/python
+
+$(VENV)/.installed: pyproject.toml requirements-dev.txt $(PLUGINS:%=%/pyproject.toml)
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(DEMO_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install --quiet -e .
+	touch $@

@@ -1,0 +1,169 @@
+"""Whatever goes wrong on our side or the store's, the user's program goes on as it would have."""
+
+import json
+import re
+import shutil
+import signal
+import sqlite3
+from pathlib import Path
+
+import mlflow
+import pytest
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from mlflow_doctor.tracking import session, sessions
+from tests.support import Server, eventually, flagged, run_script, stored_json
+from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run, tags_of
+
+
+def locally_saved_report(stderr):
+    (message,) = [line for line in stderr.splitlines() if line.startswith("mlflow-doctor: ")]
+    return json.loads(Path(re.search(r"saved in (\S+)", message)[1]).read_text())
+
+
+def test_mlflows_errors_and_results_are_unchanged(client):
+    with mlflow.start_run() as run:
+        assert mlflow.log_param("lr", 0.1) == 0.1
+        with pytest.raises(MlflowException, match="Changing param values is not allowed"):
+            mlflow.log_param("lr", 0.2)
+        with pytest.raises(MlflowException):
+            mlflow.log_metric("loss", "high")
+        assert mlflow.log_metric("loss", 1.0, synchronous=False).wait() is None
+        assert client.log_metric(run_id=run.info.run_id, key="loss", value=0.5, step=1) is None
+        assert not any(key.startswith("doctor") for key in run.data.tags)
+    assert stored_json(client, run.info.run_id)["metrics"]["loss"]["count"] == 2
+    with pytest.raises(MlflowException):
+        client.set_terminated("0" * 32)
+
+
+def test_an_artifact_store_that_refuses(client, tmp_path, capfd):
+    (tmp_path / "a-file").touch()
+    run_id = stored_run(client, BROKEN, client.create_experiment("closed", str(tmp_path / "a-file" / "below")))
+    assert tags_of(client, run_id)["doctor.rules"] == "non-finite"
+    assert flagged(locally_saved_report(capfd.readouterr().err)) == {"non-finite"}
+
+
+def test_a_store_that_refuses_our_tags(client, tmp_path, capfd):
+    with sqlite3.connect(tmp_path / "mlflow.db") as database:
+        database.execute(
+            "CREATE TRIGGER read_only BEFORE INSERT ON tags WHEN NEW.key LIKE 'doctor%' "
+            "BEGIN SELECT RAISE(ABORT, 'permission denied'); END"
+        )
+    run_id = stored_run(client, BROKEN)
+    assert client.get_run(run_id).info.status == "FINISHED"
+    assert flagged(locally_saved_report(capfd.readouterr().err)) == {"non-finite"}
+
+
+def test_a_server_that_hangs_and_then_dies(store, empty_database, tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    assert session.CLOSING_SECONDS < 10
+    monkeypatch.setattr(session, "CLOSING_SECONDS", 1.0)
+    (tmp_path / "server").mkdir()
+    shutil.copy(empty_database, tmp_path / "server" / "mlflow.db")
+    with Server(tmp_path / "server") as server:
+        remote = MlflowClient(server.url)
+        hung, dead = (stored_run(remote, HEALTHY, status="RUNNING") for _ in range(2))
+        server.signal(signal.SIGSTOP)
+        sessions.find(hung).close({"kind": "ended", "status": None})  # as at exit, where MLflow itself calls nothing
+        sessions.forget(sessions.find(hung))
+        assert locally_saved_report(capfd.readouterr().err)["status"] == "healthy"
+        server.kill()
+        with pytest.raises(MlflowException, match="Connection"):
+            remote.set_terminated(dead)
+        assert locally_saved_report(capfd.readouterr().err)["status"] == "healthy"
+
+
+def test_a_description_at_the_limit_is_never_cut(client):
+    text = "x" * (mlflow.utils.validation.MAX_TAG_VAL_LENGTH - 20)
+    run_id = stored_run(client, BROKEN, tags={"mlflow.note.content": text})
+    assert (tags_of(client, run_id)["mlflow.note.content"], tags_of(client, run_id)["doctor.status"]) == (
+        text,
+        "critical",
+    )
+
+
+def test_five_thousand_metric_names_from_eight_threads(client):
+    from concurrent.futures import ThreadPoolExecutor
+
+    def log(thread):
+        metrics = [mlflow.entities.Metric(f"layer_{thread}_{number}/mean", 0.5, 1, 0) for number in range(625)]
+        client.log_batch(run.info.run_id, metrics=metrics)
+
+    with mlflow.start_run() as run, ThreadPoolExecutor(8) as pool:
+        log_curve(client, run.info.run_id, BROKEN)
+        list(pool.map(log, range(8)))
+    report = eventually(lambda: stored_json(client, run.info.run_id))
+    assert (flagged(report), len(report["metrics"])) == ({"non-finite"}, 5001)
+
+
+def test_forked_workers_broken_plugins_and_the_users_own_state(client, tmp_path):
+    plugins = tmp_path / "site" / "broken-1.0.dist-info"
+    plugins.mkdir(parents=True)
+    (plugins / "METADATA").write_text("Metadata-Version: 2.1\nName: broken\nVersion: 1.0\n")
+    (plugins / "entry_points.txt").write_text("[mlflow_doctor]\nbroken = no_such_module\n")
+    source = """
+        import os, random, sys, warnings
+        import mlflow, numpy
+
+        numpy.seterr(all="raise")
+        client = mlflow.MlflowClient()
+        client.search_experiments()
+        states = random.getstate(), numpy.random.get_state()[1].tolist()
+        warnings.filterwarnings("error", module="mlflow_doctor")
+        run_id = client.create_run("0", run_name="parent").info.run_id
+        for worker in range(3):
+            if not (child := os.fork()):
+                client.log_metric(run_id, "worker_score", worker, step=worker)
+                own = client.create_run("0", run_name="worker").info.run_id
+                for step, loss in enumerate([2.0, 1.0]):
+                    client.log_metric(own, "loss", loss, step=step)
+                client.set_terminated(own)
+                sys.exit(0)  # which runs the exit handlers that it inherited
+            assert os.waitpid(child, 0)[1] == 0
+            assert "doctor.status" not in client.get_run(run_id).data.tags
+        for step, loss in enumerate([2.0, 0.0, float("inf"), float("nan")]):
+            client.log_metric(run_id, "loss", loss, step=step)
+        client.set_terminated(run_id)
+        assert "torch" not in sys.modules
+        assert states == (random.getstate(), numpy.random.get_state()[1].tolist())
+    """
+    done = run_script(source, tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert [line.split(",")[0] for line in done.stderr.splitlines() if line.startswith("mlflow-doctor: ")] == [
+        "mlflow-doctor: the plugin broken failed to load"
+    ]
+    runs = client.search_runs(["0"])
+    assert sorted(run.data.tags["doctor.status"] for run in runs) == ["critical", "healthy", "healthy", "healthy"]
+    assert stored_json(client, runs[0].info.run_id)["skipped"][0]["rule"] == "plugin:broken"
+
+
+def test_an_mlflow_whose_private_class_has_moved_still_imports(store, tmp_path):
+    source = """
+        import builtins
+
+        def moved(name, globals=None, *rest, original=builtins.__import__, **named):
+            asked_by_us = (globals or {}).get("__name__", "").startswith("mlflow_doctor")
+            if asked_by_us and name == "mlflow.tracking._tracking_service.client":
+                raise ModuleNotFoundError(name)
+            return original(name, globals, *rest, **named)
+
+        builtins.__import__ = moved
+        import mlflow
+
+        with mlflow.start_run():
+            mlflow.log_metric("loss", float("nan"))
+    """
+    assert run_script(source, tmp_path).stderr.count("mlflow-doctor: cannot attach") == 1
+
+
+def test_importing_us_first_still_attaches_and_importing_mlflow_loads_little_of_us(client, tmp_path):
+    source = """
+        import sys
+        import mlflow_doctor
+        import mlflow
+
+        assert not {"mlflow_doctor.rules", "mlflow_doctor.core.run", "pluggy", "duckdb", "pynvml"} & sys.modules.keys()
+        mlflow.start_run()
+    """
+    run_script(source, tmp_path)
+    assert client.search_runs(["0"])[0].data.tags["doctor.status"] == "unknown"
