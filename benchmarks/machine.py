@@ -24,14 +24,15 @@ def main() -> None:
     runs = parser.parse_args().runs
     from mlflow import MlflowClient
 
-    import mlflow_doctor.tracking.session  # noqa: F401  (what a session has imported before it starts the collectors)
     from mlflow_doctor import Config, RunContext
+    from mlflow_doctor.tracking.session import Session
     from mlflow_doctor.tracking.tracked import TrackedRun
 
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         uri = f"sqlite:///{folder}/mlflow.db"
         client = MlflowClient(uri)
+        Session(uri, "idle")  # loads what is loaded before any collector starts
         creating, starting, finishing, memory = [], [], [], []
         for _ in range(runs):
             began = time.perf_counter()

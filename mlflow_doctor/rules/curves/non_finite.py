@@ -7,6 +7,7 @@ import numpy as np
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, listed, number
@@ -68,10 +69,11 @@ class NonFinite(Detector):
         evidence = [_observed(each) for each in (series, *others)] + advice.first_layer(run, self.rule)
         if hidden:
             evidence.append(Evidence(run.series("loss").name, "logged as 0, which is how the Trainer shows NaN"))
+        what = f"The {ROLES[series.role or 'loss']}"
         if not lasting:
-            problem = f"{series.name} was {kind} at {counted(int(bad.sum()), 'point')}, and recovered"
+            problem = f"{what} was {kind} at {counted(int(bad.sum()), 'point')}, and recovered"
         else:
-            problem = f"{series.name} became {kind}" if position else f"{series.name} is {kind} from the start"
+            problem = f"{what} became {kind}" if position else f"{what} is {kind} from the start"
         return self.diagnose(
             severity,
             problem,
@@ -95,7 +97,11 @@ class NonFinite(Detector):
         tips = [f"Check the batches just before step {step} for {data}."]
         if run.derive(setup).fp16:
             tips.insert(0, "Train in bf16 or fp32: fp16 overflows above 65,504.")
-        return [*advice.roll_back(last_good), *tips, "torch.autograd.set_detect_anomaly(True) names the operation."]
+        return [
+            *advice.roll_back(last_good),
+            *tips,
+            "Run with torch.autograd.set_detect_anomaly(True) to find the operation.",
+        ]
 
     def _of_side_metrics(self, run: Run, names: list[str]) -> Diagnosis:
         summaries = {name: run.metrics[name] for name in names}

@@ -58,14 +58,14 @@ class Plateau(Detector):
         is_long = flat_steps >= (levels.step(-1) - levels.step(0)) / 2 and len(levels) - position >= _FEWEST_POINTS
         if not is_long or run.derive(usual_flatness) is not None or improved_since(run, step + flat_steps / 10, 0.02):
             return
-        if run.derive(current_loss_climb):  # it has been lower, so this is no floor
+        if run.derive(current_loss_climb) or levels.step(-1) < run.series("loss").steps[-1]:  # worse has happened
             return
         chance = known.at_chance(level, levels.scatter_around(len(levels)))
         # Without the number of classes, only a level that is ln(n) to three digits is more than a coincidence.
         is_sure = chance and (chance == known.choices or (chance in (2, 10, 100, 1000) and _equals_ln(level, chance)))
         if is_sure and flat_steps >= PATIENCE / (5 if run.finished else 1):
             yield self._found(run, Severity.WARNING, step, level, f"at ln({chance}), the level of a blind guess,")
-        elif run.finished:
+        elif run.finished and flat_steps >= (levels.step(-1) - levels.step(0)) * 3 / 4:
             yield self._found(run, Severity.INFO, step, level, "flat")
 
     def _reached_at(self, levels: Levels) -> int:

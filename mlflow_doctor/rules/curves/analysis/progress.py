@@ -128,7 +128,7 @@ def _evident_at(run: Run, levels: Levels, fall: Fall, patience: int) -> int:
         return int(points.between(begun + patience).steps[0])
     # Steps may be epochs: then each comes with an evaluation. And an unchanging number needs no more patience.
     epochs = run.number("epochs", "num_epochs", "max_epochs", "n_epochs") or 0
-    counts_epochs = len(evals) >= len(points) / 2 or epochs >= levels.step(-1)
+    counts_epochs = len(evals) >= len(points) / 2 or (run.finished and abs(epochs - levels.step(-1)) <= 1)
     is_per_epoch = counts_epochs and len(points) >= (8 if run.finished else 25)
     if is_per_epoch or (len(points) >= 30 and median(np.abs(np.diff(points.tail(30).values))) == 0):
         return levels.step(-1)

@@ -1,0 +1,126 @@
+"""What being installed costs an MLflow user, against `MLFLOW_DOCTOR=off` in the same run.
+
+    python benchmarks/attachment.py
+
+On and off take turns, so that a busy machine weighs on both alike.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+import mlflow
+import psutil
+
+
+def in_turns(measure: Callable[[], float], rounds: int) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {"on": [], "off": []}
+    for number in range(rounds):
+        for switch in ("on", "off") if number % 2 else ("off", "on"):
+            os.environ["MLFLOW_DOCTOR"] = switch
+            samples[switch].append(measure())
+    os.environ["MLFLOW_DOCTOR"] = "on"
+    return samples
+
+
+def child(source: str, *flags: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, *flags, "-c", source], capture_output=True, text=True, check=True)
+
+
+def importing() -> None:
+    timed = "import time; began = time.process_time(); import mlflow; print(time.process_time() - began)"
+    on, off = map(min, in_turns(lambda: float(child(timed).stdout), 9).values())
+    # Off still loads our entry point, so our own share is given too.
+    lines = re.findall(r"\|? +(\d+) \| +(\d+) \| +(\S+)", child("import mlflow", "-X", "importtime").stderr)
+    ours = sum(int(own) for own, _, name in lines if name.startswith("mlflow_doctor"))
+    whole = next(int(total) for _, total, name in lines if name == "mlflow")
+    print(
+        f"import mlflow: {on / off - 1:+.1%} ({on:.2f} s against {off:.2f} s); our modules are {ours / whole:.2%} of it"
+    )
+
+
+def logging_metrics(points: int = 1500) -> None:
+    """One run is watched and one is not. Their calls alternate, and our background thread's CPU time is added."""
+    from mlflow_doctor.tracking import sessions
+
+    client, noise = mlflow.MlflowClient(), random.Random(0).lognormvariate
+    watched = client.create_run("0").info.run_id
+    unwatched = client._tracking_client.store.create_run("0", "", 0, [], "unwatched").info.run_id
+    inner = client._tracking_client
+    plain = type(inner).log_metric.__wrapped__
+    spent: dict[str, list[float]] = {watched: [], unwatched: []}
+    time.sleep(2)  # the machine checks are part of starting a run
+    others_before = time.process_time() - time.thread_time()
+    for step in range(points):
+        loss = (1 + 4 / (1 + step / 200) ** 0.5) * noise(0, 0.05)
+        turns = [(watched, type(inner).log_metric), (unwatched, plain)]
+        for run_id, log in turns if step % 2 else turns[::-1]:
+            began = time.perf_counter()
+            log(inner, run_id, "loss", loss, step=step)
+            spent[run_id].append(time.perf_counter() - began)
+    background = (time.process_time() - time.thread_time() - others_before) / points
+    assert sessions.find(watched) and not sessions.find(unwatched)
+    client.set_terminated(watched)
+    on, off = (statistics.median(spent[run_id]) for run_id in (watched, unwatched))
+    print(
+        f"log_metric on SQLite: {on / off - 1:+.1%} ({on * 1e3:.2f} ms against {off * 1e3:.2f} ms); "
+        f"background looks add {background / off:.1%} of that in CPU time"
+    )
+
+
+def short_run() -> float:
+    began = time.perf_counter()
+    with mlflow.start_run():
+        opened = time.perf_counter()
+        for step in range(3):
+            mlflow.log_metric("loss", 3 - step, step=step)
+        logged = time.perf_counter()
+    return opened - began + time.perf_counter() - logged
+
+
+def starting_and_ending() -> None:
+    on, off = map(statistics.median, in_turns(short_run, 30).values())
+    print(f"start plus end of a run: {on - off:+.3f} s ({on:.3f} s against {off:.3f} s)")
+    source = (
+        f"import runpy; module = runpy.run_path({__file__!r}); module['mlflow'].search_experiments(); "
+        "print(module['short_run']())"
+    )
+    on, off = map(statistics.median, in_turns(lambda: float(child(source).stdout), 5).values())
+    print(f"the same for a process's first run, which loads the doctor: {on - off:+.3f} s")
+
+
+def many_runs(count: int = 1000) -> None:
+    def held() -> float:
+        time.sleep(0.5)
+        gc.collect()
+        return psutil.Process().memory_info().rss / 2**20
+
+    for _ in range(100):
+        short_run()
+    before = held()
+    for _ in range(count):
+        short_run()
+    print(f"{count} runs in one process: memory {held() - before:+.1f} MB, {threading.active_count()} threads alive")
+
+
+if __name__ == "__main__":
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        mlflow.search_experiments()
+        for benchmark in (importing, logging_metrics, starting_and_ending, many_runs):
+            if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+                benchmark()
