@@ -6,7 +6,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
-from mlflow_doctor.rules.data.shared import NO_CLASSES, data_of, groups, percent
+from mlflow_doctor.rules.data.shared import BY_CHANCE, NO_CLASSES, data_of, groups, percent
 
 
 @dataclass
@@ -41,7 +41,7 @@ class ConflictingLabels(Detector):
             yield self.diagnose(
                 Severity.WARNING if is_many else Severity.INFO,
                 f"{dataset['name']} has {counted(found['inputs'], 'input')} with more than one {label!r}",
-                explanation="The inputs take few values, so these may be different examples that look the same."
+                explanation=BY_CHANCE
                 if dataset["repeats_expected"]
                 else "No model can get both right, so these rows put a floor under the loss.",
                 confidence=0.95,

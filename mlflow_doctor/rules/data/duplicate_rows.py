@@ -5,7 +5,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
-from mlflow_doctor.rules.data.shared import data_of, groups, percent
+from mlflow_doctor.rules.data.shared import BY_CHANCE, data_of, groups, percent
 
 
 @dataclass
@@ -41,7 +41,7 @@ class DuplicateRows(Detector):
             yield self.diagnose(
                 Severity.WARNING if is_many else Severity.INFO,
                 f"{dataset['name']} has {counted(surplus, 'duplicate row')} in {total:,} ({percent(surplus, total)})",
-                explanation="The inputs take few values, so these may be different examples that look the same."
+                explanation=BY_CHANCE
                 if dataset["repeats_expected"]
                 else "Copies get more weight in training, and a random split puts them on both sides.",
                 confidence=0.99,

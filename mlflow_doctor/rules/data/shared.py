@@ -7,6 +7,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 
+BY_CHANCE = "The inputs take few values, so these may be different examples that look the same."
 NO_CLASSES = "no column of class labels was found; name one with --label-column, or with `targets` in MLflow"
 
 

@@ -5,7 +5,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.rules.data.shared import data_of, percent
+from mlflow_doctor.rules.data.shared import BY_CHANCE, data_of, percent
 
 
 @dataclass
@@ -41,7 +41,7 @@ class SplitLeakage(Detector):
                 Severity.INFO if found["repeats_expected"] or shared < self.max_share * total else severity,
                 f"{found['train']} also holds {shared:,} of the {total:,} rows of {found['held_out']} "
                 f"({percent(shared, total)})",
-                explanation="The inputs take few values, so these may be different examples that look the same."
+                explanation=BY_CHANCE
                 if found["repeats_expected"]
                 else "The model is graded on rows that it has seen, so its score will be too good.",
                 confidence=0.95,
