@@ -91,6 +91,7 @@ class ParameterGroup(TypedDict):
 class Scheduler(TypedDict):
     name: str
     steps: int
+    """Those that were seen, which include its first."""
     horizon: int | None
     """The number of calls that its schedule is laid out over, if it says."""
 

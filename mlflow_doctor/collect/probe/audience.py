@@ -22,9 +22,13 @@ class Audience:
         self.standby: Watch | None = None
         """Stands in for a run on a rank that has none, to answer the rank that has."""
         self.may_stand_by = False
+        self.woke_before_ranks = False
+        """Whether the hooks were in place before the process group, and so have seen each of its steps."""
         self.missing: dict[str, str] = {}
         """What this release of torch does not let us observe, and why."""
         self.failure: str | None = None
+        self.muted: frozenset[str] = frozenset()
+        """The events that nobody wants just now."""
         self._installed = False
         self._last: Watch | None = None
 
@@ -36,7 +40,7 @@ class Audience:
             self.may_stand_by = False
         if self._installed or not (self.may_stand_by or self.watches):
             return
-        self._installed = True
+        self._installed, self.woke_before_ranks = True, not _has_process_group()
         try:
             from mlflow_doctor.collect.probe import hooks
 
@@ -46,13 +50,19 @@ class Audience:
 
     def open(self, watch: Watch) -> None:
         self.watches = (watch, *(other for other in self.watches if other is not watch))
+        self.muted = frozenset()
         if not self._installed and sys.modules.get("torch") is not None:
             self.wake()
 
     def close(self, watch: Watch) -> None:
         self.watches = tuple(other for other in self.watches if other is not watch)
+        self.muted = frozenset()
         if self._last is watch:
             self._last = None
+
+    def mute(self, events: frozenset[str]) -> None:
+        if len(self.watches) < 2:  # another run's thread may want them
+            self.muted = events
 
     def current(self) -> Watch | None:
         """The newest open run. Where threads each train in a run of their own, that of this thread."""
@@ -69,8 +79,7 @@ class Audience:
         return found
 
     def _stand_by(self) -> Watch | None:
-        distributed = sys.modules.get("torch.distributed")
-        if not (self.may_stand_by and distributed and distributed.is_available() and distributed.is_initialized()):
+        if not (self.may_stand_by and _has_process_group()):
             return None
         if self.standby is None:
             from mlflow_doctor.collect.probe.watch import Watch
@@ -84,9 +93,13 @@ class Audience:
     def forget(self) -> None:
         """A forked child, such as a DataLoader worker, is not the loop that its parent's runs are watching."""
         self.watches, self.standby, self._last = (), None, None
-        distributed = sys.modules.get("torch.distributed")
-        if distributed and distributed.is_available() and distributed.is_initialized():
-            self.may_stand_by = False
+        self.muted = frozenset()
+        self.may_stand_by = self.may_stand_by and not _has_process_group()
+
+
+def _has_process_group() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
 AUDIENCE = Audience()

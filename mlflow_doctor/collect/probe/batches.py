@@ -39,8 +39,11 @@ class Loader:
     """Its batches since the latest backward."""
     fed: int = 0
     """How many of its batches a backward followed."""
+    is_counted: bool = False
+    """As an epoch."""
     fields: dict[str, int] | None = None
     """Checksums of its latest batch, if that was sampled."""
+    earlier_fields: dict[str, int] | None = None
 
 
 class BatchWatch:
@@ -53,45 +56,54 @@ class BatchWatch:
         self.backwards_a_step = 1
         self._book = book
         self._loaders: dict[int, Loader] = {}
-        self._fresh: Loader | None = None
+        self.fresh: Loader | None = None
+        """The loader of a batch that no backward has followed yet."""
         self._feeding: Loader | None = None
         self._repeats: Repeats | None = None
         self._repeated: int | None = None
         self._earlier_fields: dict[str, int] | None = None
         self._has_searched = False
 
-    def loader(self, iterator: Any) -> Loader:
-        found = self._loaders.get(id(iterator))
-        if found is None or found.iterator() is not iterator:
+    def took(self, iterator: Any, error: type[BaseException] | None, with_gradients: bool) -> Loader:
+        """A DataLoader's iterator has returned a batch, or raised."""
+        loader = self._loaders.get(id(iterator))
+        if loader is None or loader.iterator() is not iterator:
             self._loaders = {key: each for key, each in self._loaders.items() if each.iterator() is not None}
-            found = Loader(weakref.ref(iterator), id(iterator._dataset), _length(iterator))
-            self._loaders[id(iterator)] = found
-        return found
-
-    def took(self, loader: Loader) -> None:
-        loader.taken += 1
-        loader.unused += 1
-        self._fresh = loader if torch.is_grad_enabled() else None
-
-    def exhausted(self, loader: Loader) -> None:
-        # A loader that looks ahead, as those of Lightning and Accelerate do, ends just before its last batch is used.
-        if loader.fed or (loader.dataset == self.training_dataset and loader.taken):
-            self.epochs = (self.epochs or 0) + 1
-        elif loader.taken > 1:
-            self._fresh = None
-        loader.taken = loader.fed = 0
+            loader = Loader(weakref.ref(iterator), id(iterator._dataset), _length(iterator))
+            self._loaders[id(iterator)] = loader
+        if error is None:
+            loader.taken += 1
+            loader.unused += 1
+            loader.earlier_fields, loader.fields = loader.fields, None
+            self.fresh = loader if with_gradients else None
+            if loader.taken == loader.length and loader.fed:  # Lightning does not ask for more than there is
+                self.epochs, loader.is_counted = (self.epochs or 0) + 1, True
+        elif error is StopIteration:
+            if loader.fed:
+                self.epochs = (self.epochs or 0) + (not loader.is_counted)
+            elif loader.taken > 1:
+                self.fresh = None
+            loader.taken, loader.fed, loader.is_counted = 0, 0, False
+        return loader
 
     def note_backward(self) -> None:
-        if self._fresh is not None:
-            self._feeding, self._fresh = self._fresh, None
-            self._feeding.fed, self._feeding.unused = self._feeding.fed + 1, 0
-            self.training_dataset, self.epochs = self._feeding.dataset, self.epochs or 0
+        loader, self.fresh = self.fresh, None
+        if loader is not None:
+            loader.fed += 1
+            loader.unused = 0
+            self._feeding, self.training_dataset, self.epochs = loader, loader.dataset, self.epochs or 0
+
+    def steps_repeated(self) -> int:
+        """For how long the batch has stayed the same while there is more data."""
+        repeats = self._repeats
+        return repeats["last"] - repeats["first"] + 1 if repeats and repeats["more_data"] else 0
 
     def read_batch(self, loader: Loader, batch: Any, workers: int) -> None:
         found = parts("batch", tuple(batch) if isinstance(batch, list) else batch)
         tensors = {path: each for path, each in found if isinstance(each, torch.Tensor) and readable(each) is each}
         rows = sample(list(tensors.values())[:_MOST_TENSORS], _ELEMENTS)
-        before, loader.fields = loader.fields, {path: checksum(row) for path, row in zip(tensors, rows, strict=False)}
+        loader.fields = {path: checksum(row) for path, row in zip(tensors, rows, strict=False)}
+        before = loader.earlier_fields
         if loader.dataset != self.training_dataset:
             return
         for (path, tensor), row in zip(tensors.items(), rows, strict=False):

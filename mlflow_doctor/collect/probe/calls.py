@@ -26,7 +26,6 @@ class CallLog:
             calls.append(call)
 
     def backward(self) -> None:
-        self.backwards += 1
         if not self._calls or self._calls[-1] != "backward":
             self._calls = [*[call for call in self._calls if call != "zero"][-8:], "backward"]
 
@@ -37,15 +36,12 @@ class CallLog:
         self.is_stepped = True
         self.add("step")
 
-    def zeroed_since_backward(self) -> bool:
-        return "zero" in self._calls
-
     def close(self, processes: int) -> bool:
         """Note the step that has ended, if it is to be, and begin the next."""
         noted = self.is_complete and self.is_stepped and "backward" in self._calls
         if noted:
             self._note(processes)
-        self._calls, self.backwards, self.is_stepped = [], 0, False
+        self._calls, self.backwards, self.is_stepped, self.is_complete = [], 0, False, False
         return noted
 
     def _note(self, processes: int) -> None:

@@ -19,8 +19,8 @@ _SHARDERS = ("FullyShardedDataParallel", "FSDPModule")
 
 
 class Cast:
-    def __init__(self) -> None:
-        self.census = Census()
+    def __init__(self, is_frugal: bool) -> None:
+        self.census = Census(is_frugal)
         self.models: list[Model] = []
         self.loose: list[Parameter] = []
         """Tensors that are trained, or have a gradient, and belong to none of the models."""
@@ -45,7 +45,7 @@ class Cast:
         strangers = {id(each): each for each in tensors if self.find(each) is None}
         if not strangers and self.has_scanned:
             return
-        if not at_step and self._shards_between_steps():
+        if not at_step and self.is_sharded:
             return
         self._forget_the_dead()
         for model in self.living():
@@ -62,9 +62,6 @@ class Cast:
                     self._known[id(tensor)] = record = Parameter.of(tensor)
                     self.loose.append(record)
 
-    def _shards_between_steps(self) -> bool:
-        return self.is_sharded and self.has_scanned
-
     def _survey(self, model: Model) -> None:
         before = model.parameters
         model.survey(self._known)
@@ -77,14 +74,16 @@ class Cast:
         trees = [(root, _tensors(root)) for root in self.census.roots()]
         owners = [(root, held) for root, held in trees if not wanted.isdisjoint(held)]
         if not at_step and torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.is_sharded |= any(_is_sharded(root) for root, _ in trees)
+            suspects = owners if wanted <= {key for _, held in owners for key in held} else trees
+            self.is_sharded |= any(_is_sharded(root) for root, _ in suspects)
             if self.is_sharded:
                 return
         for root, held in sorted(owners, key=lambda tree: -len(tree[1])):  # a slice of a model is a root too
             if not wanted.isdisjoint(held) and len(self.models) < _MOST_MODELS:
                 wanted -= held.keys()
                 model = self._adopt(unwrapped(root))
-                self.is_sharded |= _is_sharded(root)
+                model.is_sharded = _is_sharded(root)
+                self.is_sharded |= model.is_sharded
                 for wrapper, _ in owners:
                     _note_parallelism(model, wrapper)
                 model.twins = _twins(held, (other for _, other in trees))

@@ -6,28 +6,32 @@ import gc
 import time
 import weakref
 from collections.abc import Iterator
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 import torch
 
-_FREE_SCANS = 3
+_FREE_SCANS = 6
 _SHARE_OF_TIME = 0.002
 
 
 def instances_of(*bases: type) -> list[Any]:
     """The live instances of these classes and their subclasses."""
     classes = {id(each) for base in bases for each in _family(base)}
-    # All of this runs inside one call into C, so no other thread runs while we hold the list of every object. It
-    # includes tuples that are still being built, and a second reference to one makes its builder raise SystemError.
-    # Nor is `isinstance` used, since it runs the code of lazy proxies.
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(classes.__contains__, map(id, map(type, again)))))
+    # The list of every object is made, sifted and emptied within one call into C, so no other thread runs while we
+    # hold it. It includes tuples that are still being built, and a second reference to one makes its builder raise
+    # SystemError. Nor is `isinstance` used, since it runs the code of lazy proxies.
+    box: list[list[Any]] = []
+    make = map(box.append, starmap(gc.get_objects, [()]))
+    is_wanted = map(classes.__contains__, map(id, map(type, chain.from_iterable(box))))
+    sift, empty = compress(chain.from_iterable(box), is_wanted), map(list.clear, box)
+    return list(chain(filter(None, make), sift, filter(None, empty)))
 
 
 def _family(base: type) -> Iterator[type]:
     yield base
-    for child in type.__subclasses__(base):
+    subclasses: list[type] = type.__subclasses__(base)
+    for child in subclasses:
         yield from _family(child)
 
 
@@ -59,7 +63,9 @@ def has_ancestor(value: Any, *class_names: str) -> bool:
 class Census:
     """The latest scan, held weakly. It may list garbage, so nothing counts until the loop is seen to use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_frugal: bool) -> None:
+        """A rank without a run serves one run after another, each of which may scan, so it cannot be frugal."""
+        self._free_scans = _FREE_SCANS if is_frugal else _FREE_SCANS * 16
         self._roots: list[weakref.ref[Any]] = []
         self._optimizers: list[weakref.ref[Any]] = []
         self._schedulers: list[weakref.ref[Any]] = []
@@ -69,7 +75,7 @@ class Census:
     def scan(self) -> bool:
         """Scan again, unless that has been done so often that it would cost the run time."""
         began = time.perf_counter()
-        if self._scans >= _FREE_SCANS and began < self._not_before:
+        if self._scans >= self._free_scans and began < self._not_before:
             return False
         module, optimizer, scheduler = torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
         found = instances_of(module, optimizer, scheduler)

@@ -34,13 +34,13 @@ _LAYERS = {
 
 
 @cache
-def _operation(node_type: type) -> str:
-    return node_type.__name__.partition("Backward")[0]
+def _operation(class_name: str) -> str:
+    return class_name.partition("Backward")[0]
 
 
 def operation(node: Any) -> str:
     """Such as "Addmm"."""
-    return _operation(type(node))
+    return _operation(type(node).__name__)
 
 
 def inputs(node: Any) -> list[Any]:
@@ -99,7 +99,7 @@ class Graph:
         self.roots = list(stack)
         while stack and len(self.consumer) < _MOST_NODES:
             node = stack.pop()
-            self.nodes.setdefault(_operation(type(node)), []).append(node)
+            self.nodes.setdefault(_operation(type(node).__name__), []).append(node)
             for child, _ in node.next_functions:
                 if child is not None:
                     if child not in self.consumer:

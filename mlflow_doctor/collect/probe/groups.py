@@ -72,7 +72,7 @@ def export_groups(records: Sequence[Parameter], optimizers: Sequence[Any]) -> li
 
     groups = grouped(with_pattern=True)
     groups = groups if len(groups) <= _MOST_GROUPS else grouped(with_pattern=False)
-    return [_group(members, *key[:2], optimizers) for key, members in list(groups.items())[-_MOST_GROUPS:]]
+    return [_group(members, key[0], key[1], optimizers) for key, members in list(groups.items())[-_MOST_GROUPS:]]
 
 
 def _group(members: list[Parameter], place: Any, has_peer: bool, optimizers: Sequence[Any]) -> ParameterGroup:

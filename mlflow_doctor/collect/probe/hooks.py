@@ -10,10 +10,9 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from mlflow_doctor.collect.probe.audience import AUDIENCE
-from mlflow_doctor.collect.probe.wrapping import announce, never_compiled, surround, tell
+from mlflow_doctor.collect.probe.wrapping import announce, is_dynamo_compiling, never_compiled, surround, tell
 from mlflow_doctor.core.errors import describe
 
 
@@ -21,9 +20,16 @@ def install() -> None:
     optimizer = import_module("torch.optim.optimizer")
     optimizer.register_optimizer_step_pre_hook(_before_step)
     optimizer.register_optimizer_step_post_hook(_after_step)
+    # The frame that calls those hooks has no tensor work, and torch breaks the graph inside it in any case.
+    # Compiled, it would have our hooks traced away, and a compiled optimizer would never be seen to step.
+    never_compiled(torch.optim.Optimizer.profile_hook_step(install))
     surround(torch.autograd, "backward", "before_backward", "after_backward")
     announce(torch.optim.Optimizer, "zero_grad", "zero_grad")
     announce(torch.nn.Module, "zero_grad", "zero_grad")
+    install_optional()
+
+
+def install_optional() -> None:
     for feature, hook in OPTIONAL.items():
         try:
             hook()
@@ -33,8 +39,8 @@ def install() -> None:
 
 @never_compiled
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling():
-        tell("before_step", optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+    if not is_dynamo_compiling() and "before_step" not in AUDIENCE.muted:
+        tell("before_step", optimizer, args, kwargs)
 
 
 @never_compiled

@@ -28,7 +28,8 @@ class InterludeWatch:
         self.counts: Counter[str] = Counter()
         self.other_loader = False
         self._book, self._cast = book, cast
-        self._opened: tuple[bytes, list[int | None]] | None = None
+        self.opened: tuple[bytes, list[int | None]] | None = None
+        self._counted: Model | None = None
         self._empty = 0
         self._current: Interlude | None = None
         self._drew_in_eval: bool | None = None
@@ -53,20 +54,20 @@ class InterludeWatch:
     def open(self) -> None:
         self._empty += 1
         if self._empty <= _MOST_EMPTY or self._empty.bit_count() == 1:
-            self._opened = random_state(), [model.statistics_version() for model in self._trained()]
+            self.opened = random_state(), [model.statistics_version() for model in self._trained()]
 
     def abandon(self) -> None:
-        self._opened = None
+        self.opened = None
 
     def close(self) -> None:
-        if self._opened is None:
+        if self.opened is None:
             return
-        (state, versions), self._opened = self._opened, None
+        (state, versions), self.opened = self.opened, None
         if self._evaluated_first is not None:
             self._evaluated_first |= {module for module in self._put_in_eval if not module.training}
         drew = random_state() != state
         for model, version in zip(self._trained(), versions, strict=False):
-            if not model.root().training:
+            if not getattr(model.root(), "training", True):
                 self._mark("eval")
                 self._drew_in_eval = drew or bool(self._drew_in_eval)
             elif version is not None and model.statistics_version() not in (None, version):
@@ -98,26 +99,27 @@ class InterludeWatch:
             current["mode"] = mode
         current["other_loader"] |= self.other_loader
 
-    def at_backward(self) -> bool:
-        """Ends any interlude. Returns whether it was one in training mode."""
+    def choose_models(self) -> None:
+        """Called on sampled steps, so that the others need not search."""
         trained = self._trained()
-        if len(trained) == 1:
-            self._count_forwards(trained[0])
-        ended = self._current
-        self._opened, self._empty, self._current, self.other_loader = None, 0, None, False
-        self._began = time.time()
-        if ended is not None:
-            ended["end"] = self._began
-            self._file(ended)
-        return ended is not None and ended["mode"] == "train"
+        self._counted = trained[0] if len(trained) == 1 and trained[0].active_layers("BatchNorm") else None
 
-    def _count_forwards(self, model: Model) -> None:
-        """Catches validation that leaves gradients on: more BatchNorm updates than each backward has had so far."""
-        version, (last, usual, before_that) = model.statistics_version(), self._versions
-        count = None if version is None or last is None else version - last
-        if count is not None and usual is not None and count > usual == before_that:
-            self._mark("train", model, "statistics")
-        self._versions = version, count, usual
+    def at_backward(self) -> bool:
+        """Ends any interlude. Returns whether it was one of the first in training mode, and so worth a look."""
+        if self._counted is not None:
+            # Catches validation that leaves gradients on: more BatchNorm updates than each backward has had so far.
+            version, (last, usual, before_that) = self._counted.statistics_version(), self._versions
+            count = None if version is None or last is None else version - last
+            if count is not None and usual is not None and count > usual == before_that:
+                self._mark("train", self._counted, "statistics")
+            self._versions = version, count, usual
+        ended, self._began = self._current, time.time()
+        self.opened, self._empty, self._current, self.other_loader = None, 0, None, False
+        if ended is None:
+            return False
+        ended["end"] = self._began
+        self._file(ended)
+        return ended["mode"] == "train" and self.counts["train"] <= 2
 
     def _file(self, interlude: Interlude) -> None:
         self.counts[interlude["mode"]] += 1

@@ -69,6 +69,7 @@ class Ledger:
         self._before_backward, self.rescaled = {}, False
 
     def before_clipping(self, records: Sequence[Parameter]) -> None:
+        self.rescaled = True
         fresh = [record for record in records if record.received and record.norm_before_clipping is None]
         for record, norm in zip(fresh, gradient_norms(fresh), strict=True):
             record.norm_before_clipping = norm
@@ -87,7 +88,9 @@ class Ledger:
             if received is not None and not norm:
                 changed = not received.is_untouched(gradient) and (zeroed or not self.rescaled)
                 reading.erased = gradient is None or (norm == 0 and changed)
-            if norm and (values := readable(gradient)) is not None:
+            # Which elements are pushed matters only while there is doubt that they move.
+            is_moving = reading.record.state == "updated" and reading.record.dtype in ("float32", "float64")
+            if norm and not is_moving and (values := readable(gradient)) is not None:
                 dense.append((reading, values))
         for (reading, _), mask in zip(dense, bits(sample([values for _, values in dense]) != 0), strict=True):
             reading.pushed = mask
@@ -103,7 +106,7 @@ class Ledger:
                 moved_between = record.checksum not in (None, checksum(np.asarray(reading.before)))
                 state = _outcome(reading, bool(changed), moved_between)
                 if state in ("updated", "unmoved"):
-                    record.pushed, record.moved = record.pushed | reading.pushed, record.moved | changed
+                    record.pushed, record.moved = record.pushed | reading.pushed | changed, record.moved | changed
                 record.checksum, record.update_size, record.gradient_norm = checksum(row), size, reading.norm or 0.0
                 record.ever_updated |= state in ("updated", "moved-elsewhere") or (moved_between and bool(reading.norm))
                 self._enter(record, state)

@@ -16,7 +16,7 @@ from mlflow_doctor.core.loop import State
 
 _WRAPPER_FIELDS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 _WRAPPER_PATH = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_NUMBER = re.compile(r"(?<![^._])\d+(?![^._])|(?<=_l)\d+")
+_NUMBER = re.compile(r"(?<![^.:])\d+(?![^.])|(?<=h_l)\d+")
 _DROPOUT_FIELDS = ("dropout", "attention_dropout", "drop_prob", "dropout_p")
 _LONGEST_NAME = 120
 
@@ -98,7 +98,7 @@ class Model:
         self.parameters: list[Parameter] = []
         self.layers: list[Layer] = []
         self.modules: dict[str, weakref.ref[Any]] = {}
-        self.is_trained = False
+        self.is_trained = self.is_sharded = False
         self.has_spectral_norm = False
         self.twins: list[tuple[weakref.ref[Any], int]] = []
         """The first parameter of each copy of the model, with its checksum when we met it."""
@@ -135,7 +135,7 @@ class Model:
         self._sentinels = [self.root, *(layer.module for layer in spread(self.layers, 8))]
 
     def mode_sign(self) -> tuple[bool | None, ...]:
-        """Cheap enough for every backward."""
+        """Cheap enough for steps that are not sampled."""
         return tuple([getattr(each(), "training", None) for each in self._sentinels])
 
     def statistics_version(self) -> int | None:

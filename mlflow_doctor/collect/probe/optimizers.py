@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mlflow_doctor.collect.probe.census import Census
 from mlflow_doctor.collect.probe.facts import MOST_NAMES, rounded, spread
 from mlflow_doctor.collect.probe.models import Parameter
 from mlflow_doctor.collect.probe.tensors import checksum, readable, sample
@@ -53,13 +54,12 @@ class Optimizer:
         self.rate = self.base_rate = self.peak_rate = 0.0
         self.rate_changed = self.rate_rising = False
         self.schedulers: list[Scheduler] = []
-        self.scheduled: Scheduler | None = None
-        self.scheduled_at = -1
+        self._scheduled: tuple[int, Scheduler | None] = -1, None
         """The scheduler that stepped first after that many backward passes."""
         self.steps_before_first = 0
         """Of its schedulers, before its own first step."""
         self.witnesses: list[Parameter] = []
-        """A few of its parameters, which are looked at on every step."""
+        """A few of its parameters, which are looked at between samples too."""
         self.wait: Wait | None = None
         self._rates: list[float] = []
 
@@ -85,7 +85,7 @@ class Optimizer:
         return bool(self._rates)
 
     def sign(self) -> tuple[Any, ...]:
-        """Cheap enough for every step."""
+        """Cheap enough for steps that are not sampled."""
         rate = self.groups()[0].get("lr")
         return self.subject, type(rate) is not float or rate > 0, *[each.gradient() is None for each in self.witnesses]
 
@@ -105,8 +105,25 @@ class Optimizer:
             if (scheduler := each.reference()) is not None and not each.steps:
                 each.steps = max(0, _position(scheduler) - each.position)
 
-    def note_waiting(self, fed: Sequence[Parameter], backwards: int, discarded: int, epochs: int, line: str) -> None:
-        """A backward has given gradients to these parameters of ours, and it is not the first since our last step."""
+    def note_scheduler_step(self, scheduler: Any, backwards: int) -> bool:
+        """Returns whether this is a call of the user's. Chained schedulers each take a step for one such call."""
+        known = self.scheduler(scheduler)
+        if vars(scheduler).get("_step_count", 2) <= 1 and not hasattr(scheduler, "_last_lr"):  # it is being built
+            return False
+        known.steps += 1
+        self.steps_before_first += not self.steps and not self.skipped
+        if self._scheduled[0] == backwards and self._scheduled[1] is not known:
+            return False
+        self._scheduled = backwards, known
+        return True
+
+    def note_waiting(
+        self, reached: Sequence[Parameter], backwards: int, discarded: int, epochs: int, line: str
+    ) -> None:
+        """A backward is about to reach these parameters. That matters if it is not the first since our last step."""
+        fed = [each for each in reached if each.optimizer is self] if backwards - self.backwards_then > 1 else []
+        if not fed:
+            return
         if self.wait is None:
             names = [record.name for record in fed[:MOST_NAMES]]
             facts = loop.Waiting(
@@ -154,18 +171,24 @@ class Optimizers:
     def __iter__(self) -> Iterator[Optimizer]:
         return iter(self.all)
 
-    def find(self, optimizer: Any) -> Optimizer | None:
-        known = self._by_id.get(id(optimizer))
-        return known if known is not None and known.reference() is optimizer else None
-
     def of(self, optimizer: Any, backwards: int) -> Optimizer:
-        if (known := self.find(optimizer)) is None:
+        known = self._by_id.get(id(optimizer))
+        if known is None or known.reference() is not optimizer:
             if len(self.all) >= _MOST_OPTIMIZERS:
                 self.all.remove(min(self.all, key=lambda each: (each.reference() is not None, each.last_step)))
             self._by_id = {id(each.reference()): each for each in self.all}
             self._by_id[id(optimizer)] = known = Optimizer(optimizer, backwards)
             self.all.append(known)
         return known
+
+    def find_idle(self, census: Census, reached: Sequence[Parameter], backwards: int) -> None:
+        """Take in the optimizers that hold these parameters, and have not shown themselves by stepping."""
+        unheld = [record for record in reached if record.optimizer is None]
+        for optimizer in census.optimizers() if unheld else ():
+            held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            for record in unheld:
+                if id(record.tensor()) in held:
+                    record.optimizer = self.of(optimizer, backwards - 1)
 
     def name_for_facts(self, optimizer: Optimizer) -> None:
         """The first name that no living optimizer has, so that each fold or stage of a run is asked the same."""
@@ -174,12 +197,24 @@ class Optimizers:
         optimizer.subject = next(name for name in names if name not in taken)
 
     def leads(self, optimizer: Optimizer) -> bool:
-        """Called as a step begins. One that steps twice while the leader does not takes over."""
+        """Called once for each step. One that steps twice while the leader does not takes over."""
         leader = self.leader
+        if leader is optimizer and not self._followers:
+            return True
         if leader is None or leader.reference() is None or optimizer in self._followers or len(self._followers) > 8:
             self.leader = optimizer
         self._followers = [] if self.leader is optimizer else [*self._followers, optimizer]
         return self.leader is optimizer
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside the wrappers of Accelerate and Lightning, or None."""
+    for _ in range(4):
+        fields = getattr(optimizer, "__dict__", {})
+        if "param_groups" in fields:
+            return optimizer
+        optimizer = fields.get("optimizer") or fields.get("_optimizer")
+    return None
 
 
 def _position(scheduler: Any) -> int:

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from mlflow_doctor.collect.probe.audience import AUDIENCE
 from mlflow_doctor.collect.probe.facts import spread
 from mlflow_doctor.collect.probe.groups import by_pattern
+from mlflow_doctor.collect.probe.mailbox import Letters, Mailbox
 from mlflow_doctor.collect.probe.models import Model, Parameter
 from mlflow_doctor.collect.probe.schedule import OPENING_STEPS
 from mlflow_doctor.collect.probe.tensors import checksum, readable, sample
 
 if TYPE_CHECKING:
-    from mlflow_doctor.collect.probe.mailbox import Letters, Mailbox
     from mlflow_doctor.collect.probe.watch import Watch
 
 _MOST_RANKS = 8
@@ -35,33 +36,49 @@ def is_exchange_step(count: int) -> bool:
     return count <= OPENING_STEPS or count % min(1 << (count.bit_length() - 3), _LONGEST_GAP) == 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Clock:
-    """An optimizer's steps since the process group began, whichever run was open and whether or not any was."""
+    """An optimizer's steps, whichever run was open and whether or not any was."""
 
     name: str
-    was_new: bool
-    """It had no state when we met it, so we have seen all of its steps."""
+    is_from_start: bool
+    """We have seen all of its steps."""
     steps: int = 0
-    are_aligned: bool | None = None
+    is_aligned: bool = False
+    """Other ranks have been shown to count from the same step."""
 
 
 class _Group:
-    def __init__(self) -> None:
-        from mlflow_doctor.collect.probe.mailbox import Mailbox
+    """What lasts as long as the process group."""
 
+    def __init__(self) -> None:
         self.world = weakref.ref(dist.group.WORLD)
         self.mailbox = Mailbox()
-        self.clocks: weakref.WeakKeyDictionary[Any, Clock] = weakref.WeakKeyDictionary()
-        self.met: dict[int, int] = {}
+        self._clocks: weakref.WeakKeyDictionary[Any, Clock] = weakref.WeakKeyDictionary()
+        self._latest_names: deque[str] = deque(maxlen=64)
 
     def clock(self, optimizer: Any, records: Sequence[Parameter]) -> Clock:
-        if optimizer not in self.clocks:
-            # Named by what it trains, so that an extra optimizer on one rank does not shift the others' names.
-            form = zlib.crc32(" ".join(sorted({record.pattern for record in records})).encode())
-            self.met[form] = self.met.get(form, 0) + 1
-            self.clocks[optimizer] = Clock(f"{form:x}.{self.met[form]}", not getattr(optimizer, "state", None))
-        return self.clocks[optimizer]
+        if optimizer not in self._clocks:
+            # Named by what it trains and by how many collectives came before, which is the same on every rank.
+            # A plain count would be thrown off by an optimizer that only one rank makes.
+            form = zlib.crc32(" ".join(sorted({each.pattern.rpartition(":")[2] for each in records})).encode())
+            name = f"{form:x}.{_collectives_so_far()}"
+            self._latest_names.append(name)
+            is_from_start = AUDIENCE.woke_before_ranks or _has_stepped_once(optimizer)
+            self._clocks[optimizer] = Clock(f"{name}.{self._latest_names.count(name)}", is_from_start)
+        return self._clocks[optimizer]
+
+
+def _collectives_so_far() -> int:
+    try:
+        return int(dist.group.WORLD._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):  # not every backend counts them
+        return 0
+
+
+def _has_stepped_once(optimizer: Any) -> bool:
+    state = next(iter(getattr(optimizer, "state", {}).values()), None)
+    return state is None or (isinstance(state, dict) and float(state.get("step", 2)) <= 1)
 
 
 _group: _Group | None = None
@@ -89,70 +106,61 @@ class _Sent:
 class ReplicaWatch:
     def __init__(self, watch: Watch) -> None:
         self.world_size = 1
+        self.is_active = False
+        """Whether there were several ranks at the latest step that we asked at."""
         self._watch, self._book = watch, watch.book
         self._mailbox: Mailbox | None = None
         self._sent: dict[str, _Sent] = {}
         self._compared: deque[tuple[str, int]] = deque(maxlen=32 * _MOST_RANKS)
-        self._weights: dict[str, int] | None = None
-        self._batch: int | None = None
-        self._calls: dict[str, int] = {}
-        self._models: list[Model] = []
-        self._location = ""
         self._comparisons = 0
+        self.due: dict[Clock, list[Model]] = {}
+        """The optimizers that have just taken an exchange step, with the models that they train."""
 
-    def is_due(self, leader: Any) -> bool:
-        """Asked at the first backward of a step, when every rank has finished the step before."""
-        if not is_distributed():
-            return False
-        self.world_size = dist.get_world_size()
-        clock = None if leader is None else _current_group().clocks.get(leader)
-        return (clock is None or is_exchange_step(clock.steps)) and dist.get_rank() in self._correspondents()
+    def stepped(self, optimizer: Any, records: Sequence[Parameter]) -> None:
+        self.is_active = is_distributed()
+        if self.is_active:
+            self.world_size = dist.get_world_size()
+            clock = _current_group().clock(optimizer, records)
+            clock.steps += 1
+            if is_exchange_step(clock.steps) and dist.get_rank() in self._correspondents():
+                self.due[clock] = list(dict.fromkeys(record.model for record in records if record.model))
 
     def _correspondents(self) -> list[int]:
         """Neighbours share a tensor-parallel group and distant ranks a data-parallel one, so some of each."""
         return sorted({0, 1, *spread(range(self.world_size), _MOST_RANKS - 1)})
 
-    def read(self, models: list[Model], batch: int | None, is_sharded: bool, location: str) -> None:
-        patterns = by_pattern([] if is_sharded else [record for model in models for record in model.parameters])
-        self._weights = {}
-        for pattern, records in spread(list(patterns.items()), _MOST_PATTERNS):
-            tensors = [each for record in spread(records, 8) if (each := record.tensor()) is not None]
-            # The shards of a DTensor are meant to differ, and frozen weights cannot drift.
-            if tensors := [each for each in tensors if each.requires_grad and readable(each) is each]:
-                self._weights[pattern] = checksum(sample(tensors))
-        self._batch, self._models, self._location = batch, models, location
-
-    def stepped(self, optimizer: Any, records: Sequence[Parameter], calls: dict[str, int]) -> None:
-        """After each step of the leading optimizer."""
+    def publish(self, batch: int | None, calls: dict[str, int], location: str) -> None:
+        """At the first backward after a step, by when every rank has finished that step and any broadcast in it."""
+        due, self.due = self.due, {}
         if not is_distributed():
             return
-        group = _current_group()
-        clock = group.clock(optimizer, records)
-        weights, self._weights = self._weights, None
-        if weights is not None and is_exchange_step(clock.steps):
-            models = self._models or list({record.model for record in records if record.model})
-            key = f"{clock.name}:{clock.steps}"
-            names = {
-                pattern: members[0].name
+        mailbox = self._mailbox = _current_group().mailbox
+        others = [] if self._watch.on_standby else [rank for rank in self._correspondents() if rank != mailbox.rank]
+        for clock, models in due.items():
+            patterns = {
+                pattern.removeprefix(model.prefix): members  # a prefix depends on what else the rank has seen
                 for model in models
+                if not model.is_sharded
                 for pattern, members in by_pattern(model.parameters).items()
-                if all(each.position in model.replicated for each in members)
+            }
+            promised = {
+                pattern: members[0].name
+                for pattern, members in patterns.items()
+                if all(each.model and each.position in each.model.replicated for each in members)
             }
             peers = frozenset(rank for model in models for rank in model.peers)
-            sent = _Sent(self._book.step, clock, peers, names, self._location)
-            self._sent = dict([*self._sent.items(), (key, sent)][-32:])
-            letter = {"weights": weights, "batch": self._batch, "calls": calls if clock.steps else {}}
-            others = [rank for rank in self._correspondents() if rank != group.mailbox.rank]
-            self._mailbox = group.mailbox
-            group.mailbox.post(
-                key, {**letter, "new": clock.was_new}, [] if self._watch.on_standby else others, self._read
+            key = f"{clock.name}:{clock.steps}"
+            self._sent = dict(
+                [*self._sent.items(), (key, _Sent(self._book.step, clock, peers, promised, location))][-32:]
             )
-        clock.steps += 1
-
-    def met(self, optimizer: Any, records: Sequence[Parameter]) -> None:
-        """Before an optimizer's first step that we see, while its state still says whether it has had others."""
-        if is_distributed():
-            _current_group().clock(optimizer, records)
+            # Before its first step, a rank without a run was not yet tracing.
+            letter = {
+                "weights": _checksums(patterns),
+                "batch": batch,
+                "calls": calls if clock.steps > 1 else {},
+                "from_start": clock.is_from_start,
+            }
+            mailbox.post(key, letter, others, self._read)
 
     def _read(self, peer: int, ours: Letters, theirs: Letters) -> None:
         with self._book.lock:
@@ -176,10 +184,9 @@ class ReplicaWatch:
 
         shared = [pattern for pattern in ours["weights"] if pattern in theirs["weights"]]
         differing = [pattern for pattern in shared if ours["weights"][pattern] != theirs["weights"][pattern]]
-        # A rank that began to watch late counts from another step. Equal weights or fresh optimizers rule that out.
-        if not sent.clock.are_aligned:
-            sent.clock.are_aligned = (ours["new"] and theirs["new"]) or not differing
-        if not sent.clock.are_aligned:
+        # A rank that began to watch late counts from another step. Equal weights rule that out too.
+        sent.clock.is_aligned |= (ours["from_start"] and theirs["from_start"]) or not differing
+        if not sent.clock.is_aligned:
             self._book.blind["ranks"] = "the ranks could not be shown to be at the same step"
             return
         if peer in sent.peers:
@@ -206,3 +213,13 @@ class ReplicaWatch:
             return None
         unanswered = "no other rank answered; each must import mlflow before it trains"
         return (self._mailbox and self._mailbox.failure) or unanswered
+
+
+def _checksums(patterns: dict[str, list[Parameter]]) -> dict[str, int]:
+    found = {}
+    for pattern, records in spread(list(patterns.items()), _MOST_PATTERNS):
+        tensors = [each for record in spread(records, 8) if (each := record.tensor()) is not None]
+        # The shards of a DTensor are meant to differ, and frozen weights cannot drift.
+        if tensors := [each for each in tensors if each.requires_grad and readable(each) is each]:
+            found[pattern] = checksum(sample(tensors))
+    return found

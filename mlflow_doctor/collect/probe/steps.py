@@ -25,6 +25,8 @@ class Step:
     leads: bool
     has_closure: bool
     """Then backward runs inside the step, as under Lightning and with LBFGS."""
+    is_void: bool = False
+    """A GradScaler has told the optimizer to change nothing."""
     depth: int = 1
     readings: list[Reading] = field(default_factory=list)
     """Empty unless it is sampled."""
@@ -47,7 +49,7 @@ class StepWatch:
         records = self.records(optimizer)
         for record in records:
             record.optimizer = optimizer
-        optimizer.witnesses = spread([each for each in records if each.tensor().requires_grad], 6)
+        optimizer.witnesses = spread([each for each in records if getattr(each.tensor(), "requires_grad", False)], 6)
         optimizer.location = optimizer.location or user_line()
         return records
 
@@ -110,9 +112,9 @@ class StepWatch:
                 unclipped = reading.record.norm_before_clipping
                 measured.append((reading.record, reading.norm / scale if unclipped is None else unclipped / self.scale))
         if measured and scale > 0 and self.scale > 0:
-            is_whole = not self._cast.is_sharded and not any(_is_shard(record) for record, _ in measured[:4])
+            is_whole = not any(_is_shard(record) for record, _ in measured)
             self.gradients.observe(self._book.step, measured, is_whole)
 
 
 def _is_shard(record: Parameter) -> bool:
-    return hasattr(record.tensor(), "_local_tensor")
+    return bool(record.model and record.model.is_sharded) or hasattr(record.tensor(), "_local_tensor")

@@ -17,6 +17,8 @@ from mlflow_doctor.core.series import Floats, Ints
 ELEMENTS = 64
 """How many elements of a parameter are followed: one for each bit of a mask."""
 _EAGER_DEVICES = frozenset({"cpu", "cuda", "mps", "xpu"})  # on a lazy device, reading a value compiles a graph
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_DTYPES = frozenset({*_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
 _GOLDEN = 0.6180339887498949
 
 
@@ -43,11 +45,9 @@ def readable(tensor: Any) -> Any:
         tensor = getattr(tensor, "_local_tensor", tensor)
         if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
             return None
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_complex():
+    if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided or tensor.is_nested:
         return None
     if not (tensor.is_cpu or tensor.device.type in _EAGER_DEVICES) or not tensor.numel():
-        return None
-    if tensor.element_size() == 1 and tensor.is_floating_point():  # few operations take 8-bit floats
         return None
     try:
         return tensor if tensor.untyped_storage().nbytes() else None  # FSDP frees storage under a live tensor
@@ -139,4 +139,6 @@ class Mark:
 
 
 def _version(tensor: Any) -> int:
+    if type(tensor) is not torch.Tensor:
+        tensor = getattr(tensor, "_local_tensor", tensor)  # FSDP adds to the shard, not to the DTensor
     return -1 if tensor.is_inference() else tensor._version

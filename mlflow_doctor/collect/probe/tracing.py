@@ -32,6 +32,8 @@ class Tracer:
     def __init__(self, names: Sequence[str], book: FactBook) -> None:
         self.calls: Counter[str] = Counter()
         self.problems: dict[str, str] = {}
+        self.latest_arguments: dict[str, int] = {}
+        """A checksum of the form of each function's arguments in the latest step, to compare between ranks."""
         self._names, self._book = names, book
         self._unattached: list[str] = []
         self._given: dict[str, weakref.WeakValueDictionary[int, Any]] = {}
@@ -81,10 +83,8 @@ class Tracer:
         with self._book.lock, self._book.attempt(f"calls of {name}"):
             summaries.note_call(self._book, name, summary, result, user_line())
 
-    def take_arguments(self) -> dict[str, int]:
-        """A checksum of the form of each function's arguments since the last time, to compare between ranks."""
-        taken, self._arguments = self._arguments, {}
-        return taken
+    def end_step(self) -> None:
+        self.latest_arguments, self._arguments = self._arguments, {}
 
     def note_step(self) -> None:
         called, self._called = self._called, set()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlflow_doctor.collect.probe.facts import spread
-from mlflow_doctor.collect.probe.graph import BATCH_NORMS, Graph, operation, saved, source, weight_of
+from mlflow_doctor.collect.probe.graph import BATCH_NORMS, Graph, inputs, operation, saved, source, weight_of
 from mlflow_doctor.core.loop import Units
 
 _LAYERS_A_SAMPLE = 8
@@ -28,6 +28,8 @@ class UnitWatch:
         seen: dict[str, tuple[int, Any]] = {}
         for node in spread(graph.of("Relu"), _LAYERS_A_SAMPLE):
             layer = source(node)  # a ReLU with no layer right before it may be a hinge loss, which should be 0
+            if operation(layer) in ("Mul", "NativeDropout") and len(inputs(layer)) == 1:  # dropout
+                layer = source(layer)
             names = [] if layer is None or operation(layer) == "CompiledFunction" else name(weight_of(layer))
             output = saved(node, "result") if names else None
             if output is None or output.dim() < 2:

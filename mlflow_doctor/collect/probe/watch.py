@@ -32,11 +32,12 @@ class Watch:
         """Whether the event being told comes from within a function under `torch.compile`."""
         self._recorder: Recorder | None = None
         self._trainer: threading.Thread | None = None
+        self._trainer_id: int | None = None
         self._busy = False
         self._failures = 0
 
     def begin(self) -> None:
-        self.opener, self._trainer = threading.get_ident(), None
+        self.opener, self._trainer, self._trainer_id = threading.get_ident(), None, None
 
     def start_tracing(self) -> None:
         self.tracer.attach(may_import=True)
@@ -49,12 +50,11 @@ class Watch:
 
     def tell(self, event: str, *details: Any) -> None:
         """Call the recorder's method of that name. Never raises."""
-        trainer = self._trainer
-        if trainer is None or trainer.ident != threading.get_ident():
-            if trainer is not None and trainer.is_alive():
+        if self._trainer_id != threading.get_ident():
+            if self._trainer is not None and self._trainer.is_alive():
                 return
             if event == "before_backward":
-                self._trainer = threading.current_thread()
+                self._trainer, self._trainer_id = threading.current_thread(), threading.get_ident()
         if self.failure is None:
             with self.book.lock:
                 if not self._busy:
@@ -96,9 +96,9 @@ class Watch:
 
 def _nothing_seen() -> Loop:
     return Loop(
-        schema_version=SCHEMA_VERSION, steps=0, backwards=0, sampled_steps=0, epochs=None, batch_size=None, world_size=1,
-        devices=[], parameter_count=0, facts=[], parameters=[], optimizers=[], interludes=[], interlude_counts={},
-        repeats=None, units=[], blind={}, series={}, first_affected={},
+        schema_version=SCHEMA_VERSION, steps=0, backwards=0, sampled_steps=0, epochs=None, batch_size=None,
+        world_size=1, devices=[], parameter_count=0, facts=[], parameters=[], optimizers=[], interludes=[],
+        interlude_counts={}, repeats=None, units=[], blind={}, series={}, first_affected={},
     )  # fmt: skip
 
 

@@ -64,7 +64,7 @@ def announce(owner: Any, name: str, event: str) -> None:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
+        if not is_dynamo_compiling() and event not in AUDIENCE.muted:
             tell(event, args, kwargs)
         return original(*args, **kwargs)
 
@@ -85,7 +85,8 @@ def surround(owner: Any, name: str, before: str, after: str) -> None:
         except BaseException as error:
             tell(after, args, None, type(error))
             raise
-        tell(after, args, result, None)
+        if after not in AUDIENCE.muted:
+            tell(after, args, result, None)
         return result
 
     setattr(owner, name, never_compiled(wrapper))

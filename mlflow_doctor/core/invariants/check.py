@@ -41,7 +41,8 @@ class Violation:
         here = clause(kind.broken, invariant["subject"], self.seen)
         detail = f" ({self.tally['detail']})" if "detail" in self.tally else ""
         since = "from the start" if self.always and self.step <= 1 else f"from step {self.step}"
-        return f"{invariant['says']} in {times} of {listed(invariant['references'])}{condition}; here {here}{detail}, {since}"
+        then = f"{invariant['says']} in {times} of {listed(invariant['references'])}{condition}"
+        return f"{then}; here {here}{detail}, {since}"
 
 
 def check(invariants: Iterable[Invariant], facts: Sequence[Fact], finished: bool) -> tuple[list[Violation], int]:

@@ -39,7 +39,8 @@ class EvaluatingInTrainMode(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = reading.observations(run)
-        if "evaluation" in loop["blind"] or not (loop["interludes"] or run.derive(_validations)):
+        validations = run.derive(_validations)
+        if "evaluation" in loop["blind"] or not (loop["interludes"] or validations):
             reading.skip(loop, "no evaluation was observed", "evaluation")
         suspects = [each for each in loop["interludes"] if each["mode"] == "train"]
         guilty = [each for each in suspects if self._is_validation(run, loop, each)]

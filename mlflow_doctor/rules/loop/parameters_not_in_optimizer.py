@@ -44,7 +44,7 @@ class ParametersNotInOptimizer(Detector):
         is_foreign = any(
             not each["model"] and each["optimizer"] is not None and each["gradient_norm"] for each in groups
         )
-        if is_foreign and not any(group["model"] and group["ever_updated"] for group in groups):
+        if is_foreign and not any(group["model"] and group["optimizer"] is not None for group in groups):
             raise NotChecked("the optimizer trains tensors that belong to no module")
         stale = [
             each for each in groups if each["state"] == "no-gradient" and (not each["model"] or _is_idle(each, groups))

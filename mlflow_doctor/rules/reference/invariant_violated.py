@@ -74,10 +74,8 @@ class InvariantViolated(Detector):
         evidence += reading.located(first.tally.get("location"), "it was observed here")
         return self.diagnose(
             Severity.WARNING,
-            first.sentence
-            if first.sentence.startswith(first.invariant["subject"] or "\0")
-            else _capitalised(first.sentence),
-            explanation=f"This run breaks {counted(len(found), 'invariant')} about {cause} that held in the references.",
+            _headline(first),
+            explanation=f"This run breaks {counted(len(found), 'invariant')} of the references, all about {cause}.",
             confidence=0.75,
             step=first.step,
             count=len(found),
@@ -91,5 +89,6 @@ class InvariantViolated(Detector):
         )
 
 
-def _capitalised(sentence: str) -> str:
-    return sentence[:1].upper() + sentence[1:]
+def _headline(violation: Violation) -> str:
+    sentence, subject = violation.sentence, violation.invariant["subject"]
+    return sentence if subject and sentence.startswith(subject) else sentence[:1].upper() + sentence[1:]

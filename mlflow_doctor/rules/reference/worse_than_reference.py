@@ -121,7 +121,8 @@ class WorseThanReference(Detector):
         evidence = [
             Evidence(
                 each.metric,
-                f"{number(each.level)} against {number(each.good_level)} in {each.good['name']}, over steps {each.first_step} to {each.last_step}",
+                f"{number(each.level)} against {number(each.good_level)} in {each.good['name']}, "
+                f"over steps {each.first_step} to {each.last_step}",
             )
             for each in shown
         ]

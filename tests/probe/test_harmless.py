@@ -1,0 +1,380 @@
+"""The probe changes nothing: not results, not compilation, not warnings, and not how long anything lives."""
+
+import copy
+import gc
+import io
+import json
+import pickle
+import sys
+import threading
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from mlflow_doctor import Config, RunContext
+from mlflow_doctor.collect.probe import LoopCollector, graph, hooks, inspection, steps, tensors
+from mlflow_doctor.collect.probe.audience import AUDIENCE
+from mlflow_doctor.collect.probe.census import instances_of
+from mlflow_doctor.core import storage
+from mlflow_doctor.rules.loop import DoubleSoftmax, EvaluatingInTrainMode
+from mlflow_doctor.testing import assert_skipped, make_run
+from tests.probe.loops import Loop, Net, Sliced, Tokens, watch
+from tests.support import run_script
+
+
+def started():
+    collector = LoopCollector(RunContext("", Config()))
+    collector.start()
+    return collector
+
+
+def observed(train):
+    collector = started()
+    try:
+        train()
+    finally:
+        collector.stop()
+    return collector.collect(wait=True).get("loop")
+
+
+def ignore(step, **metrics):
+    pass
+
+
+def take_steps(model, count, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(count):
+        optimizer.zero_grad()
+        F.cross_entropy(model(torch.randn(4, 8)), torch.randint(3, (4,))).backward()
+        optimizer.step()
+
+
+# Run twice in fresh processes, since hooks are never taken out again and Dynamo caches across a process.
+EVERYTHING = """
+import hashlib, json, os, random, sys, warnings
+import mlflow_doctor.collect.probe as probe
+probe.wake_with_torch()
+assert "torch" not in sys.modules
+import numpy as np, torch, torch.nn.functional as F
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.nn.utils import clip_grad_norm_
+from torch.utils.data import DataLoader, TensorDataset
+from mlflow_doctor import Config, RunContext
+
+torch.set_num_threads(1)
+is_on = os.environ["MLFLOW_DOCTOR"] == "on"
+assert hasattr(torch.autograd.backward, "__wrapped__") == is_on
+results = {}
+
+def train(case):
+    torch.manual_seed(0), np.random.seed(0), random.seed(0)
+    torch._dynamo.reset(), counters.clear()
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3))
+    model.register_parameter("spare", nn.Parameter(torch.zeros(2)))
+    optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.01), fused=case == "fused")
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    loader = DataLoader(TensorDataset(torch.randn(64, 8), torch.randint(3, (64,))), 8, shuffle=True)
+    graphs = []
+
+    def backend(module, inputs):
+        graphs.append(module)
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs) if case == "model" else module.forward
+
+    forward = torch.compile(model, backend=backend, fullgraph=True) if case == "model" else model
+    update = {"optimizer": lambda: optimizer.step(), "method": optimizer.step}.get(case)
+    update = torch.compile(update, backend=backend) if update else optimizer.step
+
+    def step(x, y):
+        model.zero_grad()
+        optimizer.zero_grad()
+        with torch.autocast("cpu", enabled=case == "autocast"):
+            loss = F.cross_entropy(forward(x), y)
+        loss.backward()
+        clip_grad_norm_(model.parameters(), 1.0)
+        update()
+
+    step = torch.compile(step, backend=backend) if case == "step" else step
+    if case == "eager":
+        scheduler.step()  # torch warns of this, and must go on pointing at this line
+    for epoch in range(4):
+        model.train()
+        for batch in loader:
+            step(*batch)
+            scheduler.step()
+        with torch.no_grad():
+            forward.eval()(batch[0])
+    state = [each.numpy().tobytes() for each in (*model.state_dict().values(), torch.get_rng_state())]
+    digest = hashlib.sha256(b"".join(state) + repr((random.getstate(), np.random.get_state())).encode()).hexdigest()
+    return {"state": digest, "graphs": len(graphs), "breaks": sum(counters["graph_break"].values())}
+
+class Scripted(nn.Module):
+    def forward(self, x):
+        with torch.no_grad():
+            y = x * 2
+        return y + x
+
+for case in ("eager", "fused", "autocast", "model", "optimizer", "method", "step"):
+    collector = probe.LoopCollector(RunContext("", Config()))
+    is_on and collector.start()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results[case] = train(case)
+        torch.jit.script(Scripted())(torch.ones(1))
+    collector.stop()
+    results[case]["warnings"] = sorted({(str(each.message), each.filename, each.lineno) for each in caught})
+    if is_on:
+        loop = collector.collect(True)["loop"]
+        assert loop["steps"] == 32 and not loop["blind"], (case, loop["steps"], loop["blind"])
+        assert {each["state"] for each in loop["parameters"]} >= {"updated", "no-gradient"}, case
+print(json.dumps(results))
+"""
+
+
+def test_results_graphs_breaks_and_warnings_are_the_same_with_and_without(tmp_path):
+    on, off = (run_script(EVERYTHING, tmp_path, MLFLOW_DOCTOR=switch) for switch in ("on", "off"))
+    results = json.loads(on.stdout)
+    assert results == json.loads(off.stdout)
+    assert len(on.stderr.splitlines()) <= len(off.stderr.splitlines())
+    assert results["model"]["graphs"] == 2 and results["step"]["breaks"] > 0
+    assert any("before `optimizer.step()`" in warning[0] for warning in results["eager"]["warnings"])
+
+
+def test_a_watched_model_copies_pickles_and_saves_as_it_would_have():
+    def saved():
+        torch.manual_seed(0)
+        model = Net()
+        model.spare = nn.Linear(2, 2)  # so that the search for modules that run is made too
+        optimizer = torch.optim.Adam(model.parameters())
+        sizes = []
+        for _ in range(6):
+            take_steps(model, 1, optimizer)
+            torch.save((model, optimizer), file := io.BytesIO())
+            again = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+            sizes.append((len(file.getvalue()), [sorted(vars(each)) for each in again.modules()]))
+        return sizes
+
+    without, seen = saved(), []
+    assert observed(lambda: seen.extend(saved()))["steps"] == 6
+    assert seen == without
+
+
+def test_a_deleted_model_is_freed_at_once_while_the_run_is_open():
+    def train():
+        loop = Loop(ignore)
+        take_steps(loop.model, 2, loop.optimizer)
+        parameter = next(loop.model.parameters())
+        references = [weakref.ref(each) for each in (loop.model, loop.optimizer, parameter, parameter.grad, loop.x)]
+        del loop, parameter
+        assert [each() for each in references] == [None] * 5
+
+    take_steps(Net(), 1)  # torch's lazy imports leave cycles around the first optimizer
+    gc.disable()
+    try:
+        assert observed(train)["parameters"]
+    finally:
+        gc.enable()
+
+
+def test_the_search_for_models_keeps_nothing_alive_and_wakes_no_proxy():
+    class Proxy:
+        @property
+        def __class__(self):
+            raise AssertionError("its code was run")
+
+    proxy, model = Proxy(), nn.Identity()
+    reference = weakref.ref(proxy)
+    assert any(each is model for each in instances_of(nn.Module))
+    del proxy
+    assert reference() is None
+
+
+def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu(monkeypatch):
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if is_in_probe and getattr(function, "__name__", "") != "__get__":
+                calls.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    def spying(*details):
+        nonlocal is_in_probe
+        is_in_probe = True
+        with Spy():
+            tell(*details)
+        is_in_probe = False
+
+    class Spied(Loop):
+        def train_step(self, x, y):
+            calls.clear()
+            was_sampling = schedule() is None or schedule().sampling
+            loss = super().train_step(x, y)
+            if not was_sampling and not schedule().sampling:
+                idle.append(list(calls))
+            return loss
+
+    def schedule():
+        return collector._watch._recorder and collector._watch._recorder._schedule
+
+    collector, calls, idle, is_in_probe = started(), [], [], False
+    tell = collector._watch.tell
+    monkeypatch.setattr(collector._watch, "tell", spying)
+    monkeypatch.setattr("mlflow_doctor.collect.probe.recorder.unnoticed", torch.no_grad)  # which would hide reads
+    Spied(ignore)
+    collector.stop()
+    assert len(idle) > 10
+    assert {name for step in idle for name in step} <= {"tolist", "is_inference"}
+    assert all(step.count("tolist") == 1 for step in idle)
+
+
+def test_a_checkpoint_is_not_run_an_extra_time():
+    def forwards():
+        model, count = Net(), []
+        model.body.register_forward_pre_hook(lambda *_: count.append(1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(4):
+            hidden = checkpoint(model.body, torch.randn(4, 8), use_reentrant=False)
+            F.cross_entropy(model.head(hidden), torch.randint(3, (4,))).backward()
+            optimizer.step()
+        counts.append(len(count))
+
+    counts = []
+    forwards()
+    assert observed(forwards)["steps"] == 4
+    assert counts == [8, 8]
+
+
+def test_the_users_exceptions_get_through_and_the_probe_carries_on():
+    def train():
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with pytest.raises(RuntimeError, match="does not require grad"):
+            torch.ones(1).backward()
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        take_steps(model, 5, optimizer)
+
+    loop = observed(train)
+    assert loop["steps"] == 5
+    assert {group["state"] for group in loop["parameters"]} == {"updated"}
+
+
+def test_a_failure_of_the_probe_never_reaches_the_loop(monkeypatch):
+    monkeypatch.setattr(steps.StepWatch, "begin", lambda *_: 1 / 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loop = observed(lambda: take_steps(Net(), 8))
+    assert "ZeroDivisionError" in loop["unavailable"]
+    assert torch.is_grad_enabled()
+
+
+def test_without_a_private_api_the_rules_that_need_it_are_skipped_with_the_reason(monkeypatch):
+    monkeypatch.setattr(inspection, "Graph", lambda roots: roots[0].no_such_attribute)
+    loop = observed(lambda: take_steps(Net(), 10))
+    assert "no_such_attribute" in assert_skipped(DoubleSoftmax, make_run(evidence={"loop": loop}))
+    assert {group["state"] for group in loop["parameters"]} == {"updated"}
+
+
+def test_a_hook_that_cannot_be_installed_is_a_listed_skip(monkeypatch):
+    monkeypatch.setattr(AUDIENCE, "missing", {})
+    monkeypatch.setattr(hooks, "OPTIONAL", {"evaluation": lambda: torch.no_such_hook})
+    hooks.install_optional()
+    loop = observed(lambda: Loop(ignore))
+    assert "no_such_hook" in assert_skipped(EvaluatingInTrainMode, make_run(evidence={"loop": loop}))
+
+
+def test_a_profiler_of_the_users_is_left_in_place():
+    def profile(*_):
+        pass
+
+    model = Net()
+    model.spare = nn.Linear(2, 2)
+    sys.setprofile(profile)
+    try:
+        observed(lambda: take_steps(model, 6))
+        assert sys.getprofile() is profile
+    finally:
+        sys.setprofile(None)
+    observed(lambda: take_steps(model, 3))  # ends while ours is set
+    assert sys.getprofile() is None
+
+
+def test_freed_storage_and_tensors_without_values_are_never_read():
+    freed = torch.ones(100)
+    freed.untyped_storage().resize_(0)
+    unreadable = [freed, torch.ones(3, device="meta"), torch.ones(0), torch.ones(3).to_sparse(), torch.ones(3).cfloat()]
+    assert [tensors.readable(each) for each in unreadable] == [None] * 5
+
+
+def test_the_newest_run_owns_the_loop_and_a_restarted_one_carries_on():
+    outer, model = started(), Net()
+    take_steps(model, 2)
+    assert observed(lambda: take_steps(model, 3))["steps"] == 3
+    take_steps(model, 2)
+    outer.stop()
+    take_steps(model, 5)
+    outer.start()
+    take_steps(model, 1)
+    outer.stop()
+    assert outer.collect(wait=False)["loop"]["steps"] == 5
+
+
+def test_threads_that_each_have_a_run_are_kept_apart():
+    def trial(count):
+        collector = started()
+        barrier.wait()
+        take_steps(Net(), count)
+        barrier.wait()
+        collector.stop()
+        seen[count] = collector.collect(wait=True)["loop"]["steps"]
+
+    barrier, seen = threading.Barrier(2), {}
+    threads = [threading.Thread(target=trial, args=(count,)) for count in (15, 40)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == {15: 15, 40: 40}
+
+
+def test_a_run_without_training_has_no_observations():
+    assert observed(lambda: Net().eval()(torch.ones(1, 8))) is None
+
+
+def test_the_setting_turns_the_probe_off():
+    with pytest.raises(AssertionError, match="None"):
+        watch(Sliced, {"probe": False})
+
+
+def test_observations_stay_small_for_a_model_of_many_differently_named_tensors():
+    def train():
+        names = [f"{'a_rather_long_name_' * 5}{chr(97 + at % 26)}{chr(97 + at // 26)}" for at in range(600)]
+        model = nn.Sequential()
+        for name in names:
+            model.add_module(name, nn.Linear(8, 8))
+        take_steps(model, 3)
+
+    assert len(storage.dumps(observed(train), indent=None)) < 200_000
+
+
+def test_observations_hold_no_data():
+    class Secret(Tokens):
+        def make_data(self):
+            ids = torch.full((160, 6), 287)
+            return ids, ids
+
+    loop = observed(lambda: Secret(ignore))
+    assert "287" not in json.dumps([loop["facts"], loop["repeats"]]).replace(__file__, "")
+
+
+def test_what_the_walk_assumes_of_autograd():
+    weight, x = nn.Parameter(torch.ones(3, 8)), torch.ones(4, 8)
+    walked = graph.Graph([F.cross_entropy(F.linear(x, weight), torch.zeros(4, dtype=torch.long))])
+    ((reached, _),), (entry,) = walked.parameters(), walked.entries()
+    assert reached is weight and entry.weight is weight and entry.data is x
+    assert {"NllLoss", "LogSoftmax", "Mm"} <= walked.nodes.keys()
