@@ -18,6 +18,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/mypy $(wildcard plugins/*/mlflow_doctor_* plugins/*/src)
 	$(VENV)/bin/lint-imports
 
 docs: $(VENV)/.installed
@@ -25,9 +26,11 @@ docs: $(VENV)/.installed
 
 test-old-mlflow: $(OLD_MLFLOW:%=test-mlflow-%)
 
+# MLflow 2 needs pkg_resources, and a pool that SQLAlchemy 2.1 removed.
 test-mlflow-%:
 	$(PYTHON) -m venv .venv-mlflow-$*
-	.venv-mlflow-$*/bin/pip install --quiet -e . "mlflow==$*.*" "setuptools<81" pytest hypothesis psycopg2-binary
+	.venv-mlflow-$*/bin/pip install --quiet -e . "mlflow==$*.*" "setuptools<81" "sqlalchemy<2.1" \
+		pytest hypothesis psycopg2-binary distributed
 	.venv-mlflow-$*/bin/pytest tests/tracking
 
 test-install: $(VENV)/.installed
@@ -36,6 +39,7 @@ test-install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml requirements-dev.txt $(PLUGINS:%=%/pyproject.toml)
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r requirements-dev.txt
+	$(VENV)/bin/python -m compileall -q mlflow_doctor
 	touch $@
 
 $(DEMO_VENV)/.installed: pyproject.toml

@@ -39,7 +39,7 @@ class Series:
     steps: Ints
     values: Floats
     times: Floats | None = None
-    """Seconds since the epoch, where the source has them."""
+    """Seconds, where the source has them: since the epoch or, in some logs, since the run began."""
     role: str | None = None
 
     def __len__(self) -> int:

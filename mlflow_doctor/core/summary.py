@@ -70,7 +70,7 @@ class Summary:
     def from_dict(cls, data: Mapping[str, Any]) -> Summary:
         if data["count"] is None:
             return cls(data["role"], last=float(data["last"]), only_last=True)
-        numbers = {name: float(data[name]) for name in ("min", "max", "mean", "last")}
+        numbers: dict[str, Any] = {name: float(data[name]) for name in ("min", "max", "mean", "last")}
         return cls(**{name: data[name] for name in _FIELDS if name in data} | numbers)
 
 

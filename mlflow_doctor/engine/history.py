@@ -20,8 +20,8 @@ _MOST_ALARMS = 6
 
 
 def _interval(count: int) -> int:
-    """The points until the next look: a fixed share of the history, so that all looks together cost O(n)."""
-    return max(1, count // 10) if count < 1000 else count // 3
+    """The points until the next look: a share of the history, so that all looks together cost O(n)."""
+    return max(1, count // 10) if count < 1000 else count // 3 if count < 100_000 else count
 
 
 class Track:

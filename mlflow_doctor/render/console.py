@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
-import textwrap
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -42,7 +40,7 @@ def paint(text: str, style: str, color: bool) -> str:
 
 def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: bool = False) -> str:
     when = "" if found.step is None else f" at step {found.step}"
-    times = f", {found.count} times" if found.count > 1 else ""
+    times = f", {found.count} times" if found.count > 1 and found.step is not None else ""
     title = paint(f"{found.severity.value.upper()} {printable(found.rule)}", _COLOURS[found.severity], color)
     lines = [f"{prefix}{title}{when} " + paint(f"(confidence {found.confidence:.0%}{times})", _DIM, color)]
     lines.append("  " + paint(printable(found.problem), _BOLD, color))
@@ -51,10 +49,8 @@ def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: boo
     most = 1 if brief and found.explained_by else None  # its cause has had the reader's attention
     rows += [("evidence", f"{item.metric}: {item.observation}") for item in found.evidence[:most]]
     rows += [("try", suggestion) for suggestion in found.suggestions[:most]]
-    width = min(120, max(60, shutil.get_terminal_size((120, 24)).columns)) - 12
-    for label, text in rows:
-        wrapped = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
-        lines.append("  " + paint(f"{label:<9}", _DIM, color) + f"\n{'':11}".join(wrapped))
+    # Lines are not wrapped here, so that a suggested command can be copied whole.
+    lines += ["  " + paint(f"{label:<9}", _DIM, color) + printable(text) for label, text in rows]
     return "\n".join(lines)
 
 

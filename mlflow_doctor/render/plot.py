@@ -105,7 +105,7 @@ def _round_values(low: float, high: float, count: int) -> Floats:
 
 def _decades(bottom: float, top: float) -> Floats:
     powers = np.arange(math.ceil(max(bottom, -307)), math.floor(min(top, 308)) + 1)
-    return 10.0 ** powers[:: 1 + len(powers) // 5]
+    return np.array([10.0**power for power in powers[:: 1 + len(powers) // 5].tolist()])
 
 
 def _labels(values: Floats) -> list[str]:

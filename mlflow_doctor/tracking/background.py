@@ -56,9 +56,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_gate.before_fork, after_in_parent=_gate.after_fork, after_in_child=_gate.reset)
 
 
+between_forks = _gate.held
+
+
 def guarded(tracking_uri: str) -> contextlib.AbstractContextManager[None]:
     """Wrap each store call in this. A server needs no guard, and a dead one must not hold up every fork."""
-    return contextlib.nullcontext() if tracking_uri.startswith(("http", "databricks")) else _gate.held()
+    return contextlib.nullcontext() if tracking_uri.startswith(("http", "databricks")) else between_forks()
 
 
 class GuardedClient:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import queue
 import tempfile
 import threading
@@ -20,13 +21,20 @@ from mlflow_doctor.engine.notices import say
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.tracking import reading, stored
 from mlflow_doctor.tracking.artifacts import replace_file
-from mlflow_doctor.tracking.background import in_thread
+from mlflow_doctor.tracking.background import between_forks, in_thread
 from mlflow_doctor.tracking.tracked import TrackedRun, run_url
 
 _CLAIM_AFTER = 5.0
 """A run that lasts this many seconds is tagged as reporting for itself, so that `watch` and `scan` leave it alone."""
 _RETRY_AFTER = 15.0
 _PATIENCE_FOR_THE_PAST = 30.0
+
+
+@functools.cache
+def _load_templates() -> None:
+    """While the run trains, and not while its end waits."""
+    with between_forks():
+        stored.files_of(Report(), with_evidence=False)
 
 
 class Publisher:
@@ -50,9 +58,10 @@ class Publisher:
             self._monitor.evidence = {**self._stored_evidence, **self._monitor.evidence, "ending": {"kind": "running"}}
             when_caught_up()
 
-        if self._unread_past and threading.main_thread().is_alive():
-            self._jobs.put(catch_up)
-        if threading.main_thread().is_alive():
+        if threading.main_thread().is_alive():  # at exit, closing is all that is left to do
+            if self._unread_past:
+                self._jobs.put(catch_up)
+            self._jobs.put(_load_templates)
             self._start()
 
     def _start(self) -> None:

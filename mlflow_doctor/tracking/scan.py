@@ -109,7 +109,7 @@ class Scanner:
         latest = reading.latest_metrics(run)
         names = reading.worth_reading(monitor.history, latest)
         for name in names:
-            series = reading.refresh(self.client, run.info.run_id, name, latest[name], known and known.get(name))
+            series = reading.refresh(self.client, run.info.run_id, name, latest[name], (known or {}).get(name))
             monitor.history.extend(series)
             if known is not None:
                 known[name] = series

@@ -29,7 +29,7 @@ from mlflow_doctor.tracking.tracked import TrackedRun, run_url
 
 CLOSING_SECONDS = 8.0
 """How long the end of a run waits for the store. Saving the report locally fits in the rest of ten seconds."""
-_REST = 1.0
+_REST = 2.5
 """Seconds between two looks in the background, which share the interpreter with training."""
 
 _last_crash: object = None
@@ -129,7 +129,7 @@ class Session:
                 with harmless("a look at the run"), self._looking:
                     self._look()
             rest_until = time.monotonic() + _REST
-            while time.monotonic() < rest_until and not self._over.wait(_REST / 10):
+            while time.monotonic() < rest_until and not self._over.wait(0.25):
                 if self.monitor.history.alarmed:
                     break
 

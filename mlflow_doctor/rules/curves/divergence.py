@@ -68,7 +68,7 @@ class Divergence(Detector):
             ],
             suggestions=[
                 *advice.roll_back(climb.last_good_step),
-                advice.lower_lr(run, climb.step),
+                advice.lower_lr(run, climb.step, 10 if climb.ratio >= 4 else 3),
                 advice.clip(run, climb.last_good_step),
             ],
         )

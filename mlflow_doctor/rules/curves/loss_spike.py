@@ -78,6 +78,8 @@ class LossSpike(Detector):
             return spike.ratio >= 100 and spike.peak > levels.start + math.log(10)
         if known.restarted_at(spike.step):
             return spike.peak > levels.start + math.log(2)
+        if spike.length <= 2 and levels.offset:  # a likelihood that goes below zero has no ceiling for one outlier
+            return levels.undone(spike.base, spike.peak) >= 5
         if spike.length <= 2 and spike.ratio < 4:  # a hard batch, unless it scores almost like an untrained model
             return levels.undone(spike.base, spike.peak) >= 2 / 3
         return is_setback(levels, spike.base, spike.peak)

@@ -107,10 +107,10 @@ class LrAnomaly(Detector):
 
     def _jump(self, run: Run, lr: Series) -> Diagnosis | None:
         before = lr.values[:-1] if self.max_jump else np.maximum.accumulate(lr.values[:-1])
-        jumps = np.flatnonzero((before > 0) & (lr.values[1:] > before * (self.max_jump or 3))) + 1
+        jumps = list(np.flatnonzero((before > 0) & (lr.values[1:] > before * (self.max_jump or 3))) + 1)
         if self.max_jump is None:
-            jumps = [p for p in jumps[jumps >= 5][:20] if self._is_unplanned(run, lr, p, lr.values[p] / before[p - 1])]
-        if not len(jumps):
+            jumps = [p for p in jumps[:20] if p >= 5 and self._is_unplanned(run, lr, p, lr.values[p] / before[p - 1])]
+        if not jumps:
             return None
         position = jumps[0]
         old, new, last_good = lr.values[position - 1], lr.values[position], int(lr.steps[position - 1])

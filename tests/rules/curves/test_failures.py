@@ -58,7 +58,7 @@ class TestSpikesAndDivergence:
         metrics = {"loss": changed(LOSS, AFTER, flat(6, 200)), "lr": np.full(600, 3e-3), "grad_norm": flat(2)}
         (cause,) = follow(metrics)[1].causes
         assert (cause.rule, cause.severity, cause.step, cause.last_good_step) == ("divergence", "critical", 400, 399)
-        assert "from 0.003 to 0.001" in advice(cause)
+        assert "from 0.003 to 0.0003" in advice(cause)
         assert "Clip the gradient norm at 3" in advice(cause)
 
     def test_a_slow_climb(self):
@@ -66,6 +66,12 @@ class TestSpikesAndDivergence:
 
     def test_a_short_log_that_explodes(self):
         assert follow({"loss": [2.0, 9.0, 150.0, 4e4, 3e9, 1e20]})[1].flagged_rules == ["lr-too-high", "divergence"]
+
+    def test_a_pretrained_model_that_is_ruined_by_its_first_step_has_not_come_back(self):
+        loss = np.r_[4.0, noisy(np.interp(range(59), [0, 12, 45, 58], [19, 60, 9, 7.4]))]
+        _, report = follow({"loss": loss, "lr": np.linspace(0.05, 0, 60)})
+        assert (report.flagged_rules, report.status) == (["lr-too-high", "divergence"], "critical")
+        assert report.diagnoses[0].suggestions[0] == "Lower the learning rate to 0.0005."
 
     def test_a_plain_ratio(self):
         run = make_run(loss=changed(LOSS, 500, 0.9))

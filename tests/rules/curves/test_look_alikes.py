@@ -29,6 +29,8 @@ LOOK_ALIKES = {
     },
     "a run resumed at its floor": {"loss": dict(zip(STEPS + 50_000, flat(0.4, 1000), strict=True))},
     "a negative loss": {"loss": LOSS - 4},
+    "outliers of a likelihood": {"loss": changed(LOSS - 2, [400, 700], 1.0)},
+    "all the learning in the first two points": {"loss": every(20, np.r_[0.68, 0.53, flat(0.38, 48, 0.17)])},
     "a loss that crosses zero": {"loss": LOSS - 1},
     "a GAN": {"d_loss": flat(1.3, 1000, 0.15), "g_loss": noisy(np.linspace(0.7, 2.5, 1000), 0.2)},
     "a diffusion model": {"loss": flat(0.1, 1000, 0.7)},

@@ -40,8 +40,8 @@ def _climb_to(levels: Levels, stretch: int) -> Climb | None:
     lowest = int(heights[: stretch - 1].argmin())
     floor, top = float(heights[lowest]), float(heights[stretch - 1 : stretch + 1].min())
     floor_points = int(edges[lowest + 1] - edges[lowest])
-    if (first := float(levels.logs(0, 1)[0])) < floor - math.log(2):  # it rose from the very first point
-        lowest, floor, floor_points = 0, first, 1
+    if levels.start < floor - _SMALLEST_RISE:  # it rose from the very first point
+        lowest, floor, floor_points = 0, float(levels.logs(0, 1)[0]), 1
     if top - floor < _SMALLEST_RISE:
         return None
     end = int(edges[stretch + 1])
@@ -73,8 +73,7 @@ def highest_loss_climb(run: Run) -> Climb | None:
         return None
     heights = levels.stretches
     floors = np.minimum.accumulate(heights[:-2])
-    first = float(levels.logs(0, 1)[0])
-    rises = np.minimum(heights[1:-1], heights[2:]) - np.minimum(floors, first + math.log(2))
+    rises = np.minimum(heights[1:-1], heights[2:]) - np.minimum(floors, levels.start)
     return _climb_to(levels, int(rises.argmax()) + 2)
 
 

@@ -78,9 +78,8 @@ class Levels:
     @cached_property
     def start(self) -> float:
         """The level before any learning. The first point counts alone where it stands clear of the noise."""
-        if len(self) < 3:
-            return float(self.logs(0, 1)[0])
-        return max(self.level(0, 3), float(self.logs(0, 1)[0]) - 2 * self.scatter_around(0))
+        first, doubt = float(self.logs(0, 1)[0]), 2 * self.scatter_around(0)
+        return min(max(self.level(0, 3), first - doubt), first + doubt)
 
     def undone(self, floor: float, level: float) -> float:
         """The share of the progress from the start down to `floor` that is lost at `level`. It may exceed 1."""

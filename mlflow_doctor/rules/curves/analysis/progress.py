@@ -28,8 +28,6 @@ class Fall:
     wobble: float
     levelled_off: bool
     """Nearly all of the gain came early. Too low a learning rate gives a straight line instead."""
-    hinted: float
-    """The largest gain that the first points suggest, though they fall just short of proving it."""
 
     @property
     def is_real(self) -> bool:
@@ -50,13 +48,12 @@ def fall_of(levels: Levels, halfway: int | None = None) -> Fall:
     widths = [width for width in (1, 4, 16, 64, 256) if width < part]
     early = [measured(width) for width in widths]
     gain, error = max(early, key=lambda each: each[0] - _SIGMAS * each[1], default=(0.0, math.inf))
-    hinted = max((each for each, spread in early if each > (_SIGMAS - 0.75) * spread), default=0.0)
     broad_gain, broad_error = measured(part)
     if gain - _SIGMAS * error < max(0.0, broad_gain - _SIGMAS * broad_error):
         gain, error = broad_gain, broad_error
     middle = count // 2 if halfway is None else halfway
     later = levels.level(middle - part // 2, middle + part // 2 + 1) - now
-    return Fall(gain, error, now, wobble, levelled_off=later < gain / 4, hinted=hinted)
+    return Fall(gain, error, now, wobble, levelled_off=later < gain / 4)
 
 
 @dataclass(frozen=True)
@@ -96,11 +93,22 @@ def flatness(run: Run, min_gain: float = MIN_GAIN, patience: int = PATIENCE) -> 
     seen_clearly = (fall.gain + fall.error < 2.5 * min_gain and fall.wobble < 0.25) or frozen
     if not seen_clearly and not (eval_fall and len(evals) >= 5 and eval_fall.gain + eval_fall.error < min_gain):
         raise NotChecked("the loss is too noisy to tell whether it falls")
+    is_certain = frozen or chance is not None or not _may_be_at_floor(run, fall, min_gain)
+    return Flatness(fall, eval_fall.gain if eval_fall else None, frozen, chance, evident_at, is_certain)
+
+
+def _may_be_at_floor(run: Run, fall: Fall, min_gain: float) -> bool:
+    known, levels, evals = run.derive(setup), run.derive(loss_levels), run.derive(eval_levels)
+    first = levels.logs(0, 1)[0]
+    learned_at_once = first - fall.now > 6 * min_gain and first >= levels.logs(0, 1000).max()
+    if known.starts_trained or learned_at_once:
+        return True
+    if len(evals) < 3:
+        return fall.wobble >= 0.25
     # A fine-tune gains little but steadily. At a rate of a few millionths, so does anything.
-    inches_on = bool(eval_fall and eval_fall.is_real and eval_fall.gain > min_gain / 8 and (known.peak_lr or 1) > 5e-6)
-    may_be_at_floor = known.starts_trained or fall.wobble >= 0.25 or inches_on or fall.hinted > 8 * min_gain
-    is_certain = frozen or chance is not None or not may_be_at_floor
-    return Flatness(fall, eval_fall and eval_fall.gain, frozen, chance, evident_at, is_certain)
+    scores = evals.logs()
+    inches_on = scores[0] == scores.max() and scores[0] - scores[-2:].mean() > min_gain / 8
+    return bool(inches_on and (known.peak_lr or 1) > 5e-6)
 
 
 def _halfway(run: Run, levels: Levels) -> int | None:

@@ -1,0 +1,71 @@
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mlflow_doctor import Detector, Diagnosis, Evidence, NotChecked, Run, Series, Severity
+from mlflow_doctor_llm.reading import REWARD, is_above, last_streak, recent, reward_rose
+
+_CLIPPED, _ENDED, _LENGTH = "completions/clipped_ratio", "val/contain_eos_token", "completion_length"
+
+
+@dataclass
+class CompletionsTruncated(Detector):
+    """Most completions are cut off at the length limit.
+
+    The reward then scores unfinished text, and an answer that comes last is never seen. A share that is falling
+    passes, because a base model has to learn to stop. It is info while the reward is above its start, since some
+    tasks use a fixed length on purpose.
+
+    It is critical when every completion is cut off and `mask_truncated_completions` is on, which leaves no token
+    to learn from.
+    """
+
+    rule = "completions-truncated"
+    uses = (_CLIPPED, _ENDED, _LENGTH, *REWARD)
+    explains = ("no-reward-variance", "gradient-vanishing", "loss-collapse")
+    window: int = 50
+    """The steps over which the share is taken."""
+    share: float = 0.8
+    """The share of completions that must be cut off."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        cut = _share_cut_off(run)
+        window = recent(cut, self.window)
+        share, half = float(window.values.mean()), len(window) // 2
+        if share < self.share or is_above(window[:half], window[half:]):
+            return
+        blocks = cut.blocks(50)
+        high = last_streak(blocks, blocks.values >= self.share) or window
+        since = int(cut.steps[0] if len(high) == len(blocks) else high.steps[0])
+        rewards = (run.series(name).finite() for name in REWARD)
+        has_gained = any(reward_rose(reward, int(window.steps[0])) for reward in rewards if reward)
+        severity = Severity.INFO if has_gained else Severity.WARNING
+        explanation = "The reward is computed on unfinished text."
+        if share == 1 and run.flag("mask_truncated_completions"):
+            severity = Severity.CRITICAL
+            explanation = "mask_truncated_completions leaves each of them out of the loss, so nothing is learned."
+        limit = run.number("max_completion_length")
+        yield self.diagnose(
+            severity,
+            f"{share:.0%} of completions are cut off at the length limit",
+            step=since,
+            confidence=0.85,
+            explanation=explanation,
+            evidence=[Evidence(cut.name, f"shows {share:.0%} cut off since step {window.steps[0]}")],
+            suggestions=[
+                f"Raise max_completion_length from {limit:g} to {2 * limit:g}." if limit else "Raise the length limit.",
+                "Check that the tokenizer's eos_token is the one that the chat template ends a turn with.",
+            ],
+        )
+
+
+def _share_cut_off(run: Run) -> Series:
+    if clipped := run.series(_CLIPPED).finite():
+        return clipped
+    if ended := run.series(_ENDED).finite():  # online DPO
+        return replace(ended, values=1 - ended.values)
+    length, limit = run.series(_LENGTH).finite(), run.number("max_completion_length")
+    if length and limit:  # early GRPO logged only the mean length, which is at the limit when all are cut off
+        return replace(length, values=(length.values >= 0.99 * limit).astype(np.float64))
+    raise NotChecked(f"no metric named {_CLIPPED!r} was logged")
