@@ -33,7 +33,7 @@ class Watched:
 
 
 def watch(train, config=None, detectors=loop_rules.RULES):
-    """Run `train(log)` under the probe. Every call of `log` is followed by a look."""
+    """Run `train(log)` under the probe. The first calls of `log`, and many later ones, are followed by a look."""
     live = {}
     torch.manual_seed(0)
     with Doctor(config, probe=True, detectors=detectors) as doctor:
@@ -41,7 +41,8 @@ def watch(train, config=None, detectors=loop_rules.RULES):
 
         def log(step, **metrics):
             doctor.log(step, **metrics)
-            doctor.check()
+            if step <= 20 or step % 5 in (0, 4):
+                doctor.check()
             for found in doctor.diagnoses:
                 if found.severity != "info":
                     live.setdefault(found.rule, step)

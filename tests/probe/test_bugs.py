@@ -155,6 +155,19 @@ class RoundsUpdatesAway(Tokens):
         return torch.optim.SGD(self.model.parameters(), 1e-4)
 
 
+@bug("parameters-not-updated", by=None, names="no longer change")
+class UpdatesStopArriving(Loop):
+    epochs = 6
+
+    def prepare(self):
+        def undo(*_):
+            if self.step > 9:
+                self.model.load_state_dict(self.kept)
+            self.kept = copy.deepcopy(self.model.state_dict())
+
+        self.optimizer.register_step_post_hook(undo)
+
+
 @bug("parameters-not-in-optimizer", names="head.weight")
 class LeavesTheHeadOut(Loop):
     def make_optimizer(self):
@@ -345,7 +358,7 @@ class NeverStepsOneCycle(Sliced):
         self.scheduler = lr_scheduler.OneCycleLR(self.optimizer, 1e-2, total_steps=60)
 
 
-@bug("scheduler-not-stepped", by=45, names="ReduceLROnPlateau")
+@bug("scheduler-not-stepped", by=None, names="ReduceLROnPlateau")
 class NeverStepsOnPlateau(Loop):
     def prepare(self):
         self.scheduler = lr_scheduler.ReduceLROnPlateau(self.optimizer)

@@ -174,6 +174,31 @@ class BackboneInEvalModeToFreezeBatchNorm(FrozenBackboneInEvalMode):
 
 
 @healthy
+class LinearProbeWithTheWholeModelInEvalMode(FrozenBackboneInEvalMode):
+    def begin_epoch(self):
+        self.model.eval()
+
+
+@healthy
+class SpareToken(Loop):
+    def make_model(self):
+        model = Net()
+        model.mask_token = nn.Parameter(torch.zeros(8))
+        return model
+
+
+@healthy
+class OptimizersForStagesThatNeverCome(StepsOnceAnEpoch):
+    epochs = 3
+
+    def make_optimizer(self):
+        self.spare = [torch.optim.SGD(self.model.parameters(), 0.1)]
+        optimizer = super().make_optimizer()
+        self.spare.append(torch.optim.LBFGS(self.model.parameters()))
+        return optimizer
+
+
+@healthy
 class UnfreezesLater(FrozenBackboneInEvalMode):
     def begin_epoch(self):
         self.model.train().requires_grad_(True) if self.epoch else super().begin_epoch()

@@ -29,6 +29,7 @@ class Audience:
         self.failure: str | None = None
         self.muted: frozenset[str] = frozenset()
         """The events that nobody wants just now."""
+        self._may_mute = True
         self._installed = False
         self._last: Watch | None = None
 
@@ -49,25 +50,27 @@ class Audience:
             self.failure = f"the probe does not work with this torch: {describe(error)}"
 
     def open(self, watch: Watch) -> None:
-        self.watches = (watch, *(other for other in self.watches if other is not watch))
-        self.muted = frozenset()
+        self._seat((watch, *(other for other in self.watches if other is not watch)))
         if not self._installed and sys.modules.get("torch") is not None:
             self.wake()
 
     def close(self, watch: Watch) -> None:
-        self.watches = tuple(other for other in self.watches if other is not watch)
-        self.muted = frozenset()
+        self._seat(tuple(other for other in self.watches if other is not watch))
         if self._last is watch:
             self._last = None
 
+    def _seat(self, watches: tuple[Watch, ...]) -> None:
+        self._may_mute = len({watch.opener for watch in watches}) < 2  # a run in another thread may want the events
+        self.watches, self.muted = watches, frozenset()
+
     def mute(self, events: frozenset[str]) -> None:
-        if len(self.watches) < 2:  # another run's thread may want them
+        if self._may_mute:
             self.muted = events
 
     def current(self) -> Watch | None:
         """The newest open run. Where threads each train in a run of their own, that of this thread."""
         watches = self.watches
-        if len(watches) == 1 and watches[0] is self._last:
+        if watches and watches[0] is self._last and self._may_mute:
             return self._last
         thread = get_ident()
         found = next((watch for watch in watches if watch.opener == thread), watches[0] if watches else None)
@@ -92,8 +95,8 @@ class Audience:
 
     def forget(self) -> None:
         """A forked child, such as a DataLoader worker, is not the loop that its parent's runs are watching."""
-        self.watches, self.standby, self._last = (), None, None
-        self.muted = frozenset()
+        self._seat(())
+        self.standby = self._last = None
         self.may_stand_by = self.may_stand_by and not _has_process_group()
 
 

@@ -34,6 +34,9 @@ class BystanderWatch:
         if not is_due or self._looks >= _MOST_LOOKS or sys.getprofile() is not None:
             return
         self._looks += 1
+        # A container runs for the sake of its other parts, so a spare token or scale on it proves nothing.
+        learners = [each.name for each in records if each.state == "updated"]
+        suspects = [each for each in suspects if not _has_learner_below(each, learners)]
         self._suspects, self._ran = suspects, set()
         wanted, ran, events = {id(each.owner and each.owner()) for each in suspects}, self._ran, _MOST_EVENTS
         call = torch.nn.Module._call_impl.__code__
@@ -62,3 +65,8 @@ class BystanderWatch:
         for each in self._suspects:
             each.ran |= each.state == "no-gradient" and id(each.owner and each.owner()) in self._ran
         self._suspects = []
+
+
+def _has_learner_below(record: Parameter, learners: Sequence[str]) -> bool:
+    module = record.name[: record.name.rfind(".") + 1]
+    return any(name.startswith(module) for name in learners)

@@ -46,6 +46,7 @@ class InterludeWatch:
         return [model for model in self._cast.models if model.is_trained and model.root() is not None]
 
     def eval_called(self, module: Any) -> None:
+        self._empty = 0
         if self._evaluated_first is not None:
             self._put_in_eval.add(module)
         elif children(module):  # a single layer is put in eval mode to freeze it
@@ -53,7 +54,9 @@ class InterludeWatch:
 
     def open(self) -> None:
         self._empty += 1
-        if self._empty <= _MOST_EMPTY or self._empty.bit_count() == 1:
+        if self._evaluated_first is not None:  # nothing has been trained yet, so there is nothing to compare
+            self.opened = b"", []
+        elif self._empty <= _MOST_EMPTY or self._empty.bit_count() == 1:
             self.opened = random_state(), [model.statistics_version() for model in self._trained()]
 
     def abandon(self) -> None:
@@ -65,6 +68,8 @@ class InterludeWatch:
         (state, versions), self.opened = self.opened, None
         if self._evaluated_first is not None:
             self._evaluated_first |= {module for module in self._put_in_eval if not module.training}
+            self._put_in_eval -= self._evaluated_first
+            return
         drew = random_state() != state
         for model, version in zip(self._trained(), versions, strict=False):
             if not getattr(model.root(), "training", True):

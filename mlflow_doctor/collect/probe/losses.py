@@ -113,7 +113,8 @@ def _crossed_by_hand(graph: Graph, difference: Any) -> tuple[tuple[int, ...], tu
     error = graph.consumer.get(difference)
     total = graph.consumer.get(error)
     operands = inputs(difference)
-    if operation(error) not in ("Pow", "Abs") or operation(total) not in ("Mean", "Sum") or len(operands) != 1:
+    is_error = operation(error) in ("Pow", "Abs") or (operation(error) == "Mul" and inputs(error) == [difference] * 2)
+    if not is_error or operation(total) not in ("Mean", "Sum") or len(operands) != 1:
         return None
     shapes = None if shape_of(total) else _crossing(operands[0], shape_of(difference))
     values = saved(error, "self")

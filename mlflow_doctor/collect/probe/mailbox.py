@@ -7,7 +7,9 @@ read only once it exists, so neither a silent rank nor a dead store can hold tra
 from __future__ import annotations
 
 import atexit
+import itertools
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,13 +22,15 @@ from mlflow_doctor.core.errors import describe
 Letters = dict[str, Any]
 """What a rank has seen lately, by a key that means the same moment on every rank."""
 
-_PREFIX = "mlflow-doctor/1"
+_generations = itertools.count()
 _KEPT = 16
 _PATIENCE = 0.5  # seconds to wait for a rank that is a little behind
 
 
 class Mailbox:
     def __init__(self) -> None:
+        # torchrun's store outlives a process group and a restart, and what was left in it must not be read again.
+        self._prefix = f"mlflow-doctor/1/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}"
         self.rank = dist.get_rank()
         self.failure: str | None = None
         self._outbox: Letters = {}
@@ -68,7 +72,7 @@ class Mailbox:
         if self._connection is not None:
             return self._connection
         shared = dist.distributed_c10d._get_default_store()
-        store = dist.PrefixStore(_PREFIX, shared.clone())
+        store = dist.PrefixStore(self._prefix, shared.clone())
         # A FileStore removes its file only when nobody holds it, and a later group may use the same path.
         if isinstance(getattr(shared, "_underlying_non_prefix_store", None), dist.TCPStore):
             self._connection = store

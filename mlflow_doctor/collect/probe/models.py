@@ -79,6 +79,8 @@ class Layer:
     path: str
     kind: str
     module: weakref.ref[Any]
+    follows: str
+    """The name of the last parameter that is defined before it, or in it."""
     rate_field: str = ""
 
     def is_training(self) -> bool | None:
@@ -115,8 +117,6 @@ class Model:
         for raw_path, module in descendants(self.root()):
             path = _WRAPPER_PATH.sub("", f"{raw_path}.").removesuffix(".")
             self.modules[path] = weakref.ref(module)
-            if layer := _as_layer(path, module):
-                self.layers.append(layer)
             self.has_spectral_norm |= not {"weight_u", "_u"}.isdisjoint(dict(vars(module).get("_buffers", {}).items()))
             for field_name, tensor in own_parameters(module):
                 name = (self.prefix + f"{path}.{field_name}".removeprefix("."))[-_LONGEST_NAME:]
@@ -129,6 +129,8 @@ class Model:
                     record.model, record.name, record.pattern = self, name, pattern_of(name)
                     record.owner, record.position, record.aliases = weakref.ref(module), len(listed), []
                     listed[id(tensor)] = record
+            if layer := _as_layer(path, module, next(reversed(listed.values())).name if listed else ""):
+                self.layers.append(layer)
         self.parameters = list(listed.values())
         for record in set(before).difference(self.parameters):
             record.model, record.owner, record.pattern = None, None, ""
@@ -161,15 +163,15 @@ def unwrapped(module: Any) -> Any:
     return module
 
 
-def _as_layer(path: str, module: Any) -> Layer | None:
+def _as_layer(path: str, module: Any, follows: str) -> Layer | None:
     fields = vars(module)
     if has_ancestor(module, "_BatchNorm"):
-        return Layer(path, "BatchNorm", weakref.ref(module)) if fields.get("track_running_stats") else None
+        return Layer(path, "BatchNorm", weakref.ref(module), follows) if fields.get("track_running_stats") else None
     if has_ancestor(module, "_DropoutNd", "StochasticDepth"):
-        return Layer(path, "dropout", weakref.ref(module), "p")
+        return Layer(path, "dropout", weakref.ref(module), follows, "p")
     if has_ancestor(module, "RNNBase") and fields.get("num_layers") == 1:  # its dropout is only between layers
         return None
     # Attention and recurrent layers keep a rate of their own. A container may only have noted one for its parts.
     rate = next((name for name in _DROPOUT_FIELDS if isinstance(fields.get(name), float)), None)
     is_user = not children(module) or "attention" in type(module).__name__.lower()
-    return Layer(path, "dropout", weakref.ref(module), rate) if rate and is_user else None
+    return Layer(path, "dropout", weakref.ref(module), follows, rate) if rate and is_user else None

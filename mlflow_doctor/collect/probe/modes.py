@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mlflow_doctor.collect.probe.facts import FactBook
-from mlflow_doctor.collect.probe.models import Model, Parameter
+from mlflow_doctor.collect.probe.models import Layer, Model, Parameter
 
 KINDS = ("dropout", "BatchNorm")
 
@@ -68,16 +68,32 @@ def _asleep(model: Model, seen: _Seen, trained: list[Parameter]) -> tuple[list[s
 
     learners: dict[str | None, int] = {}
     for record in trained:
-        part = top(record.name.removeprefix(model.prefix).rpartition(".")[0])
+        part = top(_module_path(model, record))
         learners[part] = learners.get(part, 0) + 1
+    trained_names = {record.name for record in trained}
+    with_weights, with_learners = _containers(model, model.parameters), _containers(model, trained)
+
+    def is_among_learners(layer: Layer) -> bool:
+        """A linear probe puts the whole model in eval mode, for the sake of the frozen part's layers."""
+        home = next((path for path in reversed(_lineage(layer.path)) if path in with_weights), "")
+        return home in with_learners if home else (layer.follows or trained[0].name) in trained_names
+
     switched_off: dict[str, set[str]] = {}
     for layer, flag in zip(model.layers, seen.flags, strict=True):
         part = top(layer.path)
-        if flag is False and part is not None and part != layer.path and part in learners:
+        if flag is False and part is not None and part != layer.path and part in learners and is_among_learners(layer):
             switched_off.setdefault(part, set()).add(layer.kind)
     # Calling eval() on a backbone is a usual way to freeze its BatchNorm. Dropout has no such excuse.
     paths = [part for part, kinds in switched_off.items() if "dropout" in kinds or learners[part] == len(trained)]
     return paths, {kind for part in paths for kind in switched_off[part]}
+
+
+def _module_path(model: Model, record: Parameter) -> str:
+    return record.name.removeprefix(model.prefix).rpartition(".")[0]
+
+
+def _containers(model: Model, records: list[Parameter]) -> set[str]:
+    return {path for record in records for path in _lineage(_module_path(model, record))}
 
 
 def _lineage(path: str) -> list[str]:

@@ -139,6 +139,13 @@ class Optimizer:
         wait.facts["backwards"] = backwards - wait.backwards_then
         wait.facts["discarded"], wait.facts["epochs"] = discarded - wait.discarded_then, epochs - wait.epochs_then
 
+    def _waiting(self) -> loop.Waiting | None:
+        """Nothing, if another optimizer has since stepped the same parameters."""
+        wait = self.wait
+        if wait is None or not wait.facts["backwards"] or any(each.optimizer is not self for each in wait.records):
+            return None
+        return wait.facts.copy()
+
     def export(self) -> loop.Optimizer:
         return loop.Optimizer(
             name=self.name,
@@ -155,7 +162,7 @@ class Optimizer:
             schedulers=[
                 loop.Scheduler(name=each.name, steps=each.steps, horizon=each.horizon) for each in self.schedulers
             ],
-            waiting=self.wait.facts.copy() if self.wait and self.wait.facts["backwards"] else None,
+            waiting=self._waiting(),
         )
 
 

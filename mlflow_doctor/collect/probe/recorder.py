@@ -200,7 +200,7 @@ class Recorder:
             self._book.note("train_random", "none" if random_state() == state else "draws", when="dropout is on")
 
     def after_backward(self, args: Any, result: Any, error: Any) -> None:
-        if self._schedule.sampling and _graph_task() == _OUTSIDE_BACKWARD:
+        if self._schedule.sampling and self._calls.backwards <= _FOLLOWED_A_STEP and _graph_task() == _OUTSIDE_BACKWARD:
             with self._sampling():
                 self._steps.ledger.after_backward()
 
@@ -377,7 +377,10 @@ class Recorder:
         self._in_loader = False
         batches, enabled = self._batches, torch.is_grad_enabled()
         loader = batches.took(args[0], error, enabled)
-        is_wanted = (self._schedule.sampling or self.replicas.due) and error is None and enabled
+        is_sampled = self._schedule.sampling and (
+            self._calls.is_stepped or self._calls.backwards < _EXAMINED_WITHOUT_STEPS
+        )
+        is_wanted = (is_sampled or self.replicas.due) and error is None and enabled
         if is_wanted and loader.unused <= 2 and not is_capturing():
             with self._sampling(), self._book.attempt("loaders"):
                 batches.read_batch(loader, batch, args[0]._num_workers)

@@ -108,4 +108,9 @@ def _relations(path: str, output: Summary, arguments: Mapping[str, Summary]) -> 
         if argument.number is not None and _LIMIT.search(name):
             for what, length in lengths.items():
                 answer = "over" if length > argument.number else "reached" if length == argument.number else "under"
-                yield f"{what} and {name}", "trace_limit", answer, f"{length:,} with {name}={argument.number:,}"
+                yield (
+                    f"the limit of {name} on {what}",
+                    "trace_limit",
+                    answer,
+                    f"{length:,} with {name}={argument.number:,}",
+                )

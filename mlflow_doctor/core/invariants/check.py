@@ -41,7 +41,7 @@ class Violation:
         here = clause(kind.broken, invariant["subject"], self.seen)
         detail = f" ({self.tally['detail']})" if "detail" in self.tally else ""
         since = "from the start" if self.always and self.step <= 1 else f"from step {self.step}"
-        then = f"{invariant['says']} in {times} of {listed(invariant['references'])}{condition}"
+        then = f"{invariant['says']} on {times} in {listed(invariant['references'])}{condition}"
         return f"{then}; here {here}{detail}, {since}"
 
 

@@ -92,7 +92,7 @@ KINDS: dict[str, Kind] = {
     ),
     "eval_random": Kind(
         "evaluation",
-        {"none": "the model drew no random numbers in eval mode"},
+        {"none": "eval mode drew no random numbers"},
         {"draws": "it draws some, as if dropout were still on"},
         unit="evaluation",
         support=1,
@@ -184,8 +184,8 @@ KINDS: dict[str, Kind] = {
     ),
     "trace_limit": Kind(
         "",
-        {"reached": "{subject} were equal, and the limit was never passed"},
-        {"over": "it is passed"},
+        {"reached": "{subject} was kept"},
+        {"over": "it is exceeded"},
         unit="call",
         support=1,
         patience=1,

@@ -90,7 +90,7 @@ class ParametersNotUpdated(Detector):
             return None
         moving = sum(group["size"] * (group["moving_share"] or 0) for group in pushed) / reading.size(pushed)
         if moving >= self.moving_share:
-            return None
+            return self._halted(optimizer, held)
         if not optimizer["standard"] and (not run.finished or any(group["ever_updated"] for group in pushed)):
             raise NotChecked(f"{optimizer['name']} is not one of torch's optimizers, and may not update on each step")
         dtype = max(pushed, key=lambda group: group["size"])["dtype"]
@@ -102,10 +102,23 @@ class ParametersNotUpdated(Detector):
                 "Keep the weights in float32, and get the speed from torch.autocast.",
                 "Or raise the learning rate.",
             ]
+        elif any((group["moving_share"] or 0) > 0.5 for group in pushed):
+            problem = "The gradients of most layers are too small to change their weights"
+            fixes = ["Look for saturated activations and a poor initialisation, or use Adam, which rescales gradients."]
         else:
             problem = "The optimizer steps, but the weights do not change"
             fixes = ["Raise the learning rate if it is tiny, and try the step uncompiled and unfused."]
         return replace(self._report(Severity.CRITICAL, "lost", problem, why, fixes, optimizer, pushed, held), step=0)
+
+    def _halted(self, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
+        """Updates that used to arrive have stopped, and neither a decayed rate nor convergence accounts for it."""
+        stuck = [group for group in self._lasting(held, "unmoved") if group["dtype"] in ("float32", "float64")]
+        push = optimizer["rate"] * max((group["gradient_norm"] for group in stuck), default=0)
+        if not optimizer["standard"] or push < 1e-5 or any(group["state"] == "updated" for group in held):
+            return None
+        problem, why = "The optimizer steps, but the weights no longer change", "They still have gradients and a rate."
+        fixes = ["Check what changed at that step: a recompiled step, or optimizer state that was loaded."]
+        return self._report(Severity.CRITICAL, "lost", problem, why, fixes, optimizer, stuck, held)
 
     def _cut_off(
         self, optimizer: Optimizer, held: list[ParameterGroup], everything: list[ParameterGroup]

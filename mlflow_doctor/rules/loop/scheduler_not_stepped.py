@@ -15,6 +15,8 @@ from mlflow_doctor.rules.loop import reading
 
 _PER_BATCH = ("OneCycleLR", "CyclicLR")
 _STARTS_LATE = ("SWALR",)
+_NOW_AND_THEN, _MANY_EPOCHS = ("ReduceLROnPlateau", "ExponentialLR"), 12
+"""These are often stepped only every few epochs."""
 
 
 @dataclass
@@ -68,7 +70,9 @@ class SchedulerNotStepped(Detector):
         steps, schedulers, epochs = optimizer["steps"], optimizer["schedulers"], loop["epochs"]
         if steps < 8:
             return False
-        if any(each["name"] in _PER_BATCH and steps > 1 + (epochs or 0) for each in schedulers) or (epochs or 0) >= 2:
+        if any(each["name"] in _PER_BATCH and steps > 1 + (epochs or 0) for each in schedulers):
+            return True
+        if (epochs or 0) >= (_MANY_EPOCHS if all(each["name"] in _NOW_AND_THEN for each in schedulers) else 2):
             return True
         if not reading.ended_normally(run):
             return False

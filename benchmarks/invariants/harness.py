@@ -1,0 +1,60 @@
+"""Observes a training function, and judges it as `scan` would: from what is stored."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mlflow_doctor import Config, Report, RunContext
+from mlflow_doctor.collect.probe import LoopCollector
+from mlflow_doctor.core import storage
+from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.invariants.references import as_evidence, from_run
+from mlflow_doctor.engine.judge import judge
+from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.testing import make_run
+
+
+@dataclass(frozen=True)
+class Size:
+    """What may differ between a reference and a later run."""
+
+    steps: int = 10
+    width: int = 16
+    depth: int = 2
+    batch: int = 8
+    rate: float = 1e-2
+    seed: int = 0
+
+
+SMALL = Size()
+FULL = Size(steps=24, width=48, depth=3, batch=16, rate=3e-3, seed=1)
+
+Training = Callable[[Size, bool], Iterable[float]]
+"""Given a size and whether to make the error, trains and yields each step's loss."""
+
+
+def observe(training: Training, size: Size, broken: bool = False, trace: Sequence[str] = ()) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    torch.manual_seed(size.seed)
+    collector = LoopCollector(RunContext("", Config(trace=trace)))
+    collector.start()
+    try:
+        losses = list(training(size, broken))
+    finally:
+        collector.stop()
+    return json.loads(storage.dumps({"loss": losses, "evidence": collector.collect(wait=True)}))
+
+
+def as_references(observed: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    curves: list[Curves] = [make_run(loss=each["loss"]).curves for each in observed]
+    return as_evidence(
+        [from_run(f"run {at + 1}", curves[at], {}, each["evidence"]) for at, each in enumerate(observed)]
+    )
+
+
+def verdict(observed: dict[str, Any], references: Sequence[dict[str, Any]]) -> Report:
+    run = make_run(loss=observed["loss"], evidence=observed["evidence"] | as_references(references))
+    return judge(run, RuleSet(Config()))

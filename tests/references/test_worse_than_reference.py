@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlflow_doctor import Doctor
+from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.invariants.references import as_evidence, from_run
+from mlflow_doctor.rules.reference import WorseThanReference
+from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
+from tests.support import cli, cli_json
+
+RULE = WorseThanReference()
+
+
+def curve(floor, seed=0, points=200, pace=20.0, noise=0.03):
+    return (floor + (3 - floor) * np.exp(-np.arange(points) / pace)) * np.random.default_rng(seed).lognormal(
+        0, noise, points
+    )
+
+
+def against(loss, *goods, params=None, good_params=None, packages=({}, {}), name="loss", **options):
+    machine = {"machine": {"packages": packages[0]}}
+    found = [
+        from_run(f"run {at}", make_run({name: good}).curves, good_params or {}, machine)
+        for at, good in enumerate(goods)
+    ]
+    evidence = as_evidence(found) | {"machine": {"packages": packages[1]}}
+    return make_run({name: loss}, params=params, evidence=evidence, **options)
+
+
+def test_a_run_that_learns_but_ends_far_worse_is_told_with_what_differs():
+    run = against(
+        curve(1.5), curve(0.5), params={"lr": "1e-3", "seed": 2, "output_dir": "b"},
+        good_params={"lr": "0.001", "seed": "1", "output_dir": "a"}, packages=({"torch": "2.4"}, {"torch": "2.5"}),
+    )  # fmt: skip
+    found = assert_fires(RULE, run, severity="warning")
+    assert {each.metric for each in found.evidence} == {"loss", "seed", "output_dir", "torch"}
+
+
+def test_the_validation_loss_counts_too():
+    assert_fires(RULE, against(curve(1.5, points=8, pace=1), curve(0.5, points=8, pace=1), name="val_loss"))
+
+
+def test_it_is_only_info_in_a_sweep():
+    run = against(curve(1.5), curve(0.5), params={"lr": 0.1}, good_params={"lr": "0.001"})
+    assert "lr" in assert_fires(RULE, run, severity="info").explanation
+
+
+def test_a_run_that_is_only_slower_is_quiet():
+    assert_quiet(RULE, against(curve(0.5, pace=90), curve(0.5, pace=30)))
+
+
+def test_it_must_be_worse_than_every_reference():
+    assert not diagnose(RULE, against(curve(1.5), curve(0.5), curve(1.4, seed=1)))
+
+
+def test_curves_are_compared_at_equal_steps():
+    assert not diagnose(RULE, against(curve(0.5, points=40, pace=60), curve(0.5, points=600, pace=60)))
+    sparse = dict(list(enumerate(curve(1.5)))[::10])
+    assert_fires(RULE, against(sparse, curve(0.5)))
+
+
+def test_a_tiny_gap_at_convergence_is_nothing_whatever_its_ratio():
+    assert not diagnose(RULE, against(curve(1e-3, pace=10), curve(1e-4, pace=10)))
+
+
+def test_negative_losses():
+    assert_fires(RULE, against(curve(2.0) - 5, curve(0.5) - 5))
+    assert not diagnose(RULE, against(curve(0.6) - 5, curve(0.5) - 5))
+
+
+def test_a_live_run_is_given_time_and_a_short_reference_is_a_skip():
+    assert_skipped(RULE, against(curve(1.5, points=60), curve(0.5), finished=False))
+    assert_fires(RULE, against(curve(1.5, points=120), curve(0.5), finished=False))
+    assert "enough points" in assert_skipped(RULE, against(curve(1.5), curve(0.5, points=10)))
+
+
+@given(st.integers(0, 10_000), st.floats(0, 0.6), st.integers(20, 400), st.floats(1e-6, 1e6))
+def test_another_seed_is_never_a_warning(seed, noise, points, scale):
+    ours, theirs = (scale * curve(0.5, each, points, noise=noise) for each in (seed, seed + 1))
+    assert_quiet(RULE, against(ours, theirs))
+
+
+@pytest.fixture
+def logs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, floor in (("good", 0.5), ("bad", 1.5)):
+        rows = "".join(f"{step},{value}\n" for step, value in enumerate(curve(floor)))
+        (tmp_path / f"{name}.csv").write_text(f"step,loss\n{rows}")
+
+
+def test_analyze_compares_files(logs):
+    (report,) = cli_json("analyze", "bad.csv", "--reference", "good.csv")["runs"]
+    (found,) = [each for each in report["diagnoses"] if each["rule"] == "worse-than-reference"]
+    assert found["severity"] == "warning" and "where good.csv had 0.49" in found["problem"]
+    assert cli("analyze", "good.csv", "--reference", "bad.csv", "--fail-on", "warning").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"), [("nowhere.csv", "neither a file nor a run id"), ("0" * 32, "mlflow-doctor learn")]
+)
+def test_an_unusable_reference_is_a_clear_error(logs, entry, message):
+    result = cli("analyze", "bad.csv", "--reference", entry)
+    assert result.exit_code == 2 and message in result.stderr
+    with pytest.raises(InputError, match=message):
+        Doctor({"reference": entry})
