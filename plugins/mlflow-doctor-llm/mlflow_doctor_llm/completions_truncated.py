@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlflow_doctor import Detector, Diagnosis, Evidence, NotChecked, Run, Series, Severity
-from mlflow_doctor_llm.reading import REWARD, is_above, last_streak, recent, reward_rose
+from mlflow_doctor_llm.reading import REWARD, TIES, is_above, last_streak, recent, reward_rose, tied_share
 
 _CLIPPED, _ENDED, _LENGTH = "completions/clipped_ratio", "val/contain_eos_token", "completion_length"
 
@@ -13,16 +13,15 @@ _CLIPPED, _ENDED, _LENGTH = "completions/clipped_ratio", "val/contain_eos_token"
 class CompletionsTruncated(Detector):
     """Most completions are cut off at the length limit.
 
-    The reward then scores unfinished text, and an answer that comes last is never seen. A share that is falling
-    passes, because a base model has to learn to stop. It is info while the reward is above its start, since some
-    tasks use a fixed length on purpose.
+    A reward can often score an unfinished answer, and some tasks use a fixed length on purpose, so this alone is
+    info. It is a warning when a second sign agrees: the reward has fallen, most groups get equal rewards, or
+    `mask_truncated_completions` leaves the completions out of the loss. If that leaves none, it is critical.
 
-    It is critical when every completion is cut off and `mask_truncated_completions` is on, which leaves no token
-    to learn from.
+    A share that is falling passes, because a base model has to learn to stop.
     """
 
     rule = "completions-truncated"
-    uses = (_CLIPPED, _ENDED, _LENGTH, *REWARD)
+    uses = (_CLIPPED, _ENDED, _LENGTH, *REWARD, *TIES)
     explains = ("no-reward-variance", "gradient-vanishing", "loss-collapse")
     window: int = 50
     """The steps over which the share is taken."""
@@ -38,13 +37,7 @@ class CompletionsTruncated(Detector):
         blocks = cut.blocks(50)
         high = last_streak(blocks, blocks.values >= self.share) or window
         since = int(cut.steps[0] if len(high) == len(blocks) else high.steps[0])
-        rewards = (run.series(name).finite() for name in REWARD)
-        has_gained = any(reward_rose(reward, int(window.steps[0])) for reward in rewards if reward)
-        severity = Severity.INFO if has_gained else Severity.WARNING
-        explanation = "The reward is computed on unfinished text."
-        if share == 1 and run.flag("mask_truncated_completions"):
-            severity = Severity.CRITICAL
-            explanation = "mask_truncated_completions leaves each of them out of the loss, so nothing is learned."
+        severity, explanation = _harm(run, window)
         limit = run.number("max_completion_length")
         yield self.diagnose(
             severity,
@@ -58,6 +51,21 @@ class CompletionsTruncated(Detector):
                 "Check that the tokenizer's eos_token is the one that the chat template ends a turn with.",
             ],
         )
+
+
+def _harm(run: Run, window: Series) -> tuple[Severity, str]:
+    if run.flag("mask_truncated_completions"):
+        severity = Severity.CRITICAL if window.values.min() == 1 else Severity.WARNING
+        return severity, "mask_truncated_completions leaves each of them out of the loss, so they teach nothing."
+    since = int(window.steps[0])
+    if reward := next(filter(None, (run.series(name).finite() for name in REWARD)), None):
+        before, now = reward.between(0, since - 1), reward.between(since)
+        # Four standard errors, because a live run is asked again and again.
+        if len(before) >= len(now) > 0 and is_above(before, now, errors=4):
+            return Severity.WARNING, "The reward has fallen too. An answer that comes last is never seen."
+        if tied_share(run).between(since).median() > 0.5 and not reward_rose(reward, since):
+            return Severity.WARNING, "Most groups get equal rewards too. An answer that comes last is never seen."
+    return Severity.INFO, "This is fine if the reward can score unfinished text, but it spends time on every sample."
 
 
 def _share_cut_off(run: Run) -> Series:

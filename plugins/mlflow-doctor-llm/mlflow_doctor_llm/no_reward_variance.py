@@ -2,19 +2,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mlflow_doctor import Detector, Diagnosis, Evidence, NotChecked, Run, Series, Severity
+from mlflow_doctor import Detector, Diagnosis, Evidence, NotChecked, Run, Severity
 from mlflow_doctor_llm.reading import (
     FEWEST_POINTS,
+    TIES,
     first_logged,
     last_streak,
     reward_evidence,
     reward_rose,
     steps_covered,
+    tied_share,
 )
-
-_ROUNDING = 1e-6
 
 
 @dataclass
@@ -31,13 +30,16 @@ class NoRewardVariance(Detector):
 
     rule = "no-reward-variance"
     needs = ("reward",)
-    uses = ("frac_reward_zero_std", "reward_std")
+    uses = TIES
     explains = ("gradient-vanishing", "loss-collapse")
     patience: int = 50
     """Steps in a row without a difference. A finished run that never had one is judged after a fifth of them."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        series, is_tied = _ties(run)
+        series = tied_share(run)
+        if not series:
+            raise NotChecked(f"no metric named {TIES[0]!r} was logged")
+        is_tied = series.values >= 1
         streak = last_streak(series, is_tied)
         always = len(streak) == len(series)
         needed = self.patience / 5 if always and run.finished else self.patience
@@ -48,7 +50,7 @@ class NoRewardVariance(Detector):
             return
         reward, since = first_logged(run, "reward"), int(streak.steps[0])
         evidence = [
-            Evidence(series.name, f"{streak.median():.2g} at all {len(streak)} points from step {since}"),
+            Evidence(series.name, f"shows no difference at any of {len(streak)} points from step {since}"),
             reward_evidence(reward, since),
         ]
         if not always and reward_rose(reward, since):
@@ -74,11 +76,3 @@ class NoRewardVariance(Detector):
                 "If the completions are all alike, raise temperature or num_generations.",
             ],
         )
-
-
-def _ties(run: Run) -> tuple[Series, NDArray[np.bool_]]:
-    """A metric of the spread within groups, and where it says that there was none."""
-    if share := run.series("frac_reward_zero_std").finite():
-        return share, share.values >= 1 - _ROUNDING
-    spread = first_logged(run, "reward_std")
-    return spread, spread.values <= _ROUNDING

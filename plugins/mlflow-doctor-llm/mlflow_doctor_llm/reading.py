@@ -1,6 +1,7 @@
 """What several rules read from TRL's curves. In a tuple of names, the present spelling comes first."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,9 @@ from mlflow_doctor import Evidence, NotChecked, Run, Series
 
 # GRPO and RLOO; online DPO and PPO; the PPO trainer that had a `step` method.
 REWARD = ("reward", "objective/scores", "env/reward_mean")
+TIES = ("frac_reward_zero_std", "reward_std")
 
+_ROUNDING = 1e-6
 FEWEST_POINTS = 5
 """Fewer than this have no median that a spike cannot move."""
 
@@ -50,11 +53,11 @@ def standard_error(series: Series) -> float:
     return float(series.values.std()) / math.sqrt(len(series))
 
 
-def is_above(high: Series, low: Series) -> bool:
-    """Whether the mean of one stretch is above that of another by more than their scatter explains."""
+def is_above(high: Series, low: Series, errors: float = 2) -> bool:
+    """Whether the mean of one stretch is above that of another by more than this many standard errors."""
     gap = float(high.values.mean() - low.values.mean())
-    rounding = 1e-6 * abs(float(low.values.mean()))
-    return gap > 2 * math.hypot(standard_error(high), standard_error(low)) + rounding
+    rounding = _ROUNDING * abs(float(low.values.mean()))
+    return gap > errors * math.hypot(standard_error(high), standard_error(low)) + rounding
 
 
 def reward_rose(reward: Series, since: int) -> bool:
@@ -63,6 +66,14 @@ def reward_rose(reward: Series, since: int) -> bool:
     # The opening alone is a few noisy points, and all that came before may hold the rise. Either will do.
     starts = (opening(reward), reward[: len(reward) - len(now)])
     return any(is_above(now, start) for start in starts if start)
+
+
+def tied_share(run: Run) -> Series:
+    """The share of groups whose completions all got the same reward. `reward_std` tells only whether that is all."""
+    if share := run.series("frac_reward_zero_std").finite():
+        return replace(share, values=share.values.round(6))
+    spread = run.series("reward_std").finite()
+    return replace(spread, values=(spread.values <= _ROUNDING).astype(np.float64))
 
 
 def reward_evidence(reward: Series, since: int) -> Evidence:

@@ -1,0 +1,70 @@
+"""A plugin that implements every hook. It notes its calls in hooks.txt, in the working directory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlflow_doctor import Collector, Detector, DoctorError, Log, Series, Severity, hookimpl
+
+
+@dataclass
+class TooHot(Detector):
+    """The room is too hot."""
+
+    rule = "too-hot"
+    needs = ("room",)
+    limit: float = 40.0
+
+    def detect(self, run):
+        if (degrees := run.observed("room")["degrees"]) > self.limit:
+            yield self.diagnose(Severity.WARNING, f"The room is at {degrees} degrees")
+
+
+class Thermometer(Collector):
+    def start(self):
+        note("collector start")
+
+    def collect(self, wait):
+        return {"room": {"degrees": 50}}
+
+    def stop(self):
+        note("collector stop")
+
+
+def note(line):
+    with open("hooks.txt", "a") as file:
+        print(line, file=file)
+
+
+@hookimpl
+def doctor_detectors():
+    return [TooHot]
+
+
+@hookimpl
+def doctor_read_log(path):
+    if path.suffix != ".losses":
+        return None
+    if not (words := path.read_text().split()):
+        raise DoctorError(f"{path.name} holds no losses.")
+    return Log([Series("loss", np.arange(len(words)), np.array(words, float))], notes=["Read by thermometer."])
+
+
+@hookimpl
+def doctor_collectors(context):
+    return [Thermometer()]
+
+
+@hookimpl
+def doctor_run_start(context):
+    note(f"start {context.name} {context.config.plugins['thermometer']['unit']}")
+
+
+@hookimpl
+def doctor_diagnosis(diagnosis):
+    note(f"diagnosis {diagnosis.rule}")
+
+
+@hookimpl
+def doctor_run_end(report):
+    note(f"end {report.status}")
