@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV := .venv
 DEMO_VENV := .venv-demo
-PLUGINS := $(wildcard plugins/*)
 OLD_MLFLOW := 2.17 2.22
 export MLFLOW_DISABLE_TELEMETRY := true
 
@@ -18,7 +17,6 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/mypy $(wildcard plugins/*/mlflow_doctor_* plugins/*/src)
 	$(VENV)/bin/lint-imports
 
 docs: $(VENV)/.installed
@@ -36,7 +34,7 @@ test-mlflow-%:
 test-install: $(VENV)/.installed
 	scripts/check-install $(VENV)/bin/python
 
-$(VENV)/.installed: pyproject.toml requirements-dev.txt $(PLUGINS:%=%/pyproject.toml)
+$(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r requirements-dev.txt
 	$(VENV)/bin/python -m compileall -q mlflow_doctor

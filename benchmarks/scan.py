@@ -78,7 +78,7 @@ def compare(label: str, uri: str, run_ids: list[str]) -> tuple[float, float]:
 
 
 def bare_select(database: Path, run_ids: list[str]) -> None:
-    query = "SELECT timestamp, step, value, is_nan FROM metrics WHERE run_uuid = ? AND key = ?"
+    query = "SELECT timestamp, step, value, is_nan FROM metrics WHERE run_uuid = ? AND key = ? ORDER BY step"
     with sqlite3.connect(database) as connection:
         floor = seconds(lambda: [len(connection.execute(query, (r, n)).fetchall()) for r in run_ids for n in NAMES])
     print(f"the floor, a bare SQL select: {floor:.1f} s", flush=True)
@@ -106,9 +106,7 @@ def main() -> None:
                 [sys.executable, "-m", "mlflow_doctor", "scan", "--all", "--clear"], capture_output=True, check=True
             )
             more_time, more_memory = scan(uri, "--dry-run")
-            print(
-                f"ten times the runs: {more_time / time_taken:.1f} times the time, {more_memory / memory:.2f} the memory"
-            )
+            print(f"tenfold runs: {more_time / time_taken:.1f} times the time, {more_memory / memory:.2f} the memory")
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ def attach() -> None:
         setattr(TrackingServiceClient, name, _observed(name, original))
     atexit.register(_on_exit, "at_exit")
     if hasattr(threading, "_register_atexit"):
+        import_module("concurrent.futures.thread")  # the last handler to register is the first to run
         threading._register_atexit(_on_exit, "before_threads_end")
     if is_enabled():
         from mlflow_doctor.collect.probe import wake_with_torch

@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
@@ -61,8 +63,14 @@ def _log_batch(
         session.record_params({param.key: str(param.value) for param in params})
     if tags and (session := sessions.find(run_id)):
         session.record_tags({tag.key: str(tag.value) for tag in tags})
-    if metrics:
+    # `log_model` logs the points of one step again, to link them to the model. Without steps, that is all of them.
+    if metrics and not _is_called_by("log_model_metrics_for_step"):
         _record(client, run_id, [(metric.key, metric.value, metric.timestamp, metric.step) for metric in metrics])
+
+
+def _is_called_by(function: str) -> bool:
+    frames = islice(traceback.walk_stack(sys._getframe()), 12)
+    return any(frame.f_code.co_name == function for frame, _ in frames)
 
 
 def _record(client: Any, run_id: str, points: list[tuple[str, Any, Any, Any]]) -> None:
@@ -136,7 +144,7 @@ _closed_at_exit: set[str] = set()
 def before_threads_end() -> None:
     """Close now if training is over: by the time of `atexit`, thread pools refuse work, and S3 uploads need one."""
     others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
-    if all(thread.daemon or thread.name.startswith("MLflow") for thread in others):
+    if endings.uncaught() or all(thread.daemon or thread.name.startswith("MLflow") for thread in others):
         at_exit()
 
 

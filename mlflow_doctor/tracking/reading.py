@@ -12,7 +12,7 @@ import numpy as np
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.engine.history import History
-from mlflow_doctor.tracking import sql
+from mlflow_doctor.tracking import rest, sql
 
 Row = tuple[int, int, float]
 """Timestamp in milliseconds, step and value."""
@@ -22,8 +22,9 @@ def read_series(client: Any, run_id: str, name: str, since: int | None = None) -
     """A metric in the order it was logged. With `since`, only what has a later timestamp, in milliseconds."""
     rows = sql.read_rows(client, run_id, name, since)
     if rows is None:
-        history = client.get_metric_history(run_id, name)
-        rows = [(m.timestamp, m.step, m.value) for m in history if since is None or m.timestamp > since]
+        rows = rest.read_rows(client, run_id, name)
+        rows = rows or [(m.timestamp, m.step, m.value) for m in client.get_metric_history(run_id, name)]
+        rows = rows if since is None else [row for row in rows if row[0] > since]
     return _series(name, rows)
 
 

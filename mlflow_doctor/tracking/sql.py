@@ -34,16 +34,17 @@ def _query(engine: Any) -> Any:
     """None unless the table is exactly the one that we know. A new column could change what a row means."""
     import sqlalchemy
 
-    try:
-        columns = {column["name"] for column in sqlalchemy.inspect(engine).get_columns("metrics")}
-    except sqlalchemy.exc.NoSuchTableError:
-        return None
-    if columns != _COLUMNS:
+    inspector = sqlalchemy.inspect(engine)
+    if not inspector.has_table("metrics") or {each["name"] for each in inspector.get_columns("metrics")} != _COLUMNS:
         return None
     table = sqlalchemy.table("metrics", *map(sqlalchemy.column, _COLUMNS)).c
-    return sqlalchemy.select(table.timestamp, table.step, table.value, table.is_nan).where(
-        table.run_uuid == sqlalchemy.bindparam("run_id"),
-        table.key == sqlalchemy.bindparam("name"),
-        # The `+ 0` keeps the planner off the primary key, where it would walk this metric in every run.
-        table.timestamp + 0 > sqlalchemy.bindparam("since", type_=sqlalchemy.BigInteger),
+    # Left to itself, SQLite takes the primary key, and walks this metric in every run of the store. Ordering by
+    # step leads it to the index on run, key and step. Where MLflow 2 made none, a computed key leads it to the run's.
+    is_indexed = any(each["column_names"] == ["run_uuid", "key", "step"] for each in inspector.get_indexes("metrics"))
+    key = table.key.concat("") if engine.name == "sqlite" and not is_indexed else table.key
+    return (
+        sqlalchemy.select(table.timestamp, table.step, table.value, table.is_nan)
+        .where(table.run_uuid == sqlalchemy.bindparam("run_id"), key == sqlalchemy.bindparam("name"))
+        .where(table.timestamp + 0 > sqlalchemy.bindparam("since", type_=sqlalchemy.BigInteger))
+        .order_by(table.step)
     )

@@ -76,6 +76,19 @@ def test_asynchronous_logging_and_metrics_without_a_step(client):
     assert stored_json(client, run.info.run_id)["diagnoses"][0]["step"] == 30
 
 
+def test_logging_a_model_does_not_replay_the_curve(client):
+    class Model(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input: list[str], params=None):
+            return model_input
+
+    with mlflow.start_run() as run:
+        for value in HEALTHY:
+            mlflow.log_metric("loss", value)
+        mlflow.pyfunc.log_model("model", python_model=Model(), pip_requirements=[])
+    report = stored_json(client, run.info.run_id)
+    assert (report["status"], report["metrics"]["loss"]["count"]) == ("healthy", len(HEALTHY))
+
+
 def test_concurrent_runs_in_two_stores(client, empty_database, tmp_path):
     shutil.copy(empty_database, tmp_path / "second.db")
     clients, runs = [client, MlflowClient(f"sqlite:///{tmp_path / 'second.db'}")], {}

@@ -62,7 +62,13 @@ def runs_by_name(client):
 
 def test_an_uncaught_exception_reaches_every_run_that_it_ended(client, tmp_path):
     source = """
+        from concurrent.futures import ThreadPoolExecutor
         import mlflow
+        from mlflow_doctor.tracking.artifacts import DoctorFolder
+
+        # An upload to S3 goes through a thread pool, and those refuse work once `atexit` handlers run.
+        write = DoctorFolder.write
+        DoctorFolder.write = lambda *arguments: ThreadPoolExecutor().submit(write, *arguments).result()
 
         def train():
             for step in range(3):
@@ -89,6 +95,7 @@ def test_an_uncaught_exception_reaches_every_run_that_it_ended(client, tmp_path)
     }
     assert (runs["plain"].info.status, runs["client"].info.status) == ("FINISHED", "RUNNING")
     assert done.stderr.count("CRITICAL crashed") == 1
+    assert flagged(stored_json(client, runs["plain"].info.run_id)) == {"crashed"}
     assert "Halve the batch size" in done.stderr
 
 

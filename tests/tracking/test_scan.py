@@ -180,7 +180,7 @@ def test_over_rest(server, switched_off):
     assert cli("scan", "-e", "scan", "--tracking-uri", server.url).exit_code == 1
     assert stored_json(remote, run_id)["metrics"]["loss"]["last"] == "inf"
     cli("scan", "-e", "scan", "--tracking-uri", server.url, "--clear")
-    assert (remote.list_artifacts(run_id), stored.was_written(remote.get_run(run_id))) == ([], False)
+    assert (stored_json(remote, run_id), stored.was_written(remote.get_run(run_id))) == (None, False)
 
 
 def test_on_a_dask_cluster(client, runs):

@@ -13,7 +13,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
-from mlflow_doctor.tracking import reading, sql
+from mlflow_doctor.tracking import reading, rest, sql
 from tests.support import cli_json, free_port, require_program
 from tests.tracking.helpers import BROKEN, stored_run
 
@@ -63,6 +63,29 @@ def test_the_fast_path_equals_the_public_api(request, kind, monkeypatch):
     np.testing.assert_equal(fast, read())
     values = fast[0][0][1]
     assert (len(values), np.isposinf(values).any(), np.isneginf(values).any()) == (len(points), True, True)
+
+
+def test_sqlite_finds_a_history_by_its_run_and_not_among_all_runs(client):
+    engine = client._tracking_client.store.engine
+    query = sql._query(engine).compile(engine)
+    arguments = ("",) * len(query.positiontup)
+    with engine.connect() as connection:
+        assert "(run_uuid=?" in str(connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {query}", arguments).fetchall())
+
+
+def test_a_servers_quick_endpoint_equals_the_public_api_and_is_never_taken_when_cut_off(server, monkeypatch):
+    client = MlflowClient(server.url)
+    values = [*BROKEN, np.inf, -np.inf, 1 / 3]
+    run_id = stored_run(client, values, client.create_experiment("quick"))
+    assert len(rest.read_rows(client, run_id, "loss")) == len(values)
+    quick = reading.read_series(client, run_id, "loss")
+    monkeypatch.setattr(rest, "MOST_POINTS", 10)
+    assert rest.read_rows(client, run_id, "loss") is None
+    np.testing.assert_equal(vars(quick), vars(reading.read_series(client, run_id, "loss")))
+    np.testing.assert_equal(quick.values, values)
+    monkeypatch.setattr(rest, "_without_endpoint", set())
+    monkeypatch.setattr(rest, "_ENDPOINT", "/no-such-endpoint")
+    np.testing.assert_equal(vars(quick), vars(reading.read_series(client, run_id, "loss")))
 
 
 def test_a_schema_that_we_do_not_know_is_read_through_the_public_api(client, tmp_path):

@@ -107,7 +107,7 @@ class LrAnomaly(Detector):
 
     def _jump(self, run: Run, lr: Series) -> Diagnosis | None:
         before = lr.values[:-1] if self.max_jump else np.maximum.accumulate(lr.values[:-1])
-        jumps = list(np.flatnonzero((before > 0) & (lr.values[1:] > before * (self.max_jump or 3))) + 1)
+        jumps = (np.flatnonzero((before > 0) & (lr.values[1:] > before * (self.max_jump or 3))) + 1).tolist()
         if self.max_jump is None:
             jumps = [p for p in jumps[:20] if p >= 5 and self._is_unplanned(run, lr, p, lr.values[p] / before[p - 1])]
         if not jumps:

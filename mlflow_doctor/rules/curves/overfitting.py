@@ -92,7 +92,15 @@ class Overfitting(Detector):
         train, evals = run.derive(loss_levels), run.derive(eval_levels)
         position = int(evals.points.values.argmin())
         best, step = number(evals.points.values[position]), evals.step(position)
-        keeps_best = run.flag("load_best_model_at_end", "restore_best_weights")
+        keeps_best = run.flag("load_best_model_at_end", "restore_best_weights") or "best_iteration" in run.metrics
+        tips = [
+            f"The best checkpoint, from step {step}, is restored at the end. Early stopping would save the rest."
+            if keeps_best
+            else f"Use the checkpoint from step {step}, and stop early on {evals.points.name}.",
+            "To get further, add data, augmentation, dropout or weight decay.",
+        ]
+        if run.param("num_boost_round", "n_estimators"):
+            tips = [f"Keep the first {step + 1} trees, or stop early.", "To get further, use shallower trees."]
         return self.diagnose(
             Severity.WARNING if matters and not keeps_best else Severity.INFO,
             f"The validation loss {what}",
@@ -104,12 +112,7 @@ class Overfitting(Detector):
                 Evidence(evals.points.name, f"best {best} at step {step}, now {number(evals.value(median(recent)))}"),
                 Evidence(train.points.name, f"now {number(train.value(train_now))}"),
             ],
-            suggestions=[
-                f"The best checkpoint, from step {step}, is restored at the end. Early stopping would save the rest."
-                if keeps_best
-                else f"Use the checkpoint from step {step}, and stop early on {evals.points.name}.",
-                "To get further, add data, augmentation, dropout or weight decay.",
-            ],
+            suggestions=tips,
         )
 
 

@@ -76,6 +76,10 @@ LOOK_ALIKES = {
     "a frozen group at a rate of zero": {"loss": LOSS, "lr/pg0": np.zeros(1000), "lr/pg1": np.full(1000, 1e-3)},
     "slow first steps": {"loss": LOSS, "step_time": changed(flat(0.2, 1000), slice(5), 20)},
     "evaluations and checkpoints": {"loss": LOSS, "step_time": changed(flat(0.2, 1000), slice(99, None, 100), 60)},
+    "the best iteration logged again after early stopping": {
+        "loss": np.r_[(FAST := falling(60, floor=0.01, noise=0.01)), FAST[8]],
+        "stopped_iteration": {60: 59},
+    },
     "a ten-step trial": {"loss": flat(2.303, 10, 0.003)},
 }
 
