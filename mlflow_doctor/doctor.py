@@ -76,7 +76,7 @@ class Doctor:
         self._release()
         self._monitor = monitor
 
-    def log(self, step: Any, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> list[Diagnosis]:
+    def log(self, step: Any, metrics: Mapping[str, Any] | None = None, **named: Any) -> list[Diagnosis]:
         """Record the metrics of one step, and return the diagnoses that are new or have got worse.
 
         A value is a number, a tensor or array of one element, or None for "not measured".

@@ -104,6 +104,8 @@ def _pairs(setting: str, value: Any, example: str) -> list[tuple[str, Any]]:
 def _roles(setting: str, value: Any) -> dict[str, tuple[str, ...]]:
     roles: dict[str, tuple[str, ...]] = {}
     for role, names in _pairs(setting, value, "loss=my_metric"):
+        if role not in (*ROLES, NO_ROLE) and names in (*ROLES, NO_ROLE):  # written the other way round
+            role, names = names, role
         if role not in ROLES and role != NO_ROLE:
             hint = did_you_mean(role, ROLES) or f" Write ROLE=METRIC, with one of {', '.join(ROLES)} or {NO_ROLE}."
             raise SettingsError(f"There is no metric role {role!r}.{hint}")

@@ -48,6 +48,7 @@ class Monitor:
         self._collectors: list[Collector] = []
         self._running: list[Collector] = []
         self._announced: dict[tuple[str, str], tuple[Diagnosis, int]] = {}
+        self._inherited: dict[tuple[str, str, int | None], Severity] = {}
 
     def start(self, collectors: Iterable[Collector], plugins: bool = True) -> None:
         """Start these collectors and, for a live run, those of the plugins."""
@@ -150,13 +151,13 @@ class Monitor:
             registry().call("doctor_diagnosis", context=self.context, diagnosis=found)
 
     def already_announced(self, diagnoses: Iterable[Diagnosis]) -> None:
-        with self.lock:
-            for found in diagnoses:
-                self._announced.setdefault((found.rule, found.subject), (found, found.step or 0))
+        """By another process. The same finding at another step, such as a second crash, is still news."""
+        self._inherited = {(found.rule, found.subject, found.step): found.severity for found in diagnoses}
 
     def _is_news(self, found: Diagnosis, step: int) -> bool:
         if (found.rule, found.subject) not in self._announced:
-            return True
+            inherited = self._inherited.get((found.rule, found.subject, found.step))
+            return inherited is None or found.severity > inherited
         before, then = self._announced[found.rule, found.subject]
         if found.severity > before.severity:
             return True

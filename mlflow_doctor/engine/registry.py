@@ -91,6 +91,9 @@ def as_detector(rule: type[Detector] | Detector) -> Detector:
         raise TypeError(f"{rule!r} is not a Detector")
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", str(getattr(detector, "rule", ""))):
         raise TypeError(f"{type(detector).__name__}.rule must be a name in kebab case, such as 'reward-stuck'")
+    for name in ("needs", "uses", "explains"):
+        if isinstance(names := getattr(detector, name), str):
+            raise TypeError(f"{type(detector).__name__}.{name} must be a tuple, as in ({names!r},)")
     return detector
 
 

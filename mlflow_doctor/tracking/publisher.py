@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,8 @@ class Publisher:
     def begin(self, when_caught_up: Callable[[], None]) -> None:
         def catch_up() -> None:
             self._catch_up(self._client.get_run(self._run_id))
-            self._monitor.evidence = {**self._stored_evidence, **self._monitor.evidence, "ending": {"kind": "running"}}
+            for kind, found in {**self._stored_evidence, "ending": {"kind": "running"}}.items():
+                self._monitor.evidence.setdefault(kind, found)  # the run may have ended in the meantime
             when_caught_up()
 
         if threading.main_thread().is_alive():  # at exit, closing is all that is left to do
@@ -159,6 +161,7 @@ class Publisher:
         ours, theirs = monitor.evidence, self._stored_evidence
         if trained_here or not theirs:
             monitor.evidence = {**theirs, **ours}
+            monitor.earlier = monitor.earlier and replace(monitor.earlier, stopped=None)
         else:  # a later evaluation, or a launcher, must not replace what the training process saw
             crash = {"ending": ours["ending"]} if ours["ending"]["kind"] == "crash" else {}
             monitor.evidence = {**ours, **theirs, **crash}

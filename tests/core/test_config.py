@@ -40,6 +40,10 @@ def test_a_mistake_is_named(settings, message):
         Doctor(settings)
 
 
+def test_roles_may_be_written_either_way_round():
+    assert Config(roles={"objective": "loss"}) == Config(roles="loss=objective")
+
+
 def test_a_mistyped_variable_is_an_error_and_a_plugins_is_not(monkeypatch):
     monkeypatch.setenv("MLFLOW_DOCTOR_NOTIFY_URLS", "json://127.0.0.1")
     assert Config.load() == Config()

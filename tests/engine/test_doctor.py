@@ -69,7 +69,7 @@ def test_a_suspicion_that_cleared_up_is_gone_from_the_closing_report():
 @pytest.mark.filterwarnings("error")
 def test_numbers_of_every_kind_are_accepted(value):
     doctor = Doctor()
-    doctor.log(np.int32(1), loss=value, lr=None)
+    doctor.log(step=np.int32(1), loss=value, lr=None)
     assert {name: summary.last for name, summary in doctor.report().metrics.items()} == {"loss": 2}
 
 

@@ -124,6 +124,17 @@ def test_a_resumed_run_is_judged_with_its_history_and_its_old_crash_is_over(clie
     assert (flagged(report), report["metrics"]["loss"]["count"]) == ({"loss-spike"}, 43)
 
 
+def test_a_resumed_run_that_crashes_at_once_says_so_again(client, capfd):
+    run_id = None
+    for first in (0, 2):
+        with pytest.raises(MemoryError), mlflow.start_run(run_id=run_id) as run:
+            log_all(HEALTHY[first : first + 2], first=first)
+            raise MemoryError
+        run_id = run.info.run_id
+    assert [(found["rule"], found["step"]) for found in stored_json(client, run_id)["diagnoses"]] == [("crashed", 3)]
+    assert capfd.readouterr().err.count("CRITICAL crashed") == 2
+
+
 def test_a_later_evaluation_keeps_what_the_training_process_saw(client, monkeypatch, capfd):
     monkeypatch.setenv("MLFLOW_DOCTOR_IGNORE", "non-finite")
     with pytest.raises(MemoryError), mlflow.start_run() as run:
