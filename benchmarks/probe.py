@@ -42,7 +42,7 @@ def mlp(width: int = 640) -> Task:
 def cnn() -> Task:
     blocks = [nn.Sequential(nn.Conv2d(size, 16, 3), nn.BatchNorm2d(16), nn.ReLU()) for size in (3, 16, 16, 16)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)]
-    return nn.Sequential(*blocks, *head), torch.randn(64 * 20, 3, 20, 20)
+    return nn.Sequential(*blocks, *head), torch.randn(80 * 20, 3, 20, 20)
 
 
 def transformer() -> Task:

@@ -635,15 +635,6 @@ class Recurrent(Loop):
         return F.cross_entropy(self.model.out(self.model.rnn(x.view(-1, 4, 2))[0][:, -1]), y)
 
 
-@healthy
-class ComplexWeights(Regression):
-    def make_model(self):
-        return nn.Linear(8, 1, dtype=torch.cfloat)
-
-    def loss(self, x, y):
-        return (self.model(x.cfloat()).squeeze(1) - y).abs().mean()
-
-
 @pytest.mark.parametrize("loop", HEALTHY)
 def test_it_stays_quiet(loop):
     watched = watch(loop)

@@ -111,6 +111,18 @@ def test_the_layer_at_which_gradients_vanish_is_named():
     assert watch(Deep).loop["first_affected"]["gradient-vanishing"]["name"] in {f"{at}.weight" for at in range(6, 20)}
 
 
+def test_weights_that_cannot_be_read_give_no_gradient_norm():
+    class Complex(Regression):
+        def make_model(self):
+            return nn.Linear(8, 1, dtype=torch.cfloat)
+
+        def loss(self, x, y):
+            return (self.model(x.cfloat()).squeeze(1) - y).abs().mean()
+
+    watched = watch(Complex, detectors=None)
+    assert list(watched.loop["series"]) == ["measured/lr"] and not watched.live
+
+
 def test_a_healthy_loop_has_no_layer_to_blame():
     assert watch(Loop).loop["first_affected"] == {}
 

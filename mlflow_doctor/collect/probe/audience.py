@@ -29,7 +29,8 @@ class Audience:
         self.failure: str | None = None
         self.muted: frozenset[str] = frozenset()
         """The events that nobody wants just now."""
-        self._may_mute = True
+        self.has_one_thread = True
+        """Whether one thread opened all the open runs. Otherwise no event may be muted."""
         self._installed = False
         self._last: Watch | None = None
 
@@ -60,17 +61,15 @@ class Audience:
             self._last = None
 
     def _seat(self, watches: tuple[Watch, ...]) -> None:
-        self._may_mute = len({watch.opener for watch in watches}) < 2  # a run in another thread may want the events
+        self.has_one_thread = len({watch.opener for watch in watches}) < 2
+        for watch in () if self.has_one_thread else watches:
+            watch.share_events()
         self.watches, self.muted = watches, frozenset()
-
-    def mute(self, events: frozenset[str]) -> None:
-        if self._may_mute:
-            self.muted = events
 
     def current(self) -> Watch | None:
         """The newest open run. Where threads each train in a run of their own, that of this thread."""
         watches = self.watches
-        if watches and watches[0] is self._last and self._may_mute:
+        if watches and watches[0] is self._last and self.has_one_thread:
             return self._last
         thread = get_ident()
         found = next((watch for watch in watches if watch.opener == thread), watches[0] if watches else None)

@@ -89,17 +89,16 @@ class Recorder:
 
     def _choose_events(self) -> None:
         self._muted = self._muted_until_step = _NOTHING
-        if not self._schedule.sampling:
+        if not self._schedule.sampling and AUDIENCE.has_one_thread:
             settled = all(each.steps for optimizer in self._optimizers for each in optimizer.schedulers)
             self._muted = _DETAILS | {"scheduler_step"} if settled and not self._calls.is_complete else _DETAILS
+            self._muted |= _NOTHING if self._calls.is_complete else {"zero_grad"}
             self._muted_until_step = self._muted | _GRAD_MODES
-        AUDIENCE.mute(self._muted)
+        AUDIENCE.muted = self._muted
 
     # Backward
 
     def before_backward(self, args: Any, kwargs: Any) -> None:
-        if _graph_task() != _OUTSIDE_BACKWARD:  # a reentrant checkpoint calls backward inside backward
-            return
         calls, schedule, batches = self._calls, self._schedule, self._batches
         if calls.is_stepped:
             count = batches.backwards_a_step = calls.backwards
@@ -108,6 +107,8 @@ class Recorder:
             if calls.close(self.replicas.world_size):
                 self._watch.tracer.note_step()
                 self._choose_events()
+        elif _graph_task() != _OUTSIDE_BACKWARD:  # a reentrant checkpoint calls backward inside backward
+            return
         elif self._was_zeroed:
             self._discarded += 1
         self._was_zeroed = False
@@ -127,9 +128,9 @@ class Recorder:
         if schedule.sampling or count > 2 * self._longest_step or self.replicas.due:
             self._sample_backward(roots, count)
         if count == batches.backwards_a_step:  # the step should come next, and it turns gradients off and on a lot
-            AUDIENCE.mute(self._muted_until_step)
+            AUDIENCE.muted = self._muted_until_step
         elif count > batches.backwards_a_step:
-            AUDIENCE.mute(self._muted)
+            AUDIENCE.muted = self._muted - {"zero_grad"}
 
     def _sign(self, loss: Any) -> tuple[Any, ...]:
         """What is read on every backward: each model's mode and, where there is no device to wait for, the loss."""
@@ -282,7 +283,7 @@ class Recorder:
         self._choose_events()
 
     def after_step(self, optimizer: Any) -> None:
-        if _graph_task() != _OUTSIDE_BACKWARD:
+        if (self._schedule.sampling or not self._book.step) and _graph_task() != _OUTSIDE_BACKWARD:
             self._book.blind["steps"] = "the optimizer steps inside backward"
             return
         if self._running and self._running[-1].optimizer.reference() is optimizer:
@@ -308,10 +309,12 @@ class Recorder:
             self.replicas.stepped(optimizer, known.witnesses)
             self._watch.tracer.end_step()
         if leads:
-            self._advance()
+            self._book.step += 1
+            if self._schedule.sampling or self._book.step >= self._schedule.not_before:
+                self._advance()
         if self._schedule.sampling or known.steps % _GLANCE_EVERY == 0:
             self._prepare_next_step(known)
-        AUDIENCE.mute(self._muted)
+        AUDIENCE.muted = self._muted
 
     def _end_sampled_step(self, step: Step) -> None:
         known = step.optimizer
@@ -325,15 +328,12 @@ class Recorder:
         self._steps.scale = 1.0
 
     def _advance(self) -> None:
-        book, schedule = self._book, self._schedule
-        book.step += 1
-        if schedule.sampling or book.step >= schedule.not_before:
-            was_sampling = schedule.sampling
-            if schedule.advance(book.step):
-                self._watch.request_look()
-            if was_sampling != schedule.sampling:
-                self._forget_the_step()
-                self._choose_events()
+        was_sampling = self._schedule.sampling
+        if self._schedule.advance(self._book.step):
+            self._watch.request_look()
+        if was_sampling != self._schedule.sampling:
+            self._forget_the_step()
+            self._choose_events()
 
     def _prepare_next_step(self, known: Optimizer) -> None:
         self._notice(known.sign())
@@ -420,6 +420,10 @@ class Recorder:
         self._interludes.eval_called(args[0])
 
     # The run
+
+    def share_events(self) -> None:
+        """Another run has opened, perhaps in another thread, and may want what we had muted."""
+        self._muted = self._muted_until_step = _NOTHING
 
     def interrupt(self) -> None:
         """Events have been missed, so whatever spans them is dropped."""

@@ -40,7 +40,7 @@ class Schedule:
             if step <= _LAST_OPENING_PAIR or self._can_afford(step):
                 self.sampling, self._until = True, step + _PAIR
             else:
-                self.not_before = step + 7
+                self.not_before = step + 13
             return False
         self.sampled_steps += 1
         if step <= _LAST_OPENING_PAIR + _PAIR:
@@ -56,7 +56,7 @@ class Schedule:
 
     def _can_afford(self, step: int) -> bool:
         allowance = _ALLOWANCE * min(1, step / _ALLOWANCE_STEPS)
-        return self.spent <= allowance + _SHARE_OF_TIME * (time.perf_counter() - self._began)
+        return self.spent <= max(allowance, _SHARE_OF_TIME * (time.perf_counter() - self._began))
 
     def notice(self, sign: Hashable, step: int) -> bool:
         """Take a cheap sign of the loop's state. One never seen before starts a run of samples, and returns True."""

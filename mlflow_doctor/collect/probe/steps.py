@@ -107,6 +107,8 @@ class StepWatch:
             self.gradients.rate.add(self._book.step, optimizer.rate)
         scale = 1.0 if fused_scale is None else float(fused_scale)
         measured = []
+        if any(each.norm is not None and each.before is None for each in step.readings) and not self._cast.is_sharded:
+            return  # some tensors cannot be read, and a sum of the others would mislead
         for reading in step.readings:
             if reading.norm is not None and not reading.erased:
                 unclipped = reading.record.norm_before_clipping

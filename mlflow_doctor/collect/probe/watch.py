@@ -45,8 +45,8 @@ class Watch:
     def end(self) -> None:
         self.tracer.detach()
         if self._recorder is not None and self.failure is None:
-            with self.book.lock:
-                self._deliver("finish", ())
+            self._trainer = None  # a run may be ended from any thread
+            self.tell("finish")
 
     def tell(self, event: str, *details: Any) -> None:
         """Call the recorder's method of that name. Never raises."""
@@ -55,28 +55,35 @@ class Watch:
                 return
             if event == "before_backward":
                 self._trainer, self._trainer_id = threading.current_thread(), threading.get_ident()
-        if self.failure is None:
-            with self.book.lock:
-                if not self._busy:
-                    self._deliver(event, details)
+        with self.book.lock:
+            if self._busy or self.failure is not None:
+                return
+            self._busy = True
+            try:
+                getattr(self._recorder or self._new_recorder(), event)(*details)
+            except Exception as error:
+                self._note_failure(event, error)
+            finally:
+                self._busy = False
 
-    def _deliver(self, event: str, details: tuple[Any, ...]) -> None:
-        self._busy = True
-        try:
-            if self._recorder is None:
-                from mlflow_doctor.collect.probe.recorder import Recorder
+    def _new_recorder(self) -> Recorder:
+        from mlflow_doctor.collect.probe.recorder import Recorder
 
-                self._recorder = Recorder(self)
-            getattr(self._recorder, event)(*details)
-        except Exception as error:
-            self._failures += 1
-            if self._recorder is None or self._failures >= _MOST_FAILURES:
-                self.failure = f"the probe failed: {describe(error)}"
-            else:
-                self.book.blind["probe"] = f"{event} failed: {describe(error)}"
-                self._recorder.interrupt()  # half an observation must not be judged
-        finally:
-            self._busy = False
+        self._recorder = Recorder(self)
+        return self._recorder
+
+    def _note_failure(self, event: str, error: Exception) -> None:
+        self._failures += 1
+        if self._recorder is None or self._failures >= _MOST_FAILURES:
+            self.failure = f"the probe failed: {describe(error)}"
+        else:
+            self.book.blind["probe"] = f"{event} failed: {describe(error)}"
+            self._recorder.interrupt()  # half an observation must not be judged
+
+    def share_events(self) -> None:
+        with self.book.lock:
+            if self._recorder is not None:
+                self._recorder.share_events()
 
     def observations(self, wait: bool) -> Loop | None:
         recorder = self._recorder
