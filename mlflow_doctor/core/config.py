@@ -95,9 +95,11 @@ def parse_switch(setting: str, value: Any) -> bool:
 def _pairs(setting: str, value: Any, example: str) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
+    if not isinstance(value, str | list | tuple) or not all(isinstance(item, str) for item in value):
+        raise SettingsError(f"The setting {setting!r} takes a table.")
     pairs = [item.partition("=") for item in _names(setting, value)]
     if not all(equals for _, equals, _ in pairs):
-        raise SettingsError(f"The setting {setting!r} takes pairs such as {example}, not {value!r}.")
+        raise SettingsError(f"The setting {setting!r} takes pairs such as {example}.")  # a value may be a secret
     return [(key.strip(), text.strip()) for key, _, text in pairs]
 
 
@@ -119,7 +121,7 @@ def _tables(setting: str, value: Any) -> dict[str, dict[str, Any]]:
         name, dot, option = key.partition(".")
         table = {option: entry} if dot else entry
         if not isinstance(table, Mapping):
-            raise SettingsError(f"{setting}.{key} needs the name of an option, as in {key}.OPTION={entry}.")
+            raise SettingsError(f"{setting}.{key} needs the name of an option, as in {key}.OPTION=VALUE.")
         tables.setdefault(name, {}).update({option.replace("-", "_"): item for option, item in table.items()})
     return tables
 

@@ -46,6 +46,8 @@ class Report:
     notes: Sequence[str] = ()
     judged: bool = True
     """Whether there was anything to judge."""
+    finished: bool = True
+    """False if the run was still going."""
     stopped: Mapping[str, Any] | None = None
     """If `stop_on` ended the run: its `rule`, `reason`, `step` and `last_good_step`."""
     doomed_seconds: float | None = None
@@ -102,7 +104,7 @@ class Report:
         if self.status == "unknown":
             return "No training to judge"
         if self.is_healthy:
-            return f"No problem found by {counted(len(self.passed), 'check')}"
+            return f"No problem found {'' if self.finished else 'so far '}by {counted(len(self.passed), 'check')}"
         others = len(self.flagged_rules) - 1
         return " ".join(self.diagnoses[0].problem.split()) + (f" (+{others} more)" if others else "")
 
@@ -123,6 +125,7 @@ class Report:
                 "own_settings": self.own_settings,
                 "set_aside": [found.to_dict() for found in self.set_aside],
                 "notes": self.notes,
+                "finished": self.finished,
                 "stopped": self.stopped,
                 "doomed_seconds": self.doomed_seconds,
             }
@@ -144,6 +147,7 @@ class Report:
                 set_aside=[Diagnosis.from_dict(found) for found in data.get("set_aside", ())],
                 notes=list(data.get("notes", ())),
                 judged=data["status"] != "unknown",
+                finished=data.get("finished", True),
                 stopped=data.get("stopped"),
                 doomed_seconds=data.get("doomed_seconds"),
             )

@@ -92,9 +92,13 @@ class History:
                 self.due = True
             return
         values = track.values
-        track.steps.append(step)
-        values.append(value)
-        track.times.append(time)
+        try:
+            track.steps.append(step)
+            values.append(value)
+            track.times.append(time)
+        except BaseException:  # Ctrl-C between two of these would shift every later point
+            del track.steps[len(track.times) :], values[len(track.times) :]
+            raise
         if not track.low < value < track.high:
             self._unusual(track, value)
         if len(values) >= track.check_at:
@@ -149,6 +153,10 @@ class History:
         track = self._tracks.get(name) or self._open(name)
         if not track.kept and not track.summary.count:
             track.summary = summary
+
+    @property
+    def has_points(self) -> bool:
+        return bool(self._tracks)
 
     def wants(self, name: str) -> bool:
         return self._rules.wants(name, recognise(name, self._rules.config.roles).role)

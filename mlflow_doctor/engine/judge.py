@@ -56,6 +56,7 @@ def judge(run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report |
         set_aside=set_aside,
         notes=[*notes, *run.curves.notes()],
         judged=run.has_training or _judged_by_name(run, rules.detectors, passed),
+        finished=run.finished,
         stopped=earlier.stopped if earlier else None,
         doomed_seconds=_doomed_seconds(run, found, rules.detectors),
         run=run,

@@ -19,7 +19,8 @@ def describe(error: BaseException | None, status: str | None) -> dict[str, Any]:
         return {"kind": "ended", "status": status}
     if kind := _on_purpose(error):
         return {"kind": kind, "status": status}
-    frames = list(traceback.walk_tb(error.__traceback__))
+    everywhere = traceback.walk_tb(error.__traceback__)
+    frames = [each for each in everywhere if not each[0].f_globals.get("__name__", "").startswith("mlflow_doctor.")]
     places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
     users = [place for place in places if not any(part in place[0] for part in ("-packages", "/lib/python", "<frozen"))]
     where = "{}:{} in {}".format(*(users or places)[-1]) if places else None

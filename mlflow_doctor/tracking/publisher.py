@@ -71,6 +71,10 @@ class Publisher:
             self._began = time.monotonic()
             in_thread(self._work, "mlflow-doctor-write")
 
+    @property
+    def has_spoken(self) -> bool:
+        return self._verdict != () or self._our_state is not None
+
     def knows_the_past(self) -> bool:
         """A resumed run begins near its floor, and would look stuck without its earlier history."""
         return not self._unread_past or time.monotonic() - (self._began or 0) > _PATIENCE_FOR_THE_PAST
@@ -108,7 +112,7 @@ class Publisher:
             stored.write(self._client, run, report, stored.LIVE, with_evidence=True)
             if self._pending is report:
                 self._pending = None
-        elif self._our_state is None:
+        elif self._our_state is None and self._monitor.history.has_points:
             stored.set_tags(self._client, self._run_id, {stored.CHECKED_TAG: stored.LIVE})
             self._our_state = stored.LIVE
 

@@ -70,6 +70,11 @@ class Session:
         if threading.main_thread().is_alive():
             in_thread(self._keep_looking, "mlflow-doctor-look")
 
+    @property
+    def is_idle(self) -> bool:
+        """Nothing has happened to the run here. It may have been created for a job that runs elsewhere."""
+        return not (self.monitor.history.has_points or self._publisher.has_spoken or "loop" in self.monitor.evidence)
+
     def join(self, collector: Collector, rules: RuleSet | None) -> None:
         """Take on a trainer's callback: its curves, its settings if it has any, and its way of stopping."""
         self.raises_on_stop = False

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # A script that adds a score to each of a thousand old runs should not be left holding a thousand sessions.
 _MOST_PASSIVE = 64
+# Nor should a launcher that creates a thousand runs for other jobs get threads for each.
+_MOST_IDLE = 8
 
 _open: dict[str, Session] = {}
 _parents: set[str] = set()
@@ -33,9 +35,17 @@ def newest() -> Session | None:
 def create(tracking_uri: str, run: Any) -> Session:
     from mlflow_doctor.tracking.session import Session
 
+    _drop_oldest_passive()
+    idle = sum(each.is_active and each.is_idle for each in list(_open.values()))
     session = _open[run.info.run_id] = Session(tracking_uri, run.info.run_id, created=run)
-    session.activate(run)
+    if idle < _MOST_IDLE:
+        session.activate(run)
     return session
+
+
+def _drop_oldest_passive() -> None:
+    for session in [each for each in list(_open.values()) if not each.is_active][:-_MOST_PASSIVE]:
+        forget(session)
 
 
 def find_or_adopt(tracking_uri: str, run_id: str) -> Session | None:
@@ -48,8 +58,7 @@ def find_or_adopt(tracking_uri: str, run_id: str) -> Session | None:
 
     with _lock:
         if run_id not in _open:
-            for session in [each for each in list(_open.values()) if not each.is_active][:-_MOST_PASSIVE]:
-                forget(session)
+            _drop_oldest_passive()
             session = _open[run_id] = Session(tracking_uri, run_id)
             resumed = mlflow.active_run()
             if resumed is not None and resumed.info.run_id == run_id:
@@ -73,7 +82,10 @@ def suspect(tracking_uri: str, run_id: str, error: BaseException) -> None:
 
 
 def to_close_at_exit(uncaught: BaseException | None) -> list[Session]:
-    closing = [session for session in list(_open.values()) if session.is_active]
+    active = [session for session in list(_open.values()) if session.is_active]
+    for session in active:
+        session.monitor.collect(wait=False)  # a loop may have been seen since the last look
+    closing = [session for session in active if uncaught is not None or not session.is_idle]
     while _suspects:
         tracking_uri, run_id, seen = _suspects.pop()
         if seen == identity(uncaught) and (session := find_or_adopt(tracking_uri, run_id)) and session not in closing:

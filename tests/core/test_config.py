@@ -40,6 +40,13 @@ def test_a_mistake_is_named(settings, message):
         Doctor(settings)
 
 
+@pytest.mark.parametrize("plugins", [{"notify": "slack://hunter2"}, "slack://hunter2", [{"urls": "slack://hunter2"}]])
+def test_a_mistake_in_a_plugins_settings_does_not_quote_the_secret(plugins):
+    with pytest.raises(DoctorError) as raised:
+        Config(plugins=plugins)
+    assert "hunter2" not in str(raised.value)
+
+
 def test_roles_may_be_written_either_way_round():
     assert Config(roles={"objective": "loss"}) == Config(roles="loss=objective")
 

@@ -202,6 +202,19 @@ def test_a_kept_point_takes_under_32_bytes_and_any_other_none():
     assert doctor.report().metrics["accuracy"].count == len(values)
 
 
+def test_ctrl_c_in_the_middle_of_a_point_shifts_no_later_one():
+    class Interrupting:
+        def __float__(self):
+            raise KeyboardInterrupt
+
+    doctor = Doctor()
+    with pytest.raises(KeyboardInterrupt):
+        doctor._monitor.history.append("loss", 1, 9.0, Interrupting())
+    doctor.log(2, loss=2.0)
+    loss = doctor.report().run.series("loss")
+    assert (loss.steps.tolist(), loss.values.tolist(), len(loss.times)) == ([2], [2.0], 1)
+
+
 def test_threads_lose_no_point():
     doctor = Doctor()
     threads = [

@@ -37,14 +37,14 @@ def run(server):
 
 def test_from_the_runs_page_to_the_plot(browser, server, run):
     page = browser.new_page(viewport={"width": 1500, "height": 1000})
-    page.route(re.compile("/assistant/|telemetry"), lambda route: route.abort())  # these look beyond our server
+    page.context.route(re.compile("/assistant/|telemetry"), lambda route: route.abort())  # these look beyond our server
     page.goto(f"{server.url}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}")
     expect(page.get_by_text("doctor.status").first).to_be_visible()
     expect(page.get_by_text("The learning rate jumped from 0.001 to 0.1. Keep the rate").first).to_be_visible()
     expect(page.get_by_text("mlflow-doctor:begin")).to_have_count(0)
-    with page.context.expect_event("request", lambda request: "report.html" in request.url, timeout=90_000):
-        page.get_by_role("link", name="open the full report").dispatch_event("click")
-    report = page.context.pages[-1].frame_locator("main iframe")
+    with page.context.expect_page() as opened:
+        page.get_by_role("link", name="open the full report").click()
+    report = opened.value.frame_locator("main iframe")
     expect(report.locator("h1")).to_have_text("The learning rate jumped from 0.001 to 0.1")
     expect(report.locator(".card .mark span").first).to_have_text("step 199")
     assert report.locator(".card figure path").first.bounding_box()["width"] > 250

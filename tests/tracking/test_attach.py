@@ -168,6 +168,18 @@ def test_adding_a_score_to_old_runs_starts_nothing(client, monkeypatch):
     assert "doctor.status" not in tags_of(client, run_id)
 
 
+def test_a_launcher_of_many_runs_gets_few_threads_and_claims_none(client):
+    run_ids = [client.create_run("0").info.run_id for _ in range(20)]
+    assert sum(sessions.find(run_id).is_active for run_id in run_ids) <= 8
+    for step, value in enumerate(BROKEN):  # one of them is trained here after all
+        client.log_metric(run_ids[-1], "loss", value, step=step)
+    assert sessions.find(run_ids[-1]).is_active
+    client.set_terminated(run_ids[-1])
+    assert not {session.run_id for session in sessions.to_close_at_exit(None)} & set(run_ids)
+    assert [tags_of(client, run_id).get("doctor.status") for run_id in run_ids] == [None] * 19 + ["critical"]
+    sessions.abandon_all()
+
+
 def test_the_switch(client, monkeypatch):
     monkeypatch.setattr("mlflow_doctor.core.switch._override", None)
     monkeypatch.setenv("MLFLOW_DOCTOR", "off")

@@ -174,6 +174,11 @@ def test_a_stalled_run_is_flagged_and_stays_running(client, switched_off):
     assert "doctor.status" not in tags_of(client, alive)  # its own process speaks for it
 
 
+def test_a_run_that_is_still_going_says_so(client, switched_off):
+    log_curve(client, client.create_run("0").info.run_id, HEALTHY, start_ms=int(time.time() * 1000) - 40_000)
+    assert "No problem found so far" in cli("scan", "--all").stdout
+
+
 def test_over_rest(server, switched_off):
     remote = MlflowClient(server.url)
     run_id = stored_run(remote, [*HEALTHY, *[float("inf")] * 3], remote.create_experiment("scan"))

@@ -78,7 +78,7 @@ class GradientExplosion(Detector):
     def _found(self, run: Run, harmful: bool, problem: str, position: int, count: int) -> Diagnosis:
         levels = run.derive(gradient_levels)
         step, last_good = levels.step(position), levels.step(max(0, position - 1))
-        usual = f"usually {number(levels.points[: max(1, position)].tail(100).median())} before step {step}"
+        usual = f"about {number(levels.points[: max(1, position)].tail(10).median())} until step {last_good}"
         return self.diagnose(
             Severity.WARNING if harmful else Severity.INFO,
             problem,

@@ -42,6 +42,11 @@ _KNOWN = (
         ),
     ),
     (
+        r"^MlflowException: API request to .* failed",
+        "The tracking server could not be reached",
+        ("Resume once it is back. To outlast an outage, raise MLFLOW_HTTP_REQUEST_MAX_RETRIES or log asynchronously.",),
+    ),
+    (
         r"NCCL|DistBackendError|DistNetworkError|Connection closed by peer",
         "Communication between ranks failed",
         ("Read the other ranks' logs: the first one to fail holds the cause. NCCL_DEBUG=INFO tells more.",),

@@ -42,6 +42,7 @@ LOOK_ALIKES = {
         "rewards/chosen": flat(0.1, 1000),
         "lr": WARM_UP,
     },
+    "DPO that leaves ln 2 slowly": {"loss": flat(0.692, 600, 0.002), "rewards/chosen": np.linspace(0, 0.003, 600)},
     "YOLO's step in its last ten epochs": {
         "train/box_loss": falling(60, 1.7, 1.0, noise=0.01) * np.r_[np.ones(50), np.full(10, 1.2)],
         "train/cls_loss": falling(60, 3.4, 1.0, noise=0.01),

@@ -19,6 +19,7 @@ def crash(kind, message, **params):
         ("RuntimeError", "DataLoader worker (pid 7) is killed by signal: Bus error.", "shared memory", "--shm-size"),
         ("OSError", "[Errno 28] No space left on device", "disk is full", "save_total_limit"),
         ("IndexError", "Target 10 is out of bounds.", "out of range", "number of classes"),
+        ("MlflowException", "API request to http://127.0.0.1/api failed with exception", "tracking server", "RETRIES"),
         ("KeyError", "'{batch}'", "crashed", "train.py:7"),
     ],
 )

@@ -28,6 +28,8 @@ class Setup:
     unmoored: str | None
     """Why the level of the loss says nothing of progress, if that is so."""
     is_policy: bool
+    is_preference: bool
+    """DPO and its kin."""
     starts_trained: bool
     """A fine-tune, a resumed run or a diffusion model: these may begin at their floor."""
     warm_until: float
@@ -57,6 +59,8 @@ class Setup:
 
     def at_chance(self, level: float, scatter: float) -> int | None:
         """The number of classes among which a loss at this level is a blind guess, if it looks like one."""
+        if self.is_preference and scatter > 1e-4:  # it begins at ln 2 by construction, and leaves it slowly
+            return None
         if self.choices and abs(level / math.log(self.choices) - 1) < 0.03:
             return int(self.choices)
         if scatter > 0.02:  # a blind guess scores much the same on every batch
@@ -70,7 +74,9 @@ def setup(run: Run) -> Setup:
     lr = max(rates, key=lambda series: series.values.max(initial=0), default=run.series("lr"))
     planned = next((steps for name in ("max_steps", "total_steps", "max_iters") if (steps := run.number(name))), 0)
     choices = run.number("num_classes", "n_classes", "num_labels", "vocab_size")
-    is_policy = _is_policy(run, loss)
+    words = {word for name in run.metrics for word in words_of(name)}
+    is_preference = bool(words & _PREFERENCE_WORDS)  # it logs rewards too, but its loss is an ordinary one
+    is_policy = not is_preference and _is_policy(run, loss, words)
     unmoored = None
     if is_policy:
         unmoored = "the level of a policy-gradient loss says nothing of progress"
@@ -79,7 +85,8 @@ def setup(run: Run) -> Setup:
     return Setup(
         unmoored=unmoored,
         is_policy=is_policy,
-        starts_trained=_starts_trained(run, loss),
+        is_preference=is_preference,
+        starts_trained=is_preference or _starts_trained(run, loss),
         warm_until=_warm_until(run, lr, planned),
         planned_steps=planned if planned > 0 else None,
         lr=lr,
@@ -91,10 +98,7 @@ def setup(run: Run) -> Setup:
     )
 
 
-def _is_policy(run: Run, loss: Series) -> bool:
-    words = {word for name in run.metrics for word in words_of(name)}
-    if words & _PREFERENCE_WORDS:  # DPO logs rewards too, but its loss is an ordinary one
-        return False
+def _is_policy(run: Run, loss: Series, words: set[str]) -> bool:
     if words & _POLICY_WORDS or run.param("num_generations"):
         return True
     # With no other clue: a loss that hovers around zero from its very start.
