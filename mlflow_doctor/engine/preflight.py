@@ -69,7 +69,7 @@ def verdict(machine: Machine, data: Data | None, rules: RuleSet, without_data: s
     evidence = {"machine": machine, "data": data or unavailable(without_data)}
     run = Run("preflight", evidence=evidence, finished=False, observed_at=time.time())
     facts = [*machine["facts"].items(), *(data["facts"].items() if data else ())]
-    return replace(judge(run, rules, [f"{label}: {text}" for label, text in facts]), judged=True)
+    return replace(judge(run, rules, [f"{label}: {text}" for label, text in facts]), judged=True, finished=True)
 
 
 def look_at_machine(
