@@ -67,6 +67,16 @@ class ClosureNeverZeroes(Loop):
         return self.optimizer.step(closure)
 
 
+@bug("missing-zero-grad")
+class AccumulatesAndNeverZeroes(Sliced):
+    def zero(self):
+        pass
+
+    def update(self):
+        if self.step % 4 == 3:
+            self.optimizer.step()
+
+
 @bug("missing-optimizer-step", names="weight")
 class NeverSteps(Sliced):
     def update(self):
@@ -321,6 +331,15 @@ class LabelsArePaddingFromSomePointOn(Tokens):
 class MakesANewIteratorEachStep(Loop):
     def batches(self):
         return (next(iter(self.loader(shuffle=False))) for _ in range(20))
+
+
+@bug("repeated-batch", names="DataLoader has 20")
+class FetchesOneBatchBeforeTheLoop(Loop):
+    def prepare(self):
+        self.batch = next(iter(self.loader()))
+
+    def batches(self):
+        return [self.batch] * 20
 
 
 @bug("repeated-batch", names="never got")

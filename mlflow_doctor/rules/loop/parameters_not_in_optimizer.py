@@ -84,7 +84,7 @@ class ParametersNotInOptimizer(Detector):
         explanation = "Backward computes their gradients, but no optimizer step applies them."
         if stale:
             evidence.append(
-                Evidence(reading.group_names(stale), "are in the optimizer, but not in the model that runs")
+                Evidence(reading.group_names(stale), "the optimizer holds these, which no running model uses")
             )
             explanation += " The optimizer holds other tensors, so the model changed after it was created."
             suggestions[0] = "Create the optimizer after the model has been copied, wrapped or given new layers."
