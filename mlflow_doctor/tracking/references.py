@@ -24,7 +24,8 @@ REFERENCE_TAG = "doctor.reference"
 _MOST_TAGGED = 10
 """The newest are used."""
 _MOST_CURVES = 12
-_CLOSING_WAIT = 20.0
+_CLOSING_WAIT = 6.0
+"""Seconds. The report must still be written within the time that the end of a run may take."""
 
 
 class References(Collector):

@@ -83,9 +83,9 @@ def suspect(tracking_uri: str, run_id: str, error: BaseException) -> None:
 
 def to_close_at_exit(uncaught: BaseException | None) -> list[Session]:
     active = [session for session in list(_open.values()) if session.is_active]
-    for session in active:
-        session.monitor.collect(wait=False)  # a loop may have been seen since the last look
-    closing = [session for session in active if uncaught is not None or not session.is_idle]
+    for each in active:
+        each.monitor.collect(wait=False)  # a loop may have been seen since the last look
+    closing = [each for each in active if uncaught is not None or not each.is_idle]
     while _suspects:
         tracking_uri, run_id, seen = _suspects.pop()
         if seen == identity(uncaught) and (session := find_or_adopt(tracking_uri, run_id)) and session not in closing:

@@ -36,7 +36,7 @@ class NotLearning(Detector):
 
     rule = "not-learning"
     needs = ("loss",)
-    uses = ("eval_loss", "lr")
+    uses = ("eval_loss", "lr", "loop")
     explains = ("plateau",)
     min_gain: float = MIN_GAIN
     """The share by which the loss must have fallen."""

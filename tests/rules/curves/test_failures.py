@@ -127,6 +127,10 @@ class TestStandingStill:
         assert_skipped(md.NotLearning(), make_run(loss=flat(5, 20, 0.005)))
         assert_fires(md.NotLearning(), make_run(loss=flat(5, 20, 0.005), params={"epochs": 20}))
 
+    def test_batches_are_not_steps_under_long_accumulation(self):
+        run = make_run(loss=flat(5), evidence={"loop": {"steps": 2, "backwards": 600}})
+        assert "accumulated" in assert_skipped(md.NotLearning(), run)
+
     def test_a_declared_warm_up_is_waited_for(self):
         run = make_run(loss=flat(5), params={"warmup_steps": 2000}, finished=False)
         assert "warm-up" in assert_skipped(md.NotLearning(), run)

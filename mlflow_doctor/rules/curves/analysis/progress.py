@@ -127,6 +127,8 @@ def _evident_at(run: Run, levels: Levels, fall: Fall, patience: int) -> int:
     begun = max(known.warm_until, levels.step(0))
     if begun >= levels.step(-1):
         raise NotChecked("the run has not left warm-up")
+    if run.loop and 0 < run.loop.get("steps", 0) < min(PATIENCE / 5, run.loop.get("backwards", 0) / 2):
+        raise NotChecked("gradients are accumulated, and the optimizer has taken few steps")
     if known.planned_steps:
         patience = int(min(patience, max(patience / 4, known.planned_steps / 3)))
     if run.finished:
