@@ -19,12 +19,19 @@ _LARGEST_BYTES = 1 << 30
 def show(path: str, output: Output) -> None:
     """Print a saved report: a run's doctor/report.json, or a file from --json-out."""
     try:
+        for report in _read(path):
+            output.show(report)
+    except InputError as error:
+        output.error(path, str(error))
+    output.finish()
+
+
+def _read(path: str) -> list[Report]:
+    try:
         if Path(path).stat().st_size > _LARGEST_BYTES:
             raise InputError(f"{path} is over the limit of 1 GiB for a report.")
         saved = storage.loads(Path(path).read_bytes(), path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     is_a_list = isinstance(saved, dict) and isinstance(saved.get("runs"), list)
-    for data in saved["runs"] if is_a_list else [saved]:
-        output.show(Report.from_dict(data, path))
-    output.finish()
+    return [Report.from_dict(data, path) for data in (saved["runs"] if is_a_list else [saved])]

@@ -51,7 +51,7 @@ class Track:
         middle = recent[len(recent) // 2]
         # A second-largest value, so that one spike does not hide the next.
         reach = 3 * (recent[-2] - middle)
-        least = {"grad_norm": 4.0, "lr": 1.0, "step_time": 2.0}.get(self.summary.role, 0.2) * abs(middle)
+        least = {"grad_norm": 4.0, "lr": 1.0, "step_time": 2.0}.get(self.summary.role, 0.5) * abs(middle)
         self.high = middle + max(reach, least, math.ulp(0))
         self.low = recent[0] / 20 if recent[0] > 0 else -math.inf
         if self.state != "usual" and self.low < self.values[-1] < self.high:
@@ -186,5 +186,7 @@ class History:
             if track.kept:
                 count = len(track.values)
                 track.look_at = count + int(min(track.gap, _interval(count)))
-                track.gap = track.gap * 2 if track.gap < min(_interval(count), 16) else math.inf
+                track.gap = (
+                    track.gap * (2 if count < 10_000 else 16) if track.gap < min(_interval(count), 16) else math.inf
+                )
                 track.renew_band()

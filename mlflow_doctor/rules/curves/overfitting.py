@@ -14,10 +14,10 @@ from mlflow_doctor.rules.curves.analysis.levels import (
     Levels,
     eval_levels,
     loss_levels,
-    scatter,
 )
 from mlflow_doctor.rules.curves.analysis.setup import setup
 
+_SIGMAS = 4.5
 _MEMORISED_GAP = 100.0
 
 
@@ -57,27 +57,25 @@ class Overfitting(Detector):
         rise = (median(recent) if held > 2 else float(recent.min())) - smooth[best]
         now = train.level(len(train) - max(1, len(train) // 8), len(train))
         fell = _train_level_at(train, points, best) - now
-        if self._has_turned(run, logs, best, recent, rise) and fell > (-0.05 if rise > math.log(1.5) else 0.03):
+        if self._has_turned(run, logs, best, recent, rise, fell) and fell > (-0.05 if rise > math.log(1.5) else 0.03):
             # Near zero, a rise of a tenth is nothing beside what was gained.
             matters = evals.undone(smooth[best], smooth[best] + rise) >= 0.03
             yield self._found(run, matters, f"has risen {math.expm1(rise):.0%} from its best", recent, now)
         elif self._has_memorised(train, evals, logs, now):
             yield self._found(run, True, "has stopped improving, far above the training loss", recent, now)
 
-    def _has_turned(self, run: Run, logs: np.ndarray, best: int, recent: np.ndarray, rise: float) -> bool:
+    def _has_turned(self, run: Run, logs: np.ndarray, best: int, recent: np.ndarray, rise: float, fell: float) -> bool:
         if rise < math.log1p(self.min_rise) or run.series("eval_loss").steps[-1] <= run.derive(setup).warm_until:
             return False
         floor = median(recent) - rise
         if min(median(recent[-3:]), recent[-1]) < floor + rise / 2:
             return False  # it is back near its best
-        if len(logs) < 8:  # too few to know the noise, so ask for a steady rise
-            return bool((np.diff(logs[logs.argmin() :]) > -rise / 4).all())
-        # Either the last points stand far out of the noise, or all the points since the best stand clear together.
-        since = logs[best + 2 :]
-        noise = min(scatter(logs), 1.4826 * median(np.abs(since - median(since))) if len(since) >= 6 else math.inf)
-        if len(since) >= 6 and median(since) - floor > 3 * noise * math.sqrt(1 / 3 + 1 / len(since)):
-            return True
-        return bool(rise > 4 * scatter(logs) * math.sqrt(1 / 3 + 1 / len(recent)))
+        if len(logs) < 8:  # too few to know the noise, so ask for a rise at every evaluation
+            rises = np.diff(logs[logs.argmin() :])
+            return bool((rises > (-rise / 4 if run.finished else rise / 10)).all() and (run.finished or rise > 0.25))
+        # A running job is looked at again and again, which gives chance more tries. A training loss that has
+        # fallen tenfold since the best evaluation is a second sign, so less is asked of the first.
+        return _clearest_rise(logs, best) > _SIGMAS + (0 if run.finished else 1) - (1.5 if fell > math.log(10) else 0)
 
     def _has_memorised(self, train: Levels, evals: Levels, logs: np.ndarray, now: float) -> bool:
         if train.offset or evals.offset or len(logs) < 6:
@@ -114,6 +112,20 @@ class Overfitting(Detector):
             ],
             suggestions=tips,
         )
+
+
+def _clearest_rise(logs: np.ndarray, best: int) -> float:
+    """The largest t statistic between a stretch around the best and all that comes after it."""
+    count, sums, squares = len(logs), np.r_[0, np.cumsum(logs)], np.r_[0, np.cumsum(logs**2)]
+    first, end = np.ix_(range(max(0, best - 8), best + 1), range(best + 1, count - 2))
+    before, after = end - first, count - end
+    low, high = (sums[end] - sums[first]) / before, (sums[-1] - sums[end]) / after
+    spread = (squares[-1] - squares[first] - before * low**2 - after * high**2) / (before + after - 2)
+    # A steady rise is no noise, though it adds to the spread. Second differences do not see it.
+    bends = np.diff(logs[max(0, min(best - 1, count - 8)) :], 2)
+    variance = np.minimum(spread * (1 + 2 / (before + after)), np.mean(bends**2) / 6 * (1 + 8 / len(bends)))
+    statistics = (high - low) / np.sqrt(np.maximum(variance, 1e-18) * (1 / before + 1 / after))
+    return float((statistics * (before + after >= min(count, 9))).max(initial=0))
 
 
 def _train_level_at(train: Levels, evals: Series, position: int) -> float:

@@ -1,6 +1,7 @@
 """A verdict must not depend on the units of the loss, on where steps begin, or on how often they are logged."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,7 +10,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import make_run
-from tests.curves import changed, falling, flat, noisy
+from tests.curves import changed, falling, flat, follow, noisy
 
 STEPS = np.arange(1200)
 RULES = RuleSet(Config())
@@ -67,3 +68,21 @@ def test_no_rule_or_display_fails_on_any_numbers(metrics, ordered, finished):
     assert [skip for skip in report.skipped if skip.reason.startswith("the rule failed")] == []
     assert html.page(report).endswith("</html>")
     assert all(terminal.sparkline(each) for each in report.run.curves)
+
+
+@pytest.mark.parametrize(
+    "metrics",
+    [
+        pytest.param(lambda seed: {"loss": falling(40, 2, 1, 5, 0.35, seed)}, id="the first points of a noisy loss"),
+        pytest.param(
+            lambda seed: {
+                "loss": falling(40, 2, 1, 0.4, seed=seed),
+                "val_loss": falling(40, 2.3, 1.3, 0.07, 0.12, seed + 999),
+            },
+            id="a noisy validation loss that has levelled off",
+        ),
+    ],
+)
+def test_noise_alone_rarely_draws_a_warning_however_often_it_is_looked_at(metrics):
+    config = {"select": "divergence,loss-spike,lr-too-high,overfitting"}
+    assert sum(bool(follow(metrics(seed), config=config)[0]) for seed in range(100)) <= 5

@@ -32,7 +32,7 @@ class Climb:
         return math.exp(min(self.top - self.floor, 700))
 
 
-def _climb_to(levels: Levels, stretch: int) -> Climb | None:
+def _climb_to(levels: Levels, stretch: int, is_live: bool) -> Climb | None:
     """The climb that ends with this stretch and the one before it, if noise cannot explain it."""
     heights, edges = levels.stretches, levels.edges
     if stretch < 2:
@@ -47,7 +47,9 @@ def _climb_to(levels: Levels, stretch: int) -> Climb | None:
     end = int(edges[stretch + 1])
     wobble = max(levels.scatter_around(int(edges[lowest]), 15), scatter(levels.logs(end - 30, end)) / 2)
     error = 1.25 * wobble * math.sqrt(1 / min(floor_points, 100) + 1 / min(end - int(edges[stretch - 1]), 100))
-    if top - floor < min(_SIGMAS * error, math.log(1000)):
+    # The first few points may look calm by luck, so they must show far more: a running job, 3.5 times the level.
+    needed = max(_SIGMAS * error * (1 + 6 / len(levels)), math.log(3.5) * (len(levels) < 20 and is_live))
+    if top - floor < min(needed, math.log(1000)):
         return None
     line = floor + min((top - floor) / 3, max(3 * wobble, _SMALLEST_RISE))
     good = max(lowest, int(np.flatnonzero(heights[:stretch] <= line).max(initial=0)))
@@ -56,14 +58,14 @@ def _climb_to(levels: Levels, stretch: int) -> Climb | None:
     return Climb(floor, top, last_good + 1, levels.step(last_good + 1), levels.step(last_good), end - last_good - 1)
 
 
-def current_climb(levels: Levels) -> Climb | None:
-    climb = _climb_to(levels, len(levels.stretches) - 1) if len(levels) >= 4 else None
+def current_climb(levels: Levels, is_live: bool = True) -> Climb | None:
+    climb = _climb_to(levels, len(levels.stretches) - 1, is_live) if len(levels) >= 4 else None
     just_recovered = climb and median(levels.logs(len(levels) - 5)) < climb.floor + (climb.top - climb.floor) / 3
     return None if just_recovered and len(levels) >= 12 else climb
 
 
 def current_loss_climb(run: Run) -> Climb | None:
-    return current_climb(run.derive(loss_levels))
+    return current_climb(run.derive(loss_levels), not run.finished)
 
 
 def highest_loss_climb(run: Run) -> Climb | None:
@@ -74,7 +76,7 @@ def highest_loss_climb(run: Run) -> Climb | None:
     heights = levels.stretches
     floors = np.minimum.accumulate(heights[:-2])
     rises = np.minimum(heights[1:-1], heights[2:]) - np.minimum(floors, levels.start)
-    return _climb_to(levels, int(rises.argmax()) + 2)
+    return _climb_to(levels, int(rises.argmax()) + 2, not run.finished)
 
 
 def is_setback(levels: Levels, floor: float, top: float) -> bool:
