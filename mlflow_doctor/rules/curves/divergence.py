@@ -11,8 +11,8 @@ from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb, is_se
 from mlflow_doctor.rules.curves.analysis.levels import loss_levels
 from mlflow_doctor.rules.curves.analysis.setup import setup
 
-_LONG = 25
-"""Points. A rise that has lasted less must be at least twofold."""
+_LONG, _LONG_STEPS = 25, 100
+"""Points, and steps of a running job. A rise that has lasted less must be at least twofold."""
 
 
 @dataclass
@@ -20,8 +20,8 @@ class Divergence(Detector):
     """The loss rose well above its best level, and has stayed there.
 
     Training is undoing its own work, and every further step is wasted. The rise must be far beyond the noise,
-    last for at least six points, and cost a real share of the progress so far: half of it, or less when the
-    loss is four times its best. It is critical once the loss is back where it began, or worse.
+    last for at least six points, and cost a real share of the progress so far: two thirds of it, or less when
+    the loss is several times its best. It is critical once the loss is back where it began, or worse.
 
     A rise that came back is `loss-spike`. The bump after a warm restart is not judged until the learning rate
     has come down again. Adversarial and policy-gradient losses are not judged by their level.
@@ -45,8 +45,11 @@ class Divergence(Detector):
         is_long = climb.length >= _LONG or (run.finished and climb.length >= len(levels) / 3)
         # Batches sorted by length make the loss ramp up and down by itself.
         steady = is_long and not run.flag("group_by_length")
+        steady = steady and (run.finished or levels.step(-1) - climb.step >= _LONG_STEPS)
         undone = levels.undone(climb.floor, climb.top)
         if climb.ratio < (self.ratio if steady else max(self.ratio, 2)):
+            return
+        if climb.ratio < 2 and undone < 2 / 3:  # unshuffled data makes a healthy loss wander this far
             return
         if undone < 1 and known.restarted_at(climb.step) and known.lr.values[-1] > (known.peak_lr or 0) / 4:
             return

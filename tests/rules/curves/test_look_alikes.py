@@ -15,6 +15,7 @@ LOOK_ALIKES = {
     "a flat tail over most of a converged run": {"loss": falling(1000, pace=0.02)},
     "a flat start during warm-up": {"loss": np.r_[flat(2.5, 480, 0.01), falling(520)], "lr": WARM_UP},
     "an epoch staircase": {"loss": noisy(np.repeat([1.0, 0.4, 0.1], 300))},
+    "a slow wander from unshuffled data": {"loss": falling(1000, 2, 1, 0.05) * (1 + 0.2 * np.sin(STEPS / 50))},
     "a sawtooth": {"loss": LOSS * (1 + 0.25 * (STEPS % 50) / 50)},
     "a bump at each warm restart": {
         "loss": falling(1000, pace=0.04, noise=0.02) * (1 + 900 * RESTARTS * (STEPS >= 250)),

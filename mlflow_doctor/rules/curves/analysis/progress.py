@@ -101,7 +101,8 @@ def _may_be_at_floor(run: Run, fall: Fall, min_gain: float) -> bool:
     known, levels, evals = run.derive(setup), run.derive(loss_levels), run.derive(eval_levels)
     first = levels.logs(0, 1)[0]
     learned_at_once = first - fall.now > 6 * min_gain and first >= levels.logs(0, 1000).max()
-    if known.starts_trained or learned_at_once:
+    began_higher = levels.level(0, 16) - fall.now > max(3 * min_gain, fall.wobble * 0.6)  # two standard errors
+    if known.starts_trained or learned_at_once or began_higher:
         return True
     if len(evals) < 3:
         return fall.wobble >= 0.25
