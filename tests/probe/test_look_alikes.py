@@ -635,6 +635,53 @@ class Recurrent(Loop):
         return F.cross_entropy(self.model.out(self.model.rnn(x.view(-1, 4, 2))[0][:, -1]), y)
 
 
+@healthy
+class ReplaysABatchNowAndThen(Images):
+    def loss(self, x, y):
+        loss = super().loss(x, y)
+        if self.model.training and self.step % 10 == 5:
+            loss = loss + super().loss(*next(iter(self.loader())))
+        return loss
+
+
+@healthy
+class TrainsAfterALongAttackInEvalMode(Images):
+    epochs = 1
+
+    def train_step(self, x, y):
+        self.model.eval()
+        noise = torch.zeros_like(x, requires_grad=True)
+        for _ in range(40):
+            self.loss(x + noise, y).backward()
+        self.model.train()
+        return super().train_step(x + 0.01 * noise.grad.sign(), y)
+
+
+@healthy
+class TrainsAnEncoderAndThenAHeadOnIt(Loop):
+    def make_model(self):
+        return nn.ModuleDict({"encoder": mlp(8), "decoder": nn.Linear(8, 8), "head": nn.Linear(8, 3)})
+
+    def loss(self, x, y):
+        code = self.model.encoder(x)
+        if self.epoch == 0:
+            return F.mse_loss(self.model.decoder(code), x)
+        return F.cross_entropy(self.model.head(code.detach()), y)
+
+
+@healthy
+class SamplesActionsWithoutItsCritic(Sliced):
+    def end_epoch(self):
+        policy = torch.distributions.Categorical(logits=self.x)
+        self.model.eval()
+        with torch.no_grad():
+            self.model(self.x), policy.sample()
+        self.model.train()
+        self.train_step(self.x[:32], self.y[:32])
+        with torch.no_grad():
+            self.log(self.step, eval_return=policy.sample().float().mean().item())
+
+
 @pytest.mark.parametrize("loop", HEALTHY)
 def test_it_stays_quiet(loop):
     watched = watch(loop)
@@ -653,3 +700,17 @@ def test_a_plain_loop_is_checked_and_not_merely_skipped():
 )
 def test_what_is_not_understood_is_a_listed_skip(loop, rule):
     assert rule in {skip.rule for skip in watch(loop).report.skipped}
+
+
+@pytest.mark.parametrize(("rows", "noted"), [(640, set()), (32, {"not"})])
+def test_an_epoch_of_one_step_does_not_say_how_often_the_scheduler_steps(rows, noted):
+    class StepsEachEpoch(Loop):
+        batch_size, epochs = rows, 10 if rows == 640 else 1
+
+        def prepare(self):
+            self.scheduler = lr_scheduler.StepLR(self.optimizer, 5)
+
+        def end_epoch(self):
+            self.scheduler.step()
+
+    assert watch(StepsEachEpoch).values("scheduler") == noted

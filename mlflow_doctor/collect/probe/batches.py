@@ -63,6 +63,7 @@ class BatchWatch:
         self._repeated: int | None = None
         self._earlier_fields: dict[str, int] | None = None
         self._has_searched = False
+        self.loader_length: int | None = None
 
     def took(self, iterator: Any, error: type[BaseException] | None, with_gradients: bool) -> Loader:
         """A DataLoader's iterator has returned a batch, or raised."""
@@ -91,6 +92,7 @@ class BatchWatch:
         if loader is not None:
             loader.fed += 1
             loader.unused = 0
+            self.loader_length = loader.length
             self._feeding, self.training_dataset, self.epochs = loader, loader.dataset, self.epochs or 0
 
     def steps_repeated(self) -> int:

@@ -36,15 +36,15 @@ class CallLog:
         self.is_stepped = True
         self.add("step")
 
-    def close(self, processes: int) -> bool:
+    def close(self, processes: int, batches_an_epoch: int | None) -> bool:
         """Note the step that has ended, if it is to be, and begin the next."""
         noted = self.is_complete and self.is_stepped and "backward" in self._calls
         if noted:
-            self._note(processes)
+            self._note(processes, is_epoch=self.backwards == batches_an_epoch)
         self._calls, self.backwards, self.is_stepped, self.is_complete = [], 0, False, False
         return noted
 
-    def _note(self, processes: int) -> None:
+    def _note(self, processes: int, is_epoch: bool) -> None:
         def note(kind: str, value: str, when: str = "") -> None:
             self._book.note(kind, value, self.subject, when, location=self._location, step=self._step)
 
@@ -59,6 +59,7 @@ class CallLog:
             note("unscale", "first" if is_unscaled else "late", "a GradScaler is used with clipping")
         count = calls.count("scheduler")
         often = "once for each process" if count == processes > 1 else ("not", "once", "several")[min(count, 2)]
-        note("scheduler", often if self._has_scheduler else "absent")
+        if not (is_epoch and often == "once"):  # which could be once a step or once an epoch
+            note("scheduler", often if self._has_scheduler else "absent")
         if count:
             note("scheduler_order", "before" if "scheduler" in before else "after")

@@ -157,3 +157,8 @@ def weight_before(node: Any, most_hops: int = 6) -> Any:
                 return weight
         level = [child for each in level for child in inputs(each)][:8]
     return None
+
+
+def as_roots(given: Any) -> Any:
+    """What backward was called on, as a sequence. A generator is left unread."""
+    return [given] if isinstance(given, torch.Tensor) else given if isinstance(given, list | tuple) else []

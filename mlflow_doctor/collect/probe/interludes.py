@@ -14,6 +14,7 @@ from typing import Any, Literal
 from mlflow_doctor.collect.probe.cast import Cast
 from mlflow_doctor.collect.probe.census import children
 from mlflow_doctor.collect.probe.facts import MOST_NAMES, FactBook, user_line
+from mlflow_doctor.collect.probe.graph import BATCH_NORMS, Graph, as_roots
 from mlflow_doctor.collect.probe.models import Model
 from mlflow_doctor.collect.probe.tensors import checksum, random_state, sample, unnoticed
 from mlflow_doctor.core.loop import Interlude
@@ -21,6 +22,7 @@ from mlflow_doctor.core.loop import Interlude
 _FIRST, _LATEST = 10, 30
 _MOST_EMPTY = 8
 """Between two backwards. After that many stretches in which nothing moved, as in an EMA update, few are watched."""
+_MOST_WALKS = 4
 
 
 class InterludeWatch:
@@ -36,6 +38,7 @@ class InterludeWatch:
         self._first: list[Interlude] = []
         self._latest: deque[Interlude] = deque(maxlen=_LATEST)
         self._versions: tuple[int | None, int | None, int | None] = (None, None, None)
+        self._walks, self._passes_vary = 0, False
         self._began = time.time()
         self._has_live_twin = False
         self._last_noisy_step = -2
@@ -109,14 +112,14 @@ class InterludeWatch:
         trained = self._trained()
         self._counted = trained[0] if len(trained) == 1 and trained[0].active_layers("BatchNorm") else None
 
-    def at_backward(self) -> bool:
+    def at_backward(self, roots: Any) -> bool:
         """Ends any interlude. Returns whether it was one of the first in training mode, and so worth a look."""
         if self._counted is not None:
             # Catches validation that leaves gradients on: more BatchNorm updates than each backward has had so far.
             version, (last, usual, before_that) = self._counted.statistics_version(), self._versions
             count = None if version is None or last is None else version - last
             if count is not None and usual is not None and count > usual == before_that:
-                self._mark("train", self._counted, "statistics")
+                self._note_extra_passes(self._counted, count, roots)
             self._versions = version, count, usual
         ended, self._began = self._current, time.time()
         self.opened, self._empty, self._current, self.other_loader = None, 0, None, False
@@ -125,6 +128,16 @@ class InterludeWatch:
         ended["end"] = self._began
         self._file(ended)
         return ended["mode"] == "train" and self.counts["train"] <= 2
+
+    def _note_extra_passes(self, model: Model, passes: int, roots: Any) -> None:
+        """If they feed this loss, as a batch replayed now and then does, their number says nothing in this loop."""
+        if not self._passes_vary and self._walks < _MOST_WALKS:
+            self._walks += 1
+            with self._book.attempt("graph"):
+                in_graph = len(Graph(as_roots(roots)).of(*BATCH_NORMS))
+                self._passes_vary = in_graph >= passes * len(model.active_layers("BatchNorm"))
+        if not self._passes_vary:
+            self._mark("train", model, "statistics")
 
     def _file(self, interlude: Interlude) -> None:
         self.counts[interlude["mode"]] += 1

@@ -22,6 +22,7 @@ from mlflow_doctor.collect.probe.bystanders import BystanderWatch
 from mlflow_doctor.collect.probe.calls import CallLog
 from mlflow_doctor.collect.probe.cast import Cast
 from mlflow_doctor.collect.probe.facts import user_line
+from mlflow_doctor.collect.probe.graph import as_roots
 from mlflow_doctor.collect.probe.groups import export_groups
 from mlflow_doctor.collect.probe.inspection import Inspector
 from mlflow_doctor.collect.probe.interludes import InterludeWatch
@@ -104,7 +105,7 @@ class Recorder:
             count = batches.backwards_a_step = calls.backwards
             if count > self._longest_step:
                 self._longest_step = count
-            if calls.close(self.replicas.world_size):
+            if calls.close(self.replicas.world_size, batches.loader_length):
                 self._watch.tracer.note_step()
                 self._choose_events()
         elif _graph_task() != _OUTSIDE_BACKWARD:  # a reentrant checkpoint calls backward inside backward
@@ -116,9 +117,9 @@ class Recorder:
         count = calls.backwards = calls.backwards + 1
         if batches.fresh is not None:
             batches.note_backward()
-        if self._interludes.at_backward():
-            self._watch.request_look()
         roots = args[0] if args else kwargs.get("tensors", ())
+        if self._interludes.at_backward(roots):
+            self._watch.request_look()
         sign = self._sign(roots)
         if sign not in schedule.signs:
             self._notice(sign)
@@ -175,10 +176,9 @@ class Recorder:
 
     def _examine(self, roots: Any, count: int, is_examined: bool, is_exchanged: bool) -> None:
         cast, location = self._cast, user_line()
-        roots = [roots] if isinstance(roots, torch.Tensor) else roots if isinstance(roots, list | tuple) else []
         self._watch.tracer.attach()
         self._inspector.saw_compiled |= self._watch.inside_compiled
-        reached = self._inspector.inspect(roots, location, is_examined, count == 1)
+        reached = self._inspector.inspect(as_roots(roots), location, is_examined, count == 1)
         self._interludes.note_first_use(cast.living())
         if is_examined:
             self._optimizers.find_idle(cast.census, reached, self.backwards)
@@ -267,6 +267,9 @@ class Recorder:
                 return
             if not known.subject:
                 self._meet(known)
+            if self._calls.backwards > _FOLLOWED_A_STEP:  # after a long attack in eval mode, the last is what trains
+                for model in self._cast.living():
+                    self._steps.modes.at_backward(model, graph_says_training=False)
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             self._running.append(step := Step(known, not self._running and self._optimizers.leads(known), has_closure))
             if has_closure or self._followed:

@@ -69,11 +69,17 @@ class EvaluatingInTrainMode(Detector):
             return False  # they come with training steps, far more often than any validation
         if interlude["other_loader"] and (rounds or not counts.get("eval")):
             return True
+        if interlude["moved"] == "random" and _samples_in_eval_mode(loop):
+            return False  # the draws may be a policy's or a sampler's, and not dropout's
         start, end = interlude["start"] - _CLOCK_SLACK, interlude["end"] or math.inf
         if not counts.get("eval"):
             return rounds > 0  # whenever those scores were logged, no pass in eval mode can have made them
         times = [series.times for series in validations if series.times is not None]
         return any(((each >= start) & (each <= end)).any() for each in times)
+
+
+def _samples_in_eval_mode(loop: Loop) -> bool:
+    return any(fact["kind"] == "eval_random" and "draws" in fact["values"] for fact in loop["facts"])
 
 
 def _validations(run: Run) -> list[Series]:

@@ -136,6 +136,8 @@ class ParametersNotUpdated(Detector):
         unexplained = [group for group in idle if not group["has_peer"] or group["place"] == "before"]
         if not cut and reading.size(unexplained) >= self.large_share * reading.size(held):
             cut = unexplained
+        if _was_handed_over(idle, held):
+            cut = [group for group in cut if not group["ever_updated"]]
         problem = f"No gradient reaches {reading.group_names(cut or idle)}"
         why = "They are in the optimizer and require gradients, but the loss does not depend on them."
         if any(group["ran"] for group in cut):
@@ -171,3 +173,9 @@ class ParametersNotUpdated(Detector):
             evidence=[seen, *reading.located(optimizer["location"], "the step is taken here")],
             suggestions=suggestions,
         )
+
+
+def _was_handed_over(idle: list[ParameterGroup], held: list[ParameterGroup]) -> bool:
+    """One part began to learn just as another stopped, which is training in stages."""
+    begun = {group["since"] for group in held if group["state"] == "updated" and group["since"]}
+    return any(group["ever_updated"] and abs(group["since"] - step) <= 2 for group in idle for step in begun)
