@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -45,8 +46,9 @@ class Divergence(Detector):
         is_long = climb.length >= _LONG or (run.finished and climb.length >= len(levels) / 3)
         # Batches sorted by length make the loss ramp up and down by itself.
         steady = is_long and not run.flag("group_by_length")
-        steady = steady and (run.finished or levels.step(-1) - climb.step >= _LONG_STEPS)
         undone = levels.undone(climb.floor, climb.top)
+        far_above_start = climb.top > levels.start + math.log(1.5)
+        steady = steady and (run.finished or far_above_start or levels.step(-1) - climb.step >= _LONG_STEPS)
         if climb.ratio < (self.ratio if steady else max(self.ratio, 2)):
             return
         if climb.ratio < 2 and undone < 2 / 3:  # unshuffled data makes a healthy loss wander this far
