@@ -34,7 +34,7 @@ def rules_page() -> str:
 
 
 def cli_page() -> str:
-    root = click.Context(main, info_name="mlflow-doctor", terminal_width=110)
+    root = click.Context(main, info_name="mlflow-doctor", terminal_width=110, **main.context_settings)
     parts = [f"{NOTICE}\n# Command line", f"```text\n{main.get_help(root)}\n```"]
     for name in main.list_commands(root):
         command = main.get_command(root, name)

@@ -29,7 +29,9 @@ def test_generated_pages_are_fresh():
 
 
 @pages_with("python")
-def test_python_runs(page, store):
+def test_python_runs(page, store, tmp_path):
+    for name in ("train.csv", "val.csv"):
+        (tmp_path / name).write_text(f"text,label\n{name} is good,1\n{name} is bad,0\n")
     namespace = {"__name__": __name__}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), namespace)

@@ -73,6 +73,10 @@ class TestSpikesAndDivergence:
         assert (report.flagged_rules, report.status) == (["lr-too-high", "divergence"], "critical")
         assert report.diagnoses[0].suggestions[0] == "Lower the learning rate to 0.0005."
 
+    def test_a_wild_loss_does_not_hide_its_own_rise(self):
+        _, report = follow({"loss": [4.6, 19.3, 48.1, 28.2, 26.0, 29.0, 19.3, 18.1]}, {"learning_rate": 0.05})
+        assert (report.flagged_rules, report.status) == (["lr-too-high", "divergence"], "critical")
+
     def test_a_plain_ratio(self):
         run = make_run(loss=changed(LOSS, 500, 0.9))
         assert_quiet(md.LossSpike(), run)

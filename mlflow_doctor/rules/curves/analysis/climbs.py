@@ -49,13 +49,19 @@ def _climb_to(levels: Levels, stretch: int, is_live: bool) -> Climb | None:
     error = 1.25 * wobble * math.sqrt(1 / min(floor_points, 100) + 1 / min(end - int(edges[stretch - 1]), 100))
     # The first few points may look calm by luck, so they must show far more: a running job, 3.5 times the level.
     needed = max(_SIGMAS * error * (1 + 6 / len(levels)), math.log(3.5) * (len(levels) < 20 and is_live))
-    if top - floor < min(needed, math.log(1000)):
+    if top - floor < min(needed, math.log(1000)) and not (floor_points == 1 and _first_stands_apart(levels)):
         return None
     line = floor + min((top - floor) / 3, max(3 * wobble, _SMALLEST_RISE))
     good = max(lowest, int(np.flatnonzero(heights[:stretch] <= line).max(initial=0)))
     logs = levels.logs(int(edges[good]), int(edges[good + 2]))
     last_good = int(edges[good]) + int(np.flatnonzero(logs[:-1] <= line).max(initial=0))
     return Climb(floor, top, last_good + 1, levels.step(last_good + 1), levels.step(last_good), end - last_good - 1)
+
+
+def _first_stands_apart(levels: Levels) -> bool:
+    """A wrecked model's loss is so wild that it hides its own rise, yet never comes near the first point again."""
+    first, *later = levels.logs(0, 12).tolist()
+    return len(later) >= 6 and min(later) - first > max(math.log(3), max(later) - min(later))
 
 
 def current_climb(levels: Levels, is_live: bool = True) -> Climb | None:
