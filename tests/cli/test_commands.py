@@ -83,6 +83,14 @@ def test_users_text_stays_text_in_the_terminal(logs):
     assert ("\x1b" in printed, "[red]\\x1b[2J:smile: loss" in printed) == (False, True)
 
 
+def test_preflight_writes_the_same_page(logs):
+    (logs / "data.csv").write_text("text,label\n" + "the same words,1\n" * 50 + "other words,0\n" * 50)
+    cli("preflight", "--dataset", "data.csv", "--html", "page.html")
+    page = (logs / "page.html").read_text()
+    assert "<code>duplicate-rows</code>" in page.partition("<h2>Passed</h2>")[0]
+    assert "Do this first" in page
+
+
 def test_rules_and_explain_come_from_the_docstrings():
     listing = cli_json("rules")["rules"]
     assert [entry["rule"] for entry in listing] == list(registry().rules)

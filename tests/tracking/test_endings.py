@@ -46,6 +46,11 @@ def test_these_are(client, error):
     assert "hunter2" not in str(report) + str(stored_json(client, report["source"], "evidence.json"))
 
 
+def test_a_real_optuna_trial_that_is_pruned_is_no_crash(client):
+    optuna = pytest.importorskip("optuna")
+    assert ending_of(client, optuna.TrialPruned())["diagnoses"] == []
+
+
 def test_an_old_exception_is_not_this_runs(client, monkeypatch):
     try:
         raise MemoryError

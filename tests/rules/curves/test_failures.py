@@ -167,6 +167,10 @@ class TestOverfitting:
         run = make_run(loss=LOSS, val_loss=self.RISING, params={"load_best_model_at_end": True})
         assert_fires(md.Overfitting(), run, severity="info")
 
+    def test_boosted_trees_get_advice_about_trees(self):
+        run = make_run(loss=LOSS, val_loss=self.RISING, params={"num_boost_round": 600})
+        assert assert_fires(md.Overfitting(), run).suggestions[0] == "Keep the first 200 trees, or stop early."
+
     def test_three_epochs_are_enough_at_the_end(self):
         assert_fires(md.Overfitting(), make_run(loss=LOSS, eval_loss=every(200, [0.4, 0.47, 0.58])), step=199)
 
