@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Config, RunContext
 from mlflow_doctor.collect.probe import LoopCollector, wrapping
-from mlflow_doctor.collect.probe import hooks as probe_hooks
+from mlflow_doctor.collect.probe import step_hooks as probe_hooks
 from mlflow_doctor.collect.probe.census import instances_of
 
 Task = tuple[nn.Module, torch.Tensor]

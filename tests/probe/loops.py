@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from mlflow_doctor import Doctor, Report
+from mlflow_doctor import Config, Doctor, Report, RunContext
+from mlflow_doctor.collect.probe import LoopCollector
 from mlflow_doctor.rules import loop as loop_rules
 
 torch.set_num_threads(1)
@@ -54,6 +55,21 @@ def watch(train, config=None, detectors=loop_rules.RULES):
     assert not {"probe", "graph", "loss", "batches", "activations", "loaders"} & loop["blind"].keys(), loop["blind"]
     assert not [skip for skip in report.skipped if "the rule failed" in skip.reason], report.skipped
     return Watched(report, loop, live)
+
+
+def started():
+    collector = LoopCollector(RunContext("", Config()))
+    collector.start()
+    return collector
+
+
+def observed(train):
+    collector = started()
+    try:
+        train()
+    finally:
+        collector.stop()
+    return collector.collect(wait=True).get("loop")
 
 
 def mlp(outputs=3, width=24):

@@ -17,30 +17,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from mlflow_doctor import Config, RunContext
-from mlflow_doctor.collect.probe import LoopCollector, graph, hooks, inspection, steps, tensors
+from mlflow_doctor.collect.probe import graph, hooks, inspection, step_hooks, steps, tensors, wrapping
 from mlflow_doctor.collect.probe.audience import AUDIENCE
 from mlflow_doctor.collect.probe.census import instances_of
 from mlflow_doctor.core import storage
 from mlflow_doctor.rules.loop import DoubleSoftmax, EvaluatingInTrainMode
 from mlflow_doctor.testing import assert_skipped, make_run
-from tests.probe.loops import Loop, Net, Sliced, Tokens, watch
+from tests.probe.loops import Loop, Net, Sliced, Tokens, observed, started, watch
 from tests.support import run_script
-
-
-def started():
-    collector = LoopCollector(RunContext("", Config()))
-    collector.start()
-    return collector
-
-
-def observed(train):
-    collector = started()
-    try:
-        train()
-    finally:
-        collector.stop()
-    return collector.collect(wait=True).get("loop")
 
 
 def ignore(step, **metrics):
@@ -57,7 +41,7 @@ def take_steps(model, count, optimizer=None):
 
 # Run twice in fresh processes, since hooks are never taken out again and Dynamo caches across a process.
 EVERYTHING = """
-import hashlib, json, os, random, sys, warnings
+import functools, hashlib, json, os, random, sys, warnings
 import mlflow_doctor.collect.probe as probe
 probe.wake_with_torch()
 assert "torch" not in sys.modules
@@ -78,7 +62,9 @@ def train(case):
     torch._dynamo.reset(), counters.clear()
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3))
     model.register_parameter("spare", nn.Parameter(torch.zeros(2)))
-    optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.01), fused=case == "fused")
+    kind = {"subclass": Subclass, "unbroken": Signed}.get(case)
+    kind = kind or functools.partial(torch.optim.AdamW, fused=case == "fused")
+    optimizer = kind(model.parameters(), torch.tensor(0.01))
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
     loader = DataLoader(TensorDataset(torch.randn(64, 8), torch.randint(3, (64,))), 8, shuffle=True)
     graphs = []
@@ -88,8 +74,9 @@ def train(case):
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs) if case == "model" else module.forward
 
     forward = torch.compile(model, backend=backend, fullgraph=True) if case == "model" else model
-    update = {"optimizer": lambda: optimizer.step(), "method": optimizer.step}.get(case)
-    update = torch.compile(update, backend=backend) if update else optimizer.step
+    update = optimizer.step
+    if case in ("optimizer", "method", "subclass", "unbroken"):
+        update = torch.compile(update if case == "method" else lambda: optimizer.step(), backend=backend)
 
     def step(x, y):
         model.zero_grad()
@@ -114,13 +101,27 @@ def train(case):
     digest = hashlib.sha256(b"".join(state) + repr((random.getstate(), np.random.get_state())).encode()).hexdigest()
     return {"state": digest, "graphs": len(graphs), "breaks": sum(counters["graph_break"].values())}
 
+class Subclass(torch.optim.AdamW):
+    def step(self):
+        return super().step()
+
+class Signed(torch.optim.Optimizer):  # its step has no graph break
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            if each.grad is not None:
+                each -= each.grad.sign() * self.param_groups[0]["lr"]
+
 class Scripted(nn.Module):
     def forward(self, x):
         with torch.no_grad():
             y = x * 2
         return y + x
 
-for case in ("eager", "fused", "autocast", "model", "optimizer", "method", "step"):
+for case in ("eager", "fused", "autocast", "model", "optimizer", "method", "step", "subclass", "unbroken"):
     collector = probe.LoopCollector(RunContext("", Config()))
     is_on and collector.start()
     with warnings.catch_warnings(record=True) as caught:
@@ -129,7 +130,7 @@ for case in ("eager", "fused", "autocast", "model", "optimizer", "method", "step
         torch.jit.script(Scripted())(torch.ones(1))
     collector.stop()
     results[case]["warnings"] = sorted({(str(each.message), each.filename, each.lineno) for each in caught})
-    if is_on:
+    if is_on and case != "unbroken":
         loop = collector.collect(True)["loop"]
         assert loop["steps"] == 32 and not loop["blind"], (case, loop["steps"], loop["blind"])
         assert {each["state"] for each in loop["parameters"]} >= {"updated", "no-gradient"}, case
@@ -140,12 +141,31 @@ print(json.dumps(results))
 def test_results_graphs_breaks_and_warnings_are_the_same_with_and_without(tmp_path):
     on, off = (run_script(EVERYTHING, tmp_path, MLFLOW_DOCTOR=switch) for switch in ("on", "off"))
     results, without = json.loads(on.stdout), json.loads(off.stdout)
-    for case in ("optimizer", "method", "step"):  # the frame that calls optimizer hooks had only a break in it
-        assert without[case].pop("breaks") - results[case].pop("breaks") in (0, 1)
     assert results == without
     assert len(on.stderr.splitlines()) <= len(off.stderr.splitlines())
     assert results["model"]["graphs"] == 2 and results["step"]["graphs"] > 1
+    assert results["optimizer"]["breaks"] > 0 and results["unbroken"]["graphs"] > 0
     assert any("before `optimizer.step()`" in warning[0] for warning in results["eager"]["warnings"])
+
+
+MADE_BEFORE_THE_PROBE = """
+import torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 50)
+update = torch.compile(optimizer.step, backend="eager")
+from mlflow_doctor import Doctor
+with Doctor(probe=True) as doctor:
+    for _ in range(40):
+        optimizer.zero_grad()
+        model(torch.randn(4, 2)).square().mean().backward()
+        update()
+print(doctor.report().run.loop["steps"])
+"""
+
+
+def test_a_step_that_was_compiled_before_the_probe_woke_is_seen(tmp_path):
+    assert run_script(MADE_BEFORE_THE_PROBE, tmp_path).stdout.split()[-1] == "40"
 
 
 def test_a_watched_model_copies_pickles_and_saves_as_it_would_have():
@@ -221,12 +241,13 @@ def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu(monkeyp
             return loss
 
     def schedule():
-        return collector._watch._recorder and collector._watch._recorder._schedule
+        return collector._watch._recorder and collector._watch._recorder.seen.schedule
 
     collector, calls, idle, is_in_probe = started(), [], [], False
-    tell = collector._watch.tell
-    monkeypatch.setattr(collector._watch, "tell", spying)
-    monkeypatch.setattr("mlflow_doctor.collect.probe.recorder.unnoticed", torch.no_grad)  # which would hide reads
+    tell = wrapping.tell
+    for module in (wrapping, step_hooks):
+        monkeypatch.setattr(module, "tell", spying)
+    monkeypatch.setattr("mlflow_doctor.collect.probe.sampler.unnoticed", torch.no_grad)  # which would hide reads
     Spied(ignore)
     collector.stop()
     assert len(idle) > 10

@@ -56,9 +56,9 @@ class BatchWatch:
         self.backwards_a_step = 1
         self._book = book
         self._loaders: dict[int, Loader] = {}
-        self.fresh: Loader | None = None
+        self._fresh: Loader | None = None
         """The loader of a batch that no backward has followed yet."""
-        self._feeding: Loader | None = None
+        self.feeding: Loader | None = None
         self._repeats: Repeats | None = None
         self._repeated: int | None = None
         self._earlier_fields: dict[str, int] | None = None
@@ -73,27 +73,30 @@ class BatchWatch:
             loader = Loader(weakref.ref(iterator), id(iterator._dataset), _length(iterator))
             self._loaders[id(iterator)] = loader
         if error is None:
-            loader.taken += 1
-            loader.unused += 1
-            loader.earlier_fields, loader.fields = loader.fields, None
-            self.fresh = loader if with_gradients else None
-            if loader.taken == loader.length and loader.fed:  # Lightning does not ask for more than there is
-                self.epochs, loader.is_counted = (self.epochs or 0) + 1, True
+            self.count(loader, with_gradients)
         elif error is StopIteration:
             if loader.fed:
                 self.epochs = (self.epochs or 0) + (not loader.is_counted)
             elif loader.taken > 1:
-                self.fresh = None
+                self._fresh = None
             loader.taken, loader.fed, loader.is_counted = 0, 0, False
         return loader
 
+    def count(self, loader: Loader, with_gradients: bool) -> None:
+        loader.taken += 1
+        loader.unused += 1
+        loader.earlier_fields, loader.fields = loader.fields, None
+        self._fresh = loader if with_gradients else None
+        if loader.taken == loader.length and loader.fed:  # Lightning does not ask for more than there is
+            self.epochs, loader.is_counted = (self.epochs or 0) + 1, True
+
     def note_backward(self) -> None:
-        loader, self.fresh = self.fresh, None
+        loader, self._fresh = self._fresh, None
         if loader is not None:
             loader.fed += 1
             loader.unused = 0
             self.loader_length = loader.length
-            self._feeding, self.training_dataset, self.epochs = loader, loader.dataset, self.epochs or 0
+            self.feeding, self.training_dataset, self.epochs = loader, loader.dataset, self.epochs or 0
 
     def steps_repeated(self) -> int:
         """For how long the batch has stayed the same while there is more data."""
@@ -129,7 +132,7 @@ class BatchWatch:
         rows = sample(chosen + spread(targets, _MOST_TENSORS), _ELEMENTS)
         if chosen and entries and entries[0] is not None:
             self._note_scale(entries[0], rows[0], find(entries[0].weight), location)
-        fields = self._feeding.fields if self._feeding is not None else None
+        fields = self.feeding.fields if self.feeding is not None else None
         # Indices alone, with no target beside them, may be only the positions of a sequence.
         is_telling = bool(data) and (bool(targets) or any(each.is_floating_point() for each in data))
         if is_telling:
@@ -167,7 +170,7 @@ class BatchWatch:
         self._repeated = self.latest_checksum
 
     def _proof_from_loader(self, fields: dict[str, int] | None, in_graph: set[int] | None) -> str:
-        loader = self._feeding
+        loader = self.feeding
         if loader is None or loader.length is None or loader.length < 2 * self.backwards_a_step:
             return ""
         if self.epochs and (self.epochs >= self._book.step or fields == self._earlier_fields):

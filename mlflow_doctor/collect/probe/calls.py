@@ -11,6 +11,8 @@ class CallLog:
     def __init__(self, book: FactBook) -> None:
         self.backwards = 0
         """Since the step began."""
+        self.lengths: tuple[int, ...] = (1,)
+        """The backward passes in each of the latest steps. They vary where optimizers take turns, as in a GAN."""
         self.is_stepped = False
         self.is_complete = False
         """Whether every call of this step has been seen, and it is to be noted."""
@@ -18,7 +20,11 @@ class CallLog:
         self._calls: list[str] = []
         self.subject = self._location = ""
         self._step = 0
-        self._has_scheduler = False
+        self._has_scheduler = self._has_closed = False
+
+    @property
+    def is_step_due(self) -> bool:
+        return not self.is_stepped and self.backwards in self.lengths
 
     def add(self, call: str) -> None:
         calls = self._calls
@@ -41,6 +47,8 @@ class CallLog:
         noted = self.is_complete and self.is_stepped and "backward" in self._calls
         if noted:
             self._note(processes, is_epoch=self.backwards == batches_an_epoch)
+        self.lengths = (*self.lengths[-7:], self.backwards) if self._has_closed else (self.backwards,)
+        self._has_closed = True
         self._calls, self.backwards, self.is_stepped, self.is_complete = [], 0, False, False
         return noted
 

@@ -17,7 +17,7 @@ _SHARE_OF_TIME = 0.002
 
 def instances_of(*bases: type) -> list[Any]:
     """The live instances of these classes and their subclasses."""
-    classes = {id(each) for base in bases for each in _family(base)}
+    classes = {id(each) for base in bases for each in family(base)}
     # The list of every object is made, sifted and emptied within one call into C, so no other thread runs while we
     # hold it. It includes tuples that are still being built, and a second reference to one makes its builder raise
     # SystemError. Nor is `isinstance` used, since it runs the code of lazy proxies.
@@ -28,11 +28,11 @@ def instances_of(*bases: type) -> list[Any]:
     return list(chain(filter(None, make), sift, filter(None, empty)))
 
 
-def _family(base: type) -> Iterator[type]:
+def family(base: type) -> Iterator[Any]:
     yield base
     subclasses: list[type] = type.__subclasses__(base)
     for child in subclasses:
-        yield from _family(child)
+        yield from family(child)
 
 
 def children(module: Any) -> list[tuple[str, Any]]:

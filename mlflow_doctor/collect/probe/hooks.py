@@ -6,23 +6,17 @@ Nothing is put on the user's own objects, so they copy, pickle and die as they w
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any
 
 import torch
 
 from mlflow_doctor.collect.probe.audience import AUDIENCE
-from mlflow_doctor.collect.probe.wrapping import announce, is_dynamo_compiling, never_compiled, surround, tell
+from mlflow_doctor.collect.probe.step_hooks import hook_compiled_steps, hook_steps
+from mlflow_doctor.collect.probe.wrapping import announce, surround
 from mlflow_doctor.core.errors import describe
 
 
 def install() -> None:
-    optimizer = import_module("torch.optim.optimizer")
-    optimizer.register_optimizer_step_pre_hook(_before_step)
-    optimizer.register_optimizer_step_post_hook(_after_step)
-    # The frame that calls those hooks has no tensor work, and torch breaks the graph inside it in any case.
-    # Compiled, it would have our hooks traced away, and a compiled optimizer would never be seen to step.
-    never_compiled(torch.optim.Optimizer.profile_hook_step(install))
+    hook_steps()
     surround(torch.autograd, "backward", "before_backward", "after_backward")
     announce(torch.optim.Optimizer, "zero_grad", "zero_grad")
     announce(torch.nn.Module, "zero_grad", "zero_grad")
@@ -35,18 +29,6 @@ def install_optional() -> None:
             hook()
         except Exception as error:
             AUDIENCE.missing[feature] = f"this torch does not let the probe see {feature}: {describe(error)}"
-
-
-@never_compiled
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling() and "before_step" not in AUDIENCE.muted:
-        tell("before_step", optimizer, args, kwargs)
-
-
-@never_compiled
-def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling():
-        tell("after_step", optimizer)
 
 
 def _hook_loaders() -> None:
@@ -85,6 +67,7 @@ def _hook_evaluation() -> None:
 
 
 OPTIONAL: dict[str, Callable[[], None]] = {
+    "compiled steps": hook_compiled_steps,
     "loaders": _hook_loaders,
     "clipping": _hook_clipping,
     "scalers": _hook_scalers,

@@ -25,10 +25,27 @@ _MOST_EMPTY = 8
 _MOST_WALKS = 4
 
 
+class Pace:
+    """Follows a BatchNorm that has had the same number of forward passes before each backward."""
+
+    __slots__ = ("_counter", "_passes", "_version")
+
+    def __init__(self, counter: Any, passes: int) -> None:
+        self._counter, self._version, self._passes = weakref.ref(counter), counter._version, passes
+
+    def keeps_pace(self) -> bool:
+        self._version += self._passes
+        return getattr(self._counter(), "_version", None) == self._version
+
+
 class InterludeWatch:
     def __init__(self, book: FactBook, cast: Cast) -> None:
         self.counts: Counter[str] = Counter()
         self.other_loader = False
+        self.changes = 0
+        """How often the grad mode has been set since the latest backward."""
+        self._idle_changes: deque[int] = deque([0], maxlen=3)
+        """The same between the latest steps, or 0 where a model ran."""
         self._book, self._cast = book, cast
         self.opened: tuple[bytes, list[int | None]] | None = None
         self._counted: Model | None = None
@@ -112,7 +129,7 @@ class InterludeWatch:
         trained = self._trained()
         self._counted = trained[0] if len(trained) == 1 and trained[0].active_layers("BatchNorm") else None
 
-    def at_backward(self, roots: Any) -> bool:
+    def at_backward(self, roots: Any, opens_step: bool) -> bool:
         """Ends any interlude. Returns whether it was one of the first in training mode, and so worth a look."""
         if self._counted is not None:
             # Catches validation that leaves gradients on: more BatchNorm updates than each backward has had so far.
@@ -122,12 +139,34 @@ class InterludeWatch:
                 self._note_extra_passes(self._counted, count, roots)
             self._versions = version, count, usual
         ended, self._began = self._current, time.time()
-        self.opened, self._empty, self._current, self.other_loader = None, 0, None, False
+        if opens_step:
+            self._idle_changes.append(self.changes if ended is None else 0)
+        self.opened, self._current, self.other_loader = None, None, False
+        self._empty = self.changes = 0
         if ended is None:
             return False
         ended["end"] = self._began
         self._file(ended)
         return ended["mode"] == "train" and self.counts["train"] <= 2
+
+    @property
+    def routine_changes(self) -> int:
+        return min(self._idle_changes)
+
+    def is_steady(self) -> bool:
+        """Whether the latest backwards each followed the same number of forward passes."""
+        version, passes, before = self._versions
+        return self._counted is None or version is None or (passes is not None and passes == before)
+
+    def statistics_pace(self) -> Pace | None:
+        counter, passes = self._counted and self._counted.statistics_counter(), self._versions[1]
+        return None if counter is None or passes is None else Pace(counter, passes)
+
+    def pass_backward(self, at: float) -> None:
+        """Stands for `at_backward`, for one that kept pace and followed no interlude."""
+        last, passes, _ = self._versions
+        self._began = at
+        self._versions = (None if last is None or passes is None else last + passes), passes, passes
 
     def _note_extra_passes(self, model: Model, passes: int, roots: Any) -> None:
         """If they feed this loss, as a batch replayed now and then does, their number says nothing in this loop."""

@@ -142,10 +142,14 @@ class Model:
 
     def statistics_version(self) -> int | None:
         """Goes up with each forward pass through a BatchNorm in training mode, and needs no device to read."""
+        counter = self.statistics_counter()
+        return None if counter is None else counter._version
+
+    def statistics_counter(self) -> Any:
         for layer in self.layers:
             if layer.kind == "BatchNorm" and (module := layer.module()) is not None and module.training:
                 counter = module._buffers.get("num_batches_tracked")
-                return None if counter is None or counter.is_inference() else counter._version
+                return None if counter is None or counter.is_inference() else counter
         return None
 
     def active_layers(self, kind: str) -> list[str]:

@@ -84,11 +84,6 @@ class Optimizer:
     def has_rate(self) -> bool:
         return bool(self._rates)
 
-    def sign(self) -> tuple[Any, ...]:
-        """Cheap enough for steps that are not sampled."""
-        rate = self.groups()[0].get("lr")
-        return self.subject, type(rate) is not float or rate > 0, *[each.gradient() is None for each in self.witnesses]
-
     def scheduler(self, scheduler: Any) -> Scheduler:
         known = next((each for each in self.schedulers if each.reference() is scheduler), None)
         if known is None:
@@ -208,7 +203,9 @@ class Optimizers:
         leader = self.leader
         if leader is optimizer and not self._followers:
             return True
-        if leader is None or leader.reference() is None or optimizer in self._followers or len(self._followers) > 8:
+        # A step may be counted late, when both are gone.
+        is_vacant = leader is None or (leader.reference() is None and optimizer.reference() is not None)
+        if is_vacant or optimizer in self._followers or len(self._followers) > 8:
             self.leader = optimizer
         self._followers = [] if self.leader is optimizer else [*self._followers, optimizer]
         return self.leader is optimizer

@@ -16,6 +16,7 @@ from mlflow_doctor.collect.probe.facts import spread
 from mlflow_doctor.collect.probe.groups import by_pattern
 from mlflow_doctor.collect.probe.mailbox import Letters, Mailbox
 from mlflow_doctor.collect.probe.models import Model, Parameter
+from mlflow_doctor.collect.probe.optimizers import Optimizer
 from mlflow_doctor.collect.probe.schedule import OPENING_STEPS
 from mlflow_doctor.collect.probe.tensors import checksum, readable, sample
 
@@ -31,9 +32,12 @@ def is_distributed() -> bool:
     return bool(dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
 
 
-def is_exchange_step(count: int) -> bool:
-    """The first few, then about four for each doubling. A time budget would differ between ranks."""
-    return count <= OPENING_STEPS or count % min(1 << (count.bit_length() - 3), _LONGEST_GAP) == 0
+def _next_exchange(count: int) -> int:
+    """The first few steps, then about four for each doubling. A time budget would differ between ranks."""
+    if count < OPENING_STEPS:
+        return count + 1
+    gap = min(1 << (count.bit_length() - 3), _LONGEST_GAP)
+    return count + gap - count % gap
 
 
 @dataclass(eq=False)
@@ -122,8 +126,17 @@ class ReplicaWatch:
             self.world_size = dist.get_world_size()
             clock = _current_group().clock(optimizer, records)
             clock.steps += 1
-            if is_exchange_step(clock.steps) and dist.get_rank() in self._correspondents():
+            if _next_exchange(clock.steps - 1) == clock.steps and dist.get_rank() in self._correspondents():
                 self.due[clock] = list(dict.fromkeys(record.model for record in records if record.model))
+
+    def clock(self, known: Optimizer) -> Clock | None:
+        """Of an optimizer that has stepped. A single process has none."""
+        optimizer = known.reference() if self.is_active and is_distributed() else None
+        return None if optimizer is None else _current_group().clock(optimizer, known.witnesses)
+
+    def steps_before_exchange(self, known: Optimizer) -> int:
+        clock = self.clock(known)
+        return _LONGEST_GAP if clock is None else _next_exchange(clock.steps) - clock.steps - 1
 
     def _correspondents(self) -> list[int]:
         """Neighbours share a tensor-parallel group and distant ranks a data-parallel one, so some of each."""

@@ -8,6 +8,8 @@ from collections.abc import Hashable
 
 OPENING_STEPS = 10
 """Always sampled, so that a trial run of this length is enough."""
+GLANCE_EVERY = 13
+"""Unsampled steps between looks at the dearer signs and at the budget. A prime, so as not to keep time with epochs."""
 _PAIR = 2  # some observations compare a step with the one before
 _LONGEST_GAP = 32
 _LAST_OPENING_PAIR = 17
@@ -40,7 +42,7 @@ class Schedule:
             if step <= _LAST_OPENING_PAIR or self._can_afford(step):
                 self.sampling, self._until = True, step + _PAIR
             else:
-                self.not_before = step + 13
+                self.not_before = step + GLANCE_EVERY - step % GLANCE_EVERY
             return False
         self.sampled_steps += 1
         if step <= _LAST_OPENING_PAIR + _PAIR:

@@ -20,6 +20,7 @@ _EAGER_DEVICES = frozenset({"cpu", "cuda", "mps", "xpu"})  # on a lazy device, r
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DTYPES = frozenset({*_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
 _GOLDEN = 0.6180339887498949
+_graph_task = torch._C._current_graph_task_id
 
 
 @contextlib.contextmanager
@@ -37,6 +38,10 @@ def unnoticed() -> Iterator[None]:
 def is_capturing() -> bool:
     """While a CUDA graph is captured or a program is traced, values do not exist and reading one is an error."""
     return torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def is_in_backward() -> bool:
+    return _graph_task() != -1
 
 
 def readable(tensor: Any) -> Any:

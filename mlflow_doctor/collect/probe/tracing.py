@@ -34,6 +34,7 @@ class Tracer:
         self.problems: dict[str, str] = {}
         self.latest_arguments: dict[str, int] = {}
         """A checksum of the form of each function's arguments in the latest step, to compare between ranks."""
+        self.is_tracing = bool(names)
         self._names, self._book = names, book
         self._unattached: list[str] = []
         self._given: dict[str, weakref.WeakValueDictionary[int, Any]] = {}

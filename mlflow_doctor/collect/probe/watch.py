@@ -60,9 +60,16 @@ class Watch:
                 return
             self._busy = True
             try:
-                getattr(self._recorder or self._new_recorder(), event)(*details)
+                recorder = self._recorder or self._new_recorder()
+                if recorder.coast is not None:
+                    recorder.end_coast()
+                getattr(recorder, event)(*details)
             except Exception as error:
                 self._note_failure(event, error)
+            except BaseException:  # Ctrl-C, after which a notebook may well train on
+                if self._recorder is not None:
+                    self._recorder.interrupt()
+                raise
             finally:
                 self._busy = False
 
@@ -88,14 +95,15 @@ class Watch:
     def observations(self, wait: bool) -> Loop | None:
         recorder = self._recorder
         if recorder is not None and wait:
-            recorder.replicas.wait()
+            recorder.seen.replicas.wait()
         with self.book.lock:
-            trained = recorder is not None and recorder.backwards > 0
+            trained = recorder is not None and recorder.seen.backwards > 0
             if not trained and not self.tracer.calls:
                 return None
             loop = _nothing_seen()
             if recorder is not None and trained:
-                recorder.export(loop)
+                recorder.catch_up()
+                recorder.seen.export(loop)
             loop["facts"] = self.book.export()
             loop["blind"] = {**AUDIENCE.missing, **loop["blind"], **self.book.blind, **self.tracer.problems}
         return _within_bounds(loop)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mlflow_doctor.collect.probe.audience import AUDIENCE
 
-__all__ = ["announce", "eagerly", "is_dynamo_compiling", "never_compiled", "surround", "tell"]
+__all__ = ["announce", "eagerly", "is_dynamo_compiling", "is_inside_compiled", "never_compiled", "surround", "tell"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,6 +36,14 @@ def never_compiled(function: F) -> F:
 
 
 @never_compiled
+def is_inside_compiled() -> bool:
+    """Whether this is really running, at a graph break, within a function under `torch.compile`."""
+    compiling = _set_eval_frame(None)
+    _set_eval_frame(compiling)
+    return compiling is not None
+
+
+@never_compiled
 def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls `function` out of Dynamo's sight."""
     compiling = _set_eval_frame(None)
@@ -49,11 +58,16 @@ def tell(event: str, *details: Any) -> None:
     """Passes an event to the run that owns it, if any."""
     compiling = _set_eval_frame(None)
     try:
+        coast = AUDIENCE.coast
+        if coast is not None and coast.thread == get_ident():
+            handler = coast.handlers.get(event)
+            if handler is not None and handler(coast, *details):
+                return
         if (watch := AUDIENCE.current()) is not None:
             watch.inside_compiled = compiling is not None
             watch.tell(event, *details)
-    except Exception:  # a watch records its own failures, so this is one in finding it
-        AUDIENCE.may_stand_by = False
+    except Exception:  # a watch records its own failures, so this is one on the way to it
+        AUDIENCE.may_stand_by, AUDIENCE.coast = False, None
     finally:
         _set_eval_frame(compiling)
 
@@ -79,14 +93,15 @@ def surround(owner: Any, name: str, before: str, after: str) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        tell(before, args, kwargs)
+        if before not in AUDIENCE.muted:
+            tell(before, args, kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            tell(after, args, None, type(error))
+            tell(after, args, kwargs, None, type(error))
             raise
         if after not in AUDIENCE.muted:
-            tell(after, args, result, None)
+            tell(after, args, kwargs, result, None)
         return result
 
     setattr(owner, name, never_compiled(wrapper))
