@@ -1,16 +1,22 @@
-"""What the probe costs: the same training with it and without, step for step in one process.
+"""What the probe costs: one training loop in a real MLflow run, with every other step watched.
 
     python benchmarks/probe.py [--steps N]
 
-Two copies of each model take turns, a step each, so that both see the same machine. The ratio is of the training
-thread's CPU time. Set-up is the extra time of the first step, which finds the model.
-A second run measures the time inside the probe's hooks directly, which noise hardly touches.
+For the unwatched steps torch is put back as it was, so both kinds see the same machine and the same memory. Times are
+CPU times. The overhead is the sum of three parts:
+
+- in the hooks: timed directly, on every watched step, sampled or not;
+- around them: the median of what is left between neighbouring steps, which is the wrappers and the caches they spoil;
+- judging: all that other threads did meanwhile.
+
+The plain ratio of watched to unwatched time is given too. It is the same quantity, with the machine's noise left in.
+Set-up is the first step's time in the hooks, which finds the model.
 """
 
 import argparse
-import json
 import os
 import sys
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -19,7 +25,7 @@ from typing import Any
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
-import mlflow  # noqa: F401  The search for the model takes longer the more is imported.
+import mlflow
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -27,35 +33,36 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Config, RunContext
-from mlflow_doctor.collect.probe import LoopCollector, wrapping
-from mlflow_doctor.collect.probe import step_hooks as probe_hooks
+from mlflow_doctor.collect.probe import LoopCollector, step_hooks, wrapping
 from mlflow_doctor.collect.probe.census import instances_of
 
 Task = tuple[nn.Module, torch.Tensor]
+BATCHES = 41
+"""In an epoch. Odd, so that watched and unwatched steps begin as many epochs."""
 
 
 def mlp(width: int = 640) -> Task:
     layers = [nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(256 * 20, 64)
+    return nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(256 * BATCHES, 64)
 
 
 def cnn() -> Task:
     blocks = [nn.Sequential(nn.Conv2d(size, 16, 3), nn.BatchNorm2d(16), nn.ReLU()) for size in (3, 16, 16, 16)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)]
-    return nn.Sequential(*blocks, *head), torch.randn(80 * 20, 3, 20, 20)
+    return nn.Sequential(*blocks, *head), torch.randn(80 * BATCHES, 3, 20, 20)
 
 
 def transformer() -> Task:
     blocks = [nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(4)]
     model = nn.Sequential(nn.Embedding(500, 64), *blocks, nn.Flatten(), nn.Linear(64 * 24, 10))
-    return model, torch.randint(500, (14 * 20, 24))
+    return model, torch.randint(500, (14 * BATCHES, 24))
 
 
 def training(build: Callable[[], Task]) -> Iterator[None]:
     """Takes one step each time it is advanced."""
     torch.manual_seed(0)
     model, inputs = build()
-    loader = DataLoader(TensorDataset(inputs, torch.randint(10, (len(inputs),))), len(inputs) // 20, shuffle=True)
+    loader = DataLoader(TensorDataset(inputs, torch.randint(10, (len(inputs),))), len(inputs) // BATCHES, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000)
     while True:
@@ -69,19 +76,30 @@ def training(build: Callable[[], Task]) -> Iterator[None]:
 
 
 class Hooks:
-    """Puts torch back as it was for the other copy's turn, which the product itself never does."""
+    """Times the hooks, and puts torch back as it was for an unwatched step, which the product itself never does."""
 
     def __init__(self) -> None:
+        self.inside = 0.0
         self.wrapped = [
             (owner, name, wrapper)
             for owner in (torch.autograd, nn.utils.clip_grad, *instances_of(type))
             for name, wrapper in list(vars(owner).items())
             if type(wrapper) is FunctionType and wrapper.__code__.co_filename == wrapping.__file__
         ]
+        step: Any = torch.optim.AdamW.step
+        cell = step.__closure__[step.__code__.co_freevars.index("func")]
+        self.wrapped.append((cell, "cell_contents", cell.cell_contents))
         module = sys.modules["torch.optim.optimizer"]
         self.tables = [
             (each, dict(each)) for each in (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
         ]
+        self._tell = wrapping.tell
+        wrapping.tell = step_hooks.tell = self.timed_tell  # type: ignore[assignment, attr-defined]
+
+    def timed_tell(self, *details: Any) -> None:
+        began = time.thread_time()
+        self._tell(*details)
+        self.inside += time.thread_time() - began
 
     def switch(self, on: bool) -> None:
         for owner, name, wrapper in self.wrapped:
@@ -89,62 +107,45 @@ class Hooks:
         for table, hooks in self.tables:
             table.update(hooks) if on else table.clear()
 
-
-def overhead(build: Callable[[], Task], steps: int, hooks: Hooks) -> str:
-    loops = [training(build), training(build)]
-    for loop in loops:
-        next(loop)  # the first step also builds the model
-    collector = LoopCollector(RunContext("", Config()))
-    collector.start()
-    times: dict[bool, list[float]] = {True: [], False: []}
-    for step in range(steps + 1):
-        for on in (step % 2 == 0, step % 2 == 1):
-            hooks.switch(on)
-            began = time.thread_time()
-            next(loops[on])
-            times[on].append(time.thread_time() - began)
-    hooks.switch(True)
-    collector.stop()
-    seen = collector.collect(wait=True)["loop"]
-    on_times, off_times = np.array(times[True][1:]), np.array(times[False][1:])
-    doubt = np.std(on_times - off_times) / np.sqrt(steps) / off_times.mean()
-    return (
-        f"{build.__name__:12} {off_times.mean() * 1e3:.1f} ms a step, set-up {times[True][0] - times[False][0]:.2f} s, "
-        f"overhead {on_times.sum() / off_times.sum() - 1:.2%} +- {doubt:.2%}, "
-        f"{seen['sampled_steps']} steps sampled, {len(json.dumps(seen)) // 1000} KB stored"
-    )
-
-
-def time_in_hooks(build: Callable[[], Task], steps: int) -> str:
-    loop = training(build)
-    next(loop)
-    collector = LoopCollector(RunContext("", Config()))
-    collector.start()
-    next(loop)
-    inside, tell = [0.0], wrapping.tell
-
-    def timed_tell(*details: Any) -> None:
-        began = time.thread_time()
-        tell(*details)
-        inside[-1] += time.thread_time() - began
-
-    wrapping.tell = probe_hooks.tell = timed_tell  # type: ignore[assignment, attr-defined]
-    began = time.thread_time()
-    for _ in range(steps):
+    def timed_step(self, loop: Iterator[None], on: bool) -> tuple[float, float]:
+        """Its time, and how much of that was in the hooks."""
+        self.switch(on)
+        self.inside, began = 0.0, time.thread_time()
         next(loop)
-        inside.append(0.0)
-    total = time.thread_time() - began
-    wrapping.tell = probe_hooks.tell = tell  # type: ignore[attr-defined]
-    collector.stop()
-    idle, sampled = np.median(inside) * 1e6, np.median(inside[:8]) * 1e3
+        return time.thread_time() - began, self.inside
+
+
+def in_other_threads() -> float:
+    return time.process_time() - time.thread_time()
+
+
+def overhead(loop: Iterator[None], steps: int, hooks: Hooks) -> str:
+    next(loop)  # the first step also builds the model
+    with mlflow.start_run():
+        time.sleep(4)  # the checks of the machine are over by then
+        _, set_up = hooks.timed_step(loop, on=True)
+        times: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
+        began = in_other_threads()
+        for step in range(steps):
+            for on in (step % 2 == 0, step % 2 == 1):
+                times[on].append(hooks.timed_step(loop, on))
+        judging = (in_other_threads() - began) / steps
+        hooks.switch(True)
+    (watched, inside), unwatched = np.transpose(times[True]), np.transpose(times[False])[0]
+    around, usual = np.median(watched - inside - unwatched), unwatched.mean()
+    cost = inside.mean() + around + judging
+    doubt = np.std(watched - unwatched) / np.sqrt(steps) / usual
     return (
-        f"{'':12} in the hooks {sum(inside) / (total - sum(inside)):.2%}: {idle:.0f} us idle, {sampled:.1f} ms sampled"
+        f"{usual * 1e3:.1f} ms a step, set-up {set_up:.2f} s, overhead {cost / usual:.2%}\n"
+        f"    in the hooks {inside.mean() / usual:.2%} ({np.median(inside) * 1e6:.0f} us unsampled, "
+        f"{np.median(inside[:8]) * 1e3:.1f} ms sampled), around them {around / usual:.2%}, "
+        f"judging {judging / usual:.2%}; plain ratio {(watched.mean() + judging) / usual - 1:.2%} +- {doubt:.2%}"
     )
 
 
 def memory(width: int, steps: int) -> int:
     """The bytes that the probe's own code holds after that many steps. It keeps no tensor."""
-    loop = training(lambda: (mlp(width)[0], torch.randn(40, 64)))
+    loop = training(lambda: (mlp(width)[0], torch.randn(2 * BATCHES, 64)))
     collector = LoopCollector(RunContext("", Config()))
     tracemalloc.start()
     collector.start()
@@ -161,9 +162,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     steps = parser.parse_args().steps
     torch.set_num_threads(1)
+    torch.optim.AdamW([torch.ones(1)])  # which gives the class its hooks
     hooks = Hooks()
-    for build in (mlp, cnn, transformer):
-        print(overhead(build, steps, hooks), time_in_hooks(build, steps), sep="\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+        mlflow.set_experiment(experiment_id=mlflow.create_experiment("probe", folder))
+        for build in (mlp, cnn, transformer):
+            print(f"{build.__name__}: {overhead(training(build), steps, hooks)}", flush=True)
     for width, length in ((16, 100), (1024, 100), (16, 4000)):
         print(f"memory at width {width}, after {length} steps: {memory(width, length) // 1000} KB")
 

@@ -9,20 +9,11 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from tests.probe.loops import Images, Loop, Net, Regression, Sliced, Tokens, mlp, watch
+from tests.probe.verdicts import Bugs, assert_found
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 
-BUGS = []
-
-
-def bug(rule, by=20, names=""):
-    """`by` is the step by which the live run must have warned; None if only its end can tell."""
-
-    def register(loop):
-        BUGS.append(pytest.param(loop, rule, by, names, id=loop.__name__))
-        return loop
-
-    return register
+bug = Bugs()
 
 
 @bug("missing-zero-grad", names="stem.weight")
@@ -403,17 +394,9 @@ class NegativeBias(Loop):
         nn.init.constant_(self.model.body[0].bias, -20)
 
 
-@pytest.mark.parametrize(("loop", "rule", "by", "names"), BUGS)
+@pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
 def test_the_bug_is_found(loop, rule, by, names):
-    watched = watch(loop)
-    assert watched.flagged == {rule}
-    assert set(watched.live) <= {rule}
-    if by is not None:
-        assert watched.live[rule] <= by
-    found = watched.diagnosis(rule)
-    assert names in f"{found.problem} {found.explanation} {found.evidence}"
-    assert any(".py:" in each.metric for each in found.evidence) or rule == "dead-units"
-    assert found.suggestions
+    assert_found(loop, rule, by, names)
 
 
 @pytest.mark.parametrize(
@@ -429,7 +412,7 @@ def test_ten_steps_are_enough(loop):
         def batches(self):
             return (batch for _, batch in zip(range(10), super().batches(), strict=False))
 
-    rule = next(case.values[1] for case in BUGS if case.values[0] is loop)
+    rule = next(case.values[1] for case in bug.cases if case.values[0] is loop)
     assert rule in watch(Trial).flagged
 
 

@@ -57,7 +57,6 @@ def hook_compiled_steps() -> None:
 
 
 def _with_stand_in_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(step)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not is_inside_compiled():
             return step(*args, **kwargs)
@@ -68,4 +67,4 @@ def _with_stand_in_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
 
     # Dynamo tells steps apart by their code, so ours must differ exactly where theirs does.
     wrapper.__code__ = _copies.setdefault(getattr(step, "__code__", None), wrapper.__code__.replace())
-    return never_compiled(wrapper)
+    return functools.update_wrapper(never_compiled(wrapper), step)
