@@ -2,21 +2,22 @@
 
     python benchmarks/probe.py [--steps N]
 
-For the unwatched steps torch is put back as it was, so both kinds see the same machine and the same memory. Times are
-CPU times. The overhead is the sum of three parts:
+For the unwatched steps torch is put back as it was, so both kinds see the same machine and the same memory. Run it
+on a quiet machine. The overhead is the sum of three parts:
 
-- in the hooks: timed directly, on every watched step, sampled or not;
-- around them: the median of what is left between neighbouring steps, which is the wrappers and the caches they spoil;
-- judging: all that other threads did meanwhile.
+- recording: timed directly, which is the sampled steps and every other event that is not routine;
+- routine: the median of what is left between neighbouring steps, which every step pays;
+- judging: the threads that judge the observations and write the results.
 
 The plain ratio of watched to unwatched time is given too. It is the same quantity, with the machine's noise left in.
-Set-up is the first step's time in the hooks, which finds the model.
+Set-up is the first step's time in the recorder, which finds the model.
 """
 
 import argparse
 import os
 import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -33,8 +34,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Config, RunContext
-from mlflow_doctor.collect.probe import LoopCollector, step_hooks, wrapping
+from mlflow_doctor.collect.probe import LoopCollector, wrapping
+from mlflow_doctor.collect.probe.audience import AUDIENCE
 from mlflow_doctor.collect.probe.census import instances_of
+from mlflow_doctor.collect.probe.watch import Watch
 
 Task = tuple[nn.Module, torch.Tensor]
 BATCHES = 41
@@ -49,13 +52,13 @@ def mlp(width: int = 640) -> Task:
 def cnn() -> Task:
     blocks = [nn.Sequential(nn.Conv2d(size, 16, 3), nn.BatchNorm2d(16), nn.ReLU()) for size in (3, 16, 16, 16)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)]
-    return nn.Sequential(*blocks, *head), torch.randn(80 * BATCHES, 3, 20, 20)
+    return nn.Sequential(*blocks, *head), torch.randn(96 * BATCHES, 3, 20, 20)
 
 
 def transformer() -> Task:
     blocks = [nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(4)]
     model = nn.Sequential(nn.Embedding(500, 64), *blocks, nn.Flatten(), nn.Linear(64 * 24, 10))
-    return model, torch.randint(500, (14 * BATCHES, 24))
+    return model, torch.randint(500, (16 * BATCHES, 24))
 
 
 def training(build: Callable[[], Task]) -> Iterator[None]:
@@ -76,7 +79,7 @@ def training(build: Callable[[], Task]) -> Iterator[None]:
 
 
 class Hooks:
-    """Times the hooks, and puts torch back as it was for an unwatched step, which the product itself never does."""
+    """Times the recorder, and puts torch back as it was for an unwatched step, which the product itself never does."""
 
     def __init__(self) -> None:
         self.inside = 0.0
@@ -93,13 +96,14 @@ class Hooks:
         self.tables = [
             (each, dict(each)) for each in (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
         ]
-        self._tell = wrapping.tell
-        wrapping.tell = step_hooks.tell = self.timed_tell  # type: ignore[assignment, attr-defined]
+        tell = Watch.tell
 
-    def timed_tell(self, *details: Any) -> None:
-        began = time.thread_time()
-        self._tell(*details)
-        self.inside += time.thread_time() - began
+        def timed_tell(*details: Any) -> None:
+            began = time.perf_counter()  # the CPU clock takes longer to read than most events take
+            tell(*details)
+            self.inside += time.perf_counter() - began
+
+        Watch.tell = timed_tell  # type: ignore[method-assign, assignment]
 
     def switch(self, on: bool) -> None:
         for owner, name, wrapper in self.wrapped:
@@ -108,15 +112,16 @@ class Hooks:
             table.update(hooks) if on else table.clear()
 
     def timed_step(self, loop: Iterator[None], on: bool) -> tuple[float, float]:
-        """Its time, and how much of that was in the hooks."""
+        """Its time, and how much of that was in the recorder."""
         self.switch(on)
         self.inside, began = 0.0, time.thread_time()
         next(loop)
         return time.thread_time() - began, self.inside
 
 
-def in_other_threads() -> float:
-    return time.process_time() - time.thread_time()
+def time_judging() -> float:
+    threads = [each for each in threading.enumerate() if each.name in ("mlflow-doctor-look", "mlflow-doctor-write")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads)
 
 
 def overhead(loop: Iterator[None], steps: int, hooks: Hooks) -> str:
@@ -124,21 +129,23 @@ def overhead(loop: Iterator[None], steps: int, hooks: Hooks) -> str:
     with mlflow.start_run():
         time.sleep(4)  # the checks of the machine are over by then
         _, set_up = hooks.timed_step(loop, on=True)
+        schedule = AUDIENCE.watches[0]._recorder.seen.schedule  # type: ignore[union-attr]
         times: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
-        began = in_other_threads()
+        began = time_judging()
         for step in range(steps):
-            for on in (step % 2 == 0, step % 2 == 1):
+            for on in (True, False) if step // 100 % 2 else (False, True):
                 times[on].append(hooks.timed_step(loop, on))
-        judging = (in_other_threads() - began) / steps
+            schedule._began += times[False][-1][0]  # or the unwatched steps would add to the budget for samples
+        judging = (time_judging() - began) / steps
         hooks.switch(True)
     (watched, inside), unwatched = np.transpose(times[True]), np.transpose(times[False])[0]
-    around, usual = np.median(watched - inside - unwatched), unwatched.mean()
-    cost = inside.mean() + around + judging
+    routine, usual = np.median(watched - inside - unwatched), unwatched.mean()
+    cost = inside.mean() + routine + judging
     doubt = np.std(watched - unwatched) / np.sqrt(steps) / usual
     return (
         f"{usual * 1e3:.1f} ms a step, set-up {set_up:.2f} s, overhead {cost / usual:.2%}\n"
-        f"    in the hooks {inside.mean() / usual:.2%} ({np.median(inside) * 1e6:.0f} us unsampled, "
-        f"{np.median(inside[:8]) * 1e3:.1f} ms sampled), around them {around / usual:.2%}, "
+        f"    recording {inside.mean() / usual:.2%} ({np.median(inside[:8]) * 1e3:.1f} ms a sampled step), "
+        f"routine {routine / usual:.2%} ({routine * 1e6:.0f} us a step), "
         f"judging {judging / usual:.2%}; plain ratio {(watched.mean() + judging) / usual - 1:.2%} +- {doubt:.2%}"
     )
 

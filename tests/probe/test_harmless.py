@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import json
+import os
 import pickle
 import sys
 import threading
@@ -14,10 +15,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from mlflow_doctor.collect.probe import graph, hooks, inspection, step_hooks, steps, tensors, wrapping
+from mlflow_doctor.collect.probe import graph, hooks, inspection, steps, tensors
 from mlflow_doctor.collect.probe.audience import AUDIENCE
 from mlflow_doctor.collect.probe.census import instances_of
 from mlflow_doctor.core import storage
@@ -217,41 +217,34 @@ def test_the_search_for_models_keeps_nothing_alive_and_wakes_no_proxy():
     assert reference() is None
 
 
-def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu(monkeypatch):
-    class Spy(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if is_in_probe and getattr(function, "__name__", "") != "__get__":
+def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu():
+    def spy(frame, event, function):
+        is_ours = os.path.dirname(frame.f_code.co_filename) == os.path.dirname(hooks.__file__)
+        if event == "c_call" and is_ours:
+            owner = getattr(function, "__self__", None)
+            if isinstance(owner, torch.Tensor) or getattr(function, "__module__", "") == "torch":
                 calls.append(function.__name__)
-            return function(*args, **(kwargs or {}))
-
-    def spying(*details):
-        nonlocal is_in_probe
-        is_in_probe = True
-        with Spy():
-            tell(*details)
-        is_in_probe = False
 
     class Spied(Loop):
         def train_step(self, x, y):
             calls.clear()
-            was_sampling = schedule() is None or schedule().sampling
+            was_sampling = is_sampling()
             loss = super().train_step(x, y)
-            if not was_sampling and not schedule().sampling:
-                idle.append(list(calls))
+            (sampled if was_sampling or is_sampling() else idle).append(list(calls))
             return loss
 
-    def schedule():
-        return collector._watch._recorder and collector._watch._recorder.seen.schedule
+    def is_sampling():
+        return collector._watch._recorder is None or collector._watch._recorder.seen.schedule.sampling
 
-    collector, calls, idle, is_in_probe = started(), [], [], False
-    tell = wrapping.tell
-    for module in (wrapping, step_hooks):
-        monkeypatch.setattr(module, "tell", spying)
-    monkeypatch.setattr("mlflow_doctor.collect.probe.sampler.unnoticed", torch.no_grad)  # which would hide reads
-    Spied(ignore)
-    collector.stop()
-    assert len(idle) > 10
-    assert {name for step in idle for name in step} <= {"tolist", "is_inference"}
+    collector, calls, idle, sampled = started(), [], [], []
+    sys.setprofile(spy)
+    try:
+        Spied(ignore)
+    finally:
+        sys.setprofile(None)
+        collector.stop()
+    assert len(idle) > 10 and "take" in sampled[1]
+    assert {name for step in idle for name in step} <= {"tolist", "is_inference", "is_grad_enabled"}
     assert all(step.count("tolist") == 1 for step in idle)
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from threading import get_ident
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mlflow_doctor.core import switch
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 
 if TYPE_CHECKING:
-    from mlflow_doctor.collect.probe.coasting import Coast
     from mlflow_doctor.collect.probe.watch import Watch
 
 
@@ -30,8 +30,8 @@ class Audience:
         self.failure: str | None = None
         self.muted: frozenset[str] = frozenset()
         """The events that nobody wants just now."""
-        self.coast: Coast | None = None
-        """Takes the events that are routine, so that no run need be told of them yet."""
+        self.shortcuts: dict[str, Callable[[Any], bool]] = {}
+        """By event: what deals with it if it is routine, so that no run need be told of it yet."""
         self.has_one_thread = True
         """Whether one thread opened all the open runs. Otherwise no event may be muted."""
         self._installed = False
@@ -67,7 +67,7 @@ class Audience:
         self.has_one_thread = len({watch.opener for watch in watches}) < 2
         for watch in () if self.has_one_thread else watches:
             watch.share_events()
-        self.watches, self.muted, self.coast = watches, frozenset(), None
+        self.watches, self.muted, self.shortcuts = watches, frozenset(), {}
 
     def current(self) -> Watch | None:
         """The newest open run. Where threads each train in a run of their own, that of this thread."""

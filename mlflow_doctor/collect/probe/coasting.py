@@ -1,8 +1,8 @@
 """The short way through a step that is not sampled and is just like the one before it.
 
-A hook runs after milliseconds of tensor work have emptied the processor's caches, and then each object that it touches
-costs about a microsecond. So a `Coast` only checks that an event is routine, and puts it on a list. The recorder
-counts the list in one go, at the first event that is not routine or when something is due.
+A hook runs after milliseconds of tensor work have emptied the processor's caches, and then each object or frame that it
+touches costs a microsecond or more. So a `Coast` only checks, in one frame, that an event is routine, and puts it on a
+list. The recorder counts the list in one go, at the first event that is not routine or when something is due.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
 from mlflow_doctor.collect.probe.audience import AUDIENCE
 from mlflow_doctor.collect.probe.batches import Loader
 from mlflow_doctor.collect.probe.observers import Observers
 from mlflow_doctor.collect.probe.optimizers import Optimizer, innermost
-from mlflow_doctor.collect.probe.signs import loss_size
-from mlflow_doctor.collect.probe.tensors import is_in_backward
+from mlflow_doctor.collect.probe.tensors import graph_task
+from mlflow_doctor.collect.probe.wrapping import out_of_sight
 
 _MOST_UNCOUNTED = 1024
 
@@ -31,22 +31,22 @@ Call = Loader | Optimizer | float | None
 
 
 class Coast:
-    """Begins at the first backward of a step. Each handler returns whether it has dealt with its event."""
+    """Begins at the first backward of a step. Each shortcut returns whether it has dealt with its event."""
 
     __slots__ = (
         "_backwards", "_clocks", "_grad_changes_a_gap", "_highest_loss", "_loader", "_longest_step", "_modes", "_muted",
-        "_muted_until_step", "_statistics", "_step_lengths", "_stepped", "_steps_left", "grad_changes",
-        "handlers", "in_loader", "last_backward_at", "thread", "uncounted",
+        "_muted_until_step", "_statistics", "_step_lengths", "_stepped", "_steps_left", "_thread", "grad_changes",
+        "in_loader", "last_backward_at", "uncounted",
     )  # fmt: skip
 
     def __init__(
         self, seen: Observers, steps_left: dict[Optimizer, int], muted: Events, muted_until_step: Events
     ) -> None:
         self.uncounted: deque[Call] = deque()
-        self.thread, self.handlers = get_ident(), _HANDLERS
         self.grad_changes = 0
         self.in_loader = False
         self.last_backward_at = 0.0
+        self._thread = get_ident()
         self._steps_left, self._backwards = steps_left, 1
         self._stepped: Optimizer | None = None
         """The latest to step since the latest backward."""
@@ -60,15 +60,31 @@ class Coast:
         self._grad_changes_a_gap = seen.interludes.routine_changes
         self._muted, self._muted_until_step = muted, muted_until_step
 
-    def before_backward(self, args: Any, kwargs: Any) -> bool:
-        if not args or self._backwards >= self._longest_step or is_in_backward():
+    def shortcuts(self) -> dict[str, Callable[[Any], bool]]:
+        return {
+            "before_backward": self._before_backward,
+            "after_step": self._after_step,
+            "after_scaled_step": self._after_scaled_step,
+            "before_batch": self._before_batch,
+            "after_batch": self._after_batch,
+            **dict.fromkeys(("grad_mode", "grad_mode_left", "inference_entered", "inference_left"), self._grad_mode),
+        }
+
+    @out_of_sight
+    def _before_backward(self, args: Any) -> bool:
+        if not args or self._backwards >= self._longest_step or self._thread != get_ident() or graph_task() >= 0:
             return False
-        size = loss_size(args[0])
-        if size is not None and not 0 < size <= self._highest_loss:
+        loss, size = args[0], None
+        try:
+            if type(loss) is Tensor and loss.is_cpu and not loss.ndim:
+                size = abs(loss.tolist())
+                if not 0 < size <= self._highest_loss:
+                    return False
+            for root, training in self._modes:
+                if root().training is not training:  # type: ignore[union-attr]
+                    return False
+        except Exception:  # a model is gone, or the loss has no value
             return False
-        for root, training in self._modes:
-            if getattr(root(), "training", None) is not training:
-                return False
         if self._statistics is not None and not self._statistics.keeps_pace():
             return False
         self.uncounted.append(size)
@@ -77,16 +93,17 @@ class Coast:
         AUDIENCE.muted = self._muted_until_step if self._backwards in self._step_lengths else self._muted
         return True
 
-    def after_step(self, optimizer: Any) -> bool:
+    @out_of_sight
+    def _after_step(self, optimizer: Any) -> bool:
         for known in self._steps_left:
             if known.reference() is optimizer:
                 break
         else:
             return False
         if known is not self._stepped:  # or else it is the outer call of `super().step()`
-            if not self._steps_left[known]:
+            if not self._steps_left[known] or self._thread != get_ident():
                 return False
-            if self._clocks:  # not put off, since ranks that counted differently would compare different steps
+            if known in self._clocks:  # not put off, since ranks that counted apart would compare different steps
                 self._clocks[known].steps += 1
             self.uncounted.append(known)
             self._steps_left[known] -= 1
@@ -94,39 +111,33 @@ class Coast:
             AUDIENCE.muted = self._muted
         return True
 
-    def after_scaled_step(self, args: Any, kwargs: Any, result: Any, error: Any) -> bool:
+    @out_of_sight
+    def _after_scaled_step(self, args: Any) -> bool:
         """Routine unless the scaler left the step out."""
         return self._stepped is not None and len(args) > 1 and self._stepped.reference() is innermost(args[1])
 
-    def before_batch(self, args: Any, kwargs: Any) -> bool:
+    @out_of_sight
+    def _before_batch(self, args: Any) -> bool:
+        if self._loader is None or self._loader.iterator() is not args[0] or self._thread != get_ident():
+            return False
         self.in_loader = True
         return True
 
-    def after_batch(self, args: Any, kwargs: Any, batch: Any, error: Any) -> bool:
-        loader = self._loader
-        if error is not None or loader is None or loader.iterator() is not args[0] or not is_grad_enabled():
+    @out_of_sight
+    def _after_batch(self, args: Any) -> bool:
+        loader, uncounted = self._loader, self.uncounted
+        if not self.in_loader or loader is None or loader.iterator() is not args[0] or not is_grad_enabled():
             return False
-        if len(self.uncounted) >= _MOST_UNCOUNTED:  # the loader is being read for something other than training
+        if len(uncounted) >= _MOST_UNCOUNTED:  # the loader is being read for something other than training
             return False
-        self.uncounted.append(loader)
+        uncounted.append(loader)
         self.in_loader = False
         return True
 
-    def grad_mode(self, *details: Any) -> bool:
-        """As many as there have been between any two backwards of late, with nothing run in them: an EMA update."""
-        if self.in_loader:
-            return True
-        if self.grad_changes >= self._grad_changes_a_gap:
+    @out_of_sight
+    def _grad_mode(self, args: Any) -> bool:
+        """As many changes as there have been between steps of late, with nothing run in them: an EMA update."""
+        if self._thread != get_ident() or not (self.in_loader or self.grad_changes < self._grad_changes_a_gap):
             return False
-        self.grad_changes += 1
+        self.grad_changes += not self.in_loader
         return True
-
-
-_HANDLERS: dict[str, Callable[..., bool]] = {
-    "before_backward": Coast.before_backward,
-    "after_step": Coast.after_step,
-    "after_scaled_step": Coast.after_scaled_step,
-    "before_batch": Coast.before_batch,
-    "after_batch": Coast.after_batch,
-    **dict.fromkeys(("grad_mode", "grad_mode_left", "inference_entered", "inference_left"), Coast.grad_mode),
-}

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import TypeVar
 
+from mlflow_doctor.collect.probe.schedule import OPENING_STEPS
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.loop import Fact, Tally
 
@@ -37,6 +38,7 @@ class FactBook:
         """Guards every observation of a run, not only these."""
         self.step = 0
         self.blind: dict[str, str] = {}
+        self._has_news = False
         self._kinds: dict[str, dict[tuple[str, str], _Answers]] = {}
 
     def note(
@@ -67,6 +69,7 @@ class FactBook:
         answers.run += 1
         tally = answers.values[value]
         tally["count"] += 1
+        self._has_news |= tally["first"] > OPENING_STEPS and tally["count"] == answers.run < OPENING_STEPS
         if answers.run > tally["streak"]:
             tally["streak"], tally["since"] = answers.run, answers.run_began
         if names:
@@ -79,6 +82,11 @@ class FactBook:
         if measure is not None and math.isfinite(measure):
             tally["low"] = min(tally.get("low", math.inf), rounded(measure))
             tally["high"] = max(tally.get("high", -math.inf), rounded(measure))
+
+    def take_news(self) -> bool:
+        """Whether, since we last asked, an answer has come that is new, has held so far, and is too young to judge."""
+        has_news, self._has_news = self._has_news, False
+        return has_news
 
     @contextlib.contextmanager
     def attempt(self, what: str) -> Iterator[None]:

@@ -15,6 +15,9 @@ from mlflow_doctor.collect.probe.tensors import Mark, bits, checksum, norms, rea
 from mlflow_doctor.core.loop import State
 from mlflow_doctor.core.series import Floats
 
+_AUDITED = 8
+"""Of the parameters that steps have been moving, how many are checked on each sampled step, in turn."""
+
 
 @dataclass(slots=True)
 class Reading:
@@ -28,6 +31,8 @@ class Reading:
     """None without a gradient."""
     pushed: int = 0
     erased: bool = False
+    is_trusted: bool = False
+    """Steps have been moving it, so this time its weights are not read."""
 
 
 class Ledger:
@@ -38,6 +43,8 @@ class Ledger:
         self._added_to: set[Parameter] = set()
         self._followed: set[Parameter] = set()
         self._before_backward: dict[Parameter, Mark | None] = {}
+        self._turn = 0
+        self._audits_all = False
         self.rescaled = False
         """Whether gradients have been clipped or unscaled since the latest backward."""
 
@@ -75,22 +82,29 @@ class Ledger:
             record.norm_before_clipping = norm
 
     def read_weights(self, readings: Sequence[Reading]) -> None:
-        for reading, row in _weights([each for each in readings if each.trainable]):
+        moving = [] if self._audits_all else [each for each in readings if each.trainable and _is_moving(each.record)]
+        turns, self._turn = -(-len(moving) // _AUDITED), self._turn + 1
+        for position, reading in enumerate(moving):
+            reading.is_trusted = (position + self._turn) % turns > 0
+        for reading, row in _weights([each for each in readings if each.trainable and not each.is_trusted]):
             reading.before = row
 
     def read_gradients(self, readings: Sequence[Reading], zeroed: bool) -> None:
         """`zeroed` says whether `zero_grad` has been called since the latest backward."""
-        trainable = [each for each in readings if each.trainable]
-        dense = []
-        for reading, norm in zip(trainable, gradient_norms([each.record for each in trainable]), strict=True):
+        unread, dense = [], []
+        for reading in readings:
+            if reading.is_trusted and not zeroed and reading.record.norm_before_clipping:
+                reading.norm = reading.record.norm_before_clipping
+            elif reading.trainable:
+                unread.append(reading)
+        for reading, norm in zip(unread, gradient_norms([each.record for each in unread]), strict=True):
             gradient, received = reading.record.gradient(), reading.record.received
             reading.norm = norm
             if received is not None and not norm:
                 changed = not received.is_untouched(gradient) and (zeroed or not self.rescaled)
                 reading.erased = gradient is None or (norm == 0 and changed)
             # Which elements are pushed matters only while there is doubt that they move.
-            is_moving = reading.record.state == "updated" and reading.record.dtype in ("float32", "float64")
-            if norm and not is_moving and (values := readable(gradient)) is not None:
+            if norm and not _is_moving(reading.record) and (values := readable(gradient)) is not None:
                 dense.append((reading, values))
         for (reading, _), mask in zip(dense, bits(sample([values for _, values in dense]) != 0), strict=True):
             reading.pushed = mask
@@ -98,6 +112,7 @@ class Ledger:
     def settle(self, readings: Sequence[Reading]) -> None:
         """Compare the weights with what they were before the step."""
         measured = _weights([each for each in readings if each.before is not None])
+        self._audits_all = False
         if measured:
             before, after = np.array([each.before for each, _ in measured]), np.array([row for _, row in measured])
             sizes = np.abs(after - before).sum(1) / (np.abs(before).sum(1) + np.abs(after).sum(1) + 1e-300) * 2
@@ -105,13 +120,17 @@ class Ledger:
                 record = reading.record
                 moved_between = record.checksum not in (None, checksum(np.asarray(reading.before)))
                 state = _outcome(reading, bool(changed), moved_between)
+                self._audits_all |= _is_moving(record) and state in ("unknown", "zero-gradient", "erased")
                 if state in ("updated", "unmoved"):
                     record.pushed, record.moved = record.pushed | reading.pushed | changed, record.moved | changed
                 record.checksum, record.update_size, record.gradient_norm = checksum(row), size, reading.norm or 0.0
                 record.ever_updated |= state in ("updated", "moved-elsewhere") or (moved_between and bool(reading.norm))
                 self._enter(record, state)
         for reading in readings:
-            if reading.before is None:
+            if reading.is_trusted:
+                reading.record.checksum, reading.record.gradient_norm = None, reading.norm or 0.0
+                self._enter(reading.record, _outcome(reading, bool(reading.norm and reading.rate), False))
+            elif reading.before is None:
                 self._enter(reading.record, "unknown" if reading.trainable else "frozen")
 
     def settle_outsiders(self, records: Sequence[Parameter]) -> None:
@@ -160,6 +179,11 @@ class Ledger:
                 self._uncleared.pop(record, None)
             else:
                 self._uncleared[record] = Mark(gradient)
+
+
+def _is_moving(record: Parameter) -> bool:
+    """And in a precision whose rounding will not stop it."""
+    return record.state == "updated" and record.dtype in ("float32", "float64")
 
 
 def _outcome(reading: Reading, changed: bool, moved_between: bool) -> State:

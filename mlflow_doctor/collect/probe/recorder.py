@@ -6,7 +6,7 @@ are muted, and a `Coast` takes the rest for as long as they are routine.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +18,7 @@ from mlflow_doctor.collect.probe.facts import user_line
 from mlflow_doctor.collect.probe.observers import Observers
 from mlflow_doctor.collect.probe.optimizers import Optimizer, innermost
 from mlflow_doctor.collect.probe.sampler import Sampler
-from mlflow_doctor.collect.probe.schedule import GLANCE_EVERY, OPENING_STEPS
+from mlflow_doctor.collect.probe.schedule import OPENING_STEPS, steps_until_glance
 from mlflow_doctor.collect.probe.signs import loss_size
 from mlflow_doctor.collect.probe.tensors import is_capturing, is_in_backward
 
@@ -37,6 +37,7 @@ class Recorder:
         self._watch, self._book = watch, watch.book
         self._sampler = Sampler(watch, self.seen)
         self._muted = self._muted_until_step = _NOTHING
+        self._shortcuts: dict[str, Callable[[Any], bool]] = {}
         self._in_loader = False
         self._longest_step = 1
         self._futile_coasts = self._no_coast_before = 0
@@ -63,12 +64,13 @@ class Recorder:
             return
         until_sample = seen.schedule.not_before - step - 1
         steps_left = {
-            each: min(until_sample, -(each.steps + 1) % GLANCE_EVERY, seen.replicas.steps_before_exchange(each))
+            each: min(until_sample, steps_until_glance(each.steps + 1), seen.replicas.steps_before_exchange(each))
             for each in seen.optimizers
-            if each.steps and step - each.last_step <= GLANCE_EVERY
+            if each.steps and step - each.last_step <= OPENING_STEPS
         }
         if until_sample > 0 and any(steps_left.values()) and seen.interludes.is_steady():
-            self.coast = AUDIENCE.coast = Coast(seen, steps_left, self._muted, self._muted_until_step)
+            self.coast = Coast(seen, steps_left, self._muted, self._muted_until_step)
+            self._shortcuts = AUDIENCE.shortcuts = self.coast.shortcuts()
 
     def catch_up(self) -> None:
         """Count what the coast has let by. It may go on meanwhile, in the training thread."""
@@ -87,12 +89,11 @@ class Recorder:
         self.catch_up()
         coast, self.coast = self.coast, None
         if coast is not None:
-            if AUDIENCE.coast is coast:
-                AUDIENCE.coast = None
+            self._shortcuts.clear()
             self._in_loader, self.seen.interludes.changes = coast.in_loader, coast.grad_changes
             self._futile_coasts = 0 if coast.last_backward_at else self._futile_coasts + 1
             if self._futile_coasts > 2:  # no step of this loop is routine, so trying only adds to the cost
-                self._no_coast_before = self._book.step + GLANCE_EVERY
+                self._no_coast_before = self._book.step + steps_until_glance(self._book.step)
 
     # Backward
 
@@ -213,7 +214,7 @@ class Recorder:
             self._watch.tracer.end_step()
         if leads and (seen.schedule.sampling or self._book.step >= seen.schedule.not_before):
             self._advance()
-        if seen.schedule.sampling or known.steps % GLANCE_EVERY == 0:
+        if seen.schedule.sampling or not steps_until_glance(known.steps):
             self._notice(seen.signs.begin_glance(known))
         if seen.schedule.sampling:
             self._sampler.prepare_next_step(known)
@@ -228,7 +229,7 @@ class Recorder:
     def _advance(self) -> None:
         schedule = self.seen.schedule
         was_sampling = schedule.sampling
-        if schedule.advance(self._book.step):
+        if schedule.advance(self._book.step, self._book.take_news()):
             self._watch.request_look()
         if was_sampling != schedule.sampling:
             self._sampler.forget_the_step()

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from collections.abc import Hashable
 
 OPENING_STEPS = 10
 """Always sampled, so that a trial run of this length is enough."""
-GLANCE_EVERY = 13
-"""Unsampled steps between looks at the dearer signs and at the budget. A prime, so as not to keep time with epochs."""
 _PAIR = 2  # some observations compare a step with the one before
 _LONGEST_GAP = 32
 _LAST_OPENING_PAIR = 17
 """Also always sampled, for what takes longer to be sure of and is still to be reported by step 20."""
+_OPENING_ENDS = _LAST_OPENING_PAIR + _PAIR
 _SHARE_OF_TIME = 0.001
+_QUICK_STEP = 0.02
 _ALLOWANCE, _ALLOWANCE_STEPS = 0.03, 200
-"""Seconds, granted over that many steps, so that a short and quick run is sampled to its end."""
-_ALARMS = 5
-_STEPS_TO_EARN_AN_ALARM = 2000
+"""A loop of quicker steps would get next to no samples from that share. It gets up to this many seconds more over that
+many steps, and as much again each time its length doubles."""
+_ALARMS, _FOLLOW_UPS = 5, 50
+_STEPS_TO_EARN_AN_ALARM, _STEPS_TO_EARN_A_FOLLOW_UP = 2000, 200
 _MOST_SIGNS = 256
+
+
+def steps_until_glance(step: int) -> int:
+    """Until the dearer signs and the budget are looked at. The gaps are prime, so as not to keep time with epochs."""
+    return -step % (13 if step <= 208 else 31)
 
 
 class Schedule:
@@ -32,22 +39,25 @@ class Schedule:
         self._until = OPENING_STEPS
         self.not_before = 0 if enabled else sys.maxsize
         """`advance` need not be called for an unsampled step before this one."""
-        self.signs: set[Hashable] = set()
-        self._alarms = 0
+        self._signs: set[Hashable] = set()
+        self._alarms = self._follow_ups = 0
         self._report_at = OPENING_STEPS
 
-    def advance(self, step: int) -> bool:
+    def advance(self, step: int, saw_something_new: bool) -> bool:
         """Decide about `step`, which begins now. Returns whether there is enough that is new to be judged."""
         if not self.sampling:
             if step <= _LAST_OPENING_PAIR or self._can_afford(step):
                 self.sampling, self._until = True, step + _PAIR
             else:
-                self.not_before = step + GLANCE_EVERY - step % GLANCE_EVERY
+                self.not_before = step + 1 + steps_until_glance(step + 1)
             return False
         self.sampled_steps += 1
-        if step <= _LAST_OPENING_PAIR + _PAIR:
-            self.spent = 0.0
+        if step <= _OPENING_ENDS:  # which has a budget of its own, and whose first step may have compiled the model
+            self.spent, self._began = 0.0, time.perf_counter()
         if step < self._until:
+            return False
+        if saw_something_new and self._follow_ups < _FOLLOW_UPS + step // _STEPS_TO_EARN_A_FOLLOW_UP:
+            self._follow_ups, self._report_at = self._follow_ups + 1, step
             return False
         self.sampling = False
         # The gap varies, so that samples do not keep falling on the same batch of each epoch.
@@ -57,14 +67,16 @@ class Schedule:
         return is_news
 
     def _can_afford(self, step: int) -> bool:
-        allowance = _ALLOWANCE * min(1, step / _ALLOWANCE_STEPS)
-        return self.spent <= max(allowance, _SHARE_OF_TIME * (time.perf_counter() - self._began))
+        elapsed = time.perf_counter() - self._began
+        quickness = max(0.0, 1 - elapsed / max(1, step - _OPENING_ENDS) / _QUICK_STEP)
+        allowance = _ALLOWANCE * quickness * math.log2(1 + step / _ALLOWANCE_STEPS)
+        return self.spent <= _SHARE_OF_TIME * elapsed + allowance
 
     def notice(self, sign: Hashable, step: int) -> bool:
         """Take a cheap sign of the loop's state. One never seen before starts a run of samples, and returns True."""
-        if sign in self.signs or len(self.signs) >= _MOST_SIGNS:
+        if sign in self._signs or len(self._signs) >= _MOST_SIGNS:
             return False
-        self.signs.add(sign)
+        self._signs.add(sign)
         is_news = self._enabled and step >= OPENING_STEPS and self._until - step <= _PAIR
         if not is_news or self._alarms >= _ALARMS + step // _STEPS_TO_EARN_AN_ALARM:
             return False

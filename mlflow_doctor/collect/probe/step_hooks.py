@@ -13,7 +13,13 @@ from torch.optim import Optimizer
 
 from mlflow_doctor.collect.probe.audience import AUDIENCE
 from mlflow_doctor.collect.probe.census import family
-from mlflow_doctor.collect.probe.wrapping import is_dynamo_compiling, is_inside_compiled, never_compiled, tell
+from mlflow_doctor.collect.probe.wrapping import (
+    is_dynamo_compiling,
+    is_inside_compiled,
+    never_compiled,
+    no_shortcut,
+    tell,
+)
 
 _copies: dict[CodeType | None, CodeType] = {}
 
@@ -32,7 +38,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 @never_compiled
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling():
+    if not is_dynamo_compiling() and not AUDIENCE.shortcuts.get("after_step", no_shortcut)(optimizer):
         tell("after_step", optimizer)
 
 

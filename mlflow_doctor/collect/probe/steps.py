@@ -43,24 +43,28 @@ class StepWatch:
     def records(self, optimizer: Optimizer) -> list[Parameter]:
         return [record for tensor in optimizer.tensors() if (record := self._cast.find(tensor)) is not None]
 
-    def enrol(self, optimizer: Optimizer) -> list[Parameter]:
-        """Meet the optimizer's parameters, some of which may be new."""
-        self._cast.meet(optimizer.tensors(), at_step=True)
-        records = self.records(optimizer)
-        for record in records:
+    def enrol(self, optimizer: Optimizer) -> list[Parameter | None]:
+        """Meet the optimizer's parameters, some of which may be new. Returns the record of each."""
+        tensors, find = optimizer.tensors(), self._cast.find
+        found = list(map(find, tensors))
+        if not all(found) or not self._cast.has_scanned:
+            self._cast.meet(tensors, at_step=True)
+            found = list(map(find, tensors))
+        for record in filter(None, found):
             record.optimizer = optimizer
-        optimizer.witnesses = spread([each for each in records if getattr(each.tensor(), "requires_grad", False)], 6)
+        trainable = [each for each, tensor in zip(found, tensors, strict=True) if each and tensor.requires_grad]
+        optimizer.witnesses = spread(trainable, 6)
         optimizer.location = optimizer.location or user_line()
-        return records
+        return found
 
     def begin(self, step: Step, zeroed: bool) -> None:
         optimizer = step.optimizer
-        self.enrol(optimizer)
+        records = iter(self.enrol(optimizer))
         step.readings = [
             Reading(record, rate, tensor.requires_grad)
             for group, rate in zip(optimizer.groups(), optimizer.read_rates(), strict=True)
             for tensor in group["params"]
-            if (record := self._cast.find(tensor)) is not None
+            if (record := next(records)) is not None
         ]
         self.ledger.read_weights(step.readings)
         if not step.has_closure:
@@ -107,7 +111,8 @@ class StepWatch:
             self.gradients.rate.add(self._book.step, optimizer.rate)
         scale = 1.0 if fused_scale is None else float(fused_scale)
         measured = []
-        if any(each.norm is not None and each.before is None for each in step.readings) and not self._cast.is_sharded:
+        unread = [each for each in step.readings if each.before is None and not each.is_trusted]
+        if any(each.norm is not None for each in unread) and not self._cast.is_sharded:
             return  # some tensors cannot be read, and a sum of the others would mislead
         for reading in step.readings:
             if reading.norm is not None and not reading.erased:

@@ -19,8 +19,10 @@ ELEMENTS = 64
 _EAGER_DEVICES = frozenset({"cpu", "cuda", "mps", "xpu"})  # on a lazy device, reading a value compiles a graph
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DTYPES = frozenset({*_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
+_CPU = torch.device("cpu")
 _GOLDEN = 0.6180339887498949
-_graph_task = torch._C._current_graph_task_id
+graph_task = torch._C._current_graph_task_id
+"""Negative outside backward."""
 
 
 @contextlib.contextmanager
@@ -41,7 +43,7 @@ def is_capturing() -> bool:
 
 
 def is_in_backward() -> bool:
-    return _graph_task() != -1
+    return graph_task() >= 0
 
 
 def readable(tensor: Any) -> Any:
@@ -103,7 +105,7 @@ def norms(tensors: Sequence[Any]) -> list[float]:
 def _by_device_and_dtype(tensors: Sequence[Any]) -> dict[tuple[Any, Any], list[int]]:
     groups: dict[tuple[Any, Any], list[int]] = {}
     for position, tensor in enumerate(tensors):
-        groups.setdefault((tensor.device, tensor.dtype), []).append(position)
+        groups.setdefault((_CPU if tensor.is_cpu else tensor.device, tensor.dtype), []).append(position)
     return groups
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +16,17 @@ from torch.compiler import is_dynamo_compiling
 
 from mlflow_doctor.collect.probe.audience import AUDIENCE
 
-__all__ = ["announce", "eagerly", "is_dynamo_compiling", "is_inside_compiled", "never_compiled", "surround", "tell"]
+__all__ = [
+    "announce",
+    "eagerly",
+    "is_dynamo_compiling",
+    "is_inside_compiled",
+    "never_compiled",
+    "no_shortcut",
+    "out_of_sight",
+    "surround",
+    "tell",
+]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,8 +36,17 @@ _set_eval_frame = _frames.set_eval_frame
 
 def never_compiled(function: F) -> F:
     """Keeps Dynamo from compiling this function's own frame. What it calls is treated as ever."""
+    return _skipped(function, callees="DEFAULT")
+
+
+def out_of_sight(function: F) -> F:
+    """Keeps Dynamo from compiling this function, or anything that it calls."""
+    return _skipped(function, callees="SKIP")
+
+
+def _skipped(function: F, callees: str) -> F:
     if hasattr(_frames, "set_code_exec_strategy"):
-        strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+        strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, getattr(_frames._FrameAction, callees))
         _frames.set_code_exec_strategy(function.__code__, strategy)
     else:
         _frames.skip_code(function.__code__)
@@ -58,18 +76,18 @@ def tell(event: str, *details: Any) -> None:
     """Passes an event to the run that owns it, if any."""
     compiling = _set_eval_frame(None)
     try:
-        coast = AUDIENCE.coast
-        if coast is not None and coast.thread == get_ident():
-            handler = coast.handlers.get(event)
-            if handler is not None and handler(coast, *details):
-                return
         if (watch := AUDIENCE.current()) is not None:
             watch.inside_compiled = compiling is not None
             watch.tell(event, *details)
-    except Exception:  # a watch records its own failures, so this is one on the way to it
-        AUDIENCE.may_stand_by, AUDIENCE.coast = False, None
+    except Exception:  # a watch records its own failures, so this is one in finding it
+        AUDIENCE.may_stand_by = False
     finally:
         _set_eval_frame(compiling)
+
+
+@never_compiled
+def no_shortcut(details: Any) -> bool:
+    return False
 
 
 def announce(owner: Any, name: str, event: str) -> None:
@@ -78,7 +96,8 @@ def announce(owner: Any, name: str, event: str) -> None:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and event not in AUDIENCE.muted:
+        is_wanted = not is_dynamo_compiling() and event not in AUDIENCE.muted
+        if is_wanted and not AUDIENCE.shortcuts.get(event, no_shortcut)(args):
             tell(event, args, kwargs)
         return original(*args, **kwargs)
 
@@ -93,14 +112,14 @@ def surround(owner: Any, name: str, before: str, after: str) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        if before not in AUDIENCE.muted:
+        if before not in AUDIENCE.muted and not AUDIENCE.shortcuts.get(before, no_shortcut)(args):
             tell(before, args, kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
             tell(after, args, kwargs, None, type(error))
             raise
-        if after not in AUDIENCE.muted:
+        if after not in AUDIENCE.muted and not AUDIENCE.shortcuts.get(after, no_shortcut)(args):
             tell(after, args, kwargs, result, None)
         return result
 
