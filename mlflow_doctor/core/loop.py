@@ -1,6 +1,7 @@
 """What the probe observes of a PyTorch loop: the evidence of kind "loop".
 
 A step is one round of optimizer steps, counted from 0 at the start of the run. Nothing here holds raw data.
+Stored observations may lack the fields of the classes named "Extras".
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Tally(_Counts, total=False):
 
 
 class Fact(TypedDict):
-    """One question, asked of the loop again and again. `core/invariants/kinds.py` lists the questions."""
+    """One question, asked of the loop again and again. `core/invariants/kinds.py` lists most of them."""
 
     kind: str
     subject: str
@@ -57,7 +58,14 @@ State = Literal[
 ]
 
 
-class ParameterGroup(TypedDict):
+class _GroupExtras(TypedDict, total=False):
+    scored: bool
+    """A loss function was given something that came from it, on a step that gave it no gradient."""
+    was_frozen: bool
+    """Earlier in this run."""
+
+
+class ParameterGroup(_GroupExtras):
     """Parameters of one model with like names, to which the same has happened."""
 
     model: str
@@ -88,7 +96,16 @@ class ParameterGroup(TypedDict):
     """A parameter of the same depth and form is being updated, as with experts, task heads and copies."""
 
 
-class Scheduler(TypedDict):
+class _SchedulerExtras(TypedDict, total=False):
+    first_after: int
+    """The optimizer's steps before its first."""
+    pace: list[int]
+    """Its steps and the optimizer's, when it was last asked."""
+    has_call: bool
+    """The training code has a call that may step it, whether or not that has been reached."""
+
+
+class Scheduler(_SchedulerExtras):
     name: str
     steps: int
     """Those that were seen, which include its first."""
@@ -111,7 +128,14 @@ class Waiting(TypedDict):
     location: str
 
 
-class Optimizer(TypedDict):
+class _OptimizerExtras(TypedDict, total=False):
+    subject: str
+    """Its name in facts."""
+    epochs_before: int
+    """Those of the run's epochs that came before its first step."""
+
+
+class Optimizer(_OptimizerExtras):
     name: str
     standard: bool
     """Whether its `step` is one of torch's own."""

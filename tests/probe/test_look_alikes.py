@@ -10,13 +10,9 @@ from torch.optim import lr_scheduler, swa_utils
 from torch.utils.checkpoint import checkpoint
 
 from tests.probe.loops import Images, Loop, Net, Regression, Sliced, Tokens, data, mlp, watch
+from tests.probe.verdicts import LookAlikes, assert_quiet
 
-HEALTHY = [Loop, Sliced, Regression, Images, Tokens]
-
-
-def healthy(loop):
-    HEALTHY.append(loop)
-    return loop
+healthy = LookAlikes()
 
 
 @healthy
@@ -682,11 +678,9 @@ class SamplesActionsWithoutItsCritic(Sliced):
             self.log(self.step, eval_return=policy.sample().float().mean().item())
 
 
-@pytest.mark.parametrize("loop", HEALTHY)
+@pytest.mark.parametrize("loop", [Loop, Sliced, Regression, Images, Tokens, *healthy.cases])
 def test_it_stays_quiet(loop):
-    watched = watch(loop)
-    assert not watched.flagged, watched.report.diagnoses
-    assert not watched.live
+    assert_quiet(loop)
 
 
 def test_a_plain_loop_is_checked_and_not_merely_skipped():

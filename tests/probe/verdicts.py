@@ -46,5 +46,5 @@ def assert_found(loop, rule, by, names):
 
 def assert_quiet(loop):
     watched = watch(loop)
+    assert not watched.flagged, watched.report.diagnoses
     assert not watched.live
-    assert not watched.flagged

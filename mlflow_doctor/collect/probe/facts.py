@@ -119,14 +119,15 @@ def user_line() -> str:
     """The innermost file and line on the stack that is the user's own."""
     frame = sys._getframe().f_back
     while frame is not None:
-        if name := _users_file(frame.f_code.co_filename):
+        if name := users_file(frame.f_code.co_filename):
             return f"{name}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
 
 
 @cache
-def _users_file(path: str) -> str:
+def users_file(path: str) -> str:
+    """The path as it is shown, or nothing for a file of ours or of a library."""
     ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
     if path.startswith((ours, sysconfig.get_path("stdlib"), "<frozen")) or "-packages" + os.sep in path:
         return ""

@@ -59,14 +59,23 @@ def export_groups(records: Sequence[Parameter], optimizers: Sequence[Any]) -> li
     for record in updated:
         first, last = spans.get(record.model, (_order(record), _order(record)))
         spans[record.model] = min(first, _order(record)), max(last, _order(record))
-    places = {record: _place(record, updated, spans) for record in records if record.state in _NOT_REACHED}
+    last_layers = {(each.model, each.pattern): each.position for each in updated if ".*." in each.pattern}
+    places = {record: _place(record, updated, spans, last_layers) for record in records if record.state in _NOT_REACHED}
 
     def grouped(with_pattern: bool) -> dict[Any, list[Parameter]]:
         groups: dict[Any, list[Parameter]] = {}
         for each in records:
             has_peer = each in places and _form(each) in forms
-            traits = (each.state, each.optimizer, each.ever_updated, each.training, each.ran, each.dtype)
-            key = (places.get(each, "among"), has_peer, each.model, each.pattern if with_pattern else "", *traits)
+            traits = (each.state, each.optimizer, each.ever_updated, each.training, each.dtype)
+            history = (each.ran, each.scored, each.was_frozen)
+            key = (
+                places.get(each, "among"),
+                has_peer,
+                each.model,
+                each.pattern if with_pattern else "",
+                *traits,
+                *history,
+            )
             groups.setdefault((*key, each.streak.bit_length()), []).append(each)
         return groups
 
@@ -97,6 +106,8 @@ def _group(members: list[Parameter], place: Any, has_peer: bool, optimizers: Seq
         update_size=rounded(max(each.update_size for each in members)),
         training=first.training,
         ran=first.ran,
+        scored=first.scored,
+        was_frozen=first.was_frozen,
         place=place,
         has_peer=has_peer,
     )
@@ -110,7 +121,9 @@ def _order(record: Parameter) -> tuple[int, int]:
     return record.used_at, record.position
 
 
-def _place(record: Parameter, updated: Sequence[Parameter], spans: Any) -> Literal["before", "among", "after", "apart"]:
+def _place(
+    record: Parameter, updated: Sequence[Parameter], spans: Any, last_layers: dict[Any, int]
+) -> Literal["before", "among", "after", "apart"]:
     """By the order of the forward pass if backward reached it, and otherwise by the order of definition."""
     if record.model is None or record.model not in spans:
         is_upstream = record.state == "no-optimizer" and spans and record.used_at
@@ -118,6 +131,8 @@ def _place(record: Parameter, updated: Sequence[Parameter], spans: Any) -> Liter
     if record.state == "no-optimizer":
         (first, last), own = spans[record.model], _order(record)
         return "before" if own < first else "after" if own > last else "among"
+    if last_layers.get((record.model, record.pattern), record.position) < record.position:
+        return "after"  # the top of a stack, as when features are taken from the layer below it
     ends = [each.position for each in (updated[0], updated[-1]) if each.model is record.model]
     ends = ends if len(ends) == 2 else [each.position for each in updated if each.model is record.model]
     return "before" if record.position < min(ends) else "after" if record.position > max(ends) else "among"

@@ -41,7 +41,7 @@ class Pace:
 class InterludeWatch:
     def __init__(self, book: FactBook, cast: Cast) -> None:
         self.counts: Counter[str] = Counter()
-        self.other_loader = False
+        self._other_loader = self._is_held_out = self._is_proven = False
         self.changes = 0
         """How often the grad mode has been set since the latest backward."""
         self._idle_changes: deque[int] = deque([0], maxlen=3)
@@ -72,8 +72,10 @@ class InterludeWatch:
         elif children(module):  # a single layer is put in eval mode to freeze it
             self._mark("eval")
 
-    def open(self) -> None:
+    def open(self, is_held_out: bool = False) -> None:
+        """`is_held_out` if it begins with a batch from a loader that is not the training one."""
         self._empty += 1
+        self._is_held_out, self._other_loader = is_held_out, self._other_loader or is_held_out
         if self._evaluated_first is not None:  # nothing has been trained yet, so there is nothing to compare
             self.opened = b"", []
         elif self._empty <= _MOST_EMPTY or self._empty.bit_count() == 1:
@@ -95,10 +97,24 @@ class InterludeWatch:
             if not getattr(model.root(), "training", True):
                 self._mark("eval")
                 self._drew_in_eval = drew or bool(self._drew_in_eval)
+                if drew and (calls := [each.path for each in model.always_dropping if each.is_training() is False]):
+                    self._book.note("eval_dropout", "on", model.label, names=calls, location=user_line())
             elif version is not None and model.statistics_version() not in (None, version):
-                self._mark("train", model, "statistics")
+                self._note_moved_statistics(model)
             elif drew and version is None and model.active_layers("dropout") and not self._twin_is_live(model):
                 self._mark("train", model, "random")
+
+    def _note_moved_statistics(self, model: Model) -> None:
+        if model.is_recalibrating():
+            self._mark("eval")
+            return
+        if self._is_held_out and not self._is_proven:  # held-out data leaks in, whatever else was put in eval mode
+            if self._current is not None and self._current["mode"] == "eval":
+                self._current["end"] = self._began = time.time()
+                self._file(self._current)
+                self._current = None
+            self._is_proven = True
+        self._mark("train", model, "statistics")
 
     def _twin_is_live(self, model: Model) -> bool:
         """An averaged copy may be what ran, and drew the numbers. One that never changes is not in use."""
@@ -120,9 +136,9 @@ class InterludeWatch:
             if model is not None:
                 names = model.active_layers("BatchNorm" if moved == "statistics" else "dropout")[:MOST_NAMES]
                 current["model"], current["names"], current["location"] = model.label, names, user_line()
-        elif mode == "eval":
+        elif mode == "eval" and not self._is_proven:
             current["mode"] = mode
-        current["other_loader"] |= self.other_loader
+        current["other_loader"] |= self._other_loader
 
     def choose_models(self) -> None:
         """Called on sampled steps, so that the others need not search."""
@@ -141,7 +157,8 @@ class InterludeWatch:
         ended, self._began = self._current, time.time()
         if opens_step:
             self._idle_changes.append(self.changes if ended is None else 0)
-        self.opened, self._current, self.other_loader = None, None, False
+        self.opened = self._current = None
+        self._other_loader = self._is_proven = False
         self._empty = self.changes = 0
         if ended is None:
             return False

@@ -150,7 +150,9 @@ class Ledger:
 
     def _enter(self, record: Parameter, state: State) -> None:
         if state != record.state:
-            record.state, record.streak, record.since, record.ran = state, 0, self._book.step, False
+            record.was_frozen |= record.state == "frozen"
+            record.state, record.streak, record.since = state, 0, self._book.step
+            record.ran = record.scored = False
         record.streak += 1
         record.training = bool(getattr(record.owner and record.owner(), "training", True))
         record.received = record.norm_before_clipping = None

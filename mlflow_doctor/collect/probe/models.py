@@ -11,6 +11,7 @@ import torch
 
 from mlflow_doctor.collect.probe.census import children, descendants, has_ancestor, own_parameters
 from mlflow_doctor.collect.probe.facts import spread
+from mlflow_doctor.collect.probe.reading_code import dropout_calls
 from mlflow_doctor.collect.probe.tensors import Mark, dtype_name
 from mlflow_doctor.core.loop import State
 
@@ -51,6 +52,8 @@ class Parameter:
     ever_updated: bool = False
     training: bool = True
     ran: bool = False
+    scored: bool = False
+    was_frozen: bool = False
     checksum: int | None = None
     pushed: int = 0
     moved: int = 0
@@ -99,6 +102,8 @@ class Model:
         """Tells its parameters from those of the run's first model."""
         self.parameters: list[Parameter] = []
         self.layers: list[Layer] = []
+        self.always_dropping: list[Layer] = []
+        """The calls of `F.dropout` that are not told the mode."""
         self.modules: dict[str, weakref.ref[Any]] = {}
         self.is_trained = self.is_sharded = False
         self.has_spectral_norm = False
@@ -108,11 +113,13 @@ class Model:
         """The ranks that train it on other data, under a wrapper that we know."""
         self.replicated: set[int] = set()
         """The positions of the parameters that the wrapper keeps equal on those ranks."""
+        self._usual_momentum: float | None = 0
         self._sentinels: list[weakref.ref[Any]] = []
 
     def survey(self, known: dict[int, Parameter]) -> None:
         """List the layers and parameters afresh. A parameter that has left the model loses its place in it."""
         before, self.parameters, self.layers, self.modules = self.parameters, [], [], {}
+        self.always_dropping = []
         listed: dict[int, Parameter] = {}
         for raw_path, module in descendants(self.root()):
             path = _WRAPPER_PATH.sub("", f"{raw_path}.").removesuffix(".")
@@ -129,11 +136,19 @@ class Model:
                     record.model, record.name, record.pattern = self, name, pattern_of(name)
                     record.owner, record.position, record.aliases = weakref.ref(module), len(listed), []
                     listed[id(tensor)] = record
-            if layer := _as_layer(path, module, next(reversed(listed.values())).name if listed else ""):
+            follows = next(reversed(listed.values())).name if listed else ""
+            if layer := _as_layer(path, module, follows):
                 self.layers.append(layer)
+            for call in dropout_calls(module):
+                if not call.rate_field or isinstance(vars(module).get(call.rate_field), float):
+                    inline = Layer(
+                        f"{path}.dropout()".lstrip("."), "dropout", weakref.ref(module), follows, call.rate_field
+                    )
+                    (self.layers if call.follows_mode else self.always_dropping).append(inline)
         self.parameters = list(listed.values())
         for record in set(before).difference(self.parameters):
             record.model, record.owner, record.pattern = None, None, ""
+        self._usual_momentum = self._momentum()
         self._sentinels = [self.root, *(layer.module for layer in spread(self.layers, 8))]
 
     def mode_sign(self) -> tuple[bool | None, ...]:
@@ -151,6 +166,14 @@ class Model:
                 counter = module._buffers.get("num_batches_tracked")
                 return None if counter is None or counter.is_inference() else counter
         return None
+
+    def is_recalibrating(self) -> bool:
+        """`update_bn` and its kin turn the momentum off while they estimate BatchNorm's statistics afresh."""
+        return self._momentum() in (None, 1) and self._momentum() != self._usual_momentum
+
+    def _momentum(self) -> float | None:
+        norms = (layer.module() for layer in self.layers if layer.kind == "BatchNorm")
+        return getattr(next(norms, None), "momentum", 0)
 
     def active_layers(self, kind: str) -> list[str]:
         return [layer.path for layer in self.layers if layer.kind == kind and layer.is_training()]

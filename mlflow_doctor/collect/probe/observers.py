@@ -16,6 +16,7 @@ from mlflow_doctor.collect.probe.replicas import ReplicaWatch
 from mlflow_doctor.collect.probe.schedule import Schedule
 from mlflow_doctor.collect.probe.signs import Signs
 from mlflow_doctor.collect.probe.steps import StepWatch
+from mlflow_doctor.collect.probe.waste import WasteWatch
 from mlflow_doctor.core.loop import Loop
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class Observers:
         """The backward passes whose gradients were zeroed with no step between."""
         self.was_zeroed = False
         """Since the latest backward."""
+        self.empty_steps = 0
+        """The optimizer steps with no gradient at all, while there has been no backward."""
         self.schedule = Schedule(enabled=not watch.on_standby)
         self.cast = Cast(is_frugal=not watch.on_standby)
         self.signs = Signs(self.cast)
@@ -39,8 +42,13 @@ class Observers:
         self.batches = BatchWatch(book)
         self.interludes = InterludeWatch(book, self.cast)
         self.inspector = Inspector(book, self.cast, self.batches, self.steps.gradients)
+        self.waste = WasteWatch(book)
         self.bystanders = BystanderWatch()
         self.replicas = ReplicaWatch(watch)
+
+    @property
+    def has_training(self) -> bool:
+        return self.backwards > 0 or self.empty_steps > 0
 
     def export(self, loop: Loop) -> None:
         optimizers = [each for each in self.optimizers if each.steps or each.skipped or each.wait]

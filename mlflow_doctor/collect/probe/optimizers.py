@@ -11,21 +11,12 @@ from typing import Any
 from mlflow_doctor.collect.probe.census import Census
 from mlflow_doctor.collect.probe.facts import MOST_NAMES, rounded, spread
 from mlflow_doctor.collect.probe.models import Parameter
+from mlflow_doctor.collect.probe.schedulers import Schedulers
 from mlflow_doctor.collect.probe.tensors import checksum, readable, sample
 from mlflow_doctor.core import loop
 
 _MOST_OPTIMIZERS = 16
-_MOST_SCHEDULERS = 8
 _WITNESSES = 8
-
-
-@dataclass(eq=False)
-class Scheduler:
-    reference: weakref.ref[Any]
-    name: str
-    horizon: int | None
-    position: int
-    steps: int = 0
 
 
 @dataclass
@@ -53,11 +44,9 @@ class Optimizer:
         self.location = ""
         self.rate = self.base_rate = self.peak_rate = 0.0
         self.rate_changed = self.rate_rising = False
-        self.schedulers: list[Scheduler] = []
-        self._scheduled: tuple[int, Scheduler | None] = -1, None
-        """The scheduler that stepped first after that many backward passes."""
-        self.steps_before_first = 0
-        """Of its schedulers, before its own first step."""
+        self.schedulers = Schedulers()
+        self.epochs_then = 0
+        """The epochs that the run had been through before its first step."""
         self.witnesses: list[Parameter] = []
         """A few of its parameters, which are looked at between samples too."""
         self.wait: Wait | None = None
@@ -83,34 +72,6 @@ class Optimizer:
 
     def has_rate(self) -> bool:
         return bool(self._rates)
-
-    def scheduler(self, scheduler: Any) -> Scheduler:
-        known = next((each for each in self.schedulers if each.reference() is scheduler), None)
-        if known is None:
-            fields = vars(scheduler)
-            horizons = (fields.get(name) for name in ("total_steps", "T_max", "total_iters"))
-            horizon = next((each for each in horizons if isinstance(each, int)), None)
-            known = Scheduler(weakref.ref(scheduler), type(scheduler).__name__, horizon, _position(scheduler))
-            self.schedulers = [*self.schedulers[1 - _MOST_SCHEDULERS :], known]
-        return known
-
-    def poll_schedulers(self) -> None:
-        """For a scheduler with a `step` of its own, whose calls we do not see."""
-        for each in self.schedulers:
-            if (scheduler := each.reference()) is not None and not each.steps:
-                each.steps = max(0, _position(scheduler) - each.position)
-
-    def note_scheduler_step(self, scheduler: Any, backwards: int) -> bool:
-        """Returns whether this is a call of the user's. Chained schedulers each take a step for one such call."""
-        known = self.scheduler(scheduler)
-        if vars(scheduler).get("_step_count", 2) <= 1 and not hasattr(scheduler, "_last_lr"):  # it is being built
-            return False
-        known.steps += 1
-        self.steps_before_first += not self.steps and not self.skipped
-        if self._scheduled[0] == backwards and self._scheduled[1] is not known:
-            return False
-        self._scheduled = backwards, known
-        return True
 
     def note_waiting(
         self, reached: Sequence[Parameter], backwards: int, discarded: int, epochs: int, line: str
@@ -154,9 +115,9 @@ class Optimizer:
             peak_rate=rounded(self.peak_rate),
             rate_changed=self.rate_changed,
             rate_rising=self.rate_rising,
-            schedulers=[
-                loop.Scheduler(name=each.name, steps=each.steps, horizon=each.horizon) for each in self.schedulers
-            ],
+            schedulers=self.schedulers.export(),
+            subject=self.subject,
+            epochs_before=self.epochs_then,
             waiting=self._waiting(),
         )
 
@@ -219,11 +180,6 @@ def innermost(optimizer: Any) -> Any:
             return optimizer
         optimizer = fields.get("optimizer") or fields.get("_optimizer")
     return None
-
-
-def _position(scheduler: Any) -> int:
-    position = vars(scheduler).get("last_epoch")
-    return max(0, position) if isinstance(position, int) else 0
 
 
 def _checksum(records: Sequence[Parameter]) -> int:

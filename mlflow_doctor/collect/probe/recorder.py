@@ -103,7 +103,7 @@ class Recorder:
             return
         roots = args[0] if args else kwargs.get("tensors", ())
         size = loss_size(roots)
-        sign = seen.signs.of_backward(size)
+        sign, was_zeroed = seen.signs.of_backward(size), seen.was_zeroed
         count = self._count_backward(size)
         if seen.interludes.at_backward(roots, opens_step=count == 1):
             self._watch.request_look()
@@ -112,7 +112,7 @@ class Recorder:
             self._notice(glance)
         is_step_late = count > 2 * self._longest_step
         if seen.schedule.sampling or is_step_late or seen.replicas.due:
-            self._sampler.before_backward(roots, is_step_late)
+            self._sampler.before_backward(roots, is_step_late, was_zeroed)
             if repeated := seen.batches.steps_repeated():
                 self._notice(("repeated", repeated >= OPENING_STEPS))
         if seen.calls.is_step_due:  # and a step turns gradients off and on a lot
@@ -240,10 +240,11 @@ class Recorder:
         optimizer = innermost(vars(scheduler).get("optimizer"))
         if optimizer is not None:
             known, calls = seen.optimizers.of(optimizer, seen.backwards), seen.calls
-            if known.note_scheduler_step(scheduler, seen.backwards) and (
-                known.subject in ("", calls.subject) or not calls.is_stepped
-            ):
-                calls.add("scheduler")
+            if known.schedulers.note_step(scheduler, seen.backwards, known.steps + known.skipped):
+                if known.subject in ("", calls.subject) or not calls.is_stepped:
+                    calls.add("scheduler")
+                if not known.subject:
+                    seen.steps.note_stray_scheduler(known, type(scheduler).__name__)
 
     # Data and evaluation
 
@@ -263,8 +264,7 @@ class Recorder:
             self._sampler.after_batch(loader, batch, args[0]._num_workers, is_for_training=error is None and enabled)
         is_held_out = seen.batches.training_dataset not in (None, loader.dataset)
         if not enabled or (is_held_out and error is None):
-            seen.interludes.other_loader |= is_held_out
-            seen.interludes.open()
+            seen.interludes.open(is_held_out)
 
     def grad_mode(self, args: Any, kwargs: Any) -> None:
         self._change_grad_mode(args[1] if len(args) > 1 else kwargs.get("mode"))
@@ -321,5 +321,5 @@ class Recorder:
         seen.interludes.close()
         seen.interludes.note_evaluation()
         for optimizer in seen.optimizers:
-            optimizer.poll_schedulers()
+            optimizer.schedulers.poll(optimizer.steps)
         self._sampler.running.clear()

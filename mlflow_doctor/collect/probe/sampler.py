@@ -15,6 +15,7 @@ from mlflow_doctor.collect.probe.facts import user_line
 from mlflow_doctor.collect.probe.graph import as_roots
 from mlflow_doctor.collect.probe.observers import Observers
 from mlflow_doctor.collect.probe.optimizers import Optimizer, innermost
+from mlflow_doctor.collect.probe.reading_code import steps_something_else
 from mlflow_doctor.collect.probe.steps import Step
 from mlflow_doctor.collect.probe.tensors import is_capturing, is_in_backward, random_state, unnoticed
 
@@ -57,7 +58,7 @@ class Sampler:
         if self._random_state is not None:
             self._random_state = random_state()
 
-    def before_backward(self, roots: Any, is_step_late: bool) -> None:
+    def before_backward(self, roots: Any, is_step_late: bool, was_zeroed: bool) -> None:
         """Also called, though the step is not sampled, when it is late or ranks are due to be compared."""
         seen, watch = self._seen, self._watch
         sampling, count = seen.schedule.sampling, seen.calls.backwards
@@ -73,6 +74,9 @@ class Sampler:
         is_followed = sampling and count <= _FOLLOWED_A_STEP
         if sampling and count == _FOLLOWED_A_STEP + 1:
             seen.steps.ledger.forget_uncleared()
+        if sampling and count > 1 and was_zeroed and not is_capturing():
+            with self._sampling():
+                seen.waste.before_backward(count, seen.batches.feeding)
         if not (is_examined or is_exchanged or is_followed) or is_capturing():
             return
         with self._sampling():
@@ -93,6 +97,8 @@ class Sampler:
             seen.optimizers.find_idle(seen.cast.census, reached, seen.backwards)
             for optimizer in seen.optimizers:
                 optimizer.note_waiting(reached, seen.backwards, seen.discarded, seen.batches.epochs or 0, location)
+        if count == 1 and seen.schedule.sampling and (max(seen.calls.lengths) > 1 or not self._book.step):
+            seen.waste.begin(reached)
         if is_exchanged:
             with self._book.attempt("ranks"):
                 seen.replicas.publish(seen.batches.latest_checksum, self._watch.tracer.latest_arguments, location)
@@ -109,17 +115,22 @@ class Sampler:
             self._book.note("train_random", "none" if random_state() == state else "draws", when="dropout is on")
 
     def after_backward(self) -> None:
-        if self._seen.calls.backwards <= _FOLLOWED_A_STEP and not is_in_backward():
+        if is_in_backward():
+            return
+        self._seen.waste.after_backward(self._seen.batches.feeding)
+        if self._seen.calls.backwards <= _FOLLOWED_A_STEP:
             with self._sampling():
                 self._seen.steps.ledger.after_backward()
 
     def unscale(self) -> None:
         self._seen.calls.add("unscale")
+        self._seen.waste.note_rescaling()
         self._is_unscaled = self._seen.steps.ledger.rescaled = True
 
     def clip(self) -> None:
         if not is_in_backward() and not is_capturing():
             self._seen.calls.add("clip")
+            self._seen.waste.note_rescaling()
             with self._sampling():
                 self._seen.steps.ledger.before_clipping(self._seen.cast.parameters())
 
@@ -151,6 +162,7 @@ class Sampler:
             if seen.calls.backwards > _FOLLOWED_A_STEP:  # after a long attack in eval mode, the last is what trains
                 for model in seen.cast.living():
                     seen.steps.modes.at_backward(model, graph_says_training=False)
+            seen.waste.at_step(known, seen.calls.backwards)
             step = Step(known, not self.running and seen.optimizers.leads(known), has_closure)
             self.running.append(step)
             if has_closure or self._followed:
@@ -168,9 +180,13 @@ class Sampler:
         seen.steps.enrol(known)
         for scheduler in seen.cast.census.schedulers():
             if innermost(vars(scheduler).get("optimizer")) is known.reference():
-                known.scheduler(scheduler)
+                known.schedulers.of(scheduler)
+        known.epochs_then = seen.batches.epochs or 0
         if known.schedulers:
-            self._book.note("scheduler_start", "early" if known.steps_before_first else "after", known.subject)
+            is_early = known.schedulers.steps_before_first > 0
+            self._book.note("scheduler_start", "early" if is_early else "after", known.subject)
+            with self._book.attempt("code"):
+                known.schedulers.has_call = steps_something_else()
 
     def end_step(self, step: Step) -> None:
         seen, known = self._seen, step.optimizer
@@ -179,7 +195,10 @@ class Sampler:
                 seen.steps.end(step, seen.was_zeroed, {each for each in seen.optimizers if each.steps} | {known})
                 seen.bystanders.settle()
                 seen.interludes.choose_models()
-                known.poll_schedulers()
+                known.schedulers.poll(known.steps)
+        elif not seen.backwards and known.is_standard and all(each.grad is None for each in known.tensors()):
+            seen.empty_steps += 1
+            self._book.note("backward", "never called", known.subject, location=known.location)
         seen.calls.step(known.subject, known.location, bool(known.schedulers))
         seen.steps.scale, self._is_unscaled = 1.0, False
 
@@ -198,6 +217,7 @@ class Sampler:
         seen = self._seen
         self._followed, self._random_state, self._is_unscaled = 0, None, False
         seen.bystanders.end()
+        seen.waste.abandon()
         seen.steps.ledger.reset(seen.cast.parameters())
         seen.steps.modes.reset()
 

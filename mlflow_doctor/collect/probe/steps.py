@@ -99,6 +99,13 @@ class StepWatch:
             if model in trained and optimizer.steps < _STRUCTURE_SAMPLES:
                 note_structure(self._book, model)
 
+    def note_stray_scheduler(self, idle: Optimizer, name: str) -> None:
+        """A scheduler has stepped for an optimizer that never has. Another may have been made in its place."""
+        for record in self.records(idle)[:1]:
+            trainer = record.optimizer
+            if trainer is not None and trainer.steps and not trainer.schedulers:
+                self._book.note("scheduler_target", "idle", trainer.subject, location=user_line(), detail=name)
+
     def _measure(self, step: Step, fused_scale: Any) -> None:
         """A fused optimizer is handed gradients that are still scaled, along with the scale."""
         optimizer = step.optimizer

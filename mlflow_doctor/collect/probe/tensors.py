@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
@@ -143,6 +144,10 @@ class Mark:
 
     def is_untouched(self, gradient: Any) -> bool:
         return self.is_same(gradient) and _version(gradient) == self._version
+
+    def changes(self, gradient: Any) -> float:
+        """How often it has been written to since. Infinite if it has been replaced."""
+        return _version(gradient) - self._version if self.is_same(gradient) else math.inf
 
 
 def _version(tensor: Any) -> int:

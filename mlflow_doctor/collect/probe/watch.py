@@ -97,7 +97,7 @@ class Watch:
         if recorder is not None and wait:
             recorder.seen.replicas.wait()
         with self.book.lock:
-            trained = recorder is not None and recorder.seen.backwards > 0
+            trained = recorder is not None and recorder.seen.has_training
             if not trained and not self.tracer.calls:
                 return None
             loop = _nothing_seen()

@@ -27,7 +27,8 @@ class EvaluatingInTrainMode(Detector):
 
     Fires when the model makes forward passes in training mode that no backward follows, and a validation metric is
     logged right after them or they read another DataLoader. Quiet for the passes that belong to a training step, such
-    as a momentum teacher's or a generator's, and when anything is put in eval mode for the occasion.
+    as a momentum teacher's or a generator's, for `update_bn`, and when anything is put in eval mode for the occasion
+    and no BatchNorm reads held-out data. It also fires for an `F.dropout` that is not told the mode.
 
     Call `model.eval()` before validating, and `model.train()` afterwards.
     """
@@ -42,6 +43,7 @@ class EvaluatingInTrainMode(Detector):
         validations = run.derive(_validations)
         if "evaluation" in loop["blind"] or not (loop["interludes"] or validations):
             reading.skip(loop, "no evaluation was observed", "evaluation")
+        yield from self._dropout_that_ignores_the_mode(loop)
         suspects = [each for each in loop["interludes"] if each["mode"] == "train"]
         guilty = [each for each in suspects if self._is_validation(run, loop, each)]
         if not guilty:
@@ -62,12 +64,31 @@ class EvaluatingInTrainMode(Detector):
             suggestions=["Call model.eval() before validating, and model.train() afterwards."],
         )
 
+    def _dropout_that_ignores_the_mode(self, loop: Loop) -> Iterator[Diagnosis]:
+        for fact in (each for each in loop["facts"] if each["kind"] == "eval_dropout"):
+            tally = fact["values"]["on"]
+            yield self.diagnose(
+                Severity.WARNING,
+                f"{fact['subject']} goes on dropping out in eval mode",
+                explanation="Its forward calls F.dropout without `training`, which is then True whatever the mode.",
+                confidence=0.9,
+                step=tally["first"],
+                subject="dropout",
+                evidence=[
+                    Evidence(reading.names(tally), "random numbers were drawn in eval mode"),
+                    *reading.located(tally.get("location"), "it was noticed here"),
+                ],
+                suggestions=["Pass training=self.training to F.dropout, or training=True if this is meant."],
+            )
+
     def _is_validation(self, run: Run, loop: Loop, interlude: Interlude) -> bool:
         counts, validations = loop["interlude_counts"], run.derive(_validations)
         rounds = max(map(len, validations), default=0)
         if counts["train"] > loop["steps"] / 4 and counts["train"] > 2 * rounds + 1:
             return False  # they come with training steps, far more often than any validation
-        if interlude["other_loader"] and (rounds or not counts.get("eval")):
+        # One early pass may be the first of a pool that is pseudo-labelled on every step.
+        is_settled = run.finished or loop["steps"] >= 4
+        if interlude["other_loader"] and (rounds or (is_settled and not counts.get("eval"))):
             return True
         if interlude["moved"] == "random" and _samples_in_eval_mode(loop):
             return False  # the draws may be a policy's or a sampler's, and not dropout's

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.loop import Loop, Optimizer
+from mlflow_doctor.core.loop import Fact, Loop, Optimizer, Tally
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.rules.loop import reading
@@ -22,6 +22,9 @@ class MissingOptimizerStep(Detector):
     Fires when an optimizer holds parameters that get gradients and do not move, and a whole epoch or the run passes
     without its step. It fires sooner when a loss is being logged while the gradients are thrown away unused, or when
     a `GradScaler` skips every step. Long accumulation is quiet, as are saliency maps and updates written by hand.
+
+    It also fires when a step does come, but most batches' gradients were zeroed before it: `step` is outside the loop
+    over batches, or `zero_grad` is inside the accumulation. Adversarial training, SAM and PCGrad are quiet.
 
     Call `optimizer.step()` after `loss.backward()`.
     """
@@ -45,6 +48,10 @@ class MissingOptimizerStep(Detector):
                 yield self._scaler_skips(optimizer)
             elif self._is_overdue(run, loop, optimizer):
                 yield self._never_steps(loop, optimizer, str(position))
+        for fact in (each for each in loop["facts"] if each["kind"] == "accumulated"):
+            tally = fact["values"].get("zeroed")
+            if tally and tally["streak"] >= (2 if tally["low"] >= self.batches else 4):
+                yield self._wastes_batches(fact, tally)
 
     def _is_overdue(self, run: Run, loop: Loop, optimizer: Optimizer) -> bool:
         waiting = optimizer["waiting"]
@@ -77,6 +84,24 @@ class MissingOptimizerStep(Detector):
             suggestions=[
                 "Call optimizer.step() after loss.backward(), for every optimizer.",
                 "If the step is under a condition, as for accumulation, check that the condition is ever true.",
+            ],
+        )
+
+    def _wastes_batches(self, fact: Fact, tally: Tally) -> Diagnosis:
+        seen = (
+            f"zeroed unused for {tally['detail']} of a step, on {tally['count']} of {reading.total(fact)} sampled steps"
+        )
+        return self.diagnose(
+            Severity.WARNING,
+            "Most batches' gradients are zeroed before an optimizer step uses them",
+            explanation="Each step applies only the gradient of the batches since the last zero_grad.",
+            confidence=0.9,
+            step=reading.onset(tally),
+            subject=f"wasted {fact['subject']}",
+            evidence=[Evidence("gradients", seen), *reading.located(tally.get("location"), "backward is called here")],
+            suggestions=[
+                "To step on each batch, move optimizer.step() into the loop over batches.",
+                "To accumulate, call optimizer.zero_grad() only right after optimizer.step().",
             ],
         )
 

@@ -21,8 +21,8 @@ class ParametersNotInOptimizer(Detector):
     model, is never trained; nor is one kept in a plain list, which `model.parameters()` does not see.
 
     Fires when such parameters get gradients and never move. It is only info when they are a large part that feeds the
-    trained one, since training just the head without freezing the rest is wasteful rather than wrong. Quiet for a
-    teacher, a network in eval mode, and weights that move by other means, such as from master copies.
+    trained one, since training just the head without freezing the rest is wasteful rather than wrong, unless they
+    were unfrozen during the run. Quiet for a teacher, a network in eval mode, and weights that move by other means.
 
     Create the optimizer last, from the model that is trained.
     """
@@ -60,9 +60,8 @@ class ParametersNotInOptimizer(Detector):
         upstream = [group for group in missed if group["place"] == "before"]
         learning = reading.size([group for group in groups if group["ever_updated"]])
         is_probing = (upstream == missed and reading.size(missed) >= learning) or reading.size(missed) >= 20 * learning
-        severity = (
-            Severity.CRITICAL if not learning else Severity.INFO if is_probing and not stale else Severity.WARNING
-        )
+        is_meant = is_probing and not stale and not any(group.get("was_frozen") for group in missed)
+        severity = Severity.CRITICAL if not learning else Severity.INFO if is_meant else Severity.WARNING
         yield self._report(severity, loop, missed, stale, groups)
 
     def _report(
@@ -82,6 +81,9 @@ class ParametersNotInOptimizer(Detector):
             "If they are meant to stay fixed, set requires_grad_(False) on them, which also saves time and memory.",
         ]
         explanation = "Backward computes their gradients, but no optimizer step applies them."
+        if any(group.get("was_frozen") for group in missed):
+            explanation += " They were unfrozen after the optimizer was created without them."
+            suggestions[0] = "When you unfreeze them, also call optimizer.add_param_group() with them."
         if stale:
             evidence.append(
                 Evidence(reading.group_names(stale), "the optimizer holds these, which no running model uses")

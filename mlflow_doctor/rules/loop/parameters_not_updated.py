@@ -15,7 +15,7 @@ from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.loop import reading
 
 # Parts that commonly run without feeding the loss, and are left in the optimizer for convenience.
-_SPECTATOR = re.compile(r"(?i)(?<![a-z])(pooler|teacher|target|ema|ref|reference|momentum)(?![a-z])")
+_SPECTATOR = re.compile(r"(?i)(?<![a-z])(pooler|teacher|target|ema|ref|reference|momentum|aux[a-z]*)(?![a-z])")
 
 
 @dataclass
@@ -24,15 +24,17 @@ class ParametersNotUpdated(Detector):
 
     Part of the model keeps its initial weights while the rest compensates, so the curves look only a little worse.
 
-    Fires when gradients are erased between backward and step; when a module that runs, or half of the model, gets no
-    gradient; when nearly all updates are lost, as to bf16 rounding; or when the learning rate is 0 for good. Frozen
-    parameters are quiet, as are unused heads, idle experts, warm-up, and a few bf16 weights that never move.
+    Fires when backward is never called; when gradients are erased between backward and step, or are 0 for a whole run;
+    when a module that runs, or half of the model, gets no gradient; when nearly all updates are lost, as to bf16
+    rounding; or when the learning rate is 0 for good. Frozen parameters are quiet, as are unused heads, idle experts,
+    warm-up, and a few bf16 weights that never move.
 
     The diagnosis says which of these it is. Freeze with `requires_grad_(False)` what is meant to stay fixed.
     """
 
     rule = "parameters-not-updated"
     needs = ("loop",)
+    uses = ("loss",)
     explains = (*reading.POOR_LEARNING, "gradient-vanishing", "lr-anomaly", "invariant-violated")
 
     steps: int = 8
@@ -44,6 +46,9 @@ class ParametersNotUpdated(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = reading.observations(run)
+        if not loop["backwards"]:
+            yield from self._no_backward(run, loop)
+            return
         everything = reading.trained_groups(loop, self.steps)
         for position, optimizer in enumerate(loop["optimizers"]):
             held = [group for group in everything if group["optimizer"] == position]
@@ -51,11 +56,35 @@ class ParametersNotUpdated(Detector):
                 found = (
                     self._erased(optimizer, held)
                     or self._zero_rate(run, loop, optimizer, held)
+                    or self._all_zero(run, loop, optimizer, held)
                     or self._lost(run, optimizer, held)
                     or self._cut_off(optimizer, held, everything)
                 )
                 if found:
                     yield replace(found, subject=f"{found.subject} {position}")
+
+    def _no_backward(self, run: Run, loop: Loop) -> Iterator[Diagnosis]:
+        """Steps alone are also taken to plot a schedule, or to wind it forward, but then no loss is logged."""
+        empty = [fact for fact in loop["facts"] if fact["kind"] == "backward"]
+        found = next(reading.persistent(empty, "never called", self.steps), None)
+        if found is None or len(run.series("loss")) < (1 if run.finished else 2):
+            reading.skip(loop, "no backward pass was observed")
+        _, tally = found
+        yield self.diagnose(
+            Severity.CRITICAL,
+            "The optimizer steps, but backward is never called",
+            explanation="No parameter has a gradient, so no step changes anything.",
+            confidence=0.95,
+            step=0,
+            subject="backward",
+            evidence=[
+                Evidence("gradients", f"all None on each of the first {tally['count']} steps"),
+                *reading.located(tally.get("location"), "the step is taken here"),
+            ],
+            suggestions=[
+                "Call loss.backward() before optimizer.step(). In Lightning, return the loss from training_step."
+            ],
+        )
 
     def _lasting(self, groups: list[ParameterGroup], state: str) -> list[ParameterGroup]:
         return [group for group in groups if group["state"] == state and group["streak"] >= self.steps]
@@ -84,9 +113,25 @@ class ParametersNotUpdated(Detector):
         severity = Severity.WARNING if optimizer["peak_rate"] else Severity.CRITICAL
         return self._report(severity, "rate", problem, why, fixes, optimizer, idle, held)
 
+    def _all_zero(self, run: Run, loop: Loop, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
+        """Only at the end, since a sparse reward or a satisfied margin gives no gradient for a while."""
+        zero = self._lasting(held, "zero-gradient")
+        is_explained = any(fact["kind"] == "labels" and "all ignored" in fact["values"] for fact in loop["facts"])
+        is_whole_run = reading.ended_normally(run) and loop["sampled_steps"] >= loop["steps"] / 10
+        if (
+            zero != held
+            or any(each["since"] or each["ever_updated"] for each in zero)
+            or is_explained
+            or not is_whole_run
+        ):
+            return None
+        problem, why = "Every gradient is exactly 0", "That held on every sampled step, from the first to the last."
+        fixes = ["Look for a loss weight, a mask or a clipping limit of 0, and for a loss of round() or argmax()."]
+        return self._report(Severity.WARNING, "zero", problem, why, fixes, optimizer, zero, held)
+
     def _lost(self, run: Run, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
         pushed = [group for group in held if group["moving_share"] is not None]
-        if not pushed or optimizer["rate_rising"]:
+        if not pushed or optimizer["rate_rising"] or optimizer["name"] == "LBFGS":  # which stops when it has converged
             return None
         moving = sum(group["size"] * (group["moving_share"] or 0) for group in pushed) / reading.size(pushed)
         if moving >= self.moving_share:
@@ -131,7 +176,7 @@ class ParametersNotUpdated(Detector):
             return None
         ran = [group for group in idle if group["ran"]]
         # A spare head comes last, and may well run. What lies before or among the layers that learn was to feed them.
-        trailing = [group for group in ran if group["place"] == "after"]
+        trailing = [group for group in ran if group["place"] == "after" and not group.get("scored")]
         cut = [each for each in ran if each not in trailing or reading.size(trailing) >= reading.size(held) / 4]
         unexplained = [group for group in idle if not group["has_peer"] or group["place"] == "before"]
         if not cut and reading.size(unexplained) >= self.large_share * reading.size(held):
@@ -140,13 +185,16 @@ class ParametersNotUpdated(Detector):
             cut = [group for group in cut if not group["ever_updated"]]
         problem = f"No gradient reaches {reading.group_names(cut or idle)}"
         why = "They are in the optimizer and require gradients, but the loss does not depend on them."
-        if any(group["ran"] for group in cut):
+        if any(group.get("scored") for group in cut):
+            why += " A loss is computed from their module's output, but it is not part of what backward is called on."
+        elif any(group["ran"] for group in cut):
             why += " Their module does run, so its output is detached or unused."
         fixes = [
-            "Look for .detach(), .data, torch.no_grad() or a trip through NumPy between that module and the loss.",
+            "Between that module and backward, look for .detach(), .item(), .data, torch.tensor() or torch.no_grad().",
             "If they are meant to stay fixed, set requires_grad_(False) on them.",
         ]
-        severity = Severity.WARNING if cut else Severity.INFO
+        is_total = not any(group["state"] != "no-gradient" or group["ever_updated"] for group in everything)
+        severity = Severity.INFO if not cut else Severity.CRITICAL if is_total else Severity.WARNING
         return self._report(severity, "cut off", problem, why, fixes, optimizer, cut or idle, held)
 
     def _report(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.loop import Loop, Optimizer
+from mlflow_doctor.core.loop import Loop, Optimizer, Tally
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.text import number
+from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.loop import reading
 
 _PER_BATCH = ("OneCycleLR", "CyclicLR")
@@ -25,8 +25,12 @@ class SchedulerNotStepped(Detector):
 
     The rate stays where the schedule begins: too high for the end of training or, with warm-up, far too low.
 
-    A scheduler may be meant to step once an epoch, so this waits for two epochs, or for the end of a run that was long
-    enough to tell. Schedulers that are made for every batch are reported at once. A rate that changes is quiet.
+    A scheduler may be meant to step once an epoch, so this waits for two epochs. If the code has a call that may step
+    it later, or there is no sign of epochs, it waits for the end of the run. Schedulers that are made for every batch
+    are reported at once. A rate that changes is quiet.
+
+    It also fires when the only step comes after training, when a schedule laid out over all the batches is stepped
+    once an epoch, and when the scheduler belongs to an optimizer that has been replaced.
 
     Call `scheduler.step()` after `optimizer.step()`, or after each epoch.
     """
@@ -40,44 +44,102 @@ class SchedulerNotStepped(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = reading.observations(run)
+        strays = list(self._strays(loop))
         scheduled = [each for each in loop["optimizers"] if each["schedulers"] and each["steps"]]
-        if "schedulers" in loop["blind"] or not scheduled:
+        if "schedulers" in loop["blind"] or not (scheduled or strays):
             reading.skip(loop, "no learning-rate scheduler was observed", "schedulers")
+        yield from strays
         for position, optimizer in enumerate(scheduled):
-            schedulers = optimizer["schedulers"]
-            if optimizer["rate_changed"] or any(each["steps"] or each["name"] in _STARTS_LATE for each in schedulers):
-                continue
-            is_overdue = self._is_overdue(run, loop, optimizer)
-            if not is_overdue and not run.finished:
-                raise NotChecked("the scheduler has not stepped yet, but may be meant to after each epoch")
-            name, rate = schedulers[-1]["name"], number(optimizer["rate"])
-            yield self.diagnose(
-                Severity.WARNING if is_overdue else Severity.INFO,
-                f"The {name} scheduler is never stepped",
-                explanation=f"The learning rate stays at {rate}, where the schedule begins."
-                + ("" if is_overdue else " The run may have been too short for its first step."),
-                confidence=0.9 if is_overdue else 0.5,
-                step=0,
-                subject=str(position),
-                evidence=[
-                    Evidence(name, f"no step in {optimizer['steps']:,} steps of {optimizer['name']}"),
-                    *reading.located(optimizer["location"], "the optimizer steps here"),
-                ],
-                suggestions=["Call scheduler.step() after optimizer.step(), or after each epoch if it counts epochs."],
-            )
+            if found := self._never(run, loop, optimizer) or self._too_seldom(run, loop, optimizer):
+                yield replace(found, subject=str(position))
+
+    def _never(self, run: Run, loop: Loop, optimizer: Optimizer) -> Diagnosis | None:
+        schedulers = optimizer["schedulers"]
+        if optimizer["rate_changed"] or any(each["steps"] or each["name"] in _STARTS_LATE for each in schedulers):
+            return None
+        is_overdue = self._is_overdue(run, loop, optimizer)
+        if not is_overdue and not run.finished:
+            raise NotChecked("the scheduler has not stepped yet, but may be meant to after each epoch, or later")
+        name = schedulers[-1]["name"]
+        found = self._report(optimizer, f"The {name} scheduler is never stepped", name, "no step")
+        if is_overdue:
+            return found
+        explanation = f"{found.explanation} The run may have been too short for its first step."
+        return replace(found, severity=Severity.INFO, confidence=0.5, explanation=explanation)
+
+    def _too_seldom(self, run: Run, loop: Loop, optimizer: Optimizer) -> Diagnosis | None:
+        """Only a run that is over shows how many steps the schedule had to cover."""
+        steps, schedulers = optimizer["steps"], optimizer["schedulers"]
+        if not reading.ended_normally(run) or any(each["name"] in _STARTS_LATE + _NOW_AND_THEN for each in schedulers):
+            return None
+        name = schedulers[-1]["name"]
+        if _epochs(loop, optimizer) >= 3 and all(each.get("first_after") == steps for each in schedulers):
+            return self._report(optimizer, f"The {name} scheduler is stepped only after training", name, "no step")
+        for each in schedulers:
+            (calls, steps_then), horizon = each.get("pace", (0, 0)), each["horizon"] or 0
+            if calls and abs(horizon - steps) <= steps / 10 and steps_then >= max(steps / 2, 4 * (calls + 1)):
+                return replace(
+                    self._report(optimizer, f"The {each['name']} scheduler is stepped too seldom", each["name"], ""),
+                    explanation=f"Its schedule is laid out over {horizon:,} steps, so the rate stays near its start.",
+                    evidence=_evidence(optimizer, each["name"], counted(calls, "step"), steps_then),
+                    suggestions=["Call scheduler.step() after each optimizer.step(), not after each epoch."],
+                )
+        return None
+
+    def _strays(self, loop: Loop) -> Iterator[Diagnosis]:
+        for fact in (each for each in loop["facts"] if each["kind"] == "scheduler_target"):
+            tally = fact["values"]["idle"]
+            for optimizer in (each for each in loop["optimizers"] if each.get("subject") == fact["subject"]):
+                # A wrapper may copy the rate across, which takes a later sample to show.
+                if not optimizer["rate_changed"] and not optimizer["schedulers"] and _is_sampled_after(loop, tally):
+                    name = tally["detail"]
+                    problem = f"The {name} scheduler belongs to an optimizer that is not the one that steps"
+                    yield replace(
+                        self._report(optimizer, problem, name, "no effect"),
+                        subject=fact["subject"],
+                        suggestions=["Create the scheduler after the optimizer that is used, and from it."],
+                    )
+
+    def _report(self, optimizer: Optimizer, problem: str, name: str, seen: str) -> Diagnosis:
+        return self.diagnose(
+            Severity.WARNING,
+            problem,
+            explanation=f"The learning rate stays at {number(optimizer['rate'])}, where the schedule begins.",
+            confidence=0.9,
+            step=0,
+            evidence=_evidence(optimizer, name, seen, optimizer["steps"]),
+            suggestions=["Call scheduler.step() after optimizer.step(), or after each epoch if it counts epochs."],
+        )
 
     def _is_overdue(self, run: Run, loop: Loop, optimizer: Optimizer) -> bool:
-        steps, schedulers, epochs = optimizer["steps"], optimizer["schedulers"], loop["epochs"]
+        steps, schedulers, epochs = optimizer["steps"], optimizer["schedulers"], _epochs(loop, optimizer)
         if steps < 8:
             return False
-        if any(each["name"] in _PER_BATCH and steps > 1 + (epochs or 0) for each in schedulers):
+        if any(each["name"] in _PER_BATCH and steps > 1 + epochs for each in schedulers):
             return True
-        if (epochs or 0) >= (_MANY_EPOCHS if all(each["name"] in _NOW_AND_THEN for each in schedulers) else 2):
+        if any(each.get("has_call") for each in schedulers) and not reading.ended_normally(run):
+            return False
+        if epochs >= (_MANY_EPOCHS if all(each["name"] in _NOW_AND_THEN for each in schedulers) else 2):
             return True
         if not reading.ended_normally(run):
             return False
         if any(each["horizon"] == steps for each in schedulers):  # it was laid out for exactly these steps
             return True
-        if epochs is not None:
+        if loop["epochs"] is not None:
             return epochs > 0 or (steps >= self.steps and not optimizer["rate"])
         return steps >= self.steps or loop["interlude_counts"].get("eval", 0) >= 2
+
+
+def _epochs(loop: Loop, optimizer: Optimizer) -> int:
+    return (loop["epochs"] or 0) - optimizer.get("epochs_before", 0)
+
+
+def _is_sampled_after(loop: Loop, tally: Tally) -> bool:
+    return max(loop["series"].get("measured/lr", {}).get("steps", ()), default=0) > tally["first"]
+
+
+def _evidence(optimizer: Optimizer, name: str, seen: str, steps: int) -> list[Evidence]:
+    return [
+        Evidence(name, f"{seen} in {steps:,} steps of {optimizer['name']}"),
+        *reading.located(optimizer["location"], "the optimizer steps here"),
+    ]

@@ -1,0 +1,234 @@
+"""Gradients that never reach a step, and methods that hold some back on purpose."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.probe.loops import Loop, Net, mlp, watch
+from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+
+bug, healthy = Bugs(), LookAlikes()
+
+
+@bug("missing-optimizer-step", by=None, names="79 of the 80 batches")
+class StepsOutsideTheLoopOverBatches(Loop):
+    batch_size = 8
+
+    def update(self):
+        pass
+
+    def end_epoch(self):
+        self.optimizer.step()
+
+
+@bug("missing-optimizer-step", by=45, names="3 of the 4 batches")
+class ZeroesInsideTheAccumulation(Loop):
+    def update(self):
+        if self.step % 4 == 3:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+            self.optimizer.step()
+
+
+@bug("missing-optimizer-step", by=45, names="3 of the 4 batches")
+class ZeroesInPlaceBeforeTheLastBatch(ZeroesInsideTheAccumulation):
+    def zero(self):
+        if self.step % 4 == 3:
+            self.model.zero_grad(set_to_none=False)
+
+
+@healthy
+class DropsWhatIsLeftOfAnEpoch(Loop):
+    epochs, batch_size = 12, 92
+
+    def begin_epoch(self):
+        self.step = 0
+        self.optimizer.zero_grad()
+
+    def zero(self):
+        pass
+
+    def update(self):
+        if self.step == 3:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def end_epoch(self):
+        pass
+
+
+@healthy
+class AddsUpGradientsByHand(Loop):
+    def update(self):
+        gradients = [each.grad.clamp(-1, 1) for each in self.model.parameters()]
+        self.sums = [a + b for a, b in zip(gradients, self.sums, strict=True)] if self.step % 4 else gradients
+        if self.step % 4 == 3:
+            for parameter, total in zip(self.model.parameters(), self.sums, strict=True):
+                parameter.grad.copy_(total)
+            self.optimizer.step()
+
+
+@healthy
+class AdaptsOnOneBatchAndLearnsFromTheNext(Loop):
+    def update(self):
+        if self.step % 2 == 0:
+            self.kept = [each.detach().clone() for each in self.model.parameters()]
+        for parameter, kept in zip(self.model.parameters(), self.kept, strict=True):
+            parameter.data = kept if self.step % 2 else kept - 0.1 * parameter.grad
+        if self.step % 2:
+            self.optimizer.step()
+
+
+@bug("parameters-not-updated", names="backward is never called")
+class NeverCallsBackward(Loop):
+    def train_step(self, x, y):
+        self.zero()
+        loss = self.loss(x, y)
+        self.update()
+        return loss
+
+
+@healthy
+class AssignsGradientsWithoutBackward(Loop):
+    def train_step(self, x, y):
+        loss, parameters = self.loss(x, y), list(self.model.parameters())
+        for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.grad = gradient
+        if self.step == 59:  # so that there is a loop to report on
+            self.loss(x, y).backward()
+        self.update()
+        return loss
+
+
+@healthy
+class WindsTheOptimizerForwardFirst(Loop):
+    def prepare(self):
+        for _ in range(30):
+            self.optimizer.step()
+        self.log(0, rate=self.rate)
+
+
+@bug("parameters-not-updated", by=None, names="exactly 0")
+class ClipsToZero(Loop):
+    def update(self):
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.0)
+        self.optimizer.step()
+
+
+@bug("parameters-not-updated", names="A loss is computed")
+class AddsASecondLossAsANumber(Loop):
+    def make_model(self):
+        model = Net()
+        model.box = nn.Linear(32, 2)
+        return model
+
+    def loss(self, x, y):
+        features = self.model.body(self.model.stem(x))
+        return F.cross_entropy(self.model.head(features), y) + nn.MSELoss()(self.model.box(features), x[:, :2]).item()
+
+
+@bug("parameters-not-updated", names="does run")
+class CutsOffASmallModelOfTheSameClass(Loop):
+    def make_optimizer(self):
+        self.model, self.encoder = mlp(width=128), mlp(outputs=8, width=8)
+        return torch.optim.Adam([*self.model.parameters(), *self.encoder.parameters()])
+
+    def loss(self, x, y):
+        return super().loss(torch.tensor(self.encoder(x).tolist()), y)
+
+
+@healthy
+class TakesFeaturesFromTheLayerBelowTheTop(Loop):
+    def make_model(self):
+        return nn.ModuleDict({"layers": nn.ModuleList(nn.Linear(8, 8) for _ in range(6)), "head": nn.Linear(8, 3)})
+
+    def loss(self, x, y):
+        states = [x]
+        for layer in self.model.layers:
+            states.append(states[-1] + layer(states[-1]).tanh())
+        return F.cross_entropy(self.model.head(states[-2]), y)
+
+
+@healthy
+class IgnoresAnAuxiliaryOutput(Loop):
+    def make_model(self):
+        return nn.ModuleDict({"stem": nn.Linear(8, 8), "AuxLogits": nn.Linear(8, 3), "rest": mlp()})
+
+    def loss(self, x, y):
+        features = self.model.stem(x)
+        self.model.AuxLogits(features)
+        return F.cross_entropy(self.model.rest(features), y)
+
+
+@healthy
+class LbfgsHasConverged(Loop):
+    def make_optimizer(self):
+        self.model = nn.Linear(8, 3)
+        return torch.optim.LBFGS(self.model.parameters(), line_search_fn="strong_wolfe")
+
+    def batches(self):
+        return [(self.x, self.y)] * 10
+
+    def train_step(self, x, y):
+        def closure():
+            self.zero()
+            loss = self.loss(x, y) + 0.01 * self.model.weight.square().sum()
+            loss.backward()
+            return loss
+
+        return self.optimizer.step(closure)
+
+
+@bug("parameters-not-in-optimizer", by=None, names="unfrozen after")
+class UnfreezesWhatTheOptimizerNeverGot(Loop):
+    epochs = 6
+
+    def make_optimizer(self):
+        self.model.requires_grad_(False).head.requires_grad_(True)
+        return torch.optim.Adam(self.model.head.parameters())
+
+    def end_epoch(self):
+        self.model.requires_grad_(True)
+
+
+@pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
+def test_the_bug_is_found(loop, rule, by, names):
+    assert_found(loop, rule, by, names)
+
+
+@pytest.mark.parametrize("loop", healthy.cases)
+def test_it_stays_quiet(loop):
+    assert_quiet(loop)
+
+
+def test_a_loss_that_is_cut_off_from_everything_is_critical():
+    class Rewraps(Loop):
+        def loss(self, x, y):
+            return torch.tensor(super().loss(x, y).item(), requires_grad=True)
+
+    found = watch(Rewraps).diagnosis("parameters-not-updated")
+    assert found.severity == "critical" and ".item()" in found.suggestions[0]
+
+
+def test_a_deep_model_is_seen_to_stop_moving_though_most_of_it_is_taken_on_trust():
+    class Halts(Loop):
+        epochs = 6
+
+        def make_model(self):
+            return nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(10)], mlp())
+
+        def prepare(self):
+            self.optimizer.register_step_pre_hook(lambda *_: self.swap(self.keep))
+            self.optimizer.register_step_post_hook(lambda *_: self.swap(self.restore))
+
+        def keep(self, parameter):
+            parameter.kept = parameter.detach().clone()
+
+        def restore(self, parameter):
+            parameter.data.copy_(parameter.kept)
+
+        def swap(self, change):
+            for parameter in self.model.parameters() if self.step > 14 else ():
+                change(parameter)
+
+    assert "no longer change" in watch(Halts).diagnosis("parameters-not-updated").problem

@@ -1,0 +1,121 @@
+"""Schedulers that have no effect, and ones that only look so for a while."""
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from tests.probe.loops import Loop, watch
+from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+bug, healthy = Bugs(), LookAlikes()
+RULE = "scheduler-not-stepped"
+
+
+@bug(RULE, by=45, names="never stepped")
+class NeverStepsAChain(Loop):
+    def prepare(self):
+        parts = [lr_scheduler.LinearLR(self.optimizer, 0.1), lr_scheduler.CosineAnnealingLR(self.optimizer, 50)]
+        self.scheduler = lr_scheduler.SequentialLR(self.optimizer, parts, [5])
+
+
+@bug(RULE, by=None, names="only after training")
+class StepsAfterTheLastEpoch(Loop):
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 3)
+
+    def end_epoch(self):
+        if self.epoch == self.epochs - 1:
+            self.scheduler.step()
+
+
+@bug(RULE, by=None, names="too seldom")
+class StepsAScheduleOfBatchesEachEpoch(StepsAfterTheLastEpoch):
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 60)
+
+    def end_epoch(self):
+        self.scheduler.step()
+
+
+@bug(RULE, by=None, names="not the one that steps")
+class SchedulesAReplacedOptimizer(StepsAScheduleOfBatchesEachEpoch):
+    def prepare(self):
+        self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+        self.optimizer = self.make_optimizer()
+
+
+@healthy
+class OneCycleOverEpochs(StepsAScheduleOfBatchesEachEpoch):
+    epochs = 5
+
+    def prepare(self):
+        self.scheduler = lr_scheduler.OneCycleLR(self.optimizer, 1e-2, total_steps=6)
+
+    def batches(self):
+        return [(self.x, self.y)]
+
+
+@healthy
+class OneEpochAndThenItsStep(StepsAfterTheLastEpoch):
+    epochs = 1
+
+
+@healthy
+class DecaysFromTheFifthEpoch(Loop):
+    epochs = 6
+
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 2)
+
+    def update(self):
+        self.optimizer.step()
+        if self.step >= 80 and self.step % 20 == 0:
+            self.scheduler.step()
+
+
+@healthy
+class StepsEachBatchToTheEnd(DecaysFromTheFifthEpoch):
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 120)
+
+    def update(self):
+        self.optimizer.step()
+        self.scheduler.step()
+
+
+@healthy
+class ChangesToAScheduledOptimizer(Loop):
+    epochs, scheduler = 6, None
+
+    def end_epoch(self):
+        if self.scheduler:
+            self.scheduler.step()
+        if self.epoch == 3:
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
+            self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+
+
+@healthy
+class CopiesTheRateFromADummyOptimizer(SchedulesAReplacedOptimizer):
+    def end_epoch(self):
+        self.scheduler.step()
+        self.optimizer.param_groups[0]["lr"] = self.scheduler.get_last_lr()[0]
+
+
+@pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
+def test_the_bug_is_found(loop, rule, by, names):
+    assert_found(loop, rule, by, names)
+
+
+@pytest.mark.parametrize("loop", healthy.cases)
+def test_it_stays_quiet(loop):
+    assert_quiet(loop)
+
+
+def test_a_call_that_is_never_reached_is_reported_when_the_run_is_over():
+    class EndsBeforeTheDecay(DecaysFromTheFifthEpoch):
+        epochs = 4
+
+    watched = watch(EndsBeforeTheDecay)
+    assert watched.flagged == {RULE} and not watched.live
