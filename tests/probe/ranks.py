@@ -22,7 +22,7 @@ import mlflow_doctor
 CASES = (
     "ddp", "ddp_off", "zero", "accumulation", "fsdp", "fsdp_original", "fsdp2", "tensor_parallel", "independent",
     "silent", "bypass", "never_syncs", "rank_0_clips", "drifts_late", "no_sampler", "fsdp2_no_sampler",
-    "fsdp2_no_zero_grad",
+    "fsdp2_no_zero_grad", "long", "long_and_drifts",
 )  # fmt: skip
 
 
@@ -53,7 +53,7 @@ def train(case, rank):
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
     else:
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for step, (inputs, labels) in enumerate(loader):
+    for step, (inputs, labels) in enumerate([*loader] * 10 if case.startswith("long") else loader):
         if case == "never_syncs" or (case == "accumulation" and step % 2 == 0):
             with model.no_sync():
                 F.cross_entropy(model(inputs), labels).backward()
@@ -61,7 +61,7 @@ def train(case, rank):
                 continue
         else:
             F.cross_entropy((plain if case == "bypass" else model)(inputs), labels).backward()
-        if rank == 0 and (case == "rank_0_clips" or (case == "drifts_late" and step == 12)):
+        if rank == 0 and (case == "rank_0_clips" or step == {"drifts_late": 12, "long_and_drifts": 215}.get(case)):
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
         if case != "fsdp2_no_zero_grad":

@@ -116,6 +116,17 @@ class UpdatesByHand(Loop):
 
 
 @healthy
+class CompilesAStepThatHasNoBreak(Loop):
+    """So no hook runs, and the step is not seen."""
+
+    def make_optimizer(self):
+        self.model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 3, bias=False))
+        optimizer = torch.optim.Muon(self.model.parameters(), 0.01)
+        self.update = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+
+@healthy
 class SaliencyWithNoOptimizer(Loop):
     def make_optimizer(self):
         return None

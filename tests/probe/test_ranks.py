@@ -44,6 +44,7 @@ def skip_reason(result, rule):
     ("case", "passed"),
     [
         ("ddp", {"replicas-diverged", "ranks-share-data"}),
+        ("long", {"replicas-diverged", "ranks-share-data"}),
         ("zero", {"replicas-diverged", "ranks-share-data"}),
         ("accumulation", {"replicas-diverged", "ranks-share-data", "missing-zero-grad"}),
         ("fsdp", {"ranks-share-data", "parameters-not-updated"}),
@@ -67,6 +68,7 @@ def test_healthy_ranks_are_checked_and_quiet(results, case, passed):
         ("never_syncs", "replicas-diverged", 1),
         ("rank_0_clips", "replicas-diverged", 1),
         ("drifts_late", "replicas-diverged", 14),
+        ("long_and_drifts", "replicas-diverged", 224),
         ("no_sampler", "ranks-share-data", 1),
         ("fsdp2_no_sampler", "ranks-share-data", 1),
         ("fsdp2_no_zero_grad", "missing-zero-grad", 1),

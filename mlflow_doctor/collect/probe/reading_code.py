@@ -68,16 +68,16 @@ def _dropout_calls(code: CodeType) -> list[DropoutCall]:
     except (OSError, SyntaxError):  # typed at a prompt
         return []
     is_guarded = any(isinstance(node, ast.If | ast.IfExp) for node in ast.walk(tree))
-    found = []
+    found, own = [], f"{code.co_varnames[0]}."
     for call in ast.walk(tree):
         if not (isinstance(call, ast.Call) and _is_functional_dropout(ast.unparse(call.func))):
             continue
         given = dict(zip(("input", "p", "training"), call.args, strict=False))
         given |= {each.arg or "": each.value for each in call.keywords}
         rate = given.get("p", ast.Constant(0.5))
-        field = ast.unparse(rate).removeprefix("self.") if isinstance(rate, ast.Attribute) else ""
+        field = ast.unparse(rate).removeprefix(own) if isinstance(rate, ast.Attribute) else ""
         is_rate_known = field.isidentifier() or (isinstance(rate, ast.Constant) and bool(rate.value))
-        follows_mode = "training" in given and ast.unparse(given["training"]) == "self.training"
+        follows_mode = "training" in given and ast.unparse(given["training"]) == f"{own}training"
         if is_rate_known and (follows_mode or not (is_guarded or {"training", ""} & given.keys())):
             found.append(DropoutCall(field, follows_mode))
     return found

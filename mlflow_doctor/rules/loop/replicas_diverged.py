@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.loop import Fact
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -18,8 +19,9 @@ class ReplicasDiverged(Detector):
 
     Each rank then trains its own model on its own share of the data, and the checkpoint is only rank 0's.
 
-    Fires when checksums of the replicated weights differ at the same step, several times in a row. Sharded weights are
-    quiet, as are local SGD and parameters that the wrapper is told to ignore. Every rank must import mlflow.
+    Fires when checksums of the replicated weights differ at the same step, several times in a row or from some step
+    to the end of the run. Sharded weights are quiet, as are local SGD and parameters that the wrapper is told to
+    ignore. Every rank must import mlflow.
 
     Call the wrapper, not `wrapper.module`, and change weights or gradients in the same way on every rank.
     """
@@ -36,7 +38,9 @@ class ReplicasDiverged(Detector):
         if loop["world_size"] < 2:
             raise NotChecked("the run has one process")
         found = reading.facts(loop, "replicas", "no weights are under DistributedDataParallel", "ranks", "sharding")
-        apart = [(fact, tally) for fact, tally in reading.persistent(found, "different", self.steps)]
+        apart = list(reading.persistent(found, "different", self.steps))
+        if not apart and run.finished:  # comparisons grow rare, so a late parting may get no second one
+            apart = [(fact, fact["values"]["different"]) for fact in found if _parted_for_good(fact)]
         if apart:
             fact, tally = min(apart, key=lambda each: reading.onset(each[1]))
             seen = f"differ between {tally['detail']} in {tally['count']} of {reading.total(fact)} comparisons"
@@ -55,3 +59,9 @@ class ReplicasDiverged(Detector):
                     "Load checkpoints, clip gradients and step the scheduler on every rank, not only on rank 0.",
                 ],
             )
+
+
+def _parted_for_good(fact: Fact) -> bool:
+    """Equal in every comparison up to some step, and in none after it."""
+    same, different = fact["values"].get("same"), fact["values"].get("different")
+    return bool(same and different and same["count"] == same["streak"] and same["first"] < different["first"])
