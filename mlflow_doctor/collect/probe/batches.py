@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,20 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlflow_doctor.collect.probe.census import instances_of
 from mlflow_doctor.collect.probe.facts import FactBook, spread
-from mlflow_doctor.collect.probe.graph import PRODUCTS, Entry, Graph, saved, saved_by_compiled
-from mlflow_doctor.collect.probe.losses import WITH_TARGET
+from mlflow_doctor.collect.probe.graph import WITH_TARGET, Graph, saved, saved_by_compiled
 from mlflow_doctor.collect.probe.models import Parameter
+from mlflow_doctor.collect.probe.scales import ScaleWatch
+from mlflow_doctor.collect.probe.sources import MUCH_MORE, PROOF, SourceSearch, span
 from mlflow_doctor.collect.probe.summaries import parts, summarise
 from mlflow_doctor.collect.probe.tensors import checksum, readable, sample
 from mlflow_doctor.core.loop import Repeats
 
 _ELEMENTS = 512
 _MOST_TENSORS = 8
-_MUCH_MORE = 4
-"""A training split is a slice of something larger too, so only this many times more data proves anything."""
-_SAMPLES_BEFORE_SEARCH = 6
+_MOST_FIRST_BATCHES = 32
+_SAMPLES_BEFORE_SEARCH = 5
 
 
 @dataclass(eq=False)
@@ -62,7 +61,11 @@ class BatchWatch:
         self._repeats: Repeats | None = None
         self._repeated: int | None = None
         self._earlier_fields: dict[str, int] | None = None
-        self._has_searched = False
+        self._earlier_loader: Loader | None = None
+        self._first_batches: deque[int] = deque(maxlen=_MOST_FIRST_BATCHES)
+        """Checksums of the fields that the latest passes over a loader began with."""
+        self._search = SourceSearch()
+        self._scales = ScaleWatch(book)
         self.loader_length: int | None = None
 
     def took(self, iterator: Any, error: type[BaseException] | None, with_gradients: bool) -> Loader:
@@ -108,6 +111,9 @@ class BatchWatch:
         tensors = {path: each for path, each in found if isinstance(each, torch.Tensor) and readable(each) is each}
         rows = sample(list(tensors.values())[:_MOST_TENSORS], _ELEMENTS)
         loader.fields = {path: checksum(row) for path, row in zip(tensors, rows, strict=False)}
+        self._scales.read_batch(list(tensors.values()), rows)
+        if loader.taken == 1 and (loader.length or 0) >= MUCH_MORE:
+            self._first_batches.extend(loader.fields.values())
         before = loader.earlier_fields
         if loader.dataset != self.training_dataset:
             return
@@ -130,8 +136,8 @@ class BatchWatch:
             self.batch_size = len(sized[0])
         chosen = spread(data, _MOST_TENSORS)
         rows = sample(chosen + spread(targets, _MOST_TENSORS), _ELEMENTS)
-        if chosen and entries and entries[0] is not None:
-            self._note_scale(entries[0], rows[0], find(entries[0].weight), location)
+        if chosen and entries and len(readings) == len(entries):
+            self._scales.observe(graph, readings, rows[0], find, location)
         fields = self.feeding.fields if self.feeding is not None else None
         # Indices alone, with no target beside them, may be only the positions of a sequence.
         is_telling = bool(data) and (bool(targets) or any(each.is_floating_point() for each in data))
@@ -141,25 +147,24 @@ class BatchWatch:
             self.latest_checksum = checksum(np.array(list(fields.values()), np.float64)) if fields else None
         if not opens_step or self.latest_checksum is None:
             return
-        if self._repeats is None or self.latest_checksum != self._repeated:
+        is_same = self.latest_checksum == self._repeated or self._is_fetched_again(fields, rows[len(chosen) :])
+        if self._repeats is None or not is_same:
             self._begin_stretch(location)
         else:
             self._repeats["last"], self._repeats["samples"] = self._book.step, self._repeats["samples"] + 1
             if not self._repeats["more_data"]:
-                proof = self._proof_from_loader(fields, {checksum(row) for row in rows} if is_telling else None)
-                self._repeats["more_data"] = proof or (self._proof_from_memory(data) if is_telling else "")
-        self._earlier_fields = fields
+                in_graph = {checksum(row) for row in rows} if is_telling else None
+                proof = self._proof_from_loader(fields, in_graph)
+                if in_graph and not proof:
+                    proof = self._proof_from_memory(data, targets, not in_graph.isdisjoint(self._first_batches))
+                self._repeats["more_data"] = proof
+        self._earlier_fields, self._earlier_loader = fields, self.feeding
 
-    def _note_scale(self, entry: Entry, values: Any, weight: Parameter | None, location: str) -> None:
-        if entry.operation not in PRODUCTS or not entry.data.is_floating_point():
-            return
-        if weight is not None and weight.model is not None and weight.position and _follows_frozen_layers(weight):
-            return  # these are activations, as at the first adapter of LoRA
-        if np.isfinite(values).all():
-            detail = f"values from {values.min():.3g} to {values.max():.3g}, with mean {values.mean():.3g}"
-            names = [weight.name.removesuffix(".weight")] if weight else []
-            size = math.sqrt(float(np.mean(np.square(values))))
-            self._book.note("input_scale", "measured", names=names, location=location, detail=detail, measure=size)
+    def _is_fetched_again(self, fields: dict[str, int] | None, targets: Any) -> bool:
+        """A new iterator gave the same batch, and the loss has its labels, so only augmentation makes it differ."""
+        if self.feeding is self._earlier_loader or not fields or fields != self._earlier_fields or not len(targets):
+            return False
+        return all(row.min() < row.max() and checksum(row) in fields.values() for row in targets)
 
     def _begin_stretch(self, location: str) -> None:
         ended, step = self._repeats, self._book.step
@@ -182,19 +187,17 @@ class BatchWatch:
         is_stuck = loader.taken <= self.backwards_a_step
         return f"the DataLoader has {loader.length:,} batches" if came_from_it and is_stuck and not moves_on else ""
 
-    def _proof_from_memory(self, data: list[Any]) -> str:
+    def _proof_from_memory(self, data: list[Any], targets: list[Any], is_from_loader: bool) -> str:
         largest = max(data, key=torch.numel)
         if largest.dim() and not largest.requires_grad:
             storage = largest.untyped_storage()
             same = {each.storage_offset(): each for each in data if each.untyped_storage()._cdata == storage._cdata}
-            times = storage.nbytes() // (sum(map(_span, same.values())) * self.backwards_a_step)
-            if times >= _MUCH_MORE:
+            times = storage.nbytes() // (sum(map(span, same.values())) * self.backwards_a_step)
+            if times >= PROOF:
                 return f"the batch is a slice of a tensor {times:,} times its size"
-        if self._has_searched or self._repeats is None or self._repeats["samples"] < _SAMPLES_BEFORE_SEARCH:
+        if self._repeats is None or self._repeats["samples"] < _SAMPLES_BEFORE_SEARCH:
             return ""
-        self._has_searched = True
-        rows = _rows_in_source_of(largest, _MUCH_MORE * len(data) * self.backwards_a_step)
-        return f"the batch was taken from a tensor of {rows:,} examples" if rows else ""
+        return self._search.advance(data, targets, self.backwards_a_step, self._repeats["first"], is_from_loader)
 
     def export(self) -> Repeats | None:
         return self._repeats and self._repeats.copy()
@@ -209,37 +212,7 @@ def _length(iterator: Any) -> int | None:
     return None
 
 
-def _follows_frozen_layers(weight: Parameter) -> bool:
-    earlier = weight.model.parameters[: weight.position] if weight.model else []
-    return any(not getattr(each.tensor(), "requires_grad", True) for each in earlier)
-
-
-def _span(tensor: Any) -> int:
-    """The bytes of storage that its rows cover, including any columns that were left out of them."""
-    elements = max(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return max(elements, 1) * tensor.element_size()
-
-
 def _slices_saved_by(compiled: Any) -> list[Any]:
     """Among what a compiled region saved, only a slice of something much larger can be told to be data."""
     found = [each for each in saved_by_compiled(compiled) if each.dim() > 1 and not each.requires_grad]
-    return [each for each in found if each.untyped_storage().nbytes() >= _MUCH_MORE * _span(each)]
-
-
-def _rows_in_source_of(batch: Any, times: int) -> int:
-    """The length of a much longer tensor that holds the batch's first and last examples, or 0."""
-    if batch.dim() < 2 or not batch.is_floating_point():
-        return 0
-    width = batch[0].numel()
-    columns = spread(range(width), 16)
-    ends = batch[[0, -1]].reshape(2, width)[:, columns].cpu()
-    if ends.min() == ends.max():
-        return 0
-    for each in instances_of(torch.Tensor):
-        if type(each) is not torch.Tensor or readable(each) is not each or each.dim() < 2 or each.dtype != batch.dtype:
-            continue
-        if times * len(batch) <= len(each) <= 2_000_000 and each[0].numel() == width and each.is_contiguous():
-            table = each.view(len(each), width)[:, columns].cpu()
-            if all(bool((table == row).all(1).any()) for row in ends):
-                return len(each)
-    return 0
+    return [each for each in found if each.untyped_storage().nbytes() >= MUCH_MORE * span(each)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -26,11 +27,15 @@ PRODUCTS = {
 }  # fmt: skip
 """Layers that multiply their input by a weight, with the name under which they save that input."""
 BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit")
-_LAYERS = {
-    **PRODUCTS,
-    **dict.fromkeys((*BATCH_NORMS, "NativeLayerNorm", "NativeGroupNorm"), "input"),
-    **dict.fromkeys(("Embedding", "EmbeddingBag"), "indices"),
-}
+NORMS = (*BATCH_NORMS, "NativeLayerNorm", "NativeGroupNorm")
+EMBEDDINGS = ("Embedding", "EmbeddingBag")
+RECURRENT = ("MkldnnRnnLayer", "CudnnRnn")
+CLASSIFICATION = ("NllLoss", "NllLoss2D")
+WITH_TARGET = (
+    *CLASSIFICATION, "MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits",
+    "SoftMarginLoss",
+)  # fmt: skip
+_LAYERS = {**PRODUCTS, **dict.fromkeys(NORMS, "input"), **dict.fromkeys(EMBEDDINGS, "indices")}
 
 
 @cache
@@ -49,7 +54,10 @@ def inputs(node: Any) -> list[Any]:
 
 def source(node: Any) -> Any:
     """What computed the first input of a node, looking through reshapes."""
-    node = node.next_functions[0][0]
+    return unreshaped(node.next_functions[0][0])
+
+
+def unreshaped(node: Any) -> Any:
     while node is not None and operation(node) in RESHAPES:
         node = node.next_functions[0][0]
     return node
@@ -82,7 +90,7 @@ def saved_by_compiled(node: Any) -> list[Any]:
 class Entry:
     """A layer whose input came from outside the graph."""
 
-    operation: str
+    node: Any
     data: Any
     weight: Any
 
@@ -91,22 +99,32 @@ class Graph:
     """Holds the user's tensors, so it must not outlive the hook that made it."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
+        self.roots = [root.grad_fn for root in roots if getattr(root, "grad_fn", None) is not None]
+        # This loop is much of what a sampled step costs, so it calls nothing of ours and looks up no attribute twice.
+        consumer: dict[Any, Any] = {}
+        by_class: defaultdict[type, list[Any]] = defaultdict(list)
+        self._open: list[Any] = []
+        """The nodes with an input from outside the graph."""
+        stack = list(self.roots)
+        for _ in range(_MOST_NODES):
+            if not stack:
+                break
+            node = stack.pop()
+            by_class[type(node)].append(node)
+            for child, _ in node.next_functions:
+                if child is None:
+                    self._open.append(node)
+                elif child not in consumer:
+                    stack.append(child)
+                    consumer[child] = node
+                elif node._sequence_nr() < consumer[child]._sequence_nr():
+                    consumer[child] = node
+        self.consumer = consumer
+        """For each node, the earliest in the forward pass that we found to use its result."""
         self.nodes: dict[str, list[Any]] = {}
         """By operation."""
-        self.consumer: dict[Any, Any] = {}
-        """For each node, the earliest in the forward pass that we found to use its result."""
-        stack = [root.grad_fn for root in roots if getattr(root, "grad_fn", None) is not None]
-        self.roots = list(stack)
-        while stack and len(self.consumer) < _MOST_NODES:
-            node = stack.pop()
-            self.nodes.setdefault(_operation(type(node).__name__), []).append(node)
-            for child, _ in node.next_functions:
-                if child is not None:
-                    if child not in self.consumer:
-                        stack.append(child)
-                        self.consumer[child] = node
-                    elif node._sequence_nr() < self.consumer[child]._sequence_nr():
-                        self.consumer[child] = node
+        for kind, nodes in by_class.items():
+            self.nodes.setdefault(_operation(kind.__name__), []).extend(nodes)
         self.is_compiled = "CompiledFunction" in self.nodes
         self.is_partial = bool(stack) or self.is_compiled or "CheckpointFunction" in self.nodes
 
@@ -116,36 +134,36 @@ class Graph:
     def parameters(self) -> list[tuple[Any, int]]:
         """The parameters reached, each with the time of its first use. Inputs that require a gradient are left out."""
         return [
-            (node.variable, self.consumer[node]._sequence_nr())
-            for node in self.of("AccumulateGrad")
-            if isinstance(node.variable, torch.nn.Parameter)
+            (tensor, self.consumer[node]._sequence_nr())
+            for node in self.nodes.get("AccumulateGrad", ())
+            if type(tensor := node.variable) is torch.nn.Parameter or isinstance(tensor, torch.nn.Parameter)
         ]
 
     def entries(self) -> Iterator[Entry | None]:
         """In the order of the forward pass. None stands for one whose input cannot be read."""
-        found = [node for node in self.of(*_LAYERS) if _takes_data(node)]
+        found = [node for node in dict.fromkeys(self._open) if operation(node) in _LAYERS and _takes_data(node)]
+        found += self.of(*EMBEDDINGS)
         for node in sorted(found, key=lambda node: node._sequence_nr()):
             data, weight = saved(node, _LAYERS[operation(node)]), weight_of(node)
             if weight is not None:
-                yield None if data is None else Entry(operation(node), data, weight)
+                yield None if data is None else Entry(node, data, weight)
 
 
 def _takes_data(node: Any) -> bool:
     name = operation(node)
-    return name.startswith("Embedding") or node.next_functions[name in ("Addmm", "Addmv")][0] is None
+    return name not in EMBEDDINGS and node.next_functions[name in ("Addmm", "Addmv")][0] is None
 
 
 def weight_of(node: Any) -> Any:
     """The largest parameter that the node uses directly, or None."""
     found = []
-    for child in inputs(node):
-        while child is not None and operation(child) in RESHAPES:
-            child = child.next_functions[0][0]
+    for child in map(unreshaped, inputs(node)):
         if child is not None and operation(child) == "AccumulateGrad":
             found.append(child.variable)
         elif child is not None and operation(child) == "SplitWithSizes":  # FSDP's flat parameter
             found += [leaf.variable for leaf in inputs(child) if operation(leaf) == "AccumulateGrad"]
-    return max((each for each in found if isinstance(each, torch.nn.Parameter)), key=torch.numel, default=None)
+    found = [each for each in found if isinstance(each, torch.nn.Parameter)]
+    return max(found, key=torch.numel) if found else None
 
 
 def weight_before(node: Any, most_hops: int = 6) -> Any:

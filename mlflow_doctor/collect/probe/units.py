@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from mlflow_doctor.collect.probe.facts import spread
-from mlflow_doctor.collect.probe.graph import BATCH_NORMS, Graph, inputs, operation, saved, source, weight_of
+from mlflow_doctor.collect.probe.graph import BATCH_NORMS, PRODUCTS, Graph, inputs, operation, saved, source, weight_of
 from mlflow_doctor.core.loop import Units
 
 _LAYERS_A_SAMPLE = 8
@@ -17,6 +19,7 @@ _MOST_LAYERS = 32
 _MOST_UNITS = 256
 _MOST_ELEMENTS = 32_768
 _SAMPLES = 8
+_MOST_HOPS = 24
 
 
 class UnitWatch:
@@ -26,19 +29,22 @@ class UnitWatch:
 
     def observe(self, graph: Graph, step: int, name: Callable[[Any], list[str]]) -> None:
         seen: dict[str, tuple[int, Any]] = {}
-        for node in spread(graph.of("Relu"), _LAYERS_A_SAMPLE):
+        capped = [node for node in spread(graph.of("Hardtanh"), _LAYERS_A_SAMPLE) if node._saved_min_val == 0]  # ReLU6
+        for node in spread(graph.of("Relu") + capped, _LAYERS_A_SAMPLE):
             layer = source(node)  # a ReLU with no layer right before it may be a hinge loss, which should be 0
             if operation(layer) in ("Mul", "NativeDropout") and len(inputs(layer)) == 1:  # dropout
                 layer = source(layer)
             names = [] if layer is None or operation(layer) == "CompiledFunction" else name(weight_of(layer))
-            output = saved(node, "result") if names else None
+            output = saved(node, "self" if node in capped else "result") if names else None
             if output is None or output.dim() < 2:
                 continue
             axis = 1 if operation(layer) in ("Convolution", *BATCH_NORMS) else output.dim() - 1
-            output = output.narrow(axis, 0, min(output.shape[axis], _MOST_UNITS))
-            output = output[: max(2, _MOST_ELEMENTS * len(output) // output.numel())]
-            fired = (output.amax([each for each in range(output.dim()) if each != axis]) != 0).cpu().numpy()
-            examples = len(output) if axis == 1 else output.numel() // len(fired)
+            output = _corner(output, axis)
+            peaks = output.amax([each for each in range(output.dim()) if each != axis]).cpu()
+            fired = ~((peaks.float() if peaks.dtype is torch.bfloat16 else peaks).numpy() <= 0)  # NaN is not silence
+            if 0 < np.count_nonzero(fired) < len(fired) / 2 and _is_output(graph, node):
+                fired[:] = True  # the targets may well be 0, so only a wholly silent output is dead
+            examples = output.shape[0] if axis == 1 else output.numel() // len(fired)
             earlier, also_fired = seen.get(names[0], (0, fired))  # a layer may be used more than once
             if len(also_fired) == len(fired):
                 seen[names[0]] = earlier + examples, fired | also_fired
@@ -61,3 +67,22 @@ class UnitWatch:
             for name, samples in self._layers.items()
             if len(samples) == _SAMPLES
         ]
+
+
+def _corner(output: Any, axis: int) -> Any:
+    """The first units, for the first examples, as one view."""
+    shape = list(output.shape)
+    shape[axis] = min(shape[axis], _MOST_UNITS)
+    shape[0] = min(shape[0], max(2, _MOST_ELEMENTS * shape[0] // math.prod(shape)))
+    return output.as_strided(shape, output.stride())
+
+
+def _is_output(graph: Graph, node: Any) -> bool:
+    """Whether no layer comes between the node and the loss."""
+    for _ in range(_MOST_HOPS):
+        if (node := graph.consumer.get(node)) is None:
+            return True
+        name = operation(node)
+        if name == "CompiledFunction" or (name in PRODUCTS and (name != "Mm" or weight_of(node) is not None)):
+            break
+    return False

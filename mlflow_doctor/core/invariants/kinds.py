@@ -154,7 +154,7 @@ KINDS: dict[str, Kind] = {
         {"all ignored": "none do"},
         unit="batch",
         patience=5,
-        neutral=("not used",),
+        neutral=("not used", "only other terms"),
     ),
     "input_scale": Kind(
         "data", {"measured": "the inputs had a size of {value}"}, {ANY: "it is {value}"}, unit="batch", slack=8.0

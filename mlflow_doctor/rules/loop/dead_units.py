@@ -19,7 +19,8 @@ class DeadUnits(Detector):
     A learning rate that is too high does this, and so do large inputs and negative biases.
 
     Healthy networks have some dead units, so more than half is info, and only nearly all is a warning. Units are
-    followed over the latest eight sampled batches, outside compiled and checkpointed regions.
+    followed over the latest eight sampled batches, outside compiled and checkpointed regions. ReLU6 counts too. A
+    ReLU on the model's output counts only if all of it is silent, since its targets may be 0.
 
     Lower the learning rate and restart from before it happened, or use LeakyReLU or GELU.
     """

@@ -7,8 +7,17 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.loop import Tally
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
+
+_FLOOR = "The loss expects logits. Given probabilities, it has a high floor and weak gradients."
+_BEFORE_LOGITS = {
+    "softmax": ("Softmax is applied twice: in the model, and again in the loss", "softmax"),
+    "sigmoid": ("Sigmoid is applied twice: in the model, and again in the loss", "sigmoid"),
+    "sigmoid before its softmax": ("A sigmoid comes before a loss that applies softmax itself", "sigmoid"),
+    "softmax before its sigmoid": ("A softmax comes before a loss that applies a sigmoid", "softmax"),
+}
 
 
 @dataclass
@@ -16,10 +25,12 @@ class DoubleSoftmax(Detector):
     """The loss is given probabilities where it expects logits.
 
     `cross_entropy` applies softmax itself. On inputs between 0 and 1 the loss cannot fall far below its start, and
-    the gradients are squashed. The same goes for a sigmoid before `binary_cross_entropy_with_logits`.
+    the gradients are squashed. The same goes for `binary_cross_entropy_with_logits` and `Categorical(logits=...)`,
+    after a softmax or a sigmoid. `nll_loss` expects the logarithm of a softmax, and not the softmax itself.
 
-    Fires when the graph shows the activation feeding the loss directly. `log_softmax` before `nll_loss` is right, and
-    before `cross_entropy` harmless, so both are quiet, as is the softmax of attention.
+    Fires when the graph shows the activation feeding the loss directly, or through a temperature of 1 or more.
+    `log_softmax` before `nll_loss` is right, and before `cross_entropy` harmless, so both are quiet. So are attention,
+    a bounded score times a large scale, and losses that are meant for probabilities, such as Dice and focal losses.
 
     Return logits from the model, and apply the activation only where probabilities are needed.
     """
@@ -34,18 +45,31 @@ class DoubleSoftmax(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         hidden = "the loss is computed inside a compiled region, or backward was not observed"
         found = reading.facts(reading.observations(run), "loss_input", hidden, "graph", "loss")
-        for activation in ("softmax", "sigmoid"):
-            for _, tally in reading.persistent(found, activation, self.batches):
+        for given, (problem, activation) in _BEFORE_LOGITS.items():
+            for _, tally in reading.persistent(found, given, self.batches):
                 yield self.diagnose(
                     Severity.WARNING,
-                    f"{activation.capitalize()} is applied twice: in the model, and again in the loss",
-                    explanation="The loss expects logits. Given probabilities, it has a high floor and weak gradients.",
+                    problem,
+                    explanation=_FLOOR,
                     confidence=0.97,
                     step=reading.onset(tally),
-                    subject=activation,
-                    evidence=[
-                        Evidence(reading.names(tally), f"is followed by {activation}, and then by the loss's own"),
-                        *reading.located(tally.get("location"), "backward is called on that loss here"),
-                    ],
+                    subject=given,
+                    evidence=_evidence(tally, f"is followed by {activation}, and then by the loss's own"),
                     suggestions=[f"Remove the {activation} before the loss, and pass it the logits."],
                 )
+        for _, tally in reading.persistent(found, "softmax with no logarithm", self.batches):
+            yield self.diagnose(
+                Severity.WARNING,
+                "nll_loss is given probabilities where it expects their logarithm",
+                explanation="The loss is then between -1 and 0, and has almost no gradient on the worst mistakes.",
+                confidence=0.85,
+                step=reading.onset(tally),
+                subject="softmax with no logarithm",
+                evidence=_evidence(tally, "is followed by softmax, and then by nll_loss"),
+                suggestions=["Use log_softmax in place of softmax, or pass the logits to cross_entropy."],
+            )
+
+
+def _evidence(tally: Tally, seen: str) -> list[Evidence]:
+    where = reading.located(tally.get("location"), "backward is called on that loss here")
+    return [Evidence(reading.names(tally), seen), *where]

@@ -7,8 +7,12 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.loop import Fact, Tally
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
+
+_REGULARISER = 0.01
+"""The most that the other terms may add up to, as a share of the cross-entropy of a guess."""
 
 
 @dataclass
@@ -18,7 +22,9 @@ class LabelsAllIgnored(Detector):
     The loss is then 0 or NaN and has no gradient. Truncation that cuts off the answer does this, and so does a
     response template that never matches.
 
-    Fires when that is so for batch after batch. A rare empty batch is quiet, as is one with other terms in its loss.
+    Fires when that is so for batch after batch. A rare empty batch is quiet. With other terms in the loss, the labels
+    may be left out on purpose, so it is info if no sampled batch has had one, and a warning only if the run ends that
+    way and those terms are as small as a regulariser.
 
     Decode one batch with its labels, and check the maximum length and the masking.
     """
@@ -37,20 +43,29 @@ class LabelsAllIgnored(Detector):
         hidden = "the loss is computed inside a compiled region, or backward was not observed"
         found = reading.facts(reading.observations(run), "labels", hidden, "graph", "loss")
         for fact, tally in reading.persistent(found, "all ignored", self.batches):
-            seen = f"{tally['detail']}, in {tally['count']} of {reading.total(fact)} sampled batches"
-            yield self.diagnose(
-                Severity.CRITICAL,
-                "Every label in the batch is masked out",
-                explanation="With no label left, the loss is 0 or NaN and teaches nothing.",
-                confidence=0.98,
-                step=reading.onset(tally),
-                count=tally["count"],
-                evidence=[
-                    Evidence("labels", seen),
-                    *reading.located(tally.get("location"), "backward is called on that loss here"),
-                ],
-                suggestions=[
-                    "Raise the maximum sequence length, if truncation cuts off the part that has labels.",
-                    "Decode one batch with its labels, to check the response template and the padding mask.",
-                ],
-            )
+            explanation = "With no label left, the loss is 0 or NaN and teaches nothing."
+            yield self._found(Severity.CRITICAL, explanation, 0.98, fact, tally)
+        for fact, tally in reading.persistent(found, "only other terms", self.batches):
+            if fact["values"].keys().isdisjoint(("present", "all ignored")):
+                is_certain = reading.ended_normally(run) and tally.get("high", 1.0) < _REGULARISER
+                explanation = "With no label left, only the loss's other terms teach anything."
+                yield self._found(Severity.WARNING if is_certain else Severity.INFO, explanation, 0.8, fact, tally)
+
+    def _found(self, severity: Severity, explanation: str, confidence: float, fact: Fact, tally: Tally) -> Diagnosis:
+        seen = f"{tally['detail']}, in {tally['count']} of {reading.total(fact)} sampled batches"
+        return self.diagnose(
+            severity,
+            "Every label in the batch is masked out",
+            explanation=explanation,
+            confidence=confidence,
+            step=reading.onset(tally),
+            count=tally["count"],
+            evidence=[
+                Evidence("labels", seen),
+                *reading.located(tally.get("location"), "backward is called on that loss here"),
+            ],
+            suggestions=[
+                "Raise the maximum sequence length, if truncation cuts off the part that has labels.",
+                "Decode one batch with its labels, to check the response template and the padding mask.",
+            ],
+        )

@@ -18,8 +18,9 @@ class LossShapeMismatch(Detector):
     Shapes `[N, 1]` and `[N]` give an `[N, N]` matrix, so each prediction is compared with every target in the batch.
     The loss falls a little, as the model learns to predict the mean.
 
-    Fires for the MSE, L1 and Huber losses, and for a squared or absolute error written by hand. Pairwise and quantile
-    losses, which cross the batch on purpose, are quiet.
+    Fires when the loss is a plain sum over all those pairs: of torch's regression losses, of an error written by hand,
+    or of a product such as a log-probability times a label or an advantage. A loss that crosses the batch on purpose
+    is quiet, since it masks or weighs the pairs, takes a hinge or a minimum of them, or pushes predictions apart.
 
     Give both the same shape, with `prediction.squeeze(-1)` or `target.view_as(prediction)`.
     """

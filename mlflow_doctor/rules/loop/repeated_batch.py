@@ -17,8 +17,9 @@ class RepeatedBatch(Detector):
 
     The training loss falls beautifully, because the model memorises a few examples.
 
-    Fires only with proof of more data: a DataLoader with other batches, or a much larger tensor that the batch comes
-    from. Full-batch training is quiet, and so is reusing each batch a number of times, as PPO and GRPO do.
+    Fires only with proof of more data: a DataLoader with other batches, or a tensor or NumPy array over ten times
+    its size that the batch comes from. Full-batch training is quiet, also on a subset that is kept as a copy or by its
+    index, as in active learning. So is reusing each batch a number of times, as PPO and GRPO do.
 
     Check that the loop uses its loop variable, and that no iterator or seed is made anew on each step.
     """
@@ -43,7 +44,7 @@ class RepeatedBatch(Detector):
             yield self.diagnose(
                 Severity.WARNING,
                 "Every step trains on the same batch",
-                explanation=f"The inputs and targets never change, although {repeats['more_data']}.",
+                explanation=f"The examples never change, although {repeats['more_data']}.",
                 confidence=0.9,
                 step=repeats["first"],
                 evidence=[Evidence("batch", seen), *reading.located(repeats["location"], "backward is called here")],

@@ -1,0 +1,312 @@
+"""Faults in the data that reaches the model: its size, and a batch that never changes."""
+
+import gc
+import mmap
+import sys
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from mlflow_doctor.collect.probe.frames import values_at_hand
+from tests.probe.loops import Images, Loop, Tokens, data, mlp, watch
+from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+
+bug, healthy = Bugs(), LookAlikes()
+
+
+class Sequences(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.reader, self.out = kind(2, 12, batch_first=True), nn.Linear(12, 3)
+
+    def forward(self, x):
+        return self.out(self.reader(x.view(-1, 4, 2))[0][:, -1])
+
+
+@bug("unnormalized-inputs", by=35)
+class ScalingIsLostInTheSecondStage(Loop):
+    rate = 1e-3
+
+    def loss(self, x, y):
+        return super().loss(x * (5000 if self.epoch else 1), y)
+
+
+@healthy
+class OneBatchInFiveIsLarge(Loop):
+    rate = 1e-3
+
+    def loss(self, x, y):
+        return super().loss(x * (80 if self.step % 5 == 4 else 1), y)
+
+
+@healthy
+class InputsGrowOverACurriculum(Loop):
+    rate = 1e-3
+
+    def loss(self, x, y):
+        return super().loss(x * (1 + self.step), y)
+
+
+@bug("unnormalized-inputs", names="input of reader'")
+class RawSeriesIntoAnLstm(Loop):
+    def make_model(self):
+        return Sequences(nn.LSTM)
+
+    def loss(self, x, y):
+        return super().loss(x + 900, y)
+
+
+@bug("unnormalized-inputs", names="input of rest.0")
+class RawColumnsBesideEmbeddedOnes(Loop):
+    offset, rate = 700, 1e-4
+
+    def make_model(self):
+        return nn.ModuleDict({"kinds": nn.Embedding(2, 3), "rest": mlp()})
+
+    def loss(self, x, y):
+        columns = [self.model.kinds((x[:, 0] > 0).long()), x[:, :5] + self.offset]
+        return F.cross_entropy(self.model.rest(torch.cat(columns, 1)), y)
+
+
+@healthy
+class ScaledColumnsBesideEmbeddedOnes(RawColumnsBesideEmbeddedOnes):
+    offset = 0
+
+
+@bug("unnormalized-inputs", names="from data of size")
+class RawDataThroughAFrozenBackbone(Loop):
+    scale = 500
+
+    def make_data(self):
+        x, y = data()
+        return x * self.scale, y
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 3))
+
+
+@healthy
+class FrozenBackboneThatScalesItsInput(RawDataThroughAFrozenBackbone):
+    def loss(self, x, y):
+        return super().loss(x / self.scale, y)
+
+
+@healthy
+class FrozenBackboneWithLargeFeatures(RawDataThroughAFrozenBackbone):
+    scale = 1
+
+    def prepare(self):
+        self.model[0].weight.mul_(200)
+
+
+@healthy
+class DecibelsIntoALayerWithBatchNorm(Images):
+    def loss(self, x, y):
+        return super().loss(-90 * x, y)
+
+
+@bug("unnormalized-inputs")
+class DecibelsIntoAFrozenBatchNorm(DecibelsIntoALayerWithBatchNorm):
+    rate = 1e-4
+
+    def begin_epoch(self):
+        self.model.train()[1].requires_grad_(False).eval()
+
+
+class Stuck(Loop):
+    """Every batch is `self.batch()`."""
+
+    epochs = 2
+
+    def batches(self):
+        return (self.batch() for _ in range(20))
+
+
+@bug("repeated-batch", names="640 examples")
+class SameSliceIntoAnLstm(Stuck):
+    def make_model(self):
+        return Sequences(nn.LSTM)
+
+    def batch(self):
+        return self.x[:16], self.y[:16]
+
+
+@bug("repeated-batch", names="640 examples")
+class SameSliceIntoAGru(SameSliceIntoAnLstm):
+    def make_model(self):
+        return Sequences(nn.GRU)
+
+
+@bug("repeated-batch", names="2,000 tokens")
+class SeedsTheWindowsOfATokenStream(Stuck, Tokens):
+    def prepare(self):
+        self.stream = np.random.default_rng(0).integers(300, size=2000, dtype=np.uint16)
+
+    def batch(self):
+        starts = np.random.default_rng(5).integers(1990, size=8)
+        windows = torch.from_numpy(np.stack([self.stream[each : each + 7] for each in starts]).astype(np.int64))
+        return windows[:, :-1], windows[:, 1:]
+
+
+@bug("repeated-batch", names="an array of 640")
+class CopiesTheSameRowsOfAnArray(Stuck):
+    def prepare(self):
+        self.table = np.random.default_rng(0).normal(size=(640, 8))
+
+    def batch(self):
+        return torch.tensor(self.table[:32], dtype=torch.float32), torch.tensor(self.table[:32, :3].argmax(1))
+
+
+@bug("repeated-batch", names="an array of 400")
+def views_the_same_rows_of_a_local_array(log):
+    table = np.random.default_rng(0).normal(size=(400, 8)).astype(np.float32)
+    model = mlp(1)
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(25):
+        x = torch.from_numpy(table[:32])
+        optimizer.zero_grad()
+        loss = F.mse_loss(model(x), x[:, :1])
+        loss.backward()
+        optimizer.step()
+        log(step, loss=loss.item())
+
+
+@bug("repeated-batch", names="DataLoader has 20")
+class AugmentsTheFirstBatchOfANewIterator(Stuck):
+    def batch(self):
+        x, y = next(iter(self.loader(shuffle=False)))
+        return x + 0.1 * torch.randn_like(x), y
+
+
+@bug("repeated-batch", names="640 examples")
+class TakesTheFirstOfAListOfBatches(Stuck):
+    def prepare(self):
+        self.cached = list(self.loader())
+
+    def batch(self):
+        return self.cached[0]
+
+
+@healthy
+class NewIteratorOverShuffledData(Stuck):
+    def batch(self):
+        return next(iter(self.loader()))
+
+
+@healthy
+class LabelledPoolGrowsEachRound(Stuck):
+    def prepare(self):
+        self.order = torch.randperm(640).tolist()
+
+    def begin_epoch(self):
+        self.model.train()
+        self.pool = self.order[: 40 * (self.epoch + 1)]
+
+    def batch(self):
+        return self.x[self.pool], self.y[self.pool]
+
+
+@healthy
+class FewShotsByMask(LabelledPoolGrowsEachRound):
+    def begin_epoch(self):
+        self.model.train()
+        self.pool = torch.arange(640) % 16 == 0
+
+
+@healthy
+class SmallSplitCopiedOnce(CopiesTheSameRowsOfAnArray):
+    def prepare(self):
+        super().prepare()
+        self.split = super().batch()
+
+    def batch(self):
+        return self.split
+
+
+@healthy
+class FullBatchOnAFewColumns(Stuck):
+    def prepare(self):
+        self.table = np.random.default_rng(0).normal(size=(100, 64))
+
+    def batch(self):
+        return torch.tensor(self.table[:, :8], dtype=torch.float32), torch.tensor(self.table[:, :3].argmax(1))
+
+
+@healthy
+class FullBatchOnAHeldOutTenth(Stuck):
+    def batch(self):
+        return self.x[576:], self.y[576:]
+
+
+@healthy
+class FullBatchIntoAGru(SameSliceIntoAGru):
+    def batch(self):
+        return self.x, self.y
+
+
+@pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
+def test_the_bug_is_found(loop, rule, by, names):
+    assert_found(loop, rule, by, names)
+
+
+@pytest.mark.parametrize("loop", healthy.cases)
+def test_it_stays_quiet(loop):
+    assert_quiet(loop)
+
+
+def test_a_late_jump_is_dated():
+    assert 20 <= watch(ScalingIsLostInTheSecondStage).diagnosis("unnormalized-inputs").step < 30
+
+
+def test_large_inputs_before_a_normalisation_are_info():
+    assert watch(DecibelsIntoALayerWithBatchNorm).diagnosis("unnormalized-inputs").severity == "info"
+
+
+def test_token_ids_are_a_skip_that_does_not_blame_compiling():
+    (skip,) = (each for each in watch(Tokens).report.skipped if each.rule == "unnormalized-inputs")
+    assert "compiled" not in skip.reason
+
+
+def test_an_array_whose_memory_may_be_gone_is_not_read():
+    class Mapped(CopiesTheSameRowsOfAnArray):
+        def prepare(self):
+            self.table = np.frombuffer(mmap.mmap(-1, 640 * 8 * 8)).reshape(640, 8)
+            self.table[:] = np.random.default_rng(0).normal(size=(640, 8))
+
+    assert_quiet(Mapped)
+
+
+def test_looking_at_frames_keeps_nothing_alive_and_runs_no_code():
+    class Touchy(list):
+        def __len__(self):
+            raise AssertionError
+
+        __iter__ = __getattribute__ = __len__
+
+    def work():
+        array, touchy = np.zeros(3), Touchy()
+        reference = weakref.ref(array)
+        values_at_hand()
+        del array, touchy
+        return reference()
+
+    gc.disable()
+    try:
+        assert work() is None
+    finally:
+        gc.enable()
+
+
+def test_a_dictionary_from_locals_is_left_as_it_was():
+    def work():
+        rate = 1
+        settings = locals()
+        rate += 1
+        values_at_hand()
+        return settings["rate"]
+
+    assert work() == 1 or (sys.gettrace() and sys.version_info < (3, 13))  # a tracer refreshes it too
