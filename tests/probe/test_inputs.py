@@ -184,6 +184,8 @@ class AugmentsTheFirstBatchOfANewIterator(Stuck):
 
 @bug("repeated-batch", names="640 examples")
 class TakesTheFirstOfAListOfBatches(Stuck):
+    batch_size = 80
+
     def prepare(self):
         self.cached = list(self.loader())
 

@@ -61,7 +61,8 @@ class SourceSearch:
         if is_kept and not is_from_loader:
             return ""
         self._attempts = _MOST_ATTEMPTS
-        return _search(batch, PROOF * sum(each.dim() > 1 for each in data) * backwards, at_hand)
+        times = MUCH_MORE if is_from_loader else PROOF  # a loader's batch is no split
+        return _search(batch, times * sum(each.dim() > 1 for each in data) * backwards, at_hand)
 
 
 def span(tensor: Any) -> int:
