@@ -92,10 +92,8 @@ class Hooks:
         step: Any = torch.optim.AdamW.step
         cell = step.__closure__[step.__code__.co_freevars.index("func")]
         self.wrapped.append((cell, "cell_contents", cell.cell_contents))
-        module = sys.modules["torch.optim.optimizer"]
-        self.tables = [
-            (each, dict(each)) for each in (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
-        ]
+        self.table = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+        self.post_hooks = dict(self.table)
         tell = Watch.tell
 
         def timed_tell(*details: Any) -> None:
@@ -108,8 +106,7 @@ class Hooks:
     def switch(self, on: bool) -> None:
         for owner, name, wrapper in self.wrapped:
             setattr(owner, name, wrapper if on else wrapper.__wrapped__)  # type: ignore[attr-defined]
-        for table, hooks in self.tables:
-            table.update(hooks) if on else table.clear()
+        self.table.update(self.post_hooks) if on else self.table.clear()
 
     def timed_step(self, loop: Iterator[None], on: bool) -> tuple[float, float]:
         """Its time, and how much of that was in the recorder."""

@@ -191,6 +191,23 @@ class UnfreezesWhatTheOptimizerNeverGot(Loop):
         self.model.requires_grad_(True)
 
 
+@bug("parameters-not-in-optimizer", names="[3, 16]")
+class BuildsTheHeadInForward(Loop):
+    def make_model(self):
+        return mlp(outputs=16)
+
+    def loss(self, x, y):
+        return F.cross_entropy(nn.Linear(16, 3)(self.model(x)), y)
+
+
+@healthy
+class BuildsAFixedFilterInForward(Loop):
+    def loss(self, x, y):
+        blur = nn.Linear(3, 3, bias=False)
+        blur.weight.data = torch.eye(3) + 0.1
+        return F.cross_entropy(blur(self.model(x)), y)
+
+
 @pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
 def test_the_bug_is_found(loop, rule, by, names):
     assert_found(loop, rule, by, names)

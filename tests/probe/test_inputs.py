@@ -193,6 +193,21 @@ class TakesTheFirstOfAListOfBatches(Stuck):
         return self.cached[0]
 
 
+@bug("repeated-batch", names="5 times its size")
+class IndexIsStuckAtZeroInASmallSet(Stuck):
+    def batch(self):
+        return self.x[:128], self.y[:128]
+
+
+@bug("repeated-batch", names="640 examples")
+class DrawsTheIndicesBeforeTheLoop(Stuck):
+    def prepare(self):
+        self.rows = torch.randperm(640)[:64]
+
+    def batch(self):
+        return self.x[self.rows], self.y[self.rows]
+
+
 @healthy
 class NewIteratorOverShuffledData(Stuck):
     def batch(self):
@@ -223,7 +238,7 @@ class FewShotsByMask(LabelledPoolGrowsEachRound):
 class SmallSplitCopiedOnce(CopiesTheSameRowsOfAnArray):
     def prepare(self):
         super().prepare()
-        self.split = super().batch()
+        self.split = tuple(each[:30].clone() for each in super().batch())
 
     def batch(self):
         return self.split

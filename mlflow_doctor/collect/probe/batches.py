@@ -148,6 +148,8 @@ class BatchWatch:
         if not opens_step or self.latest_checksum is None:
             return
         is_same = self.latest_checksum == self._repeated or self._is_fetched_again(fields, rows[len(chosen) :])
+        if self._repeats is not None and self._repeats["last"] == self._book.step - 1:
+            self._book.note("next_batch", "same" if is_same else "different")  # so that a first repeat is followed up
         if self._repeats is None or not is_same:
             self._begin_stretch(location)
         else:
@@ -156,7 +158,8 @@ class BatchWatch:
                 in_graph = {checksum(row) for row in rows} if is_telling else None
                 proof = self._proof_from_loader(fields, in_graph)
                 if in_graph and not proof:
-                    proof = self._proof_from_memory(data, targets, not in_graph.isdisjoint(self._first_batches))
+                    is_from_loader = not in_graph.isdisjoint(self._first_batches)
+                    proof = self._proof_from_memory(data, targets, self._repeats, is_from_loader)
                 self._repeats["more_data"] = proof
         self._earlier_fields, self._earlier_loader = fields, self.feeding
 
@@ -187,17 +190,20 @@ class BatchWatch:
         is_stuck = loader.taken <= self.backwards_a_step
         return f"the DataLoader has {loader.length:,} batches" if came_from_it and is_stuck and not moves_on else ""
 
-    def _proof_from_memory(self, data: list[Any], targets: list[Any], is_from_loader: bool) -> str:
-        largest = max(data, key=torch.numel)
+    def _proof_from_memory(self, data: list[Any], targets: list[Any], repeats: Repeats, is_from_loader: bool) -> str:
+        largest, first = max(data, key=torch.numel), repeats["first"]
         if largest.dim() and not largest.requires_grad:
             storage = largest.untyped_storage()
             same = {each.storage_offset(): each for each in data if each.untyped_storage()._cdata == storage._cdata}
             times = storage.nbytes() // (sum(map(span, same.values())) * self.backwards_a_step)
-            if times >= PROOF:
+            # An index that is stuck at 0, from the start. Any other slice may be a split, or one series of many.
+            base = largest._base
+            is_head = base is not None and base.shape[1:] == largest.shape[1:] and not largest.storage_offset()
+            if times >= (MUCH_MORE if is_head and not first else PROOF):
                 return f"the batch is a slice of a tensor {times:,} times its size"
-        if self._repeats is None or self._repeats["samples"] < _SAMPLES_BEFORE_SEARCH:
+        if repeats["samples"] < _SAMPLES_BEFORE_SEARCH:
             return ""
-        return self._search.advance(data, targets, self.backwards_a_step, self._repeats["first"], is_from_loader)
+        return self._search.advance(data, targets, self.backwards_a_step, first, is_from_loader)
 
     def export(self) -> Repeats | None:
         return self._repeats and self._repeats.copy()

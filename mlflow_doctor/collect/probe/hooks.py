@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from mlflow_doctor.collect.probe.audience import AUDIENCE
-from mlflow_doctor.collect.probe.step_hooks import hook_compiled_steps, hook_steps
+from mlflow_doctor.collect.probe.step_hooks import hook_steps
 from mlflow_doctor.collect.probe.wrapping import announce, surround
 from mlflow_doctor.core.errors import describe
 
@@ -67,7 +67,6 @@ def _hook_evaluation() -> None:
 
 
 OPTIONAL: dict[str, Callable[[], None]] = {
-    "compiled steps": hook_compiled_steps,
     "loaders": _hook_loaders,
     "clipping": _hook_clipping,
     "scalers": _hook_scalers,

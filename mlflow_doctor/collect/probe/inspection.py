@@ -8,6 +8,7 @@ from typing import Any
 from mlflow_doctor.collect.probe.batches import BatchWatch
 from mlflow_doctor.collect.probe.cast import Cast
 from mlflow_doctor.collect.probe.facts import FactBook
+from mlflow_doctor.collect.probe.fresh_layers import FreshLayerWatch
 from mlflow_doctor.collect.probe.gradients import GradientWatch
 from mlflow_doctor.collect.probe.graph import BATCH_NORMS, Graph
 from mlflow_doctor.collect.probe.losses import note_loss
@@ -18,7 +19,8 @@ from mlflow_doctor.collect.probe.units import UnitWatch
 
 class Inspector:
     def __init__(self, book: FactBook, cast: Cast, batches: BatchWatch, gradients: GradientWatch) -> None:
-        self.units = UnitWatch()
+        self.units = UnitWatch(book)
+        self._fresh_layers = FreshLayerWatch(book)
         self.saw_compiled = False
         self.ran_in_training_mode = False
         """Whether a BatchNorm in the latest graph says so."""
@@ -37,12 +39,16 @@ class Inspector:
                 if (record := cast.find(tensor)) is not None:
                     record.used_at = used_at + 1
                     records.append(record)
+            if in_full and opens_step:
+                self._fresh_layers.observe(
+                    graph, [each for each, _ in reached if _is_homeless(cast.find(each))], location
+                )
             with book.attempt("batches"):
                 self._batches.examine(graph, cast.find, in_full and opens_step, location)
             if in_full:
                 self._read_loss(graph, roots, location)
                 with book.attempt("activations"):
-                    self.units.observe(graph, book.step, self._names)
+                    self.units.observe(graph, self._names)
                 norms = graph.of(*BATCH_NORMS)[:4]
                 self.ran_in_training_mode = any(getattr(node, "_saved_training", False) for node in norms)
         return records
@@ -58,3 +64,7 @@ class Inspector:
     def _names(self, tensor: Any) -> list[str]:
         record = None if tensor is None else self._cast.find(tensor)
         return [] if record is None else [record.name]
+
+
+def _is_homeless(record: Parameter | None) -> bool:
+    return record is None or (record.model is None and record.optimizer is None)

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _NOTHING: frozenset[str] = frozenset()
 _DETAILS = frozenset({"after_backward", "unscale", "clip", "before_scaled_step", "before_step"})
 _GRAD_MODES = frozenset({"grad_mode", "grad_mode_left"})
+_LONGEST_REUSE = 18
+"""For how many steps a repeated batch is followed, in case it is only being reused a number of times."""
 
 
 class Recorder:
@@ -113,8 +115,6 @@ class Recorder:
         is_step_late = count > 2 * self._longest_step
         if seen.schedule.sampling or is_step_late or seen.replicas.due:
             self._sampler.before_backward(roots, is_step_late, was_zeroed)
-            if repeated := seen.batches.steps_repeated():
-                self._notice(("repeated", repeated >= OPENING_STEPS))
         if seen.calls.is_step_due:  # and a step turns gradients off and on a lot
             AUDIENCE.muted = self._muted_until_step
         else:
@@ -229,7 +229,8 @@ class Recorder:
     def _advance(self) -> None:
         schedule = self.seen.schedule
         was_sampling = schedule.sampling
-        if schedule.advance(self._book.step, self._book.take_news()):
+        has_news = self._book.take_news() or 0 < self.seen.batches.steps_repeated() < _LONGEST_REUSE
+        if schedule.advance(self._book.step, has_news):
             self._watch.request_look()
         if was_sampling != schedule.sampling:
             self._sampler.forget_the_step()

@@ -58,10 +58,13 @@ class SourceSearch:
             self._earlier = [weakref.ref(each) for each in kept], lists
             return ""
         is_kept = any(each() is not None for each in earlier[0]) or not lists.isdisjoint(earlier[1])
-        if is_kept and not is_from_loader:
+        # A run that begins with 32 or 64 examples has a batch, whereas a pool or a split may have any size.
+        is_copy = batch.untyped_storage().nbytes() < MUCH_MORE * span(batch)
+        is_batch = is_from_loader or (is_copy and not stretch and len(batch) >= 8 and len(batch).bit_count() == 1)
+        if is_kept and not is_batch:
             return ""
         self._attempts = _MOST_ATTEMPTS
-        times = MUCH_MORE if is_from_loader else PROOF  # a loader's batch is no split
+        times = MUCH_MORE if is_batch else PROOF
         return _search(batch, times * sum(each.dim() > 1 for each in data) * backwards, at_hand)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlflow_doctor.collect.probe.facts import spread
+from mlflow_doctor.collect.probe.facts import FactBook, spread
 from mlflow_doctor.collect.probe.graph import BATCH_NORMS, PRODUCTS, Graph, inputs, operation, saved, source, weight_of
 from mlflow_doctor.core.loop import Units
 
@@ -23,11 +23,12 @@ _MOST_HOPS = 24
 
 
 class UnitWatch:
-    def __init__(self) -> None:
+    def __init__(self, book: FactBook) -> None:
+        self._book = book
         self._layers: dict[str, deque[tuple[int, int, Any]]] = {}
         """The latest samples of each layer: the step, the number of examples, and which units fired."""
 
-    def observe(self, graph: Graph, step: int, name: Callable[[Any], list[str]]) -> None:
+    def observe(self, graph: Graph, name: Callable[[Any], list[str]]) -> None:
         seen: dict[str, tuple[int, Any]] = {}
         capped = [node for node in spread(graph.of("Hardtanh"), _LAYERS_A_SAMPLE) if node._saved_min_val == 0]  # ReLU6
         for node in spread(graph.of("Relu") + capped, _LAYERS_A_SAMPLE):
@@ -53,7 +54,10 @@ class UnitWatch:
                 samples = self._layers.setdefault(layer_name, deque(maxlen=_SAMPLES))
                 if samples and len(samples[-1][2]) != len(fired):
                     samples.clear()
-                samples.append((step, examples, fired))
+                samples.append((self._book.step, examples, fired))
+        if seen:  # so that a layer that has just fallen silent is followed up
+            is_silent = any(np.count_nonzero(fired) <= len(fired) / 10 for _, fired in seen.values())
+            self._book.note("quietest_layer", "silent" if is_silent else "firing")
 
     def export(self) -> list[Units]:
         return [

@@ -18,7 +18,8 @@ class ParametersNotInOptimizer(Detector):
     """Parameters get gradients, but no optimizer holds them.
 
     An optimizer keeps the tensors that it was given. A layer that is added or replaced afterwards, or a copy of the
-    model, is never trained; nor is one kept in a plain list, which `model.parameters()` does not see.
+    model, is never trained; nor is one kept in a plain list, which `model.parameters()` does not see, or one that is
+    built inside `forward`.
 
     Fires when such parameters get gradients and never move. It is only info when they are a large part that feeds the
     trained one, since training just the head without freezing the rest is wasteful rather than wrong, unless they
@@ -37,6 +38,7 @@ class ParametersNotInOptimizer(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = reading.observations(run)
         groups = reading.trained_groups(loop, self.steps)
+        yield from self._layers_made_anew(loop)
         missed = [group for group in groups if group["state"] == "no-optimizer" and group["streak"] >= self.steps]
         if not missed:
             return
@@ -63,6 +65,23 @@ class ParametersNotInOptimizer(Detector):
         is_meant = is_probing and not stale and not any(group.get("was_frozen") for group in missed)
         severity = Severity.CRITICAL if not learning else Severity.INFO if is_meant else Severity.WARNING
         yield self._report(severity, loop, missed, stale, groups)
+
+    def _layers_made_anew(self, loop: Loop) -> Iterator[Diagnosis]:
+        fresh = [fact for fact in loop["facts"] if fact["kind"] == "fresh_weights"]
+        for _, tally in reading.persistent(fresh, "random", self.steps):
+            yield self.diagnose(
+                Severity.WARNING,
+                "A layer is built anew for every step, so no optimizer holds it",
+                explanation="Its weights are random each time, and what backward computes for them is thrown away.",
+                confidence=0.9,
+                step=reading.onset(tally) - 1,
+                subject="fresh",
+                evidence=[
+                    Evidence(f"a weight of shape {tally['detail']}", f"new on {tally['count']} sampled steps"),
+                    *reading.located(tally.get("location"), "backward is called here"),
+                ],
+                suggestions=["Create the layer in __init__, not in forward. nn.LazyLinear finds its own input size."],
+            )
 
     def _report(
         self,

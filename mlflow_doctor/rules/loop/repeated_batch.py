@@ -17,9 +17,9 @@ class RepeatedBatch(Detector):
 
     The training loss falls beautifully, because the model memorises a few examples.
 
-    Fires only with proof of more data: a DataLoader with other batches, or a tensor or NumPy array over ten times
-    its size that the batch comes from. Full-batch training is quiet, also on a subset that is kept as a copy or by its
-    index, as in active learning. So is reusing each batch a number of times, as PPO and GRPO do.
+    Fires only with proof of more data: a DataLoader with other batches, or a much larger tensor or NumPy array that
+    the batch comes from. Full-batch training is quiet, also on a held-out split or a pool that is kept, as in active
+    learning. So is reusing each batch a number of times, as PPO and GRPO do.
 
     Check that the loop uses its loop variable, and that no iterator or seed is made anew on each step.
     """
