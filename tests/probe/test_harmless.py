@@ -21,7 +21,13 @@ from mlflow_doctor.collect.probe import graph, hooks, inspection, steps, tensors
 from mlflow_doctor.collect.probe.audience import AUDIENCE
 from mlflow_doctor.collect.probe.census import instances_of
 from mlflow_doctor.core import storage
-from mlflow_doctor.rules.loop import DoubleSoftmax, EvaluatingInTrainMode
+from mlflow_doctor.rules.loop import (
+    DeadUnits,
+    DoubleSoftmax,
+    EvaluatingInTrainMode,
+    LabelsAllIgnored,
+    UnnormalizedInputs,
+)
 from mlflow_doctor.testing import assert_skipped, make_run
 from tests.probe.loops import Loop, Net, Sliced, Tokens, observed, started, watch
 from tests.support import run_script
@@ -294,6 +300,13 @@ def test_without_a_private_api_the_rules_that_need_it_are_skipped_with_the_reaso
     loop = observed(lambda: take_steps(Net(), 10))
     assert "no_such_attribute" in assert_skipped(DoubleSoftmax, make_run(evidence={"loop": loop}))
     assert {group["state"] for group in loop["parameters"]} == {"updated"}
+
+
+@pytest.mark.parametrize("rule", [DeadUnits, LabelsAllIgnored, UnnormalizedInputs])
+def test_a_torch_that_hides_its_saved_tensors_is_a_listed_skip(monkeypatch, rule):
+    monkeypatch.setattr(graph, "_SHOWS_HOOKS", False)
+    loop = observed(lambda: take_steps(Net(), 10))
+    assert "safe to read" in assert_skipped(rule, make_run(evidence={"loop": loop}))
 
 
 def test_a_hook_that_cannot_be_installed_is_a_listed_skip(monkeypatch):

@@ -7,6 +7,8 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.data import DataLoader, TensorDataset
 
+from mlflow_doctor.collect.probe.batches import BatchWatch
+from mlflow_doctor.collect.probe.facts import FactBook
 from tests.probe.loops import Images, Loop, Net, data, mlp
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
@@ -136,6 +138,15 @@ class LabelsAPoolOnEachStep(Images):
 @pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
 def test_the_bug_is_found(loop, rule, by, names):
     assert_found(loop, rule, by, names)
+
+
+def test_a_dataset_is_not_taken_for_a_freed_one_at_the_same_address():
+    batches, seen = BatchWatch(FactBook()), {}
+    for _ in range(20):
+        iterator = iter(held_out(*data(4)))
+        seen[batches.took(iterator, None, True).dataset] = id(iterator._dataset)
+        del iterator
+    assert len(seen) == 20 > len(set(seen.values()))
 
 
 @pytest.mark.parametrize("loop", healthy.cases)

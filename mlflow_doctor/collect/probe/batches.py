@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from mlflow_doctor.core.loop import Repeats
 
 _ELEMENTS = 512
 _MOST_TENSORS = 8
+_MOST_DATASETS = 64
 _MOST_FIRST_BATCHES = 32
 _SAMPLES_BEFORE_SEARCH = 5
 
@@ -55,6 +57,8 @@ class BatchWatch:
         self.backwards_a_step = 1
         self._book = book
         self._loaders: dict[int, Loader] = {}
+        self._datasets: list[tuple[weakref.ref[Any], int]] = []
+        self._numbers = itertools.count(1)
         self._fresh: Loader | None = None
         """The loader of a batch that no backward has followed yet."""
         self.feeding: Loader | None = None
@@ -73,7 +77,7 @@ class BatchWatch:
         loader = self._loaders.get(id(iterator))
         if loader is None or loader.iterator() is not iterator:
             self._loaders = {key: each for key, each in self._loaders.items() if each.iterator() is not None}
-            loader = Loader(weakref.ref(iterator), id(iterator._dataset), _length(iterator))
+            loader = Loader(weakref.ref(iterator), self._number(iterator._dataset), _length(iterator))
             self._loaders[id(iterator)] = loader
         if error is None:
             self.count(loader, with_gradients)
@@ -84,6 +88,16 @@ class BatchWatch:
                 self._fresh = None
             loader.taken, loader.fed, loader.is_counted = 0, 0, False
         return loader
+
+    def _number(self, dataset: Any) -> int:
+        """Not its `id`, which the validation set may inherit from a training set that has been freed."""
+        if not type(dataset).__weakrefoffset__:  # a list
+            return id(dataset)
+        self._datasets = [(each, number) for each, number in self._datasets[-_MOST_DATASETS:] if each() is not None]
+        number = next((number for each, number in self._datasets if each() is dataset), None)
+        if number is None:
+            self._datasets.append((weakref.ref(dataset), number := next(self._numbers)))
+        return number
 
     def count(self, loader: Loader, with_gradients: bool) -> None:
         loader.taken += 1

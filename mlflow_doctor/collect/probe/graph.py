@@ -13,6 +13,7 @@ import torch
 from mlflow_doctor.collect.probe.tensors import readable
 
 _MOST_NODES = 50_000
+_SHOWS_HOOKS = hasattr(getattr(torch._C._autograd, "SavedTensor", None), "unpack_hook")
 
 RESHAPES = frozenset(
     {
@@ -70,6 +71,8 @@ def shape_of(node: Any) -> tuple[int, ...]:
 
 def saved(node: Any, name: str) -> Any:
     """A readable tensor that the node saved, or None. Unpacking one under a hook would run a checkpoint again."""
+    if not _SHOWS_HOOKS:
+        raise NotImplementedError("this torch does not say whether a saved tensor is safe to read")
     try:
         if getattr(node, f"_raw_saved_{name}").unpack_hook is not None:
             return None

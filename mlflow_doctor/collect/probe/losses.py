@@ -29,10 +29,15 @@ _MEAN = 1
 
 
 def note_loss(graph: Graph, loss: float | None, book: FactBook, name: Namer, location: str) -> None:
-    _note_activation(graph, book, name, location)
-    _note_shapes(graph, book, name, location)
-    _note_labels(graph, loss, book, location)
-    _note_dtypes(graph, book)
+    """Each part leans on other private APIs, so one that this torch lacks must not cost the rest."""
+    with book.attempt("loss"):
+        _note_activation(graph, book, name, location)
+    with book.attempt("loss"):
+        _note_shapes(graph, book, name, location)
+    with book.attempt("loss"):
+        _note_labels(graph, loss, book, location)
+    with book.attempt("loss"):
+        _note_dtypes(graph, book)
 
 
 def _note_activation(graph: Graph, book: FactBook, name: Namer, location: str) -> None:

@@ -216,6 +216,7 @@ class Recorder:
             self._advance()
         if seen.schedule.sampling or not steps_until_glance(known.steps):
             self._notice(seen.signs.begin_glance(known))
+            known.schedulers.poll(known.steps)  # they may be gone by the end of the run
         if seen.schedule.sampling:
             self._sampler.prepare_next_step(known)
         AUDIENCE.muted = self._muted

@@ -195,7 +195,6 @@ class Sampler:
                 seen.steps.end(step, seen.was_zeroed, {each for each in seen.optimizers if each.steps} | {known})
                 seen.bystanders.settle()
                 seen.interludes.choose_models()
-                known.schedulers.poll(known.steps)
         elif not seen.backwards and known.is_standard and all(each.grad is None for each in known.tensors()):
             seen.empty_steps += 1
             self._book.note("backward", "never called", known.subject, location=known.location)

@@ -59,8 +59,8 @@ class Schedulers:
 
     def note_step(self, scheduler: Any, backwards: int, optimizer_steps: int) -> bool:
         """Returns whether this is a call of the user's. Chained schedulers each take a step for one such call."""
-        known, fields = self.of(scheduler), vars(scheduler)
-        if fields.get("_is_initial") or (fields.get("_step_count", 2) <= 1 and "_last_lr" not in fields):
+        known = self.of(scheduler)
+        if getattr(scheduler, "_is_initial", vars(scheduler).get("_step_count", 2) <= 1):
             return False  # it is being built, or a chain of which it is a part
         known.first_after = known.first_after if known.steps else optimizer_steps
         known.steps += 1
