@@ -34,10 +34,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Config, RunContext
-from mlflow_doctor.collect.probe import LoopCollector, wrapping
-from mlflow_doctor.collect.probe.audience import AUDIENCE
-from mlflow_doctor.collect.probe.census import instances_of
-from mlflow_doctor.collect.probe.watch import Watch
+from mlflow_doctor.collect.probe import LoopCollector
+from mlflow_doctor.collect.probe.attach import wrapping
+from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
+from mlflow_doctor.collect.probe.modules.census import instances_of
+from mlflow_doctor.collect.probe.recording.watch import Watch
 
 Task = tuple[nn.Module, torch.Tensor]
 BATCHES = 41

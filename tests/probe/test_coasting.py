@@ -10,9 +10,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
-from mlflow_doctor.collect.probe.recorder import Recorder
-from mlflow_doctor.collect.probe.schedule import Schedule
-from mlflow_doctor.collect.probe.watch import Watch
+from mlflow_doctor.collect.probe.recording.recorder import Recorder
+from mlflow_doctor.collect.probe.recording.schedule import Schedule
+from mlflow_doctor.collect.probe.recording.watch import Watch
 from tests.probe.loops import Net, data, observed
 
 STEPS = 90

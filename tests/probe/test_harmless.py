@@ -17,9 +17,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mlflow_doctor.collect.probe import graph, hooks, inspection, steps, tensors
-from mlflow_doctor.collect.probe.audience import AUDIENCE
-from mlflow_doctor.collect.probe.census import instances_of
+from mlflow_doctor.collect.probe import tensors
+from mlflow_doctor.collect.probe.attach import hooks
+from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
+from mlflow_doctor.collect.probe.autograd import graph, inspection
+from mlflow_doctor.collect.probe.modules.census import instances_of
+from mlflow_doctor.collect.probe.updates import steps
 from mlflow_doctor.core import storage
 from mlflow_doctor.rules.loop import (
     DeadUnits,
@@ -225,7 +228,7 @@ def test_the_search_for_models_keeps_nothing_alive_and_wakes_no_proxy():
 
 def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu():
     def spy(frame, event, function):
-        is_ours = os.path.dirname(frame.f_code.co_filename) == os.path.dirname(hooks.__file__)
+        is_ours = frame.f_code.co_filename.startswith(os.path.dirname(tensors.__file__))
         if event == "c_call" and is_ours:
             owner = getattr(function, "__self__", None)
             if isinstance(owner, torch.Tensor) or getattr(function, "__module__", "") == "torch":

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mlflow_doctor.collect.probe.frames import values_at_hand
+from mlflow_doctor.collect.probe.data.frames import values_at_hand
 from tests.probe.loops import Images, Loop, Tokens, data, mlp, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 

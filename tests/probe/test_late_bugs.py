@@ -3,7 +3,7 @@
 import pytest
 import torch.nn.functional as F
 
-from mlflow_doctor.collect.probe.schedule import Schedule
+from mlflow_doctor.collect.probe.recording.schedule import Schedule
 from tests.probe.loops import Loop, watch
 
 ONSET = 220

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mlflow_doctor.collect.probe.facts import FactBook, spread
-from mlflow_doctor.collect.probe.gradients import Curve
-from mlflow_doctor.collect.probe.models import pattern_of
+from mlflow_doctor.collect.probe.modules.models import pattern_of
 from mlflow_doctor.collect.probe.tensors import sample
+from mlflow_doctor.collect.probe.updates.gradients import Curve
 from tests.probe.loops import Loop, Regression, watch
 
 

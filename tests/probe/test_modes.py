@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.data import DataLoader, TensorDataset
 
-from mlflow_doctor.collect.probe.batches import BatchWatch
+from mlflow_doctor.collect.probe.data.batches import BatchWatch
 from mlflow_doctor.collect.probe.facts import FactBook
 from tests.probe.loops import Images, Loop, Net, data, mlp
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet

@@ -26,7 +26,7 @@ def wake_with_torch() -> None:
 
 
 def _wake() -> None:
-    from mlflow_doctor.collect.probe.audience import AUDIENCE
+    from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
 
     AUDIENCE.wake()
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlflow_doctor.collect.probe import wake_with_torch
-from mlflow_doctor.collect.probe.audience import AUDIENCE
-from mlflow_doctor.collect.probe.watch import Watch
+from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
+from mlflow_doctor.collect.probe.recording.watch import Watch
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.run import unavailable
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import TypeVar
 
-from mlflow_doctor.collect.probe.schedule import OPENING_STEPS
+from mlflow_doctor.collect.probe.recording.schedule import OPENING_STEPS
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.loop import Fact, Tally
 

@@ -1,0 +1,68 @@
+"""Tells of each optimizer step, whether or not it is compiled.
+
+Torch calls step hooks from a wrapper around each class's `step`. Compiling that traces the hooks away, and on some
+releases any pre-hook changes how the graph breaks. The graph breaks inside the step in any case, so a wrapper of ours
+between the two really runs and adds no break. The post-hook is kept for eager steps, to come after the user's own.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from types import CodeType
+from typing import Any
+
+from torch.optim import Optimizer
+
+from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
+from mlflow_doctor.collect.probe.attach.wrapping import (
+    is_dynamo_compiling,
+    is_inside_compiled,
+    never_compiled,
+    no_shortcut,
+    tell,
+)
+from mlflow_doctor.collect.probe.modules.census import family
+
+_copies: dict[CodeType | None, CodeType] = {}
+
+
+def hook_steps() -> None:
+    add_hooks = Optimizer.profile_hook_step
+    code = add_hooks(hook_steps).__code__
+    position = code.co_freevars.index("func")
+
+    def is_torchs_wrapper(function: Any) -> bool:
+        return getattr(function, "__code__", None) is code
+
+    # For classes already in use we reach into the wrapper, since schedulers and users have kept hold of it.
+    steps = [inspect.unwrap(each.step, stop=is_torchs_wrapper) for each in family(Optimizer)]
+    for wrapper in set(filter(is_torchs_wrapper, steps)):
+        cell = wrapper.__closure__[position]
+        cell.cell_contents = _watched(cell.cell_contents)
+    Optimizer.profile_hook_step = staticmethod(lambda func: add_hooks(_watched(func)))
+    import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_after_step)
+
+
+def _watched(step: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return step(*args, **kwargs)
+        if "before_step" not in AUDIENCE.muted:
+            tell("before_step", args[0], args, kwargs)
+        result = step(*args, **kwargs)
+        if is_inside_compiled():
+            _after_step(args[0], args, kwargs)
+        return result
+
+    # Dynamo tells steps apart by their code, so ours must differ exactly where theirs does.
+    wrapper.__code__ = _copies.setdefault(getattr(step, "__code__", None), wrapper.__code__.replace())
+    return functools.update_wrapper(never_compiled(wrapper), step)
+
+
+@never_compiled
+def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not is_dynamo_compiling() and not AUDIENCE.shortcuts.get("after_step", no_shortcut)(optimizer):
+        tell("after_step", optimizer)

@@ -1,0 +1,126 @@
+"""Wrappers that `torch.compile` cannot tell from what they wrap.
+
+While Dynamo traces, a wrapper is only a call of the original, so it adds no graph break and no guard that can fail.
+When it really runs, its frames are marked as not to be compiled, so it adds no graph. None of this imports
+`torch._dynamo`, which takes seconds.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
+
+__all__ = [
+    "announce",
+    "eagerly",
+    "is_dynamo_compiling",
+    "is_inside_compiled",
+    "never_compiled",
+    "no_shortcut",
+    "out_of_sight",
+    "surround",
+    "tell",
+]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_frames = torch._C._dynamo.eval_frame
+_set_eval_frame = _frames.set_eval_frame
+
+
+def never_compiled(function: F) -> F:
+    """Keeps Dynamo from compiling this function's own frame. What it calls is treated as ever."""
+    return _skipped(function, callees="DEFAULT")
+
+
+def out_of_sight(function: F) -> F:
+    """Keeps Dynamo from compiling this function, or anything that it calls."""
+    return _skipped(function, callees="SKIP")
+
+
+def _skipped(function: F, callees: str) -> F:
+    if hasattr(_frames, "set_code_exec_strategy"):
+        strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, getattr(_frames._FrameAction, callees))
+        _frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        _frames.skip_code(function.__code__)
+    return function
+
+
+@never_compiled
+def is_inside_compiled() -> bool:
+    """Whether this is really running, at a graph break, within a function under `torch.compile`."""
+    compiling = _set_eval_frame(None)
+    _set_eval_frame(compiling)
+    return compiling is not None
+
+
+@never_compiled
+def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `function` out of Dynamo's sight."""
+    compiling = _set_eval_frame(None)
+    try:
+        return function(*arguments)
+    finally:
+        _set_eval_frame(compiling)
+
+
+@never_compiled
+def tell(event: str, *details: Any) -> None:
+    """Passes an event to the run that owns it, if any."""
+    compiling = _set_eval_frame(None)
+    try:
+        if (watch := AUDIENCE.current()) is not None:
+            watch.inside_compiled = compiling is not None
+            watch.tell(event, *details)
+    except Exception:  # a watch records its own failures, so this is one in finding it
+        AUDIENCE.may_stand_by = False
+    finally:
+        _set_eval_frame(compiling)
+
+
+@never_compiled
+def no_shortcut(details: Any) -> bool:
+    return False
+
+
+def announce(owner: Any, name: str, event: str) -> None:
+    """Tell `event`, with the arguments, before each call of `owner.name`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        is_wanted = not is_dynamo_compiling() and event not in AUDIENCE.muted
+        if is_wanted and not AUDIENCE.shortcuts.get(event, no_shortcut)(args):
+            tell(event, args, kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, never_compiled(wrapper))
+
+
+def surround(owner: Any, name: str, before: str, after: str) -> None:
+    """Also tell `after`, with the arguments, the result and the type of any exception."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        if before not in AUDIENCE.muted and not AUDIENCE.shortcuts.get(before, no_shortcut)(args):
+            tell(before, args, kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            tell(after, args, kwargs, None, type(error))
+            raise
+        if after not in AUDIENCE.muted and not AUDIENCE.shortcuts.get(after, no_shortcut)(args):
+            tell(after, args, kwargs, result, None)
+        return result
+
+    setattr(owner, name, never_compiled(wrapper))

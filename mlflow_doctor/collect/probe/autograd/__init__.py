@@ -1,0 +1,1 @@
+"""What the graph behind a loss shows, just before backward."""

@@ -1,0 +1,1 @@
+"""The batches that the loop trains on, and where they come from."""

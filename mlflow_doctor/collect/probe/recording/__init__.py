@@ -1,0 +1,1 @@
+"""One run's record: events are counted here, and those of sampled steps are passed to the observers."""

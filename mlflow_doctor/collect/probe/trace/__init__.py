@@ -1,0 +1,1 @@
+"""The `trace` setting, for functions that need have nothing to do with torch."""

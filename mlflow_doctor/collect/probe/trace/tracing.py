@@ -1,0 +1,154 @@
+"""The `trace` setting: watches the calls of further functions, which need have nothing to do with torch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+from mlflow_doctor.collect.probe.facts import FactBook, user_line
+from mlflow_doctor.collect.probe.trace import summaries
+from mlflow_doctor.core.errors import describe
+
+_ALWAYS_SUMMARISED = 64
+"""Later calls are summarised ever more rarely, and each is still counted."""
+_INHERITED = object()
+
+_listeners: dict[str, list[Tracer]] = {}
+"""For each wrapped name, the tracers of the open runs, newest last."""
+_unwrappers: dict[str, Callable[[], None]] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_listeners.clear)
+
+
+class Tracer:
+    def __init__(self, names: Sequence[str], book: FactBook) -> None:
+        self.calls: Counter[str] = Counter()
+        self.problems: dict[str, str] = {}
+        self.latest_arguments: dict[str, int] = {}
+        """A checksum of the form of each function's arguments in the latest step, to compare between ranks."""
+        self.is_tracing = bool(names)
+        self._names, self._book = names, book
+        self._unattached: list[str] = []
+        self._given: dict[str, weakref.WeakValueDictionary[int, Any]] = {}
+        self._arguments: dict[str, int] = {}
+        self._called: set[str] = set()
+
+    def attach(self, may_import: bool = False) -> None:
+        """Called when a run opens, and again on sampled steps for what the script had not yet defined."""
+        for name in list(self._names if may_import else self._unattached):
+            try:
+                if name not in _listeners:
+                    _unwrappers[name] = _wrap(name, *_resolve(name, may_import))
+                _listeners[name] = [*(other for other in _listeners.get(name, ()) if other is not self), self]
+                self.problems.pop(f"trace {name}", None)
+            except Exception as error:
+                self.problems[f"trace {name}"] = f"{name} could not be traced: {describe(error)}"
+        self._unattached = [name for name in self._names if f"trace {name}" in self.problems]
+
+    def detach(self) -> None:
+        self._unattached = []
+        for name in self._names:
+            if self in _listeners.get(name, ()):
+                _listeners[name].remove(self)
+                if not _listeners[name]:
+                    del _listeners[name]
+                    _unwrappers.pop(name)()
+
+    def before(self, name: str, signature: inspect.Signature | None, args: Any, kwargs: Any) -> dict[str, Any] | None:
+        """A summary of the arguments, taken now because the call may change them."""
+        with self._book.lock, self._book.attempt(f"calls of {name}"):
+            self.calls[name] += 1
+            self._called.add(name)
+            arguments = summaries.named(signature, args, kwargs)
+            summary = summaries.of_arguments(arguments)
+            self._arguments[name] = summaries.checksum(summary, self._arguments.get(name, 0))
+            if (target := summaries.target(arguments)) is not None:
+                given = self._given.setdefault(name, weakref.WeakValueDictionary())
+                again = given.get(id(target)) is target
+                given[id(target)] = target
+                self._book.note("trace_repeat", "again" if again else "once", name, location=user_line())
+            count = self.calls[name]
+            if count <= _ALWAYS_SUMMARISED or count % (1 << (count // _ALWAYS_SUMMARISED).bit_length()) == 0:
+                return summary
+        return None
+
+    def after(self, name: str, summary: dict[str, Any], result: Any) -> None:
+        with self._book.lock, self._book.attempt(f"calls of {name}"):
+            summaries.note_call(self._book, name, summary, result, user_line())
+
+    def end_step(self) -> None:
+        self.latest_arguments, self._arguments = self._arguments, {}
+
+    def note_step(self) -> None:
+        called, self._called = self._called, set()
+        for name in self._names:
+            if name not in self._unattached:
+                self._book.note("trace_step", "called" if name in called else "not called", name)
+
+
+def _resolve(name: str, may_import: bool) -> tuple[Any, str]:
+    """The module or class that holds the function, and its name there."""
+    parts = name.replace(":", ".").split(".")
+    if len(parts) == 1:
+        parts.insert(0, "__main__")
+    owner: Any = sys.modules.get(parts[0]) or (import_module(parts[0]) if may_import else sys.modules[parts[0]])
+    for position, part in enumerate(parts[1:-1], 2):
+        if may_import and inspect.ismodule(owner) and not hasattr(owner, part):
+            with contextlib.suppress(ModuleNotFoundError):
+                import_module(".".join(parts[:position]))
+        owner = getattr(owner, part)
+    found = getattr(owner, parts[-1])
+    if not inspect.isroutine(found) or inspect.iscoroutinefunction(found):
+        raise TypeError("it is not a plain function or method; for a class, name one of its methods")
+    return owner, parts[-1]
+
+
+def _wrap(name: str, owner: Any, attribute: str) -> Callable[[], None]:
+    """Put a wrapper in the function's place, and return what takes it away again."""
+    own = vars(owner).get(attribute, _INHERITED)
+    stored = inspect.getattr_static(owner, attribute) if inspect.isclass(owner) else getattr(owner, attribute)
+    binder = type(stored) if isinstance(stored, staticmethod | classmethod) else None
+    wrapper = _wrapper(name, stored.__func__ if binder else stored)
+    replacement = binder(wrapper) if binder else wrapper
+    setattr(owner, attribute, replacement)
+
+    def unwrap() -> None:
+        if vars(owner).get(attribute) is not replacement:  # someone has wrapped it in turn; ours is idle now
+            return
+        if own is _INHERITED:
+            delattr(owner, attribute)
+        else:
+            setattr(owner, attribute, own)
+
+    return unwrap
+
+
+def _wrapper(name: str, original: Any) -> Any:
+    try:
+        signature = inspect.signature(original)
+    except (TypeError, ValueError):  # a built-in
+        signature = None
+    has_torch = "torch" in sys.modules
+    if has_torch:
+        from mlflow_doctor.collect.probe.attach.wrapping import eagerly, is_dynamo_compiling, never_compiled
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (has_torch and is_dynamo_compiling()) or not (listeners := _listeners.get(name)):
+            return original(*args, **kwargs)
+        tracer, details = listeners[-1], (name, signature, args, kwargs)
+        summary = eagerly(tracer.before, *details) if has_torch else tracer.before(*details)
+        result = original(*args, **kwargs)
+        if summary is not None:
+            eagerly(tracer.after, name, summary, result) if has_torch else tracer.after(name, summary, result)
+        return result
+
+    return never_compiled(wrapper) if has_torch else wrapper

@@ -1,0 +1,1 @@
+"""Optimizers and schedulers, and what a step does to each parameter."""
