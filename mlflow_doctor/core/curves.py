@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,9 @@ ADVERSARIES = frozenset(
 
 class Curves:
     """`logged` are the user's series as they arrived. `measured` are ours, and fill the roles left empty."""
+
+    is_part = False
+    """These are the curves of one of a run's several trainings."""
 
     def __init__(
         self,
@@ -55,6 +59,14 @@ class Curves:
 
     def __iter__(self) -> Iterator[Series]:
         return iter(self._series)
+
+    def narrowed(self, cut: Callable[[Series], Series]) -> Curves:
+        """The same series in the same roles, each reduced to the points that `cut` leaves."""
+        part = copy.copy(self)
+        part.is_part = True
+        part._series = [cut(series) for series in self._series]
+        part._main = {role: cut(main) if (main := self.main(role)) else None for role in ROLES}
+        return part
 
     def all(self, key: str) -> list[Series]:
         if key in ROLES:

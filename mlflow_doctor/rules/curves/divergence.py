@@ -11,6 +11,8 @@ from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb, is_setback
 from mlflow_doctor.rules.curves.analysis.levels import loss_levels
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _LONG, _LONG_STEPS = 25, 100
 """Points, and steps of a running job. A rise that has lasted less must be at least twofold."""
@@ -30,11 +32,12 @@ class Divergence(Detector):
 
     rule = "divergence"
     needs = ("loss",)
-    uses = ("grad_norm", "lr")
+    uses = ("grad_norm", "lr", *MARKERS)
     explains = ("loss-spike", "non-finite", "not-learning", "plateau", "gradient-noise", "gradient-vanishing")
     ratio: float = 1.3
     """The loss must be this many times its best level."""
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         known, levels = run.derive(setup), run.derive(loss_levels)
         known.require_meaningful_level()

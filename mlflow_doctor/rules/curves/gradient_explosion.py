@@ -21,10 +21,12 @@ from mlflow_doctor.rules.curves.analysis.progress import (
     improved_since,
 )
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.spikes import (
     Spike,
     find_spikes,
 )
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 
 @dataclass
@@ -39,13 +41,14 @@ class GradientExplosion(Detector):
 
     rule = "gradient-explosion"
     needs = ("grad_norm",)
-    uses = ("loss", "loop")
+    uses = ("loss", "loop", *MARKERS)
     explains = ("non-finite", "divergence", "loss-spike", "gradient-noise")
     ratio: float = 100.0
     """How many times its earlier level the norm must reach."""
     max_norm: float | None = None
     """A plain limit instead: warn whenever the norm is above this."""
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         levels = run.derive(gradient_levels)
         if self.max_norm is not None:

@@ -21,6 +21,8 @@ from mlflow_doctor.rules.curves.analysis.progress import (
     is_stuck,
 )
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _WINDOW = 50
 
@@ -36,11 +38,12 @@ class GradientNoise(Detector):
 
     rule = "gradient-noise"
     needs = ("grad_norm",)
-    uses = ("loss",)
+    uses = ("loss", *MARKERS)
     explains = ("not-learning",)
     factor: float = 2.5
     """The typical factor between a norm and its trend from which the norm counts as erratic."""
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         levels = run.derive(gradient_levels)
         if len(levels) < _WINDOW:

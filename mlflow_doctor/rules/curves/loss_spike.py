@@ -17,7 +17,9 @@ from mlflow_doctor.rules.curves.analysis.levels import (
     Levels,
     loss_levels,
 )
+from mlflow_doctor.rules.curves.analysis.restarts import restarts
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.spikes import (
     FEWEST_POINTS,
     SIGMAS,
@@ -27,6 +29,7 @@ from mlflow_doctor.rules.curves.analysis.spikes import (
     find_spikes,
     loss_spikes,
 )
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 
 @dataclass
@@ -38,11 +41,15 @@ class LossSpike(Detector):
     and twice any recent jump, so curves that are bursty by habit stay quiet. It is a warning when it undoes a
     real share of the run's progress, and info otherwise. A slower climb to twice the best level counts too,
     once it has come back. The bump at a warm restart does not.
+
+    Nor does the start of a new training in the same run, such as a fold: the loss is back at its first value
+    in one step, with no burst of the gradient, and falls as it did the first time. That is info, or nothing
+    if a metric such as `fold` or `epoch` declares it. The curve rules judge each training by itself.
     """
 
     rule = "loss-spike"
     needs = ("loss",)
-    uses = ("grad_norm", "lr")
+    uses = ("grad_norm", "lr", *MARKERS)
     explains = ("gradient-noise",)
     window: int = WINDOW
     """How many earlier points show what is usual."""
@@ -52,6 +59,30 @@ class LossSpike(Detector):
     """A plain limit instead: warn whenever the loss is this many times the median of the window."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
+        if self.ratio is not None:  # a plain limit makes no exceptions
+            yield from self._in_training(run)
+        else:
+            yield from list(in_each_training(LossSpike._in_training)(self, run)) or self._of_restarts(run)
+
+    def _of_restarts(self, run: Run) -> Iterator[Diagnosis]:
+        steps = [each.step for each in run.derive(restarts) if not each.is_declared and not each.is_pending]
+        if steps:
+            where = listed([str(step) for step in steps], 4)
+            yield self.diagnose(
+                Severity.INFO,
+                f"The loss jumped at step {where}, where a new training seems to begin",
+                step=steps[0],
+                count=len(steps),
+                confidence=0.4,
+                explanation="Folds, ensemble members and stages look like this, so each was judged by itself.",
+                evidence=[Evidence(run.series("loss").name, f"{len(steps) + 1} trainings in one run")],
+                suggestions=[
+                    f"If this was meant to be one training, find what reset the weights at step {steps[0]}.",
+                    "Otherwise log a `fold` or `stage` metric, or give each training a nested run.",
+                ],
+            )
+
+    def _in_training(self, run: Run) -> Iterator[Diagnosis]:
         known, levels = run.derive(setup), run.derive(loss_levels)
         if len(levels) <= FEWEST_POINTS:
             raise NotChecked("too few points")

@@ -23,6 +23,8 @@ from mlflow_doctor.rules.curves.analysis.progress import (
     improved_since,
 )
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _DEAD = 1e-6
 """A rate below this share of its peak is as good as zero."""
@@ -42,7 +44,7 @@ class LrAnomaly(Detector):
 
     rule = "lr-anomaly"
     needs = ("lr",)
-    uses = ("loss",)
+    uses = ("loss", *MARKERS)
     explains = (
         "lr-too-high", "lr-too-low", "divergence", "loss-spike", "gradient-explosion", "not-learning", "plateau",
         "parameters-not-updated",
@@ -50,6 +52,7 @@ class LrAnomaly(Detector):
     max_jump: float | None = None
     """A plain limit instead: warn whenever the rate is multiplied by more than this from one point to the next."""
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         lr = run.derive(setup).lr
         if len(lr) < 2:

@@ -18,9 +18,11 @@ from mlflow_doctor.rules.curves.analysis.levels import (
     loss_levels,
 )
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.spikes import (
     loss_spikes,
 )
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _EARLY_POINTS = 10
 
@@ -39,12 +41,13 @@ class LrTooHigh(Detector):
 
     rule = "lr-too-high"
     needs = ("loss",)
-    uses = ("lr", "grad_norm")
+    uses = ("lr", "grad_norm", *MARKERS)
     explains = (
         "divergence", "loss-spike", "non-finite", "gradient-explosion", "gradient-noise", "gradient-vanishing",
         "not-learning", "plateau", "loss-collapse", "dead-units",
     )  # fmt: skip
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         known, levels = run.derive(setup), run.derive(loss_levels)
         known.require_meaningful_level()

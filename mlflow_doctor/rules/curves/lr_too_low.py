@@ -9,6 +9,8 @@ from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.progress import usual_flatness
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 
 @dataclass
@@ -22,11 +24,12 @@ class LrTooLow(Detector):
 
     rule = "lr-too-low"
     needs = ("loss",)
-    uses = ("lr", "eval_loss")
+    uses = ("lr", "eval_loss", *MARKERS)
     explains = ("not-learning", "plateau")
     max_lr: float = 1e-4
     """A rate from this upwards is never blamed."""
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         known, flat = run.derive(setup), run.derive(usual_flatness)
         if known.peak_lr is None:

@@ -19,6 +19,8 @@ from mlflow_doctor.rules.curves.analysis.progress import (
     usual_flatness,
 )
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 
 @dataclass
@@ -36,13 +38,14 @@ class NotLearning(Detector):
 
     rule = "not-learning"
     needs = ("loss",)
-    uses = ("eval_loss", "lr", "loop")
+    uses = ("eval_loss", "lr", "loop", *MARKERS)
     explains = ("plateau",)
     min_gain: float = MIN_GAIN
     """The share by which the loss must have fallen."""
     patience: int = PATIENCE
     """Steps after warm-up before a running job is judged. It is less for a short `max_steps` or a finished run."""
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         as_usual = (self.min_gain, self.patience) == (MIN_GAIN, PATIENCE)
         flat = run.derive(usual_flatness) if as_usual else flatness(run, self.min_gain, self.patience)

@@ -16,6 +16,8 @@ from mlflow_doctor.rules.curves.analysis.levels import (
     loss_levels,
 )
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _SIGMAS = 4.5
 _MEMORISED_GAP = 100.0
@@ -35,11 +37,12 @@ class Overfitting(Detector):
 
     rule = "overfitting"
     needs = ("loss", "eval_loss")
-    uses = ("lr",)
+    uses = ("lr", *MARKERS)
     explains = ("plateau", "gradient-vanishing")
     min_rise: float = 0.1
     """How far the validation loss must be above its best, as a share of it."""
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         run.derive(setup).require_meaningful_level()
         train, evals = run.derive(loss_levels), run.derive(eval_levels)

@@ -21,6 +21,8 @@ from mlflow_doctor.rules.curves.analysis.progress import (
     usual_flatness,
 )
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.signs import MARKERS
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _FEWEST_POINTS = 20
 
@@ -36,12 +38,13 @@ class Plateau(Detector):
 
     rule = "plateau"
     needs = ("loss",)
-    uses = ("eval_loss", "lr")
+    uses = ("eval_loss", "lr", *MARKERS)
     patience: int | None = None
     """A plain limit instead: warn when the loss has not improved for this many steps."""
     min_change: float = 0.01
     """The share of the loss that counts as an improvement."""
 
+    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         known, levels = run.derive(setup), run.derive(loss_levels)
         if self.patience is None:

@@ -31,7 +31,7 @@ class Setup:
     is_preference: bool
     """DPO and its kin."""
     starts_trained: bool
-    """A fine-tune, a resumed run or a diffusion model: these may begin at their floor."""
+    """A fine-tune, a resumed run, one stage of several or a diffusion model: these may begin at their floor."""
     warm_until: float
     """The step at which warm-up ends, which is infinite if it is still going on for all we know."""
     planned_steps: float | None
@@ -110,7 +110,7 @@ def _is_policy(run: Run, loss: Series, words: set[str]) -> bool:
 def _starts_trained(run: Run, loss: Series) -> bool:
     if any((run.param(name) or "false").lower() not in ("false", "0") for name in _PRETRAINED_PARAMS):
         return True
-    if run.param(*_DIFFUSION_PARAMS):
+    if run.param(*_DIFFUSION_PARAMS) or run.curves.is_part:
         return True
     if len(loss) < 2:
         return False

@@ -1,0 +1,62 @@
+"""Judges each training of a run by itself, so that the start of one is no fault of the one before."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from mlflow_doctor.core import timeline
+from mlflow_doctor.core.diagnosis import Diagnosis
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series
+from mlflow_doctor.rules.curves.analysis.levels import loss_levels
+from mlflow_doctor.rules.curves.analysis.restarts import restarts
+from mlflow_doctor.rules.curves.analysis.signs import is_on_steps_of
+
+Rule = TypeVar("Rule")
+
+
+def trainings(run: Run) -> list[Run]:
+    """Each training as a Run of its own. Empty if there is only one."""
+    found, loss = run.derive(restarts), run.derive(loss_levels).points
+    if not found:
+        return []
+    firsts, lasts = [-math.inf, *(each.step for each in found)], [*(each.ended_at for each in found), math.inf]
+    cuts = (functools.partial(_cut, loss, first, last) for first, last in zip(firsts, lasts, strict=True))
+    return [replace(run, curves=run.curves.narrowed(cut)) for cut in cuts]
+
+
+def _cut(loss: Series, first: float, last: float, series: Series) -> Series:
+    # An evaluation at the very step at which a training begins may be the closing one of the training before.
+    first += series.role == "eval_loss" and len(series) < len(loss) - 1
+    if is_on_steps_of(series, loss):
+        return series.between(first, last)
+    steps = timeline.on_steps_of(series, loss).steps
+    if steps is series.steps:  # no clock to go by, so the points are taken to be evenly spread
+        steps = (series.steps - series.steps[0] + 1) * loss.steps[-1] // (series.steps[-1] - series.steps[0] + 1)
+    return series[(steps > first) & (steps <= last)]
+
+
+def in_each_training(
+    detect: Callable[[Rule, Run], Iterator[Diagnosis]],
+) -> Callable[[Rule, Run], Iterator[Diagnosis]]:
+    """Decorates `detect`. Of several trainings, the first with the worst finding is reported."""
+
+    @functools.wraps(detect)
+    def detect_in_each(rule: Rule, run: Run) -> Iterator[Diagnosis]:
+        parts = run.derive(trainings) or [run]
+        outcomes, reasons = [], []
+        for part in parts:
+            try:
+                outcomes.append(list(detect(rule, part)))
+            except NotChecked as reason:
+                reasons.append(str(reason))
+        if not outcomes:
+            raise NotChecked(reasons[0])
+        yield from max(outcomes, key=lambda found: max((each.severity.rank for each in found), default=-1))
+
+    return detect_in_each

@@ -1,0 +1,99 @@
+"""Several trainings in one run, whose steps count on, and the real faults that look like them."""
+
+import numpy as np
+import pytest
+
+from mlflow_doctor.rules.curves import Divergence, LossSpike, Overfitting
+from mlflow_doctor.testing import assert_fires, assert_quiet, diagnose, make_run
+from tests.curves import changed, every, falling, flat, follow, noisy
+
+
+def folds(*lengths, **shape):
+    return np.concatenate([falling(count, seed=seed, **shape) for seed, count in enumerate(lengths)])
+
+
+FOLDS = folds(300, 300, 300)
+TWO = FOLDS[:600]
+STAGES = np.r_[falling(300), falling(300, 25, 9)]
+SEVERAL = {
+    "folds": {"loss": FOLDS, "val_loss": every(30, folds(10, 10, 10, noise=0.01))},
+    "noisy folds": {"loss": folds(300, 300, 300, noise=0.25)},
+    "folds that stop early": {"loss": folds(300, 180, 400)},
+    "folds logged by the epoch": {"loss": folds(12, 12, 12, noise=0.01), "val_loss": folds(12, 12, 12, noise=0.02)},
+    "means that straddle two folds": {"loss": every(40, folds(420, 420, 400).reshape(-1, 40).mean(1))},
+    "a schedule for each fold": {"loss": FOLDS, "lr": np.tile(np.linspace(1e-3, 1e-5, 300), 3)},
+    "a negative loss": {"loss": FOLDS - 2},
+    "a stage that is declared": {"loss": STAGES, "stage": np.repeat([1, 2], 300)},
+    "a stage whose epochs begin again": {"loss": STAGES, "epoch": np.arange(600) % 300 // 30},
+    "a stage at a lower rate": {"loss": STAGES, "lr": np.repeat([1e-3, 1e-4], 300)},
+    "a stage at a far higher rate": {
+        "loss": STAGES,
+        "lr": np.repeat([1e-5, 1e-3], 300),
+        "stage": np.repeat([1, 2], 300),
+    },
+    "a stage with a new term": {"loss": STAGES, "kl_loss": dict(enumerate(falling(300, 22, 8), 300))},
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_a_new_training_is_no_fault(name):
+    warnings, report = follow(SEVERAL[name])
+    assert [str(found) for _, found in warnings] == []
+    assert report.status == "healthy", report.summary
+    assert not [skip for skip in report.skipped if "failed" in skip.reason]
+
+
+LOOK_ALIKES = {
+    "the gradient blew up": {"loss": TWO, "grad_norm": changed(flat(1, 600, 0.1), 299, 30)},
+    "the rate leapt": {"loss": TWO, "lr": changed(np.full(600, 1e-3), 299, 0.1)},
+    "a decaying rate goes on": {"loss": TWO, "lr": np.geomspace(1e-3, 1e-5, 600)},
+    "it overshoots the first loss": {"loss": np.r_[falling(300), falling(300, 7)]},
+    "it builds up": {"loss": np.r_[falling(300), np.geomspace(0.55, 2.3, 8), falling(300)]},
+    "it heals at once": {"loss": np.r_[falling(300), falling(300, pace=0.01)]},
+    "it never learns again": {"loss": np.r_[falling(300), flat(2.5, 300)]},
+    "it stops far short": {"loss": np.r_[falling(300), falling(400, floor=1.7, pace=0.04)]},
+    "the rounds are too short to be trainings": {"loss": STAGES, "round": np.arange(600) // 2},
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_fault_that_looks_like_one_is_still_caught(name):
+    warnings, report = follow(LOOK_ALIKES[name])
+    assert {found.rule for _, found in warnings} & {"divergence", "loss-spike"}
+    assert {*report.flagged_rules} & {"divergence", "loss-spike"}
+
+
+def test_an_inferred_restart_is_info_and_a_declared_one_is_nothing():
+    assert assert_fires(LossSpike, make_run(loss=FOLDS), severity="info", step=300).count == 2
+    assert diagnose(LossSpike, make_run(loss=FOLDS, fold=np.repeat([0, 1, 2], 300))) == []
+
+
+def test_a_plain_limit_makes_no_exception():
+    assert_fires(LossSpike(ratio=3), make_run(loss=FOLDS), step=300)
+
+
+def test_a_run_that_ends_before_it_learns_again_has_a_fault():
+    assert_quiet(LossSpike, make_run(loss=FOLDS[:305], finished=False))
+    assert_fires(LossSpike, make_run(loss=FOLDS[:305]), step=300)
+
+
+@pytest.mark.parametrize("step", [200, 500, 800])
+def test_a_fault_within_any_training_is_found(step):
+    assert_fires(LossSpike, make_run(loss=changed(FOLDS, step, 40)), step=step)
+
+
+@pytest.mark.parametrize("interval", [10, 1], ids=["by the step", "by the epoch"])
+def test_overfitting_is_judged_within_each_training(interval):
+    good, turning = falling(30, noise=0.01), noisy(np.interp(range(30), [0, 10, 29], [2.5, 1, 1.6]), 0.01)
+    assert_quiet(Overfitting, make_run(loss=TWO, val_loss=every(interval, np.r_[good, good + 0.3])))
+    assert_fires(Overfitting, make_run(loss=TWO, val_loss=every(interval, np.r_[turning, good])))
+
+
+def test_a_new_optimizer_begins_a_stage_unless_the_old_one_goes_on():
+    def run(*optimizers):
+        loop = {"steps": 1200, "optimizers": [{"steps": steps, "last_step": last} for steps, last in optimizers]}
+        return make_run(loss=STAGES, evidence={"loop": loop})
+
+    assert_quiet(Divergence, run((600, 599), (600, 1199)))
+    assert_fires(Divergence, run((1200, 1199), (600, 1199)))
+    assert_fires(Divergence, run((200, 199), (1000, 1199)))
