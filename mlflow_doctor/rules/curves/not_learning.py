@@ -32,8 +32,8 @@ class NotLearning(Detector):
     evaluation gives the very same number.
 
     Without such a sign it is only info for a run that may start at its floor: a fine-tune, a resumed run or a
-    diffusion model, told by their params, their first step or their noise. Adversarial and policy-gradient
-    losses are not judged by their level.
+    diffusion model, told by their params, their name, their first step or epoch, their noise, or first scores
+    far better than a blind guess. Adversarial and policy-gradient losses are not judged by their level.
     """
 
     rule = "not-learning"

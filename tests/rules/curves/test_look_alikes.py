@@ -1,8 +1,12 @@
 """Healthy runs that look wrong. None may draw a warning, at any moment or at the end."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from mlflow_doctor.rules.curves import NotLearning
+from mlflow_doctor.testing import assert_fires, make_run
 from tests.curves import changed, every, falling, flat, follow, noisy
 
 STEPS = np.arange(1000)
@@ -98,3 +102,26 @@ def test_stays_quiet(name):
 def test_a_flat_loss_is_only_info_where_the_params_say_it_may_start_at_its_floor(params):
     assert follow({"loss": flat(0.4)})[1].flagged_rules == ["not-learning"]
     assert follow({"loss": flat(0.4)}, params)[1].flagged_rules == []
+
+
+@pytest.mark.parametrize(
+    ("trained", "untrained"),
+    [
+        ({"epoch": 40 + np.arange(600) // 100}, {"epoch": 1 + np.arange(600) // 100}),
+        ({"val_acc": [0.86, 0.87, 0.86]}, {"val_acc": [0.86, 0.86, 0.86]}),
+        ({"accuracy": [86, 87, 86]}, {"accuracy": [26, 27, 26]}),
+        ({"params": {"vocab_size": 32_000}}, {"params": {"num_classes": 2}}),
+    ],
+)
+def test_other_signs_that_a_flat_run_began_trained(trained, untrained):
+    assert_fires(NotLearning, make_run(loss=flat(0.4), **trained), severity="info")
+    assert_fires(NotLearning, make_run(loss=flat(0.4), **untrained))
+
+
+def test_a_name_may_say_so_but_frozen_weights_overrule_it():
+    def run(name, **more):
+        return replace(make_run(loss=flat(0.4), **more), name=name)
+
+    assert_fires(NotLearning, run("bert-fine_tune-3"), severity="info")
+    assert_fires(NotLearning, run("exploratory-flora-3"))
+    assert_fires(NotLearning, run("bert-fine_tune-3", val_loss=every(100, [0.4] * 6)))

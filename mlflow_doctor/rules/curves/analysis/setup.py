@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.summary import Summary
 
 _POLICY_WORDS = frozenset({"reward", "rewards", "advantage", "advantages", "policy", "episodic", "rollout", "rew"})
 _PREFERENCE_WORDS = frozenset({"chosen", "rejected"})
@@ -20,6 +22,7 @@ _PRETRAINED_PARAMS = (
     "_name_or_path", "model_name_or_path", "pretrained_model_name_or_path", "pretrained", "lora_r", "lora_rank",
     "peft_type", "resume_from_checkpoint", "resume", "resume_from", "ckpt_path", "init_checkpoint", "base_model",
 )  # fmt: skip
+_TRAINED_NAME = re.compile(r"\b(fine ?tun(e|ed|ing)|q?lora|sft|resum(e|ed)|continued|warm ?start)\b")
 _USUAL_CLASS_COUNTS = (*range(2, 21), 25, 26, 30, 32, 40, 50, 64, 100, 101, 128, 200, 256, 1000)
 
 
@@ -86,7 +89,7 @@ def setup(run: Run) -> Setup:
         unmoored=unmoored,
         is_policy=is_policy,
         is_preference=is_preference,
-        starts_trained=is_preference or _starts_trained(run, loss),
+        starts_trained=is_preference or _starts_trained(run, loss) or _scores_well_at_first(run, loss, choices),
         warm_until=_warm_until(run, lr, planned),
         planned_steps=planned if planned > 0 else None,
         lr=lr,
@@ -112,10 +115,31 @@ def _starts_trained(run: Run, loss: Series) -> bool:
         return True
     if run.param(*_DIFFUSION_PARAMS) or run.curves.is_part:
         return True
+    if _TRAINED_NAME.search(" ".join(words_of(run.name))):
+        return True
+    if any(
+        words_of(name) in (("epoch",), ("train", "epoch")) and _begins_late(each) for name, each in run.metrics.items()
+    ):
+        return True
     if len(loss) < 2:
         return False
     first, span = int(loss.steps[0]), int(loss.steps[-1] - loss.steps[0])
     return first > max(10 * span / (len(loss) - 1), span / 5)
+
+
+def _begins_late(epoch: Summary) -> bool:
+    return epoch.min > max(2, 3 * (epoch.max - epoch.min) / max(1, epoch.count - 1))
+
+
+def _scores_well_at_first(run: Run, loss: Series, choices: float | None) -> bool:
+    """An untrained classifier or language model does no better than a blind guess."""
+    first = loss.head(3).median()
+    if choices and choices >= 2 and 0 < first < math.log(choices) / 2:
+        return True
+    # An accuracy that never changes is that of always naming the largest class.
+    accuracies = (each for name, each in run.metrics.items() if {"acc", "accuracy"} & set(words_of(name)))
+    is_accurate = any(each.min < each.max and each.min > (50 if each.max > 1 else 0.5) for each in accuracies)
+    return is_accurate and 0 < first < 0.75 * math.log(choices if choices and choices >= 2 else 2)
 
 
 def _warm_until(run: Run, lr: Series, planned: float) -> float:
