@@ -140,7 +140,8 @@ def _explains(cause: Diagnosis, symptom: Diagnosis, by_rule: dict[str, Detector]
     # The loop counts optimizer steps, which need not be the steps of the curves.
     if cause.step is None or symptom.step is None or not _on_curves(detector):
         return True
-    return cause.step <= symptom.step
+    # In a sparse series, the cause may have begun at any step after its last good point.
+    return cause.step <= symptom.step or (cause.last_good_step is not None and cause.last_good_step < symptom.step)
 
 
 def _on_curves(detector: Detector | None) -> bool:

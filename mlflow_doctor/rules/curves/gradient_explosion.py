@@ -2,6 +2,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -10,6 +12,7 @@ from mlflow_doctor.core.series import median
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.climbs import (
+    Climb,
     current_climb,
     loss_suffered,
 )
@@ -23,7 +26,6 @@ from mlflow_doctor.rules.curves.analysis.progress import (
 from mlflow_doctor.rules.curves.analysis.setup import setup
 from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.spikes import (
-    Spike,
     find_spikes,
 )
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
@@ -64,19 +66,21 @@ class GradientExplosion(Detector):
         large = max(levels.start, median(levels.stretches)) + math.log(10)
         climb = current_climb(levels)
         if climb and climb.ratio >= self.ratio and climb.top > levels.start + math.log(10):
-            harmful = climb.ratio >= 10 * self.ratio or not improved_since(run, climb.step)
+            onset = _onset(levels, climb)
+            harmful = climb.ratio >= 10 * self.ratio or not improved_since(run, levels.step(onset))
+            harmful = harmful or self._hurt(run, levels, onset)
             sizes = f"{number(levels.value(climb.floor))} to {number(levels.value(climb.top))}"
-            yield self._found(run, harmful, f"The gradient norm grew from {sizes}", climb.position, 1)
+            yield self._found(run, harmful, f"The gradient norm grew from {sizes}", onset, 1)
         elif spikes := [spike for spike in find_spikes(levels, max(self.ratio, 1.5)) if spike.peak > large]:
             worst = max(spikes, key=lambda spike: spike.ratio)
             unguarded = worst.ratio >= 10 * self.ratio and not run.derive(setup).clips_at
-            harmful = unguarded or any(self._hurt(run, levels, spike) for spike in spikes[:20])
+            harmful = unguarded or any(self._hurt(run, levels, spike.position) for spike in spikes[:20])
             sizes = f"{number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
             yield self._found(run, harmful, f"The gradient norm spiked from {sizes}", spikes[0].position, len(spikes))
 
-    def _hurt(self, run: Run, levels: Levels, spike: Spike) -> bool:
-        soon_after = levels.step(min(spike.position + 5, len(levels) - 1))
-        return not run.derive(setup).unmoored and loss_suffered(run, levels.step(spike.position - 1), soon_after)
+    def _hurt(self, run: Run, levels: Levels, position: int) -> bool:
+        soon_after = levels.step(min(position + 5, len(levels) - 1))
+        return not run.derive(setup).unmoored and loss_suffered(run, levels.step(position - 1), soon_after)
 
     def _found(self, run: Run, harmful: bool, problem: str, position: int, count: int) -> Diagnosis:
         levels = run.derive(gradient_levels)
@@ -86,9 +90,16 @@ class GradientExplosion(Detector):
             Severity.WARNING if harmful else Severity.INFO,
             problem,
             step=step,
+            last_good_step=last_good if position and harmful else None,
             count=count,
             confidence=0.9 if harmful else 0.6,
             explanation="Steps this large can undo training or overflow." if harmful else "The loss was unaffected.",
             evidence=[Evidence(levels.points.name, usual), *advice.first_layer(run, self.rule)],
             suggestions=[advice.clip(run, last_good), advice.lower_lr(run, step)],
         )
+
+
+def _onset(levels: Levels, climb: Climb) -> int:
+    """The first bad point. Where one leap makes most of the rise, the points before it were only a little high."""
+    leaps = np.diff(levels.logs(climb.position - 1, climb.position + 200)) > (climb.top - climb.floor) / 2
+    return climb.position + int(leaps.argmax())

@@ -137,8 +137,21 @@ class LrAnomaly(Detector):
         step, levels = int(lr.steps[position]), run.derive(loss_levels)
         if step <= (run.number("warmup_steps", "num_warmup_steps") or 0):
             return False
+        if _may_have_risen_unseen(lr, position, factor):
+            return False
         if loss_suffered(run, lr.steps[position - 1], lr.steps[min(position + 10, len(lr) - 1)]):
             return True
         end = levels.position(step)
         had_learned = end >= 10 and levels.start - levels.level(end - 5, end) > math.log(1.5)
         return factor >= _JUMP and had_learned
+
+
+def _may_have_risen_unseen(lr: Series, position: int, factor: float) -> bool:
+    """Across a gap between samples, a gradual rise looks like a jump."""
+    gaps = np.diff(lr.steps[: position + 1])
+    if gaps[-1] <= 3 * np.sort(gaps)[len(gaps) // 4]:
+        return False
+    if (np.diff(lr.values[:position]) > 0).any():
+        return True
+    # A warm-up by the epoch is steady within one, but grows no faster than the steps do.
+    return bool(factor <= 3 * (lr.steps[position] - lr.steps[0] + 1) / (lr.steps[position - 1] - lr.steps[0] + 1))

@@ -6,6 +6,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.climbs import (
@@ -55,9 +56,11 @@ class LrTooHigh(Detector):
             raise NotChecked("too few points")
         for position, floor, top in _damage(run, levels):
             step, last_good = levels.step(position), levels.step(position - 1)
-            earlier = known.lr.between(-math.inf, levels.step(position * 3 // 4 - 1) if position > 1 else last_good)
+            well_before = levels.step(position * 3 // 4 - 1) if position > 1 else last_good
+            earlier = known.lr.between(-math.inf, well_before)
             reached = known.lr.between(last_good, levels.step(min(position + 1, len(levels) - 1)))
             rose = bool(earlier and reached) and reached.values.max() > 1.2 * earlier.values.max()
+            rose = rose and not _ends_on_the_way_up(earlier, well_before)
             if rose:
                 safe = min(reached.values.max() / 10, earlier.values.max())
                 sign = Evidence(known.lr.name, f"had just risen to a new high of {number(reached.values.max())}")
@@ -89,6 +92,12 @@ class LrTooHigh(Detector):
             evidence=evidence,
             suggestions=[lower, *warm_up],
         )
+
+
+def _ends_on_the_way_up(lr: Series, step: int) -> bool:
+    """Whether sparse samples of a rising rate stop long before this step, so that its peak by then is unknown."""
+    is_rising = len(lr) > 1 and lr.values[-1] == lr.values.max() > lr.values[0]
+    return bool(is_rising and lr.steps[-1] - lr.steps[0] < 0.75 * (step - lr.steps[0]))
 
 
 def _damage(run: Run, levels: Levels) -> list[tuple[int, float, float]]:
