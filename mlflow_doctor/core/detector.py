@@ -30,6 +30,10 @@ class Detector:
         """Yield what is wrong. Raise `NotChecked` when the evidence is too thin to tell."""
         raise NotImplementedError
 
+    def may_follow_from(self, found: Diagnosis, cause: Diagnosis) -> bool:
+        """Whether this finding of ours can be a symptom of `cause`, whose rule lists ours in `explains`."""
+        return True
+
     def diagnose(self, severity: Severity, problem: str, **details: Any) -> Diagnosis:
         """A Diagnosis under this rule's name."""
         return Diagnosis(self.rule, severity, problem, **details)

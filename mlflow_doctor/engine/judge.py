@@ -13,7 +13,7 @@ from mlflow_doctor.core.errors import NotChecked, describe
 from mlflow_doctor.core.report import Report, Skip
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
-from mlflow_doctor.engine.notices import FAILURES, say_once
+from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
 from mlflow_doctor.engine.ruleset import RuleSet
 
 IGNORE_TAG = "doctor.ignore"
@@ -107,10 +107,10 @@ def link(found: Iterable[Diagnosis], detectors: Iterable[Detector]) -> list[Diag
     by_rule = {detector.rule: detector for detector in detectors}
     found = sorted(found, key=lambda each: (-each.severity.rank, each.step is None, each.step or 0))
     present = {each.rule for each in found}
-    cause_of: dict[str, str] = {}
+    causes_of: dict[str, set[str]] = {}
 
-    def chain(rule: str) -> list[str]:
-        return [rule, *chain(cause_of[rule])] if rule in cause_of else [rule]
+    def chain(rule: str) -> set[str]:
+        return {rule}.union(*map(chain, causes_of.get(rule, ())))
 
     linked = []
     for symptom in found:
@@ -122,8 +122,8 @@ def link(found: Iterable[Diagnosis], detectors: Iterable[Detector]) -> list[Diag
         if symptom.explained_by in present and symptom.explained_by not in by_rule:  # kept from an earlier report
             causes.append(symptom.explained_by)
         cause = next((rule for rule in causes if symptom.rule not in chain(rule)), None)
-        if cause and cause_of.setdefault(symptom.rule, cause) != cause:
-            cause = cause_of[symptom.rule]
+        if cause:
+            causes_of.setdefault(symptom.rule, set()).add(cause)
         linked.append(symptom if symptom.explained_by == cause else replace(symptom, explained_by=cause))
 
     def worst_outcome(each: Diagnosis) -> int:
@@ -137,6 +137,9 @@ def _explains(cause: Diagnosis, symptom: Diagnosis, by_rule: dict[str, Detector]
     detector = by_rule.get(cause.rule)
     if detector is None or symptom.rule not in detector.explains or cause.severity is Severity.INFO:
         return False
+    with harmless(f"the rule {symptom.rule}"):
+        if symptom.rule in by_rule and not by_rule[symptom.rule].may_follow_from(symptom, cause):
+            return False
     # The loop counts optimizer steps, which need not be the steps of the curves.
     if cause.step is None or symptom.step is None or not _on_curves(detector):
         return True

@@ -16,6 +16,20 @@ from mlflow_doctor.rules.loop import reading
 from mlflow_doctor.rules.reference.differences import differing_hyperparameters
 
 _MOST_SHOWN = 5
+_BROKEN_BY = {
+    "missing-zero-grad": ("zeroing", "accumulation"),
+    "missing-optimizer-step": ("accumulation", "parameters", "zeroing", "scheduler", "clipping"),
+    "parameters-not-updated": ("parameters", "zeroing"),
+    "parameters-not-in-optimizer": ("parameters", "zeroing"),
+    "scheduler-not-stepped": ("scheduler", "parameters"),
+    "training-in-eval-mode": ("mode",),
+    "evaluating-in-train-mode": ("evaluation", "mode"),
+    "labels-all-ignored": ("loss", "parameters"),
+    "unnormalized-inputs": ("data",),
+    "replicas-diverged": ("replicas",),
+    "ranks-share-data": ("sharding", "workers"),
+}
+"""The subjects of the invariants that each fault can break."""
 
 
 @dataclass
@@ -59,6 +73,9 @@ class InvariantViolated(Detector):
         if not causes and (gaps or not checked):
             rest = f"{counted(checked, 'invariant')} held" if checked else "no invariant applies to this run"
             raise NotChecked("; ".join(gaps if gaps and not checked else [*gaps, rest]))
+
+    def may_follow_from(self, found: Diagnosis, cause: Diagnosis) -> bool:
+        return cause.rule not in _BROKEN_BY or found.subject in _BROKEN_BY[cause.rule]
 
     def _batch_was_resized(self, run: Run) -> bool:
         """Accumulation is how a batch size is kept on other hardware, or reached on the same."""

@@ -1,0 +1,22 @@
+"""Which findings are folded under which."""
+
+from mlflow_doctor import Diagnosis
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.invariants.kinds import KINDS
+from mlflow_doctor.engine.judge import link
+from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.rules.reference.invariant_violated import _BROKEN_BY
+
+DETECTORS = RuleSet(Config()).detectors
+
+
+def test_each_broken_invariant_is_folded_only_under_a_fault_that_can_break_it():
+    found = [Diagnosis(rule, "critical", "") for rule in ("missing-zero-grad", "training-in-eval-mode")]
+    found += [Diagnosis("invariant-violated", "warning", "", subject=each) for each in ("precision", "mode", "zeroing")]
+    causes = {each.subject: each.explained_by for each in link(found, DETECTORS) if each.subject}
+    assert causes == {"precision": None, "mode": "training-in-eval-mode", "zeroing": "missing-zero-grad"}
+
+
+def test_every_rule_that_explains_invariants_says_which():
+    assert {each.rule for each in DETECTORS if "invariant-violated" in each.explains} <= set(_BROKEN_BY)
+    assert set().union(*_BROKEN_BY.values()) <= {kind.cause for kind in KINDS.values()}
