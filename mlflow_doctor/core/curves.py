@@ -33,6 +33,8 @@ class Curves:
     ) -> None:
         logged = [series for series in logged if len(series)]
         self._guesses = {series.name: recognise(series.name, roles or {}) for series in logged}
+        if not any(guess.role == "loss" for guess in self._guesses.values()):
+            self._guesses |= {name: self._guesses[name]._replace(role="loss") for name in self._training_sets(logged)}
         logged.sort(key=self._rank)
         self._raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
         self._per_epoch = self._raw_loss is not None and timeline.counts_per_epoch(self._raw_loss)
@@ -50,6 +52,22 @@ class Curves:
             if len(series) and series.role not in taken:
                 self._series.append(timeline.on_steps_of(series, loss) if loss is not None and series.role else series)
         self._main: dict[str, Series | None] = {}
+
+    def _training_sets(self, logged: list[Series]) -> list[str]:
+        """XGBoost calls every evaluation set `validation_N`. Of several, the first is by custom the training set.
+
+        Boosting lowers the loss of its training set with every round, so one that has turned up is held out.
+        """
+        by_name = {series.name: series for series in logged}
+        return [
+            name
+            for name, first in by_name.items()
+            if name.startswith("validation_0")
+            and self._guesses[name].role == "eval_loss"
+            and self._guesses[name].rank[:1] != (-1,)
+            and (second := by_name.get(name.replace("_0", "_1", 1))) is not None
+            and _is_fitted(first, second)
+        ]
 
     def _rank(self, series: Series) -> tuple[Any, ...]:
         rank = self._guesses[series.name].rank
@@ -105,6 +123,14 @@ class Curves:
     def notes(self) -> list[str]:
         note = None if self._raw_loss is None else timeline.describe_restarts(self._raw_loss, self._per_epoch)
         return [note] if note else []
+
+
+def _is_fitted(first: Series, second: Series) -> bool:
+    # After early stopping, autologging adds the best round's scores as a last point.
+    ours, theirs = first.values[:-1], second.values[:-1]
+    if not len(ours) or not len(theirs):
+        return False
+    return bool(ours[-1] < theirs[-1] and ours[-1] <= ours.min() + 0.01 * np.ptp(ours))
 
 
 def measured_series(evidence: Mapping[str, Any]) -> Iterator[Series]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from mlflow_doctor.core.errors import NotChecked, describe
 from mlflow_doctor.core.report import Report, Skip
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
+from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
 from mlflow_doctor.engine.ruleset import RuleSet
 
@@ -50,7 +51,7 @@ def judge(run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report |
         diagnoses=link(found, rules.detectors),
         skipped=skipped,
         passed=passed,
-        metrics=run.metrics,
+        metrics=_with_roles_as_judged(run),
         settings=rules.config.for_judging(),
         own_settings=earlier.own_settings if earlier else None,
         set_aside=set_aside,
@@ -61,6 +62,12 @@ def judge(run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report |
         doomed_seconds=_doomed_seconds(run, found, rules.detectors),
         run=run,
     )
+
+
+def _with_roles_as_judged(run: Run) -> Mapping[str, Summary]:
+    """A role is first guessed from a name alone. The other series may have corrected it."""
+    roles = {series.name: series.role for series in run.all_series("loss")}
+    return {name: replace(each, role=roles[name]) if name in roles else each for name, each in run.metrics.items()}
 
 
 def _is_repeatable(rule: str, detectors: Sequence[Detector]) -> bool:
