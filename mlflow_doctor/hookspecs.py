@@ -58,4 +58,4 @@ def doctor_diagnosis(context: RunContext, diagnosis: Diagnosis) -> None:
 
 @hookspec
 def doctor_run_end(context: RunContext, report: Report) -> None:
-    """A live run has ended, and this is its closing report."""
+    """A live run has ended, and this is its closing report. Wait for nothing beyond `context.end_by`."""

@@ -19,6 +19,8 @@ class RunContext:
     """The run's page in the MLflow UI, if it is logged to a server."""
     request_look: Callable[[], None] = lambda: None
     """Asks for the run to be judged soon, because there is new evidence. Cheap, and safe in any thread."""
+    end_by: float | None = None
+    """In `doctor_run_end` of an MLflow run: the `time.monotonic()` after which nobody should keep the user waiting."""
 
 
 class Collector:

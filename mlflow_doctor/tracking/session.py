@@ -29,6 +29,8 @@ from mlflow_doctor.tracking.tracked import TrackedRun, run_url
 
 CLOSING_SECONDS = 8.0
 """How long the end of a run waits for the store. Saving the report locally fits in the rest of ten seconds."""
+_PLUGIN_SECONDS = 1.5
+"""What plugins may add to that."""
 _REST = 2.5
 """Seconds between two looks in the background, which share the interpreter with training."""
 
@@ -178,6 +180,7 @@ class Session:
         report = self._publisher.finish_closing(deadline)
         self._announce(report)
         self._publisher.save_locally_if_unwritten(report)
+        self.monitor.rename(end_by=deadline + _PLUGIN_SECONDS)
         registry().call("doctor_run_end", context=self.monitor.context, report=report)
 
 

@@ -27,7 +27,8 @@ def doctor_diagnosis(context: RunContext, diagnosis: Diagnosis) -> None:
 
 
 @hookimpl
-def doctor_run_end() -> None:
+def doctor_run_end(context: RunContext) -> None:
+    _outbox.end_by = getattr(context, "end_by", None)  # older releases of mlflow-doctor set no limit
     # A worker ends without `atexit`, and a run that is closed at exit may come after our turn in it.
     if _was_forked or multiprocessing.parent_process() or not threading.main_thread().is_alive():
         _outbox.flush(rationed=True)

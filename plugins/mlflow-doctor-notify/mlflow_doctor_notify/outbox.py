@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import threading
@@ -35,6 +36,8 @@ class Outbox:
         self._under_way: dict[subprocess.Popen[bytes], str] = {}
         self._flush_left = _FLUSH_SECONDS
         self._said: set[str] = set()
+        self.end_by: float | None = None
+        """The deadline of the run that ended last. A hung store may have used up most of its time."""
 
     def put(self, notice: Notice, settings: Settings) -> None:
         with self._lock:
@@ -55,8 +58,13 @@ class Outbox:
                 self._early_left = max(0, self._early_left - 1)
                 self._send()
         # A service that hangs uses up the time once, however many runs end.
-        in_time = self._await_deliveries(self._flush_left)
+        in_time = self._await_deliveries(min(self._flush_left, self._time_left()))
         self._flush_left = _FLUSH_SECONDS if in_time else 0.0
+
+    def _time_left(self) -> float:
+        left = math.inf if self.end_by is None else self.end_by - time.monotonic()
+        # Long after the deadline, the script has gone on to other work, and this wait is no part of that ending.
+        return math.inf if left < -_FLUSH_SECONDS else max(0.0, left)
 
     def _when_due(self) -> None:
         with self._lock:

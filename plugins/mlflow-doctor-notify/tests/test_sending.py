@@ -58,6 +58,24 @@ def test_a_hung_service_holds_up_neither_training_nor_the_exit(python, inbox):
     assert "non-finite" in inbox.next()["title"]
 
 
+def test_a_hung_store_and_a_hung_service_share_ten_seconds(python, inbox):
+    inbox.may_answer.clear()
+    script = """
+import atexit, time
+atexit.register(lambda: print(time.monotonic() - ended))
+import mlflow, mlflow_doctor
+from mlflow_doctor.tracking import stored
+stored.write = lambda *args, **kwargs: time.sleep(60)
+mlflow.set_tracking_uri("sqlite:///mlflow.db")
+with mlflow.start_run():
+    for step in range(10):
+        mlflow.log_metric("loss", float("nan") if step > 5 else 1 / (1 + step), step)
+    ended = time.monotonic()
+"""
+    assert 8 < float(python("-c", script).stdout) < 11
+    assert "non-finite" in inbox.next()["title"]
+
+
 def test_failures_are_reported_without_secrets_even_in_a_debug_log(python, inbox, monkeypatch):
     inbox.status = 500
     monkeypatch.setenv("MLFLOW_DOCTOR_NOTIFY_URLS", f"hunter2://hunter2 {inbox.url}")
