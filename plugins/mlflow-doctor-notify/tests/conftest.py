@@ -69,7 +69,8 @@ def python(installed, inbox, tmp_path):
     """Runs Python with the plugin installed."""
 
     def run(*arguments):
-        environment = {**os.environ, "PYTHONPATH": str(installed)}
+        paths = filter(None, [str(installed), os.environ.get("PYTHONPATH")])
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
         command = [sys.executable, *arguments]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
 
