@@ -64,7 +64,7 @@ class LrTooHigh(Detector):
             if rose:
                 safe = min(reached.values.max() / 10, earlier.values.max())
                 sign = Evidence(known.lr.name, f"had just risen to a new high of {number(reached.values.max())}")
-            elif position <= _EARLY_POINTS and top > levels.start + math.log(2):
+            elif position <= _EARLY_POINTS and top > levels.start + math.log(2) and not run.curves.is_part:
                 safe = (known.peak_lr or 0) / (10 if top < levels.start + math.log(5) else 100)
                 rate = f" at a rate of {number(known.peak_lr)}" if known.peak_lr else ""
                 sign = Evidence(levels.points.name, f"went above its starting value within the first steps{rate}")

@@ -50,6 +50,8 @@ LOOK_ALIKES = {
     "it overshoots the first loss": {"loss": np.r_[falling(300), falling(300, 7)]},
     "it builds up": {"loss": np.r_[falling(300), np.geomspace(0.55, 2.3, 8), falling(300)]},
     "it heals at once": {"loss": np.r_[falling(300), falling(300, pace=0.01)]},
+    "one bad batch in a log by the epoch": {"loss": changed(falling(40, 1, 0.05, 0.03), 20, 1.2)},
+    "one bad batch as the rate is cut": {"loss": changed(falling(600), 300, 9), "lr": np.repeat([1e-3, 1e-4], 300)},
     "it never learns again": {"loss": np.r_[falling(300), flat(2.5, 300)]},
     "it stops far short": {"loss": np.r_[falling(300), falling(400, floor=1.7, pace=0.04)]},
     "the rounds are too short to be trainings": {"loss": STAGES, "round": np.arange(600) // 2},

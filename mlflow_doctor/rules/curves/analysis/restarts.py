@@ -18,6 +18,8 @@ _FEWEST_POINTS = 5
 _SMALLEST_JUMP = math.log(1.25)
 _PACE = 3
 """A training may learn this many times faster or slower than the one that it repeats."""
+_OPENING = 8
+"""Points. A spike among the first of a training would have too few before it to be found."""
 _MOST_CANDIDATES = 60
 
 
@@ -51,7 +53,7 @@ def restarts(run: Run) -> list[Restart]:
             continue
         end = _end_before(levels, begun, position)
         around = levels.step(max(0, end - 2)), levels.step(min(position + 1, len(levels) - 1))
-        if position not in stated and _rate_objects(run, *around):
+        if position not in stated and (_rate_objects(run, *around) or not _lasts(levels, end, position)):
             continue
         likeness = _Likeness.ALIKE
         if position not in stated | hints:
@@ -102,6 +104,11 @@ def _jumps_at(levels: Levels, begun: int, position: int) -> bool:
     return median(before[-2:]) - settled < max(2.5 * wobble, (after[0] - settled) / 5)
 
 
+def _lasts(levels: Levels, end: int, position: int) -> bool:
+    """A bad batch is gone by the next point."""
+    return bool(levels.logs(position, position + 2).min() - levels.level(end - 10, end) >= _SMALLEST_JUMP)
+
+
 def _end_before(levels: Levels, begun: int, position: int) -> int:
     """A mean over a window may straddle two trainings. Such a point belongs to neither."""
     *before, last, new = levels.logs(max(begun, position - 6), position + 1).tolist()
@@ -126,11 +133,13 @@ def _likeness(levels: Levels, first: int, end: int, position: int) -> _Likeness:
     first_fall = max(0.0, start - float(old[1])) * is_sparse
     if not -doubt - first_fall <= new[0] - start <= doubt + min(first_fall, math.log(2)):
         return _Likeness.UNLIKE
+    if new[0] < (start + floor) / 2 or new[:_OPENING].max() > max(old[:_OPENING].max(), new[0]) + doubt:
+        return _Likeness.UNLIKE
     likeness = _Likeness.SO_FAR
     for share in (0.3, 0.6):
         line = floor + math.log1p((1 - share) * math.expm1(min(start - floor, 700)))
         took, takes = _points_above(old, line), _points_above(new, line)
-        if takes > _PACE * (took + 1):
+        if takes > _PACE * took + 1:
             return _Likeness.UNLIKE
         if new[: takes + 1].max() > max(old[: took + 1].max(), new[0]) + doubt:
             return _Likeness.UNLIKE
@@ -162,7 +171,7 @@ def _went_on(run: Run, since: int, until: int) -> bool:
     """Whether this is still the old training: the gradient blew up, or a decayed rate stayed where it was."""
     lr = run.derive(setup).lr
     old, new = lr.at(since), lr.between(until).head(1).values
-    if len(new) and old < lr.between(-math.inf, since).values.max(initial=0) / 2 and 0.8 * old < new[0] <= old:
+    if len(new) and old < lr.between(-math.inf, since).values.max(initial=0) * 0.9 and old / 2 < new[0] <= old:
         return True
     return _exceeds_past(run.series("grad_norm").finite(), since, until, 3)
 
