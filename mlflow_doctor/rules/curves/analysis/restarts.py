@@ -81,23 +81,24 @@ def _returns_to_start(levels: Levels) -> list[int]:
     line = min(lowest + 0.6 * (first - lowest), max(float(values[1]), lowest + 0.3 * (first - lowest)))
     high = values >= line
     found = np.flatnonzero(high[_FEWEST_POINTS:] & ~high[_FEWEST_POINTS - 1 : -1]) + _FEWEST_POINTS
-    if len(found) > _MOST_CANDIDATES:  # a noisy curve: keep those with most high points after, and fewest before
-        reach = np.arange(10)
-        after, before = (high[np.clip(found[:, None] + each, 0, len(high) - 1)].sum(1) for each in (reach, -1 - reach))
-        found = found[np.argsort(before - after, kind="stable")[:_MOST_CANDIDATES]]
+    # In a noisy curve such points are many. Few have low points before them and a second high one after.
+    before = high[np.maximum(found[:, None] - np.arange(2, 12), 0)].sum(1)
+    after = values[np.minimum(found[:, None] + np.arange(1, 3), len(values) - 1)].mean(1)
+    likely = ((before <= 5) | (found < 20)) & (after >= lowest + (line - lowest) / 4)
+    found = found[likely][np.argsort(-np.minimum(after[likely], first), kind="stable")[:_MOST_CANDIDATES]]
     return [int(position) for position in found]
 
 
 def _jumps_at(levels: Levels, begun: int, position: int) -> bool:
     """Whether the loss leaves a settled level at once. An instability builds up over several points."""
     before = levels.logs(max(begun, position - 30), position - 1)
-    settled, wobble = median(before[-10:]), scatter(before)
-    after = levels.logs(position, position + 8)
+    settled, after = median(before[-10:]), levels.logs(position, position + 8)
+    if after[0] - settled < max(_SMALLEST_JUMP, median(after) - settled) / 2:
+        return False  # the jump comes later, if at all
+    wobble = scatter(before)
     rises = np.cumsum(after - settled) / np.arange(1, len(after) + 1)
     if not (rises >= np.maximum(_SMALLEST_JUMP, 3.5 * wobble / np.sqrt(np.arange(1, len(after) + 1)))).any():
         return False
-    if after[0] - settled < max(_SMALLEST_JUMP, median(after) - settled) / 2:
-        return False  # the jump comes later
     run_up = levels.logs(position - 4, position)
     if (np.diff(run_up) > 0).all() and run_up[-2] - run_up[0] > (after[0] - run_up[-2]) / 2:
         return False

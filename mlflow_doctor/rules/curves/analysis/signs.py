@@ -20,7 +20,7 @@ def declared(run: Run) -> set[int]:
     levels, epoch = run.derive(loss_levels), run.series("epoch")
     fell = np.flatnonzero(epoch.values[1:] < epoch.values[:-1]) + 1
     found = _jumps(levels, epoch, fell[epoch.values[fell] <= epoch.values[:1] + 1]) if len(fell) else set()
-    for counter in filter(None, map(run.series, _COUNTERS)):
+    for counter in (each for each in run.curves if each.name.lower().removeprefix("train/") in _COUNTERS):
         changes = np.flatnonzero(counter.values[1:] != counter.values[:-1]) + 1
         if 5 * len(changes) <= len(levels):  # else it counts something within one training
             found |= _jumps(levels, counter, changes)
