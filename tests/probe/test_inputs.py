@@ -208,6 +208,18 @@ class DrawsTheIndicesBeforeTheLoop(Stuck):
         return self.x[self.rows], self.y[self.rows]
 
 
+@bug("repeated-batch", by=59, names="used up")
+class SwallowsStopIteration(Stuck):
+    def prepare(self):
+        self.iterator, self.latest = iter(self.loader()), None
+        for _ in range(12):
+            next(self.iterator)
+
+    def batch(self):
+        self.latest = next(self.iterator, self.latest)
+        return self.latest
+
+
 @healthy
 class NewIteratorOverShuffledData(Stuck):
     def batch(self):

@@ -40,6 +40,8 @@ class Loader:
     """Its batches since the latest backward."""
     fed: int = 0
     """How many of its batches a backward followed."""
+    refusals: int = 0
+    """How many times in a row it has been asked for a batch after its last."""
     is_counted: bool = False
     """As an epoch."""
     fields: dict[str, int] | None = None
@@ -87,6 +89,7 @@ class BatchWatch:
             elif loader.taken > 1:
                 self._fresh = None
             loader.taken, loader.fed, loader.is_counted = 0, 0, False
+            loader.refusals += 1
         return loader
 
     def _number(self, dataset: Any) -> int:
@@ -102,6 +105,7 @@ class BatchWatch:
     def count(self, loader: Loader, with_gradients: bool) -> None:
         loader.taken += 1
         loader.unused += 1
+        loader.refusals = 0
         loader.earlier_fields, loader.fields = loader.fields, None
         self._fresh = loader if with_gradients else None
         if loader.taken == loader.length and loader.fed:  # Lightning does not ask for more than there is
@@ -195,6 +199,8 @@ class BatchWatch:
         loader = self.feeding
         if loader is None or loader.length is None or loader.length < 2 * self.backwards_a_step:
             return ""
+        if loader.refusals > 2:
+            return "the DataLoader is used up, and is not started again"
         if self.epochs and (self.epochs >= self._book.step or fields == self._earlier_fields):
             return ""  # each step goes through the whole loader, or its batches really are alike
         moves_on = fields is not None and self._earlier_fields is not None and fields != self._earlier_fields
