@@ -19,6 +19,7 @@ import sys
 import tempfile
 import threading
 import time
+import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -40,33 +41,36 @@ from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
 from mlflow_doctor.collect.probe.modules.census import instances_of
 from mlflow_doctor.collect.probe.recording.watch import Watch
 
-Task = tuple[nn.Module, torch.Tensor]
-BATCHES = 41
+Task = tuple[nn.Module, Callable[[int], torch.Tensor]]
+"""A model, and what makes that many examples for it."""
+STEP_SECONDS = 0.021
+BATCHES = 201
 """In an epoch. Odd, so that watched and unwatched steps begin as many epochs."""
 
 
 def mlp(width: int = 640) -> Task:
     layers = [nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(width, 10)), torch.randn(256 * BATCHES, 64)
+    return nn.Sequential(*layers, nn.Linear(width, 10)), lambda count: torch.randn(count, 64)
 
 
 def cnn() -> Task:
     blocks = [nn.Sequential(nn.Conv2d(size, 16, 3), nn.BatchNorm2d(16), nn.ReLU()) for size in (3, 16, 16, 16)]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)]
-    return nn.Sequential(*blocks, *head), torch.randn(96 * BATCHES, 3, 20, 20)
+    return nn.Sequential(*blocks, *head), lambda count: torch.randn(count, 3, 20, 20)
 
 
 def transformer() -> Task:
     blocks = [nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(4)]
     model = nn.Sequential(nn.Embedding(500, 64), *blocks, nn.Flatten(), nn.Linear(64 * 24, 10))
-    return model, torch.randint(500, (16 * BATCHES, 24))
+    return model, lambda count: torch.randint(500, (count, 24))
 
 
-def training(build: Callable[[], Task]) -> Iterator[None]:
+def training(build: Callable[[], Task], batch_size: int) -> Iterator[None]:
     """Takes one step each time it is advanced."""
     torch.manual_seed(0)
-    model, inputs = build()
-    loader = DataLoader(TensorDataset(inputs, torch.randint(10, (len(inputs),))), len(inputs) // BATCHES, shuffle=True)
+    model, examples = build()
+    inputs = examples(batch_size * BATCHES)
+    loader = DataLoader(TensorDataset(inputs, torch.randint(10, (len(inputs),))), batch_size, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000)
     while True:
@@ -77,6 +81,16 @@ def training(build: Callable[[], Task]) -> Iterator[None]:
             optimizer.step()
             scheduler.step()
             yield
+
+
+def batch_size_for(build: Callable[[], Task]) -> int:
+    """One at which a step takes just over 20 ms here, the shortest for which the overhead is to be under 1%."""
+    size = 32
+    for _ in range(6):
+        loop = training(build, size)
+        seconds = np.median(timeit.repeat(loop.__next__, timer=time.thread_time, number=1, repeat=20))
+        size = max(2, round(size * STEP_SECONDS / seconds))
+    return size
 
 
 class Hooks:
@@ -150,7 +164,7 @@ def overhead(loop: Iterator[None], steps: int, hooks: Hooks) -> str:
 
 def memory(width: int, steps: int) -> int:
     """The bytes that the probe's own code holds after that many steps. It keeps no tensor."""
-    loop = training(lambda: (mlp(width)[0], torch.randn(2 * BATCHES, 64)))
+    loop = training(lambda: mlp(width), 2)
     collector = LoopCollector(RunContext("", Config()))
     tracemalloc.start()
     collector.start()
@@ -173,7 +187,7 @@ def main() -> None:
         mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
         mlflow.set_experiment(experiment_id=mlflow.create_experiment("probe", folder))
         for build in (mlp, cnn, transformer):
-            print(f"{build.__name__}: {overhead(training(build), steps, hooks)}", flush=True)
+            print(f"{build.__name__}: {overhead(training(build, batch_size_for(build)), steps, hooks)}", flush=True)
     for width, length in ((16, 100), (1024, 100), (16, 4000)):
         print(f"memory at width {width}, after {length} steps: {memory(width, length) // 1000} KB")
 

@@ -13,7 +13,6 @@ _PAIR = 2  # some observations compare a step with the one before
 _LONGEST_GAP = 32
 _LAST_OPENING_PAIR = 17
 """Also always sampled, for what takes longer to be sure of and is still to be reported by step 20."""
-_OPENING_ENDS = _LAST_OPENING_PAIR + _PAIR
 _SHARE_OF_TIME = 0.001
 _QUICK_STEP = 0.02
 _ALLOWANCE, _ALLOWANCE_STEPS = 0.03, 200
@@ -52,7 +51,7 @@ class Schedule:
                 self.not_before = step + 1 + steps_until_glance(step + 1)
             return False
         self.sampled_steps += 1
-        if step <= _OPENING_ENDS:  # which has a budget of its own, and whose first step may have compiled the model
+        if step <= OPENING_STEPS:  # which has a budget of its own, and whose first step may have compiled the model
             self.spent, self._began = 0.0, time.perf_counter()
         if step < self._until:
             return False
@@ -63,12 +62,13 @@ class Schedule:
         # The gap varies, so that samples do not keep falling on the same batch of each epoch.
         self.not_before = max(step + min(step // 6, _LONGEST_GAP) + self.sampled_steps % 3, _LAST_OPENING_PAIR)
         is_news = step >= self._report_at
-        self._report_at = step + step // 2 if is_news else self._report_at
+        if is_news:
+            self._report_at = _LAST_OPENING_PAIR if step < _LAST_OPENING_PAIR else 2 * step
         return is_news
 
     def _can_afford(self, step: int) -> bool:
         elapsed = time.perf_counter() - self._began
-        quickness = max(0.0, 1 - elapsed / max(1, step - _OPENING_ENDS) / _QUICK_STEP)
+        quickness = max(0.0, 1 - elapsed / max(1, step - OPENING_STEPS) / _QUICK_STEP)
         allowance = _ALLOWANCE * quickness * math.log2(1 + step / _ALLOWANCE_STEPS)
         return self.spent <= _SHARE_OF_TIME * elapsed + allowance
 
