@@ -60,7 +60,7 @@ State = Literal[
 
 class _GroupExtras(TypedDict, total=False):
     scored: bool
-    """A loss function was given something that came from it, on a step that gave it no gradient."""
+    """A loss that came from it was added to the total as a number, on a step that gave it no gradient."""
     was_frozen: bool
     """Earlier in this run."""
 
@@ -170,7 +170,12 @@ class Interlude(TypedDict):
     location: str
 
 
-class Repeats(TypedDict):
+class _RepeatsExtras(TypedDict, total=False):
+    may_be_meant: bool
+    """The batch or its index is kept from step to step, as a few-shot subset is."""
+
+
+class Repeats(_RepeatsExtras):
     """The latest stretch of steps that all trained on the same batch."""
 
     first: int

@@ -37,6 +37,23 @@ class ZeroesInPlaceBeforeTheLastBatch(ZeroesInsideTheAccumulation):
             self.model.zero_grad(set_to_none=False)
 
 
+@bug("missing-optimizer-step", by=45, names="1 of the 2 batches")
+class ZeroesInsideAnAccumulationOfTwo(Loop):
+    def update(self):
+        if self.step % 2:
+            self.optimizer.step()
+
+
+@healthy
+class NowAndThenProjectsOntoTheBatchBefore(Loop):
+    def update(self):
+        if self.step % 12 == 11:
+            for parameter in self.model.parameters():
+                parameter.grad.mul_(0.5)
+        if self.step % 2:
+            self.optimizer.step()
+
+
 @healthy
 class DropsWhatIsLeftOfAnEpoch(Loop):
     epochs, batch_size = 12, 92
@@ -108,6 +125,30 @@ class WindsTheOptimizerForwardFirst(Loop):
         self.log(0, rate=self.rate)
 
 
+@healthy
+class MovesTheWeightsByForwardPassesAlone(Loop):
+    @torch.no_grad()
+    def train_step(self, x, y):
+        self.zero()
+        for parameter in self.model.parameters():
+            parameter += 1e-3 * torch.randn_like(parameter)
+        self.update()
+        if self.step == 59:  # so that there is a loop to report on
+            with torch.enable_grad():
+                self.loss(x, y).backward()
+            self.update()
+        return self.loss(x, y)
+
+
+@healthy
+class WindsForwardAndMeasuresTheLossFirst(WindsTheOptimizerForwardFirst):
+    def prepare(self):
+        super().prepare()
+        self.log(0, loss=1.1)
+        self.log(1, loss=1.1)
+        self.step = 2
+
+
 @bug("parameters-not-updated", by=None, names="exactly 0")
 class ClipsToZero(Loop):
     def update(self):
@@ -125,6 +166,22 @@ class AddsASecondLossAsANumber(Loop):
     def loss(self, x, y):
         features = self.model.body(self.model.stem(x))
         return F.cross_entropy(self.model.head(features), y) + nn.MSELoss()(self.model.box(features), x[:, :2]).item()
+
+
+@bug("parameters-not-updated", names="A loss is computed")
+class WeighsADetachedSecondLoss(AddsASecondLossAsANumber):
+    def loss(self, x, y):
+        features = self.model.body(self.model.stem(x))
+        loss = F.cross_entropy(self.model.head(features), y)
+        return loss + 0.25 * F.l1_loss(self.model.box(features), x[:, :2]).detach()
+
+
+@healthy
+class SecondLossStartsInTheThirdEpoch(AddsASecondLossAsANumber):
+    def loss(self, x, y):
+        features = self.model.body(self.model.stem(x))
+        losses = [F.cross_entropy(self.model.head(features), y), F.mse_loss(self.model.box(features), x[:, :2])]
+        return sum(losses[: 1 + (self.epoch > 1)])
 
 
 @bug("parameters-not-updated", names="does run")
@@ -206,6 +263,37 @@ class BuildsAFixedFilterInForward(Loop):
         blur = nn.Linear(3, 3, bias=False)
         blur.weight.data = torch.eye(3) + 0.1
         return F.cross_entropy(blur(self.model(x)), y)
+
+
+@healthy
+class AugmentsWithARandomLayer(Loop):
+    def loss(self, x, y):
+        return super().loss(x + 0.1 * nn.Linear(8, 8)(x), y)
+
+
+@healthy
+class CondensesADatasetThroughRandomNetworks(Loop):
+    def make_optimizer(self):
+        self.images = nn.Parameter(torch.randn(10, 8))
+        return torch.optim.SGD([self.images], 0.1)
+
+    def loss(self, x, y):
+        network = mlp(outputs=16)
+        return (network(self.images).mean(0) - network(x).mean(0)).square().sum()
+
+    def end_epoch(self):
+        pass
+
+
+@healthy
+class AdaptsANewHeadToEachTask(BuildsTheHeadInForward):
+    def loss(self, x, y):
+        head, features = nn.Linear(16, 3, bias=False), self.model(x)
+        (slope,) = torch.autograd.grad(F.cross_entropy(head(features[:16]), y[:16]), head.weight, create_graph=True)
+        return F.cross_entropy(F.linear(features[16:], head.weight - slope), y[16:])
+
+    def end_epoch(self):
+        pass
 
 
 @pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)

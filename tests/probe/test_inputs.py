@@ -199,8 +199,8 @@ class IndexIsStuckAtZeroInASmallSet(Stuck):
         return self.x[:128], self.y[:128]
 
 
-@bug("repeated-batch", names="640 examples")
-class DrawsTheIndicesBeforeTheLoop(Stuck):
+@healthy
+class FewShotsByIndex(Stuck):
     def prepare(self):
         self.rows = torch.randperm(640)[:64]
 
@@ -285,6 +285,11 @@ def test_the_bug_is_found(loop, rule, by, names):
 @pytest.mark.parametrize("loop", healthy.cases)
 def test_it_stays_quiet(loop):
     assert_quiet(loop)
+
+
+def test_a_kept_subset_with_the_size_of_a_batch_is_info():
+    found = watch(FewShotsByIndex).diagnosis("repeated-batch")
+    assert found.severity == "info" and "640 examples" in found.explanation
 
 
 def test_a_late_jump_is_dated():

@@ -124,6 +124,16 @@ class ValidatesAndThenRecalibrates(RecalibratesOnANewLoader):
 
 
 @healthy
+class RecalibratesByHandAndThenValidates(Images):
+    def end_epoch(self):
+        with torch.no_grad():
+            for x, _ in held_out(self.x, self.y):
+                self.model(x)
+        self.log(self.step, rate=self.rate)
+        super().end_epoch()
+
+
+@healthy
 class LabelsAPoolOnEachStep(Images):
     def batches(self):
         for (x, y), (unlabelled, _) in zip(self.loader(), held_out(*self.make_data()), strict=True):

@@ -103,6 +103,39 @@ class CopiesTheRateFromADummyOptimizer(SchedulesAReplacedOptimizer):
         self.optimizer.param_groups[0]["lr"] = self.scheduler.get_last_lr()[0]
 
 
+@healthy
+class SchedulesTheWrapperAroundTheOptimizer(StepsAScheduleOfBatchesEachEpoch):
+    def prepare(self):
+        wrapper = torch.optim.Optimizer(self.optimizer.param_groups, {})
+        self.scheduler = lr_scheduler.StepLR(wrapper, 30)
+
+
+@healthy
+class SchedulesTheOptimizerOfTheNextStage(StepsAScheduleOfBatchesEachEpoch):
+    epochs = 5
+
+    def prepare(self):
+        self.second = torch.optim.SGD(self.model.parameters(), 0.01)
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.second, 5)
+
+    def end_epoch(self):
+        self.scheduler.step()
+        if self.epoch == 2:
+            self.optimizer = self.second
+
+
+@healthy
+class ShortStageEndsBeforeItsScheduleMatters(Loop):
+    epochs = 7
+
+    def end_epoch(self):
+        if self.epoch == 3:
+            self.optimizer = self.make_optimizer()
+            self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+        if self.epoch == 6:
+            self.scheduler.step()
+
+
 @pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
 def test_the_bug_is_found(loop, rule, by, names):
     assert_found(loop, rule, by, names)

@@ -86,17 +86,20 @@ class EvaluatingInTrainMode(Detector):
         rounds = max(map(len, validations), default=0)
         if counts["train"] > loop["steps"] / 4 and counts["train"] > 2 * rounds + 1:
             return False  # they come with training steps, far more often than any validation
+        start, end = interlude["start"] - _CLOCK_SLACK, interlude["end"] or math.inf
+        times = [series.times for series in validations if series.times is not None]
+        is_scored = any(((each >= start) & (each <= end)).any() for each in times)
+        if interlude["end"] is None and not (run.finished or is_scored):
+            return False  # the validation may be yet to come, after BatchNorm has been recalibrated
         # One early pass may be the first of a pool that is pseudo-labelled on every step.
         is_settled = run.finished or loop["steps"] >= 4
         if interlude["other_loader"] and (rounds or (is_settled and not counts.get("eval"))):
             return True
         if interlude["moved"] == "random" and _samples_in_eval_mode(loop):
             return False  # the draws may be a policy's or a sampler's, and not dropout's
-        start, end = interlude["start"] - _CLOCK_SLACK, interlude["end"] or math.inf
         if not counts.get("eval"):
             return rounds > 0  # whenever those scores were logged, no pass in eval mode can have made them
-        times = [series.times for series in validations if series.times is not None]
-        return any(((each >= start) & (each <= end)).any() for each in times)
+        return is_scored
 
 
 def _samples_in_eval_mode(loop: Loop) -> bool:

@@ -50,7 +50,9 @@ class MissingOptimizerStep(Detector):
                 yield self._never_steps(loop, optimizer, str(position))
         for fact in (each for each in loop["facts"] if each["kind"] == "accumulated"):
             tally = fact["values"].get("zeroed")
-            if tally and tally["streak"] >= (2 if tally["low"] >= self.batches else 4):
+            # A-GEM drops one batch's gradient in two, but for the steps on which it projects the other's.
+            is_deliberate = tally and tally["high"] == 2 and (tally["streak"] < 8 or "kept" in fact["values"])
+            if tally and tally["streak"] >= (2 if tally["low"] >= self.batches else 4) and not is_deliberate:
                 yield self._wastes_batches(fact, tally)
 
     def _is_overdue(self, run: Run, loop: Loop, optimizer: Optimizer) -> bool:

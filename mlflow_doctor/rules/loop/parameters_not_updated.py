@@ -186,7 +186,7 @@ class ParametersNotUpdated(Detector):
         problem = f"No gradient reaches {reading.group_names(cut or idle)}"
         why = "They are in the optimizer and require gradients, but the loss does not depend on them."
         if any(group.get("scored") for group in cut):
-            why += " A loss is computed from their module's output, but it is not part of what backward is called on."
+            why += " A loss is computed from their module's output, but is added to the total as a plain number."
         elif any(group["ran"] for group in cut):
             why += " Their module does run, so its output is detached or unused."
         fixes = [

@@ -19,7 +19,8 @@ class RepeatedBatch(Detector):
 
     Fires only with proof of more data: a DataLoader with other batches, or a much larger tensor or NumPy array that
     the batch comes from. Full-batch training is quiet, also on a held-out split or a pool that is kept, as in active
-    learning. So is reusing each batch a number of times, as PPO and GRPO do.
+    learning; such a pool is info if it has the size of a batch. Reusing each batch a number of times, as PPO and
+    GRPO do, is quiet too.
 
     Check that the loop uses its loop variable, and that no iterator or seed is made anew on each step.
     """
@@ -42,7 +43,7 @@ class RepeatedBatch(Detector):
         if length >= needed and repeats["samples"] >= min(6, needed) and repeats["more_data"]:
             seen = f"the same in all {repeats['samples']} samples from step {repeats['first']} to {repeats['last']}"
             yield self.diagnose(
-                Severity.WARNING,
+                Severity.INFO if repeats.get("may_be_meant") else Severity.WARNING,
                 "Every step trains on the same batch",
                 explanation=f"The examples never change, although {repeats['more_data']}.",
                 confidence=0.9,

@@ -44,7 +44,7 @@ class SchedulerNotStepped(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = reading.observations(run)
-        strays = list(self._strays(loop))
+        strays = list(self._strays(run, loop))
         scheduled = [each for each in loop["optimizers"] if each["schedulers"] and each["steps"]]
         if "schedulers" in loop["blind"] or not (scheduled or strays):
             reading.skip(loop, "no learning-rate scheduler was observed", "schedulers")
@@ -73,7 +73,8 @@ class SchedulerNotStepped(Detector):
         if not reading.ended_normally(run) or any(each["name"] in _STARTS_LATE + _NOW_AND_THEN for each in schedulers):
             return None
         name = schedulers[-1]["name"]
-        if _epochs(loop, optimizer) >= 3 and all(each.get("first_after") == steps for each in schedulers):
+        is_main_stage = _epochs(loop, optimizer) >= 3 and steps > loop["steps"] / 2
+        if is_main_stage and all(each.get("first_after") == steps for each in schedulers):
             return self._report(optimizer, f"The {name} scheduler is stepped only after training", name, "no step")
         for each in schedulers:
             (calls, steps_then), horizon = each.get("pace", (0, 0)), each["horizon"] or 0
@@ -86,9 +87,12 @@ class SchedulerNotStepped(Detector):
                 )
         return None
 
-    def _strays(self, loop: Loop) -> Iterator[Diagnosis]:
+    def _strays(self, run: Run, loop: Loop) -> Iterator[Diagnosis]:
         for fact in (each for each in loop["facts"] if each["kind"] == "scheduler_target"):
-            tally = fact["values"]["idle"]
+            # An optimizer of another class may be waiting for a later stage.
+            tally = fact["values"].get("replaced") or (reading.ended_normally(run) and fact["values"].get("idle"))
+            if not tally or "next stage" in fact["values"]:
+                continue
             for optimizer in (each for each in loop["optimizers"] if each.get("subject") == fact["subject"]):
                 # A wrapper may copy the rate across, which takes a later sample to show.
                 if not optimizer["rate_changed"] and not optimizer["schedulers"] and _is_sampled_after(loop, tally):

@@ -3,6 +3,9 @@
 Torch calls step hooks from a wrapper around each class's `step`. Compiling that traces the hooks away, and on some
 releases any pre-hook changes how the graph breaks. The graph breaks inside the step in any case, so a wrapper of ours
 between the two really runs and adds no break. The post-hook is kept for eager steps, to come after the user's own.
+
+cloudpickle copies the step of a class in `__main__`, with every global that it or a hook names. So ours name only
+torch, and find us through it: the copy loads where we are not installed.
 """
 
 from __future__ import annotations
@@ -11,9 +14,10 @@ import functools
 import inspect
 from collections.abc import Callable
 from importlib import import_module
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
+from torch import optim
 from torch.optim import Optimizer
 
 from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
@@ -30,6 +34,9 @@ _copies: dict[CodeType | None, CodeType] = {}
 
 
 def hook_steps() -> None:
+    vars(optim)["_mlflow_doctor"] = SimpleNamespace(
+        audience=AUDIENCE, tell=tell, is_inside_compiled=is_inside_compiled, no_shortcut=no_shortcut
+    )
     add_hooks = Optimizer.profile_hook_step
     code = add_hooks(hook_steps).__code__
     position = code.co_freevars.index("func")
@@ -43,18 +50,20 @@ def hook_steps() -> None:
         cell = wrapper.__closure__[position]
         cell.cell_contents = _watched(cell.cell_contents)
     Optimizer.profile_hook_step = staticmethod(lambda func: add_hooks(_watched(func)))
-    import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_after_step)
+    import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_post_hook())
 
 
 def _watched(step: Callable[..., Any]) -> Callable[..., Any]:
+    after_step = _post_hook()
+
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or (probe := getattr(optim, "_mlflow_doctor", None)) is None:
             return step(*args, **kwargs)
-        if "before_step" not in AUDIENCE.muted:
-            tell("before_step", args[0], args, kwargs)
+        if "before_step" not in probe.audience.muted:
+            probe.tell("before_step", args[0], args, kwargs)
         result = step(*args, **kwargs)
-        if is_inside_compiled():
-            _after_step(args[0], args, kwargs)
+        if probe.is_inside_compiled():
+            after_step(args[0], args, kwargs)
         return result
 
     # Dynamo tells steps apart by their code, so ours must differ exactly where theirs does.
@@ -62,7 +71,11 @@ def _watched(step: Callable[..., Any]) -> Callable[..., Any]:
     return functools.update_wrapper(never_compiled(wrapper), step)
 
 
-@never_compiled
-def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not is_dynamo_compiling() and not AUDIENCE.shortcuts.get("after_step", no_shortcut)(optimizer):
-        tell("after_step", optimizer)
+def _post_hook() -> Callable[..., None]:
+    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:  # nested, so that it is copied and not imported
+        if is_dynamo_compiling() or (probe := getattr(optim, "_mlflow_doctor", None)) is None:
+            return
+        if not probe.audience.shortcuts.get("after_step", probe.no_shortcut)(optimizer):
+            probe.tell("after_step", optimizer)
+
+    return never_compiled(after_step)

@@ -40,9 +40,8 @@ class Inspector:
                     record.used_at = used_at + 1
                     records.append(record)
             if in_full and opens_step:
-                self._fresh_layers.observe(
-                    graph, [each for each, _ in reached if _is_homeless(cast.find(each))], location
-                )
+                homeless = [each for each, _ in reached if _is_homeless(cast.find(each))]
+                self._fresh_layers.observe(graph, homeless, self._is_trained, location)
             with book.attempt("batches"):
                 self._batches.examine(graph, cast.find, in_full and opens_step, location)
             if in_full:
@@ -60,6 +59,10 @@ class Inspector:
             note_loss(graph, loss, self._book, self._names, location)
             if loss is not None and not math.isfinite(loss):
                 self._gradients.trace_non_finite_loss(self._book.step, graph, self._names)
+
+    def _is_trained(self, tensor: Any) -> bool:
+        record = self._cast.find(tensor)
+        return record is not None and record.model is not None and record.optimizer is not None
 
     def _names(self, tensor: Any) -> list[str]:
         record = None if tensor is None else self._cast.find(tensor)

@@ -223,7 +223,9 @@ class BatchWatch:
                 return f"the batch is a slice of a tensor {times:,} times its size"
         if repeats["samples"] < _SAMPLES_BEFORE_SEARCH:
             return ""
-        return self._search.advance(data, targets, self.backwards_a_step, first, is_from_loader)
+        proof = self._search.advance(data, targets, self.backwards_a_step, first, is_from_loader)
+        repeats["may_be_meant"] = bool(proof) and self._search.may_be_meant
+        return proof
 
     def export(self) -> Repeats | None:
         return self._repeats and self._repeats.copy()

@@ -31,6 +31,8 @@ class SourceSearch:
     or its index, is then kept from step to step, whereas a batch that is meant to change is drawn anew."""
 
     def __init__(self) -> None:
+        self.may_be_meant = False
+        """Whether the latest proof is of a kept subset that merely has the size of a batch."""
         self._attempts = 0
         self._stretch: int | None = None
         self._earlier: tuple[list[weakref.ref[Any]], set[int]] | None = None
@@ -63,7 +65,7 @@ class SourceSearch:
         is_batch = is_from_loader or (is_copy and not stretch and len(batch) >= 8 and len(batch).bit_count() == 1)
         if is_kept and not is_batch:
             return ""
-        self._attempts = _MOST_ATTEMPTS
+        self._attempts, self.may_be_meant = _MOST_ATTEMPTS, is_kept and not is_from_loader
         times = MUCH_MORE if is_batch else PROOF
         return _search(batch, times * sum(each.dim() > 1 for each in data) * backwards, at_hand)
 

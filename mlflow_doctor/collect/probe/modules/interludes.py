@@ -41,7 +41,9 @@ class Pace:
 class InterludeWatch:
     def __init__(self, book: FactBook, cast: Cast) -> None:
         self.counts: Counter[str] = Counter()
-        self._other_loader = self._is_held_out = self._is_proven = False
+        self._other_loader = self._is_held_out = False
+        self._leaked_into: Model | None = None
+        """The model whose statistics held-out data has moved in this interlude."""
         self.changes = 0
         """How often the grad mode has been set since the latest backward."""
         self._idle_changes: deque[int] = deque([0], maxlen=3)
@@ -75,6 +77,9 @@ class InterludeWatch:
     def open(self, is_held_out: bool = False) -> None:
         """`is_held_out` if it begins with a batch from a loader that is not the training one."""
         self._empty += 1
+        if self._leaked_into is not None and not getattr(self._leaked_into.root(), "training", True):
+            self._leaked_into = None  # that was precise BatchNorm, and this is the validation
+            self._mark("eval")
         self._is_held_out, self._other_loader = is_held_out, self._other_loader or is_held_out
         if self._evaluated_first is not None:  # nothing has been trained yet, so there is nothing to compare
             self.opened = b"", []
@@ -108,12 +113,12 @@ class InterludeWatch:
         if model.is_recalibrating():
             self._mark("eval")
             return
-        if self._is_held_out and not self._is_proven:  # held-out data leaks in, whatever else was put in eval mode
+        if self._is_held_out and self._leaked_into is None:  # whatever else was put in eval mode
             if self._current is not None and self._current["mode"] == "eval":
                 self._current["end"] = self._began = time.time()
                 self._file(self._current)
                 self._current = None
-            self._is_proven = True
+            self._leaked_into = model
         self._mark("train", model, "statistics")
 
     def _twin_is_live(self, model: Model) -> bool:
@@ -136,7 +141,7 @@ class InterludeWatch:
             if model is not None:
                 names = model.active_layers("BatchNorm" if moved == "statistics" else "dropout")[:MOST_NAMES]
                 current["model"], current["names"], current["location"] = model.label, names, user_line()
-        elif mode == "eval" and not self._is_proven:
+        elif mode == "eval" and self._leaked_into is None:
             current["mode"] = mode
         current["other_loader"] |= self._other_loader
 
@@ -158,7 +163,7 @@ class InterludeWatch:
         if opens_step:
             self._idle_changes.append(self.changes if ended is None else 0)
         self.opened = self._current = None
-        self._other_loader = self._is_proven = False
+        self._other_loader, self._leaked_into = False, None
         self._empty = self.changes = 0
         if ended is None:
             return False

@@ -62,7 +62,7 @@ class Sampler:
         """Also called, though the step is not sampled, when it is late or ranks are due to be compared."""
         seen, watch = self._seen, self._watch
         sampling, count = seen.schedule.sampling, seen.calls.backwards
-        seen.bystanders.end()
+        seen.bystanders.at_backward(() if is_capturing() else as_roots(roots))
         if sampling:
             seen.calls.backward()
         if count == 1:
@@ -178,6 +178,8 @@ class Sampler:
         seen = self._seen
         seen.optimizers.name_for_facts(known)
         seen.steps.enrol(known)
+        if known.stands_in_for:
+            self._book.note("scheduler_target", "next stage", known.stands_in_for)
         for scheduler in seen.cast.census.schedulers():
             if innermost(vars(scheduler).get("optimizer")) is known.reference():
                 known.schedulers.of(scheduler)
@@ -196,10 +198,18 @@ class Sampler:
                 seen.bystanders.settle()
                 seen.interludes.choose_models()
         elif not seen.backwards and known.is_standard and all(each.grad is None for each in known.tensors()):
-            seen.empty_steps += 1
-            self._book.note("backward", "never called", known.subject, location=known.location)
+            with self._sampling():
+                self._note_empty_step(known)
         seen.calls.step(known.subject, known.location, bool(known.schedulers))
         seen.steps.scale, self._is_unscaled = 1.0, False
+
+    def _note_empty_step(self, known: Optimizer) -> None:
+        """A loop that only winds a schedule forward has no `zero_grad`, and MeZO moves the weights by hand."""
+        seen = self._seen
+        was_zeroed, seen.was_zeroed = seen.was_zeroed, False
+        if known.has_same_weights() and was_zeroed:
+            seen.empty_steps += 1
+            self._book.note("backward", "never called", known.subject, location=known.location)
 
     def prepare_next_step(self, known: Optimizer) -> None:
         seen = self._seen

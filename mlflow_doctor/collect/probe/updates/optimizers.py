@@ -45,12 +45,15 @@ class Optimizer:
         self.rate = self.base_rate = self.peak_rate = 0.0
         self.rate_changed = self.rate_rising = False
         self.schedulers = Schedulers()
+        self.stands_in_for = ""
+        """The subject of the optimizer that trained its parameters while its own scheduler stepped."""
         self.epochs_then = 0
         """The epochs that the run had been through before its first step."""
         self.witnesses: list[Parameter] = []
         """A few of its parameters, which are looked at between samples too."""
         self.wait: Wait | None = None
         self._rates: list[float] = []
+        self._weights: int | None = None
 
     def groups(self) -> list[dict[str, Any]]:
         return getattr(self.reference(), "param_groups", [])
@@ -72,6 +75,11 @@ class Optimizer:
 
     def has_rate(self) -> bool:
         return bool(self._rates)
+
+    def has_same_weights(self) -> bool:
+        """As when we last asked, or True the first time."""
+        earlier, self._weights = self._weights, _checksum(self.witnesses)
+        return earlier in (None, self._weights)
 
     def note_waiting(
         self, reached: Sequence[Parameter], backwards: int, discarded: int, epochs: int, line: str

@@ -103,8 +103,12 @@ class StepWatch:
         """A scheduler has stepped for an optimizer that never has. Another may have been made in its place."""
         for record in self.records(idle)[:1]:
             trainer = record.optimizer
-            if trainer is not None and trainer.steps and not trainer.schedulers:
-                self._book.note("scheduler_target", "idle", trainer.subject, location=user_line(), detail=name)
+            if trainer is None or not trainer.steps or trainer.schedulers:
+                continue
+            if not any(group is idle.groups()[0] for group in trainer.groups()):  # as SAM shares them with its base
+                idle.stands_in_for = trainer.subject
+                value = "replaced" if idle.name == trainer.name else "idle"
+                self._book.note("scheduler_target", value, trainer.subject, location=user_line(), detail=name)
 
     def _measure(self, step: Step, fused_scale: Any) -> None:
         """A fused optimizer is handed gradients that are still scaled, along with the scale."""
