@@ -6,7 +6,8 @@ For the unwatched steps torch is put back as it was, so both kinds see the same 
 on a quiet machine. The overhead is the sum of three parts:
 
 - recording: timed directly, which is the sampled steps and every other event that is not routine;
-- routine: the median of what is left between neighbouring steps, which every step pays;
+- routine: what every step pays. Each call that has a hook is timed apart from the forward pass and autograd's engine,
+  which have none and whose noise is ten times the answer. This is the sum of their median differences;
 - judging: the threads that judge the observations and write the results.
 
 The plain ratio of watched to unwatched time is given too. It is the same quantity, with the machine's noise left in.
@@ -22,6 +23,7 @@ import time
 import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
+from itertools import chain, repeat
 from types import FunctionType
 from typing import Any
 
@@ -65,22 +67,28 @@ def transformer() -> Task:
     return model, lambda count: torch.randint(500, (count, 24))
 
 
-def training(build: Callable[[], Task], batch_size: int) -> Iterator[None]:
-    """Takes one step each time it is advanced."""
+def training(build: Callable[[], Task], batch_size: int) -> Iterator[list[float]]:
+    """Takes one step each time it is advanced, and yields the seconds of each call in it that has a hook."""
     torch.manual_seed(0)
     model, examples = build()
     inputs = examples(batch_size * BATCHES)
     loader = DataLoader(TensorDataset(inputs, torch.randint(10, (len(inputs),))), batch_size, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000)
+    batches = chain.from_iterable(repeat(loader))
     while True:
-        for x, y in loader:
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            scheduler.step()
-            yield
+        (x, y), fetching = timed(next, batches)
+        _, zeroing = timed(optimizer.zero_grad)
+        _, backward = timed(F.cross_entropy(model(x), y).backward)
+        _, clipping = timed(nn.utils.clip_grad_norm_, model.parameters(), 1.0)
+        _, stepping = timed(optimizer.step)
+        _, scheduling = timed(scheduler.step)
+        yield [fetching, zeroing, backward - Hooks.in_engine, clipping, stepping, scheduling]
+
+
+def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    began = time.perf_counter()  # the CPU clock takes longer to read than most events take
+    return function(*args, **kwargs), time.perf_counter() - began
 
 
 def batch_size_for(build: Callable[[], Task]) -> int:
@@ -96,6 +104,9 @@ def batch_size_for(build: Callable[[], Task]) -> int:
 class Hooks:
     """Times the recorder, and puts torch back as it was for an unwatched step, which the product itself never does."""
 
+    in_engine = 0.0
+    """Seconds of the latest backward."""
+
     def __init__(self) -> None:
         self.inside = 0.0
         self.wrapped = [
@@ -109,26 +120,29 @@ class Hooks:
         self.wrapped.append((cell, "cell_contents", cell.cell_contents))
         self.table = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
         self.post_hooks = dict(self.table)
-        tell = Watch.tell
+        tell, engine = Watch.tell, vars(torch.autograd)["_engine_run_backward"]
 
         def timed_tell(*details: Any) -> None:
-            began = time.perf_counter()  # the CPU clock takes longer to read than most events take
-            tell(*details)
-            self.inside += time.perf_counter() - began
+            self.inside += timed(tell, *details)[1]
+
+        def timed_engine(*args: Any, **kwargs: Any) -> Any:
+            result, Hooks.in_engine = timed(engine, *args, **kwargs)
+            return result
 
         Watch.tell = timed_tell  # type: ignore[method-assign, assignment]
+        vars(torch.autograd)["_engine_run_backward"] = timed_engine
 
     def switch(self, on: bool) -> None:
         for owner, name, wrapper in self.wrapped:
             setattr(owner, name, wrapper if on else wrapper.__wrapped__)  # type: ignore[attr-defined]
         self.table.update(self.post_hooks) if on else self.table.clear()
 
-    def timed_step(self, loop: Iterator[None], on: bool) -> tuple[float, float]:
-        """Its time, and how much of that was in the recorder."""
+    def timed_step(self, loop: Iterator[list[float]], on: bool) -> list[float]:
+        """Its time, how much of that was in the recorder, and the time of each call."""
         self.switch(on)
         self.inside, began = 0.0, time.thread_time()
-        next(loop)
-        return time.thread_time() - began, self.inside
+        calls = next(loop)
+        return [time.thread_time() - began, self.inside, *calls]
 
 
 def time_judging() -> float:
@@ -136,13 +150,13 @@ def time_judging() -> float:
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads)
 
 
-def overhead(loop: Iterator[None], steps: int, hooks: Hooks) -> str:
+def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
     next(loop)  # the first step also builds the model
     with mlflow.start_run():
         time.sleep(4)  # the checks of the machine are over by then
-        _, set_up = hooks.timed_step(loop, on=True)
+        set_up = hooks.timed_step(loop, on=True)[1]
         schedule = AUDIENCE.watches[0]._recorder.seen.schedule  # type: ignore[union-attr]
-        times: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
+        times: dict[bool, list[list[float]]] = {True: [], False: []}
         began = time_judging()
         for step in range(steps):
             for on in (True, False) if step // 100 % 2 else (False, True):
@@ -150,8 +164,8 @@ def overhead(loop: Iterator[None], steps: int, hooks: Hooks) -> str:
             schedule._began += times[False][-1][0]  # or the unwatched steps would add to the budget for samples
         judging = (time_judging() - began) / steps
         hooks.switch(True)
-    (watched, inside), unwatched = np.transpose(times[True]), np.transpose(times[False])[0]
-    routine, usual = np.median(watched - inside - unwatched), unwatched.mean()
+    (watched, inside, *calls), (unwatched, _, *plain_calls) = np.transpose(times[True]), np.transpose(times[False])
+    routine, usual = np.median(np.subtract(calls, plain_calls)[:, inside == 0], axis=1).sum(), unwatched.mean()
     cost = inside.mean() + routine + judging
     doubt = np.std(watched - unwatched) / np.sqrt(steps) / usual
     return (

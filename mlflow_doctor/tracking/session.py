@@ -31,8 +31,8 @@ CLOSING_SECONDS = 8.0
 """How long the end of a run waits for the store. Saving the report locally fits in the rest of ten seconds."""
 _PLUGIN_SECONDS = 1.5
 """What plugins may add to that."""
-_REST = 2.5
-"""Seconds between two looks in the background, which share the interpreter with training."""
+_REST, _SHORTEST_REST = 2.5, 0.25
+"""Seconds between two looks in the background, which share the interpreter with training; fewer after an alarm."""
 
 _last_crash: object = None
 
@@ -53,6 +53,7 @@ class Session:
         self._losses_logged = 0
         self._has_new_points = False
         self._wake, self._over = threading.Event(), threading.Event()
+        self._end_rest = threading.Event()
         self._looking = threading.RLock()
         self.monitor = Monitor(rules, RunContext(run_id, self.config))
         self.monitor.look_when_asked(self._wake.set)
@@ -100,6 +101,8 @@ class Session:
             self.activate()
         if history.due:
             self._wake.set()
+            if history.alarmed:
+                self._end_rest.set()
 
     def record_params(self, params: Mapping[str, str]) -> None:
         with self.monitor.lock:
@@ -132,13 +135,12 @@ class Session:
         while not self._over.is_set():
             asked = self._wake.wait(max(_REST, self.monitor.look_by - time.time()))
             self._wake.clear()
+            self._end_rest.clear()
             if asked or self._has_new_points:
                 with harmless("a look at the run"), self._looking:
                     self._look()
-            rest_until = time.monotonic() + _REST
-            while time.monotonic() < rest_until and not self._over.wait(0.25):
-                if self.monitor.history.alarmed:
-                    break
+            if not self._over.is_set() and self._end_rest.wait(_REST):
+                self._over.wait(_SHORTEST_REST)
 
     def _look(self) -> None:
         if self._over.is_set() or not self._publisher.knows_the_past():
@@ -158,9 +160,12 @@ class Session:
                         listener(found)
         self.monitor.tell_plugins(news)
 
+    def _stop_looking(self) -> None:
+        for event in (self._over, self._wake, self._end_rest):
+            event.set()
+
     def abandon(self) -> None:
-        self._over.set()
-        self._wake.set()
+        self._stop_looking()
         self.monitor.stop_collectors()
         self._publisher.abandon()
 
@@ -170,8 +175,7 @@ class Session:
         self.finish_closing(deadline)
 
     def begin_closing(self, ending: Mapping[str, Any]) -> None:
-        self._over.set()
-        self._wake.set()
+        self._stop_looking()
         self.monitor.stop_collectors()
         self.monitor.evidence["ending"] = ending
         self._publisher.begin_closing(trained_here=self._losses_logged > 0)

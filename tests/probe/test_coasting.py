@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from mlflow_doctor.collect.probe.recording.recorder import Recorder
 from mlflow_doctor.collect.probe.recording.schedule import Schedule
@@ -26,6 +26,7 @@ class Recipe:
     has_norm: bool = False
     has_average: bool = False
     has_scaler: bool = False
+    augments: bool = False
     validation: str = "none"
     trouble: str = "none"
     onset: int = 50
@@ -58,9 +59,16 @@ class Recipe:
         return self.trouble == trouble and self.step >= self.onset
 
     def batches(self):
-        loader = DataLoader(TensorDataset(self.x, self.y), 8, shuffle=True)
+        loader = DataLoader(TensorDataset(self.x, self.y), 8, shuffle=True, collate_fn=self.collate)
         for _ in count():
             yield from loader if self.has_loader else zip(self.x.split(8), self.y.split(8), strict=True)
+
+    def collate(self, examples):
+        x, y = default_collate(examples)
+        if self.augments:
+            with torch.no_grad():
+                x = x + 0.01 * torch.randn_like(x)
+        return x, y
 
     def backward(self, x, y):
         self.model.training = not self.has("eval mode")
@@ -84,6 +92,7 @@ recipes = st.builds(
     has_norm=st.booleans(),
     has_average=st.booleans(),
     has_scaler=st.booleans(),
+    augments=st.booleans(),
     validation=st.sampled_from(["none", "in eval mode", "in train mode", "with gradients"]),
     trouble=st.sampled_from(["none", "no zeroing", "no step", "eval mode", "jump", "overflow"]),
     onset=st.integers(20, 70),
@@ -117,7 +126,7 @@ def test_the_record_is_the_same_with_and_without_coasting(recipe):
 @pytest.mark.parametrize(
     "changes",
     [{}, {"accumulation": 3}, {"optimizers": "together"}, {"optimizers": "in turn"}, {"has_norm": True},
-     {"has_average": True}, {"has_scaler": True}, {"has_loader": False}],
+     {"has_average": True}, {"has_scaler": True}, {"has_loader": False}, {"augments": True}],
     ids=str,
 )  # fmt: skip
 def test_most_backwards_of_a_steady_loop_take_the_short_way(changes, monkeypatch):

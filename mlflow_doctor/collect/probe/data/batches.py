@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _MOST_TENSORS = 8
 _MOST_DATASETS = 64
 _MOST_FIRST_BATCHES = 32
 _SAMPLES_BEFORE_SEARCH = 5
+_LOADERS = vars(torch.utils.data.dataloader)
 
 
 @dataclass(eq=False)
@@ -229,6 +231,14 @@ class BatchWatch:
 
     def export(self) -> Repeats | None:
         return self._repeats and self._repeats.copy()
+
+
+def is_in_loader() -> bool:
+    """Whether a DataLoader is making a batch in this thread. Its transforms may well turn gradients off."""
+    frame = sys._getframe().f_back
+    while frame is not None and not (frame.f_globals is _LOADERS and frame.f_code.co_name == "__next__"):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _length(iterator: Any) -> int | None:

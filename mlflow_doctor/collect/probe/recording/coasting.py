@@ -18,11 +18,13 @@ from torch import Tensor, is_grad_enabled
 
 from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
 from mlflow_doctor.collect.probe.attach.wrapping import out_of_sight
-from mlflow_doctor.collect.probe.data.batches import Loader
+from mlflow_doctor.collect.probe.data.batches import Loader, is_in_loader
 from mlflow_doctor.collect.probe.recording.observers import Observers
 from mlflow_doctor.collect.probe.tensors import graph_task
 from mlflow_doctor.collect.probe.updates.optimizers import Optimizer, innermost
 
+IDLE_EVENTS = frozenset({"before_batch"})
+"""These matter only in an interlude, which ends the coast."""
 _MOST_UNCOUNTED = 1024
 
 Events = frozenset[str]
@@ -36,7 +38,7 @@ class Coast:
     __slots__ = (
         "_backwards", "_clocks", "_grad_changes_a_gap", "_highest_loss", "_loader", "_longest_step", "_modes", "_muted",
         "_muted_until_step", "_statistics", "_step_lengths", "_stepped", "_steps_left", "_thread", "grad_changes",
-        "in_loader", "last_backward_at", "uncounted",
+        "last_backward_at", "uncounted",
     )  # fmt: skip
 
     def __init__(
@@ -44,7 +46,6 @@ class Coast:
     ) -> None:
         self.uncounted: deque[Call] = deque()
         self.grad_changes = 0
-        self.in_loader = False
         self.last_backward_at = 0.0
         self._thread = get_ident()
         self._steps_left, self._backwards = steps_left, 1
@@ -58,26 +59,28 @@ class Coast:
         self._highest_loss = min(seen.signs.highest_usual_loss, sys.float_info.max)
         self._statistics = seen.interludes.statistics_pace()
         self._grad_changes_a_gap = seen.interludes.routine_changes
-        self._muted, self._muted_until_step = muted, muted_until_step
+        self._muted, self._muted_until_step = muted | IDLE_EVENTS, muted_until_step | IDLE_EVENTS
 
     def shortcuts(self) -> dict[str, Callable[[Any], bool]]:
         return {
             "before_backward": self._before_backward,
             "after_step": self._after_step,
             "after_scaled_step": self._after_scaled_step,
-            "before_batch": self._before_batch,
             "after_batch": self._after_batch,
             **dict.fromkeys(("grad_mode", "grad_mode_left", "inference_entered", "inference_left"), self._grad_mode),
         }
 
     @out_of_sight
     def _before_backward(self, args: Any) -> bool:
-        if not args or self._backwards >= self._longest_step or self._thread != get_ident() or graph_task() >= 0:
+        if not args or self._thread != get_ident():
+            return False
+        if self._backwards and (self._backwards >= self._longest_step or graph_task() >= 0):
             return False
         loss, size = args[0], None
         try:
             if type(loss) is Tensor and loss.is_cpu and not loss.ndim:
-                size = abs(loss.tolist())
+                size = loss.tolist()
+                size = -size if size < 0 else size
                 if not 0 < size <= self._highest_loss:
                     return False
             for root, training in self._modes:
@@ -101,7 +104,7 @@ class Coast:
         else:
             return False
         if known is not self._stepped:  # or else it is the outer call of `super().step()`
-            if not self._steps_left[known] or self._thread != get_ident():
+            if not self._steps_left[known]:
                 return False
             if known in self._clocks:  # not put off, since ranks that counted apart would compare different steps
                 self._clocks[known].steps += 1
@@ -117,27 +120,21 @@ class Coast:
         return self._stepped is not None and len(args) > 1 and self._stepped.reference() is innermost(args[1])
 
     @out_of_sight
-    def _before_batch(self, args: Any) -> bool:
-        if self._loader is None or self._loader.iterator() is not args[0] or self._thread != get_ident():
-            return False
-        self.in_loader = True
-        return True
-
-    @out_of_sight
     def _after_batch(self, args: Any) -> bool:
         loader, uncounted = self._loader, self.uncounted
-        if not self.in_loader or loader is None or loader.iterator() is not args[0] or not is_grad_enabled():
+        if loader is None or loader.iterator() is not args[0] or not is_grad_enabled():
             return False
         if len(uncounted) >= _MOST_UNCOUNTED:  # the loader is being read for something other than training
             return False
         uncounted.append(loader)
-        self.in_loader = False
         return True
 
     @out_of_sight
     def _grad_mode(self, args: Any) -> bool:
         """As many changes as there have been between steps of late, with nothing run in them: an EMA update."""
-        if self._thread != get_ident() or not (self.in_loader or self.grad_changes < self._grad_changes_a_gap):
+        if self._thread != get_ident() or is_in_loader():
+            return True
+        if self.grad_changes >= self._grad_changes_a_gap:
             return False
-        self.grad_changes += not self.in_loader
+        self.grad_changes += 1
         return True

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
-from mlflow_doctor.collect.probe.data.batches import Loader
+from mlflow_doctor.collect.probe.data.batches import Loader, is_in_loader
 from mlflow_doctor.collect.probe.facts import user_line
-from mlflow_doctor.collect.probe.recording.coasting import Coast
+from mlflow_doctor.collect.probe.recording.coasting import IDLE_EVENTS, Coast
 from mlflow_doctor.collect.probe.recording.observers import Observers
 from mlflow_doctor.collect.probe.recording.sampler import Sampler
 from mlflow_doctor.collect.probe.recording.schedule import OPENING_STEPS, steps_until_glance
@@ -40,7 +40,6 @@ class Recorder:
         self._sampler = Sampler(watch, self.seen)
         self._muted = self._muted_until_step = _NOTHING
         self._shortcuts: dict[str, Callable[[Any], bool]] = {}
-        self._in_loader = False
         self._longest_step = 1
         self._futile_coasts = self._no_coast_before = 0
 
@@ -73,6 +72,7 @@ class Recorder:
         if until_sample > 0 and any(steps_left.values()) and seen.interludes.is_steady():
             self.coast = Coast(seen, steps_left, self._muted, self._muted_until_step)
             self._shortcuts = AUDIENCE.shortcuts = self.coast.shortcuts()
+            AUDIENCE.muted |= IDLE_EVENTS
 
     def catch_up(self) -> None:
         """Count what the coast has let by. It may go on meanwhile, in the training thread."""
@@ -92,7 +92,8 @@ class Recorder:
         coast, self.coast = self.coast, None
         if coast is not None:
             self._shortcuts.clear()
-            self._in_loader, self.seen.interludes.changes = coast.in_loader, coast.grad_changes
+            AUDIENCE.muted -= IDLE_EVENTS
+            self.seen.interludes.changes = coast.grad_changes
             self._futile_coasts = 0 if coast.last_backward_at else self._futile_coasts + 1
             if self._futile_coasts > 2:  # no step of this loop is routine, so trying only adds to the cost
                 self._no_coast_before = self._book.step + steps_until_glance(self._book.step)
@@ -251,7 +252,7 @@ class Recorder:
     # Data and evaluation
 
     def before_batch(self, args: Any, kwargs: Any) -> None:
-        self._in_loader, interludes = True, self.seen.interludes
+        interludes = self.seen.interludes
         if interludes.opened is not None:
             if args[0]._num_yielded:
                 interludes.close()
@@ -259,7 +260,6 @@ class Recorder:
                 interludes.abandon()
 
     def after_batch(self, args: Any, kwargs: Any, batch: Any, error: Any) -> None:
-        self._in_loader = False
         seen, enabled = self.seen, torch.is_grad_enabled()
         loader = seen.batches.took(args[0], error, enabled)
         if seen.schedule.sampling or seen.replicas.due:
@@ -284,7 +284,7 @@ class Recorder:
 
     def _change_grad_mode(self, enabled: Any) -> None:
         seen = self.seen
-        if self._sampler.running or self._in_loader:
+        if self._sampler.running or is_in_loader():
             return
         is_step_due = seen.calls.is_step_due
         seen.interludes.changes += not is_step_due
@@ -313,7 +313,7 @@ class Recorder:
         seen.signs.abandon_glance()
         self._sampler.forget_the_step()
         self._sampler.running.clear()
-        self._in_loader = seen.calls.is_complete = False
+        seen.calls.is_complete = False
         for optimizer in seen.optimizers:
             optimizer.wait, optimizer.backwards_then = None, seen.backwards
 

@@ -63,7 +63,7 @@ class Schedule:
         self.not_before = max(step + min(step // 6, _LONGEST_GAP) + self.sampled_steps % 3, _LAST_OPENING_PAIR)
         is_news = step >= self._report_at
         if is_news:
-            self._report_at = _LAST_OPENING_PAIR if step < _LAST_OPENING_PAIR else 2 * step
+            self._report_at = _LAST_OPENING_PAIR if step < _LAST_OPENING_PAIR else 4 * step
         return is_news
 
     def _can_afford(self, step: int) -> bool:
