@@ -6,7 +6,7 @@ import gc
 import time
 import weakref
 from collections.abc import Iterator
-from itertools import chain, compress, starmap
+from itertools import chain, compress, repeat, starmap
 from typing import Any
 
 import torch
@@ -16,14 +16,13 @@ _SHARE_OF_TIME = 0.002
 
 
 def instances_of(*bases: type) -> list[Any]:
-    """The live instances of these classes and their subclasses."""
-    classes = {id(each) for base in bases for each in family(base)}
+    """The live instances of these classes and their subclasses. None may be an ABC, whose check is not in C."""
     # The list of every object is made, sifted and emptied within one call into C, so no other thread runs while we
     # hold it. It includes tuples that are still being built, and a second reference to one makes its builder raise
     # SystemError. Nor is `isinstance` used, since it runs the code of lazy proxies.
     box: list[list[Any]] = []
     make = map(box.append, starmap(gc.get_objects, [()]))
-    is_wanted = map(classes.__contains__, map(id, map(type, chain.from_iterable(box))))
+    is_wanted = map(issubclass, map(type, chain.from_iterable(box)), repeat(bases))
     sift, empty = compress(chain.from_iterable(box), is_wanted), map(list.clear, box)
     return list(chain(filter(None, make), sift, filter(None, empty)))
 
