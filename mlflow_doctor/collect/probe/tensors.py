@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -26,14 +25,16 @@ graph_task = torch._C._current_graph_task_id
 """Negative outside backward."""
 
 
-@contextlib.contextmanager
-def unnoticed() -> Iterator[None]:
-    """Our operations are kept from autograd and from the user's modes, such as a FLOP counter."""
+def unnoticed(function: Callable[..., object], *arguments: Any) -> None:
+    """Calls `function`, and keeps its operations from autograd and from the user's modes, such as a FLOP counter.
+
+    Not a context manager, since Ctrl-C can land between its two halves, and would leave gradients off.
+    """
     enabled = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)
     try:
+        torch._C._set_grad_enabled(False)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            yield
+            function(*arguments)
     finally:
         torch._C._set_grad_enabled(enabled)
 

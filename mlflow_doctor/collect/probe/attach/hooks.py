@@ -59,10 +59,10 @@ def _hook_schedulers() -> None:
 
 def _hook_evaluation() -> None:
     # `no_grad` goes through this. Its own methods must stay as they are, since TorchScript compiles their source.
-    announce(torch.set_grad_enabled, "__init__", "grad_mode")
-    announce(torch.set_grad_enabled, "__exit__", "grad_mode_left")
+    announce(torch.set_grad_enabled, "__init__", "grad_mode", restores=lambda self, mode: mode)
+    announce(torch.set_grad_enabled, "__exit__", "grad_mode_left", restores=lambda *_: True)
     announce(torch.inference_mode, "__enter__", "inference_entered")
-    announce(torch.inference_mode, "__exit__", "inference_left")
+    announce(torch.inference_mode, "__exit__", "inference_left", restores=lambda *_: True)
     announce(torch.nn.Module, "eval", "eval_called")
 
 

@@ -90,15 +90,23 @@ def no_shortcut(details: Any) -> bool:
     return False
 
 
-def announce(owner: Any, name: str, event: str) -> None:
-    """Tell `event`, with the arguments, before each call of `owner.name`."""
+def announce(owner: Any, name: str, event: str, restores: Callable[..., object] | None = None) -> None:
+    """Tell `event`, with the arguments, before each call of `owner.name`.
+
+    A call for whose arguments `restores` is true is made even if Ctrl-C lands in our part.
+    """
     original = getattr(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        is_wanted = not is_dynamo_compiling() and event not in AUDIENCE.muted
-        if is_wanted and not AUDIENCE.shortcuts.get(event, no_shortcut)(args):
-            tell(event, args, kwargs)
+        try:
+            is_wanted = not is_dynamo_compiling() and event not in AUDIENCE.muted
+            if is_wanted and not AUDIENCE.shortcuts.get(event, no_shortcut)(args):
+                tell(event, args, kwargs)
+        except BaseException:
+            if restores is not None and restores(*args, **kwargs):
+                original(*args, **kwargs)
+            raise
         return original(*args, **kwargs)
 
     setattr(owner, name, never_compiled(wrapper))

@@ -64,16 +64,15 @@ class BystanderWatch:
                     ran.add(id(module))
             elif event == "return" and frame.f_globals is _FUNCTIONAL and _LOSS.search(frame.f_code.co_name):
                 with contextlib.suppress(Exception):  # an exception here would be raised in the user's code
-                    self._note_loss(argument, frame.f_back)
+                    unnoticed(self._note_loss, argument, frame.f_back)
 
         self._profile = never_compiled(profile)
         sys.setprofile(profile)
 
     def _note_loss(self, loss: Any, caller: Any) -> None:
-        if caller.f_globals is not _FUNCTIONAL and len(self._losses) < _MOST_LOSSES:
-            with unnoticed():
-                if readable(loss) is loss and not loss.dim():
-                    self._losses.append((loss.detach(), {id(tensor) for tensor, _ in Graph([loss]).parameters()}))
+        is_wanted = caller.f_globals is not _FUNCTIONAL and len(self._losses) < _MOST_LOSSES
+        if is_wanted and readable(loss) is loss and not loss.dim():
+            self._losses.append((loss.detach(), {id(tensor) for tensor, _ in Graph([loss]).parameters()}))
 
     def at_backward(self, roots: Sequence[Any]) -> None:
         """A loss that is only logged, or that starts in a later epoch, leaves no trace in the total."""
@@ -82,11 +81,10 @@ class BystanderWatch:
         if not losses or len(roots) != 1 or readable(roots[0]) is None or roots[0].numel() != 1:
             return
         suspects = {id(each.tensor()) for each in self._suspects}
-        with unnoticed():
-            rest = float(roots[0]) - sum(float(loss) for loss, behind in losses if suspects.isdisjoint(behind))
-            for loss, behind in losses:
-                if not suspects.isdisjoint(behind) and _is_round_multiple(rest, float(loss)):
-                    self._scored |= behind
+        rest = float(roots[0]) - sum(float(loss) for loss, behind in losses if suspects.isdisjoint(behind))
+        for loss, behind in losses:
+            if not suspects.isdisjoint(behind) and _is_round_multiple(rest, float(loss)):
+                self._scored |= behind
 
     def end(self) -> None:
         if self._profile is not None and sys.getprofile() is self._profile:

@@ -16,7 +16,7 @@ from mlflow_doctor.collect.probe.facts import MOST_NAMES, FactBook, user_line
 from mlflow_doctor.collect.probe.modules.cast import Cast
 from mlflow_doctor.collect.probe.modules.census import children
 from mlflow_doctor.collect.probe.modules.models import Model
-from mlflow_doctor.collect.probe.tensors import checksum, random_state, sample, unnoticed
+from mlflow_doctor.collect.probe.tensors import checksum, random_state, sample
 from mlflow_doctor.core.loop import Interlude
 
 _FIRST, _LATEST = 10, 30
@@ -126,9 +126,8 @@ class InterludeWatch:
         step, earlier = self._book.step, self._last_noisy_step
         self._last_noisy_step = step
         if model.twins and not self._has_live_twin and step > earlier + 1:
-            with unnoticed():
-                twins = [(tensor, then) for reference, then in model.twins if (tensor := reference()) is not None]
-                self._has_live_twin = any(checksum(sample([tensor])[0]) != then for tensor, then in twins)
+            twins = [(tensor, then) for reference, then in model.twins if (tensor := reference()) is not None]
+            self._has_live_twin = any(checksum(sample([tensor])[0]) != then for tensor, then in twins)
         return self._has_live_twin
 
     def _mark(self, mode: Literal["train", "eval"], model: Model | None = None, moved: Any = "") -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
@@ -19,7 +20,7 @@ from mlflow_doctor.collect.probe.recording.observers import Observers
 from mlflow_doctor.collect.probe.recording.sampler import Sampler
 from mlflow_doctor.collect.probe.recording.schedule import OPENING_STEPS, steps_until_glance
 from mlflow_doctor.collect.probe.recording.signs import loss_size
-from mlflow_doctor.collect.probe.tensors import is_capturing, is_in_backward
+from mlflow_doctor.collect.probe.tensors import is_capturing, is_in_backward, unnoticed
 from mlflow_doctor.collect.probe.updates.optimizers import Optimizer, innermost
 
 if TYPE_CHECKING:
@@ -35,13 +36,22 @@ _LONGEST_REUSE = 18
 class Recorder:
     def __init__(self, watch: Watch) -> None:
         self.seen = Observers(watch)
-        self.coast: Coast | None = None
+        self._coast: Coast | None = None
         self._watch, self._book = watch, watch.book
         self._sampler = Sampler(watch, self.seen)
         self._muted = self._muted_until_step = _NOTHING
         self._shortcuts: dict[str, Callable[[Any], bool]] = {}
         self._longest_step = 1
         self._futile_coasts = self._no_coast_before = 0
+        self._is_grad_enabled = True
+        """For the user's code, at this event."""
+
+    def receive(self, event: str, details: tuple[Any, ...]) -> None:
+        if self._coast is not None:
+            self._end_coast()
+        self._is_grad_enabled = torch.is_grad_enabled()
+        with np.errstate(all="ignore"):
+            unnoticed(getattr(self, event), *details)
 
     def _choose_events(self) -> None:
         seen = self.seen
@@ -70,13 +80,13 @@ class Recorder:
             if each.steps and step - each.last_step <= OPENING_STEPS
         }
         if until_sample > 0 and any(steps_left.values()) and seen.interludes.is_steady():
-            self.coast = Coast(seen, steps_left, self._muted, self._muted_until_step)
-            self._shortcuts = AUDIENCE.shortcuts = self.coast.shortcuts()
+            self._coast = Coast(seen, steps_left, self._muted, self._muted_until_step)
+            self._shortcuts = AUDIENCE.shortcuts = self._coast.shortcuts()
             AUDIENCE.muted |= IDLE_EVENTS
 
     def catch_up(self) -> None:
         """Count what the coast has let by. It may go on meanwhile, in the training thread."""
-        coast, seen = self.coast, self.seen
+        coast, seen = self._coast, self.seen
         while coast is not None and coast.uncounted:
             event = coast.uncounted.popleft()
             if isinstance(event, Loader):
@@ -87,9 +97,9 @@ class Recorder:
                 self._count_backward(event)
                 seen.interludes.pass_backward(coast.last_backward_at)
 
-    def end_coast(self) -> None:
+    def _end_coast(self) -> None:
         self.catch_up()
-        coast, self.coast = self.coast, None
+        coast, self._coast = self._coast, None
         if coast is not None:
             self._shortcuts.clear()
             AUDIENCE.muted -= IDLE_EVENTS
@@ -260,7 +270,7 @@ class Recorder:
                 interludes.abandon()
 
     def after_batch(self, args: Any, kwargs: Any, batch: Any, error: Any) -> None:
-        seen, enabled = self.seen, torch.is_grad_enabled()
+        seen, enabled = self.seen, self._is_grad_enabled
         loader = seen.batches.took(args[0], error, enabled)
         if seen.schedule.sampling or seen.replicas.due:
             self._sampler.after_batch(loader, batch, args[0]._num_workers, is_for_training=error is None and enabled)
@@ -288,7 +298,7 @@ class Recorder:
             return
         is_step_due = seen.calls.is_step_due
         seen.interludes.changes += not is_step_due
-        if bool(enabled) == torch.is_grad_enabled():
+        if bool(enabled) == self._is_grad_enabled:
             return
         if is_step_due or is_in_backward() or is_capturing():  # clipping, or the step itself
             seen.interludes.abandon()

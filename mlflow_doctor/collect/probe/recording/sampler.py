@@ -8,14 +8,12 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from mlflow_doctor.collect.probe.autograd.graph import as_roots
 from mlflow_doctor.collect.probe.data.batches import Loader
 from mlflow_doctor.collect.probe.facts import user_line
 from mlflow_doctor.collect.probe.modules.reading_code import steps_something_else
 from mlflow_doctor.collect.probe.recording.observers import Observers
-from mlflow_doctor.collect.probe.tensors import is_capturing, is_in_backward, random_state, unnoticed
+from mlflow_doctor.collect.probe.tensors import is_capturing, is_in_backward, random_state
 from mlflow_doctor.collect.probe.updates.optimizers import Optimizer, innermost
 from mlflow_doctor.collect.probe.updates.steps import Step
 
@@ -41,11 +39,8 @@ class Sampler:
     @contextlib.contextmanager
     def _sampling(self) -> Iterator[None]:
         began = time.perf_counter()
-        try:
-            with unnoticed(), np.errstate(all="ignore"):
-                yield
-        finally:
-            self._seen.schedule.spent += time.perf_counter() - began
+        yield
+        self._seen.schedule.spent += time.perf_counter() - began
 
     def after_batch(self, loader: Loader, batch: Any, workers: int, is_for_training: bool) -> None:
         seen = self._seen

@@ -60,10 +60,7 @@ class Watch:
                 return
             self._busy = True
             try:
-                recorder = self._recorder or self._new_recorder()
-                if recorder.coast is not None:
-                    recorder.end_coast()
-                getattr(recorder, event)(*details)
+                (self._recorder or self._new_recorder()).receive(event, details)
             except Exception as error:
                 self._note_failure(event, error)
             except BaseException:  # Ctrl-C, after which a notebook may well train on

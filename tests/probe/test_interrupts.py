@@ -1,0 +1,64 @@
+"""Ctrl-C may land anywhere inside the probe, and a notebook then trains on with the traceback still held."""
+
+import os
+import random
+import sys
+
+import pytest
+import torch
+
+from mlflow_doctor.collect import probe
+from tests.probe.loops import Images, watch
+
+OURS = os.path.dirname(probe.__file__)
+
+
+class CtrlC:
+    """Raises at the given place, counted among those where Python looks for signals: as a call begins or returns."""
+
+    def __init__(self, place):
+        self.left = place
+
+    def __call__(self, frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "wrapper":
+            return  # that is where torch's own function would have begun
+        if event in ("call", "c_return") and is_ours(frame):
+            self.left -= 1
+            if self.left < 0:
+                raise KeyboardInterrupt
+
+
+def is_ours(frame):
+    while frame.f_globals["__name__"] == "contextlib":
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(OURS)
+
+
+def modes():
+    return (
+        torch.is_grad_enabled(),
+        torch._C._is_torch_function_enabled(),
+        str(torch._C._dispatch_tls_local_exclude_set()),
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_torch_is_left_as_it_was_and_a_healthy_loop_stays_quiet(seed):
+    class Interrupted(Images):
+        def train_step(self, x, y):
+            before = modes()
+            if self.step and chance.random() < 0.5:
+                sys.setprofile(CtrlC(int(2000 ** chance.random())))
+            try:
+                return super().train_step(x, y)
+            except KeyboardInterrupt as error:
+                held.append(error)
+                assert modes() == before
+                return super().train_step(x, y)
+            finally:
+                sys.setprofile(None)
+
+    chance, held = random.Random(seed), []
+    watched = watch(Interrupted)
+    assert len(held) > 3 and watched.loop["steps"] > 40
+    assert not watched.flagged and not watched.live
