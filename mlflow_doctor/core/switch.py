@@ -21,4 +21,6 @@ def disable() -> None:
 def is_enabled() -> bool:
     if _override is not None:
         return _override
+    if os.environ.get("MLFLOW_IN_CAPTURE_MODULE_PROCESS") == "true":
+        return False  # `log_model` makes a requirement of whatever is imported in this process
     return os.environ.get("MLFLOW_DOCTOR", "on").strip().lower() not in _OFF

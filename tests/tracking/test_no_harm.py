@@ -167,3 +167,20 @@ def test_importing_us_first_still_attaches_and_importing_mlflow_loads_little_of_
     """
     run_script(source, tmp_path)
     assert client.search_runs(["0"])[0].data.tags["doctor.status"] == "unknown"
+
+
+def test_a_logged_model_does_not_come_to_require_us(client, tmp_path):
+    pytest.importorskip("torch")
+
+    class Model(mlflow.pyfunc.PythonModel):
+        def load_context(self, context):
+            import torch  # which is when the probe wakes
+
+            self.one = torch.ones(1)
+
+        def predict(self, context, model_input, params=None):
+            return model_input
+
+    mlflow.pyfunc.save_model(tmp_path / "model", python_model=Model())
+    requirements = (tmp_path / "model" / "requirements.txt").read_text()
+    assert "torch" in requirements and "doctor" not in requirements
