@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,7 @@ def _main(output: str) -> None:
             dist.barrier()
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(observed))
+    time.sleep(1)  # torch aborts if Python exits while a thread of gloo's is still freeing the last collective
     dist.destroy_process_group()
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+import time
 from pathlib import Path
 
 import mlflow
@@ -66,7 +67,7 @@ def train(case, rank):
         optimizer.step()
         if case != "fsdp2_no_zero_grad":
             optimizer.zero_grad()
-    return plain
+    return plain.cpu() if case.startswith(("fsdp2", "tensor")) else plain  # which swaps each DTensor
 
 
 def main():
@@ -91,6 +92,7 @@ def main():
         dist.barrier()
     if rank == 0:
         Path(sys.argv[1]).write_text(json.dumps(results))
+    time.sleep(1)  # torch aborts if Python exits while a thread of gloo's is still freeing the last collective
     dist.destroy_process_group()
 
 

@@ -32,7 +32,7 @@ from mlflow_doctor.rules.loop import (
     UnnormalizedInputs,
 )
 from mlflow_doctor.testing import assert_skipped, make_run
-from tests.probe.loops import Loop, Net, Sliced, Tokens, observed, started, watch
+from tests.probe.loops import Images, Loop, Net, Sliced, Tokens, observed, started, watch
 from tests.support import run_script
 
 
@@ -244,6 +244,39 @@ def test_a_deleted_model_is_freed_at_once_while_the_run_is_open():
         assert observed(train)["parameters"]
     finally:
         gc.enable()
+
+
+def test_every_tensor_of_a_watched_loop_can_be_swapped():
+    def train():
+        loop = Images(ignore)
+        twin = copy.deepcopy(loop.model)
+        for count in (1, 3):
+            for _ in range(count):
+                loop.model.train()
+                loop.train_step(loop.x[:8], loop.y[:8])
+            for model in (loop.model, twin):
+                model.double().float().load_state_dict(copy.deepcopy(model.state_dict()))
+
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        assert observed(train)["steps"] == 64
+        tensor = torch.ones(1)
+        theirs = weakref.ref(tensor)
+        with pytest.raises(RuntimeError, match="has weakref"):
+            torch.utils.swap_tensors(theirs(), torch.ones(1))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def calls_backward(x):
+    torch.autograd.backward([x.sum()])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_call_of_backward_can_be_scripted():
+    x = torch.ones(2, requires_grad=True)
+    observed(lambda: torch.jit.script(calls_backward)(x))
+    assert x.grad.tolist() == [1, 1]
 
 
 def test_the_search_for_models_keeps_nothing_alive_and_wakes_no_proxy():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mlflow_doctor.collect.probe.attach.weak_tensors import WeakTensor
 from mlflow_doctor.core.series import Floats, Ints
 
 ELEMENTS = 64
@@ -138,7 +138,7 @@ class Mark:
     __slots__ = ("_tensor", "_version")
 
     def __init__(self, gradient: Any) -> None:
-        self._tensor, self._version = weakref.ref(gradient), _version(gradient)
+        self._tensor, self._version = WeakTensor(gradient), _version(gradient)
 
     def is_same(self, gradient: Any) -> bool:
         return gradient is not None and self._tensor() is gradient

@@ -11,13 +11,16 @@ import torch
 
 from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
 from mlflow_doctor.collect.probe.attach.step_hooks import hook_steps
+from mlflow_doctor.collect.probe.attach.weak_tensors import hide_from
 from mlflow_doctor.collect.probe.attach.wrapping import announce, surround
 from mlflow_doctor.core.errors import describe
 
 
 def install() -> None:
+    hide_from(torch.utils)
     hook_steps()
     surround(torch.autograd, "backward", "before_backward", "after_backward")
+    torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")  # TorchScript knows it by its id
     announce(torch.optim.Optimizer, "zero_grad", "zero_grad")
     announce(torch.nn.Module, "zero_grad", "zero_grad")
     install_optional()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
+from mlflow_doctor.collect.probe.attach.weak_tensors import WeakTensor
 from mlflow_doctor.collect.probe.autograd.graph import PRODUCTS, Graph, inputs, operation, weight_of
 from mlflow_doctor.collect.probe.facts import FactBook
 from mlflow_doctor.collect.probe.tensors import checksum, readable, sample
@@ -16,7 +16,7 @@ _MOST_NODES = 256
 class FreshLayerWatch:
     def __init__(self, book: FactBook) -> None:
         self._book = book
-        self._earlier: tuple[weakref.ref[Any], list[int], int] | None = None
+        self._earlier: tuple[WeakTensor, list[int], int] | None = None
         """Such a weight at the sample before, with its shape and checksum."""
 
     def observe(self, graph: Graph, homeless: list[Any], is_trained: Callable[[Any], bool], location: str) -> None:
@@ -32,7 +32,7 @@ class FreshLayerWatch:
         if weight is None or weight.grad is not None:
             return
         shape, values = list(weight.shape), checksum(sample([weight]))
-        self._earlier = weakref.ref(weight), shape, values
+        self._earlier = WeakTensor(weight), shape, values
         if earlier is not None and earlier[0]() is not weight and earlier[1] == shape:
             # A blur or an edge filter is often built that way too, but is given the same values each time.
             value = "fixed" if values == earlier[2] else "random"

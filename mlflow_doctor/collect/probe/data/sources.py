@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from mlflow_doctor.collect.probe.attach.weak_tensors import WeakTensor
 from mlflow_doctor.collect.probe.data.frames import values_at_hand
 from mlflow_doctor.collect.probe.facts import spread
 from mlflow_doctor.collect.probe.modules.census import instances_of
@@ -35,7 +35,7 @@ class SourceSearch:
         """Whether the latest proof is of a kept subset that merely has the size of a batch."""
         self._attempts = 0
         self._stretch: int | None = None
-        self._earlier: tuple[list[weakref.ref[Any]], set[int]] | None = None
+        self._earlier: tuple[list[WeakTensor], set[int]] | None = None
         """What may stand for the subset at the sample before: tensors and arrays, and the ids of lists."""
 
     def advance(self, data: list[Any], targets: list[Any], backwards: int, stretch: int, is_from_loader: bool) -> str:
@@ -57,7 +57,7 @@ class SourceSearch:
         if is_first or earlier is None:
             whole = [each for each in (batch, *targets) if each.untyped_storage().nbytes() < MUCH_MORE * span(each)]
             kept = [each.untyped_storage() for each in whole] + [each for each in indices if id(each) not in lists]
-            self._earlier = [weakref.ref(each) for each in kept], lists
+            self._earlier = [WeakTensor(each) for each in kept], lists
             return ""
         is_kept = any(each() is not None for each in earlier[0]) or not lists.isdisjoint(earlier[1])
         # A run that begins with 32 or 64 examples has a batch, whereas a pool or a split may have any size.

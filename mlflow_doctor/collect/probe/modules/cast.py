@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from mlflow_doctor.collect.probe.attach.weak_tensors import WeakTensor
 from mlflow_doctor.collect.probe.modules.census import Census, descendants, has_ancestor, own_parameters
 from mlflow_doctor.collect.probe.modules.models import Model, Parameter, unwrapped
 from mlflow_doctor.collect.probe.tensors import checksum, readable, sample
@@ -113,14 +113,14 @@ def _is_sharded(root: Any) -> bool:
     return any(has_ancestor(module, *_SHARDERS) for _, module in descendants(root))
 
 
-def _twins(held: dict[int, Any], others: Iterable[dict[int, Any]]) -> list[tuple[weakref.ref[Any], int]]:
+def _twins(held: dict[int, Any], others: Iterable[dict[int, Any]]) -> list[tuple[WeakTensor, int]]:
     def shapes(tensors: dict[int, Any]) -> list[Any]:
         return [None if torch.nn.parameter.is_lazy(each) else each.shape for each in tensors.values()]
 
     copies = [other for other in others if len(other) == len(held) and other.keys() != held.keys()]
     lasts = [list(other.values())[-1] for other in copies if shapes(other) == shapes(held)]
     lasts = [each for each in lasts if readable(each) is each][:8]
-    return [(weakref.ref(each), checksum(row)) for each, row in zip(lasts, sample(lasts), strict=True)]
+    return [(WeakTensor(each), checksum(row)) for each, row in zip(lasts, sample(lasts), strict=True)]
 
 
 def _note_parallelism(model: Model, root: Any) -> None:

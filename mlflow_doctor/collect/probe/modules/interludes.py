@@ -11,6 +11,7 @@ import weakref
 from collections import Counter, deque
 from typing import Any, Literal
 
+from mlflow_doctor.collect.probe.attach.weak_tensors import WeakTensor
 from mlflow_doctor.collect.probe.autograd.graph import BATCH_NORMS, Graph, as_roots
 from mlflow_doctor.collect.probe.facts import MOST_NAMES, FactBook, user_line
 from mlflow_doctor.collect.probe.modules.cast import Cast
@@ -31,7 +32,7 @@ class Pace:
     __slots__ = ("_counter", "_passes", "_version")
 
     def __init__(self, counter: Any, passes: int) -> None:
-        self._counter, self._version, self._passes = weakref.ref(counter), counter._version, passes
+        self._counter, self._version, self._passes = WeakTensor(counter), counter._version, passes
 
     def keeps_pace(self) -> bool:
         self._version += self._passes

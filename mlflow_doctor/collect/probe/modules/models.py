@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from mlflow_doctor.collect.probe.attach.weak_tensors import WeakTensor
 from mlflow_doctor.collect.probe.facts import spread
 from mlflow_doctor.collect.probe.modules.census import children, descendants, has_ancestor, own_parameters
 from mlflow_doctor.collect.probe.modules.reading_code import dropout_calls
@@ -24,7 +25,7 @@ _LONGEST_NAME = 120
 
 @dataclass(eq=False, slots=True)
 class Parameter:
-    tensor: weakref.ref[Any]
+    tensor: WeakTensor
     model: Model | None
     name: str
     shape: tuple[int, ...]
@@ -66,9 +67,7 @@ class Parameter:
     def of(cls, tensor: Any, model: Model | None = None, name: str = "") -> Parameter:
         shape = tuple(tensor.shape)
         name = name or f"a tensor of shape {list(shape)}"
-        return cls(
-            weakref.ref(tensor), model, name, shape, tensor.numel(), dtype_name(tensor.dtype), tensor.device.type
-        )
+        return cls(WeakTensor(tensor), model, name, shape, tensor.numel(), dtype_name(tensor.dtype), tensor.device.type)
 
     def gradient(self) -> Any:
         tensor = self.tensor()
@@ -107,7 +106,7 @@ class Model:
         self.modules: dict[str, weakref.ref[Any]] = {}
         self.is_trained = self.is_sharded = False
         self.has_spectral_norm = False
-        self.twins: list[tuple[weakref.ref[Any], int]] = []
+        self.twins: list[tuple[WeakTensor, int]] = []
         """The first parameter of each copy of the model, with its checksum when we met it."""
         self.peers: list[int] = []
         """The ranks that train it on other data, under a wrapper that we know."""

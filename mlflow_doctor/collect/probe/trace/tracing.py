@@ -7,12 +7,12 @@ import functools
 import inspect
 import os
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
+from mlflow_doctor.collect.probe.attach.weak_tensors import WeakTensor
 from mlflow_doctor.collect.probe.facts import FactBook, user_line
 from mlflow_doctor.collect.probe.trace import summaries
 from mlflow_doctor.core.errors import describe
@@ -37,7 +37,7 @@ class Tracer:
         self.is_tracing = bool(names)
         self._names, self._book = names, book
         self._unattached: list[str] = []
-        self._given: dict[str, weakref.WeakValueDictionary[int, Any]] = {}
+        self._given: dict[str, dict[int, WeakTensor]] = {}
         self._arguments: dict[str, int] = {}
         self._called: set[str] = set()
 
@@ -71,9 +71,9 @@ class Tracer:
             summary = summaries.of_arguments(arguments)
             self._arguments[name] = summaries.checksum(summary, self._arguments.get(name, 0))
             if (target := summaries.target(arguments)) is not None:
-                given = self._given.setdefault(name, weakref.WeakValueDictionary())
-                again = given.get(id(target)) is target
-                given[id(target)] = target
+                given, key = self._given.setdefault(name, {}), id(target)
+                again = key in given
+                given[key] = WeakTensor(target, lambda _: given.pop(key, None))
                 self._book.note("trace_repeat", "again" if again else "once", name, location=user_line())
             count = self.calls[name]
             if count <= _ALWAYS_SUMMARISED or count % (1 << (count // _ALWAYS_SUMMARISED).bit_length()) == 0:
