@@ -106,13 +106,6 @@ def without_times(value):
     return [without_times(each) for each in value] if isinstance(value, list) else repr(value)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def samples_that_do_not_depend_on_the_clock():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Schedule, "_can_afford", lambda _, step: step % 3 == 0)
-        yield
-
-
 @settings(max_examples=30, phases=[Phase.generate])  # shrinking would take minutes
 @given(recipes)
 def test_the_record_is_the_same_with_and_without_coasting(recipe):

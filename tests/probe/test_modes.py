@@ -134,6 +134,26 @@ class RecalibratesByHandAndThenValidates(Images):
 
 
 @healthy
+class DrawsPreviewsFromAGeneratorWithDropout(Loop):
+    def make_optimizer(self):
+        self.critic = nn.Linear(3, 3)
+        self.second = torch.optim.Adam(self.critic.parameters())
+        return super().make_optimizer()
+
+    def loss(self, x, y):
+        return F.cross_entropy(self.critic(self.model(x)), y)
+
+    def update(self):
+        self.optimizer.step()
+        self.second.step()
+        self.second.zero_grad()
+
+    @torch.no_grad()
+    def end_epoch(self):
+        self.model(next(iter(held_out(*data(8))))[0])
+
+
+@healthy
 class LabelsAPoolOnEachStep(Images):
     def batches(self):
         for (x, y), (unlabelled, _) in zip(self.loader(), held_out(*self.make_data()), strict=True):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.optim import lr_scheduler
+from transformers import get_linear_schedule_with_warmup
 
 from tests.probe.loops import Loop, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
@@ -43,6 +44,61 @@ class SchedulesAReplacedOptimizer(StepsAScheduleOfBatchesEachEpoch):
     def prepare(self):
         self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
         self.optimizer = self.make_optimizer()
+
+
+@bug(RULE, by=None, names="too seldom")
+class StepsAHuggingFaceScheduleEachEpoch(StepsAScheduleOfBatchesEachEpoch):
+    def prepare(self):
+        self.scheduler = get_linear_schedule_with_warmup(self.optimizer, 6, 60)
+
+
+@bug(RULE, by=90, names="not the one that steps")
+class ReplacesTheOptimizerAndKeepsTheScheduler(StepsAScheduleOfBatchesEachEpoch):
+    epochs = 6
+
+    def prepare(self):
+        self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+
+    def begin_epoch(self):
+        self.model.train()
+        if self.epoch == 2:
+            self.optimizer = self.next_optimizer()
+
+    def next_optimizer(self):
+        return self.make_optimizer()
+
+
+@healthy
+class FinishesWithAnotherMethod(ReplacesTheOptimizerAndKeepsTheScheduler):
+    def next_optimizer(self):
+        return torch.optim.ASGD(self.model.parameters())
+
+
+@healthy
+class ReplacesBoth(ReplacesTheOptimizerAndKeepsTheScheduler):
+    def next_optimizer(self):
+        optimizer = self.make_optimizer()
+        self.scheduler = lr_scheduler.StepLR(optimizer, 1)
+        return optimizer
+
+
+@healthy
+class TwoOptimizersTakeAnEpochEach(ReplacesTheOptimizerAndKeepsTheScheduler):
+    def prepare(self):
+        super().prepare()
+        self.both = self.optimizer, self.make_optimizer()
+
+    def begin_epoch(self):
+        self.model.train()
+        self.optimizer = self.both[self.epoch % 2]
+
+
+@healthy
+class StopsEarlyAfterAboutAsManyStepsAsItPlannedEpochs(StepsAScheduleOfBatchesEachEpoch):
+    epochs, batch_size = 5, 31
+
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 100)
 
 
 @healthy
@@ -132,7 +188,10 @@ class ShortStageEndsBeforeItsScheduleMatters(Loop):
         if self.epoch == 3:
             self.optimizer = self.make_optimizer()
             self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
-        if self.epoch == 6:
+
+    def update(self):
+        self.optimizer.step()
+        if self.step == 139:
             self.scheduler.step()
 
 

@@ -93,7 +93,8 @@ class EvaluatingInTrainMode(Detector):
             return False  # the validation may be yet to come, after BatchNorm has been recalibrated
         # One early pass may be the first of a pool that is pseudo-labelled on every step.
         is_settled = run.finished or loop["steps"] >= 4
-        if interlude["other_loader"] and (rounds or (is_settled and not counts.get("eval"))):
+        is_adversarial = len(loop["optimizers"]) > 1  # as pix2pix is, whose previews are meant to have dropout
+        if interlude["other_loader"] and (rounds or (is_settled and not counts.get("eval") and not is_adversarial)):
             return True
         if interlude["moved"] == "random" and _samples_in_eval_mode(loop):
             return False  # the draws may be a policy's or a sampler's, and not dropout's

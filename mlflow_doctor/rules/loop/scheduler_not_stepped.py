@@ -78,7 +78,8 @@ class SchedulerNotStepped(Detector):
             return self._report(optimizer, f"The {name} scheduler is stepped only after training", name, "no step")
         for each in schedulers:
             (calls, steps_then), horizon = each.get("pace", (0, 0)), each["horizon"] or 0
-            if calls and abs(horizon - steps) <= steps / 10 and steps_then >= max(steps / 2, 4 * (calls + 1)):
+            is_seldom = calls and steps_then >= max(steps / 2, 4 * (calls + 1))
+            if is_seldom and _is_laid_out_over(steps, horizon, run):
                 return replace(
                     self._report(optimizer, f"The {each['name']} scheduler is stepped too seldom", each["name"], ""),
                     explanation=f"Its schedule is laid out over {horizon:,} steps, so the rate stays near its start.",
@@ -136,6 +137,14 @@ class SchedulerNotStepped(Detector):
 
 def _epochs(loop: Loop, optimizer: Optimizer) -> int:
     return (loop["epochs"] or 0) - optimizer.get("epochs_before", 0)
+
+
+def _is_laid_out_over(steps: int, horizon: int, run: Run) -> bool:
+    """A run that stops early may by chance have taken about as many steps as it had planned epochs."""
+    if any("epoch" in name.lower() and value == str(horizon) for name, value in run.params.items()):
+        return False
+    could_be_epochs = horizon <= 1000 and horizon % 50 == 0
+    return horizon == steps or (abs(horizon - steps) <= steps / 10 and not could_be_epochs)
 
 
 def _is_sampled_after(loop: Loop, tally: Tally) -> bool:

@@ -65,8 +65,9 @@ class UnnormalizedInputs(Detector):
         smallest = min(tallies, key=lambda tally: tally["low"])
         if smallest["low"] > self.size and reading.total(fact) >= _BATCHES:
             return smallest, min(tally["first"] for tally in tallies)
-        # Inputs that drift or hover about the limit pass through the sizes just above it. A change of data does not.
-        late = fact["values"].get("large")
-        if late and late["streak"] >= _BATCHES_AFTER_A_JUMP and late["low"] > 2 * self.size:
+        # Inputs that drift or hover about the limit pass through the sizes near it. A change of data does not.
+        late, usual = fact["values"].get("large"), fact["values"].get("usual")
+        jump = max(2 * self.size, 5 * usual["high"] if usual else 0)
+        if late and late["streak"] >= _BATCHES_AFTER_A_JUMP and late["low"] > jump:
             return late, late["since"]
         return None

@@ -57,7 +57,7 @@ class Recorder:
         seen = self.seen
         self._muted = self._muted_until_step = _NOTHING
         if not seen.schedule.sampling and AUDIENCE.has_one_thread:
-            settled = all(each.steps for optimizer in seen.optimizers for each in optimizer.schedulers)
+            settled = not any(each.wants_scheduler_calls(self._book.step) for each in seen.optimizers)
             self._muted = _DETAILS | {"scheduler_step"} if settled and not seen.calls.is_complete else _DETAILS
             self._muted |= _NOTHING if seen.calls.is_complete else {"zero_grad"}
             self._muted_until_step = self._muted | _GRAD_MODES
@@ -220,6 +220,9 @@ class Recorder:
                 self._choose_events()
             leads = seen.optimizers.leads(known)
         self._count_step(known, leads)
+        if known.stands_in_for:
+            self._book.note("scheduler_target", "next stage", known.stands_in_for)
+        known.stands_in_for, known.stray_calls = "", 0
         if seen.replicas.is_active or known.steps == 1:
             seen.replicas.stepped(optimizer, known.witnesses)
             self._watch.tracer.end_step()
@@ -256,8 +259,10 @@ class Recorder:
             if known.schedulers.note_step(scheduler, seen.backwards, known.steps + known.skipped):
                 if known.subject in ("", calls.subject) or not calls.is_stepped:
                     calls.add("scheduler")
-                if not known.subject:
+                if known.is_idle(self._book.step):
                     seen.steps.note_stray_scheduler(known, type(scheduler).__name__)
+                    if known.stands_in_for:
+                        self._notice(("stray", known.stands_in_for))  # to see whether the rate changes all the same
 
     # Data and evaluation
 

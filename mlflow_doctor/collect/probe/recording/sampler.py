@@ -173,8 +173,6 @@ class Sampler:
         seen = self._seen
         seen.optimizers.name_for_facts(known)
         seen.steps.enrol(known)
-        if known.stands_in_for:
-            self._book.note("scheduler_target", "next stage", known.stands_in_for)
         for scheduler in seen.cast.census.schedulers():
             if innermost(vars(scheduler).get("optimizer")) is known.reference():
                 known.schedulers.of(scheduler)

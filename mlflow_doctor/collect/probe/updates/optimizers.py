@@ -17,6 +17,9 @@ from mlflow_doctor.core import loop
 
 _MOST_OPTIMIZERS = 16
 _WITNESSES = 8
+STRAY_CALLS = 2
+"""How often the scheduler of an optimizer that has retired is followed. Once may only end its last epoch."""
+_RETIRED_AFTER = 8
 
 
 @dataclass
@@ -45,6 +48,8 @@ class Optimizer:
         self.rate = self.base_rate = self.peak_rate = 0.0
         self.rate_changed = self.rate_rising = False
         self.schedulers = Schedulers()
+        self.stray_calls = 0
+        """Of its schedulers, while it did not step."""
         self.stands_in_for = ""
         """The subject of the optimizer that trained its parameters while its own scheduler stepped."""
         self.epochs_then = 0
@@ -72,6 +77,13 @@ class Optimizer:
         self.rate_rising = (bool(self._rates) and rate > self.peak_rate) or max(rate, self.peak_rate) < began_from / 2
         self._rates, self.rate, self.peak_rate = known, rate, max(rate, self.peak_rate)
         return rates
+
+    def is_idle(self, step: int) -> bool:
+        return not self.subject or step - self.last_step >= _RETIRED_AFTER
+
+    def wants_scheduler_calls(self, step: int) -> bool:
+        is_in_doubt = bool(self.schedulers) and self.is_idle(step) and self.stray_calls < STRAY_CALLS
+        return (is_in_doubt and self.reference() is not None) or not all(each.steps for each in self.schedulers)
 
     def has_rate(self) -> bool:
         return bool(self._rates)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mlflow_doctor.core import loop
@@ -43,10 +44,8 @@ class Schedulers:
     def of(self, scheduler: Any) -> Scheduler:
         known = next((each for each in self._all if each.reference() is scheduler), None)
         if known is None:
-            fields = vars(scheduler)
-            horizons = (fields.get(name) for name in ("total_steps", "T_max", "total_iters"))
-            horizon = next((each for each in horizons if isinstance(each, int)), None)
-            known = Scheduler(weakref.ref(scheduler), type(scheduler).__name__, horizon, _position(scheduler))
+            name = type(scheduler).__name__
+            known = Scheduler(weakref.ref(scheduler), name, _horizon(scheduler), _position(scheduler))
             self._all = [*self._all[1 - _MOST_SCHEDULERS :], known]
         return known
 
@@ -78,6 +77,14 @@ class Schedulers:
             )
             for each in self._all
         ]  # fmt: skip
+
+
+def _horizon(scheduler: Any) -> int | None:
+    fields = vars(scheduler)
+    for function in fields.get("lr_lambdas", ())[:1]:  # Hugging Face's schedules
+        fields = function.keywords if type(function) is partial else {}
+    horizons = (fields.get(name) for name in ("total_steps", "T_max", "total_iters", "num_training_steps"))
+    return next((each for each in horizons if isinstance(each, int)), None)
 
 
 def _position(scheduler: Any) -> int:

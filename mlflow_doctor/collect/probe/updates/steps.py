@@ -12,7 +12,7 @@ from mlflow_doctor.collect.probe.modules.modes import ModeWatch
 from mlflow_doctor.collect.probe.updates.gradients import GradientWatch
 from mlflow_doctor.collect.probe.updates.groups import note_parameters, note_structure
 from mlflow_doctor.collect.probe.updates.ledger import Ledger, Reading
-from mlflow_doctor.collect.probe.updates.optimizers import Optimizer
+from mlflow_doctor.collect.probe.updates.optimizers import STRAY_CALLS, Optimizer
 
 _STRUCTURE_SAMPLES = 3
 
@@ -100,11 +100,14 @@ class StepWatch:
                 note_structure(self._book, model)
 
     def note_stray_scheduler(self, idle: Optimizer, name: str) -> None:
-        """A scheduler has stepped for an optimizer that never has. Another may have been made in its place."""
+        """A scheduler has stepped for an optimizer that does not. Another may have been made in its place."""
+        idle.stray_calls += 1
         for record in self.records(idle)[:1]:
             trainer = record.optimizer
             if trainer is None or not trainer.steps or trainer.schedulers:
                 continue
+            if idle.steps and (idle.stray_calls < STRAY_CALLS or idle.name != trainer.name):
+                continue  # a change of method, as to LBFGS, leaves the schedule behind on purpose
             if not any(group is idle.groups()[0] for group in trainer.groups()):  # as SAM shares them with its base
                 idle.stands_in_for = trainer.subject
                 value = "replaced" if idle.name == trainer.name else "idle"

@@ -1,0 +1,40 @@
+"""The time budget for samples, on a clock of the test's own."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from mlflow_doctor.collect.probe.recording import schedule
+
+SAMPLE = 0.004
+
+
+@pytest.fixture
+def samples_that_do_not_depend_on_the_clock():
+    """Here they do."""
+
+
+def sampled_steps(monkeypatch, seconds_a_step, steps):
+    now, sampled = 0.0, []
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(perf_counter=lambda: now))
+    plan = schedule.Schedule(enabled=True)
+    for step in range(steps):
+        now += seconds_a_step
+        if plan.sampling:
+            sampled.append(step)
+            plan.spent += SAMPLE
+        if plan.sampling or step + 1 >= plan.not_before:
+            plan.advance(step + 1, saw_something_new=False)
+    return sampled
+
+
+@pytest.mark.parametrize("seconds_a_step", [0.02, 0.1, 2.0])
+def test_later_samples_keep_to_a_thousandth_of_the_time_and_never_stop(monkeypatch, seconds_a_step):
+    sampled = sampled_steps(monkeypatch, seconds_a_step, 10_000)
+    assert sampled[:12] == [*range(10), 17, 18]
+    assert (len(sampled) - 12) * SAMPLE <= 10_000 * seconds_a_step / 1000
+    assert sampled[-1] > 9500
+
+
+def test_a_loop_of_quick_steps_is_still_sampled(monkeypatch):
+    assert 4 <= len([step for step in sampled_steps(monkeypatch, 0.001, 400) if step > 20]) <= 12
