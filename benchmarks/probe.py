@@ -16,7 +16,6 @@ Set-up is the first step's time in the recorder, which finds the model.
 
 import argparse
 import os
-import sys
 import tempfile
 import threading
 import time
@@ -45,7 +44,7 @@ from mlflow_doctor.collect.probe.recording.watch import Watch
 
 Task = tuple[nn.Module, Callable[[int], torch.Tensor]]
 """A model, and what makes that many examples for it."""
-STEP_SECONDS = 0.021
+STEP_SECONDS = 0.022
 BATCHES = 201
 """In an epoch. Odd, so that watched and unwatched steps begin as many epochs."""
 
@@ -94,9 +93,9 @@ def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any,
 def batch_size_for(build: Callable[[], Task]) -> int:
     """One at which a step takes just over 20 ms here, the shortest for which the overhead is to be under 1%."""
     size = 32
-    for _ in range(6):
+    for repeats in (10, 10, 10, 10, 200):
         loop = training(build, size)
-        seconds = np.median(timeit.repeat(loop.__next__, timer=time.thread_time, number=1, repeat=20))
+        seconds = np.median(timeit.repeat(loop.__next__, timer=time.thread_time, number=1, repeat=repeats))
         size = max(2, round(size * STEP_SECONDS / seconds))
     return size
 
@@ -118,8 +117,6 @@ class Hooks:
         step: Any = torch.optim.AdamW.step
         cell = step.__closure__[step.__code__.co_freevars.index("func")]
         self.wrapped.append((cell, "cell_contents", cell.cell_contents))
-        self.table = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
-        self.post_hooks = dict(self.table)
         tell, engine = Watch.tell, vars(torch.autograd)["_engine_run_backward"]
 
         def timed_tell(*details: Any) -> None:
@@ -135,7 +132,6 @@ class Hooks:
     def switch(self, on: bool) -> None:
         for owner, name, wrapper in self.wrapped:
             setattr(owner, name, wrapper if on else wrapper.__wrapped__)  # type: ignore[attr-defined]
-        self.table.update(self.post_hooks) if on else self.table.clear()
 
     def timed_step(self, loop: Iterator[list[float]], on: bool) -> list[float]:
         """Its time, how much of that was in the recorder, and the time of each call."""

@@ -7,7 +7,7 @@ import sys
 from tests.support import ROOT, free_port
 
 SOURCE = """
-import os
+import os, time
 import lightning.pytorch as pl
 from mlflow_doctor.integrations import HuggingFaceCallback, LightningCallback
 from tests.integrations.test_huggingface import trainer
@@ -19,6 +19,7 @@ first.train()
 second, *_ = fit(pl, "lightning", "zero", callbacks=[LightningCallback(config=stopping)], strategy="ddp", devices=2)
 with open(f"steps-{os.environ['RANK']}", "w") as file:
     print(first.state.global_step, second.global_step, file=file)
+time.sleep(1)  # torch aborts if Python exits while a thread of gloo's is still freeing the last collective
 """
 
 

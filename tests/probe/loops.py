@@ -1,6 +1,8 @@
 """A small training loop whose every part can be swapped, and a way to watch one."""
 
+import sys
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -163,6 +165,17 @@ class Sliced(Loop):
 
     def batches(self):
         return zip(self.x.split(self.batch_size), self.y.split(self.batch_size), strict=True)
+
+
+class Halting(Loop):
+    """From some step on, the kernel behind Adam's step does nothing."""
+
+    epochs, last_real_step = 6, 9
+
+    def update(self):
+        module = sys.modules["torch.optim.adam"]
+        with mock.patch.object(module, "adam", module.adam if self.step <= self.last_real_step else mock.Mock()):
+            self.optimizer.step()
 
 
 class Regression(Loop):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tests.probe.loops import Images, Loop, Net, Regression, Sliced, Tokens, mlp, watch
+from tests.probe.loops import Halting, Images, Loop, Net, Regression, Sliced, Tokens, mlp, watch
 from tests.probe.verdicts import Bugs, assert_found
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
@@ -157,16 +157,8 @@ class RoundsUpdatesAway(Tokens):
 
 
 @bug("parameters-not-updated", by=None, names="no longer change")
-class UpdatesStopArriving(Loop):
-    epochs = 6
-
-    def prepare(self):
-        def undo(*_):
-            if self.step > 9:
-                self.model.load_state_dict(self.kept)
-            self.kept = copy.deepcopy(self.model.state_dict())
-
-        self.optimizer.register_step_post_hook(undo)
+class UpdatesStopArriving(Halting):
+    pass
 
 
 @bug("parameters-not-in-optimizer", names="head.weight")

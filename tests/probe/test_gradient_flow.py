@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.probe.loops import Loop, Net, mlp, watch
+from tests.probe.loops import Halting, Loop, Net, mlp, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
@@ -316,24 +316,10 @@ def test_a_loss_that_is_cut_off_from_everything_is_critical():
 
 
 def test_a_deep_model_is_seen_to_stop_moving_though_most_of_it_is_taken_on_trust():
-    class Halts(Loop):
-        epochs = 6
+    class Halts(Halting):
+        last_real_step = 14
 
         def make_model(self):
             return nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(10)], mlp())
-
-        def prepare(self):
-            self.optimizer.register_step_pre_hook(lambda *_: self.swap(self.keep))
-            self.optimizer.register_step_post_hook(lambda *_: self.swap(self.restore))
-
-        def keep(self, parameter):
-            parameter.kept = parameter.detach().clone()
-
-        def restore(self, parameter):
-            parameter.data.copy_(parameter.kept)
-
-        def swap(self, change):
-            for parameter in self.model.parameters() if self.step > 14 else ():
-                change(parameter)
 
     assert "no longer change" in watch(Halts).diagnosis("parameters-not-updated").problem

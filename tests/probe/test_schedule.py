@@ -32,7 +32,7 @@ def sampled_steps(monkeypatch, seconds_a_step, steps):
 def test_later_samples_keep_to_a_thousandth_of_the_time_and_never_stop(monkeypatch, seconds_a_step):
     sampled = sampled_steps(monkeypatch, seconds_a_step, 10_000)
     assert sampled[:12] == [*range(10), 17, 18]
-    assert (len(sampled) - 12) * SAMPLE <= 10_000 * seconds_a_step / 1000
+    assert (len(sampled) - 10) * SAMPLE <= 10_000 * seconds_a_step / 1000
     assert sampled[-1] > 9500
 
 

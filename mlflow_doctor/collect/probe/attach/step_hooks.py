@@ -2,10 +2,10 @@
 
 Torch calls step hooks from a wrapper around each class's `step`. Compiling that traces the hooks away, and on some
 releases any pre-hook changes how the graph breaks. The graph breaks inside the step in any case, so a wrapper of ours
-between the two really runs and adds no break. The post-hook is kept for eager steps, to come after the user's own.
+between the two really runs and adds no break.
 
-cloudpickle copies the step of a class in `__main__`, with every global that it or a hook names. So ours name only
-torch, and find us through it: the copy loads where we are not installed.
+cloudpickle copies the step of a class in `__main__`, with every global that it names. So our wrapper names only
+torch, and finds us through it: the copy loads where we are not installed.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from importlib import import_module
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -23,7 +22,6 @@ from torch.optim import Optimizer
 from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
 from mlflow_doctor.collect.probe.attach.wrapping import (
     is_dynamo_compiling,
-    is_inside_compiled,
     never_compiled,
     no_shortcut,
     tell,
@@ -34,9 +32,7 @@ _copies: dict[CodeType | None, CodeType] = {}
 
 
 def hook_steps() -> None:
-    vars(optim)["_mlflow_doctor"] = SimpleNamespace(
-        audience=AUDIENCE, tell=tell, is_inside_compiled=is_inside_compiled, no_shortcut=no_shortcut
-    )
+    vars(optim)["_mlflow_doctor"] = SimpleNamespace(audience=AUDIENCE, tell=tell, no_shortcut=no_shortcut)
     add_hooks = Optimizer.profile_hook_step
     code = add_hooks(hook_steps).__code__
     position = code.co_freevars.index("func")
@@ -50,32 +46,19 @@ def hook_steps() -> None:
         cell = wrapper.__closure__[position]
         cell.cell_contents = _watched(cell.cell_contents)
     Optimizer.profile_hook_step = staticmethod(lambda func: add_hooks(_watched(func)))
-    import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_post_hook())
 
 
 def _watched(step: Callable[..., Any]) -> Callable[..., Any]:
-    after_step = _post_hook()
-
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (probe := getattr(optim, "_mlflow_doctor", None)) is None:
             return step(*args, **kwargs)
         if "before_step" not in probe.audience.muted:
             probe.tell("before_step", args[0], args, kwargs)
         result = step(*args, **kwargs)
-        if probe.is_inside_compiled():
-            after_step(args[0], args, kwargs)
+        if not probe.audience.shortcuts.get("after_step", probe.no_shortcut)(args[0]):
+            probe.tell("after_step", args[0])
         return result
 
     # Dynamo tells steps apart by their code, so ours must differ exactly where theirs does.
     wrapper.__code__ = _copies.setdefault(getattr(step, "__code__", None), wrapper.__code__.replace())
     return functools.update_wrapper(never_compiled(wrapper), step)
-
-
-def _post_hook() -> Callable[..., None]:
-    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:  # nested, so that it is copied and not imported
-        if is_dynamo_compiling() or (probe := getattr(optim, "_mlflow_doctor", None)) is None:
-            return
-        if not probe.audience.shortcuts.get("after_step", probe.no_shortcut)(optimizer):
-            probe.tell("after_step", optimizer)
-
-    return never_compiled(after_step)

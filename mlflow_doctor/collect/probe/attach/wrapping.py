@@ -20,7 +20,6 @@ __all__ = [
     "announce",
     "eagerly",
     "is_dynamo_compiling",
-    "is_inside_compiled",
     "never_compiled",
     "no_shortcut",
     "out_of_sight",
@@ -51,14 +50,6 @@ def _skipped(function: F, callees: str) -> F:
     else:
         _frames.skip_code(function.__code__)
     return function
-
-
-@never_compiled
-def is_inside_compiled() -> bool:
-    """Whether this is really running, at a graph break, within a function under `torch.compile`."""
-    compiling = _set_eval_frame(None)
-    _set_eval_frame(compiling)
-    return compiling is not None
 
 
 @never_compiled

@@ -25,7 +25,7 @@ _MOST_SIGNS = 256
 
 def steps_until_glance(step: int) -> int:
     """Until the dearer signs and the budget are looked at. The gaps are prime, so as not to keep time with epochs."""
-    return -step % (13 if step <= 208 else 31)
+    return -step % (13 if step <= 104 else 31 if step <= 403 else 61)
 
 
 class Schedule:
@@ -34,6 +34,8 @@ class Schedule:
         self.sampled_steps = 0
         self.spent = 0.0
         """Seconds spent on sampling, which whoever samples adds to."""
+        self._spent_before = 0.0
+        """As the latest pair began. The next is taken to cost as much, and is paid for in advance."""
         self._began = time.perf_counter()
         self._until = OPENING_STEPS
         self.not_before = 0 if enabled else sys.maxsize
@@ -46,7 +48,7 @@ class Schedule:
         """Decide about `step`, which begins now. Returns whether there is enough that is new to be judged."""
         if not self.sampling:
             if step <= _LAST_OPENING_PAIR or self._can_afford(step):
-                self.sampling, self._until = True, step + _PAIR
+                self.sampling, self._until, self._spent_before = True, step + _PAIR, self.spent
             else:
                 self.not_before = step + 1 + steps_until_glance(step + 1)
             return False
@@ -70,7 +72,8 @@ class Schedule:
         elapsed = time.perf_counter() - self._began
         quickness = max(0.0, 1 - elapsed / max(1, step - OPENING_STEPS) / _QUICK_STEP)
         allowance = _ALLOWANCE * quickness * math.log2(1 + step / _ALLOWANCE_STEPS)
-        return self.spent <= _SHARE_OF_TIME * elapsed + allowance
+        price = self.spent - self._spent_before
+        return self.spent <= max(0.0, _SHARE_OF_TIME * elapsed - price) + allowance
 
     def notice(self, sign: Hashable, step: int) -> bool:
         """Take a cheap sign of the loop's state. One never seen before starts a run of samples, and returns True."""
