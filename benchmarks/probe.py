@@ -15,6 +15,7 @@ Set-up is the first step's time in the recorder, which finds the model.
 """
 
 import argparse
+import gc
 import os
 import tempfile
 import threading
@@ -148,6 +149,7 @@ def time_judging() -> float:
 
 def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
     next(loop)  # the first step also builds the model
+    gc.collect()  # or a collection that the imports have made due falls on one kind of step
     with mlflow.start_run():
         time.sleep(4)  # the checks of the machine are over by then
         set_up = hooks.timed_step(loop, on=True)[1]
