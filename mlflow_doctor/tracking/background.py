@@ -82,9 +82,11 @@ class GuardedClient:
         return call
 
 
-def in_thread(work: Callable[[], None], name: str) -> threading.Thread | None:
+def in_thread(
+    work: Callable[[], None], name: str, kind: type[threading.Thread] = threading.Thread
+) -> threading.Thread | None:
     """Start `work` in a daemon thread that sees the caller's MLflow workspace. Returns None if it ran here instead."""
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), name=name, daemon=True)
+    thread = kind(target=contextvars.copy_context().run, args=(work,), name=name, daemon=True)
     try:
         thread.start()
     except RuntimeError:  # Python 3.12 starts no thread at exit

@@ -17,6 +17,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.threads import Companion
 from mlflow_doctor.engine.monitor import Monitor
 from mlflow_doctor.engine.notices import say
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -69,7 +70,7 @@ class Publisher:
     def _start(self) -> None:
         if self._began is None:
             self._began = time.monotonic()
-            in_thread(self._work, "mlflow-doctor-write")
+            in_thread(self._work, "mlflow-doctor-write", Companion)
 
     @property
     def has_spoken(self) -> bool:

@@ -17,6 +17,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import SettingsError
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import recognise
+from mlflow_doctor.core.threads import Companion
 from mlflow_doctor.engine.monitor import Monitor
 from mlflow_doctor.engine.notices import harmless, say_once
 from mlflow_doctor.engine.registry import registry
@@ -71,7 +72,7 @@ class Session:
         self.monitor.start(_collectors(self.monitor.context, self._tracked))
         self._publisher.begin(self._wake.set)
         if threading.main_thread().is_alive():
-            in_thread(self._keep_looking, "mlflow-doctor-look")
+            in_thread(self._keep_looking, "mlflow-doctor-look", Companion)
 
     @property
     def is_idle(self) -> bool:

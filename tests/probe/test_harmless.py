@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import io
 import json
 import os
@@ -11,6 +12,7 @@ import threading
 import warnings
 import weakref
 
+import dill
 import pytest
 import torch
 import torch.nn.functional as F
@@ -266,6 +268,51 @@ def test_every_tensor_of_a_watched_loop_can_be_swapped():
             torch.utils.swap_tensors(theirs(), torch.ones(1))
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+class WithAFrozenPart(Net):
+    def forward(self, x):
+        with torch.no_grad():
+            x = self.stem(x)
+        return self.head(self.body(x))
+
+
+class CallLog(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("count", [0, 3, 30])
+def test_nothing_of_ours_shows_in_an_export_a_trace_or_a_mode(count):
+    def recorded():
+        model, x = WithAFrozenPart(), torch.ones(2, 8)
+        with CallLog() as log:
+            take_steps(model, count)
+        exported = torch.export.export(model.eval(), (x,))
+        traced = torch.jit.trace(model, x)
+        seen.append((log.calls, exported.graph_module.code, [node.kind() for node in traced.inlined_graph.nodes()]))
+
+    seen = []
+    recorded()
+    observed(recorded)
+    assert seen[0] == seen[1]
+
+
+def test_what_we_wrap_keeps_its_arguments_and_can_be_copied_by_dill():
+    def train():
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        take_steps(model, 2, optimizer)
+        assert dill.loads(dill.dumps(optimizer, recurse=True)).defaults == optimizer.defaults
+
+    observed(train)
+    assert inspect.getfullargspec(nn.Module.zero_grad).args == ["self", "set_to_none"]
 
 
 def calls_backward(x):

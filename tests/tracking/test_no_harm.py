@@ -184,3 +184,19 @@ def test_a_logged_model_does_not_come_to_require_us(client, tmp_path):
     mlflow.pyfunc.save_model(tmp_path / "model", python_model=Model())
     requirements = (tmp_path / "model" / "requirements.txt").read_text()
     assert "torch" in requirements and "doctor" not in requirements
+
+
+JOINS_EVERY_THREAD = """
+import threading, mlflow
+with mlflow.start_run():
+    mlflow.log_metric("loss", 1.0)
+    names = [thread.name for thread in threading.enumerate()]
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join()
+print(names)
+"""
+
+
+def test_a_script_that_joins_every_thread_does_not_wait_for_ours(store, tmp_path):
+    assert "mlflow-doctor-look" in run_script(JOINS_EVERY_THREAD, tmp_path, timeout=120).stdout

@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Callable
 
+from mlflow_doctor.core.threads import Companion
+
 SECONDS = 15.0
 
 
@@ -21,7 +23,7 @@ class _Ticker:
         with self._lock:
             if not self._listeners:
                 self._stop = threading.Event()
-                threading.Thread(target=self._run, args=(self._stop,), name="mlflow-doctor-usage", daemon=True).start()
+                Companion(target=self._run, args=(self._stop,), name="mlflow-doctor-usage", daemon=True).start()
             self._listeners[listener] = None
 
     def remove(self, listener: Callable[[], None]) -> None:

@@ -30,18 +30,19 @@ def unnoticed(function: Callable[..., object], *arguments: Any) -> None:
 
     Not a context manager, since Ctrl-C can land between its two halves, and would leave gradients off.
     """
-    enabled = torch.is_grad_enabled()
-    try:
-        torch._C._set_grad_enabled(False)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        enabled = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)  # in here, or `torch.export` would record it
             function(*arguments)
-    finally:
-        torch._C._set_grad_enabled(enabled)
+        finally:
+            torch._C._set_grad_enabled(enabled)
 
 
 def is_capturing() -> bool:
     """While a CUDA graph is captured or a program is traced, values do not exist and reading one is an error."""
-    return torch.compiler.is_compiling() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    return is_traced or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def is_in_backward() -> bool:

@@ -37,6 +37,10 @@ class Audience:
         self._installed = False
         self._last: Watch | None = None
 
+    def __reduce__(self) -> str:
+        """By name. dill copies torch's optimizer classes, and with them our wrappers and what those refer to."""
+        return "AUDIENCE"
+
     def wake(self) -> None:
         """Install the hooks, if they are wanted. Never raises: this runs inside the user's imports."""
         try:

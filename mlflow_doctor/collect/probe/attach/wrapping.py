@@ -8,6 +8,7 @@ When it really runs, its frames are marked as not to be compiled, so it adds no 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -100,7 +101,7 @@ def announce(owner: Any, name: str, event: str, restores: Callable[..., object] 
             raise
         return original(*args, **kwargs)
 
-    setattr(owner, name, never_compiled(wrapper))
+    _replace(owner, name, wrapper)
 
 
 def surround(owner: Any, name: str, before: str, after: str) -> None:
@@ -122,4 +123,9 @@ def surround(owner: Any, name: str, before: str, after: str) -> None:
             tell(after, args, kwargs, result, None)
         return result
 
+    _replace(owner, name, wrapper)
+
+
+def _replace(owner: Any, name: str, wrapper: Any) -> None:
+    wrapper.__signature__ = inspect.signature(wrapper)  # `getfullargspec` does not follow `__wrapped__`
     setattr(owner, name, never_compiled(wrapper))
