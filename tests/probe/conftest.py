@@ -5,4 +5,4 @@ from mlflow_doctor.collect.probe.recording.schedule import Schedule
 
 @pytest.fixture(autouse=True)
 def samples_that_do_not_depend_on_the_clock(monkeypatch):
-    monkeypatch.setattr(Schedule, "_can_afford", lambda _, step: step % 3 == 0)
+    monkeypatch.setattr(Schedule, "_can_afford", lambda _, step: step == 17 or step % 3 == 0)

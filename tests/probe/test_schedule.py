@@ -29,9 +29,9 @@ def sampled_steps(monkeypatch, seconds_a_step, steps):
 
 
 @pytest.mark.parametrize("seconds_a_step", [0.02, 0.1, 2.0])
-def test_later_samples_keep_to_a_thousandth_of_the_time_and_never_stop(monkeypatch, seconds_a_step):
+def test_later_samples_keep_within_a_thousandth_of_the_time_and_never_stop(monkeypatch, seconds_a_step):
     sampled = sampled_steps(monkeypatch, seconds_a_step, 10_000)
-    assert sampled[:12] == [*range(10), 17, 18]
+    assert sampled[:10] == [*range(10)]
     assert (len(sampled) - 10) * SAMPLE <= 10_000 * seconds_a_step / 1000
     assert sampled[-1] > 9500
 

@@ -337,6 +337,7 @@ class Recorder:
         seen.bystanders.end()
         seen.interludes.close()
         seen.interludes.note_evaluation()
+        seen.steps.ledger.settle_at_end(seen.cast.parameters())
         for optimizer in seen.optimizers:
             optimizer.schedulers.poll(optimizer.steps)
         self._sampler.running.clear()

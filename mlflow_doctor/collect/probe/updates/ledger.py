@@ -148,6 +148,12 @@ class Ledger:
                 state = "moved-elsewhere" if record.ever_updated else state
             self._enter(record, state)
 
+    def settle_at_end(self, records: Sequence[Parameter]) -> None:
+        """An optimizer that updates only now and then may have done so since the last sample."""
+        stuck = [Reading(each, 0.0, True) for each in records if each.state == "unmoved" and not each.ever_updated]
+        for reading, row in _weights(stuck):
+            reading.record.ever_updated = reading.record.checksum not in (None, checksum(row))
+
     def _enter(self, record: Parameter, state: State) -> None:
         if state != record.state:
             record.was_frozen |= record.state == "frozen"
