@@ -159,6 +159,49 @@ def test_results_graphs_breaks_and_warnings_are_the_same_with_and_without(tmp_pa
     assert any("before `optimizer.step()`" in warning[0] for warning in results["eager"]["warnings"])
 
 
+COMPILED_DIRECTLY = """
+import json, os, mlflow_doctor.collect.probe as probe
+probe.wake_with_torch()
+import torch
+from torch._dynamo.utils import counters
+from mlflow_doctor import Config, RunContext
+
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 2)
+weights, optimizer, utils = list(model.parameters()), torch.optim.SGD(model.parameters(), 0.1), torch.nn.utils
+calls = {  # the function, whether it compiles whole, and its arguments
+    "optimizer.zero_grad": (optimizer.zero_grad, False),
+    "model.zero_grad": (model.zero_grad, True, False),
+    "model.eval": (model.eval, True),
+    "clip by value": (utils.clip_grad_value_, True, weights, 0.1),
+    "clip by norm": (utils.clip_grad_norm_, True, weights, 0.1),
+    "clip with norm": (utils.clip_grads_with_norm_, True, weights, 0.1, torch.tensor(2.0)),
+    "plateau": (torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer).step, False, 1.0),
+    "next batch": (iter(torch.utils.data.DataLoader(torch.ones(20))).__next__, False),
+}
+results = {}
+for name, (function, whole, *arguments) in calls.items():
+    collector, graphs = probe.LoopCollector(RunContext("", Config())), []
+    os.environ["MLFLOW_DOCTOR"] == "on" and collector.start()
+    torch._dynamo.reset(), counters.clear()
+    compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=whole)
+    for _ in range(20):
+        optimizer.zero_grad()
+        model(torch.randn(3, 4)).square().mean().backward()
+        compiled(*arguments)
+        optimizer.step()
+    collector.stop()
+    results[name] = [len(graphs), sum(counters["graph_break"].values()), model.weight.tolist()]
+print(json.dumps(results))
+"""
+
+
+def test_what_we_wrap_can_itself_be_given_to_compile(tmp_path):
+    on, off = (json.loads(run_script(COMPILED_DIRECTLY, tmp_path, MLFLOW_DOCTOR=each).stdout) for each in ("on", "off"))
+    assert on == off
+    assert on["clip by value"][:2] == [1, 0] and on["optimizer.zero_grad"][:2] == [0, 1]
+
+
 MADE_BEFORE_THE_PROBE = """
 import torch
 model = torch.nn.Linear(2, 2)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,6 +33,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _frames = torch._C._dynamo.eval_frame
 _set_eval_frame = _frames.set_eval_frame
+_get_eval_frame = getattr(_frames, "get_eval_frame_callback", None)
 
 
 def never_compiled(function: F) -> F:
@@ -82,6 +84,26 @@ def no_shortcut(details: Any) -> bool:
     return False
 
 
+@never_compiled
+def _callee(original: Callable[..., Any]) -> Callable[..., Any]:
+    """What a wrapper is to call: `original`, in a frame of its own if the wrapper itself was given to `torch.compile`.
+
+    Dynamo compiles none of torch's own frames, so `torch.compile` adds that frame to a function of torch's. It takes
+    our wrapper for the user's and adds none, which would leave nothing compiled.
+    """
+    if _get_eval_frame is None or _get_eval_frame() is None:
+        return original
+    caller = sys._getframe(1).f_back
+    if caller is None or caller.f_code.co_name != "compile_wrapper":
+        return original
+    return functools.partial(_framed, original)
+
+
+def _framed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _ = torch  # Dynamo passes over a frame that neither holds a tensor nor names torch
+    return function(*args, **kwargs)
+
+
 def announce(owner: Any, name: str, event: str, restores: Callable[..., object] | None = None) -> None:
     """Tell `event`, with the arguments, before each call of `owner.name`.
 
@@ -92,14 +114,15 @@ def announce(owner: Any, name: str, event: str, restores: Callable[..., object] 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
-            is_wanted = not is_dynamo_compiling() and event not in AUDIENCE.muted
-            if is_wanted and not AUDIENCE.shortcuts.get(event, no_shortcut)(args):
+            is_running = not is_dynamo_compiling()
+            if is_running and event not in AUDIENCE.muted and not AUDIENCE.shortcuts.get(event, no_shortcut)(args):
                 tell(event, args, kwargs)
+            callee = _callee(original) if is_running else original
         except BaseException:
             if restores is not None and restores(*args, **kwargs):
                 original(*args, **kwargs)
             raise
-        return original(*args, **kwargs)
+        return callee(*args, **kwargs)
 
     _replace(owner, name, wrapper)
 
@@ -115,7 +138,7 @@ def surround(owner: Any, name: str, before: str, after: str) -> None:
         if before not in AUDIENCE.muted and not AUDIENCE.shortcuts.get(before, no_shortcut)(args):
             tell(before, args, kwargs)
         try:
-            result = original(*args, **kwargs)
+            result = _callee(original)(*args, **kwargs)
         except BaseException as error:
             tell(after, args, kwargs, None, type(error))
             raise
