@@ -3,6 +3,8 @@
 import os
 
 _OFF = frozenset({"off", "0", "false", "no", "disabled"})
+# `log_model` starts a process with this set, and makes a requirement of whatever is imported in it.
+_LISTS_REQUIREMENTS = os.environ.get("MLFLOW_IN_CAPTURE_MODULE_PROCESS") == "true"
 _override: bool | None = None
 
 
@@ -21,6 +23,4 @@ def disable() -> None:
 def is_enabled() -> bool:
     if _override is not None:
         return _override
-    if os.environ.get("MLFLOW_IN_CAPTURE_MODULE_PROCESS") == "true":
-        return False  # `log_model` makes a requirement of whatever is imported in this process
-    return os.environ.get("MLFLOW_DOCTOR", "on").strip().lower() not in _OFF
+    return not _LISTS_REQUIREMENTS and os.environ.get("MLFLOW_DOCTOR", "on").strip().lower() not in _OFF

@@ -26,10 +26,14 @@ def say_once(message: str, topic: str | None = None) -> None:
         say(message)
 
 
+def say_failed(what: str, error: BaseException) -> None:
+    say_once(f"{what} failed, and training is not affected: {describe(error)}", what)
+
+
 @contextlib.contextmanager
 def harmless(what: str) -> Iterator[None]:
     """Keeps an exception inside the block from the user's code, and says once that `what` failed."""
     try:
         yield
     except FAILURES as error:
-        say_once(f"{what} failed, and training is not affected: {describe(error)}", what)
+        say_failed(what, error)

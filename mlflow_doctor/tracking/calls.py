@@ -6,13 +6,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
 from mlflow_doctor.core.switch import is_enabled
-from mlflow_doctor.engine.notices import harmless
+from mlflow_doctor.engine.notices import FAILURES, harmless, say_failed
 from mlflow_doctor.tracking import endings, sessions
 from mlflow_doctor.tracking.session import CLOSING_SECONDS, Session
 
@@ -20,14 +19,15 @@ from mlflow_doctor.tracking.session import CLOSING_SECONDS, Session
 def observe(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Only the stops that the user asked for get out of here."""
     asked_for = None
-    with harmless(f"following MLflow's {name}"):
-        try:
-            if is_enabled():
-                _HANDLERS[name](client, result, *args, **kwargs)
-            else:
-                sessions.abandon_all()
-        except (TrainingStopped, PreflightFailed) as stop:
-            asked_for = stop
+    try:
+        if is_enabled():
+            _HANDLERS[name](client, result, *args, **kwargs)
+        else:
+            sessions.abandon_all()
+    except (TrainingStopped, PreflightFailed) as stop:
+        asked_for = stop
+    except FAILURES as error:  # `harmless` would cost each `log_metric` a generator
+        say_failed(f"following MLflow's {name}", error)
     if asked_for is not None:
         raise asked_for.with_traceback(None)
 
@@ -75,22 +75,19 @@ def _is_called_by(function: str) -> bool:
 
 def _record(client: Any, run_id: str, points: list[tuple[str, Any, Any, Any]]) -> None:
     # MLflow's system monitor logs from its own thread, and once more after the run has ended.
-    from_monitor = all(key.startswith("system/") for key, *_ in points)
-    session = sessions.find(run_id) if from_monitor else sessions.find_or_adopt(client.tracking_uri, run_id)
-    if session:
-        session.record_metrics(_plain(points))
-        if not from_monitor:
-            session.stop_if_doomed()
-
-
-def _plain(points: Iterable[tuple[str, Any, Any, Any]]) -> Iterable[tuple[str, int, float, float]]:
-    now = time.time()
+    plain, from_monitor, now = [], True, time.time()
     for key, value, timestamp, step in points:
+        from_monitor = from_monitor and key.startswith("system/")
         try:
             number = float(value.item() if hasattr(value, "item") else value)
-            yield key, int(step or 0), number, now if timestamp is None else int(timestamp) / 1000
+            plain.append((key, int(step or 0), number, now if timestamp is None else int(timestamp) / 1000))
         except (TypeError, ValueError, RuntimeError):
             continue  # an asynchronous call accepts anything, and MLflow reports the bad value later
+    session = sessions.find(run_id) if from_monitor else sessions.find_or_adopt(client.tracking_uri, run_id)
+    if session:
+        session.record_metrics(plain)
+        if not from_monitor:
+            session.stop_if_doomed()
 
 
 def _log_param(client: Any, _: Any, run_id: str, key: str, value: Any, *__: Any, **___: Any) -> None:
