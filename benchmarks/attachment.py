@@ -66,31 +66,34 @@ def importing() -> None:
 
 
 def logging_metrics(points: int = 1500) -> None:
-    """One run is watched and one is not. Their calls alternate, and our background thread's CPU time is added."""
-    from mlflow_doctor.tracking import sessions
+    """Two runs' calls differ by 1% with no doctor at all, so our share is timed within each call."""
+    from mlflow_doctor.tracking import attach, sessions
 
     client, noise = mlflow.MlflowClient(), random.Random(0).lognormvariate
-    watched = client.create_run("0").info.run_id
-    unwatched = client._tracking_client.store.create_run("0", "", 0, [], "unwatched").info.run_id
-    inner = client._tracking_client
+    run_id, inner = client.create_run("0").info.run_id, client._tracking_client
     plain = type(inner).log_metric.__wrapped__
-    spent: dict[str, list[float]] = {watched: [], unwatched: []}
+    theirs = whole = 0.0
+
+    def timed(*args: object, **kwargs: object) -> None:
+        nonlocal theirs
+        began = time.perf_counter()
+        plain(*args, **kwargs)
+        theirs += time.perf_counter() - began
+
+    log = attach._observed("log_metric", timed)
     time.sleep(2)  # the machine checks are part of starting a run
     others_before = time.process_time() - time.thread_time()
     for step in range(points):
         loss = (1 + 4 / (1 + step / 200) ** 0.5) * noise(0, 0.05)
-        turns = [(watched, type(inner).log_metric), (unwatched, plain)]
-        for run_id, log in turns if step % 2 else turns[::-1]:
-            began = time.perf_counter()
-            log(inner, run_id, "loss", loss, step=step)
-            spent[run_id].append(time.perf_counter() - began)
-    background = (time.process_time() - time.thread_time() - others_before) / points
-    assert sessions.find(watched) and not sessions.find(unwatched)
-    client.set_terminated(watched)
-    on, off = (statistics.median(spent[run_id]) for run_id in (watched, unwatched))
+        began = time.perf_counter()
+        log(inner, run_id, "loss", loss, step=step)
+        whole += time.perf_counter() - began
+    background = time.process_time() - time.thread_time() - others_before
+    assert sessions.find(run_id).monitor.history.last_step("loss") == points - 1
+    client.set_terminated(run_id)
     print(
-        f"log_metric on SQLite: {on / off - 1:+.1%} ({on * 1e3:.2f} ms against {off * 1e3:.2f} ms); "
-        f"background looks add {background / off:.1%} of that in CPU time"
+        f"log_metric on SQLite: {whole / theirs - 1:+.2%} of {theirs / points * 1e3:.2f} ms; "
+        f"background looks add {background / theirs:.1%} of that in CPU time"
     )
 
 
