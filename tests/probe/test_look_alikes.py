@@ -526,6 +526,40 @@ class FlatMasterWeights(Loop):
         nn.utils.vector_to_parameters(self.flat.detach().bfloat16(), self.model.parameters())
 
 
+class QuantisedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, codes, scale):
+        ctx.weight = (codes - 128.0) * scale
+        return x @ ctx.weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.weight, None, None
+
+
+class QuantisedWithAdapter(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.scale = linear.weight.abs().max().item() / 127
+        self.weight = nn.Parameter((linear.weight / self.scale + 128).round().byte(), requires_grad=False)
+        self.lora_a = nn.Linear(linear.in_features, 2, bias=False)
+        self.lora_b = nn.Linear(2, linear.out_features, bias=False)
+        nn.init.zeros_(self.lora_b.weight)
+
+    def forward(self, x):
+        return QuantisedProduct.apply(x, self.weight, self.scale) + self.lora_b(self.lora_a(x))
+
+
+@healthy
+class Qlora(Loop):
+    """As bitsandbytes has it: frozen weights that are bytes, behind an autograd function of its own."""
+
+    def make_model(self):
+        model = Net().requires_grad_(False)
+        model.stem, model.head = QuantisedWithAdapter(model.stem), QuantisedWithAdapter(model.head)
+        return model
+
+
 @healthy
 class StepsInsideBackward(Loop):
     def prepare(self):
