@@ -10,7 +10,8 @@ import click
 
 from mlflow_doctor import __version__
 from mlflow_doctor.core.errors import DoctorError, did_you_mean
-from mlflow_doctor.core.text import printable, without_passwords
+from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.text import printable
 
 _COMMANDS = {
     "scan": "scan",
@@ -48,7 +49,7 @@ class _Commands(click.Group):
 
 
 def complain(message: str) -> None:
-    click.echo(f"mlflow-doctor: {printable(without_passwords(message))}", err=True)
+    click.echo(f"mlflow-doctor: {printable(without_secrets(message))}", err=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

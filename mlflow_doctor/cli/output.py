@@ -15,7 +15,7 @@ from mlflow_doctor.cli.main import complain
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.core.text import without_passwords
+from mlflow_doctor.core.secrets import without_secrets
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -62,7 +62,7 @@ class Output:
             print_report(self.console, report, checks)
 
     def error(self, source: str, message: str, say: bool = True) -> None:
-        self._errors.append({"source": source, "error": without_passwords(message)})
+        self._errors.append({"source": without_secrets(source), "error": without_secrets(message)})
         if say:
             complain(message if source in message else f"{source}: {message}")
 

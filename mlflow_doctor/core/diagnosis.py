@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, fields
 from enum import Enum
 from typing import Any
 
+from mlflow_doctor.core.secrets import without_secrets
+
 
 class Severity(str, Enum):
     """`warning` is worth interrupting an engineer for. `info` is never printed during training."""
@@ -69,19 +71,20 @@ class Diagnosis:
 
     def __post_init__(self) -> None:
         # Rules hand us NumPy scalars and lists. Whatever cannot be stored must fail here, inside the rule.
+        # Rules also quote users' text, and every display and notification takes it from here.
         suggestions = [self.suggestions] if isinstance(self.suggestions, str) else self.suggestions
         plain = {
             "rule": str(self.rule),
             "severity": Severity(self.severity),
-            "problem": str(self.problem),
-            "explanation": str(self.explanation),
+            "problem": _text(self.problem),
+            "explanation": _text(self.explanation),
             "confidence": round(min(1.0, max(0.0, float(self.confidence))), 2),
             "step": None if self.step is None else int(self.step),
-            "evidence": tuple(Evidence(str(item.metric), str(item.observation)) for item in self.evidence),
-            "suggestions": tuple(map(str, suggestions)),
+            "evidence": tuple(Evidence(_text(item.metric), _text(item.observation)) for item in self.evidence),
+            "suggestions": tuple(map(_text, suggestions)),
             "count": int(self.count),
             "last_good_step": None if self.last_good_step is None else int(self.last_good_step),
-            "subject": str(self.subject),
+            "subject": _text(self.subject),
         }
         self.__dict__.update(plain)
 
@@ -98,3 +101,7 @@ class Diagnosis:
         known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
         known["evidence"] = [Evidence(item["metric"], item["observation"]) for item in data.get("evidence", ())]
         return cls(**known)
+
+
+def _text(value: object) -> str:
+    return without_secrets(str(value))

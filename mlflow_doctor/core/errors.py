@@ -6,8 +6,12 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
+from mlflow_doctor.core.secrets import error_text
+
 if TYPE_CHECKING:
     from mlflow_doctor.core.diagnosis import Diagnosis
+
+_LONGEST_DESCRIPTION = 300
 
 
 class DoctorError(Exception):
@@ -48,9 +52,9 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one short line."""
-    text = " ".join(str(error).split())
+    """An exception as one short line, without secrets."""
+    text = " ".join(error_text(error).split())
     if not isinstance(error, DoctorError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
-        return text if len(text) <= 300 else f"{text[:300]}..."
+        return text if len(text) <= _LONGEST_DESCRIPTION else f"{text[:_LONGEST_DESCRIPTION]}..."
     return text

@@ -10,6 +10,7 @@ from mlflow_doctor.core import storage
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.secrets import data_without_secrets, without_secrets
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.core.text import counted
 
@@ -54,6 +55,13 @@ class Report:
     """How long the run went on after the step of its first critical diagnosis, where timestamps tell."""
     run: Run | None = field(default=None, compare=False, repr=False)
     """The evidence, for plots. It is not stored with the report."""
+
+    def __post_init__(self) -> None:
+        self.__dict__.update(
+            source=without_secrets(self.source),
+            name=without_secrets(self.name),
+            notes=[without_secrets(note) for note in self.notes],
+        )
 
     @property
     def n_warnings(self) -> int:
@@ -121,8 +129,8 @@ class Report:
                 "skipped": [asdict(skip) for skip in self.skipped],
                 "passed": self.passed,
                 "metrics": {name: summary.to_dict() for name, summary in self.metrics.items()},
-                "settings": self.settings,
-                "own_settings": self.own_settings,
+                "settings": data_without_secrets(self.settings),
+                "own_settings": data_without_secrets(self.own_settings),
                 "set_aside": [found.to_dict() for found in self.set_aside],
                 "notes": self.notes,
                 "finished": self.finished,

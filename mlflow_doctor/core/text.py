@@ -6,8 +6,6 @@ from collections.abc import Sequence
 
 # Control characters and direction overrides: in a user's text they could redraw a terminal or reorder a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s]*@")
-_SECRET_QUERY = re.compile(r"(?i)([?&;][\w-]*(?:password|pwd|token|secret|signature|key)=)[^&;\s]+")
 
 
 def number(value: float) -> str:
@@ -37,8 +35,3 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """`text` on one line, with whatever a terminal would obey spelled out."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def without_passwords(text: str) -> str:
-    """`text` with the password or token of any URI in it hidden."""
-    return _SECRET_QUERY.sub(r"\1***", _PASSWORD.sub(r"\1:***@", text))

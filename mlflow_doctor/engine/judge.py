@@ -13,6 +13,7 @@ from mlflow_doctor.core.errors import NotChecked, describe
 from mlflow_doctor.core.report import Report, Skip
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
+from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -91,12 +92,12 @@ def _apply(detector: Detector, run: Run) -> list[Diagnosis] | str:
     try:
         for need in detector.needs:
             if reason := run.lacks(need):
-                return reason
+                return without_secrets(str(reason))
         found = list(detector.detect(run) or ())
         if not all(isinstance(each, Diagnosis) for each in found):
             raise TypeError("detect() must yield Diagnosis objects")
     except NotChecked as reason:
-        return str(reason)
+        return describe(reason)
     except FAILURES as error:
         say_once(f"the rule {detector.rule} failed, and is skipped: {describe(error)}", f"rule {detector.rule}")
         return f"the rule failed: {describe(error)}"

@@ -16,6 +16,7 @@ from mlflow_doctor.core.errors import TrainingStopped
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.engine.history import History
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.notices import harmless
@@ -117,7 +118,7 @@ class Monitor:
         with self.lock:
             series, metrics = self.history.snapshot()
             self.history.schedule_next_look()
-            params, tags = dict(self.params), dict(self.tags)
+            params, tags = params_without_secrets(self.params), dict(self.tags)
         now = time.time()
         self.look_by = now + LONGEST_WAIT
         measured = []

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.text import printable, without_passwords
+from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.text import printable
 
 # A plugin that calls `sys.exit` must not end the user's training either.
 FAILURES = (Exception, SystemExit)
@@ -16,7 +17,7 @@ _said: set[str] = set()
 def say(message: str) -> None:
     # Not `warnings.warn`, which the user may have turned into errors. And stderr may be closed or missing.
     with contextlib.suppress(Exception):
-        sys.stderr.write(f"mlflow-doctor: {printable(without_passwords(message))}\n")
+        sys.stderr.write(f"mlflow-doctor: {printable(without_secrets(message))}\n")
         sys.stderr.flush()
 
 

@@ -14,6 +14,7 @@ from mlflow_doctor.core.errors import DoctorError, InputError, describe
 from mlflow_doctor.core.invariants import file
 from mlflow_doctor.core.invariants.infer import as_witness
 from mlflow_doctor.core.invariants.references import Reference, as_evidence, from_run
+from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.engine.notices import FAILURES
 from mlflow_doctor.engine.registry import registry
 
@@ -55,7 +56,7 @@ def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
         raise
     except FAILURES as error:
         raise InputError(f"The reference {entry} could not be read: {describe(error)}") from error
-    reference = from_run(entry, Curves(log.series, config.roles), log.params, {})
+    reference = from_run(entry, Curves(log.series, config.roles), params_without_secrets(log.params), {})
     if reference.run is None or not reference.run["curves"]:
         raise InputError(f"The reference {entry} holds no loss. Name it with --role loss=COLUMN.")
     return reference

@@ -40,7 +40,8 @@ class HuggingFaceCallback(DoctorCallback, TrainerCallback):
             self._stop_if_doomed(args, control, model)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, model: Any = None, **kwargs: Any) -> None:
-        if logs and "train_runtime" not in logs:  # that is the closing summary, and no point of a curve
+        # Only the closing summary has `total_flos`. Its `train_loss` is an average, and no point of a curve.
+        if logs and "total_flos" not in logs:
             self._log(state.global_step, logs)
             self._stop_if_doomed(args, control, model)
 

@@ -16,6 +16,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.experiment import Outcome, Overview
 from mlflow_doctor.core.report import STATUSES, Report
 from mlflow_doctor.core.roles import ROLES
+from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.render.plot import Plot, plot
 
 # These keep the page under 500 KB whatever was logged.
@@ -40,7 +41,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _short(value: object) -> str:
-    shown = text.printable(text.without_passwords(str(value)))
+    shown = text.printable(without_secrets(str(value)))
     return shown if len(shown) <= _LONGEST_CELL else f"{shown[:_LONGEST_CELL]}…"
 
 

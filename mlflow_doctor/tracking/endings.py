@@ -7,7 +7,7 @@ import traceback
 from typing import Any
 
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
-from mlflow_doctor.core.text import without_passwords
+from mlflow_doctor.core.secrets import error_text
 
 _SIGNAL_EXITS = (130, 143, -2, -15)  # SIGINT and SIGTERM
 _CANCELLED = {"CancelledError", "GeneratorExit", "KeyboardInterrupt", "SIGTERMException", "BdbQuit"}
@@ -24,7 +24,7 @@ def describe(error: BaseException | None, status: str | None) -> dict[str, Any]:
     places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
     users = [place for place in places if not any(part in place[0] for part in ("-packages", "/lib/python", "<frozen"))]
     where = "{}:{} in {}".format(*(users or places)[-1]) if places else None
-    message = without_passwords(_message(error)[:_LONGEST_MESSAGE])
+    message = error_text(error)[:_LONGEST_MESSAGE]
     return {
         "kind": "crash",
         "status": status,
@@ -33,13 +33,6 @@ def describe(error: BaseException | None, status: str | None) -> dict[str, Any]:
         "where": where,
         "ended_process": error is uncaught(),
     }
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return ""
 
 
 def _on_purpose(error: BaseException) -> str | None:
@@ -87,4 +80,4 @@ def raised_before(failure: BaseException | None) -> BaseException | None:
 
 def identity(error: BaseException | None) -> tuple[int, str] | None:
     """Recognises an exception later. Holding it would keep its frames, and so the user's model, alive."""
-    return None if error is None else (id(error), f"{type(error).__name__}: {_message(error)[:200]}")
+    return None if error is None else (id(error), f"{type(error).__name__}: {error_text(error)[:200]}")

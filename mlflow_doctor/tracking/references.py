@@ -15,6 +15,7 @@ from mlflow_doctor.core.errors import InputError, describe
 from mlflow_doctor.core.invariants.references import COMPARED_ROLES, Reference, as_evidence, from_run
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.engine.references import is_run_id, read_file
 from mlflow_doctor.tracking import reading, stored
 from mlflow_doctor.tracking.background import guarded, in_thread
@@ -138,4 +139,5 @@ class ReferenceFinder:
         losses.sort(key=lambda key: recognise(key, config.roles).rank)
         with guarded(client.tracking_uri):
             series = [reading.read_series(client, run_id, key) for key in losses[:_MOST_CURVES]]
-        return from_run(name, Curves(series, config.roles), run.data.params, stored.read_evidence(client, run))
+        params = params_without_secrets(run.data.params)
+        return from_run(name, Curves(series, config.roles), params, stored.read_evidence(client, run))

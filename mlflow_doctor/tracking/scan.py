@@ -15,6 +15,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.experiment import Outcome
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.judge import IGNORE_TAG
 from mlflow_doctor.engine.monitor import Monitor
@@ -163,4 +164,4 @@ def _activity(run: Any) -> dict[str, Any]:
 
 def _outcome(run: Any, report: Report, tracking_uri: str) -> Outcome:
     url = run_url(tracking_uri, run)
-    return Outcome.of(report, run.info.experiment_id, run.data.params, url)
+    return Outcome.of(report, run.info.experiment_id, params_without_secrets(run.data.params), url)

@@ -11,6 +11,7 @@ from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.secrets import data_without_secrets
 from mlflow_doctor.core.text import printable
 from mlflow_doctor.render import markdown
 from mlflow_doctor.tracking.artifacts import FOLDER, DoctorFolder
@@ -75,6 +76,7 @@ def files_of(report: Report, with_evidence: bool) -> dict[str, str]:
     files = {}
     if with_evidence and report.run:
         evidence = {kind: found for kind, found in report.run.evidence.items() if kind not in _NOT_STORED}
+        evidence = data_without_secrets(storage.strict(evidence))
         files[_EVIDENCE] = storage.dumps({"schema_version": EVIDENCE_VERSION, "evidence": evidence}, indent=None)
     return {**files, _REPORT: storage.dumps(report.to_dict()), _PAGE: page(report)}
 

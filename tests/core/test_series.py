@@ -124,4 +124,3 @@ def test_wording():
     assert [text.number(x) for x in (0.000123456, 1e-6, 12345.6, 3.4e7)] == ["0.000123", "1e-6", "12,346", "3.4e7"]
     assert text.listed(list("abcde")) == "a, b, c and 2 more"
     assert text.printable("a\x1b[2Jb\n") == "a\\x1b[2Jb\\n"
-    assert text.without_passwords("postgresql://me:s3cr@t@db/x?token=abc") == "postgresql://me:***@db/x?token=***"

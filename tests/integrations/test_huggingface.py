@@ -93,6 +93,18 @@ def test_a_stop_saves_no_weights_that_are_not_finite(tmp_path):
     assert callback.report().stopped["last_good_step"] == 20
 
 
+def test_counting_tokens_does_not_hide_the_logs(tmp_path):
+    callback = HuggingFaceCallback(config={"stop_on": "critical"})
+    stopped = trainer(tmp_path, callback, fault="nan", include_num_input_tokens_seen=True)
+    stopped.train()
+    metrics = callback.report().metrics
+    assert (stopped.state.global_step <= 24, metrics["loss"].count >= 10, "train_loss" in metrics) == (
+        True,
+        True,
+        False,
+    )
+
+
 def test_without_the_callback_a_stop_is_an_exception(client, tmp_path, monkeypatch):
     import mlflow
 

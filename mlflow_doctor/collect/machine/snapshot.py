@@ -10,7 +10,7 @@ from mlflow_doctor.collect.machine.disks import Destinations, find_places, find_
 from mlflow_doctor.collect.machine.limits import read_limits
 from mlflow_doctor.collect.machine.nvml import read_nvidia
 from mlflow_doctor.core.machine import SCHEMA_VERSION, Machine, size
-from mlflow_doctor.core.text import without_passwords
+from mlflow_doctor.core.secrets import without_secrets
 
 STORED_VARIABLES = (
     "ACCELERATE_MIXED_PRECISION", "ACCELERATE_USE_CPU", "CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES",
@@ -53,7 +53,7 @@ def with_job_now(machine: Machine) -> Machine:
     """A copy with what a script may change after it opens its run: imports, variables and the process group. Cheap."""
     now = machine.copy()
     now["environment"] = {
-        name: without_passwords(value) for name in STORED_VARIABLES if (value := os.getenv(name)) is not None
+        name: without_secrets(value) for name in STORED_VARIABLES if (value := os.getenv(name)) is not None
     }
     now["imported"] = software.imported_frameworks()
     now["torch"] = software.read_torch()
