@@ -29,7 +29,7 @@ def rules_page() -> str:
     for family, rules in FAMILIES.items():
         rows = [f"| [`{rule.rule}`](#{rule.rule}) | {manual.summary(rule())} |" for rule in rules]
         parts += [f"## {TITLES[family]}", "\n".join(["| rule | finds |", "| --- | --- |", *rows])]
-        parts += [f"### {rule.rule}\n\n{manual.page(rule())}" for rule in rules]
+        parts += [f"### {rule.rule}\n\n{manual.markdown_page(rule())}" for rule in rules]
     return "\n\n".join(parts) + "\n"
 
 

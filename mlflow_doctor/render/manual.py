@@ -1,14 +1,21 @@
-"""A rule's manual, from its docstring and the docstrings of its settings. It reads as plain text and as Markdown."""
+"""A rule's manual, from its docstring and the docstrings of its settings.
+
+A docstring may end with examples: a paragraph `Bad:` and then a block of code indented by four spaces, and a
+paragraph `Mended:` likewise. The code is Python, or a shell session whose commands begin with `$ `.
+"""
 
 from __future__ import annotations
 
 import ast
 import inspect
+import re
 import textwrap
 from dataclasses import fields
 from itertools import pairwise
 
 from mlflow_doctor.core.detector import Detector
+
+_EXAMPLE = re.compile(r"^(Bad|Mended):\n((?:\n+    .*)+)", re.MULTILINE)
 
 
 def _docstring(detector: Detector) -> str:
@@ -21,7 +28,27 @@ def summary(detector: Detector) -> str:
     return " ".join(_docstring(detector).partition("\n\n")[0].split())
 
 
+def examples(detector: Detector) -> list[tuple[str, str]]:
+    """The label and the code of each example."""
+    return [_label_and_code(found) for found in _EXAMPLE.finditer(_docstring(detector))]
+
+
+def _label_and_code(found: re.Match[str]) -> tuple[str, str]:
+    return found[1], textwrap.dedent(found[2]).strip("\n")
+
+
+def markdown_page(detector: Detector) -> str:
+    """The manual with each example in a fenced block."""
+
+    def fenced(found: re.Match[str]) -> str:
+        label, code = _label_and_code(found)
+        return f"{label}:\n\n```{'console' if code.startswith('$ ') else 'py'}\n{code}\n```"
+
+    return _EXAMPLE.sub(fenced, page(detector))
+
+
 def page(detector: Detector) -> str:
+    """The manual as plain text."""
     inputs = (("Needs", detector.needs), ("Also uses", detector.uses), ("Explains", detector.explains))
     facts = [f"- {label}: {', '.join(f'`{name}`' for name in names)}" for label, names in inputs if names]
     notes = _field_notes(type(detector))
