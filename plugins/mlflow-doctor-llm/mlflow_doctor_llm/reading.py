@@ -10,7 +10,9 @@ from mlflow_doctor import Evidence, NotChecked, Run, Series
 
 # GRPO and RLOO; online DPO and PPO; the PPO trainer that had a `step` method.
 REWARD = ("reward", "objective/scores", "env/reward_mean")
-TIES = ("frac_reward_zero_std", "reward_std")
+# GRPO and RLOO; AsyncGRPO.
+_TIED_SHARE, _SPREAD = ("frac_reward_zero_std", "frac_zero_std_groups"), ("reward_std", "reward_group_std")
+TIES = (*_TIED_SHARE, *_SPREAD)
 
 _ROUNDING = 1e-6
 FEWEST_POINTS = 5
@@ -70,9 +72,10 @@ def reward_rose(reward: Series, since: int) -> bool:
 
 def tied_share(run: Run) -> Series:
     """The share of groups whose completions all got the same reward. `reward_std` tells only whether that is all."""
-    if share := run.series("frac_reward_zero_std").finite():
-        return replace(share, values=share.values.round(6))
-    spread = run.series("reward_std").finite()
+    for name in _TIED_SHARE:
+        if share := run.series(name).finite():
+            return replace(share, values=share.values.round(6))
+    spread = run.series(_SPREAD[0]).finite() or run.series(_SPREAD[1]).finite()
     return replace(spread, values=(spread.values <= _ROUNDING).astype(np.float64))
 
 

@@ -170,3 +170,9 @@ def test_odd_curves_break_no_rule(values):
     for step, value in enumerate(values):
         doctor.log(step, dict.fromkeys(names, value))
     assert not [skip for skip in doctor.report().skipped if "failed" in skip.reason]
+
+
+@pytest.mark.parametrize(("name", "tied"), [("frac_zero_std_groups", 1), ("reward_group_std", 0)])
+def test_ties_under_the_names_of_async_grpo(name, tied):
+    assert_fires(NoRewardVariance, make_run({"reward": curve(0, 0), name: curve(tied, tied)}))
+    assert_quiet(NoRewardVariance, make_run({"reward": FLAT_REWARD, name: curve(0.4, 0.4)}))

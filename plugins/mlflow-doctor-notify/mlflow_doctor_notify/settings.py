@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from dataclasses import dataclass, field, fields
 
 from mlflow_doctor import DoctorError, RunContext, Severity
 
 _PREFIX = "MLFLOW_DOCTOR_NOTIFY_"
+# A comma inside a URL, as in `?to=a,b`, is part of it. One that comes before the next scheme is not.
+_BETWEEN_URLS = re.compile(r"[\s,;]+(?=[a-z][a-z0-9]*://)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Settings:
     urls: tuple[str, ...] = field(repr=False)
-    """Apprise URLs, as a list or separated by spaces. They hold secrets."""
+    """Apprise URLs, as a list or separated by spaces or commas. They hold secrets."""
     severity: Severity = Severity.WARNING
     """The least severity that is sent."""
     interval: float = 60.0
@@ -29,7 +32,8 @@ class Settings:
         if given.keys() - set(names) or (_PREFIX + "URL" in os.environ and "urls" not in given):
             raise DoctorError(f"The notify settings are {', '.join(names)}, and another was given.")
         urls = given.get("urls", ())
-        urls = tuple(urls.split() if isinstance(urls, str) else map(str, urls))
+        entries = urls.split() if isinstance(urls, str) else map(str, urls)
+        urls = tuple(url for entry in entries for url in _BETWEEN_URLS.split(entry.strip(",; ")) if url)
         if not urls:
             return None
         try:

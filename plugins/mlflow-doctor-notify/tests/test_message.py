@@ -25,9 +25,11 @@ def test_a_users_text_stays_text(markup):
 
 
 def test_a_flood_fits_in_one_message():
-    notice = Notice("r" * 999, None, Diagnosis("crashed", "critical", "p" * 999, suggestions=["s" * 999]))
+    notice = Notice(
+        "r" * 999, "u" * 250, Diagnosis("c" * 99, "critical", "://" * 999, step=10**9, suggestions=["s" * 999])
+    )
     message = compose([notice] * 10, 5000)
-    assert len(message["title"] + message["body"]) < 2000
+    assert len(message["title"] + message["body"]) < 1000
     assert message["body"].endswith(f"And {5000 - message['body'].count('CRITICAL'):,} more.")
 
 
@@ -46,3 +48,10 @@ def test_a_mistake_is_named_without_its_value(inbox, table):
     with pytest.raises(DoctorError, match="notify setting") as error:
         settings(**table)
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("between", [" ", ",", ", ", " ,", ";", ",\n"])
+def test_urls_are_separated_as_apprise_separates_them(between):
+    urls = ("mailto://127.0.0.1?to=a,b", "json://127.0.0.1/b")
+    assert settings(urls=between.join(urls) + between).urls == urls
+    assert settings(urls=[between.join(urls)]).urls == urls
