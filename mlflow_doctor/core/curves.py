@@ -54,7 +54,7 @@ class Curves:
         self._main: dict[str, Series | None] = {}
 
     def _training_sets(self, logged: list[Series]) -> list[str]:
-        """XGBoost calls every evaluation set `validation_N`. Of several, the first is by custom the training set.
+        """XGBoost numbers its evaluation sets `validation_N`, and LightGBM `valid_N`. The first is often for training.
 
         Boosting lowers the loss of its training set with every round, so one that has turned up is held out.
         """
@@ -62,7 +62,7 @@ class Curves:
         return [
             name
             for name, first in by_name.items()
-            if name.startswith("validation_0")
+            if name.startswith(("validation_0", "valid_0"))
             and self._guesses[name].role == "eval_loss"
             and self._guesses[name].rank[:1] != (-1,)
             and (second := by_name.get(name.replace("_0", "_1", 1))) is not None
@@ -73,7 +73,8 @@ class Curves:
         rank = self._guesses[series.name].rank
         assigned = rank[:1] == (-1,)
         # A single point is a closing average, such as the Trainer's `train_loss`, and not a curve.
-        return not assigned, len(series) < 2, rank, -len(series), series.name
+        # Keras logs `val_loss` by the epoch, and `validation_loss` with no step for any evaluation, also the test.
+        return not assigned, len(series) < 2, rank, timeline.has_no_steps(series), -len(series), series.name
 
     def __iter__(self) -> Iterator[Series]:
         return iter(self._series)

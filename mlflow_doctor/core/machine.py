@@ -58,7 +58,12 @@ class CudaTest(TypedDict):
     architectures: list[str] | None
 
 
-class Accelerate(TypedDict):
+class _AccelerateExtras(TypedDict, total=False):
+    gpu_ids: str
+    """What `accelerate launch` sets CUDA_VISIBLE_DEVICES to. It is absent when the config says "all"."""
+
+
+class Accelerate(_AccelerateExtras):
     path: str
     distributed_type: str
     use_cpu: bool
@@ -138,7 +143,10 @@ class Usage(TypedDict):
     schema_version: int
     times: list[float]
     readings: dict[str, list[float | None]]
-    """By `memory_used`, `memory_left`, `disk_left:MOUNT`, `gpu_percent:I`, `gpu_used:I` and `gpu_left:I`."""
+    """By `memory_used`, `memory_left`, `disk_left:MOUNT`, `gpu_percent:I`, `gpu_used:I` and `gpu_left:I`.
+
+    `gpu_errors:I` (uncorrectable ECC errors) and `gpu_lost:I` are there only while they are not 0.
+    """
 
 
 def size(count: float) -> str:

@@ -24,11 +24,11 @@ def _words(text: str) -> frozenset[str]:
 
 _TRAIN = _words("train training tr trn learn")
 _EVAL = _words("val valid validation validate vali eval evaluation dev holdout heldout test testing")
-_LOSS = _words("loss losses nll logloss mlogloss xent crossentropy")
+_LOSS = _words("loss losses nll nloglik logloss mlogloss xent crossentropy")
 # These are the loss of a boosted model or a regression, but only a side metric when a "loss" is logged too.
-_ERROR = _words("mse rmse mae l1 l2 ce bce cost rmsle")
+_ERROR = _words("mse rmse mae l1 l2 ce bce cost rmsle huber quantile")
 _TOTAL = _words("total overall combined full sum")
-_FILLER = _words("step steps iter iteration batch epoch avg average mean running metrics global per value charts")
+_FILLER = _words("step steps iter iteration batch epoch avg average mean running metrics global per value charts vs")
 # `loss_scale`, `best_val_loss` and their like are about a loss without being its curve.
 _ABOUT = _words(
     "scale scaler weight weights coef coeff coefficient lambda std var variance min max best final time ratio "
@@ -42,6 +42,8 @@ _JOINED = {
     "gradnorm": "grad norm", "gnorm": "grad norm", "learningrate": "lr", "steptime": "step time",
 }  # fmt: skip
 _PHRASES = {"learning rate": "lr", "cross entropy": "xent", "err d": "d loss", "err g": "g loss"}
+# Lightning names a group's rate `lr-AdamW/<group>`, and a group may be called anything, such as "no_decay".
+_GROUP_RATE = re.compile(r"(^|[/-])lr-[A-Z]\w*(-\d+)?/.*(?<!-momentum)(?<!-weight_decay)$")
 
 
 class Guess(NamedTuple):
@@ -83,6 +85,8 @@ def _guess(name: str) -> Guess:
     words = frozenset(words_of(name))
     if name.startswith("system/"):
         return Guess(None)
+    if _GROUP_RATE.search(name):
+        return Guess("lr", (0, len(words)))
     if "lr" in words:
         about_something_else = words & (_ABOUT | _LOSS | _EVAL | {"momentum", "decay", "acc", "accuracy", "auc"})
         return Guess(None) if about_something_else - {"max"} else Guess("lr", (0, len(words - _TRAIN)))
@@ -93,7 +97,7 @@ def _guess(name: str) -> Guess:
     if _is_step_time(words_of(name)):
         return Guess("step_time", (0, "epoch" in words, not words & _UNIT))
     if words & (_LOSS | _ERROR) and not words & _ABOUT:
-        return _guess_loss(words)
+        return _guess_loss(name)
     return Guess(None)
 
 
@@ -107,7 +111,13 @@ def _is_step_time(ordered: tuple[str, ...]) -> bool:
     return bool(words & _UNIT) and not is_rate  # `it/s` is a rate, `s/it` a time
 
 
-def _guess_loss(words: frozenset[str]) -> Guess:
+def is_of_validation(name: str) -> bool:
+    """The last split that a name mentions is its own, as in `Training vs. Validation Loss/Training`."""
+    return next((word in _EVAL for word in reversed(words_of(name)) if word in _EVAL | _TRAIN), False)
+
+
+def _guess_loss(name: str) -> Guess:
+    words = frozenset(words_of(name))
     part = words - _LOSS - _TRAIN - _EVAL - _FILLER - _TOTAL
     is_error = not words & _LOSS
     if is_error:
@@ -115,11 +125,11 @@ def _guess_loss(words: frozenset[str]) -> Guess:
         if any(not word.isdigit() for word in part):
             return Guess(None)
     is_total = bool(words & _TOTAL)
-    if words & _EVAL:
+    if is_of_validation(name):
         # XGBoost numbers its evaluation sets, and the last is the held-out one.
         number = max((int(word) for word in part if word.isdecimal()), default=0)
         part = frozenset(word for word in part if not word.isdecimal())
         per_batch = bool(words & {"step", "batch"})
         rank = (is_error, len(part), per_batch, "test" in words, not is_total, -number)
         return Guess("eval_loss", rank, part)
-    return Guess("loss", (is_error, len(part), "epoch" in words, not is_total), part)
+    return Guess("loss", (is_error, len(part), bool(words & _EVAL), "epoch" in words, not is_total), part)

@@ -31,6 +31,13 @@ def noise(values: Floats) -> float:
     return _NEIGHBOUR_TO_SIGMA * median(np.abs(values[1:] - values[:-1])) if len(values) > 1 else 0.0
 
 
+def trailing(mask: NDArray[np.bool_]) -> int:
+    """How many points at the end satisfy the mask."""
+    if not len(mask) or not mask[-1]:
+        return 0
+    return len(mask) if mask.all() else int(mask[::-1].argmin())
+
+
 @dataclass(frozen=True, eq=False)
 class Series:
     """The points of one metric. In a Run, steps never decrease, though they may repeat."""

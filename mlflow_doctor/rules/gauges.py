@@ -1,6 +1,7 @@
 """Readings over time, and what their trend foretells."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +12,9 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.machine import SCHEMA_VERSION
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats
+from mlflow_doctor.rules.curves.analysis.setup import planned_steps
 
-MEGABYTE = 1e6
-"""The unit of MLflow's system metrics."""
+_MEGABYTE, _GIGABYTE = 1e6, 1e9
 FEWEST_READINGS = 15
 
 _MLFLOW_INTERVAL = 10.0
@@ -38,7 +39,25 @@ class Gauge:
         return len(self.values) >= FEWEST_READINGS and self.minutes >= minutes
 
 
-def sampled(run: Run, kind: str) -> dict[str, Gauge]:
+class Device(NamedTuple):
+    """What a gauge measures."""
+
+    name: str
+    """A GPU's index or a disk's mount point. It is empty for main memory."""
+    node: str = ""
+    """The machine, if MLflow's system metrics were given a node id."""
+
+    @property
+    def on_node(self) -> str:
+        return f" on {self.node}" if self.node else ""
+
+
+def system_metrics(*names: str) -> tuple[str, ...]:
+    """The patterns by which a rule asks for these system metrics, with or without a node id."""
+    return tuple(f"system/{node}{name}" for name in names for node in ("", "*/"))
+
+
+def sampled(run: Run, kind: str) -> dict[Device, Gauge]:
     """Our own readings of one kind, by the GPU or the mount that they are of."""
     usage = run.observed("usage") or {}
     if usage.get("schema_version", 0) > SCHEMA_VERSION:
@@ -49,22 +68,27 @@ def sampled(run: Run, kind: str) -> dict[str, Gauge]:
             values = np.array(readings, np.float64)  # None becomes NaN
             known = np.isfinite(values)
             if known.any():
-                gauges[name.partition(":")[2]] = Gauge(np.array(usage["times"], np.float64)[known], values[known])
+                times = np.array(usage["times"], np.float64)
+                gauges[Device(name.partition(":")[2])] = Gauge(times[known], values[known])
     return gauges
 
 
-def logged(run: Run, pattern: str, scale: float = 1.0) -> dict[str, Gauge]:
-    """MLflow's system metrics of this name, by what `*` stands for."""
-    before, _, after = pattern.partition("*")
+def logged(run: Run, name: str, scale: float = 1.0) -> dict[Device, Gauge]:
+    """MLflow's system metrics of this name, in which `*` stands for a GPU's index."""
+    before, _, after = name.partition("*")
+    pattern = re.compile(rf"system/(?:(?P<node>.+)/)?{before}(?P<index>\d*){after}")
     gauges = {}
-    for series in (each.finite() for each in run.all_series(pattern)):
-        if len(series):
+    for series in run.curves:
+        if (found := pattern.fullmatch(series.name)) and (series := series.finite()):
             times = series.steps.astype(np.float64) * _MLFLOW_INTERVAL if series.times is None else series.times
             order = np.argsort(times, kind="stable")
-            gauges[series.name.removeprefix(before).removesuffix(after)] = Gauge(
-                times[order], series.values[order] * scale
-            )
+            gauges[Device(found["index"], found["node"] or "")] = Gauge(times[order], series.values[order] * scale)
     return gauges
+
+
+def logged_bytes(run: Run, name: str) -> dict[Device, Gauge]:
+    """A system metric of memory or disk space. MLflow logs megabytes, except for the gigabytes of AMD's GPUs."""
+    return logged(run, f"{name}_gigabytes", _GIGABYTE) | logged(run, f"{name}_megabytes", _MEGABYTE)
 
 
 class Trend(NamedTuple):
@@ -102,7 +126,7 @@ def urgency(run: Run, seconds_left: float, elapsed: float) -> Severity:
 
 
 def _time_to_finish(run: Run) -> float | None:
-    loss, last_step = run.series("loss"), run.number("max_steps", "total_steps", "num_training_steps", "max_iters")
+    loss, last_step = run.series("loss"), planned_steps(run)
     if not last_step or len(loss) < 2 or loss.times is None or not loss.steps[0] < loss.steps[-1] <= last_step:
         return None
     pace = (loss.times[-1] - loss.times[0]) / (loss.steps[-1] - loss.steps[0])

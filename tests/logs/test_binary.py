@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from mlflow_doctor.collect.logs import find_logs, read_log
+from mlflow_doctor.core.roles import recognise
 from tests.logs.reading import points, read, refusal
 from tests.support import run_script
 
@@ -93,3 +94,28 @@ def test_wandb_file_that_was_cut_off(wandb_folder, tmp_path, length):
     assert 0 < len(found) < 10
     assert found == LOSS[: len(found)]
     assert "cut off" in log.notes[0]
+
+
+def test_add_scalars_and_add_hparams_belong_to_the_run_whatever_their_names(tmp_path):
+    with writer(tmp_path) as log:
+        for step in range(2):
+            log.add_scalars("Training vs. Validation Loss", {"Training": 2.0, "Validation": 3.0}, step)
+            log.add_scalars("stats/speed", {"data loading": 1.0}, step)
+        log.add_hparams({"lr": 0.5, "optimizer": "adam"}, {"loss": 12.0})
+    assert find_logs(tmp_path) == [tmp_path]
+    log = read_log(tmp_path)
+    assert {name: recognise(name, {}).role for name in points(log)} == {
+        "Training vs. Validation Loss/Training": "loss",
+        "Training vs. Validation Loss/Validation": "eval_loss",
+        "stats/speed/data loading": None,
+    }
+    assert log.params == {"lr": "0.5", "optimizer": "adam"}
+
+
+def test_another_run_inside_a_runs_folder_stays_another_run(tmp_path):
+    for folder in (tmp_path, tmp_path / "second_try"):
+        with writer(folder) as log:
+            log.add_hparams({"lr": 0.5}, {}, run_name=".")
+            for step, value in LOSS:
+                log.add_scalar("loss", value, step)
+    assert find_logs(tmp_path) == [tmp_path, tmp_path / "second_try"]

@@ -40,6 +40,8 @@ def stand_in(*devices, init_error=None):
         def call(*arguments):
             inspect.signature(real).bind(*arguments)
             if name == "nvmlDeviceGetHandleByIndex":
+                if isinstance(devices[arguments[0]], Exception):
+                    raise devices[arguments[0]]
                 return devices[arguments[0]]
             refusal = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
             answer = answers[name] if name in answers else arguments[0].get(name.removeprefix("nvmlDeviceGet"), refusal)

@@ -42,7 +42,7 @@ def test_an_unreadable_dataset_exits_2_and_is_not_called_healthy(tmp_path):
 
 
 def test_a_broken_gpu_exits_1(gpus):
-    gpus(device(TotalEccErrors=3))
+    gpus(device(TotalEccErrors=3, RemappedRows=(0, 1, 0, 1)))
     done = cli("preflight", "--no-test-cuda", "--format", "json")
     assert done.exit_code == 1
     assert "gpu-unhealthy" in flagged(json.loads(done.stdout)["runs"][0])

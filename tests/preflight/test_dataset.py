@@ -212,3 +212,9 @@ def test_other_refusals(tmp_path):
         profile(pd.DataFrame({"text": []}))
     with pytest.raises(InputError, match="not dict"):
         profile({"text": ["a"]})
+
+
+def test_labels_that_differ_only_in_unicode_normalisation_or_spacing_are_one_class():
+    labels = ["caf\u00e9 noir", "cafe\u0301 noir", "CAFE\u0301\u00a0 noir ", "th\u00e9"]
+    found = profile(pd.DataFrame({"text": ["a b c"] * 3 + ["d e f"], "label": labels}))
+    assert (found["conflicts"]["inputs"], [each["count"] for each in found["classes"]]) == (0, [3, 1])

@@ -36,7 +36,7 @@ def test_a_gpu_is_read_in_nvmls_units(gpus):
             "clock_events": 1, "temperature": 41, "processes": [{"pid": os.getpid(), "memory": GIB, "owner": "self"}],
         }
     ]  # fmt: skip
-    assert gpu_readings() == {"gpu_percent:0": 42, "gpu_used:0": GIB, "gpu_left:0": 79 * GIB}
+    assert gpu_readings() == {"gpu_percent:0": 42, "gpu_used:0": GIB, "gpu_left:0": 79 * GIB, "gpu_errors:0": 5}
 
 
 def test_a_refused_query_is_unknown_and_a_lost_gpu_is_told(gpus):
@@ -209,3 +209,19 @@ def test_evidence_of_schema_version_1_is_still_judged():
     report = judge(make_run(evidence=evidence, finished=False), RuleSet(Config()))
     assert set(report.flagged_rules) == {"gpu-unhealthy", "output-on-ephemeral-disk", "duplicate-rows", "memory-leak"}
     assert not [skip for skip in report.skipped if "failed" in skip.reason]
+
+
+def test_an_unknown_error_is_a_lost_gpu_and_a_garbled_name_is_unknown(gpus):
+    garbled = UnicodeDecodeError("utf-8", b"\xf8", 0, 1, "invalid start byte")
+    errors = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_NO_PERMISSION)
+    gpus(device(Name=garbled, TotalEccErrors=2), device(Name=b"\xf8"), *map(pynvml.NVMLError, errors))
+    found = read_nvidia()["gpus"]
+    assert [(gpu["name"], gpu["lost"]) for gpu in found] == [(None, lost) for lost in (False, False, True, True, False)]
+    health = {name: value for name, value in gpu_readings().items() if name.startswith(("gpu_errors", "gpu_lost"))}
+    assert health == {"gpu_errors:0": 2, "gpu_lost:2": 1, "gpu_lost:3": 1}
+
+
+@pytest.mark.parametrize(("written", "ids"), [("all", None), ("0", "0"), ("2,3", "2,3"), ("[2, 3]", "2,3")])
+def test_accelerates_gpu_ids(tmp_path, written, ids):
+    (tmp_path / "config.yaml").write_text(f"gpu_ids: {written}")
+    assert software.read_accelerate(tmp_path / "config.yaml").get("gpu_ids") == ids

@@ -63,12 +63,17 @@ def _plain(column: Column, cell: str) -> str:
         has_commas = any("," in value for value in column.sample)
         value = f"replace({cell}::VARCHAR, ',', '.')" if has_commas else cell
         return f"try_cast({value} AS DOUBLE)"
+    return f"lower({_evened(cell)})"
+
+
+def _evened(cell: str) -> str:
+    """Text in one Unicode normal form, with one plain space between words and none around them."""
     text = f"{cell}::VARCHAR"
     # Replacing is slow, and few cells need it.
     has_odd_space = " OR ".join(f"contains({text}, {space})" for space in ("'  '", "chr(9)", "chr(10)", "chr(13)"))
     is_odd = f"strlen({text}) <> length({text}) OR {has_odd_space}"
     evened = f"regexp_replace(nfc_normalize({text}), '{_SPACE}+', ' ', 'g')"
-    return f"lower(trim(CASE WHEN {is_odd} THEN {evened} ELSE {text} END))"
+    return f"trim(CASE WHEN {is_odd} THEN {evened} ELSE {text} END)"
 
 
 def _is_gap(column: Column, index: int) -> str:
@@ -91,7 +96,8 @@ def _cell_hash(column: Column, index: int, exact: bool) -> str:
 
 
 def _label(column: Column, index: int) -> str:
-    text = f"left(trim(raw{index}::VARCHAR), {_LONGEST_LABEL})"
+    """A label as it is shown. Its letter case is kept, and is ignored when labels are compared."""
+    text = f"left({_evened(f'raw{index}')}, {_LONGEST_LABEL})"
     if column.is_number:
         whole = f"try_cast(plain{index} AS BIGINT)"
         return f"CASE WHEN plain{index} = {whole} THEN {whole}::VARCHAR ELSE {text} END"

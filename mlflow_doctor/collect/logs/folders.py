@@ -11,7 +11,7 @@ from mlflow_doctor.collect.dialect import sniff
 from mlflow_doctor.collect.files import read_head, reading
 from mlflow_doctor.collect.logs import limits, names
 from mlflow_doctor.collect.logs.json_logs import is_json
-from mlflow_doctor.collect.logs.tensorboard import is_event_file
+from mlflow_doctor.collect.logs.tensorboard import files_of_same_writer, is_event_file
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.roles import recognise
 
@@ -91,11 +91,11 @@ def _event_files(folder: Path, files: list[str], folders: list[str]) -> list[Pat
     has_own = bool(events)
     splits = names.TRAIN_SPLITS | names.EVAL_SPLITS
     for name in list(folders):
-        # Keras writes to train/ and validation/, and PyTorch's `add_scalars` to loss_train/ and loss_val/.
-        is_part = name.lower() in splits or (has_own and name.lower().rpartition("_")[2] in splits)
-        if is_part and (
-            inner := sorted(path for path in (folder / name).glob("*tfevents*") if is_event_file(path.name))
-        ):
+        if name.lower() in splits:  # Keras writes to train/ and validation/
+            inner = sorted(path for path in (folder / name).glob("*tfevents*") if is_event_file(path.name))
+        else:
+            inner = files_of_same_writer(folder / name) if has_own else []
+        if inner:
             events += inner
             folders.remove(name)
     return events

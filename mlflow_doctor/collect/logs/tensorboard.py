@@ -6,6 +6,7 @@ import os
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,54 @@ _LARGEST_USEFUL_RECORD = limits.MIB
 """A larger one is an image or a graph."""
 _FLOAT_TYPES = (1, 2, 19)  # DT_FLOAT, DT_DOUBLE and DT_HALF
 _TRAINER_SETTINGS = ("args/text_summary", "model_config/text_summary")
+_HPARAMS_TAG = "_hparams_/session_start_info"
+_PEEKED_RECORDS = 500
+"""This many records tell what wrote a file. `add_hparams` writes one for each of its closing metrics, and four more."""
 
 
 def is_event_file(name: str) -> bool:
     return "tfevents" in name and not name.endswith((".profile-empty", ".csv", ".json"))
+
+
+def files_of_same_writer(subfolder: Path) -> list[Path]:
+    """The event files in a subfolder, if the `add_scalars` or `add_hparams` of the parent folder's writer made it."""
+    # tensorboardX writes `add_scalars` one level deeper than PyTorch does.
+    found = (path for pattern in ("*tfevents*", "*/*tfevents*") for path in subfolder.glob(pattern))
+    files = sorted(path for path in found if is_event_file(path.name) and path.is_file())
+    return files if all(_is_side_file(path, subfolder.parent) for path in files) else []
+
+
+def _is_side_file(path: Path, root: Path) -> bool:
+    tags, has_hparams = _peek(path)
+    if _holds_closing_values(tags, has_hparams):
+        return True
+    return bool(tags) and all(_key_of_add_scalars(_folder_of(path, root), tag) for tag in tags)
+
+
+def _holds_closing_values(scalar_tags: list[str], has_hparams: bool) -> bool:
+    return has_hparams and len(set(scalar_tags)) == len(scalar_tags) < _PEEKED_RECORDS / 2
+
+
+def _peek(path: Path) -> tuple[list[str], bool]:
+    """The tags of the first scalars, and whether hyperparameters are among the first records."""
+    event, damaged = _event_classes(path)
+    values: list[Any] = []
+    with contextlib.suppress(EOFError, damaged):
+        for record in islice(_records(path), _PEEKED_RECORDS):
+            values += event.FromString(record).summary.value
+    return [each.tag for each in values if _scalar(each) is not None], any(each.tag == _HPARAMS_TAG for each in values)
+
+
+def _event_classes(path: Path) -> tuple[Any, type[Exception]]:
+    """The `Event` message, and the error that a damaged one raises."""
+    try:
+        from google.protobuf.message import DecodeError
+        from tensorboard.compat.proto.event_pb2 import Event
+    except ImportError as error:
+        raise InputError(
+            f"{path} is a TensorBoard log. To read it, run: pip install 'mlflow-doctor[tensorboard]'"
+        ) from error
+    return Event, DecodeError
 
 
 def read_events(files: Sequence[Path], root: Path) -> Log:
@@ -53,23 +98,22 @@ class _Events:
         self.notes: list[str] = []
 
     def read(self, path: Path) -> None:
+        message, damaged = _event_classes(path)
+        folder = _folder_of(path, self.root)
+        # The closing values that `add_hparams` writes beside its params are no points of a curve.
+        only_params = bool(folder) and _holds_closing_values(*_peek(path))
         try:
-            from google.protobuf.message import DecodeError
-            from tensorboard.compat.proto.event_pb2 import Event
-        except ImportError as error:
-            raise InputError(
-                f"{path} is a TensorBoard log. To read it, run: pip install 'mlflow-doctor[tensorboard]'"
-            ) from error
-        folder = "" if path.parent == self.root else path.parent.name
-        try:
-            for event in map(Event.FromString, _records(path)):
+            for event in map(message.FromString, _records(path)):
                 for value in event.summary.value:
                     if (number := _scalar(value)) is not None:
-                        self._add(_name(folder, value.tag), event.step, number, event.wall_time)
+                        if not only_params:
+                            self._add(_name(folder, value.tag), event.step, number, event.wall_time)
+                    elif value.tag == _HPARAMS_TAG:
+                        self.params |= _hparams(value)
                     elif value.tag in _TRAINER_SETTINGS:
                         with contextlib.suppress(ValueError, IndexError, RecursionError):  # someone else's text
                             self.params = as_params(json.loads(value.tensor.string_val[0])) | self.params
-        except (EOFError, DecodeError):
+        except (EOFError, damaged):
             self.notes.append(f"{path.name} was cut off or is damaged. Read the events before that.")
 
     def _add(self, name: str, step: int, value: float, time: float) -> None:
@@ -109,7 +153,23 @@ def _scalar(value: Any) -> float | None:
     return None
 
 
+def _hparams(value: Any) -> dict[str, str]:
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+
+    given = HParamsPluginData.FromString(value.metadata.plugin_data.content).session_start_info.hparams
+    return as_params({name: getattr(each, kind) for name, each in given.items() if (kind := each.WhichOneof("kind"))})
+
+
+def _folder_of(path: Path, root: Path) -> str:
+    return "/".join(path.parent.relative_to(root).parts)
+
+
+def _key_of_add_scalars(folder: str, tag: str) -> str:
+    """`add_scalars("loss", {"val": x})` writes the tag `loss` to the folder `loss_val`. The key is "val"."""
+    return folder[len(tag) + 1 :] if folder.replace("/", "_").startswith(f"{tag.replace('/', '_')}_") else ""
+
+
 def _name(folder: str, tag: str) -> str:
-    if folder.startswith(f"{tag.replace('/', '_')}_"):  # `add_scalars("loss", {"val": x})` writes to loss_val/
-        return f"{tag}/{folder[len(tag) + 1 :]}"
+    if key := _key_of_add_scalars(folder, tag):
+        return f"{tag}/{key}"
     return f"{folder}/{tag}" if folder else tag

@@ -116,11 +116,15 @@ def read_accelerate(path: Path | None = None) -> Accelerate | None:
         config = yaml.safe_load(path.read_bytes()) if path.is_file() else None
         if not isinstance(config, dict):
             return None
-        return Accelerate(
+        found = Accelerate(
             path=str(path),
             distributed_type=str(config.get("distributed_type") or "NO").upper(),
             use_cpu=config.get("use_cpu") is True,
             processes=max(1, int(config.get("num_processes") or 1) // int(config.get("num_machines") or 1)),
         )
+        ids = config.get("gpu_ids")
+        if ids is not None and str(ids).strip().lower() not in ("", "all"):
+            found["gpu_ids"] = ",".join(map(str, ids)) if isinstance(ids, list) else str(ids).strip("[]")
+        return found
     except (OSError, yaml.YAMLError, TypeError, ValueError, ZeroDivisionError, RecursionError):
         return None

@@ -48,7 +48,8 @@ class Divergence(Detector):
             return
         is_long = climb.length >= _LONG or (run.finished and climb.length >= len(levels) / 3)
         # Batches sorted by length make the loss ramp up and down by itself.
-        steady = is_long and not run.flag("group_by_length")
+        groups_by_length = run.flag("group_by_length") or run.param("train_sampling_strategy") == "group_by_length"
+        steady = is_long and not groups_by_length
         undone = levels.undone(climb.floor, climb.top)
         far_above_start = climb.top > levels.start + math.log(1.5)
         steady = steady and (run.finished or far_above_start or levels.step(-1) - climb.step >= _LONG_STEPS)

@@ -6,12 +6,12 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.series import Series, median
+from mlflow_doctor.core.series import Series, median, trailing
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
 from mlflow_doctor.rules.curves.analysis.levels import (
     loss_levels,
-    trailing,
 )
 from mlflow_doctor.rules.curves.analysis.progress import (
     improved_since,
@@ -43,7 +43,7 @@ class GradientVanishing(Detector):
     """A plain limit instead: warn when the norm stays below this."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        norms = run.series("grad_norm").finite()
+        norms = run.derive(gradient_norms).finite()
         needed = max(1, self.points * (3 if run.derive(setup).is_policy else 1))
         if len(norms) < needed:
             raise NotChecked("too few points")

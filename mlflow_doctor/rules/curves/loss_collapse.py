@@ -7,9 +7,9 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.series import Series, median
+from mlflow_doctor.core.series import Series, median, trailing
 from mlflow_doctor.core.text import counted, number
-from mlflow_doctor.rules.curves.analysis.levels import trailing
+from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
 from mlflow_doctor.rules.curves.analysis.setup import setup
 
 
@@ -96,6 +96,8 @@ class LossCollapse(Detector):
 
 
 def _gradient_lives(run: Run, since: int) -> bool:
-    norms = run.series("grad_norm")
+    norms = run.derive(gradient_norms)
     recent = norms.between(since).tail(50).finite().values
+    if len(recent) > 2 and trailing(recent == recent[-1]) > len(recent) / 2:
+        return False  # a norm that never changes is the last one that could be computed
     return len(recent) > 0 and float(np.sort(recent)[len(recent) * 3 // 4]) > 1e-2 * norms.head(5).median()

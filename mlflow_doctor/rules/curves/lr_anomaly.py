@@ -8,7 +8,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.climbs import (
@@ -16,7 +16,6 @@ from mlflow_doctor.rules.curves.analysis.climbs import (
 )
 from mlflow_doctor.rules.curves.analysis.levels import (
     loss_levels,
-    trailing,
 )
 from mlflow_doctor.rules.curves.analysis.progress import (
     PATIENCE,

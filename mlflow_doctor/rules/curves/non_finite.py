@@ -9,15 +9,13 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, listed, number
 from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.climbs import (
     loss_suffered,
 )
-from mlflow_doctor.rules.curves.analysis.levels import (
-    trailing,
-)
+from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
 from mlflow_doctor.rules.curves.analysis.progress import (
     improved_since,
 )
@@ -32,7 +30,8 @@ class NonFinite(Detector):
     """A metric became NaN or infinite.
 
     One NaN in the loss usually reaches every weight at the next step, and the rest of the run is wasted. The
-    Trainer hides this: it logs a loss of 0 beside a NaN gradient norm.
+    Trainer hides this: it logs a loss of 0 beside a NaN gradient norm. DeepSpeed hides that norm too, behind -1 or
+    a constant such as 1.414.
 
     Every metric is covered, graded by what it means. A loss, gradient norm or learning rate that stays
     non-finite is critical. A NaN loss that recovered, or a validation loss that ends non-finite, is a warning.
@@ -46,12 +45,14 @@ class NonFinite(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         if not run.metrics and not run.series("grad_norm"):
             raise NotChecked("no metric was logged")
-        graded = [
-            (grade(run, series), series)
-            for role, grade in (("loss", _loss), ("grad_norm", _gradient), ("eval_loss", _validation), ("lr", _rate))
-            if len((series := run.series(role)).finite()) < len(series)
-        ]
-        judged = {run.series(role).name for role in ("loss", "grad_norm", "eval_loss", "lr")}
+        curves = (
+            (run.series("loss"), _loss),
+            (run.derive(gradient_norms), _gradient),
+            (run.series("eval_loss"), _validation),
+            (run.series("lr"), _rate),
+        )
+        graded = [(grade(run, series), series) for series, grade in curves if len(series.finite()) < len(series)]
+        judged = {series.name for series, _ in curves}
         others = [name for name, summary in run.metrics.items() if summary.non_finite and name not in judged]
         if graded:
             severity, series = max(graded, key=lambda each: each[0].rank)
@@ -67,6 +68,8 @@ class NonFinite(Detector):
         last_good = int(series.steps[position - 1]) if position else None
         hidden = series.role == "grad_norm" and run.series("loss").at(step) == 0
         evidence = [_observed(each) for each in (series, *others)] + advice.first_layer(run, self.rule)
+        if series.role == "grad_norm" and math.isfinite(logged := run.series("grad_norm").at(step)):
+            evidence.append(Evidence(series.name, f"logged as {number(logged)}, which is how DeepSpeed shows NaN"))
         if hidden:
             evidence.append(Evidence(run.series("loss").name, "logged as 0, which is how the Trainer shows NaN"))
         what = f"The {ROLES[series.role or 'loss']}"

@@ -15,6 +15,11 @@ _FEWEST_POINTS = 10
 _RATIO = 2.5
 # Seconds that must have been lost. Timestamps also count whatever else the script and the machine were doing.
 _LOST_IF_LOGGED, _LOST_IF_INFERRED = 2.0, 30.0
+_CLOCK_RISES_PER_FALL = 4
+"""A step time falls as often as it rises. A clock falls only when it is set back."""
+_CLOCK_FIRST_TICKS = 3
+"""The first reading of a clock includes start-up, so it may be this many of its later increases."""
+_PER_STEP_WORDS = frozenset({"step", "iter", "iteration", "it", "batch", "epoch", "update"})
 
 
 @dataclass
@@ -67,10 +72,9 @@ def _step_times(run: Run) -> tuple[Series, bool]:
     """Seconds per step, and whether the user logged them."""
     logged, loss = run.series("step_time").finite(), run.series("loss")
     if logged:
-        is_a_clock = len(logged) > 2 and logged.name.lower() == "time" and (np.diff(logged.values) >= 0).mean() > 0.98
-        if is_a_clock:
-            return _per_step(logged, logged.values), True
         in_seconds = logged.values / 1000 if "ms" in words_of(logged.name) else logged.values
+        if _is_a_clock(logged):
+            return _per_step(logged, in_seconds), True
         return Series(logged.name, logged.steps, in_seconds), logged.name in run.metrics
     if loss.times is None:
         raise NotChecked("no step time or timestamps were logged")
@@ -78,6 +82,17 @@ def _step_times(run: Run) -> tuple[Series, bool]:
     if len(gaps) and median(gaps) < gaps.mean() / 20 and median(gaps) < 0.01:
         raise NotChecked("metrics were sent in bursts, so their timestamps say nothing of speed")
     return _per_step(loss, loss.times), False
+
+
+def _is_a_clock(logged: Series) -> bool:
+    """Whether this is the time elapsed, as Lightning's `train/time` is. It may begin again with each epoch."""
+    changes = np.diff(logged.values)
+    rises, falls = int((changes > 0).sum()), int((changes < 0).sum())
+    if rises < _FEWEST_POINTS or rises < _CLOCK_RISES_PER_FALL * falls:
+        return False
+    # A step time may creep up too, but only a clock starts within a few of its own ticks from zero.
+    starts_at_zero = logged.values[0] <= _CLOCK_FIRST_TICKS * median(changes[changes > 0])
+    return bool(starts_at_zero or not _PER_STEP_WORDS.intersection(words_of(logged.name)))
 
 
 def _per_step(series: Series, clock: np.ndarray) -> Series:

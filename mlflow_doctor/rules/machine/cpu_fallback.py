@@ -7,11 +7,17 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.machine import Gpu, Machine, Torch
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.gauges import Device, sampled
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
-# The CUDA versions for which PyTorch publishes wheels, newest first, with the oldest and newest GPU of each.
-_WHEELS = (((13, 0), 7.5, 12.1), ((12, 8), 7.5, 12.0), ((12, 6), 5.0, 9.0), ((11, 8), 3.7, 9.0))
+_WHEELS = (((13, 0), 7.5, 12.1), ((12, 6), 5.0, 9.0), ((12, 9), 7.5, 12.1))
+"""The CUDA versions for which torch 2.13 has wheels, best first, with the oldest and the newest GPU of each."""
+_USUAL_CUDA = 12
+"""The major version that is assumed of a driver that does not tell its own."""
+_IDLE_PERCENT = 5.0
+"""A GPU that only draws a desktop is less busy than this."""
 
 
 class _Cause(NamedTuple):
@@ -32,17 +38,20 @@ class CpuFallback(MachineRule):
     start or, once the loop is watched, a model that was never moved.
 
     It stays quiet on a machine with no GPU unless the settings ask for one, and when the CPU was chosen with
-    CUDA_VISIBLE_DEVICES="", `use_cpu` or `no_cuda`. A small model on the CPU is only info.
+    CUDA_VISIBLE_DEVICES="", `use_cpu` or `no_cuda`. A small model on the CPU, or one beside a job that has
+    touched the GPU, is info until it has trained for a minute while the GPU was idle.
 
     Each finding gives the command that mends its cause.
     """
 
     rule = "cpu-fallback"
-    uses = ("loop",)
+    uses = ("loop", "usage", "loss")
     explains = ("gpu-idle",)
 
     min_parameters: int = 1_000_000
     """A model with fewer parameters may well be quicker on the CPU."""
+    min_seconds: float = 60.0
+    """Any model is worth moving once it has trained for this long beside an idle GPU."""
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
         torch = machine["torch"]
@@ -72,15 +81,33 @@ class CpuFallback(MachineRule):
             return None
         count = int(run.loop.get("parameter_count") or 0)
         # With CUDA in use, parameters on the CPU are usually offloaded on purpose.
-        has_reason = job.is_on_gpu(machine, run) or job.device_param(run) == "cpu" or count < self.min_parameters
-        is_gloo = bool(machine["torch"] and machine["torch"]["backend"] == "gloo")
+        is_plain_mistake = count >= self.min_parameters and not job.is_on_gpu(machine, run)
+        seconds = _seconds_trained(run)
+        has_cost = seconds >= self.min_seconds and _is_idle(machine, run, gpus)
+        is_meant = job.device_param(run) == "cpu" or bool(machine["torch"] and machine["torch"]["backend"] == "gloo")
         return _Cause(
             "never-moved",
             f"The model is trained on the CPU, though {job.gpu_label(gpus[0])} is available",
-            Evidence("parameters", f"all {count:,} are on the CPU"),
+            Evidence(
+                "parameters", f"all {count:,} are on the CPU" + (f", after {duration(seconds)}" if has_cost else "")
+            ),
             ['Call model.to("cuda") before you create the optimizer, and move each batch with .to("cuda").'],
-            Severity.INFO if has_reason or is_gloo else Severity.WARNING,
+            Severity.WARNING if (is_plain_mistake or has_cost) and not is_meant else Severity.INFO,
         )
+
+
+def _seconds_trained(run: Run) -> float:
+    clocks = (series.times for series in run.curves if series.role and series.times is not None and len(series))
+    return max((float(times.max() - times.min()) for times in clocks), default=0.0)
+
+
+def _is_idle(machine: Machine, run: Run, gpus: list[Gpu]) -> bool:
+    """Whether no GPU of the job works, as one does whose optimizer is offloaded to the CPU."""
+    percents = sampled(run, "gpu_percent")
+    known = [percents[device] for gpu in gpus if (device := Device(str(gpu["index"]))) in percents]
+    if not job.is_on_gpu(machine, run):  # any work on a GPU is another job's, and one idle GPU is enough
+        return not known or any(each.values.mean() < _IDLE_PERCENT for each in known)
+    return bool(known) and all(each.values.mean() < _IDLE_PERCENT for each in known)
 
 
 def _no_gpu(machine: Machine, run: Run) -> _Cause | None:
@@ -119,7 +146,7 @@ def _setup(machine: Machine, torch: Torch, run: Run) -> _Cause | None:
             "visible-devices",
             f"CUDA_VISIBLE_DEVICES={machine['environment']['CUDA_VISIBLE_DEVICES']} leaves no GPU visible",
             Evidence("NVML", f"the GPUs of this machine are {numbers}"),
-            [f"export CUDA_VISIBLE_DEVICES={numbers}"],
+            [job.command_to_select([gpu for gpu in nvidia["gpus"] if not job.has_faults(gpu)] or nvidia["gpus"])],
         )
     build = Evidence(
         "torch", f"{torch['version']}, built for " + (f"CUDA {torch['cuda']}" if torch["cuda"] else "the CPU")
@@ -173,7 +200,7 @@ def _has_kernels(architectures: Sequence[str], gpu: Gpu) -> bool:
 
 def _install_command(driver_cuda: str | None, gpus: Sequence[Gpu]) -> str:
     capabilities = [gpu["capability"][0] + gpu["capability"][1] / 10 for gpu in gpus if gpu["capability"]]
-    newest_major = _version(driver_cuda)[0] if driver_cuda else 12
+    newest_major = _version(driver_cuda)[0] if driver_cuda else _USUAL_CUDA
     for (major, minor), oldest, newest in _WHEELS:
         if major <= newest_major and all(oldest <= each <= newest for each in capabilities):
             command = f"python -m uv pip install --reinstall-package torch torch --torch-backend=cu{major}{minor}"

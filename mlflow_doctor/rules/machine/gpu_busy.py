@@ -42,9 +42,9 @@ class GpuBusy(MachineRule):
         if not busy and any(self._is_much(_held_by(gpu, ("unknown",)), gpu) for gpu in gpus):
             raise NotChecked("GPU memory is in use, but from here it cannot be told by whom")
         free = [
-            str(gpu["index"])
+            gpu
             for gpu in machine["nvidia"]["gpus"]
-            if gpu["memory_total"] and not self._is_much(gpu["memory_used"] or 0, gpu)
+            if gpu["memory_total"] and not job.has_faults(gpu) and not self._is_much(gpu["memory_used"] or 0, gpu)
         ]
         for gpu in busy:
             index = gpu["index"]
@@ -60,7 +60,7 @@ class GpuBusy(MachineRule):
                 ]
                 or [Evidence(f"GPU {index}", "the memory is in use before this job has touched the GPU")],
                 suggestions=[
-                    *([f"Use a free GPU: export CUDA_VISIBLE_DEVICES={','.join(free[:processes])}"] if free else []),
+                    *([f"Use a free GPU: {job.command_to_select(free[:processes])}"] if free else []),
                     f"See whose it is, and stop it if it is a leftover: nvidia-smi -i {index}",
                 ],
                 subject=gpu["uuid"] or str(index),

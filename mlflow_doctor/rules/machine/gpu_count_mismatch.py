@@ -56,12 +56,14 @@ class GpuCountMismatch(MachineRule):
             machine,
             f"LOCAL_WORLD_SIZE is {processes}",
             processes,
+            gpus,
             Severity.CRITICAL if backend == "nccl" else Severity.WARNING,
             [f"torchrun --nproc_per_node {gpus} ...", f"accelerate launch --num_processes {gpus} ..."],
         )
 
     def _configured(self, machine: Machine, run: Run, config: Accelerate) -> Iterator[Diagnosis]:
-        gpus, kind = len(job.visible_gpus(machine)), config["distributed_type"]
+        ids, kind = config.get("gpu_ids"), config["distributed_type"]
+        gpus = len(job.gpus_named_by(machine, ids) if ids else job.visible_gpus(machine))
         if job.chose_cpu(machine, run) and not machine["asked"]:
             return
         path = config["path"]
@@ -82,8 +84,10 @@ class GpuCountMismatch(MachineRule):
             fix = [f"accelerate launch --num_processes {gpus} ...", f"Or set num_processes: {gpus} in {path}"]
             yield self._mismatch(
                 machine,
-                f"Accelerate's config starts {wanted} GPU {'process' if wanted == 1 else 'processes'}",
+                f"Accelerate's config starts {wanted} GPU {'process' if wanted == 1 else 'processes'}"
+                + (f" with gpu_ids {ids}" if ids else ""),
                 wanted,
+                gpus,
                 # During a run that it did not launch, the config is only a trap for the next one.
                 Severity.CRITICAL if machine["asked"] else Severity.WARNING,
                 fix
@@ -91,8 +95,9 @@ class GpuCountMismatch(MachineRule):
                 else ["accelerate launch --cpu --num_processes 1 ...", f"Or rewrite {path}: accelerate config"],
             )
 
-    def _mismatch(self, machine: Machine, claim: str, processes: int, too_many: Severity, fix: list[str]) -> Diagnosis:
-        gpus = len(job.visible_gpus(machine))
+    def _mismatch(
+        self, machine: Machine, claim: str, processes: int, gpus: int, too_many: Severity, fix: list[str]
+    ) -> Diagnosis:
         spare = Severity.WARNING if machine["provider"] else Severity.INFO
         setting = machine["environment"].get("CUDA_VISIBLE_DEVICES")
         seen = f"{counted(len(machine['nvidia']['gpus']), 'GPU')} found"

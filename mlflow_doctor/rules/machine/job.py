@@ -20,9 +20,12 @@ def hides_gpus(machine: Machine) -> bool:
 
 
 def visible_gpus(machine: Machine) -> list[Gpu]:
+    return gpus_named_by(machine, machine["environment"].get("CUDA_VISIBLE_DEVICES"))
+
+
+def gpus_named_by(machine: Machine, setting: str | None) -> list[Gpu]:
     """As CUDA reads CUDA_VISIBLE_DEVICES: up to the first entry that names no GPU, and none if one is repeated."""
     gpus = machine["nvidia"]["gpus"]
-    setting = machine["environment"].get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return gpus
     if setting.startswith("MIG-"):  # a slice of a GPU, which the snapshot cannot place
@@ -112,6 +115,17 @@ def gpus_to_check(machine: Machine, run: Run) -> list[Gpu]:
 
 def gpu_label(gpu: Gpu) -> str:
     return f"GPU {gpu['index']}" + (f" ({gpu['name']})" if gpu["name"] else "")
+
+
+def command_to_select(gpus: list[Gpu]) -> str:
+    """CUDA numbers GPUs fastest first and NVML by their bus, so a bare index could select another GPU."""
+    if all(gpu["uuid"] for gpu in gpus):
+        return f"export CUDA_VISIBLE_DEVICES={','.join(gpu['uuid'] or '' for gpu in gpus)}"
+    return f"export CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={','.join(str(gpu['index']) for gpu in gpus)}"
+
+
+def has_faults(gpu: Gpu) -> bool:
+    return bool(gpu["lost"] or gpu["uncorrected_errors"] or gpu["remap_pending"] or gpu["remap_failed"])
 
 
 def accelerate_config(machine: Machine) -> Accelerate | None:

@@ -8,9 +8,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
-from mlflow_doctor.rules.usage.gauges import MEGABYTE, Gauge, logged, sampled, steady_growth, urgency
-
-_AVAILABLE = "system/disk_available_megabytes"
+from mlflow_doctor.rules.gauges import Device, Gauge, logged_bytes, sampled, steady_growth, system_metrics, urgency
 
 
 @dataclass
@@ -28,20 +26,21 @@ class DiskFilling(Detector):
     """
 
     rule = "disk-filling"
-    uses = ("usage", "loss", _AVAILABLE)
+    uses = ("usage", "loss", *system_metrics("disk_available_megabytes"))
     explains = ("crashed",)
 
     min_minutes: float = 10.0
     """How long the disk must have been watched."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        disks = {mount: free for mount, free in sampled(run, "disk_left").items() if free.covers(self.min_minutes)}
-        root = logged(run, _AVAILABLE, MEGABYTE).get("")  # MLflow watches only the root filesystem
-        if not disks and root and root.covers(self.min_minutes):
-            disks = {"/": root}
+        disks = {disk: free for disk, free in sampled(run, "disk_left").items() if free.covers(self.min_minutes)}
+        if not disks:  # MLflow watches only the root filesystem
+            roots = logged_bytes(run, "disk_available").items()
+            disks = {Device("/", disk.node): free for disk, free in roots if free.covers(self.min_minutes)}
         if not disks:
             raise NotChecked(f"free disk space was not sampled for {self.min_minutes:g} minutes")
-        for mount, free in disks.items():
+        for disk, free in disks.items():
+            mount = disk.name + disk.on_node
             left = max(0.0, float(free.values[-1]))
             trend = steady_growth(Gauge(free.times, -free.values))
             if trend is None or trend.growth < left / 50:
@@ -58,7 +57,7 @@ class DiskFilling(Detector):
                 evidence=[Evidence(mount, f"{size(left)} left, falling by {size(trend.rate * 3600)} an hour")],
                 suggestions=[
                     "Keep fewer checkpoints: save_total_limit=2 for the Trainer, save_top_k=2 for Lightning.",
-                    f"See what takes the space: du -xh -d 2 {shlex.quote(mount)} | sort -h | tail",
+                    f"See what takes the space: du -xh -d 2 {shlex.quote(disk.name)} | sort -h | tail",
                 ],
                 subject=mount,
             )

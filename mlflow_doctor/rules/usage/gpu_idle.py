@@ -9,10 +9,10 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.machine import GIB
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.gauges import Device, Gauge, logged, logged_bytes, sampled, system_metrics
 from mlflow_doctor.rules.machine import job
-from mlflow_doctor.rules.usage.gauges import MEGABYTE, Gauge, logged, sampled
 
-_PERCENT, _MEMORY = "system/gpu_*_utilization_percentage", "system/gpu_*_memory_usage_megabytes"
+_PERCENT, _MEMORY = "gpu_*_utilization_percentage", "gpu_*_memory_usage"
 _UNUSED_BELOW = 0.75 * GIB
 """The driver reserves some memory on a GPU that no job uses."""
 
@@ -31,7 +31,7 @@ class GpuIdle(Detector):
     """
 
     rule = "gpu-idle"
-    uses = ("usage", "machine", "loss", _PERCENT, _MEMORY)
+    uses = ("usage", "machine", "loss", *system_metrics(_PERCENT, f"{_MEMORY}_*bytes"))
 
     min_percent: float = 15.0
     """The mean utilisation below which a GPU counts as idle."""
@@ -40,10 +40,11 @@ class GpuIdle(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         gpus = self._watched(run, sampled(run, "gpu_percent"), sampled(run, "gpu_used"))
-        gpus = gpus or self._watched(run, logged(run, _PERCENT), logged(run, _MEMORY, MEGABYTE))
+        gpus = gpus or self._watched(run, logged(run, _PERCENT), logged_bytes(run, _MEMORY))
         if not gpus:
             raise NotChecked(f"no GPU of this job was sampled over {self.min_minutes:g} minutes of training")
-        index, busiest = max(gpus.items(), key=lambda each: each[1].values.mean())
+        gpu, busiest = max(gpus.items(), key=lambda each: each[1].values.mean())
+        index = gpu.name + gpu.on_node
         mean = float(busiest.values.mean())
         # A job that has found its pace since is no longer worth an interruption.
         if max(mean, float(np.array_split(busiest.values, 4)[-1].mean()) / 2) >= self.min_percent:
@@ -60,14 +61,14 @@ class GpuIdle(Detector):
             ],
         )
 
-    def _watched(self, run: Run, percents: dict[str, Gauge], memories: dict[str, Gauge]) -> dict[str, Gauge]:
+    def _watched(self, run: Run, percents: dict[Device, Gauge], memories: dict[Device, Gauge]) -> dict[Device, Gauge]:
         """The utilisation, while the job trained, of the GPUs that it may be using."""
         times = run.series("loss").times
         watched = {}
-        for index, percent in percents.items():
-            holds_model = index not in memories or np.median(memories[index].values) >= _UNUSED_BELOW
+        for gpu, percent in percents.items():
+            holds_model = gpu not in memories or np.median(memories[gpu].values) >= _UNUSED_BELOW
             if times is not None and len(times) > 1:
                 percent = percent.between(times.min(), times.max())
-            if holds_model and percent.covers(self.min_minutes) and job.may_use_gpu(run, index):
-                watched[index] = percent
+            if holds_model and percent.covers(self.min_minutes) and job.may_use_gpu(run, gpu.name):
+                watched[gpu] = percent
         return watched

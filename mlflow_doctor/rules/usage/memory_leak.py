@@ -7,10 +7,19 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.gauges import (
+    Device,
+    Gauge,
+    logged,
+    logged_bytes,
+    sampled,
+    steady_growth,
+    system_metrics,
+    urgency,
+)
 from mlflow_doctor.rules.machine import job
-from mlflow_doctor.rules.usage.gauges import MEGABYTE, Gauge, logged, sampled, steady_growth, urgency
 
-_SYSTEM, _GPU = "system/system_memory_usage", "system/gpu_*_memory_usage"
+_SYSTEM, _GPU = "system_memory_usage", "gpu_*_memory_usage"
 
 
 @dataclass
@@ -28,15 +37,7 @@ class MemoryLeak(Detector):
     """
 
     rule = "memory-leak"
-    uses = (
-        "usage",
-        "machine",
-        "loss",
-        f"{_SYSTEM}_megabytes",
-        f"{_SYSTEM}_percentage",
-        f"{_GPU}_megabytes",
-        f"{_GPU}_percentage",
-    )
+    uses = ("usage", "machine", "loss", *system_metrics(f"{_SYSTEM}_*", f"{_GPU}_*"))
     explains = ("crashed",)
 
     min_minutes: float = 10.0
@@ -82,19 +83,22 @@ class MemoryLeak(Detector):
         for name, ours, theirs in (("Memory", "memory", _SYSTEM), ("GPU {} memory", "gpu", _GPU)):
             left = sampled(run, f"{ours}_left")
             found = {
-                key: _Memory(name.format(key), used, float(left[key].values[-1]))
-                for key, used in sampled(run, f"{ours}_used").items()
-                if key in left and used.covers(self.min_minutes)
+                device: _Memory(name.format(device.name), used, float(left[device].values[-1]))
+                for device, used in sampled(run, f"{ours}_used").items()
+                if device in left and used.covers(self.min_minutes)
             }
-            megabytes = logged(run, f"{theirs}_megabytes", MEGABYTE)
-            for key, percent in logged(run, f"{theirs}_percentage").items():
-                share = float(percent.values[-1]) / 100
-                if key in megabytes and share > 0:
-                    used = megabytes[key]
-                    found.setdefault(key, _Memory(name.format(key), used, max(0.0, used.values[-1] * (1 / share - 1))))
+            in_bytes, in_percent = logged_bytes(run, theirs), logged(run, f"{theirs}_percentage")
+            is_one_machine = len({device.node for device in in_percent}) == 1
+            for device, percent in in_percent.items():
+                if is_one_machine and Device(device.name) in found:
+                    continue
+                label, share = name.format(device.name) + device.on_node, float(percent.values[-1]) / 100
+                if device in in_bytes and share > 0:
+                    used = in_bytes[device]
+                    found[device] = _Memory(label, used, max(0.0, used.values[-1] * (1 / share - 1)))
                 else:
-                    found.setdefault(key, _Memory(name.format(key), percent, max(0.0, 100 - 100 * share), True))
-            yield from (memory for key, memory in found.items() if not key or job.may_use_gpu(run, key))
+                    found[device] = _Memory(label, percent, max(0.0, 100 - 100 * share), in_percent=True)
+            yield from (each for device, each in found.items() if not device.name or job.may_use_gpu(run, device.name))
 
 
 @dataclass(frozen=True)

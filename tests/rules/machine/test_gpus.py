@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 
 from mlflow_doctor.core.machine import GIB
+from mlflow_doctor.core.series import Series
 from mlflow_doctor.rules import CpuFallback, GpuBusy, GpuCountMismatch, GpuUnhealthy
 from mlflow_doctor.rules.machine.job import visible_gpus
-from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose
+from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
 from tests.preflight.machines import RUNPOD, gpu, machine, nvidia, run_on, torch
 
 BY_HAND = {"by_hand": True, "asked": True, "imported": []}
@@ -35,12 +37,12 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, indices):
 @pytest.mark.parametrize(
     ("changes", "cause", "fix"),
     [
-        ({"torch": torch(cuda=None)}, "cpu-build", "--torch-backend=cu128"),
-        ({"torch": torch(cuda=None), **BY_HAND}, "cpu-build", "--torch-backend=cu128"),
-        ({"nvidia": nvidia(gpu(), cuda="11.8")}, "old-driver", "--torch-backend=cu118"),
-        ({"nvidia": nvidia(gpu(capability=[12, 0]))}, "architecture", "--torch-backend=cu128"),
+        ({"torch": torch(cuda=None)}, "cpu-build", "--torch-backend=cu126"),
+        ({"torch": torch(cuda=None), **BY_HAND}, "cpu-build", "--torch-backend=cu126"),
+        ({"nvidia": nvidia(gpu(), cuda="11.8")}, "old-driver", "Update the NVIDIA driver"),
+        ({"nvidia": nvidia(gpu(capability=[12, 0]))}, "architecture", "--torch-backend=cu129"),
         ({"nvidia": nvidia(gpu(capability=[6, 1]))}, "architecture", "--torch-backend=cu126"),
-        (visible("1"), "visible-devices", "export CUDA_VISIBLE_DEVICES=0"),
+        (visible("1"), "visible-devices", "export CUDA_VISIBLE_DEVICES=GPU-0abc"),
         ({"nvidia": nvidia(state="mismatch")}, "mismatch", "sudo reboot"),
         ({"nvidia": nvidia(), "environment": {"RUNPOD_GPU_COUNT": "1"}}, "no-gpu", "nvidia-smi"),
         ({"cuda_test": {"error": "CUDA unknown error", "architectures": None}}, "cuda-test", "nvidia-smi"),
@@ -98,8 +100,8 @@ def test_a_job_without_torch_is_not_judged_by_the_torch_that_is_installed():
 @pytest.mark.parametrize(
     ("fault", "severity"),
     [
-        ({"uncorrected_errors": 2}, "critical"),
-        ({"remap_pending": True}, "critical"),
+        ({"uncorrected_errors": 1, "remap_pending": True}, "warning"),
+        ({"uncorrected_errors": 1, "capability": [7, 0]}, "critical"),
         ({"remap_failed": True}, "critical"),
         ({"lost": True}, "critical"),
         *(({"clock_events": bit}, "warning") for bit in (0x8, 0x20, 0x40, 0x80)),
@@ -108,8 +110,46 @@ def test_a_job_without_torch_is_not_judged_by_the_torch_that_is_installed():
 def test_an_unhealthy_gpu_counts_only_if_the_job_can_see_it(fault, severity):
     two = nvidia(gpu(0), gpu(1, **fault))
     found = assert_fires(GpuUnhealthy, run_on(nvidia=two), severity=severity)
-    assert found.suggestions[0].endswith("CUDA_VISIBLE_DEVICES=0")
+    assert found.suggestions[0].endswith("CUDA_VISIBLE_DEVICES=GPU-0abc")
     assert_quiet(GpuUnhealthy, run_on(nvidia=two, **visible("0")))
+
+
+def watched(readings, seconds=0, loop=None, params=None, **changes):
+    """A run whose usage was sampled, and whose loss was logged over this many seconds."""
+    usage = {"schema_version": 1, "times": [0, 15, 30], "readings": readings}
+    loss = Series("loss", np.arange(2), np.ones(2), np.array([0.0, seconds]))
+    evidence = {"machine": machine(**changes), "usage": usage} | ({"loop": loop} if loop else {})
+    return make_run(loss=loss, params=params, evidence=evidence)
+
+
+def test_a_gpu_that_fails_during_the_run_is_critical():
+    once = nvidia(gpu(uncorrected_errors=1))
+    assert_fires(GpuUnhealthy, watched({"gpu_errors:0": [1, 1, 1]}, nvidia=once), severity="warning")
+    found = assert_fires(GpuUnhealthy, watched({"gpu_errors:0": [1, 1, 3]}, nvidia=once), severity="critical")
+    assert "2 uncorrectable ECC errors during this run" in found.problem
+    assert_fires(GpuUnhealthy, watched({"gpu_lost:0": [None, None, 1]}), severity="critical")
+
+
+def test_without_uuids_the_advice_fixes_the_order_of_the_gpus():
+    found = assert_fires(GpuUnhealthy, run_on(nvidia=nvidia(gpu(0, uuid=None), gpu(1, lost=True))))
+    assert found.suggestions[0].endswith("CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=0")
+
+
+@pytest.mark.parametrize("cuda_initialised", [False, True])
+def test_any_model_on_the_cpu_is_a_warning_after_a_minute_beside_an_idle_gpu(cuda_initialised):
+    job = {"loop": {"devices": ["cpu"], "parameter_count": 5000}, "torch": torch(cuda_initialised=cuda_initialised)}
+    idle, busy = {"gpu_percent:0": [0, 1, 0]}, {"gpu_percent:0": [80, 90, 85]}
+    assert_fires(CpuFallback, watched(idle, 70, **job), severity="warning")
+    assert_fires(CpuFallback, watched(idle, 50, **job), severity="info")
+    assert_fires(CpuFallback, watched(busy, 70, **job), severity="info")
+    assert_fires(CpuFallback, watched(idle, 70, params={"device": "cpu"}, **job), severity="info")
+
+
+def test_accelerates_gpu_ids_say_which_gpus_are_counted():
+    config = {"path": "a.yaml", "distributed_type": "MULTI_GPU", "use_cpu": False, "processes": 2, "gpu_ids": "2,3"}
+    assert diagnose(GpuCountMismatch, run_on(nvidia=FOUR, accelerate=config, provider=RUNPOD)) == []
+    found = assert_fires(GpuCountMismatch, run_on(nvidia=nvidia(gpu(0), gpu(1), gpu(2)), accelerate=config))
+    assert "gpu_ids 2,3, but 1 GPU" in found.problem
 
 
 @pytest.mark.parametrize("events", [0x0, 0x1, 0x4, 0x21])
@@ -120,6 +160,7 @@ def test_idling_and_a_power_cap_are_normal(events):
 def test_health_that_is_unknown_is_not_a_pass():
     silent = gpu(uncorrected_errors=None, remap_pending=None, remap_failed=None, clock_events=None)
     assert "does not tell" in assert_skipped(GpuUnhealthy, run_on(nvidia=nvidia(silent)))
+    assert "does not tell" in assert_skipped(GpuUnhealthy, run_on(nvidia=nvidia(silent, gpu(1))))
     mixed = nvidia(gpu(0, name="T400", lost=True), gpu(1))
     assert "PCI_BUS_ID" in assert_skipped(GpuUnhealthy, run_on(nvidia=mixed, **visible("0")))
     assert "does not use a GPU" in assert_skipped(GpuUnhealthy, run_on(nvidia=nvidia(gpu(lost=True)), imported=[]))
@@ -132,7 +173,7 @@ def held(owner, index=0):
 def test_memory_of_another_job():
     found = assert_fires(GpuBusy, run_on(nvidia=nvidia(held("other"), gpu(1)), **visible("0")), severity="warning")
     assert "60 GiB of 80 GiB" in found.problem
-    assert found.suggestions[0].endswith("CUDA_VISIBLE_DEVICES=1")
+    assert found.suggestions[0].endswith("CUDA_VISIBLE_DEVICES=GPU-1abc")
 
 
 def test_memory_that_may_be_ours_or_leaves_a_gpu_free():

@@ -3,8 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.machine import GIB
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules import DiskFilling, GpuIdle, MemoryLeak
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
 from tests.preflight.machines import machine
@@ -114,3 +116,21 @@ def test_a_gpu_that_is_not_this_jobs_is_not_judged():
 @pytest.mark.parametrize("rule", [GpuIdle, MemoryLeak, DiskFilling])
 def test_a_short_run_is_not_checked(rule):
     assert "10 minutes" in assert_skipped(rule, make_run(loss=[3, 2, 1]))
+
+
+@pytest.mark.parametrize("node", ["", "node-0/", "rack/gpu_7/"])
+def test_system_metrics_with_a_node_id_and_in_gigabytes(node):
+    readings = {
+        "gpu_0_memory_usage_gigabytes": 10 + 25 * HOURS,
+        "gpu_0_memory_usage_percentage": 25 + 62.5 * HOURS,
+        "gpu_0_utilization_percentage": 3,
+        "gpu_1_memory_usage_gigabytes": 0.1,
+        "gpu_1_utilization_percentage": 9,
+        "disk_available_megabytes": 50_000 - 45_000 * HOURS,
+    }
+    metrics = {f"system/{node}{name}": series(values) for name, values in readings.items()}
+    run, where = make_run(metrics, loss=series(1.0), finished=False), f" on {node[:-1]}" if node else ""
+    assert assert_fires(MemoryLeak, run).problem.startswith(f"GPU 0 memory{where} grows by 23.3 GiB an hour")
+    assert assert_fires(GpuIdle, run).problem == f"GPU 0{where} was busy only 3% of the time"
+    assert assert_fires(DiskFilling, run).subject == f"/{where}"
+    assert all(RuleSet(Config()).wants(name, None) for name in metrics)

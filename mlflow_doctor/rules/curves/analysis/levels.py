@@ -10,6 +10,7 @@ import numpy as np
 
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats, Ints, Series, median, noise
+from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
 
 _MOST_SAMPLES = 101
 """Of a longer stretch, this many evenly spaced points are read, so a look costs the same at any length."""
@@ -20,13 +21,6 @@ _BEND_TO_SIGMA = 1 / 1.652
 def scatter(logs: Floats) -> float:
     """Noise about the trend, however steep. It is a share of the level: 0.1 is about 10%."""
     return _BEND_TO_SIGMA * median(np.abs(logs[2:] - 2 * logs[1:-1] + logs[:-2])) if len(logs) > 2 else 0.0
-
-
-def trailing(mask: np.ndarray) -> int:
-    """How many points at the end satisfy the mask."""
-    if not len(mask) or not mask[-1]:
-        return 0
-    return len(mask) if mask.all() else int(mask[::-1].argmin())
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,4 +125,4 @@ def eval_levels(run: Run) -> Levels:
 
 
 def gradient_levels(run: Run) -> Levels:
-    return levels_of(run.series("grad_norm"))
+    return levels_of(run.derive(gradient_norms))

@@ -14,9 +14,8 @@ from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.summary import Summary
+from mlflow_doctor.rules.curves.analysis import objective
 
-_POLICY_WORDS = frozenset({"reward", "rewards", "advantage", "advantages", "policy", "episodic", "rollout", "rew"})
-_PREFERENCE_WORDS = frozenset({"chosen", "rejected"})
 _DIFFUSION_PARAMS = ("num_train_timesteps", "timesteps", "diffusion_steps", "prediction_type", "beta_schedule")
 _PRETRAINED_PARAMS = (
     "_name_or_path", "model_name_or_path", "pretrained_model_name_or_path", "pretrained", "lora_r", "lora_rank",
@@ -75,11 +74,10 @@ def setup(run: Run) -> Setup:
     loss = run.series("loss")
     rates = [series.finite() for series in run.all_series("lr")]
     lr = max(rates, key=lambda series: series.values.max(initial=0), default=run.series("lr"))
-    planned = next((steps for name in ("max_steps", "total_steps", "max_iters") if (steps := run.number(name))), 0)
+    planned = planned_steps(run)
     choices = run.number("num_classes", "n_classes", "num_labels", "vocab_size")
-    words = {word for name in run.metrics for word in words_of(name)}
-    is_preference = bool(words & _PREFERENCE_WORDS)  # it logs rewards too, but its loss is an ordinary one
-    is_policy = not is_preference and _is_policy(run, loss, words)
+    is_preference = objective.is_preference_tuning(run)
+    is_policy = not is_preference and objective.is_reinforcement_learning(run)
     unmoored = None
     if is_policy:
         unmoored = "the level of a policy-gradient loss says nothing of progress"
@@ -90,8 +88,8 @@ def setup(run: Run) -> Setup:
         is_policy=is_policy,
         is_preference=is_preference,
         starts_trained=is_preference or _starts_trained(run, loss) or _scores_well_at_first(run, loss, choices),
-        warm_until=_warm_until(run, lr, planned),
-        planned_steps=planned if planned > 0 else None,
+        warm_until=_warm_until(run, lr, planned or 0),
+        planned_steps=planned,
         lr=lr,
         peak_lr=float(lr.values.max()) if lr else run.number("learning_rate", "lr", "lr0", "max_lr", "base_lr"),
         clips_at=max(run.number("max_grad_norm", "gradient_clip_val", "clip_grad", "grad_clip") or 0, 0) or None,
@@ -101,13 +99,16 @@ def setup(run: Run) -> Setup:
     )
 
 
-def _is_policy(run: Run, loss: Series, words: set[str]) -> bool:
-    if words & _POLICY_WORDS or run.param("num_generations"):
-        return True
-    # With no other clue: a loss that hovers around zero from its very start.
-    first = loss.head(30).finite().values
-    crossings = int((np.sign(first[1:]) * np.sign(first[:-1]) < 0).sum())
-    return crossings >= 2 and bool((first[:10] <= 0).any()) and abs(first[0]) <= 3 * np.abs(first[1:]).max()
+def planned_steps(run: Run) -> float | None:
+    """The step at which training is meant to end, if the params tell."""
+    for name in ("max_steps", "total_steps", "num_training_steps", "max_iters"):
+        if (steps := run.number(name) or 0) > 0:  # the Trainer logs -1 when it trains by epochs
+            return steps
+    epochs, epoch = run.number("num_train_epochs"), run.series("epoch").finite()
+    # The Trainer logs the epoch as a fraction that grows with the step. Whole numbers are too coarse to go by.
+    if epochs and epoch and (epoch.values % 1).any() and epoch.values[-1] > 0 < epoch.steps[-1]:
+        return float(round(epochs * epoch.steps[-1] / epoch.values[-1]))
+    return None
 
 
 def _starts_trained(run: Run, loss: Series) -> bool:
