@@ -1,4 +1,4 @@
-"""Readings over time, and what their trend foretells."""
+"""Readings over time, and when their trend will exhaust a resource."""
 
 import math
 import re
@@ -14,12 +14,22 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats
 from mlflow_doctor.rules.curves.analysis.setup import planned_steps
 
+MINUTE, HOUR = 60.0, 3600.0
+"""In seconds."""
 _MEGABYTE, _GIGABYTE = 1e6, 1e9
-FEWEST_READINGS = 15
-
+"""The units of MLflow's system metrics, in bytes."""
 _MLFLOW_INTERVAL = 10.0
-_BLOCKS = 5
-_HOUR = 3600.0
+"""MLflow samples its system metrics this many seconds apart by default."""
+_BLOCKS, _FEWEST_READINGS = 5, 15
+"""A trend must hold in each of this many parts of the run, which needs a few readings for each."""
+_START_UP_SHARE = 1 / 5
+"""Memory and disks fill quickly in this first share of the time, as data and models are loaded."""
+_SLOWEST_SHARE = 1 / 4
+"""Growth is steady if no part is slower than this share of the typical rate."""
+_HORIZON_FACTOR, _LEAST_HORIZON, _MOST_HORIZON = 3, 2 * HOUR, 24 * HOUR
+"""A run of unknown length is expected to go on for this many times its age, within these bounds."""
+_IMMINENT = 15 * MINUTE
+"""With less time left, there may be no further checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +39,14 @@ class Gauge:
 
     @property
     def minutes(self) -> float:
-        return float(self.times[-1] - self.times[0]) / 60 if len(self.times) else 0.0
+        return float(self.times[-1] - self.times[0]) / MINUTE if len(self.times) else 0.0
 
     def between(self, start: float, end: float = math.inf) -> "Gauge":
         inside = (self.times >= start) & (self.times <= end)
         return Gauge(self.times[inside], self.values[inside])
 
     def covers(self, minutes: float) -> bool:
-        return len(self.values) >= FEWEST_READINGS and self.minutes >= minutes
+        return len(self.values) >= _FEWEST_READINGS and self.minutes >= minutes
 
 
 class Device(NamedTuple):
@@ -103,14 +113,14 @@ def steady_growth(gauge: Gauge) -> Trend | None:
 
     Floors ignore what is freed again, such as a batch or a rotated checkpoint. A cache that fills levels off.
     """
-    settled = gauge.between(gauge.times[0] + (gauge.times[-1] - gauge.times[0]) / 5)
+    settled = gauge.between(gauge.times[0] + (gauge.times[-1] - gauge.times[0]) * _START_UP_SHARE)
     if len(settled.values) < 2 * _BLOCKS:
         return None
     floors = np.array([block.min() for block in np.array_split(settled.values, _BLOCKS)])
     starts = np.array([block[0] for block in np.array_split(settled.times, _BLOCKS)])
     rates = np.diff(floors) / np.diff(starts)
     typical = float(np.median(rates))
-    if not math.isfinite(typical) or rates.min() <= typical / 4 or rates[-1] < rates[0] / 2:
+    if not math.isfinite(typical) or rates.min() <= typical * _SLOWEST_SHARE or rates[-1] < rates[0] / 2:
         return None
     return Trend(typical, float(floors[-1] - floors[0]), float(starts[-1] - starts[0]))
 
@@ -120,9 +130,11 @@ def urgency(run: Run, seconds_left: float, elapsed: float) -> Severity:
     if run.finished:  # it lasted, but a run twice as long would not have
         return Severity.WARNING if seconds_left < elapsed else Severity.INFO
     needed = _time_to_finish(run)
-    if seconds_left > (min(max(3 * elapsed, 2 * _HOUR), 24 * _HOUR) if needed is None else needed):
+    if needed is None:
+        needed = min(max(_HORIZON_FACTOR * elapsed, _LEAST_HORIZON), _MOST_HORIZON)
+    if seconds_left > needed:
         return Severity.INFO
-    return Severity.CRITICAL if seconds_left < _HOUR / 4 else Severity.WARNING
+    return Severity.CRITICAL if seconds_left < _IMMINENT else Severity.WARNING
 
 
 def _time_to_finish(run: Run) -> float | None:

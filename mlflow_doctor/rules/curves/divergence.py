@@ -8,14 +8,28 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb, is_setback
+from mlflow_doctor.rules.curves.analysis.climbs import CLEAR_RATIO, FEWEST_POINTS, current_loss_climb, is_setback
 from mlflow_doctor.rules.curves.analysis.levels import loss_levels
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
-_LONG, _LONG_STEPS = 25, 100
-"""Points, and steps of a running job. A rise that has lasted less must be at least twofold."""
+_LONG_POINTS, _LONG_SHARE = 25, 1 / 3
+"""A rise is long after this many points, or this share of a finished run."""
+_LONG_STEPS = 100
+"""A running job may yet come back, so its rise must also last this many steps."""
+_FAR_ABOVE_START = math.log(1.5)
+"""That wait is not needed once the loss is this far above its start."""
+_STEEP_RATIO = 2
+"""A rise that is not long must be this many times the best level."""
+_MOST_WANDER = 2 / 3
+"""Unshuffled data makes a healthy loss give back up to this share of its progress."""
+_RESTART_RATE_SHARE = 1 / 4
+"""After a warm restart, the loss is given time until the rate is back under this share of its peak."""
+_ALL_LOST, _WORSE_THAN_START = 0.9, 1.05
+"""The shares of progress lost at which a model is as bad as new, and clearly worse."""
+_SEVERE_RATIO, _WRECKED_RATIO = 4, 10
+"""The first rise calls for a deep cut of the rate. The second is critical however short it has been."""
 
 
 @dataclass
@@ -28,46 +42,57 @@ class Divergence(Detector):
 
     A rise that came back is `loss-spike`. The bump after a warm restart is not judged until the learning rate
     has come down again. Adversarial and policy-gradient losses are not judged by their level.
+
+    Bad:
+
+        weights = weights + rate * gradient  # climbs the loss
+
+    Mended:
+
+        weights = weights - rate * gradient
     """
 
     rule = "divergence"
     needs = ("loss",)
     uses = ("grad_norm", "lr", *MARKERS)
     explains = ("loss-spike", "non-finite", "not-learning", "plateau", "gradient-noise", "gradient-vanishing")
-    ratio: float = 1.3
+    ratio: float = CLEAR_RATIO
     """The loss must be this many times its best level."""
 
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         known, levels = run.derive(setup), run.derive(loss_levels)
         known.require_meaningful_level()
-        if len(levels) < 4:
+        if len(levels) < FEWEST_POINTS:
             raise NotChecked("too few points")
         climb = run.derive(current_loss_climb)
         if not climb or not is_setback(levels, climb.floor, climb.top):
             return
-        is_long = climb.length >= _LONG or (run.finished and climb.length >= len(levels) / 3)
+        is_long = climb.length >= _LONG_POINTS or (run.finished and climb.length >= len(levels) * _LONG_SHARE)
         # Batches sorted by length make the loss ramp up and down by itself.
         groups_by_length = run.flag("group_by_length") or run.param("train_sampling_strategy") == "group_by_length"
         steady = is_long and not groups_by_length
         undone = levels.undone(climb.floor, climb.top)
-        far_above_start = climb.top > levels.start + math.log(1.5)
+        far_above_start = climb.top > levels.start + _FAR_ABOVE_START
         steady = steady and (run.finished or far_above_start or levels.step(-1) - climb.step >= _LONG_STEPS)
-        if climb.ratio < (self.ratio if steady else max(self.ratio, 2)):
+        if climb.ratio < (self.ratio if steady else max(self.ratio, _STEEP_RATIO)):
             return
-        if climb.ratio < 2 and undone < 2 / 3:  # unshuffled data makes a healthy loss wander this far
+        if climb.ratio < _STEEP_RATIO and undone < _MOST_WANDER:
             return
-        if undone < 1 and known.restarted_at(climb.step) and known.lr.values[-1] > (known.peak_lr or 0) / 4:
+        is_rate_high = known.lr.at(math.inf) > (known.peak_lr or 0) * _RESTART_RATE_SHARE
+        if undone < 1 and is_rate_high and known.restarted_at(climb.step):
             return
         best, now = number(levels.value(climb.floor)), number(levels.value(climb.top))
         yield self.diagnose(
-            Severity.CRITICAL if undone >= 0.9 and (is_long or climb.ratio >= 10) else Severity.WARNING,
+            Severity.CRITICAL
+            if undone >= _ALL_LOST and (is_long or climb.ratio >= _WRECKED_RATIO)
+            else Severity.WARNING,
             f"The loss rose from {best} to {now} and has not come back",
             step=climb.step,
             last_good_step=climb.last_good_step,
             confidence=0.95 if is_long else 0.8,
             explanation="The model is now worse than when it began."
-            if undone > 1.05
+            if undone > _WORSE_THAN_START
             else f"The model has lost {min(undone, 1):.0%} of what it had learned.",
             evidence=[
                 Evidence(
@@ -77,7 +102,7 @@ class Divergence(Detector):
             ],
             suggestions=[
                 *advice.roll_back(climb.last_good_step),
-                advice.lower_lr(run, climb.step, 10 if climb.ratio >= 4 else 3),
+                advice.lower_lr(run, climb.step, advice.DEEP_CUT if climb.ratio >= _SEVERE_RATIO else advice.USUAL_CUT),
                 advice.clip(run, climb.last_good_step),
             ],
         )

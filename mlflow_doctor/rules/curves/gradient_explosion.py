@@ -11,24 +11,26 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import median
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import (
-    Climb,
-    current_climb,
-    loss_suffered,
-)
-from mlflow_doctor.rules.curves.analysis.levels import (
-    Levels,
-    gradient_levels,
-)
-from mlflow_doctor.rules.curves.analysis.progress import (
-    improved_since,
-)
+from mlflow_doctor.rules.curves.analysis.climbs import FEWEST_POINTS, Climb, current_climb, loss_suffered
+from mlflow_doctor.rules.curves.analysis.levels import Levels, gradient_levels
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
+from mlflow_doctor.rules.curves.analysis.progress import improved_since
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
-from mlflow_doctor.rules.curves.analysis.spikes import (
-    find_spikes,
-)
+from mlflow_doctor.rules.curves.analysis.spikes import SMALLEST_RATIO, find_spikes
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
+
+_LARGE = math.log(10)
+"""A norm that fell with the loss may come back by any factor. It is large only this far above its start."""
+_ALWAYS_HARMFUL = 10
+"""At this many times `ratio`, it is a warning even if the loss shows no damage yet."""
+_HARM_POINTS = 5
+"""Damage that an explosion causes shows in the loss within this many points."""
+_MOST_SPIKES = 20
+"""Only this many spikes are checked for damage, which bounds the cost."""
+_USUAL_POINTS = 10
+"""The norm that is shown as usual is the median of this many points."""
+_ONSET_POINTS = 200
+"""The leap that begins an explosion is looked for among this many points."""
 
 
 @dataclass
@@ -39,6 +41,17 @@ class GradientExplosion(Detector):
     since a norm that is steady in the hundreds is fine, and so is a twentyfold rise during warm-up. A
     hundredfold rise or spike is a warning when the loss suffered with it, and a thousandfold one is a warning in
     any case, unless it was a spike that clipping caught. Otherwise it is info.
+
+    Bad:
+
+        loss.backward()
+        optimizer.step()
+
+    Mended:
+
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
     """
 
     rule = "gradient-explosion"
@@ -60,32 +73,31 @@ class GradientExplosion(Detector):
                 problem = f"The gradient norm reached {number(levels.points.values.max())}, over the limit"
                 yield self._found(run, True, f"{problem} of {number(self.max_norm)}", int(over.argmax()), events)
             return
-        if len(levels) < 4:
+        if len(levels) < FEWEST_POINTS:
             raise NotChecked("too few points")
-        # A norm that fell with the loss may come back by any factor. It has exploded only if it is large for the run.
-        large = max(levels.start, median(levels.stretches)) + math.log(10)
+        large = max(levels.start, median(levels.stretches)) + _LARGE
         climb = current_climb(levels)
-        if climb and climb.ratio >= self.ratio and climb.top > levels.start + math.log(10):
+        if climb and climb.ratio >= self.ratio and climb.top > levels.start + _LARGE:
             onset = _onset(levels, climb)
-            harmful = climb.ratio >= 10 * self.ratio or not improved_since(run, levels.step(onset))
+            harmful = climb.ratio >= _ALWAYS_HARMFUL * self.ratio or not improved_since(run, levels.step(onset))
             harmful = harmful or self._hurt(run, levels, onset)
             sizes = f"{number(levels.value(climb.floor))} to {number(levels.value(climb.top))}"
             yield self._found(run, harmful, f"The gradient norm grew from {sizes}", onset, 1)
-        elif spikes := [spike for spike in find_spikes(levels, max(self.ratio, 1.5)) if spike.peak > large]:
+        elif spikes := [spike for spike in find_spikes(levels, max(self.ratio, SMALLEST_RATIO)) if spike.peak > large]:
             worst = max(spikes, key=lambda spike: spike.ratio)
-            unguarded = worst.ratio >= 10 * self.ratio and not run.derive(setup).clips_at
-            harmful = unguarded or any(self._hurt(run, levels, spike.position) for spike in spikes[:20])
+            unguarded = worst.ratio >= _ALWAYS_HARMFUL * self.ratio and not run.derive(setup).clips_at
+            harmful = unguarded or any(self._hurt(run, levels, spike.position) for spike in spikes[:_MOST_SPIKES])
             sizes = f"{number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
             yield self._found(run, harmful, f"The gradient norm spiked from {sizes}", spikes[0].position, len(spikes))
 
     def _hurt(self, run: Run, levels: Levels, position: int) -> bool:
-        soon_after = levels.step(min(position + 5, len(levels) - 1))
-        return not run.derive(setup).unmoored and loss_suffered(run, levels.step(position - 1), soon_after)
+        soon_after = levels.step(min(position + _HARM_POINTS, len(levels) - 1))
+        return not run.derive(setup).meaningless_level and loss_suffered(run, levels.step(position - 1), soon_after)
 
     def _found(self, run: Run, harmful: bool, problem: str, position: int, count: int) -> Diagnosis:
         levels = run.derive(gradient_levels)
         step, last_good = levels.step(position), levels.step(max(0, position - 1))
-        usual = f"about {number(levels.points[: max(1, position)].tail(10).median())} until step {last_good}"
+        usual = f"about {number(levels.points[: max(1, position)].tail(_USUAL_POINTS).median())} until step {last_good}"
         return self.diagnose(
             Severity.WARNING if harmful else Severity.INFO,
             problem,
@@ -101,5 +113,5 @@ class GradientExplosion(Detector):
 
 def _onset(levels: Levels, climb: Climb) -> int:
     """The first bad point. Where one leap makes most of the rise, the points before it were only a little high."""
-    leaps = np.diff(levels.logs(climb.position - 1, climb.position + 200)) > (climb.top - climb.floor) / 2
+    leaps = np.diff(levels.logs(climb.position - 1, climb.position + _ONSET_POINTS)) > (climb.top - climb.floor) / 2
     return climb.position + int(leaps.argmax())

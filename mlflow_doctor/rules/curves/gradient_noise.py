@@ -8,23 +8,19 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import (
-    current_loss_climb,
-    is_setback,
-)
-from mlflow_doctor.rules.curves.analysis.levels import (
-    gradient_levels,
-    loss_levels,
-    scatter,
-)
-from mlflow_doctor.rules.curves.analysis.progress import (
-    is_stuck,
-)
+from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb, is_setback
+from mlflow_doctor.rules.curves.analysis.levels import gradient_levels, loss_levels, scatter
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
+from mlflow_doctor.rules.curves.analysis.progress import is_stuck
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _WINDOW = 50
+"""This many points give the noise of the norm to within about a fifth."""
+_WORSENED = 3
+"""Swings that have grown this many times are beyond that error."""
+_BATCH_FACTOR = 4
+"""This many times the batch halves the noise of its gradient."""
 
 
 @dataclass
@@ -34,6 +30,14 @@ class GradientNoise(Detector):
     When batches disagree this much, their steps largely cancel. Small batches often do this and still learn, so
     it is info while the loss falls. It is a warning when the loss does not fall at all, or when the swings have
     tripled since the start and the loss has risen with them.
+
+    Bad:
+
+        loader = DataLoader(dataset, batch_size=2, shuffle=True)
+
+    Mended:
+
+        loader = DataLoader(dataset, batch_size=32, shuffle=True)
     """
 
     rule = "gradient-noise"
@@ -49,12 +53,13 @@ class GradientNoise(Detector):
         if len(levels) < _WINDOW:
             raise NotChecked("too few points")
         now, at_first = scatter(levels.logs(len(levels) - _WINDOW)), scatter(levels.logs(0, _WINDOW))
-        if math.exp(now) < self.factor or run.derive(setup).unmoored:
+        if math.exp(now) < self.factor or run.derive(setup).meaningless_level:
             return
         climb = run.derive(current_loss_climb)
-        worsened = now > 3 * at_first and climb and is_setback(run.derive(loss_levels), climb.floor, climb.top)
+        worsened = now > _WORSENED * at_first and climb and is_setback(run.derive(loss_levels), climb.floor, climb.top)
         recent = levels.points.tail(_WINDOW)
         size = run.number("per_device_train_batch_size", "batch_size")
+        larger = f" ({size * _BATCH_FACTOR:.0f})" if size else ""
         yield self.diagnose(
             Severity.WARNING if worsened or is_stuck(run) else Severity.INFO,
             f"The gradient norm swings by a factor of {number(math.exp(now))} from step to step",
@@ -68,7 +73,7 @@ class GradientNoise(Detector):
                 )
             ],
             suggestions=[
-                "Use four times the batch size" + (f" ({size * 4:.0f})" if size else "") + ", or accumulate gradients.",
+                f"Use four times the batch size{larger}, or accumulate gradients.",
                 advice.clip(run, math.inf),
             ],
         )

@@ -10,17 +10,20 @@ from mlflow_doctor.core.series import Series, median, trailing
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
-from mlflow_doctor.rules.curves.analysis.levels import (
-    loss_levels,
-)
-from mlflow_doctor.rules.curves.analysis.progress import (
-    improved_since,
-    is_stuck,
-)
+from mlflow_doctor.rules.curves.analysis.levels import loss_levels
+from mlflow_doctor.rules.curves.analysis.progress import improved_since, is_stuck
 from mlflow_doctor.rules.curves.analysis.setup import setup
 
 _NEGLIGIBLE = 1e-7
 """Adam's epsilon is 1e-8 by default, so whole-model norms below this move nothing at any scale of the loss."""
+_VANISHED = 1e-4
+"""Healthy norms fall up to a thousandfold beyond the fall of the loss, so this share is past that."""
+_LEVEL_POINTS = 10
+"""The first norm and the latest loss are each the median of this many points."""
+_POLICY_PATIENCE = 3
+"""Sparse rewards give stretches of zero gradient in a good run, so it waits this many times as long."""
+_NOISELESS = 1e-4
+"""Only full-batch training has a loss with less noise than this."""
 
 
 @dataclass
@@ -31,6 +34,14 @@ class GradientVanishing(Detector):
     has no signal. The norm must be exactly zero, or ten thousand times smaller than it was at first even after
     allowing for the fall of the loss. A norm that shrinks with the loss is healthy, and so is that of
     full-batch training at its minimum.
+
+    Bad:
+
+        block = nn.Sequential(nn.Linear(64, 64), nn.Sigmoid())  # stacked 30 deep
+
+    Mended:
+
+        block = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU())
     """
 
     rule = "gradient-vanishing"
@@ -44,7 +55,7 @@ class GradientVanishing(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         norms = run.derive(gradient_norms).finite()
-        needed = max(1, self.points * (3 if run.derive(setup).is_policy else 1))
+        needed = max(1, self.points * (_POLICY_PATIENCE if run.derive(setup).is_policy else 1))
         if len(norms) < needed:
             raise NotChecked("too few points")
         limit = self._limit(run, norms) if self.min_norm is None else self.min_norm
@@ -53,7 +64,7 @@ class GradientVanishing(Detector):
         step, now = int(norms.steps[-streak]), median(norms.values[-needed:])
         if self.min_norm is None and now > 0 and _is_at_minimum(run):
             return
-        before = f", from {number(norms.head(10).median())} at the start" if streak < len(norms) else ""
+        before = f", from {number(norms.head(_LEVEL_POINTS).median())} at the start" if streak < len(norms) else ""
         yield self.diagnose(
             Severity.CRITICAL if now == 0 else Severity.WARNING,
             "The gradient norm is exactly 0" if now == 0 else f"The gradient norm has shrunk to {number(now)}",
@@ -72,14 +83,15 @@ class GradientVanishing(Detector):
         )
 
     def _limit(self, run: Run, norms: Series) -> float:
-        if is_stuck(run) and norms.head(10).median() < _NEGLIGIBLE:
+        if is_stuck(run) and norms.head(_LEVEL_POINTS).median() < _NEGLIGIBLE:
             return _NEGLIGIBLE
         levels = run.derive(loss_levels)
-        fall = min(0.0, levels.level(len(levels) - 10, len(levels)) - levels.start) if len(levels) else 0.0
-        return 1e-4 * norms.head(10).median() * math.exp(fall)
+        fall = min(0.0, levels.level(len(levels) - _LEVEL_POINTS, len(levels)) - levels.start) if len(levels) else 0.0
+        return _VANISHED * norms.head(_LEVEL_POINTS).median() * math.exp(fall)
 
 
 def _is_at_minimum(run: Run) -> bool:
     """A loss that fell and is now free of noise is full-batch training, whose gradient is meant to vanish."""
     levels = run.derive(loss_levels)
-    return len(levels) > 10 and levels.scatter_around(len(levels), 10) < 1e-4 and improved_since(run, -math.inf)
+    is_noiseless = len(levels) > _LEVEL_POINTS and levels.scatter_around(len(levels), _LEVEL_POINTS) < _NOISELESS
+    return is_noiseless and improved_since(run, -math.inf)

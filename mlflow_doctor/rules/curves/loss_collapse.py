@@ -12,6 +12,21 @@ from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
 from mlflow_doctor.rules.curves.analysis.setup import setup
 
+_RECENT_POINTS = 20
+"""A loss with no zero among this many latest points has not collapsed."""
+_RARE_ZEROS = 0.02
+"""Before a sudden drop, at most this share of the points were zero, as a batch with no label is."""
+_NEAR_ZERO, _LEVEL_POINTS = 1e-3, 3
+"""Just before it, the median of a few points was above this share of the first loss, so rounding is not the cause."""
+_PATIENCE_FROM_START, _POLICY_PATIENCE = 3, 10
+"""It takes this many times `points` if the loss was never anything else, and in a policy-gradient run."""
+_FEWEST_ZEROS, _MOSTLY_ZERO = 10, 0.8
+"""A gradual collapse has this many zeros, and they are this share of the run's second half."""
+_RECENT_NORMS, _FIRST_NORMS = 50, 5
+"""The latest gradient norms are compared with the first ones."""
+_LIVE_QUANTILE, _LIVE_SHARE = 0.75, 0.01
+"""The gradient is live if a quarter of the latest norms are above this share of the first."""
+
 
 @dataclass
 class LossCollapse(Detector):
@@ -23,6 +38,14 @@ class LossCollapse(Detector):
     too easy, or the answer leaks into the input.
 
     A few zeros among other values stay quiet, and so does a zero loss with a live gradient, as in GRPO.
+
+    Bad:
+
+        SFTConfig(completion_only_loss=True, max_length=128)  # the prompts alone are longer
+
+    Mended:
+
+        SFTConfig(completion_only_loss=True, max_length=2048)
     """
 
     rule = "loss-collapse"
@@ -36,20 +59,20 @@ class LossCollapse(Detector):
         loss, known = run.series("loss"), run.derive(setup)
         if len(loss) < self.points:
             raise NotChecked("too few points")
-        if loss.tail(20).values.all():
+        if loss.tail(_RECENT_POINTS).values.all():
             return
         zero = loss.values == 0
         streak = trailing(zero)
         before = np.abs(loss[: len(loss) - streak].finite().values)
-        # A drop is sudden if the loss was nowhere near zero, or the limit of its rounding, just before.
         sudden = not len(before) or (
-            zero[: len(loss) - streak].mean() < 0.02 and median(before[-3:]) > 1e-3 * median(before[:3])
+            zero[: len(loss) - streak].mean() < _RARE_ZEROS
+            and median(before[-_LEVEL_POINTS:]) > _NEAR_ZERO * median(before[:_LEVEL_POINTS])
         )
-        needed = self.points * (10 if known.is_policy else 1 if len(before) else 3)
+        needed = self.points * (_POLICY_PATIENCE if known.is_policy else 1 if len(before) else _PATIENCE_FROM_START)
         if streak and sudden and (streak >= needed or (run.finished and not len(before) and not known.is_policy)):
             if not _gradient_lives(run, int(loss.steps[-streak])):
                 yield self._sudden(run, loss, streak)
-        elif not known.is_policy and zero.sum() >= 10 and zero[len(zero) // 2 :].mean() > 0.8:
+        elif not known.is_policy and zero.sum() >= _FEWEST_ZEROS and zero[len(zero) // 2 :].mean() > _MOSTLY_ZERO:
             step = int(loss.steps[zero.argmax()])
             if not _gradient_lives(run, int(loss.steps[len(zero) // 2])):
                 yield self._gradual(loss, step, int(zero.sum()))
@@ -97,7 +120,8 @@ class LossCollapse(Detector):
 
 def _gradient_lives(run: Run, since: int) -> bool:
     norms = run.derive(gradient_norms)
-    recent = norms.between(since).tail(50).finite().values
+    recent = norms.between(since).tail(_RECENT_NORMS).finite().values
     if len(recent) > 2 and trailing(recent == recent[-1]) > len(recent) / 2:
         return False  # a norm that never changes is the last one that could be computed
-    return len(recent) > 0 and float(np.sort(recent)[len(recent) * 3 // 4]) > 1e-2 * norms.head(5).median()
+    least = _LIVE_SHARE * norms.head(_FIRST_NORMS).median()
+    return len(recent) > 0 and float(np.sort(recent)[int(len(recent) * _LIVE_QUANTILE)]) > least

@@ -8,19 +8,13 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, listed, number
 from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import (
-    current_loss_climb,
-    highest_loss_climb,
-    is_setback,
-)
-from mlflow_doctor.rules.curves.analysis.levels import (
-    Levels,
-    loss_levels,
-)
+from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb, highest_loss_climb, is_setback
+from mlflow_doctor.rules.curves.analysis.levels import Levels, loss_levels
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
 from mlflow_doctor.rules.curves.analysis.restarts import restarts
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.spikes import (
+    BAD_BATCH_POINTS,
     FEWEST_POINTS,
     SIGMAS,
     SMALLEST_RATIO,
@@ -30,6 +24,23 @@ from mlflow_doctor.rules.curves.analysis.spikes import (
     loss_spikes,
 )
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
+
+_MOST_LISTED = 4
+"""This many steps are named in a sentence."""
+_LEAST_PLAIN_RATIO = 1.001
+"""A plain limit of 1 or less would make every point a spike."""
+_ADVERSARIAL_RATIO, _ADVERSARIAL_HEIGHT = 100, math.log(10)
+"""An adversarial loss jumps all the time, so its spike must be this large, and this far above its start."""
+_RESTART_HEIGHT = math.log(2)
+"""A bump at a warm restart counts only this far above the first loss."""
+_OUTLIER_UNDONE = 5
+"""A likelihood that goes below zero has no ceiling, so one outlier must cost this many times all progress."""
+_HARD_BATCH_RATIO, _HARD_BATCH_UNDONE = 4, 2 / 3
+"""A short spike under this ratio is a hard batch, unless it scores almost like an untrained model."""
+_SURE_RATIO = 5
+"""A single spike of this size leaves little doubt."""
+_CLIMB_RATIO, _CLIMB_UNDONE = 2, 0.5
+"""A climb that has come back counts if it doubled the loss and cost half of the progress."""
 
 
 @dataclass
@@ -45,6 +56,15 @@ class LossSpike(Detector):
     Nor does the start of a new training in the same run, such as a fold: the loss is back at its first value
     in one step, with no burst of the gradient, and falls as it did the first time. That is info, or nothing
     if a metric such as `fold` or `epoch` declares it. The curve rules judge each training by itself.
+
+    Bad:
+
+        loss = F.mse_loss(model(x), y)  # a few targets are -9999, for unknown
+
+    Mended:
+
+        known = y != -9999
+        loss = F.mse_loss(model(x)[known], y[known])
     """
 
     rule = "loss-spike"
@@ -67,7 +87,7 @@ class LossSpike(Detector):
     def _of_restarts(self, run: Run) -> Iterator[Diagnosis]:
         steps = [each.step for each in run.derive(restarts) if not each.is_declared and not each.is_pending]
         if steps:
-            where = listed([str(step) for step in steps], 4)
+            where = listed([str(step) for step in steps], _MOST_LISTED)
             yield self.diagnose(
                 Severity.INFO,
                 f"The loss jumped at step {where}, where a new training seems to begin",
@@ -87,7 +107,7 @@ class LossSpike(Detector):
         if len(levels) <= FEWEST_POINTS:
             raise NotChecked("too few points")
         if self.ratio is not None:
-            spikes = serious = find_spikes(levels, max(self.ratio, 1.001), max(self.window, 2), sigmas=0)
+            spikes = serious = find_spikes(levels, max(self.ratio, _LEAST_PLAIN_RATIO), max(self.window, 2), sigmas=0)
         else:
             if known.is_policy:
                 known.require_meaningful_level()
@@ -95,7 +115,7 @@ class LossSpike(Detector):
             serious = [spike for spike in spikes if self._matters(run, levels, spike)]
         if serious or spikes:
             yield self._of_spikes(run, levels, serious or spikes, Severity.WARNING if serious else Severity.INFO)
-        if not serious and self.ratio is None and not known.unmoored:
+        if not serious and self.ratio is None and not known.meaningless_level:
             yield from self._of_healed_climb(run, levels)
 
     def _beyond_noise(self, run: Run, levels: Levels) -> list[Spike]:
@@ -105,37 +125,37 @@ class LossSpike(Detector):
 
     def _matters(self, run: Run, levels: Levels, spike: Spike) -> bool:
         known = run.derive(setup)
-        if known.unmoored:  # adversaries trade blows all the time
-            return spike.ratio >= 100 and spike.peak > levels.start + math.log(10)
+        if known.meaningless_level:
+            return spike.ratio >= _ADVERSARIAL_RATIO and spike.peak > levels.start + _ADVERSARIAL_HEIGHT
         if known.restarted_at(spike.step):
-            return spike.peak > levels.start + math.log(2)
-        if spike.length <= 2 and levels.offset:  # a likelihood that goes below zero has no ceiling for one outlier
-            return levels.undone(spike.base, spike.peak) >= 5
-        if spike.length <= 2 and spike.ratio < 4:  # a hard batch, unless it scores almost like an untrained model
-            return levels.undone(spike.base, spike.peak) >= 2 / 3
+            return spike.peak > levels.start + _RESTART_HEIGHT
+        if spike.length <= BAD_BATCH_POINTS and levels.offset:
+            return levels.undone(spike.base, spike.peak) >= _OUTLIER_UNDONE
+        if spike.length <= BAD_BATCH_POINTS and spike.ratio < _HARD_BATCH_RATIO:
+            return levels.undone(spike.base, spike.peak) >= _HARD_BATCH_UNDONE
         return is_setback(levels, spike.base, spike.peak)
 
     def _of_spikes(self, run: Run, levels: Levels, spikes: list[Spike], severity: Severity) -> Diagnosis:
         first, worst = spikes[0], max(spikes, key=lambda spike: spike.ratio)
         last_good = levels.step(first.position - 1)
         base, peak = number(levels.value(worst.base)), number(levels.value(worst.peak))
-        where = listed([str(spike.step) for spike in spikes], 4)
+        where = listed([str(spike.step) for spike in spikes], _MOST_LISTED)
         healed = all(spike.recovered for spike in spikes)
-        bad_batch = healed and all(spike.length <= 2 for spike in spikes)
+        bad_batch = healed and all(spike.length <= BAD_BATCH_POINTS for spike in spikes)
         tips = [f"Inspect the batches at step {where}.", advice.clip(run, last_good)]
         if bad_batch:
             outcome, explanation = "and recovered at once", "The weights were unharmed, which points to a bad batch."
         else:
             outcome = f"and took {counted(max(s.length for s in spikes), 'point')} to recover" if healed else ""
             explanation = "A bad batch or an unstable step has thrown the weights off."
-            tips.append(f"If it keeps happening: {advice.lower_lr(run, first.step, 2).lower()}")
+            tips.append(f"If it keeps happening: {advice.lower_lr(run, first.step, advice.SLIGHT_CUT).lower()}")
         return self.diagnose(
             severity,
             f"The loss spiked from {base} to {peak} {outcome}".strip(),
             step=first.step,
             count=len(spikes),
             last_good_step=None if healed else last_good,
-            confidence=0.9 if worst.ratio >= 5 or len(spikes) > 1 else 0.75,
+            confidence=0.9 if worst.ratio >= _SURE_RATIO or len(spikes) > 1 else 0.75,
             explanation=explanation,
             evidence=[Evidence(levels.points.name, f"{counted(len(spikes), 'spike')}, at step {where}")],
             suggestions=tips,
@@ -143,7 +163,7 @@ class LossSpike(Detector):
 
     def _of_healed_climb(self, run: Run, levels: Levels) -> Iterator[Diagnosis]:
         climb, now = run.derive(highest_loss_climb), run.derive(current_loss_climb)
-        if not climb or climb.ratio < 2 or levels.undone(climb.floor, climb.top) < 0.5:
+        if not climb or climb.ratio < _CLIMB_RATIO or levels.undone(climb.floor, climb.top) < _CLIMB_UNDONE:
             return
         if (now and is_setback(levels, now.floor, now.top)) or run.derive(setup).restarted_at(climb.step):
             return

@@ -11,23 +11,37 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import (
-    loss_suffered,
-)
-from mlflow_doctor.rules.curves.analysis.levels import (
-    loss_levels,
-)
-from mlflow_doctor.rules.curves.analysis.progress import (
-    PATIENCE,
-    improved_since,
-)
+from mlflow_doctor.rules.curves.analysis.climbs import loss_suffered
+from mlflow_doctor.rules.curves.analysis.levels import loss_levels
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
+from mlflow_doctor.rules.curves.analysis.progress import improved_since
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _DEAD = 1e-6
 """A rate below this share of its peak is as good as zero."""
-_JUMP = 15.0
+_FEWEST_ZEROS = 3
+"""A schedule that decays to zero logs it once or twice at the end."""
+_ZEROS_FROM_START, _STEPS_FROM_START = 10, 100
+"""A schedule that is stepped by the epoch may begin at zero, so it gets this many points and steps."""
+_PLAN_SHARE = 0.9
+"""A rate that dies after this share of the planned steps wastes little."""
+_ZEROS_WITHOUT_PLAN, _SHARE_IF_FINISHED, _SHARE_IF_RUNNING = 5, 0.1, 0.2
+"""With no planned length, the rate must be zero for this many points and this share of the run."""
+_LEAST_JUMP = 3
+"""No schedule goes to more than this many times its earlier peak in one point."""
+_PLAIN_JUMP = 15.0
+"""A jump this large is a warning even before the loss has suffered."""
+_FIRST_POINTS, _MOST_JUMPS = 5, 20
+"""The first points of a warm-up multiply the rate. Only so many later jumps are examined, which bounds the cost."""
+_HARM_POINTS = 10
+"""Damage that a jump causes shows in the loss within this many points."""
+_LEARNED, _LEARNED_POINTS = math.log(1.5), 10
+"""Training was under way if the loss had fallen this far, over at least this many points."""
+_GAP_RATIO, _USUAL_GAP_QUANTILE = 3, 1 / 4
+"""Samples are missing where a gap is this many times a short usual one."""
+_WARM_UP_SLACK = 3
+"""A warm-up by the epoch is steady within one, but grows at most this much faster than the steps do."""
 
 
 @dataclass
@@ -39,6 +53,14 @@ class LrAnomaly(Detector):
     run is resumed without its scheduler.
 
     Warm-up from zero, step decay, decay to zero at the end, warm restarts and one-cycle schedules stay quiet.
+
+    Bad:
+
+        scheduler = get_linear_schedule_with_warmup(optimizer, 100, len(loader))  # one epoch of three
+
+    Mended:
+
+        scheduler = get_linear_schedule_with_warmup(optimizer, 100, 3 * len(loader))
     """
 
     rule = "lr-anomaly"
@@ -80,16 +102,17 @@ class LrAnomaly(Detector):
     def _dead(self, run: Run, lr: Series) -> Diagnosis | None:
         known = run.derive(setup)
         peak = known.peak_lr or 0
-        if lr.values[-1] > _DEAD * peak or (streak := trailing(lr.values <= _DEAD * peak)) < 3:
+        if lr.values[-1] > _DEAD * peak or (streak := trailing(lr.values <= _DEAD * peak)) < _FEWEST_ZEROS:
             return None
         step, last = int(lr.steps[-streak]), int(lr.steps[-1])
         planned = known.planned_steps
-        if streak == len(lr):  # a schedule that is stepped by the epoch may begin at zero
-            is_clear = streak >= 10 and (last - step >= PATIENCE / 4 or run.finished)
+        if streak == len(lr):
+            is_clear = streak >= _ZEROS_FROM_START and (last - step >= _STEPS_FROM_START or run.finished)
         elif planned:
-            is_clear = step < 0.9 * planned
+            is_clear = step < _PLAN_SHARE * planned
         else:
-            is_clear = streak >= 5 and last - step >= (last - lr.steps[0]) * (0.1 if run.finished else 0.2)
+            least_share = _SHARE_IF_FINISHED if run.finished else _SHARE_IF_RUNNING
+            is_clear = streak >= _ZEROS_WITHOUT_PLAN and last - step >= (last - lr.steps[0]) * least_share
         if not is_clear or improved_since(run, step):  # a loss that still falls means the rate is only rounded
             return None
         share = f", {step / planned:.0%} of the way to step {planned:.0f}" if planned and peak else ""
@@ -109,9 +132,10 @@ class LrAnomaly(Detector):
 
     def _jump(self, run: Run, lr: Series) -> Diagnosis | None:
         before = lr.values[:-1] if self.max_jump else np.maximum.accumulate(lr.values[:-1])
-        jumps = (np.flatnonzero((before > 0) & (lr.values[1:] > before * (self.max_jump or 3))) + 1).tolist()
+        jumps = (np.flatnonzero((before > 0) & (lr.values[1:] > before * (self.max_jump or _LEAST_JUMP))) + 1).tolist()
         if self.max_jump is None:
-            jumps = [p for p in jumps[:20] if p >= 5 and self._is_unplanned(run, lr, p, lr.values[p] / before[p - 1])]
+            later = (each for each in jumps[:_MOST_JUMPS] if each >= _FIRST_POINTS)
+            jumps = [each for each in later if self._is_unplanned(run, lr, each, lr.values[each] / before[each - 1])]
         if not jumps:
             return None
         position = jumps[0]
@@ -138,19 +162,19 @@ class LrAnomaly(Detector):
             return False
         if _may_have_risen_unseen(lr, position, factor):
             return False
-        if loss_suffered(run, lr.steps[position - 1], lr.steps[min(position + 10, len(lr) - 1)]):
+        if loss_suffered(run, lr.steps[position - 1], lr.steps[min(position + _HARM_POINTS, len(lr) - 1)]):
             return True
         end = levels.position(step)
-        had_learned = end >= 10 and levels.start - levels.level(end - 5, end) > math.log(1.5)
-        return factor >= _JUMP and had_learned
+        had_learned = end >= _LEARNED_POINTS and levels.start - levels.level(end - _LEARNED_POINTS // 2, end) > _LEARNED
+        return factor >= _PLAIN_JUMP and had_learned
 
 
 def _may_have_risen_unseen(lr: Series, position: int, factor: float) -> bool:
     """Across a gap between samples, a gradual rise looks like a jump."""
     gaps = np.diff(lr.steps[: position + 1])
-    if gaps[-1] <= 3 * np.sort(gaps)[len(gaps) // 4]:
+    if gaps[-1] <= _GAP_RATIO * np.sort(gaps)[int(len(gaps) * _USUAL_GAP_QUANTILE)]:
         return False
     if (np.diff(lr.values[:position]) > 0).any():
         return True
-    # A warm-up by the epoch is steady within one, but grows no faster than the steps do.
-    return bool(factor <= 3 * (lr.steps[position] - lr.steps[0] + 1) / (lr.steps[position - 1] - lr.steps[0] + 1))
+    growth_of_steps = (lr.steps[position] - lr.steps[0] + 1) / (lr.steps[position - 1] - lr.steps[0] + 1)
+    return bool(factor <= _WARM_UP_SLACK * growth_of_steps)

@@ -7,10 +7,17 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
 from mlflow_doctor.rules.curves.analysis.progress import usual_flatness
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
+
+_TINY_RATE = 1e-6
+"""No usual optimizer trains a model at this rate, so it is blamed even if the loss does not creep."""
+_WANTED_GAIN = 0.5
+"""The advised rate would have lowered the loss by this share, if progress is in proportion to the rate."""
+_LEAST_RAISE, _USUAL_RAISE, _MOST_RAISE = 10.0, 100.0, 300.0
+"""That estimate is rough, so it is kept within these bounds. Without one, the middle factor is advised."""
 
 
 @dataclass
@@ -20,6 +27,14 @@ class LrTooLow(Detector):
     This names a cause, so the signs must agree: the run is not learning, its weights do change, and either the
     rate never exceeded 1e-6, or it is below `max_lr` and the loss creeps down in a straight line. A loss that is
     flat at an ordinary rate has some other cause, and is left to `not-learning`.
+
+    Bad:
+
+        optimizer = torch.optim.SGD(model.parameters(), lr=2e-5)  # a rate for fine-tuning with Adam
+
+    Mended:
+
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     """
 
     rule = "lr-too-low"
@@ -39,10 +54,9 @@ class LrTooLow(Detector):
         if not flat or not flat.is_certain or flat.frozen or not 0 < known.peak_lr < self.max_lr:
             return
         creeps = flat.fall.is_real and not flat.fall.levelled_off
-        if not creeps and known.peak_lr > 1e-6:
+        if not creeps and known.peak_lr > _TINY_RATE:
             return
-        # At a hundredth of a loss in the run so far, a hundred times the rate would make real headway.
-        factor = min(300.0, max(10.0, 0.5 / flat.fall.gain)) if creeps else 100.0
+        factor = min(_MOST_RAISE, max(_LEAST_RAISE, _WANTED_GAIN / flat.fall.gain)) if creeps else _USUAL_RAISE
         loss = run.series("loss")
         yield self.diagnose(
             Severity.WARNING,

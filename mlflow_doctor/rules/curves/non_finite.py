@@ -12,17 +12,25 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, listed, number
 from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import (
-    loss_suffered,
-)
+from mlflow_doctor.rules.curves.analysis.climbs import loss_suffered
 from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
-from mlflow_doctor.rules.curves.analysis.progress import (
-    improved_since,
-)
+from mlflow_doctor.rules.curves.analysis.progress import improved_since
 from mlflow_doctor.rules.curves.analysis.setup import setup
 
 _SCALER_STEPS = 25
 """A gradient scaler overflows on its first steps by design, until it has found its scale."""
+_LASTING_LOSSES, _LASTING_POINTS = 3, 5
+"""This many bad points in a row are no single bad batch. The gradient and early validation get more than the loss."""
+_FREQUENT_LOSSES, _FEWEST_FOR_SHARE = 0.1, 50
+"""An infinite loss is no longer rare at this share of the points, counted over at least this many."""
+_FREQUENT_OVERFLOWS, _FEWEST_OVERFLOWS = 1 / 5, 10
+"""A scaler that has found its scale skips far fewer than this share of the steps."""
+_RUN_UP_POINTS = 10
+"""A last infinite loss is critical if the loss had already suffered within this many points."""
+_SETTLED_EVALUATIONS = 10
+"""After this many good evaluations, running statistics no longer lag the weights."""
+_MOST_SHOWN = 5
+"""This many other metrics are listed as evidence."""
 
 
 @dataclass
@@ -36,6 +44,14 @@ class NonFinite(Detector):
     Every metric is covered, graded by what it means. A loss, gradient norm or learning rate that stays
     non-finite is critical. A NaN loss that recovered, or a validation loss that ends non-finite, is a warning.
     A rare infinite loss (CTC), an overflow under fp16 loss scaling and a NaN in any other metric are info.
+
+    Bad:
+
+        loss = -(targets * logits.softmax(-1).log()).sum(-1).mean()  # the log of 0
+
+    Mended:
+
+        loss = F.cross_entropy(logits, targets)
     """
 
     rule = "non-finite"
@@ -116,7 +132,7 @@ class NonFinite(Detector):
             explanation="The loss is unaffected. A score is often undefined early on, as for a class never predicted.",
             evidence=[
                 Evidence(name, f"not finite at {summary.non_finite:,} of {counted(summary.count, 'point')}")
-                for name, summary in list(summaries.items())[:5]
+                for name, summary in list(summaries.items())[:_MOST_SHOWN]
             ],
             suggestions=["If checkpoints or early stopping depend on it, give the undefined case a value."],
         )
@@ -132,13 +148,14 @@ def _observed(series: Series) -> Evidence:
 
 def _loss(run: Run, series: Series) -> Severity:
     bad, nan = ~np.isfinite(series.values), np.isnan(series.values)
-    lasting, share = trailing(bad), bad.sum() / max(len(series), 50)
+    lasting, share = trailing(bad), bad.sum() / max(len(series), _FEWEST_FOR_SHARE)
     skips_bad_steps = run.derive(setup).fp16 or bad.sum() > lasting
-    if lasting >= 3 or (lasting and nan[-1] and (run.finished or not skips_bad_steps)):
+    if lasting >= _LASTING_LOSSES or (lasting and nan[-1] and (run.finished or not skips_bad_steps)):
         return Severity.CRITICAL
-    if run.finished and lasting and (lasting > 1 or loss_suffered(run, series.steps[max(0, len(series) - 10)])):
+    if run.finished and lasting and (lasting > 1 or loss_suffered(run, series.tail(_RUN_UP_POINTS).steps[0])):
         return Severity.CRITICAL
-    return Severity.WARNING if share > 0.1 or (nan.any() and not run.derive(setup).fp16) else Severity.INFO
+    is_unexpected_nan = nan.any() and not run.derive(setup).fp16
+    return Severity.WARNING if share > _FREQUENT_LOSSES or is_unexpected_nan else Severity.INFO
 
 
 def _gradient(run: Run, series: Series) -> Severity:
@@ -148,10 +165,11 @@ def _gradient(run: Run, series: Series) -> Severity:
         since = series.steps[-lasting]
         if loss and not abs(loss.values[-1]) > 0 and not run.derive(setup).is_policy and loss.steps[-1] >= since:
             return Severity.CRITICAL
-        if lasting >= 5 and series.steps[-1] - since >= _SCALER_STEPS:
+        if lasting >= _LASTING_POINTS and series.steps[-1] - since >= _SCALER_STEPS:
             return Severity.WARNING if improved_since(run, since) else Severity.CRITICAL
     settled = bad[series.steps > series.steps[0] + _SCALER_STEPS]
-    return Severity.WARNING if settled.sum() >= max(10, len(settled) / 5) else Severity.INFO
+    is_frequent = settled.sum() >= max(_FEWEST_OVERFLOWS, len(settled) * _FREQUENT_OVERFLOWS)
+    return Severity.WARNING if is_frequent else Severity.INFO
 
 
 def _validation(run: Run, series: Series) -> Severity:
@@ -159,8 +177,8 @@ def _validation(run: Run, series: Series) -> Severity:
     if run.finished:
         return Severity.WARNING if lasting else Severity.INFO
     # Running statistics lag the weights early on, so a first validation pass may overflow and later ones recover.
-    settled = series.steps[-1] > run.derive(setup).warm_until and len(series) - lasting >= 10
-    return Severity.WARNING if lasting >= (1 if settled else 5) else Severity.INFO
+    settled = series.steps[-1] > run.derive(setup).warm_until and len(series) - lasting >= _SETTLED_EVALUATIONS
+    return Severity.WARNING if lasting >= (1 if settled else _LASTING_POINTS) else Severity.INFO
 
 
 def _rate(run: Run, series: Series) -> Severity:

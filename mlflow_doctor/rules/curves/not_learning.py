@@ -8,18 +8,10 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.levels import (
-    loss_levels,
-)
-from mlflow_doctor.rules.curves.analysis.progress import (
-    MIN_GAIN,
-    PATIENCE,
-    Flatness,
-    flatness,
-    usual_flatness,
-)
+from mlflow_doctor.rules.curves.analysis.levels import loss_levels
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
+from mlflow_doctor.rules.curves.analysis.progress import MIN_GAIN, PATIENCE, Flatness, flatness, usual_flatness
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 
@@ -34,6 +26,15 @@ class NotLearning(Detector):
     Without such a sign it is only info for a run that may start at its floor: a fine-tune, a resumed run or a
     diffusion model, told by their params, their name, their first step or epoch, their noise, or first scores
     far better than a blind guess. Adversarial and policy-gradient losses are not judged by their level.
+
+    Bad:
+
+        inputs, labels = inputs[torch.randperm(len(inputs))], labels[torch.randperm(len(labels))]
+
+    Mended:
+
+        order = torch.randperm(len(inputs))
+        inputs, labels = inputs[order], labels[order]
     """
 
     rule = "not-learning"
@@ -80,8 +81,8 @@ def _advice(run: Run, flat: Flatness) -> list[str]:
     updates = "Check that optimizer.step() runs, and that the optimizer holds this model's parameters."
     if flat.frozen:
         return [f"The weights are not changing. {updates}"]
-    rate = run.derive(setup).peak_lr
-    sweep = f" ({advice.round_number(rate / 10)} and {advice.round_number(rate * 10)})" if rate else ""
+    rate, cut = run.derive(setup).peak_lr, advice.DEEP_CUT
+    sweep = f" ({advice.round_number(rate / cut)} and {advice.round_number(rate * cut)})" if rate else ""
     return [
         "Try to overfit one batch: if its loss does not near 0 in 100 steps, the fault is in the loop or the model.",
         "Check that inputs and labels still belong together after shuffling and batching.",

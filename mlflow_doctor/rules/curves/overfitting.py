@@ -10,17 +10,49 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis.levels import (
-    Levels,
-    eval_levels,
-    loss_levels,
-)
+from mlflow_doctor.rules.curves.analysis.levels import Levels, eval_levels, loss_levels
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
+_FEWEST_POINTS = 3
+"""A best evaluation and two worse ones are the least that shows a turn."""
+_MOST_POINTS = 60
+"""More evaluations than this are reduced to the medians of blocks, which bounds the cost."""
+_POINTS_FOR_NOISE = 8
+"""With fewer evaluations the noise is unknown, so a rise is asked for at each one instead."""
+_HELD_POINTS, _HELD_SHARE = 3, 1 / 6
+"""The rise must hold for this many evaluations, and for this share of them all."""
+_TRAIN_END_SHARE, _TRAIN_REACH = 1 / 8, 1 / 20
+"""The training loss is taken over these shares of its points: at the end, and on each side of the best evaluation."""
+_LEAST_FALL = 0.03
+"""The training loss must have fallen by this share since the best evaluation."""
+_STEEP_RISE, _TOLERATED_TRAIN_RISE = math.log(1.5), 0.05
+"""Beside a steep rise of the validation loss, it need only have stayed level."""
+_LEAST_UNDONE = 0.03
+"""Near zero, a rise of a tenth is nothing. It matters once it costs this share of what was gained."""
+_DIP_IF_FINISHED, _STEP_IF_RUNNING, _RISE_IF_RUNNING = 1 / 4, 1 / 10, 0.25
+"""A finished run's few evaluations may dip by a share of the rise. A running job's must each add to a large one."""
 _SIGMAS = 4.5
-_MEMORISED_GAP = 100.0
+"""The best evaluation is picked from many, so the rise must be this many standard errors."""
+_EXTRA_SIGMAS_IF_RUNNING = 1
+"""A running job is judged again and again, which gives chance more tries."""
+_LARGE_FALL, _SIGMAS_SAVED = math.log(10), 1.5
+"""A training loss that has fallen this far since the best evaluation is a second sign, so less is asked of the first."""
+_BEND_VARIANCE = 6
+"""The second differences of white noise have this many times its variance."""
+_LEAST_VARIANCE = 1e-18
+"""This keeps a curve without noise from dividing by zero."""
+_MEMORISED_GAP = math.log(100)
+"""A training loss this far below the validation loss has been learned by heart."""
+_POINTS_TO_STALL, _STALLED = 6, 0.03
+"""Validation has stalled when the second half of at least this many points gains less than this share."""
+_SAME_SCALE = math.log(3)
+"""Two losses that begin further apart than this are on different scales."""
+_STILL_POOR = math.log(0.03)
+"""A validation loss below this share of the first loss is good, whatever the training loss is."""
+_LEAST_STEP_RATIO, _MOST_STEP_RATIO = 0.5, 1.5
+"""If the two curves' last steps are further apart than this, one counts epochs and the other batches."""
 
 
 @dataclass
@@ -33,6 +65,15 @@ class Overfitting(Detector):
     training loss sinks to a hundredth of a validation loss that has stopped improving.
 
     With `load_best_model_at_end` it is info, since only time is lost.
+
+    Bad:
+
+        model.fit(x, y, validation_data=held_out, epochs=200)
+
+    Mended:
+
+        stop = keras.callbacks.EarlyStopping(patience=10, restore_best_weights=True)
+        model.fit(x, y, validation_data=held_out, epochs=200, callbacks=[stop])
     """
 
     rule = "overfitting"
@@ -46,23 +87,24 @@ class Overfitting(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         run.derive(setup).require_meaningful_level()
         train, evals = run.derive(loss_levels), run.derive(eval_levels)
-        if len(evals) < 3 or len(train) < 3:
+        if min(len(evals), len(train)) < _FEWEST_POINTS:
             raise NotChecked("fewer than three evaluations")
-        points = evals.points.blocks(60)
+        points = evals.points.blocks(_MOST_POINTS)
         logs = np.log(points.values + evals.offset)
-        # The median of three neighbours, so that a lucky minimum is not the yardstick.
-        smooth = logs if len(logs) < 8 else np.r_[logs[:2].mean(), np.median([logs[:-2], logs[1:-1], logs[2:]], axis=0)]
+        is_short = len(logs) < _POINTS_FOR_NOISE
+        # The best level is the median of three neighbours, so that a lucky minimum does not count.
+        smooth = logs if is_short else np.r_[logs[:2].mean(), np.median([logs[:-2], logs[1:-1], logs[2:]], axis=0)]
         best = int(smooth.argmin())
-        held = min(max(3, len(logs) // 6), len(logs) - 1 - best)
-        if held < (2 if run.finished and len(logs) < 8 else 3):
+        held = min(max(_HELD_POINTS, int(len(logs) * _HELD_SHARE)), len(logs) - 1 - best)
+        if held < _HELD_POINTS - (run.finished and is_short):
             return
         recent = logs[-held:]
         rise = (median(recent) if held > 2 else float(recent.min())) - smooth[best]
-        now = train.level(len(train) - max(1, len(train) // 8), len(train))
+        now = train.level(len(train) - max(1, int(len(train) * _TRAIN_END_SHARE)), len(train))
         fell = _train_level_at(train, points, best) - now
-        if self._has_turned(run, logs, best, recent, rise, fell) and fell > (-0.05 if rise > math.log(1.5) else 0.03):
-            # Near zero, a rise of a tenth is nothing beside what was gained.
-            matters = evals.undone(smooth[best], smooth[best] + rise) >= 0.03
+        least_fall = -_TOLERATED_TRAIN_RISE if rise > _STEEP_RISE else _LEAST_FALL
+        if fell > least_fall and self._has_turned(run, logs, best, recent, rise, fell):
+            matters = evals.undone(smooth[best], smooth[best] + rise) >= _LEAST_UNDONE
             yield self._found(run, matters, f"has risen {math.expm1(rise):.0%} from its best", recent, now)
         elif self._has_memorised(train, evals, logs, now):
             yield self._found(run, True, "has stopped improving, far above the training loss", recent, now)
@@ -71,23 +113,24 @@ class Overfitting(Detector):
         if rise < math.log1p(self.min_rise) or run.series("eval_loss").steps[-1] <= run.derive(setup).warm_until:
             return False
         floor = median(recent) - rise
-        if min(median(recent[-3:]), recent[-1]) < floor + rise / 2:
+        if min(median(recent[-_HELD_POINTS:]), recent[-1]) < floor + rise / 2:
             return False  # it is back near its best
-        if len(logs) < 8:  # too few to know the noise, so ask for a rise at every evaluation
+        if len(logs) < _POINTS_FOR_NOISE:
             rises = np.diff(logs[logs.argmin() :])
-            return bool((rises > (-rise / 4 if run.finished else rise / 10)).all() and (run.finished or rise > 0.25))
-        # A running job is looked at again and again, which gives chance more tries. A training loss that has
-        # fallen tenfold since the best evaluation is a second sign, so less is asked of the first.
-        return _clearest_rise(logs, best) > _SIGMAS + (0 if run.finished else 1) - (1.5 if fell > math.log(10) else 0)
+            if run.finished:
+                return bool((rises > -rise * _DIP_IF_FINISHED).all())
+            return bool((rises > rise * _STEP_IF_RUNNING).all() and rise > _RISE_IF_RUNNING)
+        needed = _SIGMAS + _EXTRA_SIGMAS_IF_RUNNING * (not run.finished) - _SIGMAS_SAVED * (fell > _LARGE_FALL)
+        return _clearest_rise(logs, best) > needed
 
     def _has_memorised(self, train: Levels, evals: Levels, logs: np.ndarray, now: float) -> bool:
-        if train.offset or evals.offset or len(logs) < 6:
+        if train.offset or evals.offset or len(logs) < _POINTS_TO_STALL:
             return False
         half = len(logs) // 2
-        stalled = median(logs[half:-1]) - logs[-2:].min() < 0.03
-        began_together = logs[0] - train.start < math.log(3)  # else the two are simply on different scales
-        still_poor = logs[-1] > train.start + math.log(0.03)
-        return bool(stalled and began_together and still_poor and logs[-3:].min() - now > math.log(_MEMORISED_GAP))
+        stalled = median(logs[half:-1]) - logs[-2:].min() < _STALLED
+        began_together = logs[0] - train.start < _SAME_SCALE
+        still_poor = logs[-1] > train.start + _STILL_POOR
+        return bool(stalled and began_together and still_poor and logs[-_HELD_POINTS:].min() - now > _MEMORISED_GAP)
 
     def _found(self, run: Run, matters: bool, what: str, recent: np.ndarray, train_now: float) -> Diagnosis:
         train, evals = run.derive(loss_levels), run.derive(eval_levels)
@@ -107,7 +150,7 @@ class Overfitting(Detector):
             f"The validation loss {what}",
             step=step,
             last_good_step=step,
-            confidence=0.9 if len(evals) >= 8 else 0.7,
+            confidence=0.9 if len(evals) >= _POINTS_FOR_NOISE else 0.7,
             explanation="The model fits its training set ever better, and new data no better or worse.",
             evidence=[
                 Evidence(evals.points.name, f"best {best} at step {step}, now {number(evals.value(median(recent)))}"),
@@ -120,20 +163,22 @@ class Overfitting(Detector):
 def _clearest_rise(logs: np.ndarray, best: int) -> float:
     """The largest t statistic between a stretch around the best and all that comes after it."""
     count, sums, squares = len(logs), np.r_[0, np.cumsum(logs)], np.r_[0, np.cumsum(logs**2)]
-    first, end = np.ix_(range(max(0, best - 8), best + 1), range(best + 1, count - 2))
+    first, end = np.ix_(range(max(0, best - _POINTS_FOR_NOISE), best + 1), range(best + 1, count - 2))
     before, after = end - first, count - end
     low, high = (sums[end] - sums[first]) / before, (sums[-1] - sums[end]) / after
     spread = (squares[-1] - squares[first] - before * low**2 - after * high**2) / (before + after - 2)
     # A steady rise is no noise, though it adds to the spread. Second differences do not see it.
-    bends = np.diff(logs[max(0, min(best - 1, count - 8)) :], 2)
-    variance = np.minimum(spread * (1 + 2 / (before + after)), np.mean(bends**2) / 6 * (1 + 8 / len(bends)))
-    statistics = (high - low) / np.sqrt(np.maximum(variance, 1e-18) * (1 / before + 1 / after))
-    return float((statistics * (before + after >= min(count, 9))).max(initial=0))
+    bends = np.diff(logs[max(0, min(best - 1, count - _POINTS_FOR_NOISE)) :], 2)
+    # Each estimate of the variance is raised where it rests on few points.
+    of_bends = np.mean(bends**2) / _BEND_VARIANCE * (1 + _POINTS_FOR_NOISE / len(bends))
+    variance = np.minimum(spread * (1 + 2 / (before + after)), of_bends)
+    statistics = (high - low) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE) * (1 / before + 1 / after))
+    return float((statistics * (before + after >= min(count, _POINTS_FOR_NOISE + 1))).max(initial=0))
 
 
 def _train_level_at(train: Levels, evals: Series, position: int) -> float:
     step = float(evals.steps[position])
-    if not 0.5 <= (evals.steps[-1] + 1) / (abs(train.step(-1)) + 1) <= 1.5:  # one counts epochs, the other batches
+    if not _LEAST_STEP_RATIO <= (evals.steps[-1] + 1) / (abs(train.step(-1)) + 1) <= _MOST_STEP_RATIO:
         step = train.step(0) + (train.step(-1) - train.step(0)) * (position + 1) / len(evals)
-    middle, reach = min(train.position(step), len(train) - 1), len(train) // 20
+    middle, reach = min(train.position(step), len(train) - 1), int(len(train) * _TRAIN_REACH)
     return train.level(middle - reach, middle + reach + 1)

@@ -11,20 +11,20 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb
-from mlflow_doctor.rules.curves.analysis.levels import (
-    Levels,
-    loss_levels,
-)
-from mlflow_doctor.rules.curves.analysis.progress import (
-    PATIENCE,
-    improved_since,
-    usual_flatness,
-)
+from mlflow_doctor.rules.curves.analysis.levels import Levels, loss_levels
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
+from mlflow_doctor.rules.curves.analysis.progress import PATIENCE, SHORT_PATIENCE, improved_since, usual_flatness
 from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.signs import MARKERS
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _FEWEST_POINTS = 20
+"""A shorter flat stretch may be noise."""
+_SETTLED_SHARE = 3 / 4
+"""The final level is taken from here on. Convergence is worth a remark when it lasted this share of the run."""
+_SETTLING_SHARE, _STILL_FALLING = 1 / 10, 0.02
+"""A loss that falls by 2% after the first tenth of its flat stretch has not stopped."""
+_COMMONEST_CLASS_COUNTS, _SAME_DIGITS = (2, 10, 100, 1000), 0.004
+"""Without the number of classes, only a level that is ln of one of these to three digits is no coincidence."""
 
 
 @dataclass
@@ -34,6 +34,17 @@ class Plateau(Detector):
     Most flat tails are convergence, so this is info: it tells when the run could have stopped. It is a warning
     when the level is known to be poor, because it is no better than a blind guess among the classes or the
     vocabulary. Set `patience` to be warned of every plateau, as early stopping would see it.
+
+    Bad:
+
+        for epoch in range(500):  # at one rate, long after the loss has stopped falling
+            train(model, optimizer)
+
+    Mended:
+
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        for epoch in range(100):
+            scheduler.step(train(model, optimizer))
     """
 
     rule = "plateau"
@@ -59,22 +70,27 @@ class Plateau(Detector):
                 yield self._found(run, Severity.WARNING, step, level, f"no improvement of {self.min_change:.1%}")
             return
         is_long = flat_steps >= (levels.step(-1) - levels.step(0)) / 2 and len(levels) - position >= _FEWEST_POINTS
-        if not is_long or run.derive(usual_flatness) is not None or improved_since(run, step + flat_steps / 10, 0.02):
+        if not is_long or run.derive(usual_flatness) is not None:
             return
-        if run.derive(current_loss_climb) or levels.step(-1) < run.series("loss").steps[-1]:  # worse has happened
+        if improved_since(run, step + flat_steps * _SETTLING_SHARE, _STILL_FALLING):
+            return
+        if (
+            run.derive(current_loss_climb) or levels.step(-1) < run.series("loss").steps[-1]
+        ):  # another rule tells of that
             return
         chance = known.at_chance(level, levels.scatter_around(len(levels)))
-        # Without the number of classes, only a level that is ln(n) to three digits is more than a coincidence.
-        is_sure = chance and (chance == known.choices or (chance in (2, 10, 100, 1000) and _equals_ln(level, chance)))
-        if is_sure and flat_steps >= PATIENCE / (5 if run.finished else 1):
+        is_sure = chance and (chance == known.choices or _equals_common_ln(level, chance))
+        if is_sure and flat_steps >= (SHORT_PATIENCE if run.finished else PATIENCE):
             yield self._found(run, Severity.WARNING, step, level, f"at ln({chance}), the level of a blind guess,")
-        elif run.finished and flat_steps >= (levels.step(-1) - levels.step(0)) * 3 / 4:
+        elif run.finished and flat_steps >= (levels.step(-1) - levels.step(0)) * _SETTLED_SHARE:
             yield self._found(run, Severity.INFO, step, level, "flat")
 
     def _reached_at(self, levels: Levels) -> int:
         """Where the loss first came within `min_change`, or within the noise, of the best it ever did."""
         heights, sizes = levels.stretches, np.diff(levels.edges)
-        settled = levels.level(len(levels) * 3 // 4, len(levels)) if self.patience is None else heights.min()
+        settled = (
+            levels.level(int(len(levels) * _SETTLED_SHARE), len(levels)) if self.patience is None else heights.min()
+        )
         noise_allowed = levels.scatter_around(len(levels)) / np.sqrt(sizes) if self.patience is None else 0
         return int(levels.edges[(heights <= settled + self.min_change + noise_allowed).argmax()])
 
@@ -95,5 +111,5 @@ class Plateau(Detector):
         )
 
 
-def _equals_ln(level: float, count: int) -> bool:
-    return abs(level - math.log(count)) < 0.004
+def _equals_common_ln(level: float, count: int) -> bool:
+    return count in _COMMONEST_CLASS_COUNTS and abs(level - math.log(count)) < _SAME_DIGITS

@@ -11,15 +11,25 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
 from mlflow_doctor.core.text import duration
 
-_FEWEST_POINTS = 10
-_RATIO = 2.5
-# Seconds that must have been lost. Timestamps also count whatever else the script and the machine were doing.
-_LOST_IF_LOGGED, _LOST_IF_INFERRED = 2.0, 30.0
 _CLOCK_RISES_PER_FALL = 4
 """A step time falls as often as it rises. A clock falls only when it is set back."""
 _CLOCK_FIRST_TICKS = 3
 """The first reading of a clock includes start-up, so it may be this many of its later increases."""
 _PER_STEP_WORDS = frozenset({"step", "iter", "iteration", "it", "batch", "epoch", "update"})
+_FEWEST_POINTS, _MOST_POINTS = 10, 200
+"""A pace is taken over enough points to outlast an evaluation, and few enough to stay cheap."""
+_EARLY_SHARE, _RECENT_SHARE = 1 / 3, 1 / 10
+"""The usual pace is that of the first share of the run, and the present pace that of the last."""
+_RATIO = 2.5
+"""Another job on a shared machine can double the step time, which the user cannot mend."""
+_MOSTLY_SLOW = 0.9
+"""Evaluations and checkpoints slow down far less than this share of the steps."""
+_LOST_IF_LOGGED, _LOST_IF_INFERRED = 2.0, 30.0
+"""Seconds that must have been lost. Timestamps also count whatever else the script and the machine were doing."""
+_BURST_SHARE, _BURST_SECONDS = 1 / 20, 0.01
+"""Points come in bursts when their median gap is under this share of the mean gap, and this short."""
+_MILLISECOND = 1e-3
+"""In seconds."""
 
 
 @dataclass
@@ -30,6 +40,14 @@ class SlowSteps(Detector):
     step. The step time is the logged one or, failing that, the time between logged losses. Nearly all of the
     last ten points or more must be slow, so slow first steps, evaluations and checkpoints do not count.
     Metrics that are sent in bursts say nothing of speed, and are skipped.
+
+    Bad:
+
+        seen = torch.cat([seen, outputs.detach()])  # copies more on every step
+
+    Mended:
+
+        seen.append(outputs.detach())  # joined once, after the epoch
     """
 
     rule = "slow-steps"
@@ -41,13 +59,15 @@ class SlowSteps(Detector):
         times, is_logged = _step_times(run)
         if len(times) < 2 * _FEWEST_POINTS:
             raise NotChecked("too few points")
-        usual = times[: max(_FEWEST_POINTS, len(times) // 3)].blocks(200).median()
-        recent = times.tail(max(_FEWEST_POINTS, min(len(times) // 10, 200)))
+        usual = times[: max(_FEWEST_POINTS, int(len(times) * _EARLY_SHARE))].blocks(_MOST_POINTS).median()
+        recent = times.tail(max(_FEWEST_POINTS, min(int(len(times) * _RECENT_SHARE), _MOST_POINTS)))
         limit = usual * (self.ratio or _RATIO)
-        if not usual > 0 or (recent.values > limit).mean() < 0.9:
+        if not usual > 0 or (recent.values > limit).mean() < _MOSTLY_SLOW:
             return
         now = recent.median()
-        surplus = np.cumsum((times.values > (usual + min(now, 2 * limit)) / 2)[::-1] - 0.5)
+        # The slowdown began where slow points outnumber quick ones the most, counting back from the end.
+        is_slow = times.values > (usual + min(now, 2 * limit)) / 2
+        surplus = np.cumsum(np.where(is_slow, 1, -1)[::-1])
         slow = times.tail(int(surplus.argmax()) + 1)
         lost = (now - usual) * max(len(slow), int(slow.steps[-1] - slow.steps[0]))
         if self.ratio is None and lost < (_LOST_IF_LOGGED if is_logged else _LOST_IF_INFERRED):
@@ -72,14 +92,14 @@ def _step_times(run: Run) -> tuple[Series, bool]:
     """Seconds per step, and whether the user logged them."""
     logged, loss = run.series("step_time").finite(), run.series("loss")
     if logged:
-        in_seconds = logged.values / 1000 if "ms" in words_of(logged.name) else logged.values
+        in_seconds = logged.values * _MILLISECOND if "ms" in words_of(logged.name) else logged.values
         if _is_a_clock(logged):
             return _per_step(logged, in_seconds), True
         return Series(logged.name, logged.steps, in_seconds), logged.name in run.metrics
     if loss.times is None:
         raise NotChecked("no step time or timestamps were logged")
-    gaps = np.diff(loss.times[-200:])
-    if len(gaps) and median(gaps) < gaps.mean() / 20 and median(gaps) < 0.01:
+    gaps = np.diff(loss.times[-_MOST_POINTS:])
+    if len(gaps) and median(gaps) < gaps.mean() * _BURST_SHARE and median(gaps) < _BURST_SECONDS:
         raise NotChecked("metrics were sent in bursts, so their timestamps say nothing of speed")
     return _per_step(loss, loss.times), False
 

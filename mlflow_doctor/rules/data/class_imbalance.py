@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,8 +10,12 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.data.shared import NO_CLASSES, data_of, percent
 
-_MOST_SHOWN = 6
+_MOST_SHOWN, _LONGEST_NAME = 6, 60
+"""This many classes are listed, with this many characters of each name."""
 _WORTH_KNOWING = 4
+"""A smaller ratio between classes needs no remedy."""
+_EXCESS_BESIDE_RUN = 5
+"""Whoever has begun to train usually knows of the imbalance, so it takes this many times as much."""
 
 
 @dataclass
@@ -25,6 +30,14 @@ class ClassImbalance(Detector):
     usually known, it takes five times as much. A milder one is info. The finding gives the weights.
 
     Use the square roots of the weights or resample, and judge by macro F1 rather than accuracy.
+
+    Bad:
+
+        criterion = nn.CrossEntropyLoss(weight=counts.sum() / (len(counts) * counts))
+
+    Mended:
+
+        criterion = nn.CrossEntropyLoss(weight=(counts.sum() / (len(counts) * counts)).sqrt())
     """
 
     rule = "class-imbalance"
@@ -65,9 +78,10 @@ class ClassImbalance(Detector):
             total = sum(counts)
             weights = [total / (len(counts) * count) for count in counts]
             excess = max(counts[0] / counts[len(counts) // 2] / self.max_ratio, weights[-1] / self.max_weight)
+            largest_root = number(math.sqrt(weights[-1]))
             shown = sorted({*range(len(classes))[: _MOST_SHOWN // 2], *range(len(classes))[-_MOST_SHOWN // 2 :]})
             yield self.diagnose(
-                Severity.WARNING if excess >= (1 if data["asked"] else 5) else Severity.INFO,
+                Severity.WARNING if excess >= (1 if data["asked"] else _EXCESS_BESIDE_RUN) else Severity.INFO,
                 f"The classes of {label!r} in {name} are imbalanced {number(counts[0] / counts[-1])} to 1",
                 explanation=f"Always naming the largest class is right {percent(counts[0], total)} of the time.",
                 confidence=0.7 if dataset["label_from"] == "position" else 0.95,
@@ -81,7 +95,7 @@ class ClassImbalance(Detector):
                 suggestions=[
                     f"Balanced class weights run from {number(weights[0])} to {number(weights[-1])}"
                     + (
-                        f", enough to unsettle the loss. Use their square roots, up to {number(weights[-1] ** 0.5)}."
+                        f", enough to unsettle the loss. Use their square roots, up to {largest_root}."
                         if weights[-1] >= self.max_weight
                         else ". Pass them as CrossEntropyLoss(weight=...), or use class_weight='balanced'."
                     ),
@@ -92,4 +106,4 @@ class ClassImbalance(Detector):
 
 
 def _name(found: Class) -> str:
-    return f"the class of row {found['first_row']}" if found["name"] is None else repr(found["name"][:60])
+    return f"the class of row {found['first_row']}" if found["name"] is None else repr(found["name"][:_LONGEST_NAME])

@@ -8,6 +8,9 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.rules.data.shared import BY_CHANCE, NO_CLASSES, data_of, groups, percent
 
+_MOST_NAMED = 5
+"""More input columns than this are not spelled out in the advice."""
+
 
 @dataclass
 class ConflictingLabels(Detector):
@@ -20,6 +23,15 @@ class ConflictingLabels(Detector):
     of the dataset. Where the inputs take so few values that different examples look the same, it is info.
 
     Look at the rows named, and keep one label for each input.
+
+    Bad:
+
+        df = pd.concat([first_annotator, second_annotator])
+
+    Mended:
+
+        df = pd.concat([first_annotator, second_annotator])
+        df = df[df.groupby("text")["label"].transform("nunique") == 1]
     """
 
     rule = "conflicting-labels"
@@ -37,7 +49,7 @@ class ConflictingLabels(Detector):
                 continue
             is_many = found["rows"] >= self.max_share * dataset["rows"] and not dataset["repeats_expected"]
             label, inputs = dataset["label"], dataset["inputs"]
-            keys = repr(inputs) if len(inputs) <= 5 else "input_columns"
+            keys = repr(inputs) if len(inputs) <= _MOST_NAMED else "input_columns"
             yield self.diagnose(
                 Severity.WARNING if is_many else Severity.INFO,
                 f"{dataset['name']} has {counted(found['inputs'], 'input')} with more than one {label!r}",

@@ -19,6 +19,14 @@ class DuplicateRows(Detector):
     warning from 1% of the rows. Where the inputs take so few values that equal rows arise by chance, it is info.
 
     Drop the copies before you split the data.
+
+    Bad:
+
+        df = pd.concat([last_export, this_export])  # the two overlap
+
+    Mended:
+
+        df = pd.concat([last_export, this_export]).drop_duplicates()
     """
 
     rule = "duplicate-rows"

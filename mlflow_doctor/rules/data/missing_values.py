@@ -9,6 +9,7 @@ from mlflow_doctor.core.text import counted, listed
 from mlflow_doctor.rules.data.shared import data_of, percent, rows
 
 _MOST_SHOWN = 5
+"""This many columns are listed as evidence."""
 
 
 @dataclass
@@ -23,6 +24,14 @@ class MissingValues(Detector):
     are info: tree models handle them, and an optional text field is often empty.
 
     Drop those rows, or fill the gaps.
+
+    Bad:
+
+        df["label"] = df["label"].astype(str)  # a gap becomes the class "nan"
+
+    Mended:
+
+        df = df.dropna(subset=["label"])
     """
 
     rule = "missing-values"

@@ -9,6 +9,8 @@ from mlflow_doctor.core.text import listed
 
 BY_CHANCE = "The inputs take few values, so these may be different examples that look the same."
 NO_CLASSES = "no column of class labels was found; name one with --label-column, or with `targets` in MLflow"
+_SMALLEST_SHARE = 0.001
+"""A smaller share would be shown as 0.0%."""
 
 
 def data_of(run: Run) -> Data:
@@ -19,7 +21,7 @@ def data_of(run: Run) -> Data:
 
 
 def percent(count: int, total: int) -> str:
-    return "under 0.1%" if count < total / 1000 else f"{count / total:.1%}"
+    return "under 0.1%" if count < total * _SMALLEST_SHARE else f"{count / total:.1%}"
 
 
 def rows(names: Sequence[str]) -> str:

@@ -19,6 +19,15 @@ class SplitLeakage(Detector):
     different examples look the same, it is info.
 
     Remove duplicates first, and split after.
+
+    Bad:
+
+        train, test = train_test_split(oversample(df))
+
+    Mended:
+
+        train, test = train_test_split(df)
+        train = oversample(train)
     """
 
     rule = "split-leakage"

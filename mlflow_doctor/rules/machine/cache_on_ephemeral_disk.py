@@ -22,6 +22,14 @@ class CacheOnEphemeralDisk(MachineRule):
     pass. It is a warning where stopping wipes the disk (RunPod), and info where only destroying does.
 
     Set HF_HOME to a folder on the volume before the job starts.
+
+    Bad:
+
+        $ python train.py
+
+    Mended:
+
+        $ HF_HOME=/workspace/huggingface python train.py
     """
 
     rule = "cache-on-ephemeral-disk"

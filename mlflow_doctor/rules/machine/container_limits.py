@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.machine import Machine, size
+from mlflow_doctor.core.machine import GIB, Machine, size
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
@@ -20,6 +20,14 @@ class ContainerLimits(MachineRule):
     limit is nearly used up as the run begins. Too many compute threads are info.
 
     Size `num_workers` and OMP_NUM_THREADS by the limit, or raise it with `--cpus` and `--memory`.
+
+    Bad:
+
+        loader = DataLoader(dataset, num_workers=os.cpu_count())  # the host's count
+
+    Mended:
+
+        loader = DataLoader(dataset, num_workers=4)  # the container's limit
     """
 
     rule = "container-limits"
@@ -39,7 +47,7 @@ class ContainerLimits(MachineRule):
                 f"Only {size(limits['memory_left'])} is left of the container's {size(limit)} of memory",
                 explanation="Past the limit the kernel kills the job, with exit code 137 and no traceback.",
                 evidence=[Evidence("cgroup", f"limited to {size(limit)} of the host's {size(limits['memory'])}")],
-                suggestions=[f"docker run --memory={math.ceil(2 * limit / 2**30)}g ...", "Or use fewer workers."],
+                suggestions=[f"docker run --memory={math.ceil(2 * limit / GIB)}g ...", "Or use fewer workers."],
                 subject="memory",
             )
 

@@ -12,7 +12,7 @@ from mlflow_doctor.rules.gauges import Device, sampled
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
-_WHEELS = (((13, 0), 7.5, 12.1), ((12, 6), 5.0, 9.0), ((12, 9), 7.5, 12.1))
+_WHEELS = (((13, 0), (7, 5), (12, 1)), ((12, 6), (5, 0), (9, 0)), ((12, 9), (7, 5), (12, 1)))
 """The CUDA versions for which torch 2.13 has wheels, best first, with the oldest and the newest GPU of each."""
 _USUAL_CUDA = 12
 """The major version that is assumed of a driver that does not tell its own."""
@@ -42,6 +42,16 @@ class CpuFallback(MachineRule):
     touched the GPU, is info until it has trained for a minute while the GPU was idle.
 
     Each finding gives the command that mends its cause.
+
+    Bad:
+
+        model = Net()
+        optimizer = torch.optim.AdamW(model.parameters())
+
+    Mended:
+
+        model = Net().to("cuda")
+        optimizer = torch.optim.AdamW(model.parameters())
     """
 
     rule = "cpu-fallback"
@@ -191,15 +201,14 @@ def _has_kernels(architectures: Sequence[str], gpu: Gpu) -> bool:
     """Machine code runs on later GPUs of its own major version, and PTX (`compute_`) on any later GPU."""
     if not gpu["capability"]:
         return True
-    capability = gpu["capability"][0] * 10 + gpu["capability"][1]
-    for kind, digits in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures)):
-        if int(digits) <= capability and (kind == "compute" or int(digits) // 10 == capability // 10):
+    for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
+        if [int(major), int(minor)] <= gpu["capability"] and (kind == "compute" or int(major) == gpu["capability"][0]):
             return True
     return False
 
 
 def _install_command(driver_cuda: str | None, gpus: Sequence[Gpu]) -> str:
-    capabilities = [gpu["capability"][0] + gpu["capability"][1] / 10 for gpu in gpus if gpu["capability"]]
+    capabilities = [tuple(gpu["capability"]) for gpu in gpus if gpu["capability"]]
     newest_major = _version(driver_cuda)[0] if driver_cuda else _USUAL_CUDA
     for (major, minor), oldest, newest in _WHEELS:
         if major <= newest_major and all(oldest <= each <= newest for each in capabilities):

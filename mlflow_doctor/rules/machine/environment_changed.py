@@ -16,6 +16,7 @@ _FIRST_SUSPECTS = (
     "scikit-learn", "numpy", "pandas",
 )  # fmt: skip
 _MOST_SHOWN = 10
+"""This many changes are listed as evidence."""
 
 
 @dataclass
@@ -26,6 +27,14 @@ class EnvironmentChanged(MachineRule):
     A package that was only added does not count.
 
     To rule the change out, install the earlier versions with the command given.
+
+    Bad:
+
+        $ pip install --upgrade transformers
+
+    Mended:
+
+        $ pip install -r requirements.lock
     """
 
     rule = "environment-changed"

@@ -23,6 +23,14 @@ class GpuBusy(MachineRule):
     container. It is only info while enough other GPUs are free.
 
     Stop the other job if it is a leftover, or pick a free GPU with CUDA_VISIBLE_DEVICES.
+
+    Bad:
+
+        $ python train.py  # takes the first GPU, which another job is using
+
+    Mended:
+
+        $ CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=1 python train.py
     """
 
     rule = "gpu-busy"

@@ -24,6 +24,14 @@ class GpuCountMismatch(MachineRule):
     unless the machine is rented.
 
     Set `--num_processes` or `--nproc_per_node` to the number of GPUs.
+
+    Bad:
+
+        $ CUDA_VISIBLE_DEVICES=0,1 torchrun --nproc_per_node 4 train.py
+
+    Mended:
+
+        $ CUDA_VISIBLE_DEVICES=0,1 torchrun --nproc_per_node 2 train.py
     """
 
     rule = "gpu-count-mismatch"

@@ -11,12 +11,14 @@ from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
 _IDLE, _SOFTWARE_THERMAL = 0x1, 0x20
+"""Bits of NVML's clock event reasons."""
 _SLOWDOWNS = {
     0x8: "hardware slowdown",
     _SOFTWARE_THERMAL: "thermal slowdown",
     0x40: "hardware thermal slowdown",
     0x80: "power brake",
 }
+"""The bits that mean trouble. Idling and a software power cap are normal."""
 _COOL = 70
 """Degrees Celsius. Laptop drivers set the software thermal bit on an idle GPU that is cooler than this."""
 _CONTAINS_ERRORS = [8, 0]

@@ -18,6 +18,10 @@ _USES = {
 }
 _BYTES_PER_WEIGHT = 2
 """The least that a saved model takes: half precision, and no optimizer state."""
+_LEAST_FREE, _LEAST_FREE_SHARE = 2 * GIB, 1 / 10
+"""One checkpoint or download often takes this much. A small disk needs only this share of its size."""
+_FULL_SHARE = 1 / 20
+"""Below this share of that limit, even logs will soon fill the disk."""
 
 
 @dataclass
@@ -30,6 +34,14 @@ class LowDisk(MachineRule):
     copy of the model's weights. Below a twentieth of that limit it is critical.
 
     Delete old checkpoints and cached models, or write to a larger disk.
+
+    Bad:
+
+        $ python train.py --output_dir /tmp/out
+
+    Mended:
+
+        $ python train.py --output_dir /data/out --save_total_limit 2
     """
 
     rule = "low-disk"
@@ -48,13 +60,13 @@ class LowDisk(MachineRule):
         weights = _BYTES_PER_WEIGHT * int((run.loop or {}).get("parameter_count") or 0)
         for mount, places in by_mount.items():
             free, total = places[0]["free"] or 0, places[0]["total"] or 0
-            limit = min(2 * GIB, total / 10) if self.min_free_gb is None else self.min_free_gb * GIB
+            limit = min(_LEAST_FREE, total * _LEAST_FREE_SHARE) if self.min_free_gb is None else self.min_free_gb * GIB
             kinds = {place["kind"]: place for place in places}
             too_small = "output" in kinds and free < weights
             if free >= limit and not too_small:
                 continue
             yield self.diagnose(
-                Severity.CRITICAL if free < limit / 20 else Severity.WARNING,
+                Severity.CRITICAL if free < limit * _FULL_SHARE else Severity.WARNING,
                 f"Only {size(free)} is free on the disk that holds {_USES[places[0]['kind']]}",
                 explanation=f"The model's weights alone take at least {size(weights)}."
                 if too_small

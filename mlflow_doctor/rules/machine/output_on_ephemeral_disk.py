@@ -26,6 +26,14 @@ class OutputOnEphemeralDisk(MachineRule):
     volume and keeps its disk until it is destroyed.
 
     Move them to the volume, or log to a tracking server.
+
+    Bad:
+
+        $ python train.py --output_dir /root/outputs
+
+    Mended:
+
+        $ python train.py --output_dir /workspace/outputs
     """
 
     rule = "output-on-ephemeral-disk"

@@ -20,6 +20,14 @@ class SmallSharedMemory(MachineRule):
     job it is at most info, and with no sign of workers nothing.
 
     Start the container with `--shm-size`.
+
+    Bad:
+
+        $ docker run --gpus all trainer
+
+    Mended:
+
+        $ docker run --gpus all --shm-size=8g trainer
     """
 
     rule = "small-shared-memory"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,7 +25,19 @@ from mlflow_doctor.rules.reference.differences import (
 )
 
 _FEWEST_POINTS = {"loss": 16, "eval_loss": 4}
-_MOST_SHOWN = 8
+"""Each quarter needs a point, and several of a noisy training loss."""
+_QUARTERS = 4
+"""The last quarter gives the result, and the one before it shows whether the gap is closing."""
+_START_SHARE = 1 / 50
+"""The reference's first level is that of this share of its points."""
+_LEAST_LEARNED_SHARE, _LEARNED_SHARE_IF_NEGATIVE = 0.03, 0.25
+"""A ratio means nothing near or below zero, so the gap must also be this share of what the reference learned."""
+_SIGMAS, _LEARNED_SIGMAS = 5, 10
+"""The gap must be this many standard errors, and so must the fall of a reference that is below zero."""
+_CATCHING_UP_SHARE = 1 / 3
+"""A run that closed this share of its gap in the last quarter may only be slower."""
+_MOST_SHOWN, _LONGEST_VALUE = 8, 80
+"""This many differences are listed, with this many characters of each value."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,14 @@ class WorseThanReference(Detector):
     is only info when hyperparameters differ, as in a sweep, or when the run is merely slower and is catching up.
 
     Start with the params and package versions that the diagnosis lists as different.
+
+    Bad:
+
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=10)  # the reference had 0.01
+
+    Mended:
+
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
     """
 
     rule = "worse-than-reference"
@@ -88,20 +109,22 @@ class WorseThanReference(Detector):
             return None
         if not finished and 2 * last < theirs.steps[0] + theirs.steps[-1]:  # early on, seeds differ a great deal
             return None
-        cuts = np.linspace(first, last, 5)
-        mine = [ours.between(cuts[at], cuts[at + 1]) for at in range(4)]
-        yours = [theirs.between(cuts[at], cuts[at + 1]) for at in range(4)]
-        gaps = [here.median() - there.median() for here, there in zip(mine, yours, strict=True)]
-        level, good_level = mine[3].median(), yours[3].median()
-        doubt = math.hypot(*(each.noise() / math.sqrt(max(1, len(each))) for each in (mine[3], yours[3])))
-        learned = theirs.head(max(1, len(theirs) // 50)).median() - good_level
-        # A ratio means nothing near or below zero, so the gap must also be a fair part of what the reference learned.
-        least = max((self.ratio - 1) * good_level, 0.03 * learned) if good_level > 0 else 0.25 * learned
-        is_worse = (good_level > 0 or learned > 10 * doubt) and gaps[3] > max(least, 5 * doubt) and gaps[2] > least / 2
+        cuts = np.linspace(first, last, _QUARTERS + 1)
+        *_, our_third, our_last = (ours.between(*span) for span in pairwise(cuts))
+        *_, their_third, their_last = (theirs.between(*span) for span in pairwise(cuts))
+        level, good_level = our_last.median(), their_last.median()
+        gap, earlier_gap = level - good_level, our_third.median() - their_third.median()
+        error = math.hypot(*(each.noise() / math.sqrt(max(1, len(each))) for each in (our_last, their_last)))
+        learned = theirs.head(max(1, int(len(theirs) * _START_SHARE))).median() - good_level
+        if good_level > 0:
+            least = max((self.ratio - 1) * good_level, _LEAST_LEARNED_SHARE * learned)
+        else:
+            least = _LEARNED_SHARE_IF_NEGATIVE * learned if learned > _LEARNED_SIGMAS * error else math.inf
         # Seeds differ in when the loss falls. A run that has only reached the reference's halfway loss is just late.
-        is_worse = is_worse and level > theirs.between(cuts[1] / 2 + cuts[2] / 2, cuts[2] / 2 + cuts[3] / 2).median()
-        progress = mine[2].median() - level
-        return Comparison(good, ours.name, int(cuts[3]), last, level, good_level, is_worse, progress > gaps[3] / 3)
+        halfway = theirs.between((cuts[1] + cuts[2]) / 2, (cuts[2] + cuts[-2]) / 2).median()
+        is_worse = gap > max(least, _SIGMAS * error) and earlier_gap > least / 2 and level > halfway
+        is_catching_up = our_third.median() - level > gap * _CATCHING_UP_SHARE
+        return Comparison(good, ours.name, int(cuts[-2]), last, level, good_level, is_worse, is_catching_up)
 
     def _report(self, run: Run, worse: list[list[Comparison]]) -> Diagnosis:
         def closest(found: list[Comparison]) -> Comparison:
@@ -140,5 +163,6 @@ class WorseThanReference(Detector):
 
 def _as_evidence(changes: Changes) -> list[Evidence]:
     return [
-        Evidence(name, f"was {then[:80]}, is {now[:80]}") for name, (then, now) in list(changes.items())[:_MOST_SHOWN]
+        Evidence(name, f"was {then[:_LONGEST_VALUE]}, is {now[:_LONGEST_VALUE]}")
+        for name, (then, now) in list(changes.items())[:_MOST_SHOWN]
     ]

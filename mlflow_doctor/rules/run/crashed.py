@@ -78,6 +78,16 @@ class Crashed(Detector):
 
     Ctrl-C, a pruned trial, `sys.exit(0)` and a stop by `stop_on` are not crashes. A FAILED run whose
     process was not observed is only info, because MLflow records those endings as FAILED too.
+
+    Bad:
+
+        mlflow.start_run()
+        train()  # if this raises, MLflow records FINISHED
+
+    Mended:
+
+        with mlflow.start_run():
+            train()
     """
 
     rule = "crashed"

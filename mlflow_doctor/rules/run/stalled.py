@@ -10,8 +10,11 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 
 _FEWEST_POINTS = 4
-# Until a run has been through an evaluation or a checkpoint, its pauses so far say little about the next.
+"""Fewer points do not show how long the run's pauses usually are."""
 _UNKNOWN_RHYTHM_SECONDS = 86400.0
+"""Such a run may be in a long first epoch, so it gets a day."""
+_ALIVE_SHARE = 1 / 10
+"""The process is alive if system metrics arrived within this last share of the silence."""
 
 
 @dataclass
@@ -19,9 +22,18 @@ class Stalled(Detector):
     """The run says RUNNING, but has been silent far longer than its own rhythm.
 
     A job that is killed, pre-empted or deadlocked stays RUNNING for ever, and a deadlocked one still pays for
-    its GPUs. The yardstick is the longest pause that the run has made before, so slow evaluations and
+    its GPUs. The silence is compared with the longest pause that the run has made before, so slow evaluations and
     checkpoints do not count. A run that logged almost nothing gets a day. `scan` and `watch` apply this rule,
     and never change a run's status.
+
+    Bad:
+
+        if rank == 0:  # the other ranks never join this call
+            dist.all_reduce(total)
+
+    Mended:
+
+        dist.all_reduce(total)
     """
 
     rule = "stalled"
@@ -45,7 +57,7 @@ class Stalled(Detector):
         if silence < max(self.min_seconds, self.ratio * pause if has_rhythm else _UNKNOWN_RHYTHM_SECONDS):
             return
         loss = run.series("loss")
-        heartbeat = run.observed_at - (activity.get("last_system_metric_at") or 0) < silence / 10
+        heartbeat = run.observed_at - (activity.get("last_system_metric_at") or 0) < silence * _ALIVE_SHARE
         rhythm = f"its longest pause before was {duration(pause)}" if has_rhythm else "it logged almost nothing before"
         yield self.diagnose(
             # With no curve this may be a sweep's parent or a forgotten notebook.

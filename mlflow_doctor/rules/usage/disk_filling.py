@@ -8,7 +8,20 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
-from mlflow_doctor.rules.gauges import Device, Gauge, logged_bytes, sampled, steady_growth, system_metrics, urgency
+from mlflow_doctor.rules.gauges import (
+    HOUR,
+    MINUTE,
+    Device,
+    Gauge,
+    logged_bytes,
+    sampled,
+    steady_growth,
+    system_metrics,
+    urgency,
+)
+
+_LEAST_SHARE = 1 / 50
+"""Logs alone take less than this share of the free space, and are not worth a remark."""
 
 
 @dataclass
@@ -23,6 +36,14 @@ class DiskFilling(Detector):
     info unless the disk is minutes from full.
 
     Keep fewer checkpoints (`save_total_limit`, `save_top_k`), or write to a larger disk.
+
+    Bad:
+
+        TrainingArguments(save_steps=100)
+
+    Mended:
+
+        TrainingArguments(save_steps=100, save_total_limit=2)
     """
 
     rule = "disk-filling"
@@ -43,10 +64,10 @@ class DiskFilling(Detector):
             mount = disk.name + disk.on_node
             left = max(0.0, float(free.values[-1]))
             trend = steady_growth(Gauge(free.times, -free.values))
-            if trend is None or trend.growth < left / 50:
+            if trend is None or trend.growth < left * _LEAST_SHARE:
                 continue
             seconds_left = left / trend.rate
-            severity = urgency(run, seconds_left, free.minutes * 60)
+            severity = urgency(run, seconds_left, free.minutes * MINUTE)
             if severity is Severity.WARNING and not run.has_training:  # it may still be fetching its data
                 severity = Severity.INFO
             will_be = "would have been" if run.finished else "will be"
@@ -54,7 +75,7 @@ class DiskFilling(Detector):
                 severity,
                 f"The disk at {mount} {will_be} full in about {duration(seconds_left)}",
                 explanation="The write that finds it full ends the run, and may leave the newest checkpoint broken.",
-                evidence=[Evidence(mount, f"{size(left)} left, falling by {size(trend.rate * 3600)} an hour")],
+                evidence=[Evidence(mount, f"{size(left)} left, falling by {size(trend.rate * HOUR)} an hour")],
                 suggestions=[
                     "Keep fewer checkpoints: save_total_limit=2 for the Trainer, save_top_k=2 for Lightning.",
                     f"See what takes the space: du -xh -d 2 {shlex.quote(disk.name)} | sort -h | tail",

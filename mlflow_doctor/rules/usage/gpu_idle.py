@@ -9,12 +9,16 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.machine import GIB
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
-from mlflow_doctor.rules.gauges import Device, Gauge, logged, logged_bytes, sampled, system_metrics
+from mlflow_doctor.rules.gauges import MINUTE, Device, Gauge, logged, logged_bytes, sampled, system_metrics
 from mlflow_doctor.rules.machine import job
 
 _PERCENT, _MEMORY = "gpu_*_utilization_percentage", "gpu_*_memory_usage"
 _UNUSED_BELOW = 0.75 * GIB
 """The driver reserves some memory on a GPU that no job uses."""
+_PARTS = 4
+"""The present pace is that of the last of this many parts of the time."""
+_LEAST_WORKERS = 4
+"""This many loader workers keep most GPUs supplied."""
 
 
 @dataclass
@@ -28,6 +32,14 @@ class GpuIdle(Detector):
     no training loss to show that the job was training, it is only info.
 
     Load data in more workers, use larger batches, and avoid `.item()` and `.cpu()` on every step.
+
+    Bad:
+
+        loader = DataLoader(images, batch_size=64)
+
+    Mended:
+
+        loader = DataLoader(images, batch_size=64, num_workers=8, pin_memory=True)
     """
 
     rule = "gpu-idle"
@@ -47,16 +59,18 @@ class GpuIdle(Detector):
         index = gpu.name + gpu.on_node
         mean = float(busiest.values.mean())
         # A job that has found its pace since is no longer worth an interruption.
-        if max(mean, float(np.array_split(busiest.values, 4)[-1].mean()) / 2) >= self.min_percent:
+        if max(mean, float(np.array_split(busiest.values, _PARTS)[-1].mean()) / 2) >= self.min_percent:
             return
-        workers = job.loader_workers(run)
+        workers = max(_LEAST_WORKERS, 2 * (job.loader_workers(run) or 0))
         yield self.diagnose(
             Severity.WARNING if len(run.series("loss")) > 1 else Severity.INFO,
             f"GPU {index} was busy only {mean:.0f}% of the time" + (", and the others less" if len(gpus) > 1 else ""),
             explanation="The GPU waits for the rest of the job, most often for its data.",
-            evidence=[Evidence(f"GPU {index}", f"mean utilisation {mean:.1f}% over {duration(busiest.minutes * 60)}")],
+            evidence=[
+                Evidence(f"GPU {index}", f"mean utilisation {mean:.1f}% over {duration(busiest.minutes * MINUTE)}")
+            ],
             suggestions=[
-                f"Load data in parallel: DataLoader(num_workers={max(4, 2 * (workers or 0))}, pin_memory=True).",
+                f"Load data in parallel: DataLoader(num_workers={workers}, pin_memory=True).",
                 "Use larger batches, and keep .item() and .cpu() out of the inner loop.",
             ],
         )

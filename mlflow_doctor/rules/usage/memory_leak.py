@@ -8,6 +8,8 @@ from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.gauges import (
+    HOUR,
+    MINUTE,
     Device,
     Gauge,
     logged,
@@ -20,6 +22,8 @@ from mlflow_doctor.rules.gauges import (
 from mlflow_doctor.rules.machine import job
 
 _SYSTEM, _GPU = "system_memory_usage", "gpu_*_memory_usage"
+_ALL = 100
+"""Percent."""
 
 
 @dataclass
@@ -34,6 +38,14 @@ class MemoryLeak(Detector):
     end, and it gives the time left.
 
     Keep `loss.item()` or `x.detach()` rather than the tensor, and validate under `torch.no_grad()`.
+
+    Bad:
+
+        total += loss
+
+    Mended:
+
+        total += loss.item()
     """
 
     rule = "memory-leak"
@@ -54,12 +66,12 @@ class MemoryLeak(Detector):
             if trend is None or trend.growth < self.min_share * (memory.used.values[-1] + memory.left):
                 continue
             seconds_left = memory.left / trend.rate
-            severity = urgency(run, seconds_left, memory.used.minutes * 60)
+            severity = urgency(run, seconds_left, memory.used.minutes * MINUTE)
             if run.number("buffer_size", "replay_buffer_size", "replay_size") and severity is Severity.WARNING:
                 severity = Severity.INFO  # a replay buffer grows until it is full
             yield self.diagnose(
                 severity,
-                f"{memory.name} grows by {memory.amount(trend.rate * 3600)} an hour, "
+                f"{memory.name} grows by {memory.amount(trend.rate * HOUR)} an hour, "
                 f"and {'would have run' if run.finished else 'will run'} out in about {duration(seconds_left)}",
                 explanation="Something keeps hold of memory on each step, and the job dies when none is left.",
                 confidence=0.75,
@@ -92,12 +104,12 @@ class MemoryLeak(Detector):
             for device, percent in in_percent.items():
                 if is_one_machine and Device(device.name) in found:
                     continue
-                label, share = name.format(device.name) + device.on_node, float(percent.values[-1]) / 100
+                label, share = name.format(device.name) + device.on_node, float(percent.values[-1]) / _ALL
                 if device in in_bytes and share > 0:
                     used = in_bytes[device]
                     found[device] = _Memory(label, used, max(0.0, used.values[-1] * (1 / share - 1)))
                 else:
-                    found[device] = _Memory(label, percent, max(0.0, 100 - 100 * share), in_percent=True)
+                    found[device] = _Memory(label, percent, max(0.0, _ALL * (1 - share)), in_percent=True)
             yield from (each for device, each in found.items() if not device.name or job.may_use_gpu(run, device.name))
 
 

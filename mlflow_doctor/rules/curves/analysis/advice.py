@@ -9,13 +9,24 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.curves.analysis.setup import setup
 
+SLIGHT_CUT, USUAL_CUT, DEEP_CUT = 2, 3, 10
+"""The factors by which people lower a learning rate, for a nuisance, a setback and a wreck."""
+_RECENT_NORMS = 200
+"""The usual gradient norm is taken from this many points before the trouble."""
+_USUAL_QUANTILE = 0.9
+"""Nine in ten norms are below the one that is called usual."""
+_CLIP_HEADROOM = 1.5
+"""A limit this far above the usual norm leaves ordinary steps alone."""
+_LOOSE_CLIP = 3
+"""A limit of more than this many times the usual norm protects little."""
+
 
 def round_number(value: float) -> str:
     """One significant digit, as people write a setting."""
     return number(float(f"{value:.0e}"))
 
 
-def lower_lr(run: Run, step: float, factor: float = 3) -> str:
+def lower_lr(run: Run, step: float, factor: float = USUAL_CUT) -> str:
     known = run.derive(setup)
     then = known.lr.at(step)
     rate = then if then > 0 else known.peak_lr
@@ -25,14 +36,15 @@ def lower_lr(run: Run, step: float, factor: float = 3) -> str:
 
 
 def clip(run: Run, last_good_step: float) -> str:
-    norms = run.series("grad_norm").between(-np.inf, last_good_step).tail(200).finite().values
-    usual = float(np.sort(norms)[int(len(norms) * 0.9)]) if len(norms) else 0
+    norms = run.series("grad_norm").between(-np.inf, last_good_step).tail(_RECENT_NORMS).finite().values
+    usual = float(np.sort(norms)[int(len(norms) * _USUAL_QUANTILE)]) if len(norms) else 0
     limit = run.derive(setup).clips_at
-    if limit and (not usual or limit <= 3 * usual):
+    if limit and (not usual or limit <= _LOOSE_CLIP * usual):
         return f"Gradients are clipped at {number(limit)} already, so look at the data and the learning rate."
     if not usual:
         return "Clip the gradient norm, at 1.0 to begin with."
-    return f"Clip the gradient norm at {round_number(usual * 1.5)}: 9 in 10 norms before were under {number(usual)}."
+    advised = round_number(usual * _CLIP_HEADROOM)
+    return f"Clip the gradient norm at {advised}: 9 in 10 norms before were under {number(usual)}."
 
 
 def roll_back(last_good_step: int | None) -> list[str]:

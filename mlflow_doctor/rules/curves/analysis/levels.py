@@ -12,10 +12,39 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats, Ints, Series, median, noise
 from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
 
-_MOST_SAMPLES = 101
-"""Of a longer stretch, this many evenly spaced points are read, so a look costs the same at any length."""
+MEDIAN_ERROR = 1.25
+"""The standard error of a median is this many times that of a mean."""
 _BEND_TO_SIGMA = 1 / 1.652
 """Turns the median second difference into the standard deviation of Gaussian noise."""
+_LARGEST_EXPONENT = 709
+"""Above this, `math.exp` overflows."""
+_MOST_SAMPLES = 101
+"""Of a longer stretch, this many evenly spaced points are read, so judging costs the same at any length."""
+MOST_LEVEL_POINTS = 2000
+"""A level is the median of about this many points at most, for the same reason."""
+_NOISE_REACH = 30
+"""The noise at a point is measured over this many points on each side."""
+_START_POINTS = 3
+"""The fewest points whose median one outlier cannot move."""
+_START_SIGMAS = 2
+"""The first point is trusted to within this many standard deviations of the noise."""
+_SHORTEST_STRETCH = 3
+"""A stretch needs this many points for its median to ignore a spike."""
+_STRETCH_GROWTH = 16
+"""Each stretch is a sixteenth of all before it, so a million points make about 200 stretches."""
+FEWEST_TO_GROUP = 12
+"""With fewer points than this there would be under four stretches, so each point is its own."""
+_LONGEST_CURVE = 2**40
+"""No run logs more points than this."""
+_OPENING_POINTS = 200
+"""The noise of a curve that goes below zero is measured over its first points."""
+_LEAST_FALL_SIGMAS, _LEAST_FALL_SHARE = 10, 1e-3
+"""Such a curve is lifted by at least this much of its noise and of its size, so that noise stays a small share."""
+
+
+def factor(difference: float) -> float:
+    """The ratio of two values whose logarithms differ by this much."""
+    return math.exp(min(difference, _LARGEST_EXPONENT))
 
 
 def scatter(logs: Floats) -> float:
@@ -38,7 +67,7 @@ class Levels:
 
     def value(self, level: float) -> float:
         """A level in the user's own units."""
-        return math.exp(min(level, 709)) - self.offset
+        return factor(level) - self.offset
 
     def step(self, position: int) -> int:
         return int(self.points.steps[position])
@@ -48,9 +77,9 @@ class Levels:
         return len(self) - len(self.points.between(step))
 
     def level(self, first: int, end: int) -> float:
-        return median(self.logs(first, end, 1 + (end - max(0, first)) // 2000))
+        return median(self.logs(first, end, 1 + (end - max(0, first)) // MOST_LEVEL_POINTS))
 
-    def scatter_around(self, position: int, reach: int = 30) -> float:
+    def scatter_around(self, position: int, reach: int = _NOISE_REACH) -> float:
         return scatter(self.logs(position - reach, position + reach))
 
     @cached_property
@@ -72,28 +101,28 @@ class Levels:
     @cached_property
     def start(self) -> float:
         """The level before any learning. The first point counts alone where it stands clear of the noise."""
-        first, doubt = float(self.logs(0, 1)[0]), 2 * self.scatter_around(0)
-        return min(max(self.level(0, 3), first - doubt), first + doubt)
+        first, tolerance = float(self.logs(0, 1)[0]), _START_SIGMAS * self.scatter_around(0)
+        return min(max(self.level(0, _START_POINTS), first - tolerance), first + tolerance)
 
     def undone(self, floor: float, level: float) -> float:
         """The share of the progress from the start down to `floor` that is lost at `level`. It may exceed 1."""
-        gained = math.expm1(min(self.start - floor, 700))
-        return math.expm1(min(level - floor, 700)) / gained if gained > 0 else math.inf
+        gained = factor(self.start - floor) - 1
+        return (factor(level - floor) - 1) / gained if gained > 0 else math.inf
 
 
 @lru_cache(maxsize=1)
 def _all_edges() -> Ints:
     edges = [0]
-    while edges[-1] < 2**40:
-        edges.append(edges[-1] + max(3, edges[-1] // 16))
+    while edges[-1] < _LONGEST_CURVE:
+        edges.append(edges[-1] + max(_SHORTEST_STRETCH, edges[-1] // _STRETCH_GROWTH))
     return np.array(edges)
 
 
 def _edges(count: int) -> Ints:
-    if count < 12:
+    if count < FEWEST_TO_GROUP:
         return np.arange(count + 1)
     edges = _all_edges()[: _all_edges().searchsorted(count, "right")]
-    short_rest = count - edges[-1] < max(3, (edges[-1] - edges[-2]) // 2)
+    short_rest = count - edges[-1] < max(_SHORTEST_STRETCH, (edges[-1] - edges[-2]) // 2)
     return np.append(edges[:-1] if short_rest else edges, count)
 
 
@@ -104,8 +133,10 @@ def levels_of(series: Series) -> Levels:
         points = points[points.values != 0]
     if lowest >= 0:
         return Levels(points, 0.0)
-    first = points.values[:200]
-    fall = max(median(first[:3]) - lowest, 10 * noise(first), abs(lowest) * 1e-3)
+    first = points.values[:_OPENING_POINTS]
+    fall = max(
+        median(first[:_START_POINTS]) - lowest, _LEAST_FALL_SIGMAS * noise(first), abs(lowest) * _LEAST_FALL_SHARE
+    )
     return Levels(points, float(fall - lowest))
 
 

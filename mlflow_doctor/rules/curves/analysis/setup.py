@@ -23,11 +23,36 @@ _PRETRAINED_PARAMS = (
 )  # fmt: skip
 _TRAINED_NAME = re.compile(r"\b(fine ?tun(e|ed|ing)|q?lora|sft|resum(e|ed)|continued|warm ?start)\b")
 _USUAL_CLASS_COUNTS = (*range(2, 21), 25, 26, 30, 32, 40, 50, 64, 100, 101, 128, 200, 256, 1000)
+"""Small numbers, round ones, and those of well-known datasets."""
+_CLASS_COUNT_TOLERANCE = 0.012
+"""With the number of classes unknown, a loss must be this close to the logarithm of one of those."""
+_GUESS_NOISE = 0.02
+"""It must also vary by less than this share, since a blind guess scores much the same on every batch."""
+_CHANCE_TOLERANCE = 0.03
+"""With the number known, this share of its logarithm is close enough."""
+_CONSTANT_NOISE = 1e-4
+"""A loss with less noise than this does not move at all."""
+_POINTS_BEFORE_RESTART, _POINTS_AFTER_RESTART = 10, 5
+"""A warm restart is looked for among these points of the rate around a step."""
+_RESTART_RISE, _RESTART_OVERSHOOT = 2, 1.5
+"""At a restart the rate at least doubles, and stays within this factor of its earlier peak."""
+_LATE_START_INTERVALS, _LATE_START_SHARE = 10, 1 / 5
+"""A run was resumed if its first step lies this many logging intervals, and this share of its length, from 0."""
+_LATE_EPOCH, _LATE_EPOCH_INTERVALS = 2, 3
+"""The same goes for its first epoch."""
+_FIRST_POINTS = 3
+"""The first loss is the median of this many."""
+_TRAINED_SHARE, _TRAINED_SHARE_IF_ACCURATE = 0.5, 0.75
+"""No untrained model has a loss below this share of a blind guess's. A good accuracy is a second sign."""
+_GOOD_ACCURACY, _GOOD_PERCENT = 0.5, 50
+"""This beats a blind guess among any number of balanced classes."""
+_LATE_RISE_INTERVALS = 10
+"""A last rise of the rate that comes this many intervals after the others is no part of the warm-up."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    unmoored: str | None
+    meaningless_level: str | None
     """Why the level of the loss says nothing of progress, if that is so."""
     is_policy: bool
     is_preference: bool
@@ -46,28 +71,30 @@ class Setup:
     """The number of classes, or the size of the vocabulary."""
 
     def require_meaningful_level(self) -> None:
-        if self.unmoored:
-            raise NotChecked(self.unmoored)
+        if self.meaningless_level:
+            raise NotChecked(self.meaningless_level)
 
     def restarted_at(self, step: float) -> bool:
         """Whether the learning rate went back up, to no more than it had been before, around this step."""
         earlier = self.lr.between(-math.inf, step)
-        around = self.lr[max(0, len(earlier) - 10) : len(earlier) + 5].values
-        if len(earlier) < 5 or len(around) < 2:
+        first = max(0, len(earlier) - _POINTS_BEFORE_RESTART)
+        around = self.lr[first : len(earlier) + _POINTS_AFTER_RESTART].values
+        if len(earlier) < _POINTS_AFTER_RESTART or len(around) < 2:
             return False
         lowest = int(around.argmin())
-        peak_before = self.lr.values[: max(0, len(earlier) - 10) + lowest + 1].max()
-        return bool(2 * around[lowest] < around[lowest:].max() <= 1.5 * peak_before)
+        peak_before = self.lr.values[: first + lowest + 1].max()
+        return bool(_RESTART_RISE * around[lowest] < around[lowest:].max() <= _RESTART_OVERSHOOT * peak_before)
 
     def at_chance(self, level: float, scatter: float) -> int | None:
         """The number of classes among which a loss at this level is a blind guess, if it looks like one."""
-        if self.is_preference and scatter > 1e-4:  # it begins at ln 2 by construction, and leaves it slowly
+        if self.is_preference and scatter > _CONSTANT_NOISE:  # DPO begins at ln 2 by design, and leaves it slowly
             return None
-        if self.choices and abs(level / math.log(self.choices) - 1) < 0.03:
+        if self.choices and abs(level / math.log(self.choices) - 1) < _CHANCE_TOLERANCE:
             return int(self.choices)
-        if scatter > 0.02:  # a blind guess scores much the same on every batch
+        if scatter > _GUESS_NOISE:
             return None
-        return next((count for count in _USUAL_CLASS_COUNTS if abs(level - math.log(count)) < 0.012), None)
+        near = (count for count in _USUAL_CLASS_COUNTS if abs(level - math.log(count)) < _CLASS_COUNT_TOLERANCE)
+        return next(near, None)
 
 
 def setup(run: Run) -> Setup:
@@ -78,13 +105,13 @@ def setup(run: Run) -> Setup:
     choices = run.number("num_classes", "n_classes", "num_labels", "vocab_size")
     is_preference = objective.is_preference_tuning(run)
     is_policy = not is_preference and objective.is_reinforcement_learning(run)
-    unmoored = None
+    meaningless_level = None
     if is_policy:
-        unmoored = "the level of a policy-gradient loss says nothing of progress"
+        meaningless_level = "the level of a policy-gradient loss says nothing of progress"
     elif run.curves.part(loss) & ADVERSARIES:
-        unmoored = "the level of an adversarial loss says nothing of progress"
+        meaningless_level = "the level of an adversarial loss says nothing of progress"
     return Setup(
-        unmoored=unmoored,
+        meaningless_level=meaningless_level,
         is_policy=is_policy,
         is_preference=is_preference,
         starts_trained=is_preference or _starts_trained(run, loss) or _scores_well_at_first(run, loss, choices),
@@ -125,22 +152,24 @@ def _starts_trained(run: Run, loss: Series) -> bool:
     if len(loss) < 2:
         return False
     first, span = int(loss.steps[0]), int(loss.steps[-1] - loss.steps[0])
-    return first > max(10 * span / (len(loss) - 1), span / 5)
+    return first > max(_LATE_START_INTERVALS * span / (len(loss) - 1), span * _LATE_START_SHARE)
 
 
 def _begins_late(epoch: Summary) -> bool:
-    return epoch.min > max(2, 3 * (epoch.max - epoch.min) / max(1, epoch.count - 1))
+    return epoch.min > max(_LATE_EPOCH, _LATE_EPOCH_INTERVALS * (epoch.max - epoch.min) / max(1, epoch.count - 1))
 
 
 def _scores_well_at_first(run: Run, loss: Series, choices: float | None) -> bool:
     """An untrained classifier or language model does no better than a blind guess."""
-    first = loss.head(3).median()
-    if choices and choices >= 2 and 0 < first < math.log(choices) / 2:
+    first = loss.head(_FIRST_POINTS).median()
+    if choices and choices >= 2 and 0 < first < _TRAINED_SHARE * math.log(choices):
         return True
     # An accuracy that never changes is that of always naming the largest class.
     accuracies = (each for name, each in run.metrics.items() if {"acc", "accuracy"} & set(words_of(name)))
-    is_accurate = any(each.min < each.max and each.min > (50 if each.max > 1 else 0.5) for each in accuracies)
-    return is_accurate and 0 < first < 0.75 * math.log(choices if choices and choices >= 2 else 2)
+    is_accurate = any(
+        each.min < each.max and each.min > (_GOOD_PERCENT if each.max > 1 else _GOOD_ACCURACY) for each in accuracies
+    )
+    return is_accurate and 0 < first < _TRAINED_SHARE_IF_ACCURATE * math.log(choices if choices and choices >= 2 else 2)
 
 
 def _warm_until(run: Run, lr: Series, planned: float) -> float:
@@ -154,7 +183,7 @@ def _warm_until(run: Run, lr: Series, planned: float) -> float:
     rises = np.flatnonzero(changes[: falls.argmax() if falls.any() else None] > 0)
     if not len(rises) or (len(rises) == 1 and rises[0] > 2):  # one late rise is a jump, not a warm-up
         return declared
-    if len(rises) > 2 and rises[-1] - rises[-2] > 10 * (rises[1] - rises[0]):
+    if len(rises) > 2 and rises[-1] - rises[-2] > _LATE_RISE_INTERVALS * (rises[1] - rises[0]):
         rises = rises[:-1]
     if rises[-1] == len(changes) - 1 and not run.finished:
         return declared if declared >= lr.steps[-1] else math.inf

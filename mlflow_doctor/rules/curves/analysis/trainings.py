@@ -14,8 +14,8 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.rules.curves.analysis.levels import loss_levels
+from mlflow_doctor.rules.curves.analysis.markers import is_on_steps_of
 from mlflow_doctor.rules.curves.analysis.restarts import restarts
-from mlflow_doctor.rules.curves.analysis.signs import is_on_steps_of
 
 Rule = TypeVar("Rule")
 

@@ -13,6 +13,13 @@ _COUNTERS = ("fold", "member", "stage", "phase", "round", "task", "trial")
 MARKERS = ("epoch", *_COUNTERS)
 """The metrics that can declare a new training. A rule names them, so that their points are kept."""
 _MOST_CHANGES = 60
+"""A marker that changes more often than this does not count trainings."""
+_POINTS_PER_TRAINING = 5
+"""Nor does one that changes within this many points of the loss."""
+_HANDOVER_REACH = 1 / 40
+"""The loop counts optimizer steps, so a handover is looked for within this share of the curve."""
+_STEP_SLACK = 10
+"""A short series may run this many steps past twice the loss's last step, and still count the same steps."""
 
 
 def declared(run: Run) -> set[int]:
@@ -22,7 +29,7 @@ def declared(run: Run) -> set[int]:
     found = _jumps(levels, epoch, fell[epoch.values[fell] <= epoch.values[:1] + 1]) if len(fell) else set()
     for counter in (each for each in run.curves if each.name.lower().removeprefix("train/") in _COUNTERS):
         changes = np.flatnonzero(counter.values[1:] != counter.values[:-1]) + 1
-        if 5 * len(changes) <= len(levels):  # else it counts something within one training
+        if _POINTS_PER_TRAINING * len(changes) <= len(levels):
             found |= _jumps(levels, counter, changes)
     return found
 
@@ -42,11 +49,12 @@ def hinted(run: Run) -> set[int]:
 
 
 def _handovers(run: Run, levels: Levels) -> set[int]:
-    """The loop counts optimizer steps, so a handover is looked for at about the same share of the curve."""
+    """Where one optimizer takes over from another."""
     optimizers = (run.loop or {}).get("optimizers", ())
     latest_began = max((each["last_step"] - each["steps"] + 1 for each in optimizers if each["steps"]), default=0)
     ends = [each["last_step"] + 1 for each in optimizers if each["steps"] and each["last_step"] < latest_began]
-    middles, reach = [end * len(levels) // max(1, run.loop["steps"]) for end in ends], 2 + len(levels) // 40
+    middles = [end * len(levels) // max(1, run.loop["steps"]) for end in ends]
+    reach = 2 + int(len(levels) * _HANDOVER_REACH)
     return _largest_rises(levels, [(middle - reach, middle + reach) for middle in middles])
 
 
@@ -66,6 +74,6 @@ def _largest_rises(levels: Levels, spans: list[tuple[int, int]]) -> set[int]:
 def is_on_steps_of(series: Series, loss: Series) -> bool:
     """False where one counts epochs and the other batches."""
     gap = int(series.steps[-1] - series.steps[-2]) if len(series) > 1 else int(series.steps[-1])
-    if series.steps[-1] > 2 * abs(loss.steps[-1]) + 10:
+    if series.steps[-1] > 2 * abs(loss.steps[-1]) + _STEP_SLACK:
         return False
     return bool(gap != 1 or series.steps[-1] >= loss.steps[-1] / 2 or series.role == "loss")
