@@ -18,6 +18,14 @@ class CompletionsTruncated(Detector):
     `mask_truncated_completions` leaves the completions out of the loss. If that leaves none, it is critical.
 
     A share that is falling passes, because a base model has to learn to stop.
+
+    Bad:
+
+        GRPOConfig(max_completion_length=64, mask_truncated_completions=True)
+
+    Mended:
+
+        GRPOConfig(max_completion_length=1024, mask_truncated_completions=True)
     """
 
     rule = "completions-truncated"

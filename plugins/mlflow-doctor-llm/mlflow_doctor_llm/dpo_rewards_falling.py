@@ -14,6 +14,14 @@ class DpoRewardsFalling(Detector):
     sunk to several times what it was. The probability has then gone to text that is in neither answer.
 
     ORPO, CPO and SimPO have no reference model, so their rewards do not start at 0. They are not judged.
+
+    Bad:
+
+        DPOConfig(learning_rate=1e-4, beta=0.01)
+
+    Mended:
+
+        DPOConfig(learning_rate=5e-7, beta=0.1)
     """
 
     rule = "dpo-rewards-falling"

@@ -16,6 +16,14 @@ class DpoStuck(Detector):
 
     It is critical, whatever the loss type, when the margin is exactly zero. That takes a beta of 0, weights that
     do not change, a reference that is the policy itself, or pairs whose two answers are the same.
+
+    Bad:
+
+        DPOConfig(beta=0.0)
+
+    Mended:
+
+        DPOConfig(beta=0.1)
     """
 
     rule = "dpo-stuck"

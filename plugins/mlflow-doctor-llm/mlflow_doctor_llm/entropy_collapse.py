@@ -16,6 +16,14 @@ class EntropyCollapse(Detector):
     is solved, so this is a warning only when the reward is no higher than at the start, and info otherwise.
 
     Supervised fine-tuning and DPO log an entropy too. They sample nothing, and are not judged.
+
+    Bad:
+
+        GRPOConfig(learning_rate=1e-4)
+
+    Mended:
+
+        GRPOConfig(learning_rate=1e-6, epsilon_high=0.28)
     """
 
     rule = "entropy-collapse"

@@ -16,6 +16,14 @@ class KlRunaway(Detector):
     it is info: the policy may have learned the task, or a way to cheat the reward.
 
     GRPO logs no KL when beta is 0. KTO's `kl` is another quantity, and is not judged.
+
+    Bad:
+
+        GRPOConfig(learning_rate=1e-4, beta=0.0001)
+
+    Mended:
+
+        GRPOConfig(learning_rate=1e-6, beta=0.04)
     """
 
     rule = "kl-runaway"

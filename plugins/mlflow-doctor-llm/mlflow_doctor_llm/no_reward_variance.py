@@ -26,6 +26,16 @@ class NoRewardVariance(Detector):
     Sparse rewards give many such steps in a good run, so the stretch must also be four times as long as any
     before it. It is info when the reward rose first, because the task is then solved. It is critical when no
     group has differed in four times `patience`.
+
+    Bad:
+
+        def reward(completions, answer, **_):
+            return [float(text == right) for text, right in zip(completions, answer)]  # never the whole text
+
+    Mended:
+
+        def reward(completions, answer, **_):
+            return [float(final_answer(text) == right) for text, right in zip(completions, answer)]
     """
 
     rule = "no-reward-variance"
