@@ -38,7 +38,7 @@ _SIGMAS = 4.5
 _EXTRA_SIGMAS_IF_RUNNING = 1
 """A running job is judged again and again, which gives chance more tries."""
 _LARGE_FALL, _SIGMAS_SAVED = math.log(10), 1.5
-"""A training loss that has fallen this far since the best evaluation is a second sign, so less is asked of the first."""
+"""A training loss that has fallen this far since the best evaluation is a second sign, so a lesser rise will do."""
 _BEND_VARIANCE = 6
 """The second differences of white noise have this many times its variance."""
 _LEAST_VARIANCE = 1e-18
