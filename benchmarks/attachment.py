@@ -67,7 +67,7 @@ def importing() -> None:
 
 def logging_metrics(points: int = 1500) -> None:
     """Two runs' calls differ by 1% with no doctor at all, so our share is timed within each call."""
-    from mlflow_doctor.tracking import attach, sessions
+    from mlflow_doctor.tracking import attach, open_runs
 
     client, noise = mlflow.MlflowClient(), random.Random(0).lognormvariate
     run_id, inner = client.create_run("0").info.run_id, client._tracking_client
@@ -89,7 +89,7 @@ def logging_metrics(points: int = 1500) -> None:
         log(inner, run_id, "loss", loss, step=step)
         whole += time.perf_counter() - began
     background = time.process_time() - time.thread_time() - others_before
-    assert sessions.find(run_id).monitor.history.last_step("loss") == points - 1
+    assert open_runs.find(run_id).live._history.last_step("loss") == points - 1
     client.set_terminated(run_id)
     print(
         f"log_metric on SQLite: {whole / theirs - 1:+.2%} of {theirs / points * 1e3:.2f} ms; "

@@ -2,7 +2,7 @@
 
     python benchmarks/machine.py [--runs N]
 
-The collectors are driven as a session drives them, on a SQLite store, with the rest of the doctor off.
+The collectors are driven as a live run drives them, on a SQLite store, with the rest of the doctor off.
 """
 
 import argparse
@@ -25,14 +25,14 @@ def main() -> None:
     from mlflow import MlflowClient
 
     from mlflow_doctor import Config, RunContext
-    from mlflow_doctor.tracking.session import Session
-    from mlflow_doctor.tracking.tracked import TrackedRun
+    from mlflow_doctor.tracking.client import RunClient, TrackedRun
+    from mlflow_doctor.tracking.live_store import LiveStore
 
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         uri = f"sqlite:///{folder}/mlflow.db"
         client = MlflowClient(uri)
-        Session(uri, "idle")  # loads what is loaded before any collector starts
+        LiveStore(uri, "idle", False)  # loads what is loaded before any collector starts
         creating, starting, finishing, memory = [], [], [], []
         for _ in range(runs):
             began = time.perf_counter()
@@ -40,7 +40,9 @@ def main() -> None:
             created = time.perf_counter()
             from mlflow_doctor.tracking.preflight import collectors
 
-            active = collectors(RunContext(run.info.run_id, Config()), TrackedRun(client, run.info.run_id, uri, run))
+            active = collectors(
+                RunContext(run.info.run_id, Config()), TrackedRun(RunClient(client), run.info.run_id, uri, run)
+            )
             for collector in active:
                 collector.start()
             started = time.perf_counter()

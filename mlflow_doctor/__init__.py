@@ -24,6 +24,7 @@ _HOMES = {
     "Report": "core.report",
     "Run": "core.run",
     "RunContext": "core.collector",
+    "Section": "core.section",
     "Series": "core.series",
     "Severity": "core.diagnosis",
     "TrainingStopped": "core.errors",
@@ -34,8 +35,8 @@ _HOMES = {
 }
 __all__ = [
     "Collector", "Config", "ConsoleReporter", "Detector", "Diagnosis", "Doctor", "DoctorError", "Evidence", "Log",
-    "NotChecked", "PreflightFailed", "Report", "Run", "RunContext", "Series", "Severity", "TrainingStopped",
-    "disable", "enable", "hookimpl", "preflight",
+    "NotChecked", "PreflightFailed", "Report", "Run", "RunContext", "Section", "Series", "Severity",
+    "TrainingStopped", "disable", "enable", "hookimpl", "preflight",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.log import Log
     from mlflow_doctor.core.report import Report
     from mlflow_doctor.core.run import Run
+    from mlflow_doctor.core.section import Section
     from mlflow_doctor.core.series import Series
     from mlflow_doctor.core.switch import disable, enable
     from mlflow_doctor.doctor import Doctor

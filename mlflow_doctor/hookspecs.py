@@ -2,7 +2,8 @@
 
 A plugin is a module in the `mlflow_doctor` entry-point group whose functions carry `@hookimpl`. An
 implementation may leave out arguments that it does not need. An exception in one is reported once and
-never reaches the training script. The built-in rules and log readers use these same hooks.
+never reaches the training script. The built-in rules and log readers use these same hooks,
+and pluggy's `tryfirst`, `trylast` and `wrapper` options apply to each.
 """
 
 from __future__ import annotations
@@ -14,11 +15,14 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    import click
+
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.detector import Detector
     from mlflow_doctor.core.diagnosis import Diagnosis
     from mlflow_doctor.core.log import Log
     from mlflow_doctor.core.report import Report
+    from mlflow_doctor.core.section import Section
 
 PROJECT = "mlflow_doctor"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -34,7 +38,8 @@ def doctor_detectors() -> Iterable[type[Detector] | Detector] | None:
 def doctor_read_log(path: Path) -> Log | None:
     """Read a log file or folder if it is in your format, and return None if it is not.
 
-    Plugins are asked before the built-in readers. Raise `DoctorError` for a file that is yours but unusable.
+    Plugins are asked before the built-in readers, and about each entry of a folder that the user names.
+    Raise `DoctorError` for a file that is yours but unusable.
     """
 
 
@@ -59,3 +64,16 @@ def doctor_diagnosis(context: RunContext, diagnosis: Diagnosis) -> None:
 @hookspec
 def doctor_run_end(context: RunContext, report: Report) -> None:
     """A live run has ended, and this is its closing report. Wait for nothing beyond `context.end_by`."""
+
+
+@hookspec
+def doctor_report_sections(report: Report) -> Iterable[Section] | None:
+    """Return sections for a report's page. Called each time a run is judged, live or later, so return quickly.
+
+    `report.run` holds the curves and the evidence. All but a section's plots are stored with the report.
+    """
+
+
+@hookspec
+def doctor_commands() -> Iterable[click.Command] | None:
+    """Return subcommands for `mlflow-doctor`. A built-in command cannot be replaced."""

@@ -34,7 +34,7 @@ def follow(metrics, params=None, config=None):
     """Log the metrics point by point. Returns the warnings as (step, diagnosis), and the closing report."""
     doctor = Doctor(config)
     doctor.set_auto_print(False)
-    doctor._monitor.params.update({name: str(value) for name, value in (params or {}).items()})
+    doctor._live.record_params({name: str(value) for name, value in (params or {}).items()})
     rows = {}
     for name, points in metrics.items():
         for step, value in points.items() if isinstance(points, dict) else enumerate(points):

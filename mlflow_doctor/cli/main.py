@@ -28,14 +28,14 @@ _COMMANDS = {
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list({**_COMMANDS, **_plugins_commands()})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            if ctx.resilient_parsing:
-                return None
-            raise click.UsageError(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, _COMMANDS)}", ctx)
-        return getattr(import_module(f"mlflow_doctor.cli.{_COMMANDS[cmd_name]}"), cmd_name)
+        if cmd_name in _COMMANDS:
+            return getattr(import_module(f"mlflow_doctor.cli.{_COMMANDS[cmd_name]}"), cmd_name)
+        if (command := _plugins_commands().get(cmd_name)) or ctx.resilient_parsing:
+            return command
+        raise click.UsageError(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, self.list_commands(ctx))}", ctx)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -46,6 +46,17 @@ class _Commands(click.Group):
         except KeyboardInterrupt:  # click would exit 1, which means a finding
             complain("Interrupted.")
             ctx.exit(130)
+
+
+def _plugins_commands() -> dict[str, click.Command]:
+    from mlflow_doctor.engine.notices import harmless
+    from mlflow_doctor.engine.registry import registry
+
+    commands: dict[str, click.Command] = {}
+    for offered in registry().call("doctor_commands"):
+        with harmless("a plugin's doctor_commands"):
+            commands |= {command.name: command for command in offered}
+    return commands
 
 
 def complain(message: str) -> None:

@@ -17,7 +17,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.text import printable
-from mlflow_doctor.engine.preflight import look_at_data, look_at_machine, rules_for_preflight, verdict
+from mlflow_doctor.engine.preflight import inspect_data, inspect_machine, rules_for_preflight, verdict
 
 if TYPE_CHECKING:
     from mlflow_doctor.collect.dataset.inspector import Inspector
@@ -54,9 +54,9 @@ def preflight(
 ) -> None:
     """Check this machine, and a dataset, before a job costs money."""
     rules = rules_for_preflight(Config.load(settings))
-    machine = look_at_machine(output_dir, tracking_uri, accelerate_config, test_cuda)
+    machine = inspect_machine(output_dir, tracking_uri, accelerate_config, test_cuda)
     try:
-        data = look_at_data(dataset or None, eval_dataset or None, label_column, input_column, _progress)
+        data = inspect_data(dataset or None, eval_dataset or None, label_column, input_column, _progress)
     except InputError as error:  # the machine is still worth reporting
         message = str(error)
         output.error(next((path for path in (*dataset, *eval_dataset) if path in message), ""), message)

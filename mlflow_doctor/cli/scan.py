@@ -9,6 +9,7 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from mlflow_doctor.cli.main import complain
 from mlflow_doctor.cli.options import output_options, settings_options
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.cli.selection import Selection, selection_options
@@ -19,6 +20,7 @@ from mlflow_doctor.core.text import counted
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render import terminal
 from mlflow_doctor.tracking.connect import connect
+from mlflow_doctor.tracking.dialects import is_server
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ def scan(
     from mlflow_doctor.tracking.scan import Scanner
 
     scanner = Scanner(client, Config.load(), Config.overrides(settings), **switches)
-    jobs = jobs or (4 if client.tracking_uri.startswith(("http", "databricks")) else 1)
+    jobs = jobs or (4 if is_server(client.tracking_uri) else 1)
     results = mapping.on_dask(scanner, runs, dask) if dask else mapping.in_threads(scanner, runs, jobs)
     overview, unchanged = Overview(), 0
     in_full = len(selection.run_ids) == 1 and not (selection.experiments or selection.everything or selection.filter)
@@ -80,13 +82,13 @@ def scan(
 
 
 def _clear(client: Any, runs: Iterable[Any], output: Output, dry_run: bool) -> None:
-    from mlflow_doctor.tracking import stored
+    from mlflow_doctor.tracking import stored, tags
 
     cleared = 0
-    for run in _with_progress(filter(stored.was_written, runs)):
+    for run in _with_progress(filter(tags.was_written, runs)):
         try:
-            if not dry_run:
-                stored.clear(client, run)
+            if not dry_run and (left := stored.clear(client, run)):
+                complain(f"The store cannot delete {', '.join(left)} of run {run.info.run_id}.")
             cleared += 1
         except Exception as error:
             output.error(run.info.run_id, describe(error))

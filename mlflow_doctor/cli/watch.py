@@ -75,6 +75,7 @@ def _store_poll(selection: Selection, settings: dict[str, Any], dry_run: bool) -
 
     client = connect(selection.tracking_uri)
 
+    from mlflow_doctor.tracking.dialects import status_filter
     from mlflow_doctor.tracking.scan import Scanner
     from mlflow_doctor.tracking.watch import StoreWatcher
 
@@ -82,7 +83,7 @@ def _store_poll(selection: Selection, settings: dict[str, Any], dry_run: bool) -
         raise InputError(message)
 
     def running() -> Iterable[Any]:
-        runs = selection.runs(client, refuse, also="attributes.status = 'RUNNING'")
+        runs = selection.runs(client, refuse, also=status_filter(client.tracking_uri, "RUNNING"))
         return (run for run in runs if run.info.status == "RUNNING")
 
     return StoreWatcher(lambda: Scanner(client, Config.load(), Config.overrides(settings), dry_run), running).poll

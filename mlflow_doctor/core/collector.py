@@ -30,7 +30,7 @@ class Collector:
         """Called once, in the thread that opens the run. Slow work belongs in a thread of your own."""
 
     def collect(self, wait: bool) -> Mapping[str, Any]:
-        """The evidence so far, as JSON-ready data by kind. Called before each look, from any thread.
+        """The evidence so far, as JSON-ready data by kind. Called before each check, from any thread.
 
         Return at once with what there is, unless `wait` is true: then a verdict depends on the answer,
         and a few seconds may be spent on finishing. It may be called again after `stop`.

@@ -26,21 +26,25 @@ class InputError(DoctorError, ValueError):
     """A file, run or server could not be read."""
 
 
+class NewerFormat(InputError):
+    """A stored file was written by a later release."""
+
+
 class NotChecked(DoctorError):
     """Raised by a rule that lacks the evidence to judge. The message is listed as the reason."""
 
 
-class _Verdict(DoctorError, RuntimeError):
+class _DiagnosisError(DoctorError, RuntimeError):
     def __init__(self, message: str, diagnosis: Diagnosis | None = None) -> None:
         super().__init__(message)
         self.diagnosis = diagnosis
 
 
-class TrainingStopped(_Verdict):
+class TrainingStopped(_DiagnosisError):
     """Raised from a logging call when a diagnosis matches the `stop_on` setting. See `.diagnosis`."""
 
 
-class PreflightFailed(_Verdict):
+class PreflightFailed(_DiagnosisError):
     """Raised from `start_run` on a critical preflight finding under the `strict` setting. See `.diagnosis`."""
 
 

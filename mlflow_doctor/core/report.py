@@ -11,12 +11,16 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.secrets import data_without_secrets, without_secrets
+from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
-from mlflow_doctor.core.text import counted
+from mlflow_doctor.core.text import counted, listed
 
 SCHEMA_VERSION = 1
 STATUSES = ("critical", "warning", "healthy", "unknown")
 """Worst first."""
+
+CHECKED_KINDS = {"loop": "the loop", "machine": "the machine", "data": "the data", "references": "the reference"}
+"""The kinds of evidence whose failure the summary mentions."""
 
 _PENALTY = {Severity.CRITICAL: 0.15, Severity.WARNING: 0.05, Severity.INFO: 0.01}
 _CEILING = {Severity.CRITICAL: 0.5, Severity.WARNING: 0.8, Severity.INFO: 1.0}
@@ -55,6 +59,13 @@ class Report:
     """How long the run went on after the step of its first critical diagnosis, where timestamps tell."""
     run: Run | None = field(default=None, compare=False, repr=False)
     """The evidence, for plots. It is not stored with the report."""
+    last_step: int | None = None
+    """The newest step of the loss that was judged."""
+    unchecked: Sequence[str] = ()
+    """The kinds of evidence that should have been gathered and could not be."""
+    lost_evidence: str | None = None
+    """Why evidence that was once stored could not be read. The warnings that were found with it have been kept."""
+    sections: Sequence[Section] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         self.__dict__.update(
@@ -107,12 +118,20 @@ class Report:
         return list(dict.fromkeys(found.rule for found in self.diagnoses if found.severity >= Severity.WARNING))
 
     @property
+    def verdict(self) -> list[tuple[str, str, Severity]]:
+        """What is wrong, without the numbers that change as a run goes on."""
+        return [(each.rule, each.subject, each.severity) for each in self.diagnoses if each.severity > Severity.INFO]
+
+    @property
     def summary(self) -> str:
         """The verdict in one line."""
         if self.status == "unknown":
             return "No training to judge"
         if self.is_healthy:
-            return f"No problem found {'' if self.finished else 'so far '}by {counted(len(self.passed), 'check')}"
+            found = f"No problem found {'' if self.finished else 'so far '}by {counted(len(self.passed), 'check')}"
+            gaps = [CHECKED_KINDS.get(kind, kind) for kind in self.unchecked]
+            gaps += ["the stored evidence"] * bool(self.lost_evidence)
+            return found + f", but {listed(gaps, 5)} could not be checked" * bool(gaps)
         others = len(self.flagged_rules) - 1
         return " ".join(self.diagnoses[0].problem.split()) + (f" (+{others} more)" if others else "")
 
@@ -136,6 +155,10 @@ class Report:
                 "finished": self.finished,
                 "stopped": self.stopped,
                 "doomed_seconds": self.doomed_seconds,
+                "last_step": self.last_step,
+                "unchecked": self.unchecked,
+                "lost_evidence": self.lost_evidence,
+                "sections": [section.to_dict() for section in self.sections],
             }
         )
 
@@ -158,6 +181,10 @@ class Report:
                 finished=data.get("finished", True),
                 stopped=data.get("stopped"),
                 doomed_seconds=data.get("doomed_seconds"),
+                last_step=data.get("last_step"),
+                unchecked=list(data.get("unchecked", ())),
+                lost_evidence=data.get("lost_evidence"),
+                sections=[Section.from_dict(section) for section in data.get("sections", ())],
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{what} is not a whole report ({type(error).__name__}: {error}).") from error

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.errors import InputError, NewerFormat
 
 
 def strict(value: Any) -> Any:
@@ -38,5 +38,5 @@ def check_version(data: Any, newest: int, what: str) -> dict[str, Any]:
     if not isinstance(version, int):
         raise InputError(f"{what} has no schema_version, so mlflow-doctor did not write it.")
     if version > newest:
-        raise InputError(f"{what} has schema_version {version}; this release reads up to {newest}. Upgrade it.")
+        raise NewerFormat(f"{what} has schema_version {version}; this release reads up to {newest}. Upgrade it.")
     return data

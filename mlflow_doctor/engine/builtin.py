@@ -1,11 +1,15 @@
-"""Our own rules and log readers, as a plugin like any other."""
+"""Our own rules, log readers and report sections, as a plugin like any other."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlflow_doctor import rules
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.log import Log
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.section import Section
 from mlflow_doctor.hookspecs import hookimpl
+from mlflow_doctor.render.sections import built_in_sections
 
 
 @hookimpl
@@ -18,3 +22,8 @@ def doctor_read_log(path: Path) -> Log:
     from mlflow_doctor.collect.logs import read_log
 
     return read_log(path)
+
+
+@hookimpl(trylast=True)
+def doctor_report_sections(report: Report) -> Iterator[Section]:
+    return built_in_sections(report)

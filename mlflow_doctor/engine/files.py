@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
+from mlflow_doctor.collect.files import reading
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import DoctorError, InputError, describe, did_you_mean
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import matches, recognise
 from mlflow_doctor.core.text import listed
-from mlflow_doctor.engine.monitor import Monitor
 from mlflow_doctor.engine.notices import FAILURES
+from mlflow_doctor.engine.record import RunRecord
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 
@@ -20,13 +23,27 @@ from mlflow_doctor.engine.ruleset import RuleSet
 def logs_in(path: Path) -> list[Path]:
     """One path for each run in a file or folder."""
     from mlflow_doctor.collect.logs import find_logs
+    from mlflow_doctor.collect.logs.folders import runs_in
 
-    try:
+    theirs = list(_plugins_logs(path)) if registry().has_plugin("doctor_read_log") and path.is_dir() else []
+    if not theirs:
         return find_logs(path) or [path]
-    except InputError:
-        if registry().has_plugin("doctor_read_log"):  # the folder may be in a plugin's format
-            return [path]
-        raise
+    with reading(path):
+        ours = [] if theirs == [path] else [run.path for run in runs_in(path)]
+    return sorted({*theirs, *(log for log in ours if not any(log.is_relative_to(each) for each in theirs))})
+
+
+def _plugins_logs(root: Path) -> Iterator[Path]:
+    """The files and folders that a plugin reads. A folder that one reads is not searched further."""
+    from mlflow_doctor.collect.logs import limits
+
+    waiting = [root]
+    for path in islice(waiting, limits.MOST_FOLDER_ENTRIES):
+        if registry().plugin_reads(path):
+            yield path
+        elif path.is_dir() and (path is root or not path.is_symlink()):
+            with contextlib.suppress(OSError):
+                waiting += sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
 
 
 def read_training_log(path: Path, rules: RuleSet) -> Log:
@@ -70,7 +87,8 @@ def reference_collectors(context: RunContext) -> list[Collector]:
 def judge_file(
     path: Path, source: str, rules: RuleSet, references: Sequence[Collector], finished: bool = True
 ) -> Report:
-    monitor = Monitor(rules, RunContext(source, rules.config))
-    monitor.add_log(read_training_log(path, rules))
-    monitor.start(references, plugins=False)
-    return monitor.look(finished=finished, wait=True)
+    record = RunRecord(rules, source)
+    record.add_log(read_training_log(path, rules))
+    for collector in references:
+        record.evidence.update(collector.collect(wait=True))
+    return record.judge(finished)

@@ -10,8 +10,8 @@ from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.errors import DoctorError, describe
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.engine.announcer import Announcer, tell_plugins
 from mlflow_doctor.engine.files import judge_file, logs_in, reference_collectors
-from mlflow_doctor.engine.monitor import Monitor
 from mlflow_doctor.engine.ruleset import RuleSet
 
 
@@ -31,7 +31,7 @@ class FileWatcher:
     def __init__(self, paths: Sequence[str], rules: RuleSet) -> None:
         self._paths, self._rules = paths, rules
         self._references = reference_collectors(RunContext("", rules.config))
-        self._announcers: dict[Path, Monitor] = {}
+        self._announcers: dict[Path, Announcer] = {}
         self._stamps: dict[Path, object] = {}
 
     def poll(self) -> Iterator[Update]:
@@ -44,19 +44,17 @@ class FileWatcher:
             for log in logs:
                 source = typed if log == Path(typed) else str(log)
                 try:
-                    yield from self._look(log, source)
+                    yield from self._check(log, source)
                 except (DoctorError, OSError) as error:
                     yield Update(source, error=describe(error))
 
-    def _look(self, log: Path, source: str) -> Iterator[Update]:
+    def _check(self, log: Path, source: str) -> Iterator[Update]:
         files = sorted(log.rglob("*")) if log.is_dir() else [log]
         stamp = [(stat.st_size, stat.st_mtime_ns) for stat in (file.stat() for file in files if file.is_file())]
         if stamp and stamp == self._stamps.get(log):
             return
         report = judge_file(log, source, self._rules, self._references, finished=False)
         self._stamps[log] = stamp
-        if log not in self._announcers:
-            self._announcers[log] = Monitor(self._rules, RunContext(source, self._rules.config, source))
-        news = self._announcers[log].news(report)
-        self._announcers[log].tell_plugins(news)
+        news = self._announcers.setdefault(log, Announcer()).news(report, self._rules)
+        tell_plugins(RunContext(source, self._rules.config, source), news)
         yield Update(source, replace(report, run=None), news)

@@ -1,4 +1,4 @@
-"""The points of a run as they arrive. Appending is O(1), and says when a full look is due."""
+"""The points of a run as they arrive. Appending is O(1), and says when a full check is due."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from mlflow_doctor.engine.ruleset import RuleSet
 _BAND_POINTS = 48
 """The running spread is that of this many recent points, and is renewed as often."""
 _MOST_ALARMS = 6
-"""Looks that odd values may force. One is earned back with each interval, which keeps a wild run linear."""
+"""Checks that odd values may force. One is earned back with each interval, which keeps a wild run linear."""
 
 
 def _interval(count: int) -> int:
-    """The points until the next look: a share of the history, so that all looks together cost O(n)."""
+    """The points until the next check: a share of the history, so that all checks together cost O(n)."""
     return max(1, count // 10) if count < 1000 else count // 3 if count < 100_000 else count
 
 
@@ -28,9 +28,21 @@ class Track:
     """One metric. `steps`, `values` and `times` take 24 bytes a point, and stay empty if no rule asks for it."""
 
     __slots__ = (
-        "check_at", "gap", "high", "kept", "look_at", "low", "name", "state", "states_seen", "steps", "summarised",
-        "summary", "times", "values",
-    )  # fmt: skip
+        "check_at",
+        "gap",
+        "high",
+        "kept",
+        "low",
+        "name",
+        "renew_at",
+        "state",
+        "states_seen",
+        "steps",
+        "summarised",
+        "summary",
+        "times",
+        "values",
+    )
 
     def __init__(self, name: str, role: str | None, kept: bool) -> None:
         self.name, self.kept = name, kept
@@ -39,13 +51,13 @@ class Track:
         self.summarised = 0
         self.low, self.high = -math.inf, math.inf
         self.state, self.states_seen = "usual", {"usual"}
-        self.look_at = self.check_at = 1
+        self.check_at = self.renew_at = 1
         self.gap = math.inf
 
     def renew_band(self) -> None:
         """Values strictly inside the band are usual. NaN and infinity never are, nor is zero after other values."""
         recent = sorted(filter(math.isfinite, self.values[-_BAND_POINTS:]))
-        self.check_at = min(self.look_at, len(self.values) + _BAND_POINTS)
+        self.renew_at = min(self.check_at, len(self.values) + _BAND_POINTS)
         if len(recent) < 5 or self.summary.role is None:
             return
         middle = recent[len(recent) // 2]
@@ -80,9 +92,9 @@ class History:
         self._tracks: dict[str, Track] = {}
         self._alarms_left, self._earns_alarm_at = _MOST_ALARMS, 0
         self.due = False
-        """Enough has been added for a full look."""
+        """Enough has been added for a full check."""
         self.alarmed = False
-        """A value was odd enough that the look should not wait."""
+        """A value was odd enough that the check should not wait."""
 
     def append(self, name: str, step: int, value: float, time: float) -> None:
         track = self._tracks.get(name) or self._open(name)
@@ -101,8 +113,8 @@ class History:
             raise
         if not track.low < value < track.high:
             self._unusual(track, value)
-        if len(values) >= track.check_at:
-            self.due = self.due or len(values) >= track.look_at
+        if len(values) >= track.renew_at:
+            self.due = self.due or len(values) >= track.check_at
             track.renew_band()
 
     def _unusual(self, track: Track, value: float) -> None:
@@ -115,7 +127,7 @@ class History:
                 return
             self._alarms_left -= 1
         track.states_seen.add(state)
-        track.gap = 1  # what follows tells a spike from a divergence, so look again soon, then ever later
+        track.gap = 1  # what follows tells a spike from a divergence, so check again soon, then ever later
         self.due = self.alarmed = True
 
     def extend(self, series: Series) -> None:
@@ -176,7 +188,7 @@ class History:
         series = [track.snapshot() for track in self._tracks.values() if track.kept]
         return series, {name: copy.copy(track.summary) for name, track in self._tracks.items()}
 
-    def schedule_next_look(self) -> None:
+    def schedule_next_check(self) -> None:
         points = sum(len(track.values) for track in self._tracks.values())
         if points >= self._earns_alarm_at:
             self._alarms_left = min(_MOST_ALARMS, self._alarms_left + 1)
@@ -185,7 +197,7 @@ class History:
         for track in self._tracks.values():
             if track.kept:
                 count = len(track.values)
-                track.look_at = count + int(min(track.gap, _interval(count)))
+                track.check_at = count + int(min(track.gap, _interval(count)))
                 track.gap = (
                     track.gap * (2 if count < 10_000 else 16) if track.gap < min(_interval(count), 16) else math.inf
                 )

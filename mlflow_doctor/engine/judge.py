@@ -10,21 +10,26 @@ import numpy as np
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked, describe
-from mlflow_doctor.core.report import Report, Skip
+from mlflow_doctor.core.report import CHECKED_KINDS, Report, Skip
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
 from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
+from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 
 IGNORE_TAG = "doctor.ignore"
 
 
-def judge(run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report | None = None) -> Report:
+def judge(
+    run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report | None = None, lost: str | None = None
+) -> Report:
     """Judge a run afresh.
 
-    The findings of an `earlier` report are kept if their rule cannot be run here, such as a plugin's.
+    The findings of an `earlier` report are kept if their rule cannot be run here, such as a plugin's. If
+    evidence was `lost`, all its warnings are kept, since any of them may have rested on that evidence.
     """
     ignored = {name.strip() for name in run.tags.get(IGNORE_TAG, "").split(",")}
     found: list[Diagnosis] = []
@@ -38,31 +43,50 @@ def judge(run: Run, rules: RuleSet, notes: Sequence[str] = (), earlier: Report |
                 found += outcome
             else:
                 passed.append(detector.rule)
-    set_aside = []
-    settled = {*passed, *(each.rule for each in found)}
+    set_aside, kept = [], []
     for each in [*earlier.diagnoses, *earlier.set_aside] if earlier else ():
         if each.rule in ignored or not rules.allows(each.rule):
             set_aside.append(each)
-        elif each.rule not in settled and not _is_repeatable(each.rule, rules.detectors):
-            found.append(each)
-            skipped = [skip for skip in skipped if skip.rule != each.rule]
-    return Report(
+        elif _still_stands(each, found, passed, rules.detectors, bool(lost)):
+            kept.append(each)
+    kept_rules = {each.rule for each in kept}
+    found = [*(each for each in found if each.rule not in kept_rules), *kept]
+    losses = [series for role in ("loss", "eval_loss") if (series := run.series(role))]
+    was_judged = bool(lost and earlier and earlier.judged)
+    report = Report(
         source=run.source,
         name=run.name,
         diagnoses=link(found, rules.detectors),
-        skipped=skipped,
-        passed=passed,
+        skipped=[skip for skip in skipped if skip.rule not in kept_rules],
+        passed=[rule for rule in passed if rule not in kept_rules],
         metrics=_with_roles_as_judged(run),
         settings=rules.config.for_judging(),
         own_settings=earlier.own_settings if earlier else None,
         set_aside=set_aside,
-        notes=[*notes, *run.curves.notes()],
-        judged=run.has_training or _judged_by_name(run, rules.detectors, passed),
+        notes=[*notes, *run.curves.notes(), *[f"Earlier warnings are kept, because {lost}."] * bool(lost and kept)],
+        judged=run.has_training or was_judged or _judged_by_name(run, rules.detectors, passed),
         finished=run.finished,
         stopped=earlier.stopped if earlier else None,
         doomed_seconds=_doomed_seconds(run, found, rules.detectors),
         run=run,
+        last_step=max((int(series.steps[-1]) for series in losses), default=None),
+        unchecked=[kind for kind in CHECKED_KINDS if run.lacks(kind) not in (None, EVIDENCE_KINDS[kind])],
+        lost_evidence=lost,
     )
+    return replace(report, sections=_sections(report))
+
+
+def _still_stands(
+    old: Diagnosis, found: Sequence[Diagnosis], passed: Sequence[str], detectors: Sequence[Detector], lost: bool
+) -> bool:
+    again = [each for each in found if each.rule == old.rule]
+    needs = next((detector.needs for detector in detectors if detector.rule == old.rule), None)
+    if needs is not None and "activity" in needs:  # Such a finding is about the moment of the check.
+        return False
+    if lost and old.severity >= Severity.WARNING:
+        return all(each.severity < old.severity for each in again)
+    # A store always has the curves, so a rule that needs nothing else and cannot judge now was wrong before.
+    return not again and old.rule not in passed and (needs is None or any(need not in ROLES for need in needs))
 
 
 def _with_roles_as_judged(run: Run) -> Mapping[str, Summary]:
@@ -71,12 +95,15 @@ def _with_roles_as_judged(run: Run) -> Mapping[str, Summary]:
     return {name: replace(each, role=roles[name]) if name in roles else each for name, each in run.metrics.items()}
 
 
-def _is_repeatable(rule: str, detectors: Sequence[Detector]) -> bool:
-    """Whether a rule judges only what a store always has. If it cannot now, its old finding no longer holds."""
-    return any(
-        detector.rule == rule and all(need in ROLES or need == "activity" for need in detector.needs)
-        for detector in detectors
-    )
+def _sections(report: Report) -> list[Section]:
+    sections = []
+    for offered in reversed(registry().call("doctor_report_sections", report=report)):
+        with harmless("a plugin's doctor_report_sections"):
+            for section in offered:
+                if not isinstance(section, Section):
+                    raise TypeError("it must return Section objects")
+                sections.append(section)
+    return sections
 
 
 def _doomed_seconds(run: Run, found: Sequence[Diagnosis], detectors: Sequence[Detector]) -> float | None:
@@ -88,7 +115,7 @@ def _doomed_seconds(run: Run, found: Sequence[Diagnosis], detectors: Sequence[De
 
 
 def _apply(detector: Detector, run: Run) -> list[Diagnosis] | str:
-    """The rule's findings, or the reason why it could not look."""
+    """The rule's findings, or the reason why it could not judge."""
     try:
         for need in detector.needs:
             if reason := run.lacks(need):

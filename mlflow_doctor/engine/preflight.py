@@ -1,4 +1,4 @@
-"""A look at the machine, and at a dataset, before any run."""
+"""Checks the machine, and a dataset, before any run."""
 
 from __future__ import annotations
 
@@ -54,8 +54,8 @@ def preflight(
     dataset that cannot be read.
     """
     rules = rules_for_preflight(config if isinstance(config, Config) else Config.load(config))
-    data = look_at_data(dataset, eval_dataset, label_column, input_column)
-    return verdict(look_at_machine(output_dir, tracking_uri, accelerate_config, test_cuda), data, rules)
+    data = inspect_data(dataset, eval_dataset, label_column, input_column)
+    return verdict(inspect_machine(output_dir, tracking_uri, accelerate_config, test_cuda), data, rules)
 
 
 def rules_for_preflight(config: Config, lenient: bool = False) -> RuleSet:
@@ -72,7 +72,7 @@ def verdict(machine: Machine, data: Data | None, rules: RuleSet, without_data: s
     return replace(judge(run, rules, [f"{label}: {text}" for label, text in facts]), judged=True, finished=True)
 
 
-def look_at_machine(
+def inspect_machine(
     output_dir: str | os.PathLike[str] | None,
     tracking_uri: str | None,
     accelerate_config: str | os.PathLike[str] | None,
@@ -89,7 +89,7 @@ def look_at_machine(
     return machine
 
 
-def look_at_data(
+def inspect_data(
     dataset: Any,
     eval_dataset: Any,
     label_column: str | None,

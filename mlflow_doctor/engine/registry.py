@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import pluggy
 
 from mlflow_doctor import hookspecs
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.errors import DoctorError, describe
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Skip
 from mlflow_doctor.engine import builtin
@@ -31,10 +32,10 @@ class Registered:
 
 class Registry:
     def __init__(self) -> None:
-        self.rules: dict[str, Registered] = {}
         self.failures: list[Skip] = []
         """The plugins that could not be loaded."""
-        self.clashes: list[str] = []
+        self._origins: dict[int, str] = {}
+        """By the `id` of each rule that a plugin offered."""
         self._manager = pluggy.PluginManager(hookspecs.PROJECT)
         self._manager.add_hookspecs(hookspecs)
         self.add(builtin, BUILT_IN)
@@ -50,32 +51,59 @@ class Registry:
     def add(self, plugin: object, origin: str) -> None:
         try:
             self._manager.register(plugin)
-            offered = [
-                as_detector(rule)
-                for implementation in self._manager.hook.doctor_detectors.get_hookimpls()
-                if implementation.plugin is plugin
-                for rule in implementation.function() or ()  # type: ignore[attr-defined]
-            ]
+            for hook in self._manager.get_hookcallers(plugin) or ():
+                for implementation in hook.get_hookimpls():
+                    if implementation.plugin is plugin:
+                        self._prepare(hook.name, implementation, origin)
         except FAILURES:
             if self._manager.is_registered(plugin):
                 self._manager.unregister(plugin)
             raise
-        for detector in offered:
-            if first := self.rules.get(detector.rule):
-                self.clashes.append(
-                    f"Two rules are named {detector.rule!r}: one from {first.origin} and one from {origin}. "
-                    "Rename one, or uninstall its plugin."
-                )
-            else:
-                self.rules[detector.rule] = Registered(detector, origin)
+        for cached in ("_offered", "rules"):
+            self.__dict__.pop(cached, None)
+
+    def _prepare(self, hook: str, implementation: Any, origin: str) -> None:
+        """Pluggy ends a call at the first exception, so each implementation is given a function that raises none."""
+        function, what = implementation.function, f"{hook} of the plugin {implementation.plugin_name}"
+        if hook == "doctor_read_log":  # Its errors are about the user's file, and are shown as such.
+            return
+        if implementation.wrapper or implementation.hookwrapper:
+            implementation.function = partial(_wrap_harmlessly, what, function)
+        elif hook == "doctor_detectors":
+            offered = [as_detector(rule) for rule in function() or ()]
+            self._origins |= dict.fromkeys(map(id, offered), origin)
+            implementation.function = offered.copy
+        else:
+            implementation.function = partial(_call_harmlessly, what, function)
 
     def call(self, hook: str, **arguments: Any) -> list[Any]:
-        """The results of each implementation of a hook that did not raise."""
-        results = []
-        for implementation in reversed(getattr(self._manager.hook, hook).get_hookimpls()):
-            with harmless(f"{hook} of the plugin {implementation.plugin_name}"):
-                results.append(implementation.function(*(arguments[name] for name in implementation.argnames)))
-        return [result for result in results if result is not None]
+        """The results of each implementation of a hook that did not raise, from the last plugin to the first."""
+        return getattr(self._manager.hook, hook)(**arguments) or []
+
+    @cached_property
+    def _offered(self) -> list[Registered]:
+        found: list[Registered] = []
+        for offered in reversed(self.call("doctor_detectors")):
+            with harmless("a wrapper of doctor_detectors"):
+                found += [Registered(as_detector(each), self._origins.get(id(each), "a wrapper")) for each in offered]
+        return found
+
+    @cached_property
+    def rules(self) -> dict[str, Registered]:
+        rules: dict[str, Registered] = {}
+        for each in self._offered:
+            rules.setdefault(each.detector.rule, each)
+        return rules
+
+    @property
+    def clashes(self) -> list[str]:
+        return [
+            f"Two rules are named {each.detector.rule!r}: one from {first.origin} and one from {each.origin}. "
+            "Rename one, or uninstall its plugin."
+            for position, each in enumerate(self._offered)
+            for first in self._offered[:position]
+            if first.detector.rule == each.detector.rule
+        ]
 
     def has_plugin(self, hook: str) -> bool:
         """Whether anyone but us implements the hook."""
@@ -83,6 +111,35 @@ class Registry:
 
     def read_log(self, path: Path) -> Log:
         return self._manager.hook.doctor_read_log(path=path)
+
+    def plugin_reads(self, path: Path) -> bool:
+        try:
+            return self._manager.subset_hook_caller("doctor_read_log", [builtin])(path=path) is not None
+        except FAILURES as error:  # A DoctorError means that the file is the plugin's, and is unusable.
+            return isinstance(error, DoctorError)
+
+
+def _call_harmlessly(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    with harmless(what):
+        return function(*arguments)
+    return None
+
+
+def _wrap_harmlessly(what: str, function: Callable[..., Any], *arguments: Any) -> Generator[None, Any, Any]:
+    """Runs a plugin's hook wrapper. If that fails, the result passes through unchanged."""
+    wrapper = None
+    with harmless(what):
+        started = function(*arguments)
+        next(started)
+        wrapper = started
+    result = yield
+    with harmless(what):
+        try:
+            if wrapper is not None:
+                wrapper.send(result)
+        except StopIteration as end:
+            return end.value
+    return result
 
 
 def as_detector(rule: type[Detector] | Detector) -> Detector:

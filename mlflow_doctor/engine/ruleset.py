@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from mlflow_doctor.core.config import Config, parse_switch
@@ -13,6 +13,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.errors import SettingsError, did_you_mean
 from mlflow_doctor.core.roles import ROLES, matches
+from mlflow_doctor.engine.notices import say_once
 from mlflow_doctor.engine.registry import as_detector, registry
 
 
@@ -63,6 +64,24 @@ class RuleSet:
             for detector in self.detectors
             for key in (*detector.needs, *detector.uses)
         )
+
+
+def rules_in_force() -> RuleSet:
+    """For a run that the user did not ask us to check. A mistake in the settings costs only one message."""
+    try:
+        config = Config.load()
+    except SettingsError as error:
+        say_once(f"{error} The default settings are used.")
+        config = Config()
+    try:
+        return RuleSet(config)
+    except SettingsError as error:
+        say_once(str(error))
+    known = [name for name in config.select if name in registry().rules]
+    try:
+        return RuleSet(replace(config, select=known), lenient=True)
+    except SettingsError:
+        return RuleSet(replace(config, select=known, rules={}), lenient=True)
 
 
 def _check(setting: str, names: Sequence[str], known: set[str]) -> None:

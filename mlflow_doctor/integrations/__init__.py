@@ -1,12 +1,17 @@
-"""Callbacks for the Hugging Face Trainer and Lightning. Each imports its framework only when it is used."""
+"""Callbacks for the Hugging Face Trainer and Lightning, and their base. A framework is imported only on use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["HuggingFaceCallback", "LightningCallback"]
-_HOMES = {"HuggingFaceCallback": ("huggingface", "transformers"), "LightningCallback": ("lightning", "lightning")}
+__all__ = ["DoctorCallback", "HuggingFaceCallback", "LightningCallback"]
+_HOMES = {
+    "DoctorCallback": ("callback", "mlflow-doctor"),
+    "HuggingFaceCallback": ("huggingface", "transformers"),
+    "LightningCallback": ("lightning", "lightning"),
+}
 
 if TYPE_CHECKING:
+    from mlflow_doctor.integrations.callback import DoctorCallback
     from mlflow_doctor.integrations.huggingface import HuggingFaceCallback
     from mlflow_doctor.integrations.lightning import LightningCallback
 

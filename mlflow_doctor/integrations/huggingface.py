@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from mlflow_doctor.integrations.bridge import NOT_SAVED, DoctorCallback, weights_are_finite
+from mlflow_doctor.integrations.callback import DoctorCallback
+from mlflow_doctor.integrations.weights import NOT_SAVED, weights_are_finite
 
 _PARAMS = (
     "learning_rate", "warmup_steps", "warmup_ratio", "max_grad_norm", "fp16", "bf16", "load_best_model_at_end",
@@ -32,21 +33,21 @@ class HuggingFaceCallback(DoctorCallback, TrainerCallback):
         if "Classification" in type(model).__name__:
             params["num_labels"] = getattr(config, "num_labels", None)
         self._save_on_stop = None
-        self._begin(state.is_world_process_zero, params)
+        self.begin_run(params, is_main=state.is_world_process_zero)
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        self._step_ends()
+        self.record_step_end()
         if args.world_size == 1 or state.global_step % _AGREE_EVERY == 0:
-            self._stop_if_doomed(args, control, model)
+            self._stop_if_due(args, control, model)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, model: Any = None, **kwargs: Any) -> None:
         # Only the closing summary has `total_flos`. Its `train_loss` is an average, and no point of a curve.
         if logs and "total_flos" not in logs:
-            self._log(state.global_step, logs)
-            self._stop_if_doomed(args, control, model)
+            self.record_metrics(state.global_step, logs)
+            self._stop_if_due(args, control, model)
 
     def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self._step_ended = None
+        self.pause_step_timer()
 
     on_save = on_evaluate
 
@@ -55,13 +56,13 @@ class HuggingFaceCallback(DoctorCallback, TrainerCallback):
             control.should_save = False
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self._end()
+        self.end_run()
 
-    def _stop_if_doomed(self, args: Any, control: Any, model: Any) -> None:
-        if self._may_stop and _on_any_rank(self._wants_to_stop(), args):
+    def _stop_if_due(self, args: Any, control: Any, model: Any) -> None:
+        if self.may_stop and _on_any_rank(self.wants_to_stop(), args):
             self._save_on_stop = not _on_any_rank(not weights_are_finite(model), args)
             control.should_training_stop, control.should_save = True, self._save_on_stop
-            self._stopping(f"A checkpoint is saved in {args.output_dir}." if self._save_on_stop else NOT_SAVED)
+            self.record_stop(f"A checkpoint is saved in {args.output_dir}." if self._save_on_stop else NOT_SAVED)
 
 
 def _on_any_rank(holds: bool, args: Any) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from mlflow_doctor.engine.notices import harmless
-from mlflow_doctor.integrations.bridge import NOT_SAVED, DoctorCallback, weights_are_finite
+from mlflow_doctor.integrations.callback import DoctorCallback
+from mlflow_doctor.integrations.weights import NOT_SAVED, weights_are_finite
 
 _EVERY_STEP_UNTIL, _LONGEST_INTERVAL = 100, 10
 """Reading a value waits for the device, so after the first steps only some are read."""
@@ -42,23 +42,23 @@ class LightningCallback(DoctorCallback, *_callback_classes()):  # type: ignore[m
         logger = next((each for each in trainer.loggers if type(each).__name__ == "MLFlowLogger"), None)
         run = None
         if logger is not None and trainer.is_global_zero:
-            with harmless("finding the logger's run"):
+            with self.catching_errors("finding the logger's run"):
                 run = logger.experiment.tracking_uri, logger.run_id
-        self._begin(trainer.is_global_zero, params, run)
+        self.begin_run(params, is_main=trainer.is_global_zero, mlflow_run=run)
 
     def _is_read(self, trainer: Any, step: int) -> bool:
         return step <= _EVERY_STEP_UNTIL or step % min(_LONGEST_INTERVAL, trainer.log_every_n_steps or 50) == 0
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._is_main and self._is_read(trainer, trainer.global_step + 1) and len(trainer.optimizers) == 1:
-            with harmless("measuring the gradient norm"):
+        if self.is_main and self._is_read(trainer, trainer.global_step + 1) and len(trainer.optimizers) == 1:
+            with self.catching_errors("measuring the gradient norm"):
                 self._norm = _gradient_norm(trainer, optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if trainer.global_step == self._step:  # gradients are being accumulated
             return
         self._step = trainer.global_step
-        self._step_ends()
+        self.record_step_end()
         if not self._is_read(trainer, self._step):
             return
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
@@ -66,22 +66,21 @@ class LightningCallback(DoctorCallback, *_callback_classes()):  # type: ignore[m
         rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups if "lr" in group]
         norm, self._norm = self._norm, None
         extras = {"loss": loss, "grad_norm": norm, "lr": max(rates, default=None)}
-        self._log(self._step - 1, self._fresh_metrics(trainer), extras)  # Lightning's loggers count from 0
-        self._stop_if_doomed(trainer, pl_module)
+        self.record_metrics(self._step - 1, self._fresh_metrics(trainer), extras)  # Lightning's loggers count from 0
+        self._stop_if_due(trainer, pl_module)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._step_ended = None
-        if self._is_training and not trainer.sanity_checking:
-            self._step_times.clear()
-            self._log(trainer.global_step - 1, self._fresh_metrics(trainer))
-            self._stop_if_doomed(trainer, pl_module)
+        self.pause_step_timer()
+        if self.is_training and not trainer.sanity_checking:
+            self.record_metrics(trainer.global_step - 1, self._fresh_metrics(trainer))
+            self._stop_if_due(trainer, pl_module)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._end()
+        self.end_run()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._is_training:
-            self._end()
+        if self.is_training:
+            self.end_run()
 
     def _fresh_metrics(self, trainer: Any) -> dict[str, Any]:
         """Lightning keeps each metric's last value for ever. A new value is a new tensor."""
@@ -90,20 +89,20 @@ class LightningCallback(DoctorCallback, *_callback_classes()):  # type: ignore[m
         self._seen = {name: weakref.ref(value) for name, value in current.items()}
         return {name: value for name, value in fresh.items() if f"{name}_step" not in current}
 
-    def _stop_if_doomed(self, trainer: Any, model: Any) -> None:
+    def _stop_if_due(self, trainer: Any, model: Any) -> None:
         agree = trainer.strategy.reduce_boolean_decision
-        if not self._may_stop or not agree(self._wants_to_stop(), all=False):
+        if not self.may_stop or not agree(self.wants_to_stop(), all=False):
             return
         trainer.should_stop = True
         trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None  # these would overrule the stop
         if agree(weights_are_finite(model), all=True):
             path = os.path.join(trainer.default_root_dir, f"doctor-stop-step={trainer.global_step}.ckpt")
             trainer.save_checkpoint(path)
-            self._stopping(f"A checkpoint is saved as {path}.")
+            self.record_stop(f"A checkpoint is saved as {path}.")
         else:
             for checkpointer in trainer.checkpoint_callbacks:  # they would replace the last good checkpoint
                 checkpointer.save_top_k, checkpointer.save_last = 0, False
-            self._stopping(NOT_SAVED)
+            self.record_stop(NOT_SAVED)
 
 
 def _gradient_norm(trainer: Any, optimizer: Any) -> torch.Tensor | None:

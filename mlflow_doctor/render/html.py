@@ -83,18 +83,23 @@ def _view(report: Report) -> dict[str, Any]:
                     marks.setdefault(item.metric, found.step)
         plotted += marks
         cards.append(_Card(cause, symptoms, [plot(curves[name], step) for name, step in marks.items()]))
-    order = [*ROLES, None]
-    others = sorted((curves[name] for name in curves if name not in plotted), key=lambda s: order.index(s.role))
+    sections = []
+    for section in report.sections:
+        drawn = [series for series in section.plots if len(series)][: max(0, _MOST_PLOTS - len(plotted))]
+        plotted += [series.name for series in drawn]
+        sections.append((section, [plot(series) for series in drawn]))
+    order: dict[str | None, int] = {role: position for position, role in enumerate(ROLES)}
+    others = sorted(
+        (curves[name] for name in curves if name not in plotted), key=lambda s: order.get(s.role, len(order))
+    )
     skipped = defaultdict(list)
     for skip in report.skipped:
         skipped[skip.reason].append(skip.rule)
-    facts = {kind: (run.observed(kind) or {}).get("facts") for kind in ("machine", "data")} if run else {}
     return {
         "report": report,
         "cards": cards,
         "plots": [plot(series) for series in others[: _MOST_PLOTS - len(plotted)]],
-        "facts": facts,
-        "loop": run and run.loop,
+        "sections": sections,
         "params": sorted(run.params.items()) if run else [],
         "metrics": sorted(report.metrics.items(), key=lambda item: item[1].role is None),
         "skipped": skipped,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterable, Mapping
@@ -35,32 +37,56 @@ class DoctorFolder:
         return {entry.path.rpartition("/")[2] for entry in self._repository.list_artifacts(FOLDER)}
 
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file. A store that cannot be reached raises."""
+        """The newest version of a file, or None if there is none. A store that cannot be reached raises."""
         if self._local:
             return (self._local / name).read_bytes() if (self._local / name).exists() else None
-        if name not in self.names():
+        if not (versions := _versions(name, self.names())):
             return None
         with tempfile.TemporaryDirectory() as scratch:
             # The public `download_artifacts` needs a thread pool, which refuses work at exit, and draws a progress bar.
-            self._repository._download_file(f"{FOLDER}/{name}", os.path.join(scratch, name))
+            self._repository._download_file(f"{FOLDER}/{versions[max(versions)]}", os.path.join(scratch, name))
             return Path(scratch, name).read_bytes()
 
-    def write(self, files: Mapping[str, str]) -> None:
+    def write(self, files: Mapping[str, str]) -> dict[str, str]:
+        """Returns the path of each file. Where a file cannot be replaced, all get a new version: `report-2.json`."""
         if self._local:
             for name, text in files.items():
                 replace_file(self._local / name, text)
-            return
+            return {name: f"{FOLDER}/{name}" for name in files}
+        try:
+            present = self.names()
+        except Exception:  # Some credentials allow uploads and no listing.
+            present = set()
+        newest = max((version for name in files for version in _versions(name, present)), default=0)
+        try:
+            return self._upload(files, newest or 1)
+        except Exception:
+            if not newest:
+                raise
+            return self._upload(files, newest + 1)
+
+    def _upload(self, files: Mapping[str, str], version: int) -> dict[str, str]:
+        names = {name: name if version == 1 else name.replace(".", f"-{version}.") for name in files}
         with tempfile.TemporaryDirectory() as scratch:
             for name, text in files.items():
-                replace_file(Path(scratch, name), text)
-                self._repository.log_artifact(os.path.join(scratch, name), FOLDER)
+                replace_file(Path(scratch, names[name]), text)
+                self._repository.log_artifact(os.path.join(scratch, names[name]), FOLDER)
+        return {name: f"{FOLDER}/{stored}" for name, stored in names.items()}
 
-    def remove(self, names: Iterable[str]) -> None:
-        """Remove these files, and the folder with them unless it holds someone else's too."""
+    def remove(self, names: Iterable[str]) -> list[str]:
+        """Remove these files, and the folder unless it holds someone else's too. Returns the paths that stay."""
         present = self.names()
-        ours = present.intersection(names)
+        ours = {found for name in names for found in _versions(name, present).values()}
         for path in [FOLDER] if ours and ours == present else [f"{FOLDER}/{name}" for name in ours]:
-            self._repository.delete_artifacts(path)
+            with contextlib.suppress(Exception):  # Some stores raise, and others silently do nothing.
+                self._repository.delete_artifacts(path)
+        return sorted(f"{FOLDER}/{name}" for name in ours & self.names())
+
+
+def _versions(name: str, present: Iterable[str]) -> dict[int, str]:
+    stem, _, suffix = name.partition(".")
+    matches = (re.fullmatch(rf"{stem}(?:-(\d+))?\.{suffix}", each) for each in present)
+    return {int(found[1] or 1): found[0] for found in matches if found}
 
 
 def replace_file(path: Path, text: str) -> None:

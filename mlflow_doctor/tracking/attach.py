@@ -33,9 +33,9 @@ def attach() -> None:
         import_module("concurrent.futures.thread")  # the last handler to register is the first to run
         threading._register_atexit(_on_exit, "before_threads_end")
     if is_enabled():
-        from mlflow_doctor.collect.probe import wake_with_torch
+        from mlflow_doctor.engine.probe import install_probe
 
-        wake_with_torch()
+        install_probe()
 
 
 def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What each observed MLflow call means for the open sessions."""
+"""What each observed MLflow call means for the open runs."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
 from mlflow_doctor.core.switch import is_enabled
+from mlflow_doctor.engine import live_run
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_failed
-from mlflow_doctor.tracking import endings, sessions
-from mlflow_doctor.tracking.session import CLOSING_SECONDS, Session
+from mlflow_doctor.tracking import autolog, endings, open_runs
 
 
 def observe(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -23,9 +23,10 @@ def observe(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: 
         if is_enabled():
             _HANDLERS[name](client, result, *args, **kwargs)
         else:
-            sessions.abandon_all()
+            open_runs.abandon_all()
     except (TrainingStopped, PreflightFailed) as stop:
         asked_for = stop
+        autolog.let_stops_through()
     except FAILURES as error:  # `harmless` would cost each `log_metric` a generator
         say_failed(f"following MLflow's {name}", error)
     if asked_for is not None:
@@ -33,10 +34,11 @@ def observe(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: 
 
 
 def _create_run(client: Any, run: Any, *_: Any, **__: Any) -> None:
-    session = sessions.create(client.tracking_uri, run)
-    if session.config.strict and (finding := session.critical_preflight_finding()):
-        sessions.forget(session)
-        session.close({"kind": "stopped"})
+    opened = open_runs.create(client.tracking_uri, run)
+    findings = opened.live.report(finished=False, wait=True).diagnoses if opened.live.config.strict else ()
+    if finding := next((found for found in findings if found.severity == "critical"), None):
+        open_runs.forget(opened)
+        opened.live.close({"kind": "stopped"})
         client.set_terminated(run.info.run_id, "FAILED")
         advice = f" {finding.suggestions[0]}" if finding.suggestions else ""
         raise PreflightFailed(f"mlflow-doctor (strict): {finding.rule}: {finding.problem}.{advice}", finding)
@@ -59,10 +61,10 @@ def _log_metric(
 def _log_batch(
     client: Any, _: Any, run_id: str, metrics: Any = (), params: Any = (), tags: Any = (), *__: Any, **___: Any
 ) -> None:
-    if params and (session := sessions.find_or_adopt(client.tracking_uri, run_id)):
-        session.record_params({param.key: str(param.value) for param in params})
-    if tags and (session := sessions.find(run_id)):
-        session.record_tags({tag.key: str(tag.value) for tag in tags})
+    if params and (opened := open_runs.find_or_adopt(client.tracking_uri, run_id)):
+        opened.live.record_params({param.key: str(param.value) for param in params})
+    if tags and (opened := open_runs.find(run_id)):
+        opened.live.record_tags({tag.key: str(tag.value) for tag in tags})
     # `log_model` logs the points of one step again, to link them to the model. Without steps, that is all of them.
     if metrics and not _is_called_by("log_model_metrics_for_step"):
         _record(client, run_id, [(metric.key, metric.value, metric.timestamp, metric.step) for metric in metrics])
@@ -83,21 +85,36 @@ def _record(client: Any, run_id: str, points: list[tuple[str, Any, Any, Any]]) -
             plain.append((key, int(step or 0), number, now if timestamp is None else int(timestamp) / 1000))
         except (TypeError, ValueError, RuntimeError):
             continue  # an asynchronous call accepts anything, and MLflow reports the bad value later
-    session = sessions.find(run_id) if from_monitor else sessions.find_or_adopt(client.tracking_uri, run_id)
-    if session:
-        session.record_metrics(plain)
-        if not from_monitor:
-            session.stop_if_doomed()
+    opened = open_runs.find(run_id) if from_monitor else open_runs.find_or_adopt(client.tracking_uri, run_id)
+    if opened is None:
+        return
+    live = opened.live
+    live.record_points(plain)
+    if not from_monitor:
+        if not live.is_started and live.has_loss_curve:
+            live.start()
+        live.check_if_due(urgent=bool(live.config.stop_on))
+        if live.stop_reason and _is_training_thread(opened):
+            live.raise_if_stop_is_due()
+
+
+def _is_training_thread(opened: open_runs.OpenRun) -> bool:
+    thread = threading.current_thread()
+    return thread.ident == opened.opened_by or not _is_helper(thread)
+
+
+def _is_helper(thread: threading.Thread) -> bool:
+    return thread.daemon or thread.name.lower().startswith("mlflow")
 
 
 def _log_param(client: Any, _: Any, run_id: str, key: str, value: Any, *__: Any, **___: Any) -> None:
-    if session := sessions.find_or_adopt(client.tracking_uri, run_id):
-        session.record_params({key: str(value)})
+    if opened := open_runs.find_or_adopt(client.tracking_uri, run_id):
+        opened.live.record_params({key: str(value)})
 
 
 def _set_tag(client: Any, _: Any, run_id: str, key: str, value: Any, *__: Any, **___: Any) -> None:
-    if session := sessions.find(run_id):
-        session.record_tags({key: str(value)})
+    if opened := open_runs.find(run_id):
+        opened.live.record_tags({key: str(value)})
 
 
 def _set_terminated(client: Any, _: Any, run_id: str, status: Any = None, *__: Any, **___: Any) -> None:
@@ -105,25 +122,25 @@ def _set_terminated(client: Any, _: Any, run_id: str, status: Any = None, *__: A
 
 
 def _termination_failed(client: Any, _: Any, run_id: str, status: Any = None, *__: Any, **___: Any) -> None:
-    if sessions.find(run_id):
+    if open_runs.find(run_id):
         _end(client.tracking_uri, run_id, status, endings.raised_before(sys.exc_info()[1]))
 
 
 def _end(tracking_uri: str, run_id: str, status: Any, in_flight: BaseException | None) -> None:
-    session = sessions.find(run_id)
-    if session and endings.identity(in_flight) == session.handling_at_start:
+    opened = open_runs.find(run_id)
+    if opened and endings.identity(in_flight) == opened.handling_at_start:
         in_flight = None  # the whole run took place inside an `except` block
     failed = status not in (None, "FINISHED")
     if in_flight is not None and not failed:
         # This is a `finally` block or a handler. Only if the exception goes on to end the process was it a crash.
-        sessions.suspect(tracking_uri, run_id, in_flight)
+        open_runs.note_ended_during(tracking_uri, run_id, in_flight)
     error = in_flight if failed and in_flight is not None else endings.uncaught()
     ending = endings.describe(error, status or "FINISHED")
-    if session is None and ending["kind"] == "crash" and run_id not in _closed_at_exit:
-        session = sessions.find_or_adopt(tracking_uri, run_id)
-    if session:
-        sessions.forget(session)
-        session.close(ending)
+    if opened is None and ending["kind"] == "crash" and run_id not in _closed_at_exit:
+        opened = open_runs.find_or_adopt(tracking_uri, run_id)
+    if opened:
+        open_runs.forget(opened)
+        opened.live.close(ending)
 
 
 _HANDLERS: dict[str, Any] = {
@@ -141,7 +158,7 @@ _closed_at_exit: set[str] = set()
 def before_threads_end() -> None:
     """Close now if training is over: by the time of `atexit`, thread pools refuse work, and S3 uploads need one."""
     others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
-    if endings.uncaught() or all(thread.daemon or thread.name.startswith("MLflow") for thread in others):
+    if endings.uncaught() or all(map(_is_helper, others)):
         at_exit()
 
 
@@ -151,11 +168,11 @@ def at_exit() -> None:
         if not is_enabled():
             return
         error = endings.uncaught()
-        closing: list[Session] = sessions.to_close_at_exit(error)
+        closing = open_runs.to_close_at_exit(error)
         ending = endings.describe(error, None)
-        deadline = time.monotonic() + CLOSING_SECONDS
-        for session in closing:
-            _closed_at_exit.add(session.run_id)
-            session.begin_closing(ending)
-        for session in closing:
-            session.finish_closing(deadline)
+        deadline = time.monotonic() + live_run.CLOSING_SECONDS
+        for opened in closing:
+            _closed_at_exit.add(opened.run_id)
+            opened.live.begin_closing(ending)
+        for opened in closing:
+            opened.live.finish_closing(deadline)

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 from mlflow_doctor.core.errors import InputError, describe, did_you_mean
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.text import listed
+from mlflow_doctor.tracking.dialects import is_azure, is_hosted
 
 _FIRST_ANSWER_SECONDS = 8.0
 _PAGE = 500
@@ -25,6 +26,7 @@ def connect(uri: str | None) -> Any:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # old runs deserve a diagnosis too
+    os.environ.pop("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", None)  # Commands use threads, which some pools do not allow.
     import mlflow
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
@@ -55,7 +57,7 @@ def _check_exists(uri: str) -> None:
     parts = urlsplit(uri)
     if parts.scheme.startswith("sqlite"):
         path = Path(uri.partition(":///")[2].partition("?")[0])
-    elif parts.scheme in ("", "file") and uri != "databricks":
+    elif parts.scheme in ("", "file") and not is_hosted(uri):
         path = Path(unquote(parts.path) if parts.scheme else uri)
         if path.is_file():
             raise InputError(f"{uri} is a file. For a SQLite store, use --tracking-uri sqlite:///{path}")
@@ -113,6 +115,9 @@ def find_runs(client: Any, experiment_ids: Sequence[str], filter_string: str = "
 
 def _runs_of(client: Any, experiment_ids: Sequence[str], filter_string: str) -> Iterator[Any]:
     """Pages go by start time. MLflow's own go by offset, and would skip runs as our tags change what a filter finds."""
+    if is_azure(client.tracking_uri):  # It cannot page by start time, so all runs are listed before any is tagged.
+        yield from list(_pages(lambda token: client.search_runs(experiment_ids, filter_string, page_token=token)))
+        return
     start: int | None = None
     seen_at_start: set[str] = set()
     while True:

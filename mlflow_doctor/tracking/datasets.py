@@ -25,8 +25,8 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.dataset import Data
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.threads import run_in_background
 from mlflow_doctor.engine.notices import harmless
-from mlflow_doctor.tracking.background import in_thread
 
 if TYPE_CHECKING:
     from mlflow_doctor.collect.dataset.inspector import Inspector
@@ -110,7 +110,7 @@ class DatasetCollector(Collector):
             must_start, self._is_working = not self._is_working, True
         if must_start:
             _working.add(self)
-            self._thread = in_thread(self._work, "mlflow-doctor-data")
+            self._thread = run_in_background(self._work, "mlflow-doctor-data")
 
     def _work(self) -> None:
         while True:

@@ -10,8 +10,8 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.machine import SCHEMA_VERSION, Baseline, Machine, Raised
 from mlflow_doctor.engine.preflight import rules_for_preflight, verdict
-from mlflow_doctor.tracking import stored
-from mlflow_doctor.tracking.tracked import TrackedRun
+from mlflow_doctor.tracking import dialects, stored, tags
+from mlflow_doctor.tracking.client import TrackedRun
 
 SWEEP_SECONDS = 24 * 3600
 """A warning is raised again once the run that had it is this old."""
@@ -32,7 +32,7 @@ def baseline(tracked: TrackedRun, machine: Machine) -> Baseline | None:
     experiment = tracked.tracking_uri, tracked.experiment_id
     if experiment in _unchanged:  # packages do not change within a process
         return _unchanged[experiment]
-    healthy = f"tags.`{stored.STATUS_TAG}` = 'healthy' and attributes.status = 'FINISHED'"
+    healthy = f"tags.`{tags.STATUS}` = 'healthy' and {dialects.status_filter(tracked.tracking_uri, 'FINISHED')}"
     for run in tracked.client.search_runs([tracked.experiment_id], healthy, max_results=1):
         earlier = stored.read_evidence(tracked.client, run).get("machine", {})
         if earlier.get("schema_version") == SCHEMA_VERSION:
@@ -66,13 +66,14 @@ def already_raised(tracked: TrackedRun, machine: Machine, config: Config) -> lis
 
 def _in_store(tracked: TrackedRun, machine: Machine, rules: set[str]) -> Iterator[tuple[Problem, Sighting]]:
     since = int(1000 * (time.time() - SWEEP_SECONDS))
-    flagged = f"tags.`doctor.rules` LIKE '%-%' and attributes.start_time > {since}"
+    flagged = f"tags.`{tags.STATUS}` != 'healthy' and tags.`{tags.STATUS}` != 'unknown'"
     reads_left = len(rules)
     for run in tracked.client.search_runs([tracked.experiment_id], flagged, max_results=_RUNS_SEARCHED):
         if (
             reads_left
             and run.info.run_id != tracked.run_id
-            and rules.intersection(run.data.tags["doctor.rules"].split(","))
+            and run.info.start_time > since
+            and rules.intersection(tags.flagged_rules(run))
         ):
             reads_left -= 1
             host = stored.read_evidence(tracked.client, run).get("machine", {}).get("host")

@@ -1,4 +1,4 @@
-"""The collectors that look at the machine, the data and resource use of a live MLflow run."""
+"""The collectors that measure the machine, the data and resource use of a live MLflow run."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.machine import Machine, Place
 from mlflow_doctor.core.run import Run, unavailable
 from mlflow_doctor.tracking import earlier_machines
-from mlflow_doctor.tracking.background import in_thread
+from mlflow_doctor.tracking.client import TrackedRun
 from mlflow_doctor.tracking.datasets import DatasetCollector
-from mlflow_doctor.tracking.tracked import TrackedRun
 
 _SNAPSHOT_WAIT = 3.0
 _STORE_WAIT = 1.0
@@ -32,12 +31,12 @@ def collectors(context: RunContext, tracked: TrackedRun) -> list[Collector]:
 
 
 class MachineCollector(Collector):
-    """Takes the snapshot in a thread, and looks once more when the job has had time to log its params."""
+    """Takes the snapshot in a thread, and again when the job has had time to log its params."""
 
     def __init__(self, context: RunContext, tracked: TrackedRun) -> None:
         self._context, self._tracked = context, tracked
         self._machine: Machine | None = None
-        self._why_not = "the look at the machine had not finished"
+        self._why_not = "the inspection of the machine had not finished"
         self._destinations = Destinations(tracking_uri=tracked.tracking_uri)
         self._lock = threading.Lock()
         self._taken, self._compared = threading.Event(), threading.Event()
@@ -48,7 +47,7 @@ class MachineCollector(Collector):
         if not self._started:
             self._started = True
             ticker.add(self._settle)
-            in_thread(self._look, "mlflow-doctor-machine")
+            self._tracked.in_background(self._inspect, "mlflow-doctor-machine")
 
     def stop(self) -> None:
         ticker.remove(self._settle)
@@ -63,7 +62,7 @@ class MachineCollector(Collector):
             self._compared.wait(_STORE_WAIT)
             self._compared.set()  # a slow store costs only the comparison with earlier runs
             if self._stopped and self._machine and self._machine["provider"] and not self._settling:
-                thread = in_thread(self._settle, "mlflow-doctor-machine")
+                thread = self._tracked.in_background(self._settle, "mlflow-doctor-machine")
                 if thread:
                     thread.join(_STORE_WAIT)
         if not self._stopped:
@@ -77,13 +76,13 @@ class MachineCollector(Collector):
                 machine: Any = {**self._machine, **changes}
                 self._machine = with_job_now(machine)
 
-    def _look(self) -> None:
+    def _inspect(self) -> None:
         try:
             if self._tracked.known is not None:  # otherwise it takes a call to the store, which `_settle` makes
                 self._destinations = replace(self._destinations, artifact_uri=self._tracked.artifact_uri)
             self._machine = machine = take_snapshot(self._destinations, asked=self._context.config.strict)
         except Exception as error:
-            self._why_not = f"the look at the machine failed: {describe(error)}"
+            self._why_not = f"the inspection of the machine failed: {describe(error)}"
         else:
             self._taken.set()
             # Other runs may be unreadable or forbidden to this user. The rules then do without them.

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.summary import Summary
-from mlflow_doctor.engine.history import History
 from mlflow_doctor.tracking import rest, sql
 
 Row = tuple[int, int, float]
@@ -56,9 +55,9 @@ def latest_metrics(run: Any) -> dict[str, Row]:
     return {metric.key: (metric.timestamp, metric.step, metric.value) for metric in run.data.to_proto().metrics}
 
 
-def worth_reading(history: History, latest: Mapping[str, Row]) -> list[str]:
+def worth_reading(wants: Callable[[str], bool], latest: Mapping[str, Row]) -> list[str]:
     """The metrics that a rule asks for, and any other that ends on a value that is not finite."""
-    return [name for name, row in latest.items() if history.wants(name) or not abs(row[2]) < sys.float_info.max]
+    return [name for name, row in latest.items() if wants(name) or not abs(row[2]) < sys.float_info.max]
 
 
 def summaries_of_unread(

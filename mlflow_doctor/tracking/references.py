@@ -17,9 +17,8 @@ from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.run import unavailable
 from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.engine.references import is_run_id, read_file
-from mlflow_doctor.tracking import reading, stored
-from mlflow_doctor.tracking.background import guarded, in_thread
-from mlflow_doctor.tracking.tracked import TrackedRun
+from mlflow_doctor.tracking import dialects, reading, stored
+from mlflow_doctor.tracking.client import TrackedRun
 
 REFERENCE_TAG = "doctor.reference"
 _MOST_TAGGED = 10
@@ -36,11 +35,13 @@ class References(Collector):
         self._context, self._tracked = context, tracked
         self._evidence: Mapping[str, Any] = {"references": unavailable("the references had not been read yet")}
         self._thread: threading.Thread | None = None
+        self._is_started = False
 
     def start(self) -> None:
-        if self._thread is None:
+        if not self._is_started:
+            self._is_started = True
             finder = ReferenceFinder(self._tracked.client)
-            self._thread = in_thread(lambda: self._look_up(finder), "mlflow-doctor-references")
+            self._thread = self._tracked.in_background(lambda: self._look_up(finder), "mlflow-doctor-references")
 
     def _look_up(self, finder: ReferenceFinder) -> None:
         tracked = self._tracked
@@ -99,9 +100,11 @@ class ReferenceFinder:
             return list(dict.fromkeys(config.reference))
         with self._lock:
             if experiment_id not in self._tagged:
-                wanted = f"tags.`{REFERENCE_TAG}` ILIKE 'true'"  # `set_tag(key, True)` stores "True"
-                with guarded(self._client.tracking_uri):
-                    runs = self._client.search_runs([experiment_id], wanted, max_results=_MOST_TAGGED)
+                runs = [
+                    run
+                    for wanted in dialects.true_tag_filters(self._client.tracking_uri, REFERENCE_TAG)
+                    for run in self._client.search_runs([experiment_id], wanted, max_results=_MOST_TAGGED)
+                ]
                 self._runs |= {run.info.run_id: run for run in runs}
                 self._tagged[experiment_id] = [run.info.run_id for run in runs]
             return self._tagged[experiment_id]
@@ -110,8 +113,7 @@ class ReferenceFinder:
         with self._lock:
             if run_id not in self._runs:
                 try:
-                    with guarded(self._client.tracking_uri):
-                        self._runs[run_id] = self._client.get_run(run_id)
+                    self._runs[run_id] = self._client.get_run(run_id)
                 except Exception as error:
                     if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
                         raise
@@ -137,7 +139,6 @@ class ReferenceFinder:
             raise InputError(f"The reference {name} has been deleted.")
         losses = [key for key in run.data.metrics if recognise(key, config.roles).role in COMPARED_ROLES]
         losses.sort(key=lambda key: recognise(key, config.roles).rank)
-        with guarded(client.tracking_uri):
-            series = [reading.read_series(client, run_id, key) for key in losses[:_MOST_CURVES]]
+        series = [reading.read_series(client, run_id, key) for key in losses[:_MOST_CURVES]]
         params = params_without_secrets(run.data.params)
         return from_run(name, Curves(series, config.roles), params, stored.read_evidence(client, run))

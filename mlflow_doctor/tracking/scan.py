@@ -10,7 +10,6 @@ from typing import Any
 
 from mlflow_doctor import __version__
 from mlflow_doctor.core import storage
-from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.experiment import Outcome
@@ -18,12 +17,12 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.judge import IGNORE_TAG
-from mlflow_doctor.engine.monitor import Monitor
+from mlflow_doctor.engine.record import RunRecord, Saved
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
-from mlflow_doctor.tracking import reading, stored
+from mlflow_doctor.tracking import reading, stored, tags
+from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.references import ReferenceFinder
-from mlflow_doctor.tracking.tracked import run_url
 
 
 @dataclass(frozen=True)
@@ -53,23 +52,23 @@ class Scanner:
         """Never raises, so that one bad run does not stop the rest."""
         run_id = run.info.run_id
         try:
-            earlier = stored.read_report(self.client, run)
-            rules = self.rules_for(earlier)
+            saved = stored.read_saved(self.client, run, refuse_newer=True)
+            rules = self.rules_for(saved.report)
             fingerprint = self._fingerprint(run, rules)
-            if not self.force and (kept := self._stored_verdict(run, earlier, fingerprint)):
-                return Scanned(run_id, kept, _outcome(run, kept, self.client.tracking_uri), unchanged=True)
-            monitor = self.monitor_for(run, rules, earlier)
-            self.read_into(monitor, run)
-            report = self.judge(monitor, run)
+            if not self.force and (kept := self._stored_verdict(run, saved, fingerprint)):
+                return Scanned(run_id, kept, _outcome(run, kept, self.client), unchanged=True)
+            record = self.record_for(run, rules, saved)
+            self.read_into(record, run)
+            report = self.judge(record, run)
         except Exception as error:
             return Scanned(run_id, error=describe(error))
-        failure = None
+        failure = None if saved.may_replace else f"only the tags were written, because {saved.lost}"
         try:
-            self.write(run, report, fingerprint)
+            self.write(run, report, saved, fingerprint)
         except Exception as error:
             failure = f"the verdict could not be written: {describe(error)}"
         report = replace(report, run=None)
-        return Scanned(run_id, report, _outcome(run, report, self.client.tracking_uri), failure)
+        return Scanned(run_id, report, _outcome(run, report, self.client), failure)
 
     def rules_for(self, earlier: Report | None) -> RuleSet:
         config = self.defaults
@@ -77,11 +76,13 @@ class Scanner:
             config = Config().updated({key: val for key, val in earlier.own_settings.items() if hasattr(config, key)})
         return RuleSet(config.updated(self.overrides), lenient=True)
 
-    def _stored_verdict(self, run: Any, earlier: Report | None, fingerprint: str) -> Report | None:
-        tags = run.data.tags
-        if tags.get(stored.CHECKED_TAG) != fingerprint or run.info.status == "RUNNING":  # silence is news too
+    def _stored_verdict(self, run: Any, saved: Saved, fingerprint: str) -> Report | None:
+        earlier = saved.report
+        if saved.lost and not (earlier and earlier.lost_evidence):
             return None
-        if tags.get(stored.STATUS_TAG) == "unknown":
+        if run.data.tags.get(tags.CHECKED) != fingerprint or run.info.status == "RUNNING":  # silence is news too
+            return None
+        if run.data.tags.get(tags.STATUS) == "unknown":
             return Report(run.info.run_id, run.info.run_name or "", judged=False)
         return earlier and replace(earlier, name=run.info.run_name or "")
 
@@ -98,63 +99,61 @@ class Scanner:
         ]
         return hashlib.sha256(storage.dumps(parts, indent=None).encode()).hexdigest()[:16]
 
-    def monitor_for(self, run: Any, rules: RuleSet, earlier: Report | None) -> Monitor:
-        url = run_url(self.client.tracking_uri, run)
-        monitor = Monitor(rules, RunContext(run.info.run_id, rules.config, run.info.run_name or "", url))
-        monitor.earlier = earlier
-        monitor.evidence = stored.read_evidence(self.client, run)
-        return monitor
+    def record_for(self, run: Any, rules: RuleSet, saved: Saved) -> RunRecord:
+        record = RunRecord(rules, run.info.run_id, run.info.run_name or "")
+        record.saved, record.evidence = saved, dict(saved.evidence)
+        return record
 
-    def read_into(self, monitor: Monitor, run: Any, known: dict[str, Series] | None = None) -> None:
+    def read_into(self, record: RunRecord, run: Any, known: dict[str, Series] | None = None) -> None:
         """`known` holds the series of an earlier call, and gets those of this one. Only what is new is read."""
         latest = reading.latest_metrics(run)
-        names = reading.worth_reading(monitor.history, latest)
+        names = reading.worth_reading(record.history.wants, latest)
         for name in names:
             series = reading.refresh(self.client, run.info.run_id, name, latest[name], (known or {}).get(name))
-            monitor.history.extend(series)
+            record.history.extend(series)
             if known is not None:
                 known[name] = series
-        summaries = reading.summaries_of_unread(latest, names, monitor.earlier.metrics if monitor.earlier else {})
+        summaries = reading.summaries_of_unread(
+            latest, names, record.saved.report.metrics if record.saved.report else {}
+        )
         for name, summary in summaries.items():
-            monitor.history.adopt_summary(name, summary)
+            record.history.adopt_summary(name, summary)
 
-    def judge(self, monitor: Monitor, run: Any) -> Report:
-        monitor.params, monitor.tags = dict(run.data.params), dict(run.data.tags)
-        evidence = monitor.evidence
+    def judge(self, record: RunRecord, run: Any) -> Report:
+        record.params, record.tags = dict(run.data.params), dict(run.data.tags)
+        evidence = record.evidence
         if evidence.get("ending", {}).get("kind", "running") == "running":
             evidence["ending"] = {"kind": "unobserved", "status": run.info.status}
         evidence["activity"] = _activity(run)
-        evidence |= self._references.evidence_for(run.info.run_id, run.info.experiment_id, monitor.rules.config)
+        evidence |= self._references.evidence_for(run.info.run_id, run.info.experiment_id, record.rules.config)
         # A run that its process closed but left RUNNING has ended all the same.
-        return monitor.judge(finished=evidence["activity"]["status"] != "RUNNING")
+        return record.judge(finished=evidence["activity"]["status"] != "RUNNING")
 
-    def write(self, run: Any, report: Report, fingerprint: str | None = None) -> None:
+    def write(self, run: Any, report: Report, saved: Saved, fingerprint: str | None = None) -> None:
         if self.dry_run:
             return
         fresh = self.client.get_run(run.info.run_id)
-        state = fresh.data.tags.get(stored.CHECKED_TAG)
-        if state in (stored.LIVE, stored.CLOSED) and state != run.data.tags.get(stored.CHECKED_TAG):
+        state = fresh.data.tags.get(tags.CHECKED)
+        if state in (tags.LIVE, tags.CLOSED) and state != run.data.tags.get(tags.CHECKED):
             return  # its own process has written since we read, and knows more than we do
-        if reports_for_itself(fresh) and "stalled" not in {*report.flagged_rules, *_flagged(fresh)}:
+        if reports_for_itself(fresh) and "stalled" not in {*report.flagged_rules, *tags.flagged_rules(fresh)}:
             return
-        stored.write(self.client, fresh, report)
-        if fingerprint and fresh.info.status != "RUNNING":  # last, so that an interrupted write is done again
-            stored.set_tags(self.client, run.info.run_id, {stored.CHECKED_TAG: fingerprint})
+        stored.write(self.client, fresh, report, files=saved.may_replace)
+        if (
+            fingerprint and saved.may_replace and fresh.info.status != "RUNNING"
+        ):  # last, so that an interrupted write is done again
+            tags.set_tags(self.client, run.info.run_id, {tags.CHECKED: fingerprint})
 
 
 def reports_for_itself(run: Any) -> bool:
-    return run.info.status == "RUNNING" and run.data.tags.get(stored.CHECKED_TAG) == stored.LIVE
-
-
-def _flagged(run: Any) -> list[str]:
-    return run.data.tags.get("doctor.rules", "").split(",")
+    return run.info.status == "RUNNING" and run.data.tags.get(tags.CHECKED) == tags.LIVE
 
 
 def _activity(run: Any) -> dict[str, Any]:
     stamps = {name: row[0] / 1000 for name, row in reading.latest_metrics(run).items()}
     system = [stamp for name, stamp in stamps.items() if name.startswith("system/")]
     logged = [stamp for name, stamp in stamps.items() if not name.startswith("system/")]
-    left_open = run.info.status == "RUNNING" and run.data.tags.get(stored.CHECKED_TAG) == stored.CLOSED
+    left_open = run.info.status == "RUNNING" and run.data.tags.get(tags.CHECKED) == tags.CLOSED
     return {
         "status": "LEFT_OPEN" if left_open else run.info.status,
         "last_logged_at": max([(run.info.start_time or time.time() * 1000) / 1000, *logged]),
@@ -162,6 +161,6 @@ def _activity(run: Any) -> dict[str, Any]:
     }
 
 
-def _outcome(run: Any, report: Report, tracking_uri: str) -> Outcome:
-    url = run_url(tracking_uri, run)
+def _outcome(run: Any, report: Report, client: Any) -> Outcome:
+    url = run_url(client, run)
     return Outcome.of(report, run.info.experiment_id, params_without_secrets(run.data.params), url)

@@ -6,13 +6,13 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from mlflow_doctor.tracking.background import guarded
+from mlflow_doctor.tracking.client import direct_access
 
 _COLUMNS = {"run_uuid", "key", "timestamp", "step", "value", "is_nan"}
 
 
 def can_read(client: Any) -> bool:
-    with guarded(client.tracking_uri):
+    with direct_access(client):
         engine = getattr(client._tracking_client.store, "engine", None)
         return engine is not None and _query(engine) is not None
 
@@ -22,7 +22,7 @@ def read_rows(client: Any, run_id: str, name: str, since: int | None) -> list[tu
     if not can_read(client):
         return None
     engine = client._tracking_client.store.engine
-    with guarded(client.tracking_uri), engine.connect() as connection:
+    with direct_access(client), engine.connect() as connection:
         arguments = {"run_id": run_id, "name": name, "since": -(2**62) if since is None else since}
         # The driver's own cursor gives plain tuples, at half the cost of SQLAlchemy's rows.
         rows = connection.execute(_query(engine), arguments).cursor.fetchall()

@@ -1,34 +1,27 @@
-"""What we keep with a run: tags, a section of its description, the report and the evidence."""
+"""The report and the evidence that we keep with a run, and what to make of a run whose files are gone."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-from mlflow.entities import RunTag
-from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from mlflow_doctor.core import storage
-from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.errors import InputError, NewerFormat, describe
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.secrets import data_without_secrets
-from mlflow_doctor.core.text import printable
-from mlflow_doctor.render import markdown
+from mlflow_doctor.engine.record import Saved
+from mlflow_doctor.tracking import tags
 from mlflow_doctor.tracking.artifacts import FOLDER, DoctorFolder
-from mlflow_doctor.tracking.background import guarded
-from mlflow_doctor.tracking.tracked import run_page
+
+T = TypeVar("T")
 
 EVIDENCE_VERSION = 1
-STATUS_TAG = "doctor.status"
-CHECKED_TAG = "doctor.checked"
-"""`live` while the run's own process reports, `closed` after that, or the fingerprint that a scan judged."""
-LIVE, CLOSED = "live", "closed"
-NOTE_TAG = "mlflow.note.content"
-
-_OUR_TAGS = (CHECKED_TAG, "doctor.score", "doctor.rules", "doctor.summary", STATUS_TAG)
 _REPORT, _PAGE, _EVIDENCE = "report.json", "report.html", "evidence.json"
-# These describe other runs or the moment of looking, and are gathered afresh each time.
-_NOT_STORED = ("references", "activity")
+_NOT_STORED = ("references", "activity", "trials")
+"""These describe other runs or the moment of the check, and are gathered afresh each time."""
 
 
 def _folder(client: Any, run: Any) -> DoctorFolder:
@@ -36,38 +29,104 @@ def _folder(client: Any, run: Any) -> DoctorFolder:
 
 
 def _has_files(run: Any) -> bool:
-    return run.data.tags.get(STATUS_TAG, "unknown") != "unknown"
+    return run.data.tags.get(tags.STATUS, "unknown") != "unknown"
 
 
 def read_report(client: Any, run: Any) -> Report | None:
-    text = _folder(client, run).read(_REPORT) if _has_files(run) else None
-    what = f"{FOLDER}/{_REPORT} of run {run.info.run_id}"
-    return None if text is None else Report.from_dict(storage.loads(text, what), what)
+    return _read(client, run, _REPORT, lambda text, what: Report.from_dict(storage.loads(text, what), what))
 
 
 def read_evidence(client: Any, run: Any) -> dict[str, Any]:
-    text = _folder(client, run).read(_EVIDENCE) if _has_files(run) else None
-    return {} if text is None else parse_evidence(text, f"{FOLDER}/{_EVIDENCE} of run {run.info.run_id}")
+    return _read(client, run, _EVIDENCE, parse_evidence) or {}
+
+
+def _read(client: Any, run: Any, name: str, parse: Callable[[bytes, str], T]) -> T | None:
+    text = _folder(client, run).read(name) if _has_files(run) else None
+    return None if text is None else parse(text, f"{FOLDER}/{name} of run {run.info.run_id}")
 
 
 def parse_evidence(text: bytes, what: str) -> dict[str, Any]:
     evidence = storage.check_version(storage.loads(text, what), EVIDENCE_VERSION, what).get("evidence")
-    if not isinstance(evidence, dict):
+    if not isinstance(evidence, dict) or not all(isinstance(evidence.get(kind, {}), dict) for kind in EVIDENCE_KINDS):
         raise InputError(f"{what} holds no evidence.")
     return evidence
 
 
-def write(client: Any, run: Any, report: Report, checked: str | None = None, with_evidence: bool = False) -> None:
+def read_saved(client: Any, run: Any, refuse_newer: bool = False) -> Saved:
+    """As much as can be read, with the tags standing in for the rest. With `refuse_newer`, raises NewerFormat."""
+    troubles: list[Exception] = []
+
+    def attempt(read: Callable[[Any, Any], T]) -> T | None:
+        try:
+            return read(client, run)
+        except Exception as error:
+            if refuse_newer and isinstance(error, NewerFormat):
+                raise
+            troubles.append(error)
+            return None
+
+    report, evidence = attempt(read_report), attempt(read_evidence) or {}
+    lost = describe(troubles[0]).removesuffix(".") if troubles else _missing(run, report, evidence)
+    if lost is None:
+        return Saved(report, evidence)
+    # A damaged file holds nothing to lose. One that is out of reach, or is a later release's, may.
+    may_replace = all(type(trouble) is InputError for trouble in troubles)
+    return Saved(_with_tagged_findings(run, report), evidence, lost, may_replace)
+
+
+def from_tags(run: Any, why: str) -> Saved:
+    return Saved(_with_tagged_findings(run, None), {}, why, may_replace=False)
+
+
+def _missing(run: Any, report: Report | None, evidence: Mapping[str, Any]) -> str | None:
+    if report is None:
+        # Without the bookkeeping tag, the tags are those of an interrupted scan, which can simply be done again.
+        return f"{FOLDER}/{_REPORT} is missing" if _has_files(run) and tags.CHECKED in run.data.tags else None
+    if _only_in_tags(run, report):
+        return f"{FOLDER}/{_REPORT} is older than the tags"
+    if not evidence and (report.own_settings is not None or "crashed" in report.flagged_rules):
+        return report.lost_evidence or f"{FOLDER}/{_EVIDENCE} is missing"
+    return report.lost_evidence
+
+
+def _only_in_tags(run: Any, report: Report) -> list[str]:
+    known = {found.rule for found in (*report.diagnoses, *report.set_aside) if found.severity >= Severity.WARNING}
+    return [rule for rule in tags.flagged_rules(run) if rule not in known]
+
+
+def _with_tagged_findings(run: Any, report: Report | None) -> Report:
+    """The tags name the flagged rules, worst first, and give the status and the words of the first."""
+    report, values = report or Report(judged=_has_files(run)), run.data.tags
+    found = [
+        Diagnosis(
+            rule,
+            Severity.WARNING,
+            values.get(tags.SUMMARY, rule).partition(" (+")[0] if is_first else f"An earlier check found {rule}",
+            "Only the run's tags still record this finding, so its details are not known.",
+        )
+        for rule in _only_in_tags(run, report)
+        for is_first in [rule == tags.flagged_rules(run)[0]]
+    ]
+    if found and values.get(tags.STATUS) == "critical" and (not report.n_critical or found[0].rule == "crashed"):
+        found[0] = replace(found[0], severity=Severity.CRITICAL)
+    return replace(report, diagnoses=[*found, *report.diagnoses])
+
+
+def write(
+    client: Any, run: Any, report: Report, checked: str | None = None, with_evidence: bool = False, files: bool = True
+) -> None:
     """Write a report back to `run`, which should be freshly read, since its description is edited.
 
     Tags go first, because an artifact store is more often slow or closed to us. Each half is tried
     whatever happens to the other.
     """
     try:
-        _write_tags(client, run, report, checked)
+        tags.write_verdict(client, run, report, {tags.CHECKED: checked} if checked else {})
     finally:
-        if report.status != "unknown" or _has_files(run):
-            _folder(client, run).write(files_of(report, with_evidence))
+        if files and (report.status != "unknown" or _has_files(run)):
+            path = _folder(client, run).write(files_of(report, with_evidence))[_REPORT]
+            if path != run.data.tags.get(tags.REPORT, f"{FOLDER}/{_REPORT}"):
+                tags.write_verdict(client, client.get_run(run.info.run_id), report, {tags.REPORT: path})
 
 
 def files_of(report: Report, with_evidence: bool) -> dict[str, str]:
@@ -81,51 +140,9 @@ def files_of(report: Report, with_evidence: bool) -> dict[str, str]:
     return {**files, _REPORT: storage.dumps(report.to_dict()), _PAGE: page(report)}
 
 
-def _write_tags(client: Any, run: Any, report: Report, checked: str | None) -> None:
-    tags = {
-        STATUS_TAG: report.status,
-        "doctor.score": f"{report.health_score:.2f}",
-        "doctor.rules": ",".join(report.flagged_rules),
-        "doctor.summary": printable(report.summary)[:250],
-    }
-    link = f"{run_page(run.info.experiment_id, run.info.run_id)}/artifacts/{FOLDER}/{_PAGE}"
-    tags |= _edit_description(client, run, markdown.section(report, link))
-    set_tags(client, run.info.run_id, {**tags, CHECKED_TAG: checked} if checked else tags)
-
-
-def _edit_description(client: Any, run: Any, section: str) -> dict[str, str]:
-    """The tag to set, if any. A description that held nothing but our section is deleted here."""
-    old = run.data.tags.get(NOTE_TAG, "")
-    new = markdown.with_section(old, section, MAX_TAG_VAL_LENGTH)
-    if old and not new:
-        _delete_tag(client, run.info.run_id, NOTE_TAG)
-    return {NOTE_TAG: new} if new and new != old else {}
-
-
-def set_tags(client: Any, run_id: str, tags: Mapping[str, str]) -> None:
-    # Straight to the store: the client's `log_batch` is observed by us, and counted by MLflow's telemetry.
-    with guarded(client.tracking_uri):
-        run_tags = [RunTag(key, value) for key, value in tags.items()]
-        client._tracking_client.store.log_batch(run_id=run_id, metrics=[], params=[], tags=run_tags)
-
-
-def _delete_tag(client: Any, run_id: str, key: str) -> None:
+def clear(client: Any, run: Any) -> list[str]:
+    """Remove all that we wrote, and return the paths of the files that the store would not delete."""
     try:
-        client.delete_tag(run_id, key)
-    except Exception:
-        if key in client.get_run(run_id).data.tags:  # else another scan got there first
-            raise
-
-
-def was_written(run: Any) -> bool:
-    return any(tag in run.data.tags for tag in _OUR_TAGS)
-
-
-def clear(client: Any, run: Any) -> None:
-    """Remove all that we wrote. The status tag goes last, so that an interrupted call can be repeated."""
-    _folder(client, run).remove((_REPORT, _PAGE, _EVIDENCE))
-    if description := _edit_description(client, run, ""):
-        set_tags(client, run.info.run_id, description)
-    for tag in _OUR_TAGS:
-        if tag in run.data.tags:
-            _delete_tag(client, run.info.run_id, tag)
+        return _folder(client, run).remove((_REPORT, _PAGE, _EVIDENCE))
+    finally:
+        tags.clear(client, run)

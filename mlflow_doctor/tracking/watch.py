@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.engine.announcer import Announcer, tell_plugins
 from mlflow_doctor.engine.following import Update
-from mlflow_doctor.engine.monitor import Monitor
-from mlflow_doctor.tracking import stored
+from mlflow_doctor.tracking import stored, tags
+from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.scan import Scanner, reports_for_itself
 
 # After a restart from a checkpoint, a server's "latest" point stays at the old highest step, and hides new ones.
@@ -22,7 +22,7 @@ _READ_WHOLE_EVERY = 900.0
 
 @dataclass
 class _Followed:
-    announcer: Monitor
+    announcer: Announcer
     """Remembers what has been announced, from one round to the next."""
     series: dict[str, Series] = field(default_factory=dict)
     read_whole_at: float = field(default_factory=time.monotonic)
@@ -42,40 +42,33 @@ class StoreWatcher:
             try:
                 run = runs.get(run_id) or scanner.client.get_run(run_id)
                 if run.info.lifecycle_stage == "active":
-                    yield from self._look(scanner, run)
-                if run_id not in runs:  # it has ended, and has had its closing look
+                    yield from self._check(scanner, run)
+                if run_id not in runs:  # it has ended, and has had its closing check
                     self._followed.pop(run_id, None)
             except Exception as error:
                 yield Update(run_id, error=describe(error))
 
-    def _look(self, scanner: Scanner, run: Any) -> Iterator[Update]:
+    def _check(self, scanner: Scanner, run: Any) -> Iterator[Update]:
         run_id = run.info.run_id
-        if run.data.tags.get(stored.CHECKED_TAG) == stored.CLOSED:
+        if run.data.tags.get(tags.CHECKED) == tags.CLOSED:
             return
-        earlier = stored.read_report(scanner.client, run)
-        monitor = scanner.monitor_for(run, scanner.rules_for(earlier), earlier)
+        saved = stored.read_saved(scanner.client, run, refuse_newer=True)
+        earlier = saved.report
+        record = scanner.record_for(run, scanner.rules_for(earlier), saved)
         if run_id not in self._followed:
-            announcer = Monitor(monitor.rules, monitor.context)
-            announcer.already_announced(earlier.diagnoses if earlier else ())  # by an earlier watch, or by the run
-            self._followed[run_id] = _Followed(announcer, written=earlier and _verdict(earlier))
+            announcer = Announcer()
+            announcer.inherit(earlier)  # by an earlier watch, or by the run
+            self._followed[run_id] = _Followed(announcer, written=earlier and (earlier.status, earlier.verdict))
         followed = self._followed[run_id]
         if time.monotonic() - followed.read_whole_at > _READ_WHOLE_EVERY:
             followed.series, followed.read_whole_at = {}, time.monotonic()
-        scanner.read_into(monitor, run, followed.series)
-        report = scanner.judge(monitor, run)
-        news = followed.announcer.news(report)
+        scanner.read_into(record, run, followed.series)
+        report = scanner.judge(record, run)
+        news = followed.announcer.news(report, record.rules)
         if reports_for_itself(run):  # all but its own death
             news = [found for found in news if found.rule == "stalled"]
-        followed.announcer.tell_plugins(news)
+        tell_plugins(RunContext(run_id, record.rules.config, record.name, run_url(scanner.client, run)), news)
         yield Update(run_id, replace(report, run=None), news)
-        if _verdict(report) != followed.written or run.info.status != "RUNNING":
-            scanner.write(run, report)
-            followed.written = _verdict(report)
-
-
-def _verdict(report: Report) -> object:
-    return report.status, [_essence(found) for found in report.diagnoses if found.severity >= Severity.WARNING]
-
-
-def _essence(found: Diagnosis) -> object:
-    return found.rule, found.subject, found.severity
+        if (report.status, report.verdict) != followed.written or run.info.status != "RUNNING":
+            scanner.write(run, report, saved)
+            followed.written = report.status, report.verdict

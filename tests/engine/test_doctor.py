@@ -181,7 +181,7 @@ def test_a_look_comes_once_a_minute_however_long_the_history(monkeypatch):
     for step in range(5000):
         doctor.log(step, loss=1.0)
     doctor.check()
-    before, later = counter.points_read, doctor._monitor.look_by + 1
+    before, later = counter.points_read, doctor._live._check_by + 1
     doctor.log(5000, loss=1.0)
     assert counter.points_read == before
     monkeypatch.setattr("time.time", lambda: later)
@@ -209,7 +209,7 @@ def test_ctrl_c_in_the_middle_of_a_point_shifts_no_later_one():
 
     doctor = Doctor()
     with pytest.raises(KeyboardInterrupt):
-        doctor._monitor.history.append("loss", 1, 9.0, Interrupting())
+        doctor._live._history.append("loss", 1, 9.0, Interrupting())
     doctor.log(2, loss=2.0)
     loss = doctor.report().run.series("loss")
     assert (loss.steps.tolist(), loss.values.tolist(), len(loss.times)) == ([2], [2.0], 1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from mlflow_doctor import TrainingStopped
 from mlflow_doctor.integrations import LightningCallback
 from tests.support import flagged, stored_json
 
@@ -113,6 +114,21 @@ def test_a_stop_on_nan_leaves_the_last_good_checkpoint(pl, tmp_path):
     trainer, *_ = fit(pl, tmp_path, "nan", callbacks=[LightningCallback(config={"stop_on": "critical"})])
     (kept,) = tmp_path.rglob("*.ckpt")
     assert (trainer.global_step, kept.name) == (31, "epoch=0-step=20.ckpt")
+
+
+def test_a_stop_gets_through_autologging(client, tmp_path, monkeypatch):
+    import lightning.pytorch
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_DOCTOR_STOP_ON", "critical")
+    mlflow.pytorch.autolog(log_models=False, checkpoint=False, silent=True)
+    try:
+        with pytest.raises(TrainingStopped):
+            fit(lightning.pytorch, tmp_path, "nan", enable_checkpointing=False)
+    finally:
+        mlflow.pytorch.autolog(disable=True)
+    report = stored_json(client, mlflow.last_active_run().info.run_id)
+    assert (flagged(report), report["stopped"]["rule"]) == ({"non-finite"}, "non-finite")
 
 
 def test_autologging(client, tmp_path):

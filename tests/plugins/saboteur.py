@@ -46,3 +46,9 @@ def doctor_diagnosis():
 @hookimpl(tryfirst=True)
 def doctor_run_end():
     raise RuntimeError("in doctor_run_end")
+
+
+@hookimpl(wrapper=True)
+def doctor_report_sections():
+    yield
+    raise RuntimeError("in doctor_report_sections")

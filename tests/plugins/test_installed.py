@@ -51,7 +51,7 @@ def site(tmp_path_factory):
 
 
 def command(folder, sites, *arguments):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sites))}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *sites]))}
     line = [sys.executable, "-m", "mlflow_doctor", *arguments]
     return subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
 
@@ -71,7 +71,9 @@ def live(site, server, tmp_path_factory):
     with HTTPServer(("127.0.0.1", 0), Webhook) as webhook:
         Thread(target=webhook.serve_forever, daemon=True).start()
         settings = {"MLFLOW_DOCTOR_NOTIFY_URLS": f"json://127.0.0.1:{webhook.server_port}/hunter2"}
-        done = run_script(TRAINING, folder, False, PYTHONPATH=str(site), MLFLOW_TRACKING_URI=server.url, **settings)
+        done = run_script(
+            TRAINING, folder, False, PYTHONPATH=f"{ROOT}{os.pathsep}{site}", MLFLOW_TRACKING_URI=server.url, **settings
+        )
         run_id = done.stdout.split()[0]
         report = stored_json(mlflow.MlflowClient(server.url), run_id)
         yield SimpleNamespace(folder=folder, done=done, run_id=run_id, report=report, posts=posts)
@@ -100,6 +102,24 @@ def test_each_hook_of_a_run_is_called_in_order(live):
     assert calls.count("diagnosis too-hot") == 1
 
 
+def test_a_plugins_section_and_its_series_with_an_unknown_role_are_drawn(live, server):
+    page = Path(mlflow.MlflowClient(server.url).download_artifacts(live.run_id, "doctor/report.html", live.folder))
+    assert page.read_text().count("<figcaption>heat") == 1 and "<h2>The &lt;room&gt;</h2>" in page.read_text()
+    assert live.report["sections"][-1]["facts"] == {"Degrees": "50"}
+
+
+def test_a_plugin_adds_a_command(site, tmp_path):
+    assert command(tmp_path, [site], "degrees").stdout == "50 degrees\n"
+
+
+def test_a_plugins_format_is_found_in_a_folder(site, tmp_path):
+    for name, text in {"a/deep/a.losses": "2 1 nan", "a/b.csv": "step,loss\n0,2\n1,1\n", "c/c.losses": "2 1"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    output = json.loads(command(tmp_path, [site], "analyze", "a", "c", "--format", "json").stdout)
+    assert ([run["source"] for run in output["runs"]], output["errors"]) == (["a/b.csv", "a/deep/a.losses", "c"], [])
+
+
 def test_the_toy_plugin_covers_every_hook():
     hooks = {name for name in vars(hookspecs) if name.startswith("doctor_")}
     assert hooks == {name for name in vars(thermometer) if name.startswith("doctor_")}
@@ -108,7 +128,14 @@ def test_the_toy_plugin_covers_every_hook():
 def test_a_raising_plugin_costs_one_message_for_each_failure(live):
     assert live.done.returncode == 1 and "MemoryError: the script's own" in live.done.stderr
     assert live.done.stderr.count("Traceback") == 1
-    for failure in ("the rule", "stop", "doctor_collectors", "doctor_diagnosis", "doctor_run_end"):
+    for failure in (
+        "the rule",
+        "stop",
+        "doctor_collectors",
+        "doctor_diagnosis",
+        "doctor_run_end",
+        "doctor_report_sections",
+    ):
         assert live.done.stderr.count(f"in {failure}") == 1
     assert {"rule": "broken", "reason": "the rule failed: ZeroDivisionError: in the rule"} in live.report["skipped"]
 

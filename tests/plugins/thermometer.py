@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import click
 import numpy as np
 
-from mlflow_doctor import Collector, Detector, DoctorError, Log, Series, Severity, hookimpl
+from mlflow_doctor import Collector, Detector, DoctorError, Log, Section, Series, Severity, hookimpl
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Thermometer(Collector):
         note("collector start")
 
     def collect(self, wait):
-        return {"room": {"degrees": 50}}
+        return {"room": {"degrees": 50, "series": {"heat": {"role": "heat", "steps": [0, 1], "values": [20, 50]}}}}
 
     def stop(self):
         note("collector stop")
@@ -68,3 +69,14 @@ def doctor_diagnosis(diagnosis):
 @hookimpl
 def doctor_run_end(report):
     note(f"end {report.status}")
+
+
+@hookimpl
+def doctor_report_sections(report):
+    if room := report.run.observed("room"):
+        yield Section("The <room>", facts={"Degrees": room["degrees"]}, plots=[report.run.series("heat")])
+
+
+@hookimpl
+def doctor_commands():
+    return [click.Command("degrees", callback=lambda: print("50 degrees")), click.Command("rules")]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from mlflow_doctor.collect.dataset import counting
 from mlflow_doctor.core.errors import InputError
-from mlflow_doctor.engine.preflight import look_at_data
+from mlflow_doctor.engine.preflight import inspect_data
 from tests.logs.reading import save
 
 HEADER = ["id", "text", "label"]
@@ -40,7 +40,7 @@ def table(rows=(HEADER, *ROWS), **dialect):
 
 
 def profile(dataset, label=None, inputs=()):
-    return look_at_data(dataset, None, label, inputs)["datasets"][0]
+    return inspect_data(dataset, None, label, inputs)["datasets"][0]
 
 
 def counts(dataset):
@@ -169,10 +169,10 @@ def test_a_tsv_whose_quotes_are_just_characters(tmp_path):
 def test_overlap_across_formats_and_without_a_label(tmp_path):
     train = save(tmp_path / "train.csv", "size;colour;label\n1,5;Red;0\n2;blue;1\n")
     pd.DataFrame({"colour": ["green", "red", "blue"], "size": [1.5, 1.5, 2.0]}).to_parquet(tmp_path / "test.parquet")
-    [found] = look_at_data(train, tmp_path / "test.parquet", None, ())["overlaps"]
+    [found] = inspect_data(train, tmp_path / "test.parquet", None, ())["overlaps"]
     assert (found["shared"], found["rows"], found["examples"]) == (2, 3, [["2", "1"], ["3", "2"]])
     with pytest.raises(InputError, match="lacks 'colour'"):
-        look_at_data(train, save(tmp_path / "other.csv", "size\n1\n"), None, ())
+        inspect_data(train, save(tmp_path / "other.csv", "size\n1\n"), None, ())
 
 
 @pytest.mark.parametrize(

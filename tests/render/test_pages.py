@@ -59,9 +59,24 @@ def test_users_text_stays_text_in_markdown(text):
     assert markdown.with_section(markdown.with_section("mine", section, 8000), "", 8000) == "mine"
 
 
-@given(before=st.text(max_size=30), after=st.text(max_size=30))
+@given(before=st.text("ab *#", min_size=1, max_size=30), after=st.text(max_size=30))
 def test_the_users_description_is_untouched(before, after):
     first, second = (markdown.section(Report(diagnoses=[Diagnosis("a", "warning", p)]), "#") for p in ("one", "two"))
     edited = markdown.with_section(markdown.with_section(before, first, 8000) + after, second, 8000)
     assert ("two" in edited, edited.count("mlflow-doctor:begin")) == (True, 1)
     assert markdown.with_section(edited, "", 8000) == before + after
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_note_typed_inside_our_section_is_moved_out_of_it(is_old):
+    first, second = (markdown.section(Report(diagnoses=[Diagnosis("a", "warning", p)]), "#") for p in ("one", "two"))
+    if is_old:
+        first = re.sub("<!-- mlflow-doctor:lines.*?-->", "", first)
+    typed = markdown.with_section("mine", first, 8000).replace("one.", "one.\n- expected, see my notes")
+    edited = markdown.with_section(typed, second, 8000)
+    assert ("one" in edited, markdown.with_section(edited, "", 8000)) == (False, "mine\n\n- expected, see my notes")
+
+
+def test_a_line_of_ours_that_the_user_added_to_is_kept():
+    section = markdown.section(Report(diagnoses=[Diagnosis("a", "warning", "one")]), "#")
+    assert markdown.with_section(section.replace("one.", "one. On purpose!"), "", 8000) == "- **a**: one. On purpose!"

@@ -1,5 +1,6 @@
 """Every way of using MLflow gets a diagnosis, with no word of the doctor in the user's code."""
 
+import contextlib
 import gc
 import shutil
 import threading
@@ -10,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 
 import mlflow_doctor
-from mlflow_doctor.tracking import sessions
+from mlflow_doctor.tracking import open_runs
 from tests.support import eventually, flagged, stored_json
 from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run, tags_of
 
@@ -163,21 +164,21 @@ def test_adding_a_score_to_old_runs_starts_nothing(client, monkeypatch):
     run_id = stored_run(client, BROKEN)
     monkeypatch.delenv("MLFLOW_DOCTOR")
     client.log_metric(run_id, "test_loss", 0.4)
-    assert not sessions.find(run_id).is_active
-    assert run_id not in [session.run_id for session in sessions.to_close_at_exit(None)]
+    assert not open_runs.find(run_id).live.is_started
+    assert run_id not in [session.run_id for session in open_runs.to_close_at_exit(None)]
     assert "doctor.status" not in tags_of(client, run_id)
 
 
 def test_a_launcher_of_many_runs_gets_few_threads_and_claims_none(client):
     run_ids = [client.create_run("0").info.run_id for _ in range(20)]
-    assert sum(sessions.find(run_id).is_active for run_id in run_ids) <= 8
+    assert sum(open_runs.find(run_id).live.is_started for run_id in run_ids) <= 8
     for step, value in enumerate(BROKEN):  # one of them is trained here after all
         client.log_metric(run_ids[-1], "loss", value, step=step)
-    assert sessions.find(run_ids[-1]).is_active
+    assert open_runs.find(run_ids[-1]).live.is_started
     client.set_terminated(run_ids[-1])
-    assert not {session.run_id for session in sessions.to_close_at_exit(None)} & set(run_ids)
+    assert not {session.run_id for session in open_runs.to_close_at_exit(None)} & set(run_ids)
     assert [tags_of(client, run_id).get("doctor.status") for run_id in run_ids] == [None] * 19 + ["critical"]
-    sessions.abandon_all()
+    open_runs.abandon_all()
 
 
 def test_the_switch(client, monkeypatch):
@@ -216,6 +217,30 @@ def test_stop_on_raises_from_the_next_logging_call(client, monkeypatch):
     assert (report["stopped"]["rule"], report["stopped"]["last_good_step"]) == ("non-finite", 29)
 
 
+def test_a_stop_that_the_script_swallows_is_not_reported_as_a_stop(client, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DOCTOR_STOP_ON", "critical")
+    with mlflow.start_run() as run:
+        for step, value in enumerate(BROKEN):
+            with contextlib.suppress(Exception):
+                mlflow.log_metric("loss", value, step=step)
+    report = stored_json(client, run.info.run_id)
+    assert (report["stopped"], "training went on" in report["notes"][0]) == (None, True)
+
+
+def test_a_live_report_follows_the_run_and_its_section_outlasts_an_edit(client, monkeypatch):
+    for name, seconds in {"CLAIM_SECONDS": 0.1, "RETRY_SECONDS": 0.1, "REFRESH_SECONDS": (0.1, 0.1)}.items():
+        monkeypatch.setattr(f"mlflow_doctor.engine.writer.{name}", seconds)
+    monkeypatch.setattr("mlflow_doctor.engine.live_run._PAUSE", 0.1)
+    with mlflow.start_run() as run:
+        run_id = run.info.run_id
+        log_curve(client, run_id, BROKEN)
+        assert eventually(lambda: stored_json(client, run_id))["last_step"] == 39
+        client.set_tag(run_id, "mlflow.note.content", "typed over it")
+        eventually(lambda: tags_of(client, run_id)["mlflow.note.content"].startswith("typed over it\n\n<!--"))
+        log_curve(client, run_id, BROKEN[-10:], first=40)
+        eventually(lambda: stored_json(client, run_id)["last_step"] == 49)
+
+
 def test_scikit_learn_autologging_prints_nothing(client, capfd):
     from sklearn.linear_model import LogisticRegression
 
@@ -233,8 +258,8 @@ def test_scikit_learn_autologging_prints_nothing(client, capfd):
 def test_nothing_is_left_behind_when_a_run_ends(client):
     with mlflow.start_run() as run:
         log_all(BROKEN)
-        history = weakref.ref(sessions.find(run.info.run_id).monitor.history)
+        history = weakref.ref(open_runs.find(run.info.run_id).live._history)
     eventually(
-        lambda: not [t for t in threading.enumerate() if t.name in ("mlflow-doctor-look", "mlflow-doctor-write")]
+        lambda: not [t for t in threading.enumerate() if t.name in ("mlflow-doctor-check", "mlflow-doctor-write")]
     )
     eventually(lambda: gc.collect() is not None and history() is None)

@@ -1,6 +1,7 @@
 """Whatever goes wrong on our side or the store's, the user's program goes on as it would have."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -12,8 +13,9 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from mlflow_doctor.tracking import session, sessions
-from tests.support import Server, eventually, flagged, run_script, stored_json
+from mlflow_doctor.engine import live_run
+from mlflow_doctor.tracking import open_runs
+from tests.support import ROOT, Server, eventually, flagged, run_script, stored_json
 from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run, tags_of
 
 
@@ -57,16 +59,16 @@ def test_a_store_that_refuses_our_tags(client, tmp_path, capfd):
 
 def test_a_server_that_hangs_and_then_dies(store, empty_database, tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    assert session.CLOSING_SECONDS < 10
-    monkeypatch.setattr(session, "CLOSING_SECONDS", 1.0)
+    assert live_run.CLOSING_SECONDS < 10
+    monkeypatch.setattr(live_run, "CLOSING_SECONDS", 1.0)
     (tmp_path / "server").mkdir()
     shutil.copy(empty_database, tmp_path / "server" / "mlflow.db")
     with Server(tmp_path / "server") as server:
         remote = MlflowClient(server.url)
         hung, dead = (stored_run(remote, HEALTHY, status="RUNNING") for _ in range(2))
         server.signal(signal.SIGSTOP)
-        sessions.find(hung).close({"kind": "ended", "status": None})  # as at exit, where MLflow itself calls nothing
-        sessions.forget(sessions.find(hung))
+        open_runs.find(hung).live.close({"kind": "ended", "status": None})  # As at exit, where MLflow calls nothing.
+        open_runs.forget(open_runs.find(hung))
         assert locally_saved_report(capfd.readouterr().err)["status"] == "healthy"
         server.kill()
         with pytest.raises(MlflowException, match="Connection"):
@@ -128,7 +130,7 @@ def test_forked_workers_broken_plugins_and_the_users_own_state(client, tmp_path)
         assert "torch" not in sys.modules
         assert states == (random.getstate(), numpy.random.get_state()[1].tolist())
     """
-    done = run_script(source, tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    done = run_script(source, tmp_path, PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path / 'site'}")
     assert [line.split(",")[0] for line in done.stderr.splitlines() if line.startswith("mlflow-doctor: ")] == [
         "mlflow-doctor: the plugin broken failed to load"
     ]
@@ -199,4 +201,4 @@ print(names)
 
 
 def test_a_script_that_joins_every_thread_does_not_wait_for_ours(store, tmp_path):
-    assert "mlflow-doctor-look" in run_script(JOINS_EVERY_THREAD, tmp_path, timeout=120).stdout
+    assert "mlflow-doctor-check" in run_script(JOINS_EVERY_THREAD, tmp_path, timeout=120).stdout

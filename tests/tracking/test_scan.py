@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 
 from mlflow_doctor import Detector, hookimpl
 from mlflow_doctor.engine.registry import Registry, registry
-from mlflow_doctor.tracking import connect, reading, stored
+from mlflow_doctor.tracking import connect, reading, stored, tags
 from tests.support import cli, cli_json, flagged, free_port, stored_json
 from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run, tags_of
 
@@ -52,7 +52,7 @@ def test_choosing_runs(client, runs):
     assert chosen("--all") == chosen("-e", experiment_id, "-e", "sweep", "-e", "0") == sorted(runs)
     assert chosen("--run", runs["critical"]) == ["critical"]
     assert chosen("--filter", "params.lr = '0.001'") == ["healthy"]
-    assert not any(stored.was_written(client.get_run(run_id)) for run_id in runs.values())
+    assert not any(tags.was_written(client.get_run(run_id)) for run_id in runs.values())
     assert cli("scan", "--all", "--dry-run", "--fail-on", "never").exit_code == 0
 
 
@@ -185,7 +185,7 @@ def test_over_rest(server, switched_off):
     assert cli("scan", "-e", "scan", "--tracking-uri", server.url).exit_code == 1
     assert stored_json(remote, run_id)["metrics"]["loss"]["last"] == "inf"
     cli("scan", "-e", "scan", "--tracking-uri", server.url, "--clear")
-    assert (stored_json(remote, run_id), stored.was_written(remote.get_run(run_id))) == (None, False)
+    assert (stored_json(remote, run_id), tags.was_written(remote.get_run(run_id))) == (None, False)
 
 
 def test_on_a_dask_cluster(client, runs):

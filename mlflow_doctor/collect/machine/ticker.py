@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from mlflow_doctor.core.threads import Companion
+from mlflow_doctor.core.threads import UnjoinableThread
 
 SECONDS = 15.0
 
@@ -23,7 +23,7 @@ class _Ticker:
         with self._lock:
             if not self._listeners:
                 self._stop = threading.Event()
-                Companion(target=self._run, args=(self._stop,), name="mlflow-doctor-usage", daemon=True).start()
+                UnjoinableThread(target=self._run, args=(self._stop,), name="mlflow-doctor-usage", daemon=True).start()
             self._listeners[listener] = None
 
     def remove(self, listener: Callable[[], None]) -> None:

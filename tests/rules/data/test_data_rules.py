@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from mlflow_doctor.engine.preflight import look_at_data
+from mlflow_doctor.engine.preflight import inspect_data
 from mlflow_doctor.rules import ClassImbalance, ConflictingLabels, DuplicateRows, MissingValues, SplitLeakage
 from mlflow_doctor.rules.data import RULES
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
@@ -17,7 +17,7 @@ def reviews(count=400, first=0, labels=("good", "bad")):
 
 
 def run_with(frame, held_out=None, asked=True):
-    return make_run(evidence={"data": look_at_data(frame, held_out, None, ()) | {"asked": asked}})
+    return make_run(evidence={"data": inspect_data(frame, held_out, None, ()) | {"asked": asked}})
 
 
 def mended(frame, suggestion):

@@ -1,0 +1,53 @@
+"""Remembers which diagnoses of a run have been announced, so that each is announced once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from mlflow_doctor.core.collector import RunContext
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.engine.registry import registry
+from mlflow_doctor.engine.ruleset import RuleSet
+
+
+class Announcer:
+    def __init__(self) -> None:
+        self._announced: dict[tuple[str, str], tuple[Diagnosis, int]] = {}
+        self._inherited: dict[tuple[str, str, int | None], Severity] = {}
+
+    def inherit(self, earlier: Report | None) -> None:
+        """Another process has announced these. The same finding at another step, such as a second crash, is news."""
+        diagnoses = earlier.diagnoses if earlier else ()
+        self._inherited = {(found.rule, found.subject, found.step): found.severity for found in diagnoses}
+
+    def news(self, report: Report, rules: RuleSet) -> list[Diagnosis]:
+        """The diagnoses that are new or have got worse."""
+        loss = report.run.series("loss") if report.run else None
+        step = int(loss.steps[-1]) if loss else 0
+        fresh = []
+        for found in report.diagnoses:
+            if self._is_news(found, step, rules):
+                self._announced[found.rule, found.subject] = found, step
+                fresh.append(found)
+        return fresh
+
+    def _is_news(self, found: Diagnosis, step: int, rules: RuleSet) -> bool:
+        if (found.rule, found.subject) not in self._announced:
+            inherited = self._inherited.get((found.rule, found.subject, found.step))
+            return inherited is None or found.severity > inherited
+        before, then = self._announced[found.rule, found.subject]
+        if found.severity > before.severity:
+            return True
+        cooldown = next((each.cooldown for each in rules.detectors if each.rule == found.rule), None)
+        if cooldown is None or found.count <= before.count:
+            return False
+        # An event within the cooldown is dropped, and is not announced later.
+        self._announced[found.rule, found.subject] = replace(before, count=found.count), then
+        return step - then >= cooldown
+
+
+def tell_plugins(context: RunContext, news: Iterable[Diagnosis]) -> None:
+    for found in news:
+        registry().call("doctor_diagnosis", context=context, diagnosis=found)

@@ -1,0 +1,341 @@
+"""The one owner of a run while it lasts: its state, its lock, its threads and its ending.
+
+The MLflow attachment, `Doctor` and the trainers' callbacks only call its methods, each of which is safe in any thread.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.log import Log
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.roles import recognise
+from mlflow_doctor.core.threads import UnjoinableThread, start_thread
+from mlflow_doctor.engine import stopping
+from mlflow_doctor.engine.announcer import Announcer, tell_plugins
+from mlflow_doctor.engine.collectors import CollectorGroup, plugin_collectors
+from mlflow_doctor.engine.notices import harmless
+from mlflow_doctor.engine.record import RunRecord
+from mlflow_doctor.engine.registry import registry
+from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.engine.store import RunStore
+from mlflow_doctor.engine.writer import StoreWriter
+from mlflow_doctor.render.console import ConsoleReporter
+
+Listener = Callable[[Diagnosis], object]
+
+CLOSING_SECONDS = 8.0
+"""How long the end of a run waits for the store. Saving the report locally fits in the rest of ten seconds."""
+LONGEST_CHECK_INTERVAL = 60.0
+"""While points arrive, the run is checked at least this often, in seconds."""
+_PLUGIN_SECONDS = 1.5
+"""What plugins may add to the closing time."""
+_PAUSE, _PAUSE_AFTER_ALARM = 2.5, 0.25
+"""Seconds between two checks in the background, which share the interpreter with training."""
+
+_last_crash: object = None
+
+
+class LiveRun:
+    """Until `start`, it only records: it has no thread and no collector, and writes nothing.
+
+    With a `store` that allows threads, checks run in the background. Otherwise the caller runs `check_if_due`.
+    """
+
+    def __init__(self, rules: RuleSet, source: str = "", store: RunStore | None = None) -> None:
+        self._lock = threading.RLock()  # A signal handler or a finaliser may log in the middle of our own work.
+        self._checking = threading.RLock()
+        self._record = RunRecord(rules, source)
+        self._history = history = self._record.history
+        self._announcer, self._collectors = Announcer(), CollectorGroup()
+        self._listeners: Sequence[Listener] = ()
+        self._prints = True
+        self._store = store
+        self._writer = StoreWriter(store, self._read_store, lambda: history.has_points) if store else None
+        self._wake = wake = threading.Event()
+        self._end_pause, self._ended = threading.Event(), threading.Event()
+        self._check_by = time.time() + LONGEST_CHECK_INTERVAL
+        self._has_new_points = self._is_started = self._has_thread = False
+        self._losses_logged = 0
+        self._stop_reason: Diagnosis | None = None
+        self._stopped_at: int | None = None
+        self._caller_stops = False
+
+        def request_check() -> None:  # It must not refer to `self`, which collectors would then keep alive.
+            history.due = True
+            wake.set()
+
+        self._context = RunContext(source, rules.config, request_look=request_check)
+
+    @property
+    def context(self) -> RunContext:
+        return self._context
+
+    @property
+    def config(self) -> Config:
+        return self._record.rules.config
+
+    @property
+    def is_started(self) -> bool:
+        return self._is_started
+
+    @property
+    def has_loss_curve(self) -> bool:
+        return self._losses_logged >= 2
+
+    @property
+    def stop_reason(self) -> Diagnosis | None:
+        """The first announced diagnosis that matches the `stop_on` setting."""
+        return self._stop_reason
+
+    @property
+    def stop_collectors(self) -> Callable[[], None]:
+        """A function that does not keep this run alive, for use in a finaliser."""
+        return self._collectors.stop
+
+    def is_idle(self, collect: bool = False) -> bool:
+        """Whether nothing has happened to the run here. It may have been created for a job that runs elsewhere."""
+        if collect:
+            self._collect(wait=False)
+        has_written = self._writer is not None and self._writer.has_written
+        return not (self._history.has_points or has_written or "loop" in self._record.evidence)
+
+    def start(self, collectors: Iterable[Collector] = ()) -> None:
+        with self._lock:
+            if self._is_started:
+                return
+            self._is_started = True
+        ours = self._store.collectors(self._context) if self._store else []
+        self._collectors.start([*collectors, *ours, *plugin_collectors(self._context)])
+        registry().call("doctor_run_start", context=self._context)
+        if self._writer:
+            self._writer.start(self._wake.set)
+        if self._store and self._store.allows_threads and threading.main_thread().is_alive():
+            self._has_thread = bool(start_thread(self._keep_checking, "mlflow-doctor-check", UnjoinableThread))
+
+    def add_collector(self, collector: Collector) -> None:
+        self._collectors.start([collector])
+
+    def use_rules(self, rules: RuleSet) -> None:
+        with self._lock:
+            self._record.rules = rules
+            self._history.reconsider(rules)
+
+    def use_listeners(self, listeners: Sequence[Listener], prints: bool) -> None:
+        self._listeners, self._prints = listeners, prints
+
+    def describe(self, **changes: Any) -> None:
+        """Set the `source`, `name` or `url` of the run."""
+        with self._lock:
+            self._context = replace(self._context, **changes)
+            self._record.source, self._record.name = self._context.source, self._context.name
+
+    def record_step(self, step: int, values: Mapping[str, float]) -> bool:
+        """Returns whether a check is due."""
+        history, now = self._history, time.time()
+        with self._lock:
+            for name, value in values.items():
+                history.append(name, step, value, now)
+        return history.due or now >= self._check_by
+
+    def record_points(self, points: Iterable[tuple[str, int, float, float]]) -> None:
+        """Each point is a name, a step, a value and a time."""
+        history = self._history
+        with self._lock:
+            for point in points:
+                history.append(*point)
+                if self._losses_logged < 2 and recognise(point[0], self.config.roles).role == "loss":
+                    self._losses_logged += 1
+                    self._record.evidence.setdefault("ending", {"kind": "running"})  # An earlier crash is over.
+        self._has_new_points = True
+        if history.due:
+            self._wake.set()
+            if history.alarmed:
+                self._end_pause.set()
+
+    def record_params(self, params: Mapping[str, str], overwrite: bool = True) -> None:
+        with self._lock:
+            known = self._record.params
+            known.update(params if overwrite else {**params, **known})
+
+    def record_tags(self, tags: Mapping[str, str]) -> None:
+        with self._lock:
+            self._record.tags.update(tags)
+
+    def record_log(self, log: Log) -> None:
+        with self._lock:
+            self._record.add_log(log)
+
+    def report(self, finished: bool, wait: bool) -> Report:
+        """Judge all the evidence afresh, and announce nothing. With `wait`, collectors may take a moment to finish."""
+        self._collect(wait)
+        return self._judge(finished)
+
+    def _judge(self, finished: bool) -> Report:
+        with self._lock:
+            snapshot = self._record.snapshot()
+            self._history.schedule_next_check()
+            self._check_by = time.time() + LONGEST_CHECK_INTERVAL
+        report = snapshot.judge(finished)
+        if self._store and self._is_started:
+            report = replace(report, own_settings=report.settings)
+        if self._stop_reason and self._stopped_at is not None:
+            return stopping.with_stop(report, self._stop_reason, self._stopped_at)
+        return report
+
+    def check(self) -> tuple[Report, list[Diagnosis]]:
+        """Judge the run so far. Returns the report, and the diagnoses that this call announced."""
+        with self._checking:
+            self._has_new_points = False
+            report = self.report(finished=False, wait=False)
+            news = self.announce(report)
+            if self._writer and not self._ended.is_set():
+                self._writer.publish(report)
+            return report, news
+
+    def check_if_due(self, urgent: bool = False) -> None:
+        """Check in this thread if no other will. With `urgent`, do so anyway, since a late stop would cost steps."""
+        if self._is_started and (urgent or not self._has_thread):
+            with self._checking:
+                if self._history.due and self._may_check:
+                    self.check()
+
+    def announce(self, report: Report) -> list[Diagnosis]:
+        """Pass on the diagnoses that are new or have got worse, and return them."""
+        with self._lock:
+            news = self._announcer.news(report, self._record.rules)
+            self._stop_reason = self._stop_reason or stopping.stop_reason(news, self.config.stop_on)
+        for found in news:
+            if found.severity >= Severity.WARNING and not _is_same_crash(found, report):
+                if self._prints:
+                    ConsoleReporter()(found, self._context.name)
+                for listener in self._listeners:
+                    with harmless("an on_diagnosis callback"):
+                        listener(found)
+        tell_plugins(self._context, news)
+        return news
+
+    def leave_stopping_to_caller(self, leave: bool) -> None:
+        """While a trainer's callback stops the run cleanly, `raise_if_stop_is_due` does nothing."""
+        self._caller_stops = leave
+
+    def raise_if_stop_is_due(self) -> None:
+        """Raises only once, so that the user's clean-up code can still log."""
+        if self._stop_reason and self._stopped_at is None and not self._caller_stops:
+            self.record_stop()
+            raise stopping.stop_error(self._stop_reason)
+
+    def record_stop(self) -> None:
+        self._collect(wait=False)
+        with self._lock:
+            snapshot = self._record.snapshot()
+        loss = snapshot.run(finished=False).series("loss")
+        self._stopped_at = int(loss.steps[-1]) if loss else -1
+
+    def abandon(self) -> None:
+        """End with no report."""
+        self._end()
+        if self._writer:
+            self._writer.abandon()
+
+    def close(self, ending: Mapping[str, Any] | None = None) -> Report:
+        deadline = time.monotonic() + CLOSING_SECONDS
+        self.begin_closing(ending)
+        return self.finish_closing(deadline)
+
+    def begin_closing(self, ending: Mapping[str, Any] | None) -> None:
+        """The first half of `close`, so that several runs can share one deadline."""
+        self._end()
+        if ending is not None:
+            with self._lock:
+                self._record.evidence["ending"] = ending
+        if self._writer:
+            self._writer.begin_closing(self._closing_report)
+
+    def finish_closing(self, deadline: float) -> Report:
+        writer = self._writer
+        report = writer.finish_closing(deadline, self._closing_report) if writer else self._closing_report()
+        self.announce(report)
+        if writer:
+            writer.save_locally_if_unwritten(report)
+            self.describe(end_by=deadline + _PLUGIN_SECONDS)
+        registry().call("doctor_run_end", context=self._context, report=report)
+        return report
+
+    @property
+    def _may_check(self) -> bool:
+        return not self._ended.is_set() and (self._writer is None or self._writer.knows_the_past)
+
+    def _keep_checking(self) -> None:
+        while not self._ended.is_set():
+            asked = self._wake.wait(max(_PAUSE, self._check_by - time.time()))
+            self._wake.clear()
+            self._end_pause.clear()
+            if (asked or self._has_new_points) and self._may_check:
+                with harmless("a check of the run"):
+                    self.check()
+            if not self._ended.is_set() and self._end_pause.wait(_PAUSE):
+                self._ended.wait(_PAUSE_AFTER_ALARM)
+
+    def _end(self) -> None:
+        for event in (self._ended, self._wake, self._end_pause):
+            event.set()
+        self._collectors.stop()
+
+    def _collect(self, wait: bool) -> None:
+        found = self._collectors.collect(wait)
+        with self._lock:
+            self._record.evidence.update(found)
+
+    def _read_store(self, files: bool) -> None:
+        """Take in what other processes have written: an earlier attempt, a child process, another rank."""
+        assert self._store is not None and self._writer is not None
+        history, record, is_first = self._history, self._record, self._writer.has_unread_past
+
+        def is_behind(name: str, latest_step: int) -> bool:
+            with self._lock:
+                seen = history.last_step(name)
+            return is_first or (history.wants(name) and (seen is None or seen < latest_step))
+
+        stored = self._store.read(history.wants, is_behind, files)
+        with self._lock:
+            for series in stored.series:
+                history.rebase(series)
+            for name, summary in stored.summaries.items():
+                history.adopt_summary(name, summary)
+            record.params = {**stored.params, **record.params}
+            record.tags = {**record.tags, **stored.tags}
+            record.saved = stored.saved
+            self._announcer.inherit(stored.saved.report)
+            self.describe(name=stored.name, url=stored.url)
+
+    def _closing_report(self) -> Report:
+        self._collect(wait=True)
+        with self._lock:
+            record, saved = self._record, self._record.saved
+            if self._losses_logged or not (saved.evidence or saved.lost):
+                record.saved = replace(saved, report=saved.report and replace(saved.report, stopped=None), lost=None)
+            else:  # A later evaluation, or a launcher, must not replace what the training process saw.
+                crashed = record.evidence["ending"]["kind"] == "crash"
+                kept = {kind: found for kind, found in saved.evidence.items() if kind != "ending" or not crashed}
+                record.evidence.update(kept)
+                if saved.report and saved.report.own_settings is not None:
+                    record.rules = RuleSet(Config().updated(saved.report.own_settings), lenient=True)
+        return self._judge(finished=True)
+
+
+def _is_same_crash(found: Diagnosis, report: Report) -> bool:
+    """One exception may pass through a run and each of its parents, or end every run in the process."""
+    global _last_crash
+    if found.rule != "crashed" or report.run is None:
+        return False
+    repeated, _last_crash = _last_crash == found.evidence, found.evidence
+    ended_process = report.run.evidence.get("ending", {}).get("ended_process", False)
+    return repeated and (not report.run.has_training or ended_process)

@@ -1,0 +1,43 @@
+"""The built-in sections of a report: the machine, the data and the training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.section import Section
+from mlflow_doctor.core.text import counted, number
+
+_MOST_OPTIMIZERS = 8
+
+
+def built_in_sections(report: Report) -> Iterator[Section]:
+    if report.run is None:
+        return
+    for kind in ("machine", "data"):
+        if facts := (report.run.observed(kind) or {}).get("facts"):
+            yield Section(kind.capitalize(), facts=facts)
+    if report.run.loop:
+        yield _loop(report.run.loop)
+
+
+def _loop(loop: Mapping[str, Any]) -> Section:
+    devices = f" on {', '.join(loop['devices'])}" if loop["devices"] else ""
+    processes = f", in {loop['world_size']} processes" if loop["world_size"] > 1 else ""
+    facts = {
+        "Steps": f"{counted(loop['steps'], 'optimizer step')} and {counted(loop['backwards'], 'backward call')}, "
+        f"of which {counted(loop['sampled_steps'], 'step')} were examined",
+        "Model": counted(loop["parameter_count"], "parameter") + devices + processes,
+    }
+    for position, optimizer in enumerate(loop["optimizers"][:_MOST_OPTIMIZERS], 1):
+        schedulers = ", ".join(each["name"] for each in optimizer["schedulers"])
+        label = "Optimizer" + f" {position}" * (position > 1)
+        facts[label] = f"{optimizer['name']} at a rate of {number(float(optimizer['rate']))}"
+        facts[label] += f", with {schedulers}" * bool(schedulers)
+    rows = [
+        ("".join(group["names"][:1]), group["tensors"], group["size"], group["dtype"], group["state"])
+        for group in loop["parameters"]
+    ]
+    headings = [("Parameters such as", "Tensors", "Size", "Type", "State")] * bool(rows)
+    return Section("Training loop", facts=facts, table=[*headings, *rows])

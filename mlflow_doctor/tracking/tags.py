@@ -1,0 +1,91 @@
+"""The tags that we write to a run, and our section of its description."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlflow.entities import RunTag
+from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
+
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.text import printable
+from mlflow_doctor.render import markdown
+from mlflow_doctor.tracking import dialects
+from mlflow_doctor.tracking.artifacts import FOLDER
+from mlflow_doctor.tracking.client import direct_access
+
+STATUS, SCORE, RULES, SUMMARY = "doctor.status", "doctor.score", "doctor.rules", "doctor.summary"
+REPORT = "doctor.report"
+"""The path of the newest report, on a store where it could not replace the first."""
+SWEEP = "doctor.sweep"
+CHECKED = "doctor.checked"
+"""`live` while the run's own process reports, `closed` after that, or the fingerprint that a scan judged."""
+LIVE, CLOSED = "live", "closed"
+DESCRIPTION = "mlflow.note.content"
+
+_OURS = (CHECKED, SCORE, RULES, SUMMARY, REPORT, SWEEP, STATUS)
+_LONGEST_SUMMARY = 250
+
+
+def flagged_rules(run: Any) -> list[str]:
+    return [rule for rule in run.data.tags.get(RULES, "").split(",") if rule]
+
+
+def write_verdict(client: Any, run: Any, report: Report, more: Mapping[str, str]) -> None:
+    """`run` should be freshly read, since its description is edited."""
+    rules = ",".join(report.flagged_rules)
+    if len(rules) > dialects.LONGEST_TAG:
+        rules = rules[: dialects.LONGEST_TAG].rpartition(",")[0]
+    verdict = {
+        STATUS: report.status,
+        SCORE: f"{report.health_score:.2f}",
+        RULES: rules,
+        SUMMARY: printable(report.summary)[:_LONGEST_SUMMARY],
+        **more,
+    }
+    set_tags(client, run.info.run_id, verdict)
+    write_description(client, run, report, more.get(REPORT))
+
+
+def lacks_section(run: Any, report: Report) -> bool:
+    return bool(report.verdict) and not markdown.has_section(run.data.tags.get(DESCRIPTION, ""))
+
+
+def write_description(client: Any, run: Any, report: Report, report_path: str | None = None) -> None:
+    page = (report_path or run.data.tags.get(REPORT, f"{FOLDER}/report.json")).removesuffix(".json") + ".html"
+    section = markdown.section(report, dialects.run_link(client.tracking_uri, run, page), page)
+    limit = dialects.LONGEST_HOSTED_DESCRIPTION if dialects.is_hosted(client.tracking_uri) else MAX_TAG_VAL_LENGTH
+    old = run.data.tags.get(DESCRIPTION, "")
+    new = markdown.with_section(old, section, limit)
+    if old and not new:
+        _delete_tag(client, run.info.run_id, DESCRIPTION)
+    elif new != old:
+        set_tags(client, run.info.run_id, {DESCRIPTION: new})
+
+
+def set_tags(client: Any, run_id: str, tags: Mapping[str, str]) -> None:
+    # This goes straight to the store, because the client's `log_batch` is observed by us and by MLflow's telemetry.
+    with direct_access(client):
+        run_tags = [RunTag(key, value) for key, value in tags.items()]
+        client._tracking_client.store.log_batch(run_id=run_id, metrics=[], params=[], tags=run_tags)
+
+
+def _delete_tag(client: Any, run_id: str, key: str) -> None:
+    try:
+        client.delete_tag(run_id, key)
+    except Exception:
+        if key in client.get_run(run_id).data.tags:  # Otherwise another scan got there first.
+            raise
+
+
+def was_written(run: Any) -> bool:
+    return any(tag in run.data.tags for tag in _OURS)
+
+
+def clear(client: Any, run: Any) -> None:
+    """The status tag goes last, so that an interrupted call can be repeated."""
+    write_description(client, run, Report())
+    for tag in _OURS:
+        if tag in run.data.tags:
+            _delete_tag(client, run.info.run_id, tag)
