@@ -1,1 +1,1 @@
-"""The plain data that every other room speaks: runs, series, diagnoses, reports and settings."""
+"""The plain data that every other package uses: runs, series, diagnoses, reports and settings."""

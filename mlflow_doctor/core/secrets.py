@@ -40,6 +40,8 @@ _URL_PARAMETERS = frozenset({"key", "sig", "signature", "code", "pass", "sas", "
 """Last words that name a secret in the query of a URL, and ordinary things elsewhere."""
 
 _NO_VALUE = re.compile(r"(?i)|none|null|true|false|\*+")
+_VERSION = re.compile(r"=?\d{1,4}(\.\d{1,8}){1,3}(\.?(a|b|rc|dev|post)\d{1,8})?")
+"""A package such as `google-auth` is named like a secret, and its version is not one."""
 _TEXT_TOKEN = re.compile(r"-?\d{1,7}(\.\d+)?|<[^<>]{1,40}>|\[[A-Z]{1,20}\]")
 _LOOKS_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=-]{20,}")
 
@@ -119,7 +121,7 @@ def data_without_secrets(data: Any, name: str = "") -> Any:
 def is_secret(name: str, value: str) -> bool:
     """Whether a value with this name is a secret: `hub_token` is one, and `max_tokens` and `eos_token` are not."""
     words = _words(name)
-    if not words or words[-1] in _DESCRIBING_WORDS or _NO_VALUE.fullmatch(value):
+    if not words or words[-1] in _DESCRIBING_WORDS or _NO_VALUE.fullmatch(value) or _VERSION.fullmatch(value):
         return False
     if any(map(_SECRET_WORD.fullmatch, words)):
         return True

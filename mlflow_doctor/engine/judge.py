@@ -53,6 +53,8 @@ def judge(
     found = [*(each for each in found if each.rule not in kept_rules), *kept]
     losses = [series for role in ("loss", "eval_loss") if (series := run.series(role))]
     was_judged = bool(lost and earlier and earlier.judged)
+    applied = [detector for detector in rules.detectors if detector.rule not in ignored]
+    concluded = {*passed, *(each.rule for each in found)}
     report = Report(
         source=run.source,
         name=run.name,
@@ -70,10 +72,19 @@ def judge(
         doomed_seconds=_doomed_seconds(run, found, rules.detectors),
         run=run,
         last_step=max((int(series.steps[-1]) for series in losses), default=None),
-        unchecked=[kind for kind in CHECKED_KINDS if run.lacks(kind) not in (None, EVIDENCE_KINDS[kind])],
+        unchecked=[kind for kind in CHECKED_KINDS if _went_unchecked(kind, run, applied, concluded)],
         lost_evidence=lost,
     )
     return replace(report, sections=_sections(report))
+
+
+def _went_unchecked(kind: str, run: Run, applied: Sequence[Detector], concluded: set[str]) -> bool:
+    """Whether evidence was expected, and either could not be gathered or let no rule reach a conclusion."""
+    if reason := run.lacks(kind):
+        return reason != EVIDENCE_KINDS[kind]
+    readers = {detector.rule for detector in applied if kind in detector.needs}
+    has_failed = kind == "loop" and "probe" in run.loop.get("blind", ())
+    return bool(readers) and (has_failed or not readers & concluded)
 
 
 def _still_stands(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mlflow_doctor import Diagnosis, Evidence, Report
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.secrets import error_text, params_without_secrets, without_secrets
+from mlflow_doctor.core.secrets import data_without_secrets, error_text, params_without_secrets, without_secrets
 
 LONG = "SEKRET0123456789abcdefghij"
 FORMS = [
@@ -111,3 +111,9 @@ def test_a_report_holds_no_secret_that_a_rule_quoted():
     found = Diagnosis("a", "warning", text, text, evidence=[Evidence(text, text)], suggestions=[text], subject=text)
     report = Report(text, text, [found], notes=[text], settings={"rules": {"a": {"api_key": "SEKRET"}}})
     assert "SEKRET" not in json.dumps(report.to_dict()) + report._repr_html_()
+
+
+def test_the_version_of_a_package_that_is_named_like_a_secret_is_kept():
+    packages = {"google-auth": "2.63.7", "azure-keyvault-secrets": "4.9.0b1"}
+    assert data_without_secrets({**packages, "auth": "2f63.7"}) == {**packages, "auth": "***"}
+    assert without_secrets("pip install 'google-auth==2.63.7'") == "pip install 'google-auth==2.63.7'"
