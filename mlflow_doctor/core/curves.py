@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mlflow_doctor.core import timeline
-from mlflow_doctor.core.roles import ROLES, Guess, matches, recognise
+from mlflow_doctor.core.roles import ROLES, Guess, matches, recognise, words_of
+from mlflow_doctor.core.scores import kind_of
 from mlflow_doctor.core.series import Series
 
 # A generator's and a discriminator's loss pull against each other, so their sum means nothing.
@@ -33,8 +34,10 @@ class Curves:
     ) -> None:
         logged = [series for series in logged if len(series)]
         self._guesses = {series.name: recognise(series.name, roles or {}) for series in logged}
-        if not any(guess.role == "loss" for guess in self._guesses.values()):
-            self._guesses |= {name: self._guesses[name]._replace(role="loss") for name in self._training_sets(logged)}
+        for fitted_role, held_out in (("loss", "eval_loss"), ("train_score", "eval_score")):
+            if not any(guess.role == fitted_role for guess in self._guesses.values()):
+                fitted = self._training_sets(logged, held_out)
+                self._guesses |= {name: self._guesses[name]._replace(role=fitted_role) for name in fitted}
         logged.sort(key=self._rank)
         self._raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
         self._per_epoch = self._raw_loss is not None and timeline.counts_per_epoch(self._raw_loss)
@@ -53,7 +56,7 @@ class Curves:
                 self._series.append(timeline.on_steps_of(series, loss) if loss is not None and series.role else series)
         self._main: dict[str, Series | None] = {}
 
-    def _training_sets(self, logged: list[Series]) -> list[str]:
+    def _training_sets(self, logged: list[Series], role: str) -> list[str]:
         """XGBoost numbers its evaluation sets `validation_N`, and LightGBM `valid_N`. The first is often for training.
 
         Boosting lowers the loss of its training set with every round, so one that has turned up is held out.
@@ -63,10 +66,10 @@ class Curves:
             name
             for name, first in by_name.items()
             if name.startswith(("validation_0", "valid_0"))
-            and self._guesses[name].role == "eval_loss"
+            and self._guesses[name].role == role
             and self._guesses[name].rank[:1] != (-1,)
             and (second := by_name.get(name.replace("_0", "_1", 1))) is not None
-            and _is_fitted(first, second)
+            and _is_fitted(first, second, role == "eval_score" and kind_of(words_of(name)).higher_is_better)
         ]
 
     def _rank(self, series: Series) -> tuple[Any, ...]:
@@ -126,9 +129,10 @@ class Curves:
         return [note] if note else []
 
 
-def _is_fitted(first: Series, second: Series) -> bool:
+def _is_fitted(first: Series, second: Series, higher_is_better: bool) -> bool:
     # After early stopping, autologging adds the best round's scores as a last point.
-    ours, theirs = first.values[:-1], second.values[:-1]
+    sign = -1 if higher_is_better else 1
+    ours, theirs = sign * first.values[:-1], sign * second.values[:-1]
     if not len(ours) or not len(theirs):
         return False
     return bool(ours[-1] < theirs[-1] and ours[-1] <= ours.min() + 0.01 * np.ptp(ours))

@@ -35,7 +35,12 @@ class Class(TypedDict):
     first_row: str
 
 
-class Profile(TypedDict):
+class _ProfileExtras(TypedDict, total=False):
+    predictors: dict[str, float]
+    """The input columns that alone account for most of the label, each with its share. Older records lack this."""
+
+
+class Profile(_ProfileExtras):
     name: str
     rows: int
     held_out: bool

@@ -66,6 +66,8 @@ class Report:
     lost_evidence: str | None = None
     """Why evidence that was once stored could not be read. The warnings that were found with it have been kept."""
     sections: Sequence[Section] = field(default=(), repr=False)
+    unseen: Sequence[str] = ()
+    """What the run gave no sight of, as in "no validation was logged"."""
 
     def __post_init__(self) -> None:
         self.__dict__.update(
@@ -131,7 +133,8 @@ class Report:
             found = f"No problem found {'' if self.finished else 'so far '}by {counted(len(self.passed), 'check')}"
             gaps = [CHECKED_KINDS.get(kind, kind) for kind in self.unchecked]
             gaps += ["the stored evidence"] * bool(self.lost_evidence)
-            return found + f", but {listed(gaps, 5)} could not be checked" * bool(gaps)
+            limits = [f"{listed(gaps, 5)} could not be checked"] * bool(gaps) + list(self.unseen)
+            return found + f", but {listed(limits)}" * bool(limits)
         others = len(self.flagged_rules) - 1
         return " ".join(self.diagnoses[0].problem.split()) + (f" (+{others} more)" if others else "")
 
@@ -157,6 +160,7 @@ class Report:
                 "doomed_seconds": self.doomed_seconds,
                 "last_step": self.last_step,
                 "unchecked": self.unchecked,
+                "unseen": self.unseen,
                 "lost_evidence": self.lost_evidence,
                 "sections": [section.to_dict() for section in self.sections],
             }
@@ -183,6 +187,7 @@ class Report:
                 doomed_seconds=data.get("doomed_seconds"),
                 last_step=data.get("last_step"),
                 unchecked=list(data.get("unchecked", ())),
+                unseen=list(data.get("unseen", ())),
                 lost_evidence=data.get("lost_evidence"),
                 sections=[Section.from_dict(section) for section in data.get("sections", ())],
             )

@@ -8,9 +8,13 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
+from mlflow_doctor.core import scores
+
 ROLES = {
     "loss": "training loss",
     "eval_loss": "validation loss",
+    "train_score": "training score",
+    "eval_score": "validation score",
     "grad_norm": "gradient norm",
     "lr": "learning rate",
     "step_time": "step time",
@@ -98,7 +102,21 @@ def _guess(name: str) -> Guess:
         return Guess("step_time", (0, "epoch" in words, not words & _UNIT))
     if words & (_LOSS | _ERROR) and not words & _ABOUT:
         return _guess_loss(name)
-    return Guess(None)
+    return _guess_score(name)
+
+
+def _guess_score(name: str) -> Guess:
+    words = frozenset(words_of(name))
+    rest = words - _TRAIN - _EVAL - _FILLER - _TOTAL
+    # A bare `score` may be anything, such as the objective of each trial of a sweep.
+    if not scores.names_a_score(rest) or words == {"score"}:
+        return Guess(None)
+    kind = scores.KINDS.index(scores.kind_of(rest))
+    if is_of_validation(name):
+        numbered = re.match(r"valid(?:ation)?_(\d{1,9})-", name)
+        number = int(numbered[1]) if numbered else 0
+        return Guess("eval_score", (kind, bool(words & {"step", "batch"}), "test" in words, -number, len(rest)))
+    return Guess("train_score", (kind, len(rest), "epoch" not in words))
 
 
 def _is_step_time(ordered: tuple[str, ...]) -> bool:

@@ -20,10 +20,13 @@ EVIDENCE_KINDS = {
     "machine": "the machine was not observed",
     "usage": "resource use was not sampled",
     "data": "no dataset was given",
+    "importance": "no feature importance was stored",
     "loop": "no PyTorch loop was observed",
     "references": "no reference run was named",
     "activity": "the run was not observed from outside while running",
 }
+_FEWEST_SCORES = 8
+"""Fewer scores than this, with no loss beside them, are more likely folds than a curve."""
 
 
 def unavailable(reason: str) -> dict[str, str]:
@@ -114,8 +117,14 @@ class Run:
     @property
     def has_training(self) -> bool:
         """A curve or a loop to judge. One closing score, as scikit-learn logs, is neither."""
-        curves = (self.series(role) for role in ("loss", "eval_loss", "grad_norm"))
-        return self.loop is not None or any(len(series) > 1 for series in curves)
+        fewest = {
+            "loss": 2,
+            "eval_loss": 2,
+            "grad_norm": 2,
+            "train_score": _FEWEST_SCORES,
+            "eval_score": _FEWEST_SCORES,
+        }
+        return self.loop is not None or any(len(self.series(role)) >= count for role, count in fewest.items())
 
 
 def _params_by_last_word(run: Run) -> dict[str, str]:

@@ -19,6 +19,8 @@ from mlflow_doctor.engine.record import RunRecord
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 
+_CURVES = ("loss", "eval_loss", "train_score", "eval_score")
+
 
 def logs_in(path: Path) -> list[Path]:
     """One path for each run in a file or folder."""
@@ -69,7 +71,7 @@ def read_training_log(path: Path, rules: RuleSet) -> Log:
 
 
 def _has_loss(names: list[str], rules: RuleSet) -> bool:
-    return any(recognise(name, rules.config.roles).role in ("loss", "eval_loss") for name in names)
+    return any(recognise(name, rules.config.roles).role in _CURVES for name in names)
 
 
 def _seen(names: list[str]) -> str:

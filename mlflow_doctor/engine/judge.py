@@ -19,6 +19,7 @@ from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.rules.unseen import plugin_notes, unseen
 
 IGNORE_TAG = "doctor.ignore"
 
@@ -75,6 +76,8 @@ def judge(
         unchecked=[kind for kind in CHECKED_KINDS if _went_unchecked(kind, run, applied, concluded)],
         lost_evidence=lost,
     )
+    with harmless("listing what was not seen"), np.errstate(all="ignore"):
+        report = replace(report, unseen=unseen(run), notes=[*report.notes, *plugin_notes(run, registry().rules)])
     return replace(report, sections=_sections(report))
 
 
@@ -102,7 +105,7 @@ def _still_stands(
 
 def _with_roles_as_judged(run: Run) -> Mapping[str, Summary]:
     """A role is first guessed from a name alone. The other series may have corrected it."""
-    roles = {series.name: series.role for series in run.all_series("loss")}
+    roles = {series.name: series.role for role in ("loss", "train_score") for series in run.all_series(role)}
     return {name: replace(each, role=roles[name]) if name in roles else each for name, each in run.metrics.items()}
 
 

@@ -59,9 +59,11 @@ def preflight(
 
 
 def rules_for_preflight(config: Config, lenient: bool = False) -> RuleSet:
-    """Those in force that need the machine or the data, and nothing else."""
+    """Those in force that can judge the machine or the data, and need nothing else."""
     rules = RuleSet(config, lenient=lenient)
-    rules.detectors = [each for each in rules.detectors if each.needs and _KINDS.issuperset(each.needs)]
+    rules.detectors = [
+        each for each in rules.detectors if _KINDS.issuperset(each.needs) and (each.needs or "data" in each.uses)
+    ]
     return rules
 
 

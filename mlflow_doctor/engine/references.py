@@ -58,7 +58,7 @@ def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
         raise InputError(f"The reference {entry} could not be read: {describe(error)}") from error
     reference = from_run(entry, Curves(log.series, config.roles), params_without_secrets(log.params), {})
     if reference.run is None or not reference.run["curves"]:
-        raise InputError(f"The reference {entry} holds no loss. Name it with --role loss=COLUMN.")
+        raise InputError(f"The reference {entry} holds no loss or score. Name it with --role loss=COLUMN.")
     return reference
 
 

@@ -18,6 +18,7 @@ from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepositor
 from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
 FOLDER = "doctor"
+_LARGEST_OTHER_FILE = 16 << 20
 _TAKES_TRACKING_URI = "tracking_uri" in inspect.signature(get_artifact_repository).parameters
 
 
@@ -42,10 +43,18 @@ class DoctorFolder:
             return (self._local / name).read_bytes() if (self._local / name).exists() else None
         if not (versions := _versions(name, self.names())):
             return None
+        return self._download(f"{FOLDER}/{versions[max(versions)]}")
+
+    def read_beside(self, name: str) -> bytes | None:
+        """A small file in the run's top folder, or None."""
+        sizes = {entry.path: entry.file_size or 0 for entry in self._repository.list_artifacts()}
+        return self._download(name) if name in sizes and sizes[name] <= _LARGEST_OTHER_FILE else None
+
+    def _download(self, path: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
             # The public `download_artifacts` needs a thread pool, which refuses work at exit, and draws a progress bar.
-            self._repository._download_file(f"{FOLDER}/{versions[max(versions)]}", os.path.join(scratch, name))
-            return Path(scratch, name).read_bytes()
+            self._repository._download_file(path, os.path.join(scratch, "file"))
+            return Path(scratch, "file").read_bytes()
 
     def write(self, files: Mapping[str, str]) -> dict[str, str]:
         """Returns the path of each file. Where a file cannot be replaced, all get a new version: `report-2.json`."""

@@ -24,6 +24,7 @@ from mlflow_doctor.tracking.artifacts import replace_file
 from mlflow_doctor.tracking.client import RunClient, TrackedRun
 from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.forks import between_forks
+from mlflow_doctor.tracking.importance import ImportanceCollector
 
 
 class LiveStore:
@@ -44,7 +45,7 @@ class LiveStore:
             return run_url(self._client, run)
 
     def collectors(self, context: RunContext) -> list[Collector]:
-        collectors: list[Collector] = []
+        collectors: list[Collector] = [ImportanceCollector(self._tracked)]
         with harmless("setting up the machine checks"):
             from mlflow_doctor.tracking import preflight
 

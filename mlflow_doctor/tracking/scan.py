@@ -22,6 +22,7 @@ from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.tracking import reading, stored, tags
 from mlflow_doctor.tracking.dialects import run_url
+from mlflow_doctor.tracking.importance import top_feature
 from mlflow_doctor.tracking.references import ReferenceFinder
 
 
@@ -125,6 +126,8 @@ class Scanner:
         if evidence.get("ending", {}).get("kind", "running") == "running":
             evidence["ending"] = {"kind": "unobserved", "status": run.info.status}
         evidence["activity"] = _activity(run)
+        if "importance" not in evidence:
+            evidence |= top_feature(self.client.tracking_uri, run)
         evidence |= self._references.evidence_for(run.info.run_id, run.info.experiment_id, record.rules.config)
         # A run that its process closed but left RUNNING has ended all the same.
         return record.judge(finished=evidence["activity"]["status"] != "RUNNING")

@@ -55,7 +55,10 @@ ROLES = {
     "grad_norm": "grad_norm train/grad_norm gradient_norm gradNorm grad_2.0_norm_total gnorm total_norm",
     "lr": "lr learning_rate train/learning_rate lr-AdamW lr/pg0 train_lr charts/learning_rate LR",
     "step_time": "step_time time/step iter_time batch_time sec_per_step s/it step_time_ms time",
-    None: "accuracy loss_scale best_val_loss lr-SGD-momentum max_grad_norm data_time eval_runtime it/s glossary "
+    "train_score": "accuracy train/acc1 mean_token_accuracy train-auc f1_macro ppl rollout/ep_rew_mean reward",
+    "eval_score": "val_accuracy valid_0-auc validation_1-merror eval_perplexity eval/mean_reward val/mAP50 test_wer",
+    None: "score acc_class_3 best_val_acc reward_std rewards/chosen error_count loss_scale best_val_loss "
+    "lr-SGD-momentum max_grad_norm data_time eval_runtime it/s glossary "
     "train_steps_per_second grad_2.0_norm/layer.0.weight system/cpu_utilization_percentage weight_norm l2_penalty",
 }
 

@@ -194,12 +194,12 @@ def test_a_kept_point_takes_under_32_bytes_and_any_other_none():
     doctor.log(0, loss=2.5)
     tracemalloc.start()
     for step, value in enumerate(values, 1):
-        doctor.log(step, loss=value, accuracy=value)
+        doctor.log(step, loss=value, tokens=value)
     doctor.check()
     used = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert used / len(values) < 32
-    assert doctor.report().metrics["accuracy"].count == len(values)
+    assert doctor.report().metrics["tokens"].count == len(values)
 
 
 def test_ctrl_c_in_the_middle_of_a_point_shifts_no_later_one():

@@ -45,4 +45,4 @@ class Fails(Passes):
 )
 def test_a_loop_that_could_not_be_checked_is_named(loop, detectors, is_unchecked):
     report = judge(make_run(loss=falling(), evidence={"loop": loop} if loop else {}), RuleSet(Config(), detectors))
-    assert report.summary.endswith("but the loop could not be checked") == is_unchecked
+    assert ("but the loop could not be checked" in report.summary) == is_unchecked

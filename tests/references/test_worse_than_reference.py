@@ -42,9 +42,36 @@ def test_the_validation_loss_counts_too():
     assert_fires(RULE, against(curve(1.5, points=8, pace=1), curve(0.5, points=8, pace=1), name="val_loss"))
 
 
-def test_it_is_only_info_in_a_sweep():
-    run = against(curve(1.5), curve(0.5), params={"lr": 0.1}, good_params={"lr": "0.001"})
-    assert "lr" in assert_fires(RULE, run, severity="info").explanation
+@pytest.mark.parametrize(
+    ("tags", "severity"), [({}, "warning"), ({"mlflow.parentRunId": "a"}, "info"), ({"trial_number": "3"}, "info")]
+)
+def test_a_differing_param_is_named_and_excuses_only_a_trial_of_a_sweep(tags, severity):
+    run = against(curve(1.5), curve(0.5), params={"lr": 0.1}, good_params={"lr": "0.001"}, tags=tags)
+    assert "lr differs" in assert_fires(RULE, run, severity=severity).explanation
+
+
+def test_more_regularisation_may_leave_only_training_worse():
+    good = from_run("good", make_run(loss=curve(0.2), val_loss=curve(0.8)).curves, {"dropout": "0"}, {})
+    run = make_run(loss=curve(0.6), val_loss=curve(0.7), params={"dropout": 0.5}, evidence=as_evidence([good]))
+    assert "Validation is no worse" in assert_fires(RULE, run, severity="info").explanation
+
+
+@pytest.mark.parametrize(("name", "scale"), [("val_accuracy", 1), ("val_f1", 100)])
+def test_scores_are_compared_in_their_own_direction_and_units(name, scale):
+    def score(best, points=20):
+        return scale * best * (1 - np.exp(-np.arange(1, points + 1) / 2))
+
+    found = assert_fires(RULE, against(score(0.73), score(0.89), name=name))
+    assert found.problem == f"{name} is {0.73 * scale:g}, where run 0 had {0.89 * scale:g}"
+    for ours in (0.88, 0.99):
+        assert not diagnose(RULE, against(score(ours), score(0.89), name=name))
+    assert_fires(RULE, against([0.73 * scale], [0.89 * scale], name=name))
+    assert not diagnose(RULE, against([0.85 * scale], [0.89 * scale], name=name))
+
+
+def test_a_perplexity_is_better_when_lower():
+    assert_fires(RULE, against(np.exp(curve(2.5)), np.exp(curve(1.5)), name="val_ppl"))
+    assert not diagnose(RULE, against(np.exp(curve(1.5)), np.exp(curve(2.5)), name="val_ppl"))
 
 
 def test_a_run_that_is_only_slower_is_quiet():

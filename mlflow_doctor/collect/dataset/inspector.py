@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ import duckdb
 
 from mlflow_doctor.collect.dataset import counting
 from mlflow_doctor.collect.dataset.columns import Choices, Split
+from mlflow_doctor.collect.dataset.predictors import predictors
 from mlflow_doctor.collect.dataset.scanning import Scanned, Scanner
 from mlflow_doctor.collect.dataset.sources import Source
 from mlflow_doctor.collect.machine.limits import read_memory
@@ -63,7 +65,11 @@ class Inspector:
             self._memory = max(self._memory, min(self._most_memory, data.rows * _MEMORY_PER_ROW))
             self._connection.execute(f"SET memory_limit = '{self._memory // _MIB}MiB'")
             if not (held_out and self._asked):
-                self._profiles.append(counting.profile(self._connection, data, held_out, self._keep_cells))
+                profile = counting.profile(self._connection, data, held_out, self._keep_cells)
+                if data.plan.label and not held_out:
+                    draw = functools.partial(self._scanner.draw, sources, data.plan)
+                    profile["predictors"] = predictors(data.plan, draw)
+                self._profiles.append(profile)
             for other, other_split in self._scanned:
                 # A run that logs one file for both may split it afterwards.
                 is_comparable = other.plan is data.plan and (self._asked or _files(other) != _files(data))

@@ -71,6 +71,34 @@ class Scanner:
             raise InputError(f"{name} has no rows of data.")
         return Scanned(name, table, plan, rows, starts, [column for column in plan.columns if column in absent])
 
+    def draw(
+        self, sources: Sequence[Source], plan: Plan, columns: Sequence[Column], count: int, whole: bool
+    ) -> list[tuple[Any, ...]]:
+        """About `count` rows, each as its hash and these cells as text: the first ones, or any of the whole dataset."""
+        key_by_column = dict(zip(plan.columns, _keys([column.name for column in plan.columns]), strict=True))
+        rows = []
+        for source in sources if whole else sources[:1]:
+            keys = _keys(self._try(source, self._names))
+            cells = [f"c{keys.index(key)}" if (key := key_by_column[each]) in keys else "NULL" for each in columns]
+            hashed = [f"c{keys.index(key)}" for each in plan.compared if (key := key_by_column[each]) in keys] or ["0"]
+            select = f"hash({', '.join(hashed)}), " + ", ".join(f"trim(left({cell}::VARCHAR, 200))" for cell in cells)
+            rows += self._try(source, self._draw, select, count // len(sources) + 1 if whole else count, whole)
+        return rows
+
+    def _draw(self, source: Source, select: str, count: int, whole: bool) -> list[tuple[Any, ...]]:
+        rows: list[tuple[Any, ...]] = []
+        with closing(source.queries(self._connection)) as queries:
+            for sql, parameters in queries:
+                self._before_query(source)
+                # The lowest hashes are a random sample that is the same at every reading.
+                pick = "ORDER BY 1" if whole else ""
+                query = f"SELECT {'DISTINCT' * whole} {select} FROM ({sql}) {pick} LIMIT {count}"
+                rows += self._connection.execute(query, parameters).fetchall()
+                if not whole:
+                    break
+                rows = sorted(rows, key=lambda row: row[0])[:count]
+        return rows
+
     def _try(self, source: Source, action: Callable[..., T], *arguments: Any) -> T:
         with reading(Path(source.name)):
             while True:

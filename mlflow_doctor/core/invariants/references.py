@@ -14,7 +14,7 @@ from mlflow_doctor.core.invariants.infer import Invariant, Witness, infer
 from mlflow_doctor.core.loop import SCHEMA_VERSION
 from mlflow_doctor.core.run import unavailable
 
-COMPARED_ROLES = ("loss", "eval_loss")
+COMPARED_ROLES = ("eval_loss", "eval_score", "loss", "train_score")
 _MOST_POINTS = 1000
 
 

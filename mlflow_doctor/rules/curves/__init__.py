@@ -14,7 +14,11 @@ from mlflow_doctor.rules.curves.non_finite import NonFinite
 from mlflow_doctor.rules.curves.not_learning import NotLearning
 from mlflow_doctor.rules.curves.overfitting import Overfitting
 from mlflow_doctor.rules.curves.plateau import Plateau
+from mlflow_doctor.rules.curves.policy_collapse import PolicyCollapse
+from mlflow_doctor.rules.curves.reward_collapse import RewardCollapse
 from mlflow_doctor.rules.curves.slow_steps import SlowSteps
+from mlflow_doctor.rules.curves.split_mismatch import SplitMismatch
+from mlflow_doctor.rules.curves.target_leak import TargetLeak
 
 RULES: list[type[Detector]] = [
     NonFinite,
@@ -24,6 +28,10 @@ RULES: list[type[Detector]] = [
     NotLearning,
     Plateau,
     Overfitting,
+    SplitMismatch,
+    TargetLeak,
+    RewardCollapse,
+    PolicyCollapse,
     GradientExplosion,
     GradientVanishing,
     GradientNoise,

@@ -8,10 +8,17 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import CLEAR_RATIO, FEWEST_POINTS, current_loss_climb, is_setback
+from mlflow_doctor.rules.curves.analysis.climbs import (
+    CLEAR_RATIO,
+    FEWEST_POINTS,
+    current_loss_climb,
+    is_setback,
+    is_validation_wrecked,
+)
 from mlflow_doctor.rules.curves.analysis.levels import loss_levels
 from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.rate import climbs_steadily
+from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _LONG_POINTS, _LONG_SHARE = 25, 1 / 3
@@ -28,8 +35,12 @@ _RESTART_RATE_SHARE = 1 / 4
 """After a warm restart, the loss is given time until the rate is back under this share of its peak."""
 _ALL_LOST, _WORSE_THAN_START = 0.9, 1.05
 """The shares of progress lost at which a model is as bad as new, and clearly worse."""
-_SEVERE_RATIO, _WRECKED_RATIO = 4, 10
-"""The first rise calls for a deep cut of the rate. The second is critical however short it has been."""
+_WRECKED_RATIO = 10
+"""Such a rise is critical however short it has been."""
+_SIGN = (
+    "Check the sign of the update and of the loss: a steady climb from the first step is gradient ascent. Look for "
+    "maximize=True, a likelihood that is not negated, or `params - updates` with optax."
+)
 
 
 @dataclass
@@ -43,6 +54,9 @@ class Divergence(Detector):
     A rise that came back is `loss-spike`. The bump after a warm restart is not judged until the learning rate
     has come down again. Adversarial and policy-gradient losses are not judged by their level.
 
+    A smooth climb from the very first step, at an ordinary rate, suggests that the update has the wrong sign. With
+    no training loss, a validation loss counts once it is four times its first value.
+
     Bad:
 
         weights = weights + rate * gradient  # climbs the loss
@@ -53,15 +67,23 @@ class Divergence(Detector):
     """
 
     rule = "divergence"
-    needs = ("loss",)
-    uses = ("grad_norm", "lr", *MARKERS)
-    explains = ("loss-spike", "non-finite", "not-learning", "plateau", "gradient-noise", "gradient-vanishing")
+    uses = ("loss", "eval_loss", "grad_norm", "lr", *MARKERS)
+    explains = (
+        "loss-spike",
+        "non-finite",
+        "not-learning",
+        "plateau",
+        "gradient-noise",
+        "gradient-vanishing",
+    )
     ratio: float = CLEAR_RATIO
     """The loss must be this many times its best level."""
 
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         known, levels = run.derive(setup), run.derive(loss_levels)
+        if (missing := run.lacks("loss")) and not is_validation_wrecked(run):
+            raise NotChecked(missing)
         known.require_meaningful_level()
         if len(levels) < FEWEST_POINTS:
             raise NotChecked("too few points")
@@ -100,9 +122,11 @@ class Divergence(Detector):
                     f"best level {best}; above it for {counted(climb.length, 'point')} since step {climb.step}",
                 )
             ],
-            suggestions=[
-                *advice.roll_back(climb.last_good_step),
-                advice.lower_lr(run, climb.step, advice.DEEP_CUT if climb.ratio >= _SEVERE_RATIO else advice.USUAL_CUT),
-                advice.clip(run, climb.last_good_step),
+            suggestions=[_SIGN]
+            if run.derive(climbs_steadily)
+            else [
+                *advice.roll_back(run, climb.last_good_step),
+                *advice.lower_lr(run),
+                *[advice.clip(run, climb.last_good_step)] * (known.framework is not Framework.BOOSTING),
             ],
         )

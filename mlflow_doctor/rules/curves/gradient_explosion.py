@@ -107,7 +107,7 @@ class GradientExplosion(Detector):
             confidence=0.9 if harmful else 0.6,
             explanation="Steps this large can undo training or overflow." if harmful else "The loss was unaffected.",
             evidence=[Evidence(levels.points.name, usual), *advice.first_layer(run, self.rule)],
-            suggestions=[advice.clip(run, last_good), advice.lower_lr(run, step)],
+            suggestions=[advice.clip(run, last_good), *advice.lower_lr(run)],
         )
 
 

@@ -76,10 +76,7 @@ class GradientVanishing(Detector):
                 Evidence(norms.name, f"{number(now)} for {counted(streak, 'point')} since step {step}{before}"),
                 *advice.first_layer(run, self.rule),
             ],
-            suggestions=[
-                "Look for saturated or dead activations, and for a detach() between the weights and the loss.",
-                "If you compute the norm yourself, do so after backward() and before zero_grad().",
-            ],
+            suggestions=_advice(run, never_had_any=now == 0 and streak == len(norms)),
         )
 
     def _limit(self, run: Run, norms: Series) -> float:
@@ -88,6 +85,21 @@ class GradientVanishing(Detector):
         levels = run.derive(loss_levels)
         fall = min(0.0, levels.level(len(levels) - _LEVEL_POINTS, len(levels)) - levels.start) if len(levels) else 0.0
         return _VANISHED * norms.head(_LEVEL_POINTS).median() * math.exp(fall)
+
+
+def _advice(run: Run, never_had_any: bool) -> list[str]:
+    frozen = (
+        "Check that some parameters are trainable (requires_grad=True). "
+        "PeftModel.from_pretrained freezes an adapter unless it is given is_trainable=True."
+    )
+    groups = (run.loop or {}).get("parameters", ())
+    if groups and all(each["state"] == "frozen" for each in groups):
+        return [f"Every parameter is frozen. {frozen}"]
+    tips = [frozen] * (never_had_any and not groups and not run.derive(setup).is_policy)
+    tips.append("Look for saturated or dead activations, and for a detach() between the weights and the loss.")
+    if advice.has_own_loop(run):
+        tips.append("If you compute the norm yourself, do so after backward() and before zero_grad().")
+    return tips
 
 
 def _is_at_minimum(run: Run) -> bool:

@@ -148,7 +148,7 @@ class LossSpike(Detector):
         else:
             outcome = f"and took {counted(max(s.length for s in spikes), 'point')} to recover" if healed else ""
             explanation = "A bad batch or an unstable step has thrown the weights off."
-            tips.append(f"If it keeps happening: {advice.lower_lr(run, first.step, advice.SLIGHT_CUT).lower()}")
+            tips += [f"If it keeps happening: {tip.lower()}" for tip in advice.lower_lr(run)]
         return self.diagnose(
             severity,
             f"The loss spiked from {base} to {peak} {outcome}".strip(),
@@ -177,5 +177,5 @@ class LossSpike(Detector):
             evidence=[
                 Evidence(levels.points.name, f"rose for {counted(climb.length, 'point')} from step {climb.step}")
             ],
-            suggestions=[advice.lower_lr(run, climb.step), advice.clip(run, climb.last_good_step)],
+            suggestions=[*advice.lower_lr(run), advice.clip(run, climb.last_good_step)],
         )

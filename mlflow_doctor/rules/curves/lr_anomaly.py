@@ -151,7 +151,7 @@ class LrAnomaly(Detector):
             evidence=[Evidence(lr.name, f"multiplied by {number(new / old)} at step {lr.steps[position]}")],
             suggestions=[
                 f"Keep the rate at {number(old)}. If the run was resumed here, restore the scheduler's state too.",
-                *advice.roll_back(last_good),
+                *advice.roll_back(run, last_good),
             ],
         )
 

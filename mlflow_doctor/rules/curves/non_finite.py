@@ -15,7 +15,7 @@ from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.climbs import loss_suffered
 from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
 from mlflow_doctor.rules.curves.analysis.progress import improved_since
-from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
 
 _SCALER_STEPS = 25
 """A gradient scaler overflows on its first steps by design, until it has found its scale."""
@@ -82,6 +82,8 @@ class NonFinite(Detector):
         position = len(series) - lasting if lasting and severity > Severity.INFO else int(bad.argmax())
         step, kind = int(series.steps[position]), "NaN" if math.isnan(series.values[position]) else "infinite"
         last_good = int(series.steps[position - 1]) if position else None
+        if lasting and last_good is not None:
+            last_good = advice.last_sound_step(run, last_good)
         hidden = series.role == "grad_norm" and run.series("loss").at(step) == 0
         evidence = [_observed(each) for each in (series, *others)] + advice.first_layer(run, self.rule)
         if series.role == "grad_norm" and math.isfinite(logged := run.series("grad_norm").at(step)):
@@ -116,11 +118,12 @@ class NonFinite(Detector):
         tips = [f"Check the batches just before step {step} for {data}."]
         if run.derive(setup).fp16:
             tips.insert(0, "Train in bf16 or fp32: fp16 overflows above 65,504.")
-        return [
-            *advice.roll_back(last_good),
-            *tips,
-            "Run with torch.autograd.set_detect_anomaly(True) to find the operation.",
-        ]
+        framework = run.derive(setup).framework
+        if framework is Framework.KERAS:
+            tips.append("Add keras.callbacks.TerminateOnNaN() to stop at the first such batch.")
+        elif framework is not Framework.BOOSTING:
+            tips.append("In PyTorch, torch.autograd.set_detect_anomaly(True) finds the operation.")
+        return [*advice.roll_back(run, last_good), *tips]
 
     def _of_side_metrics(self, run: Run, names: list[str]) -> Diagnosis:
         summaries = {name: run.metrics[name] for name in names}

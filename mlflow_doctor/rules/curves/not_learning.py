@@ -8,24 +8,33 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.chance import beats_chance, chance, now
+from mlflow_doctor.rules.curves.analysis.guessing import Guessing, no_better_than_guess
 from mlflow_doctor.rules.curves.analysis.levels import loss_levels
 from mlflow_doctor.rules.curves.analysis.markers import MARKERS
 from mlflow_doctor.rules.curves.analysis.progress import MIN_GAIN, PATIENCE, Flatness, flatness, usual_flatness
-from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.rate import too_high
+from mlflow_doctor.rules.curves.analysis.setup import Framework, setup, weights_change
+from mlflow_doctor.rules.curves.analysis.splits import SCORES, training, validation
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
+
+_LARGE_RATE = 3e-3
+"""From this rate upwards, a lower one is worth a try."""
 
 
 @dataclass
 class NotLearning(Detector):
-    """The loss is still where it began.
+    """The model is no better than a guess, or the loss is still where it began.
 
-    Neither the training nor the validation loss has fallen by more than a few percent, long after warm-up. It is
-    critical when a second sign agrees: the loss sits at ln(classes), which is a blind guess, or every
-    evaluation gives the very same number.
+    It is critical when the run is past its warm-up, no better than chance and no longer improving, even if the loss
+    first fell to that level. Chance comes from what the probe saw the loss receive, from the labels' frequencies,
+    from params such as `num_classes` and `vocab_size`, and last from the curves. An AUC needs none of these. It is
+    also critical when every evaluation gives the very same number.
 
-    Without such a sign it is only info for a run that may start at its floor: a fine-tune, a resumed run or a
-    diffusion model, told by their params, their name, their first step or epoch, their noise, or first scores
-    far better than a blind guess. Adversarial and policy-gradient losses are not judged by their level.
+    With no known chance level, it is a warning when neither loss has fallen by more than a few percent. That is only
+    info for a run that may start at its floor: a fine-tune, a resumed run or a diffusion model, told by their params,
+    their name, their first step or epoch, their noise, or first scores far better than a blind guess. Smoke tests,
+    and adversarial and policy-gradient losses, are not judged.
 
     Bad:
 
@@ -38,9 +47,8 @@ class NotLearning(Detector):
     """
 
     rule = "not-learning"
-    needs = ("loss",)
-    uses = ("eval_loss", "lr", "loop", *MARKERS)
-    explains = ("plateau",)
+    uses = ("loss", "eval_loss", *SCORES, "lr", "loop", *MARKERS)
+    explains = ("plateau", "worse-than-reference")
     min_gain: float = MIN_GAIN
     """The share by which the loss must have fallen."""
     patience: int = PATIENCE
@@ -49,11 +57,33 @@ class NotLearning(Detector):
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         as_usual = (self.min_gain, self.patience) == (MIN_GAIN, PATIENCE)
-        flat = run.derive(usual_flatness) if as_usual else flatness(run, self.min_gain, self.patience)
-        if isinstance(flat, NotChecked):
-            raise NotChecked(str(flat))
-        if flat is None:
+        guessing = run.derive(no_better_than_guess) if as_usual else no_better_than_guess(run, self.patience)
+        if not run.series("loss"):
+            if guessing:
+                yield self._guessing(run, guessing)
+            elif not _is_known_to_beat_chance(run):
+                raise NotChecked("no training loss was logged")
             return
+        flat = run.derive(usual_flatness) if as_usual else flatness(run, self.min_gain, self.patience)
+        if guessing and not (isinstance(flat, Flatness) and (flat.frozen or flat.chance)):
+            yield self._guessing(run, guessing)
+        elif isinstance(flat, NotChecked):
+            raise NotChecked(str(flat))
+        elif flat:
+            yield self._flat(run, flat)
+
+    def _guessing(self, run: Run, found: Guessing) -> Diagnosis:
+        return self.diagnose(
+            Severity.CRITICAL,
+            f"The model is no better than a guess: {found.split.name} is {found.split.shown(now(found.split.levels))}",
+            step=found.step,
+            confidence=0.9,
+            explanation="It has had its time, and is not on its way to doing better.",
+            evidence=found.evidence,
+            suggestions=_advice(run, frozen=False),
+        )
+
+    def _flat(self, run: Run, flat: Flatness) -> Diagnosis:
         levels, evals = run.derive(loss_levels), run.series("eval_loss")
         level = number(levels.value(flat.fall.now))
         span = levels.step(-1) - levels.step(0)
@@ -64,7 +94,7 @@ class NotLearning(Detector):
         elif flat.eval_gain is not None:
             evidence.append(Evidence(evals.name, f"changed by {math.expm1(-flat.eval_gain):+.1%}"))
         severity = Severity.CRITICAL if flat.frozen or flat.chance else Severity.WARNING
-        yield self.diagnose(
+        return self.diagnose(
             severity if flat.is_certain else Severity.INFO,
             f"The loss has stayed at about {level}" + (", the level of a blind guess" if flat.chance else ""),
             step=flat.evident_at,
@@ -73,19 +103,35 @@ class NotLearning(Detector):
             if flat.is_certain
             else "This may be fine: the run seems to have begun near its floor.",
             evidence=evidence,
-            suggestions=_advice(run, flat),
+            suggestions=_advice(run, flat.frozen),
         )
 
 
-def _advice(run: Run, flat: Flatness) -> list[str]:
-    updates = "Check that optimizer.step() runs, and that the optimizer holds this model's parameters."
-    if flat.frozen:
-        return [f"The weights are not changing. {updates}"]
-    rate, cut = run.derive(setup).peak_lr, advice.DEEP_CUT
-    sweep = f" ({advice.round_number(rate / cut)} and {advice.round_number(rate * cut)})" if rate else ""
-    return [
-        "Try to overfit one batch: if its loss does not near 0 in 100 steps, the fault is in the loop or the model.",
-        "Check that inputs and labels still belong together after shuffling and batching.",
-        updates,
-        f"Try a tenth of the learning rate, and ten times it{sweep}.",
-    ]
+def _is_known_to_beat_chance(run: Run) -> bool:
+    split = run.derive(validation) or run.derive(training)
+    return bool(split and beats_chance(split, run.derive(chance), ever=True))
+
+
+def _advice(run: Run, frozen: bool) -> list[str]:
+    known = run.derive(setup)
+    labels = "Check that inputs and labels still belong together after shuffling and batching."
+    if known.framework is Framework.BOOSTING:
+        return ["Check that features and labels are in the same row order, and that the features bear on the label."]
+    if run.derive(too_high):
+        return advice.lower_lr(run)
+    updates = []
+    if not weights_change(run):
+        own = "Check that optimizer.step() runs, and that the optimizer holds this model's parameters."
+        updates = [own if advice.has_own_loop(run) else "Check that the model has trainable parameters."]
+    if frozen and updates:
+        return [f"The weights are not changing. {updates[0]}"]
+    tips = [labels, *updates]
+    if known.framework is Framework.KERAS:
+        tips.insert(0, "Check that the loss fits the last layer: one with no softmax needs from_logits=True.")
+    if known.starts_trained and weights_change(run):
+        tips.append("If only an adapter or a head is trained, check that it is on the modules that you meant.")
+    tips.append(
+        "Try to overfit one batch: if its loss does not near 0 in 100 steps, the fault is in the model or loop."
+    )
+    # Whether a small rate is too low is for `lr-too-low` to say.
+    return tips + (advice.lower_lr(run) if (known.peak_lr or 0) >= _LARGE_RATE else [])

@@ -9,10 +9,13 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
-from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis.levels import Levels, eval_levels, loss_levels
+from mlflow_doctor.rules.curves.analysis.chance import beats_chance, chance
+from mlflow_doctor.rules.curves.analysis.climbs import is_validation_wrecked
+from mlflow_doctor.rules.curves.analysis.guessing import learns_nothing, only_validation_guesses
+from mlflow_doctor.rules.curves.analysis.levels import Levels
 from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
+from mlflow_doctor.rules.curves.analysis.splits import SCORES, Split, training, validation
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _FEWEST_POINTS = 3
@@ -53,6 +56,9 @@ _STILL_POOR = math.log(0.03)
 """A validation loss below this share of the first loss is good, whatever the training loss is."""
 _LEAST_STEP_RATIO, _MOST_STEP_RATIO = 0.5, 1.5
 """If the two curves' last steps are further apart than this, one counts epochs and the other batches."""
+_LONGEST_PATIENCE = 20
+"""Early stopping seldom waits for more epochs than this."""
+_STOPPING_PARAMS = ("early_stopping_rounds", "early_stopping_round")
 
 
 @dataclass
@@ -64,7 +70,9 @@ class Overfitting(Detector):
     noise, so one bad point, a lucky minimum or a closing test pass does not count. It also fires when the
     training loss sinks to a hundredth of a validation loss that has stopped improving.
 
-    With `load_best_model_at_end` it is info, since only time is lost.
+    With no validation loss, a validation score is judged in its place. A run with only a validation curve is judged
+    too. It is info for a run that stopped early or restores its best weights, since only time is lost. Validation that
+    was never better than a guess is `split-mismatch` or `not-learning` instead.
 
     Bad:
 
@@ -77,8 +85,7 @@ class Overfitting(Detector):
     """
 
     rule = "overfitting"
-    needs = ("loss", "eval_loss")
-    uses = ("lr", *MARKERS)
+    uses = ("loss", "eval_loss", *SCORES, "lr", *MARKERS)
     explains = ("plateau", "gradient-vanishing")
     min_rise: float = 0.1
     """How far the validation loss must be above its best, as a share of it."""
@@ -86,9 +93,14 @@ class Overfitting(Detector):
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         run.derive(setup).require_meaningful_level()
-        train, evals = run.derive(loss_levels), run.derive(eval_levels)
-        if min(len(evals), len(train)) < _FEWEST_POINTS:
-            raise NotChecked("fewer than three evaluations")
+        fitted, held_out = run.derive(training), run.derive(validation)
+        if not held_out:
+            raise NotChecked(run.lacks("eval_loss") or "fewer than three evaluations")
+        evals, train = held_out.levels, fitted.levels if fitted and len(fitted.levels) >= _FEWEST_POINTS else None
+        if len(evals) < (_FEWEST_POINTS if train else _POINTS_FOR_NOISE):
+            raise NotChecked("fewer than three evaluations" if train else "too few evaluations with no training curve")
+        if learns_nothing(run) or run.derive(only_validation_guesses) or is_validation_wrecked(run):
+            return
         points = evals.points.blocks(_MOST_POINTS)
         logs = np.log(points.values + evals.offset)
         is_short = len(logs) < _POINTS_FOR_NOISE
@@ -100,17 +112,22 @@ class Overfitting(Detector):
             return
         recent = logs[-held:]
         rise = (median(recent) if held > 2 else float(recent.min())) - smooth[best]
-        now = train.level(len(train) - max(1, int(len(train) * _TRAIN_END_SHARE)), len(train))
-        fell = _train_level_at(train, points, best) - now
-        least_fall = -_TOLERATED_TRAIN_RISE if rise > _STEEP_RISE else _LEAST_FALL
-        if fell > least_fall and self._has_turned(run, logs, best, recent, rise, fell):
+        now = train.level(len(train) - max(1, int(len(train) * _TRAIN_END_SHARE)), len(train)) if train else 0
+        fell = _train_level_at(train, points, best) - now if train else 0
+        # A training score stops at perfect, where a loss goes on falling.
+        may_be_level = rise > _STEEP_RISE or not (fitted and fitted.loss)
+        if fell > (-_TOLERATED_TRAIN_RISE if may_be_level else _LEAST_FALL) and self._has_turned(
+            run, logs, best, recent, rise, fell
+        ):
             matters = evals.undone(smooth[best], smooth[best] + rise) >= _LEAST_UNDONE
-            yield self._found(run, matters, f"has risen {math.expm1(rise):.0%} from its best", recent, now)
-        elif self._has_memorised(train, evals, logs, now):
-            yield self._found(run, True, "has stopped improving, far above the training loss", recent, now)
+            what = f"has risen {math.expm1(rise):.0%} from its best" if held_out.loss else "has worsened since its best"
+            yield self._found(run, held_out, matters, what, recent, now)
+        elif fitted and fitted.loss and held_out.loss and self._has_memorised(fitted.loss, evals, logs, now):
+            yield self._found(run, held_out, True, "has stopped improving, far above the training loss", recent, now)
 
     def _has_turned(self, run: Run, logs: np.ndarray, best: int, recent: np.ndarray, rise: float, fell: float) -> bool:
-        if rise < math.log1p(self.min_rise) or run.series("eval_loss").steps[-1] <= run.derive(setup).warm_until:
+        last_step = (run.series("eval_loss") or run.series("eval_score")).steps[-1]
+        if rise < math.log1p(self.min_rise) or last_step <= run.derive(setup).warm_until:
             return False
         floor = median(recent) - rise
         if min(median(recent[-_HELD_POINTS:]), recent[-1]) < floor + rise / 2:
@@ -132,32 +149,60 @@ class Overfitting(Detector):
         still_poor = logs[-1] > train.start + _STILL_POOR
         return bool(stalled and began_together and still_poor and logs[-_HELD_POINTS:].min() - now > _MEMORISED_GAP)
 
-    def _found(self, run: Run, matters: bool, what: str, recent: np.ndarray, train_now: float) -> Diagnosis:
-        train, evals = run.derive(loss_levels), run.derive(eval_levels)
+    def _found(
+        self, run: Run, held_out: Split, matters: bool, what: str, recent: np.ndarray, train_now: float
+    ) -> Diagnosis:
+        fitted, evals = run.derive(training), held_out.levels
         position = int(evals.points.values.argmin())
-        best, step = number(evals.points.values[position]), evals.step(position)
-        keeps_best = run.flag("load_best_model_at_end", "restore_best_weights") or "best_iteration" in run.metrics
-        tips = [
-            f"The best checkpoint, from step {step}, is restored at the end. Early stopping would save the rest."
-            if keeps_best
-            else f"Use the checkpoint from step {step}, and stop early on {evals.points.name}.",
-            "To get further, add data, augmentation, dropout or weight decay.",
-        ]
-        if run.param("num_boost_round", "n_estimators"):
-            tips = [f"Keep the first {step + 1} trees, or stop early.", "To get further, use shallower trees."]
+        best, step = held_out.shown(evals.points.values[position]), evals.step(position)
+        now = held_out.shown(evals.value(median(recent)))
+        evidence = [Evidence(held_out.name, f"best {best} at step {step}, now {now}")]
+        if fitted and len(fitted.levels) >= _FEWEST_POINTS:
+            evidence.append(Evidence(fitted.name, f"now {fitted.shown(fitted.levels.value(train_now))}"))
+        is_handled = _keeps_best(run) or _may_stop_early(run, evals, position)
         return self.diagnose(
-            Severity.WARNING if matters and not keeps_best else Severity.INFO,
-            f"The validation loss {what}",
+            Severity.WARNING if matters and not is_handled else Severity.INFO,
+            f"The validation {'loss' if held_out.loss else 'score'} {what}",
             step=step,
             last_good_step=step,
-            confidence=0.9 if len(evals) >= _POINTS_FOR_NOISE else 0.7,
-            explanation="The model fits its training set ever better, and new data no better or worse.",
-            evidence=[
-                Evidence(evals.points.name, f"best {best} at step {step}, now {number(evals.value(median(recent)))}"),
-                Evidence(train.points.name, f"now {number(train.value(train_now))}"),
-            ],
-            suggestions=tips,
+            confidence=0.9 if len(evals) >= _POINTS_FOR_NOISE and fitted else 0.7,
+            explanation="The model fits its training set ever better, and new data no better or worse."
+            if fitted or run.derive(setup).framework is Framework.BOOSTING
+            else "This is usually overfitting. A training loss would tell it from an unstable run.",
+            evidence=evidence,
+            suggestions=_advice(run, held_out, position),
         )
+
+
+def _keeps_best(run: Run) -> bool:
+    restored = "best_iteration" in run.metrics or "restored_epoch" in run.metrics
+    return restored or run.flag("load_best_model_at_end", "restore_best_weights") or bool(run.param(*_STOPPING_PARAMS))
+
+
+def _may_stop_early(run: Run, evals: Levels, best: int) -> bool:
+    """MLflow does not log the callbacks of Keras, so early stopping shows only in the number of epochs."""
+    if not run.finished:
+        return run.derive(setup).framework is Framework.KERAS and len(evals) - 1 - best <= _LONGEST_PATIENCE
+    ending = run.observed("ending") or {}
+    ended_itself = ending.get("status") == "FINISHED" and ending["kind"] in ("ended", "unobserved")
+    is_per_epoch = evals.step(-1) - evals.step(0) == len(evals) - 1
+    return ended_itself and is_per_epoch and evals.step(-1) + 1 < (run.number("epochs", "max_epochs") or 0)
+
+
+def _advice(run: Run, held_out: Split, best: int) -> list[str]:
+    step = held_out.levels.step(best)
+    if run.derive(setup).framework is Framework.BOOSTING:
+        keep = f"Keep the first {step + 1} trees, or stop early."
+        return [*[keep] * (not _keeps_best(run)), "To get further, use shallower trees or a lower learning rate."]
+    if beats_chance(held_out, run.derive(chance), ever=True) is False:
+        keep = "Evaluate earlier and more often: even the best evaluation so far is no better than a guess."
+    elif _keeps_best(run):
+        keep = f"The best checkpoint, from step {step}, is restored at the end."
+    elif run.finished and _may_stop_early(run, held_out.levels, best):
+        keep = f"The run stopped early. Its best weights are those of step {step}, which restore_best_weights keeps."
+    else:
+        keep = f"Use the checkpoint from step {step}, and stop early on {held_out.name}."
+    return [keep, "To get further, add data, augmentation, dropout or weight decay."]
 
 
 def _clearest_rise(logs: np.ndarray, best: int) -> float:

@@ -1,4 +1,3 @@
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,10 +10,12 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.curves.analysis import advice
 from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb
+from mlflow_doctor.rules.curves.analysis.guessing import no_better_than_guess
 from mlflow_doctor.rules.curves.analysis.levels import Levels, loss_levels
 from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.progress import PATIENCE, SHORT_PATIENCE, improved_since, usual_flatness
+from mlflow_doctor.rules.curves.analysis.progress import fall_of, improved_since, usual_flatness
 from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.splits import validation
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _FEWEST_POINTS = 20
@@ -23,17 +24,17 @@ _SETTLED_SHARE = 3 / 4
 """The final level is taken from here on. Convergence is worth a remark when it lasted this share of the run."""
 _SETTLING_SHARE, _STILL_FALLING = 1 / 10, 0.02
 """A loss that falls by 2% after the first tenth of its flat stretch has not stopped."""
-_COMMONEST_CLASS_COUNTS, _SAME_DIGITS = (2, 10, 100, 1000), 0.004
-"""Without the number of classes, only a level that is ln of one of these to three digits is no coincidence."""
+_EVALUATIONS = 3
+"""This many evaluations in a row, each better than the last, show that a flat training loss hides progress."""
 
 
 @dataclass
 class Plateau(Detector):
     """The loss fell at first, and then stopped.
 
-    Most flat tails are convergence, so this is info: it tells when the run could have stopped. It is a warning
-    when the level is known to be poor, because it is no better than a blind guess among the classes or the
-    vocabulary. Set `patience` to be warned of every plateau, as early stopping would see it.
+    Most flat tails are convergence, so this is info: it tells when the run could have stopped. It is left out while
+    validation still improves, and a level that is no better than a guess is `not-learning`. Set `patience` to be
+    warned of every plateau, as early stopping would see it.
 
     Bad:
 
@@ -78,11 +79,9 @@ class Plateau(Detector):
             run.derive(current_loss_climb) or levels.step(-1) < run.series("loss").steps[-1]
         ):  # another rule tells of that
             return
-        chance = known.at_chance(level, levels.scatter_around(len(levels)))
-        is_sure = chance and (chance == known.choices or _equals_common_ln(level, chance))
-        if is_sure and flat_steps >= (SHORT_PATIENCE if run.finished else PATIENCE):
-            yield self._found(run, Severity.WARNING, step, level, f"at ln({chance}), the level of a blind guess,")
-        elif run.finished and flat_steps >= (levels.step(-1) - levels.step(0)) * _SETTLED_SHARE:
+        if run.derive(no_better_than_guess) or _validation_improves(run, step + flat_steps * _SETTLING_SHARE):
+            return
+        if run.finished and flat_steps >= (levels.step(-1) - levels.step(0)) * _SETTLED_SHARE:
             yield self._found(run, Severity.INFO, step, level, "flat")
 
     def _reached_at(self, levels: Levels) -> int:
@@ -104,12 +103,16 @@ class Plateau(Detector):
             confidence=0.8,
             explanation="Further steps at these settings gain nothing." if stuck else "This looks like convergence.",
             evidence=[Evidence(loss.name, f"{how} for {counted(int(loss.steps[-1]) - step, 'step')}")],
-            suggestions=[
-                f"{advice.lower_lr(run, step)} If that gains nothing, stop near step {step}.",
-                *["Check that the labels match the inputs, and that the hidden units are not all dead."] * stuck,
-            ],
+            suggestions=[f"{tip} If that gains nothing, stop near step {step}." for tip in advice.lower_lr(run)],
         )
 
 
-def _equals_common_ln(level: float, count: int) -> bool:
-    return count in _COMMONEST_CLASS_COUNTS and abs(level - math.log(count)) < _SAME_DIGITS
+def _validation_improves(run: Run, since: float) -> bool:
+    held_out = run.derive(validation)
+    if not held_out:
+        return False
+    later = Levels(held_out.levels.points.between(since), held_out.levels.offset)
+    if len(later) < _EVALUATIONS:
+        return False
+    fall = fall_of(later)
+    return bool((np.diff(later.logs()) < 0).all()) or (fall.is_real and fall.gain >= _STILL_FALLING)

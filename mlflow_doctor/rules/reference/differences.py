@@ -19,7 +19,15 @@ _INCIDENTAL = frozenset(
         "workers", "user", "notes", "comment", "description", "tag", "tags", "verbose",
     }
 )  # fmt: skip
+_SWEEP_WORDS = frozenset({"trial", "sweep", "optuna", "hyperopt"})
 _EVEN_SO = frozenset({"lora", "dim", "size", "channels", "features", "model", "dataset", "data"})
+
+
+def is_trial(run: Run) -> bool:
+    """Whether the run is one of a sweep, in which most are meant to be worse than the best."""
+    if run.tags.get("mlflow.parentRunId") or {"number", "datetime_start"} <= run.tags.keys():  # the second is Optuna's
+        return True
+    return any(_SWEEP_WORDS.intersection(words_of(name)) for name in (run.name, *run.tags, *run.params))
 
 
 def differing_params(run: Run, good: GoodRun) -> Changes:

@@ -44,7 +44,7 @@ _KNOWN = (
     (
         r"^MlflowException: API request to .* failed",
         "The tracking server could not be reached",
-        ("Resume once it is back. To outlast an outage, raise MLFLOW_HTTP_REQUEST_MAX_RETRIES or log asynchronously.",),
+        ("Rerun once it is back. To outlast an outage, raise MLFLOW_HTTP_REQUEST_MAX_RETRIES or log asynchronously.",),
     ),
     (
         r"NCCL|DistBackendError|DistNetworkError|Connection closed by peer",
@@ -60,6 +60,14 @@ _KNOWN = (
         r"shapes cannot be multiplied|size mismatch|must match the size of tensor|to match target batch_size",
         "Tensor shapes do not match",
         ("Print the shapes at the line below. If it came at an epoch's end, try drop_last=True.",),
+    ),
+    (
+        r"num_samples=0|[Dd]ataset (is|was) empty|empty dataset|with 0 sample|not to be a single sample|Empty data",
+        "The dataset is empty",
+        (
+            "Print its length after each step that drops rows: a filter by length, a split, or a pattern of files. "
+            "TRL drops each row whose answer is cut off by max_length.",
+        ),
     ),
     (
         r"DataLoader worker",
@@ -113,9 +121,11 @@ class Crashed(Detector):
 
     def _crash(self, run: Run, ending: dict[str, str], step: int | None) -> Diagnosis:
         said = f"{ending['type']}: {' '.join(ending['message'].split())}".removesuffix(": ")
+        has_trained = bool(run.series("loss") or run.series("eval_loss") or (run.loop or {}).get("steps"))
+        then = "resume from the last checkpoint" if has_trained else "start again, since no step was logged"
         meaning, advice = next(
             ((meaning, advice) for pattern, meaning, advice in _KNOWN if re.search(pattern, said)),
-            ("The run crashed", ("Mend the error at the line below, and resume from the last checkpoint.",)),
+            ("The run crashed", (f"Mend the error at the line below, and {then}.",)),
         )
         size = run.number("per_device_train_batch_size", "batch_size", "train_batch_size", "batch")
         batch = f" from {size:.0f} to {size // 2:.0f}" if size and size >= 2 else ""

@@ -28,7 +28,7 @@ class EntropyCollapse(Detector):
 
     rule = "entropy-collapse"
     uses = (*_ENTROPY, *REWARD)
-    explains = ("no-reward-variance", "gradient-vanishing")
+    explains = ("no-reward-variance", "gradient-vanishing", "policy-collapse", "reward-collapse")
     window: int = 20
     """The steps over which the present level is taken."""
     floor: float = 0.05

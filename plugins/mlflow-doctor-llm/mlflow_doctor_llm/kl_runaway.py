@@ -28,7 +28,15 @@ class KlRunaway(Detector):
 
     rule = "kl-runaway"
     uses = (_PER_TOKEN, _PER_COMPLETION, *REWARD)
-    explains = ("gradient-explosion", "loss-spike", "entropy-collapse", "no-reward-variance", "completions-truncated")
+    explains = (
+        "gradient-explosion",
+        "loss-spike",
+        "entropy-collapse",
+        "no-reward-variance",
+        "completions-truncated",
+        "policy-collapse",
+        "reward-collapse",
+    )
     window: int = 20
     """The steps over which the present level is taken."""
     per_token: float = 1.0

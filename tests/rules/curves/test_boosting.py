@@ -23,6 +23,7 @@ def test_but_not_if_it_is_alone_or_behaves_as_held_out_or_the_user_says_otherwis
     assert roles(follow({"validation_0-logloss": FITTED})[1]) == ["eval_loss"]
     for second in (FITTED, HELD_OUT + 0.01):
         warnings, report = follow({"validation_0-logloss": HELD_OUT, "validation_1-logloss": second})
-        assert (warnings, roles(report)) == ([], ["eval_loss", "eval_loss"])
+        assert roles(report) == ["eval_loss", "eval_loss"]
+        assert [found.rule for _, found in warnings] == ["overfitting"] * (second is not FITTED)
     both = {"validation_0-logloss": FITTED, "validation_1-logloss": HELD_OUT}
     assert roles(follow(both, config={"roles": {"eval_loss": "validation_*"}})[1]) == ["eval_loss", "eval_loss"]

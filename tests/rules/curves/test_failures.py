@@ -71,7 +71,7 @@ class TestSpikesAndDivergence:
         loss = np.r_[4.0, noisy(np.interp(range(59), [0, 12, 45, 58], [19, 60, 9, 7.4]))]
         _, report = follow({"loss": loss, "lr": np.linspace(0.05, 0, 60)})
         assert (report.flagged_rules, report.status) == (["lr-too-high", "divergence"], "critical")
-        assert report.diagnoses[0].suggestions[0] == "Lower the learning rate to 0.0005."
+        assert report.diagnoses[0].suggestions[0] == "Lower the learning rate from 0.05 to 0.0005."
 
     def test_a_wild_loss_does_not_hide_its_own_rise(self):
         _, report = follow({"loss": [4.6, 19.3, 48.1, 28.2, 26.0, 29.0, 19.3, 18.1]}, {"learning_rate": 0.05})
@@ -145,10 +145,11 @@ class TestStandingStill:
         assert (cause.rule, advice(cause)) == ("lr-too-low", "Raise the learning rate to 6e-5.")
         assert_quiet(md.LrTooLow(), make_run(loss=loss, lr=np.full(600, 1e-3)))
 
-    def test_convergence_is_info_and_a_plateau_at_chance_a_warning(self):
+    def test_convergence_is_info_and_a_plateau_at_chance_is_not_learning(self):
         assert_fires(md.Plateau(), make_run(loss=falling(pace=0.02)), severity="info")
         stuck = make_run(loss=falling(600, 6, np.log(7), 0.02, 0.005), params={"num_classes": 7})
-        assert_fires(md.Plateau(), stuck, severity="warning")
+        assert_fires(md.NotLearning(), stuck, severity="critical")
+        assert not diagnose(md.Plateau(), stuck)
 
     def test_a_plain_patience(self):
         run = make_run(loss=np.r_[np.linspace(2, 1, 100), np.ones(100)])
@@ -218,7 +219,7 @@ class TestLearningRate:
     def test_trouble_as_the_warm_up_peaks(self):
         loss = noisy(np.interp(STEPS, [0, 80, 130, 599], [3, 1, 9, 8]))
         (cause,) = follow({"loss": loss, "lr": np.minimum(STEPS / 150, 1) * 0.1})[1].causes
-        assert (cause.rule, cause.suggestions[0]) == ("lr-too-high", "Lower the learning rate to 0.006.")
+        assert (cause.rule, cause.suggestions[0]) == ("lr-too-high", "Lower the learning rate from 0.1 to 0.006.")
 
     def test_a_nan_out_of_a_calm_curve_is_not_blamed_on_the_rate(self):
         assert follow({"loss": changed(LOSS, AFTER, np.nan), "lr": np.full(600, 0.1)})[1].flagged_rules == [

@@ -6,11 +6,13 @@ import numpy as np
 
 from mlflow_doctor.core.diagnosis import Evidence
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import trailing
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis import rate
+from mlflow_doctor.rules.curves.analysis.climbs import CLEAR_RATIO, current_loss_climb
+from mlflow_doctor.rules.curves.analysis.levels import loss_levels
+from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
 
-SLIGHT_CUT, USUAL_CUT, DEEP_CUT = 2, 3, 10
-"""The factors by which people lower a learning rate, for a nuisance, a setback and a wreck."""
 _RECENT_NORMS = 200
 """The usual gradient norm is taken from this many points before the trouble."""
 _USUAL_QUANTILE = 0.9
@@ -19,6 +21,8 @@ _CLIP_HEADROOM = 1.5
 """A limit this far above the usual norm leaves ordinary steps alone."""
 _LOOSE_CLIP = 3
 """A limit of more than this many times the usual norm protects little."""
+_WORTH_KEEPING, _LEVEL_POINTS = 0.03, 3
+"""A checkpoint is worth resuming from if the last few losses before it were this share below the first."""
 
 
 def round_number(value: float) -> str:
@@ -26,13 +30,14 @@ def round_number(value: float) -> str:
     return number(float(f"{value:.0e}"))
 
 
-def lower_lr(run: Run, step: float, factor: float = USUAL_CUT) -> str:
-    known = run.derive(setup)
-    then = known.lr.at(step)
-    rate = then if then > 0 else known.peak_lr
-    if not rate:
-        return f"Divide the learning rate by {factor:g}."
-    return f"Lower the learning rate from {number(rate)} to {round_number(rate / factor)}."
+def lower_lr(run: Run) -> list[str]:
+    """The same sentence for every rule of a run, and none where a lower rate would not help."""
+    if run.derive(rate.climbs_steadily):
+        return []
+    peak, advised = run.derive(setup).peak_lr, rate.lower_rate(run)
+    if not peak or not advised:
+        return [f"Divide the learning rate by {rate.cut(run)}."]
+    return [f"Lower the learning rate from {number(peak)} to {round_number(advised)}."]
 
 
 def clip(run: Run, last_good_step: float) -> str:
@@ -47,8 +52,33 @@ def clip(run: Run, last_good_step: float) -> str:
     return f"Clip the gradient norm at {advised}: 9 in 10 norms before were under {number(usual)}."
 
 
-def roll_back(last_good_step: int | None) -> list[str]:
-    return [] if last_good_step is None else [f"Resume from a checkpoint at or before step {last_good_step}."]
+def last_sound_step(run: Run, last_good_step: int) -> int | None:
+    """A loss that is the mean of an epoch may be finite although the weights at its end are not."""
+    evals, loss = run.series("eval_loss"), run.series("loss")
+    broken = trailing(~np.isfinite(evals.values))
+    if not broken or evals.steps[-broken] != last_good_step:
+        return last_good_step
+    earlier = loss.between(-np.inf, last_good_step - 1)
+    return int(earlier.steps[-1]) if earlier else None
+
+
+def roll_back(run: Run, last_good_step: int | None) -> list[str]:
+    """The same step for every rule of a run, and never one at which the model was no better than new."""
+    if last_good_step is None:
+        return []
+    levels, climb = run.derive(loss_levels), run.derive(current_loss_climb)
+    step = min(last_good_step, climb.last_good_step) if climb and climb.ratio >= CLEAR_RATIO else last_good_step
+    end = levels.position(step + 1)
+    if not len(levels) or run.derive(setup).meaningless_level or run.derive(setup).starts_trained:
+        return [f"Resume from a checkpoint at or before step {step}."]
+    if end and levels.level(end - _LEVEL_POINTS, end) < min(levels.start, levels.logs(0, 1)[0]) - _WORTH_KEEPING:
+        return [f"Resume from a checkpoint at or before step {step}."]
+    return ["Start again once it is mended, since the model had learned nothing before."]
+
+
+def has_own_loop(run: Run) -> bool:
+    """Whether the user may have written the calls of `backward` and `step`."""
+    return run.derive(setup).framework is Framework.OTHER
 
 
 def first_layer(run: Run, rule: str) -> list[Evidence]:

@@ -17,6 +17,7 @@ from mlflow_doctor.rules.curves.analysis.levels import (
     loss_levels,
     scatter,
 )
+from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
 from mlflow_doctor.rules.curves.analysis.spikes import loss_spikes
 
 FEWEST_POINTS = 4
@@ -47,6 +48,8 @@ _SETBACK_SHARE = 0.5
 """Losing half of the progress matters at any level."""
 _STEEP_SETBACK_SHARE, _STEEP = 0.15, math.log(4)
 """Less of it matters too when the loss is several times its best."""
+_BEYOND_OVERFITTING = math.log(4)
+"""A network that overfits seldom takes its validation loss this far above the first."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,14 @@ def current_climb(levels: Levels, is_live: bool = True) -> Climb | None:
 
 def current_loss_climb(run: Run) -> Climb | None:
     return current_climb(run.derive(loss_levels), not run.finished)
+
+
+def is_validation_wrecked(run: Run) -> bool:
+    """Whether a run with no training loss has diverged. Boosting lowers its training loss with every round."""
+    if run.series("loss") or run.derive(setup).framework is Framework.BOOSTING:
+        return False
+    climb = run.derive(current_loss_climb)
+    return bool(climb and climb.top > run.derive(loss_levels).start + _BEYOND_OVERFITTING)
 
 
 def highest_loss_climb(run: Run) -> Climb | None:

@@ -140,7 +140,7 @@ def levels_of(series: Series) -> Levels:
     return Levels(points, float(fall - lowest))
 
 
-def _as_trained(run: Run, series: Series) -> Series:
+def as_trained(run: Run, series: Series) -> Series:
     """After early stopping, autologging adds the best iteration's scores once more, as a last point."""
     stopped_early = "stopped_iteration" in run.metrics or "stopped_epoch" in run.metrics
     return series[:-1] if stopped_early and series and series.values[-1] in series.values[:-1] else series
@@ -148,11 +148,11 @@ def _as_trained(run: Run, series: Series) -> Series:
 
 def loss_levels(run: Run) -> Levels:
     """Of the training loss or, where only that was logged, the validation loss."""
-    return levels_of(_as_trained(run, run.series("loss") or run.series("eval_loss")))
+    return levels_of(as_trained(run, run.series("loss") or run.series("eval_loss")))
 
 
 def eval_levels(run: Run) -> Levels:
-    return levels_of(_as_trained(run, run.series("eval_loss")))
+    return levels_of(as_trained(run, run.series("eval_loss")))
 
 
 def gradient_levels(run: Run) -> Levels:

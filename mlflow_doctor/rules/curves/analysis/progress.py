@@ -141,14 +141,14 @@ def flatness(run: Run, min_gain: float = MIN_GAIN, patience: int = PATIENCE) -> 
             return None
     if fall.gain < -_RISING:
         return None
-    evident_at = _evident_at(run, levels, fall, patience)
+    step = evident_at(run, levels, patience)
     frozen = len(evals) >= FEWEST_POINTS and float(np.ptp(evals.logs())) < _IDENTICAL
     is_clearly_flat = fall.gain + fall.error < _MOST_HIDDEN_GAIN * min_gain and fall.noise < _NOISY
     is_eval_flat = eval_fall and len(evals) >= _EVALUATIONS_TO_OVERRULE and eval_fall.gain + eval_fall.error < min_gain
     if not (is_clearly_flat or is_eval_flat or frozen):
         raise NotChecked("the loss is too noisy to tell whether it falls")
     is_certain = frozen or chance is not None or not _may_be_at_floor(run, fall, min_gain)
-    return Flatness(fall, eval_fall.gain if eval_fall else None, frozen, chance, evident_at, is_certain)
+    return Flatness(fall, eval_fall.gain if eval_fall else None, frozen, chance, step, is_certain)
 
 
 def _may_be_at_floor(run: Run, fall: Fall, min_gain: float) -> bool:
@@ -177,7 +177,7 @@ def _halfway(run: Run, levels: Levels) -> int | None:
     return min(int(lr.steps[spent.searchsorted(spent[-1] / 2)]), levels.step(-1)) or None
 
 
-def _evident_at(run: Run, levels: Levels, fall: Fall, patience: int) -> int:
+def evident_at(run: Run, levels: Levels, patience: int) -> int:
     """The step at which the run had had its chance. Many models sit still for a while before they learn."""
     known = run.derive(setup)
     begun = max(known.warm_until, levels.step(0))
@@ -189,7 +189,7 @@ def _evident_at(run: Run, levels: Levels, fall: Fall, patience: int) -> int:
         patience = int(min(patience, max(patience * _LEAST_SHARE_OF_PATIENCE, known.planned_steps * _SHARE_OF_PLAN)))
     if run.finished:
         patience = min(patience, SHORT_PATIENCE)
-    points, evals = levels.points.between(begun), run.series("eval_loss").between(begun)
+    points, evals = levels.points.between(begun), (run.series("eval_loss") or run.series("eval_score")).between(begun)
     fewest_points = _POINTS_IF_FINISHED if run.finished else _POINTS_IF_RUNNING
     if len(points) >= fewest_points and points.steps[-1] - begun >= patience:
         return int(points.between(begun + patience).steps[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _PRETRAINED_PARAMS = (
     "_name_or_path", "model_name_or_path", "pretrained_model_name_or_path", "pretrained", "lora_r", "lora_rank",
     "peft_type", "resume_from_checkpoint", "resume", "resume_from", "ckpt_path", "init_checkpoint", "base_model",
 )  # fmt: skip
+_RATE_PARAMS = ("learning_rate", "lr", "lr0", "max_lr", "base_lr", "optimizer_learning_rate", "opt_learning_rate")
 _TRAINED_NAME = re.compile(r"\b(fine ?tun(e|ed|ing)|q?lora|sft|resum(e|ed)|continued|warm ?start)\b")
 _USUAL_CLASS_COUNTS = (*range(2, 21), 25, 26, 30, 32, 40, 50, 64, 100, 101, 128, 200, 256, 1000)
 """Small numbers, round ones, and those of well-known datasets."""
@@ -48,10 +50,22 @@ _GOOD_ACCURACY, _GOOD_PERCENT = 0.5, 50
 """This beats a blind guess among any number of balanced classes."""
 _LATE_RISE_INTERVALS = 10
 """A last rise of the rate that comes this many intervals after the others is no part of the warm-up."""
+_BOOSTING_METRIC = re.compile(r"\w+-(m?logloss|rmse|mae|l[12]|auc|aucpr|m?error|(binary|multi)_\w+)")
+
+
+class Framework(Enum):
+    BOOSTING = auto()
+    KERAS = auto()
+    TRAINER = auto()
+    OTHER = auto()
+    """Perhaps a loop of the user's own."""
 
 
 @dataclass(frozen=True)
 class Setup:
+    framework: Framework
+    optimizer: str
+    """In lower case. Empty if it is unknown."""
     meaningless_level: str | None
     """Why the level of the loss says nothing of progress, if that is so."""
     is_policy: bool
@@ -102,7 +116,7 @@ def setup(run: Run) -> Setup:
     rates = [series.finite() for series in run.all_series("lr")]
     lr = max(rates, key=lambda series: series.values.max(initial=0), default=run.series("lr"))
     planned = planned_steps(run)
-    choices = run.number("num_classes", "n_classes", "num_labels", "vocab_size")
+    choices = run.number("num_classes", "n_classes", "num_class", "num_labels", "vocab_size")
     is_preference = objective.is_preference_tuning(run)
     is_policy = not is_preference and objective.is_reinforcement_learning(run)
     meaningless_level = None
@@ -111,6 +125,8 @@ def setup(run: Run) -> Setup:
     elif run.curves.part(loss) & ADVERSARIES:
         meaningless_level = "the level of an adversarial loss says nothing of progress"
     return Setup(
+        framework=_framework(run),
+        optimizer=_optimizer(run, lr),
         meaningless_level=meaningless_level,
         is_policy=is_policy,
         is_preference=is_preference,
@@ -118,12 +134,32 @@ def setup(run: Run) -> Setup:
         warm_until=_warm_until(run, lr, planned or 0),
         planned_steps=planned,
         lr=lr,
-        peak_lr=float(lr.values.max()) if lr else run.number("learning_rate", "lr", "lr0", "max_lr", "base_lr"),
+        peak_lr=float(lr.values.max()) if lr else run.number(*_RATE_PARAMS),
         clips_at=max(run.number("max_grad_norm", "gradient_clip_val", "clip_grad", "grad_clip") or 0, 0) or None,
         fp16=run.flag("fp16", "amp", "use_amp")
         or (run.param("precision", "mixed_precision") or "").startswith(("16", "fp16")),
         choices=choices if choices and choices >= 2 else None,
     )
+
+
+def _framework(run: Run) -> Framework:
+    if run.param("num_boost_round", "n_estimators") or any(map(_BOOSTING_METRIC.fullmatch, run.metrics)):
+        return Framework.BOOSTING
+    if run.param("optimizer_learning_rate", "opt_learning_rate"):
+        return Framework.KERAS
+    return Framework.TRAINER if run.param("per_device_train_batch_size") else Framework.OTHER
+
+
+def _optimizer(run: Run, lr: Series) -> str:
+    seen = [each.get("name", "") for each in (run.loop or {}).get("optimizers", ())]
+    named = run.param("optimizer_name", "opt_name", "optimizer", "optim", "opt")
+    return (seen[0] if seen else named or lr.name.partition("lr-")[2]).lower()
+
+
+def weights_change(run: Run) -> bool | None:
+    """Whether the probe saw a step change a weight. None if it could not tell."""
+    groups = [each for each in (run.loop or {}).get("parameters", ()) if each["state"] != "unknown"]
+    return any(each["ever_updated"] or each["state"] == "moved-elsewhere" for each in groups) if groups else None
 
 
 def planned_steps(run: Run) -> float | None:

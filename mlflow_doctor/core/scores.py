@@ -1,0 +1,52 @@
+"""The kinds of score, such as accuracy and reward, and which way each is better."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class ScoreKind(NamedTuple):
+    name: str
+    pattern: str
+    """One word of a metric's name must match this."""
+    higher_is_better: bool = True
+    is_share: bool = True
+    """It lies between 0 and 1, or between 0 and 100."""
+
+
+# Of several scores, the earliest kind here is the main one.
+ACCURACY = ScoreKind("accuracy", r"acc1?|accu|accuracy|accuracies|top1")
+AUC = ScoreKind("AUC", r"auc|auroc|rocauc")
+F1 = ScoreKind("F1", r"f1|fscore|dice|m?iou")
+MAP = ScoreKind("mAP", r"m?ap(\d\d)?b?|aucpr|auprc")
+TOP_K = ScoreKind("top-k accuracy", r"acc5|top5")
+ERROR = ScoreKind("error", r"m?error|err|wer|cer", higher_is_better=False, is_share=False)
+PERPLEXITY = ScoreKind("perplexity", r"ppl|perplexity", higher_is_better=False, is_share=False)
+REWARD = ScoreKind("reward", r"rew|rewards?|returns?", is_share=False)
+OTHER = ScoreKind("score", r"score", is_share=False)
+KINDS = (ACCURACY, AUC, F1, MAP, TOP_K, ERROR, PERPLEXITY, REWARD, OTHER)
+
+# Any other word makes a metric the score of one class or part, or a statistic of a score.
+_QUALIFIER = re.compile(
+    r"\d+|[bkm]|top|macro|micro|weighted|balanced|binary|multi|multiclass|sparse|categorical|token|roc|pr|rate|cosine"
+    r"|coco|bbox|box|ep|episode|episodic|rollout|env|objective|rlhf|set"
+)
+
+
+def kind_of(words: Iterable[str]) -> ScoreKind:
+    """A score of no known kind is taken to be better when higher, as in scikit-learn."""
+    words = set(words)
+    kinds = [kind for kind in KINDS if any(re.fullmatch(kind.pattern, word) for word in words)]
+    if ERROR in kinds:  # as in `top1_error`
+        return ERROR
+    if ACCURACY in kinds and (TOP_K in kinds or ("top" in words and "1" not in words) or "5" in words):
+        return TOP_K
+    return MAP if AUC in kinds and "pr" in words else next(iter(kinds), OTHER)
+
+
+def names_a_score(words: Iterable[str]) -> bool:
+    """Whether these words, which are a name without its split, name a score and nothing more."""
+    telling = [word for word in words if not _QUALIFIER.fullmatch(word)]
+    return bool(telling) and all(any(re.fullmatch(kind.pattern, word) for kind in KINDS) for word in telling)

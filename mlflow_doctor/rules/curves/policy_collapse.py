@@ -1,0 +1,86 @@
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series, trailing
+from mlflow_doctor.core.text import number
+from mlflow_doctor.rules.curves.analysis import advice
+from mlflow_doctor.rules.curves.analysis.rewards import course
+from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.splits import SCORES
+
+# stable-baselines3, CleanRL, and TRL's GRPO and PPO.
+_ENTROPY = ("entropy_loss", "losses/entropy", "entropy", "policy/entropy_avg")
+_KL = ("approx_kl", "losses/approx_kl", "policy/approxkl_avg", "kl")
+_BLOCKS = 100
+"""A long curve is read as the medians of about this many blocks."""
+_FEWEST_BLOCKS = 5
+"""The entropy must have been down for this many."""
+_GAIN_SIGMAS, _GAIN_SHARE = 3, 0.5
+"""The return has risen if it gained this many standard errors, and this share of its first size."""
+
+
+@dataclass
+class PolicyCollapse(Detector):
+    """An oversized update left the policy almost deterministic.
+
+    Its entropy is near zero, so it no longer explores and cannot recover. Entropy also falls as a task is solved, so
+    a second sign is needed: a KL divergence far above the 0.01 to 0.05 that is usual for an update. It is info if the
+    return has risen all the same. The entropy of continuous actions can be negative, and is not judged.
+
+    Bad:
+
+        PPO("MlpPolicy", env, learning_rate=0.1)
+
+    Mended:
+
+        PPO("MlpPolicy", env, learning_rate=3e-4, target_kl=0.03)
+    """
+
+    rule = "policy-collapse"
+    uses = (*_ENTROPY, *_KL, *SCORES)
+    explains = ("reward-collapse", "gradient-vanishing", "worse-than-reference")
+    entropy: float = 0.05
+    """The entropy, in nats, below which a policy has stopped exploring."""
+    kl: float = 0.5
+    """The KL divergence from which an update is oversized."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        entropy, kl = _first_logged(run, _ENTROPY), _first_logged(run, _KL)
+        if not run.derive(setup).is_policy or not entropy or not kl:
+            raise NotChecked("no entropy and KL divergence of a policy were logged")
+        if entropy.name.endswith("entropy_loss"):
+            entropy = replace(entropy, values=-entropy.values)
+        blocks, divergences = entropy.blocks(_BLOCKS), kl.blocks(_BLOCKS)
+        down = trailing(blocks.values < self.entropy)
+        if (
+            down < _FEWEST_BLOCKS
+            or blocks.values.min() < -np.finfo(np.float32).eps
+            or divergences.values.max() < self.kl
+        ):
+            return
+        since, worst = int(blocks.steps[-down]), int(divergences.values.argmax())
+        went = run.derive(course)
+        has_gained = went and went.now - went.first > max(_GAIN_SIGMAS * went.error, _GAIN_SHARE * abs(went.first))
+        level = number(abs(blocks.tail(down).median()))
+        yield self.diagnose(
+            Severity.INFO if has_gained else Severity.WARNING,
+            f"The policy's entropy has collapsed to {level}, after a KL of {number(divergences.values[worst])}",
+            step=min(since, int(divergences.steps[worst])),
+            confidence=0.5 if has_gained else 0.9,
+            explanation="The policy always takes the same action, so it cannot find a better one.",
+            evidence=[
+                Evidence(entropy.name, f"an entropy of about {level} since step {since}"),
+                Evidence(kl.name, f"{number(divergences.values[worst])} near step {divergences.steps[worst]}"),
+            ],
+            suggestions=[*advice.lower_lr(run), "Limit each update with target_kl, and add an entropy bonus."],
+        )
+
+
+def _first_logged(run: Run, names: tuple[str, ...]) -> Series | None:
+    return next((series for name in names if (series := run.series(name).finite())), None)

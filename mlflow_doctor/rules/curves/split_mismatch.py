@@ -1,0 +1,82 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.curves.analysis.chance import beats_chance, chance
+from mlflow_doctor.rules.curves.analysis.guessing import only_validation_guesses
+from mlflow_doctor.rules.curves.analysis.markers import MARKERS
+from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.rules.curves.analysis.splits import SCORES, training, validation
+from mlflow_doctor.rules.curves.analysis.task import task
+from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
+
+
+@dataclass
+class SplitMismatch(Detector):
+    """Validation was never better than a guess, while training is far better.
+
+    A model that overfits first learns something that holds for new data too. One that never did was trained on a
+    different task than it is evaluated on: the splits hold different classes, the labels of one are out of line with
+    its inputs, or the two are prepared differently. No checkpoint and no regularisation will help.
+
+    It takes three evaluations and a known chance level. With no score beside the loss, the first evaluation must also
+    have come before the model could have overfitted.
+
+    Bad:
+
+        model.fit(x_sorted_by_class, y_sorted_by_class, validation_split=0.2)  # takes the last rows
+
+    Mended:
+
+        x_train, x_val, y_train, y_val = train_test_split(x, y, test_size=0.2, stratify=y)
+        model.fit(x_train, y_train, validation_data=(x_val, y_val))
+    """
+
+    rule = "split-mismatch"
+    uses = ("loss", "eval_loss", *SCORES, "loop", *MARKERS)
+    explains = ("overfitting", "plateau", "worse-than-reference")
+    unseen_labels: float = 0.2
+    """The share of the evaluation rows with labels that training lacks. A few rare classes are no mismatch."""
+
+    @in_each_training
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        run.derive(setup).require_meaningful_level()
+        held_out, unseen = run.derive(validation), run.derive(task).unseen_label_share
+        if unseen >= self.unseen_labels:
+            yield self.diagnose(
+                Severity.WARNING,
+                f"{unseen:.0%} of the evaluation rows have a label that training never has",
+                confidence=0.9,
+                explanation="The model cannot learn to give those labels, so the two splits do not match.",
+                suggestions=_advice(run),
+            )
+            return
+        if not held_out or not run.derive(training):
+            raise NotChecked(f"no {'training' if held_out else 'validation'} loss was logged")
+        if found := run.derive(only_validation_guesses):
+            yield self.diagnose(
+                Severity.WARNING,
+                "Validation was never better than a guess, while training is far better",
+                step=found.step,
+                confidence=0.85,
+                explanation="Nothing that the model learned holds for the validation set, so the two do not match.",
+                evidence=found.evidence,
+                suggestions=_advice(run),
+            )
+        elif beats_chance(held_out, run.derive(chance), ever=True) is None:
+            raise NotChecked("the level of a guess is unknown")
+
+
+def _advice(run: Run) -> list[str]:
+    if run.derive(setup).is_preference:
+        return ["Check that `chosen` and `rejected` are the same way round in both splits."]
+    tips = [
+        "Count the labels of each split, and check that both hold the same classes under the same numbers.",
+        "Look at a few inputs of each split with their labels, just as the model gets them.",
+    ]
+    if run.number("validation_split"):
+        tips.insert(0, "Shuffle the rows before fit(): validation_split takes the last ones as they are.")
+    return tips
