@@ -86,6 +86,10 @@ QUIET = {
         {"box_loss": rising(3.5, 1, noise=0), "cls_loss": rising(4.6, 1, noise=0), "val_loss": flat(7.5, 30, 0.02)},
         {},
     ),
+    "a validation loss that lags a first loss of ln(1000)": (
+        {"loss": rising(6.9, 4, noise=0), "val_loss": flat(7.5, 30, 0.02)},
+        {},
+    ),
     "an AUC alone": ({"valid_0-auc": rising(0.8, 0.9, 100, 0.001)}, {}),
     "a perplexity alone": ({"val_ppl": rising(300, 40)}, {"vocab_size": 10_000}),
     "scores of folds": ({"val_accuracy": noisy(np.full(10, 0.8), 0.05)}, {}),

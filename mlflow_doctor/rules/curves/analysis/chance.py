@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import ACCURACY, AUC, ERROR
@@ -49,6 +49,8 @@ class Chance:
     """As in "ln(10), a blind guess among 10 classes"."""
     fits_loss: bool = False
     """The run's loss is known to be on the same scale. A param alone does not say that it is a cross-entropy."""
+    may_be_coincidence: bool = False
+    """Nothing but the first loss suggests it."""
 
 
 def _blind_guess(count: float, among: str, fits_loss: bool = False) -> Chance:
@@ -123,7 +125,8 @@ def _from_start(run: Run) -> Chance | None:
         return None
     start = train.loss.value(train.loss.start)
     count = next((each for each in _COMMONEST_CLASS_COUNTS if abs(start / math.log(each) - 1) < TOLERANCE), None)
-    return _blind_guess(count, "classes, as the first loss suggests") if count else None
+    guess = _blind_guess(count, "classes, as the first loss suggests") if count else None
+    return guess and replace(guess, may_be_coincidence=True)
 
 
 def _classes_by_accuracy(loss: Levels, accuracy: Score | None, is_held_out: bool) -> int | None:

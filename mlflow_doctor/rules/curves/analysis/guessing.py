@@ -27,6 +27,8 @@ from mlflow_doctor.rules.curves.analysis.splits import Split, training, validati
 
 _FAR_BETTER_LOSS, _FAR_BETTER_SCORE = 0.7, 0.3
 """Training is far better than a guess at this share of its loss, or with a score that is this much higher."""
+_MASTERED = 1 / 3
+"""Where the level of a guess is in doubt, the training loss must be below this share of it."""
 _WRECKED = 2
 """A loss that has risen to this many times its best is left to `divergence`."""
 _HALVES_AHEAD = 2
@@ -82,6 +84,8 @@ def only_validation_guesses(run: Run) -> Guessing | None:
         return None
     has_telling_score = held_out.score and guessed_score(held_out.score, known) is not None
     if _is_improving(held_out, known) or not (has_telling_score or _was_evaluated_early(train, held_out, known)):
+        return None
+    if known and known.may_be_coincidence and not has_telling_score and now(train.levels) > known.loss * _MASTERED:
         return None
     if held_out.levels.step(-1) <= run.derive(setup).warm_until:  # running statistics lag the weights early on
         return None
