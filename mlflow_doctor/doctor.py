@@ -17,7 +17,7 @@ from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.core.values import as_number, as_step
-from mlflow_doctor.engine.files import logs_in, read_training_log, reference_collectors
+from mlflow_doctor.engine.files import logs_in, only_run, read_training_log, reference_collectors
 from mlflow_doctor.engine.live_run import LiveRun
 from mlflow_doctor.engine.probe import loop_collector
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -109,7 +109,7 @@ class Doctor:
         logs = logs_in(Path(path))
         if len(logs) > 1:
             raise InputError(f"{path} holds {len(logs)} runs: {listed([str(log) for log in logs])}. Load one of them.")
-        self._live.record_log(read_training_log(logs[0], self._rules))
+        self._live.record_log(only_run(read_training_log(logs[0], self._rules), path))
         self._live.describe(source=os.fspath(path))
         return self
 

@@ -1,7 +1,10 @@
 """What a log reader returns."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlflow_doctor.core.series import Series
 
@@ -13,3 +16,12 @@ class Log:
     params: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     """What the user should know about the reading, such as a last line that was cut off."""
+    name: str = ""
+    """The run's name, if the file gives one."""
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    """Further evidence by kind, such as how the run ended."""
+    runs: Sequence[Log] = ()
+    """If the file holds several runs, each of them. The other fields are then not used."""
+
+    def each_run(self) -> Sequence[Log]:
+        return self.runs or [self]

@@ -36,7 +36,8 @@ _FILLER = _words("step steps iter iteration batch epoch avg average mean running
 # `loss_scale`, `best_val_loss` and their like are about a loss without being its curve.
 _ABOUT = _words(
     "scale scaler weight weights coef coeff coefficient lambda std var variance min max best final time ratio "
-    "count num gap diff delta change improvement factor grad gradient norm patience threshold usd price"
+    "count num gap diff delta change improvement factor grad gradient norm patience threshold usd price "
+    "ppl perplexity"
 )
 _GRADIENT = _words("grad grads gradient gradients")
 _TIME = _words("time timing duration sec secs seconds ms s")

@@ -51,12 +51,13 @@ def in_order(series: Series, per_epoch: bool) -> Series:
     elif len(cuts) and len(np.unique(series.steps)) == len(series):  # several threads, no step twice
         series = series[np.argsort(series.steps, kind="stable")]
     elif len(cuts):
-        series = _without_superseded(series, cuts)
+        series = without_superseded(series)
     repeated = (series.steps[1:] == series.steps[:-1]) & (series.values[1:] == series.values[:-1])
     return series[np.concatenate(([True], ~repeated))] if repeated.any() else series
 
 
-def _without_superseded(series: Series, cuts: Ints) -> Series:
+def without_superseded(series: Series) -> Series:
+    cuts = steps_back(series)
     lengths = np.diff(cuts, prepend=0, append=len(series))
     if lengths.max() < _SHORTEST_RESTART:
         return series[np.argsort(series.steps, kind="stable")]

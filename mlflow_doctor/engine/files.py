@@ -56,7 +56,7 @@ def read_training_log(path: Path, rules: RuleSet) -> Log:
         raise
     except FAILURES as error:
         raise InputError(f"{path} could not be read: {describe(error)}") from error
-    names = [series.name for series in log.series if len(series)]
+    names = list(dict.fromkeys(series.name for run in log.each_run() for series in run.series if len(series)))
     for pattern in rules.config.roles.get("loss", ()):
         if not any(matches(name, pattern) for name in names) and not _has_loss(names, rules):
             raise InputError(f"{path} has no column {pattern!r}.{did_you_mean(pattern, names)} {_seen(names)}")
@@ -88,9 +88,17 @@ def reference_collectors(context: RunContext) -> list[Collector]:
 
 def judge_file(
     path: Path, source: str, rules: RuleSet, references: Sequence[Collector], finished: bool = True
-) -> Report:
-    record = RunRecord(rules, source)
-    record.add_log(read_training_log(path, rules))
-    for collector in references:
-        record.evidence.update(collector.collect(wait=True))
-    return record.judge(finished)
+) -> Iterator[Report]:
+    """A report for each run in the file. The source of the second is `source#2`, so the first keeps its own."""
+    for number, log in enumerate(read_training_log(path, rules).each_run(), 1):
+        record = RunRecord(rules, source if number == 1 else f"{source}#{number}", log.name)
+        record.add_log(log)
+        for collector in references:
+            record.evidence.update(collector.collect(wait=True))
+        yield record.judge(finished or "ending" in log.evidence)
+
+
+def only_run(log: Log, source: object) -> Log:
+    if log.runs:
+        raise InputError(f"{source} holds {len(log.runs):,} runs: {listed([run.name for run in log.runs])}. Split it.")
+    return log

@@ -31,7 +31,7 @@ class FileWatcher:
     def __init__(self, paths: Sequence[str], rules: RuleSet) -> None:
         self._paths, self._rules = paths, rules
         self._references = reference_collectors(RunContext("", rules.config))
-        self._announcers: dict[Path, Announcer] = {}
+        self._announcers: dict[str, Announcer] = {}
         self._stamps: dict[Path, object] = {}
 
     def poll(self) -> Iterator[Update]:
@@ -53,8 +53,8 @@ class FileWatcher:
         stamp = [(stat.st_size, stat.st_mtime_ns) for stat in (file.stat() for file in files if file.is_file())]
         if stamp and stamp == self._stamps.get(log):
             return
-        report = judge_file(log, source, self._rules, self._references, finished=False)
+        for report in judge_file(log, source, self._rules, self._references, finished=False):
+            news = self._announcers.setdefault(report.source, Announcer()).news(report, self._rules)
+            tell_plugins(RunContext(report.source, self._rules.config, report.source), news)
+            yield Update(report.source, replace(report, run=None), news)
         self._stamps[log] = stamp
-        news = self._announcers.setdefault(log, Announcer()).news(report, self._rules)
-        tell_plugins(RunContext(source, self._rules.config, source), news)
-        yield Update(source, replace(report, run=None), news)

@@ -47,6 +47,7 @@ class RunRecord:
         for series in log.series:
             self.history.extend(series)
         self.params.update(log.params)
+        self.evidence.update(log.evidence)
         self.notes += log.notes
 
     def snapshot(self) -> Snapshot:

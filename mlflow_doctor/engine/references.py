@@ -15,6 +15,7 @@ from mlflow_doctor.core.invariants import file
 from mlflow_doctor.core.invariants.infer import as_witness
 from mlflow_doctor.core.invariants.references import Reference, as_evidence, from_run
 from mlflow_doctor.core.secrets import params_without_secrets
+from mlflow_doctor.engine.files import only_run
 from mlflow_doctor.engine.notices import FAILURES
 from mlflow_doctor.engine.registry import registry
 
@@ -51,7 +52,7 @@ def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
         if path.is_file() and _holds_invariants(path):
             invariants = file.from_text(path.read_bytes(), entry)
             return Reference(witnesses=[as_witness(each) for each in invariants])
-        log = registry().read_log(path)
+        log = only_run(registry().read_log(path), f"The reference {entry}")
     except DoctorError:
         raise
     except FAILURES as error:

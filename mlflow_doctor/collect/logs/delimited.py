@@ -1,6 +1,8 @@
 """CSV and TSV, as scripts, Lightning, Keras, Ultralytics and spreadsheets write them."""
 
 import csv
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress, islice
 from pathlib import Path
@@ -21,6 +23,19 @@ Rows = list[list[str]]
 # Few enough that a batch dies young, before the garbage collector has looked at it twice.
 _BATCH_ROWS = 500
 _RECENT_ROWS = 20
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|nan", re.IGNORECASE)
+
+
+def is_delimited(path: Path, head: str) -> bool:
+    """Whether a text of unknown format is a table: a column holds numbers, under a header that holds none."""
+    try:
+        dialect = sniff(path, head, names.is_known)
+    except InputError:
+        return False
+    if any(re.search(r"[\s:=]-?\d*\.\d", name) for name in dialect.names):
+        return False
+    numbers = Counter(column for row in dialect.sample for column, cell in enumerate(row) if _NUMBER.fullmatch(cell))
+    return 2 * max(numbers.values(), default=0) > len(dialect.sample)
 
 
 def read_delimited(path: Path, head: str) -> Table:
@@ -128,7 +143,7 @@ class _Reader:
         for name, cells in zip(self.header, columns, strict=True):
             if not name:  # pandas writes its index so
                 continue
-            if (values := self._plain_numbers(cells)) is None:
+            if names.plain(name) in names.RUN_IDS or (values := self._plain_numbers(cells)) is None:
                 for row, cell in zip(rows, cells, strict=True):
                     table.add_text(name, row, cell)
                 continue

@@ -21,10 +21,26 @@ _RECORD_LINE = re.compile(r'^[ \t]*\{[ \t]*".*\}[ \t,]*$', re.MULTILINE)
 _DOCUMENT_START = re.compile(r'^[ \t]*(\{\s*"|\[\s*\{)', re.MULTILINE)
 _HISTORY_START = re.compile(r'"log_history"\s*:\s*\[')
 _NEXT_RECORD = re.compile(r"[\s,]*(?=\{)")
+_MOST_TITLE_LINES = 2
 
 
 def is_json(head: str) -> bool:
     return bool(_DOCUMENT_START.search(head)) or head.lstrip().startswith(("{", "[[", "[]"))
+
+
+def is_only_json(head: str) -> bool:
+    """Console output may also hold some JSON, such as its settings."""
+    lines = [line for line in head.split("\n") if line.strip()]
+    if 2 * sum(map(bool, map(_RECORD_LINE.match, lines))) > len(lines):
+        return True
+    start = _DOCUMENT_START.search(head)
+    if start is None or head.count("\n", 0, start.start()) > _MOST_TITLE_LINES:
+        return False
+    try:
+        rest = head[DECODER.raw_decode(head, start.start(1))[1] :].strip()
+    except (ValueError, RecursionError):
+        return True
+    return rest.count("\n") < _MOST_TITLE_LINES or all(line.lstrip()[:1] in '{}[]"' for line in rest.split("\n"))
 
 
 def read_json(path: Path, head: str) -> tuple[Table, dict[str, str]]:

@@ -12,6 +12,9 @@ LARGEST_JSON_DOCUMENT = 256 * MIB
 LARGEST_BINARY_FILE = 8192 * MIB
 """Most of a large event or W&B file is images and console output, which are passed over."""
 LARGEST_SETTINGS_FILE = MIB
+LARGEST_CONSOLE_LOG = 8192 * MIB
+MOST_RUNS = 1000
+"""In one file."""
 DEEPEST_NESTING = 16
 DEEPEST_FOLDER = 12
 MOST_FOLDER_ENTRIES = 200_000
@@ -23,3 +26,8 @@ def check_size(path: Path, limit: int) -> None:
             f"{path} is {size // MIB:,} MiB, and the limit for this format is {limit // MIB:,} MiB. "
             "Split it, or keep every tenth line."
         )
+
+
+def check_runs(path: Path, count: int) -> None:
+    if count > MOST_RUNS:
+        raise InputError(f"{path} holds more than {MOST_RUNS:,} runs, the limit. Split it.")

@@ -17,7 +17,8 @@ CLOCKS = (
 )  # fmt: skip
 SPLITS = ("split", "phase", "mode", "stage", "set", "subset", "type")
 METRIC_NAMES = ("key", "metric", "metric name", "tag", "name")
-LABELS = frozenset((*SPLITS, *METRIC_NAMES))
+RUN_IDS, RUN_NAMES = ("run id", "run uuid"), ("run", "run name")
+LABELS = frozenset((*SPLITS, *METRIC_NAMES, *RUN_IDS, *RUN_NAMES))
 
 TRAIN_SPLITS = frozenset({"train", "training"})
 EVAL_SPLITS = frozenset({"val", "valid", "validation", "eval", "evaluation", "dev", "test", "testing"})

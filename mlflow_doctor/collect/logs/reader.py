@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from mlflow_doctor.collect.files import read_head, reading, size_of
 from mlflow_doctor.collect.logs import limits, wandb
 from mlflow_doctor.collect.logs.axes import to_series
-from mlflow_doctor.collect.logs.delimited import read_delimited
+from mlflow_doctor.collect.logs.console.reader import read_console
+from mlflow_doctor.collect.logs.delimited import is_delimited, read_delimited
+from mlflow_doctor.collect.logs.exports import runs_of
 from mlflow_doctor.collect.logs.folders import Found, runs_in
-from mlflow_doctor.collect.logs.json_logs import is_json, read_json
+from mlflow_doctor.collect.logs.json_logs import is_json, is_only_json, read_json
 from mlflow_doctor.collect.logs.params import params_in
 from mlflow_doctor.collect.logs.tensorboard import is_event_file, read_events
 from mlflow_doctor.core.errors import InputError
@@ -23,10 +26,12 @@ def read_log(path: Path) -> Log:
         first = run.files[0]
         home = run.path if run.path.is_dir() else first.parent
         log = read_events(run.files, home) if len(run.files) > 1 else _read_file(first, home)
-        notes = list(log.notes)
+        notes: list[str] = []
         if first != path and len(run.files) == 1:
-            notes.insert(0, f"Read {first.relative_to(path)}.")
-        return replace(log, params={**params_in(home, notes), **log.params}, notes=notes)
+            notes.append(f"Read {first.relative_to(path)}.")
+        params = params_in(home, notes)
+        logs = [replace(each, params={**params, **each.params}, notes=[*notes, *each.notes]) for each in log.each_run()]
+        return replace(log, runs=logs) if log.runs else logs[0]
 
 
 def _only_run(folder: Path) -> Found:
@@ -38,7 +43,7 @@ def _only_run(folder: Path) -> Found:
     if not runs:
         raise InputError(
             f"{folder} holds no training log: no CSV or JSON file with a loss, trainer_state.json, TensorBoard "
-            "event file or .wandb file. To read a file with other columns, name the file itself."
+            "event file or .wandb file. To read console output or a file with other columns, name the file itself."
         )
     if len(runs) > 1:
         found = listed([str(run.path.relative_to(folder)) for run in runs])
@@ -55,8 +60,26 @@ def _read_file(path: Path, home: Path) -> Log:
     if start.startswith(wandb.MAGIC):
         table, params = wandb.read_wandb(path)
     else:
-        limits.check_size(path, limits.LARGEST_TEXT_FILE)
         head = read_head(path)
-        is_table = path.suffix.lower() in (".csv", ".tsv") and not head.lstrip().startswith(("{", "[{"))
-        table, params = read_json(path, head) if not is_table and is_json(head) else (read_delimited(path, head), {})
-    return Log(to_series(table), params, table.notes)
+        kind = _text_format(path, head)
+        if kind == "console":
+            limits.check_size(path, limits.LARGEST_CONSOLE_LOG)
+            return read_console(path)
+        limits.check_size(path, limits.LARGEST_TEXT_FILE)
+        table, params = read_json(path, head) if kind == "json" else (read_delimited(path, head), {})
+    runs = runs_of(table)
+    if len(runs) > 1:
+        table.numeric()  # The notes on cells that were left out go with every run.
+        for _, part in runs:
+            part.notes = list(table.notes)
+    logs = [Log(to_series(part), params, part.notes, name) for name, part in runs]
+    return logs[0] if len(logs) == 1 else Log([], runs=logs)
+
+
+def _text_format(path: Path, head: str) -> Literal["json", "table", "console"]:
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv") and not head.lstrip().startswith(("{", "[{")):
+        return "table"
+    if suffix in (".csv", ".tsv", ".json", ".jsonl", ".ndjson"):
+        return "json" if is_json(head) else "table"
+    return "json" if is_only_json(head) else "table" if is_delimited(path, head) else "console"

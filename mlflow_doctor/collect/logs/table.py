@@ -49,6 +49,25 @@ class Table:
             self.columns[name] = Column()
         return self.columns[name]
 
+    def part(self, rows: Ints, renamed: Mapping[str, str]) -> Table:
+        """These rows, which are in order, of these columns under new names."""
+
+        def within(others: array[int]) -> tuple[array[int], Ints]:
+            positions = np.minimum(np.searchsorted(np.asarray(others), rows), len(others) - 1)
+            is_there = np.asarray(others)[positions] == rows
+            return array("q", np.flatnonzero(is_there).astype(np.int64).tobytes()), positions[is_there]
+
+        part = Table(self.path, self.decimal_mark)
+        part.length, part.notes = len(rows), list(self.notes)
+        for old, new in renamed.items():
+            whole, column = self.columns[old], part.column(new)
+            if len(whole.rows) > whole.texts:
+                column.rows, positions = within(whole.rows)
+                column.values.frombytes(np.asarray(whole.values)[positions].tobytes())
+            if old in self.labels and names.plain(old) not in (*names.RUN_IDS, *names.RUN_NAMES):
+                part.labels[new] = {text: own for text, each in self.labels[old].items() if (own := within(each)[0])}
+        return part
+
     def add_records(self, records: Iterable[Mapping[str, Any]]) -> None:
         for record in records:
             self._add_record(record, "", 1)

@@ -10,7 +10,23 @@ from mlflow_doctor.core.run import Run
 # A pattern in "Type: message", what it means, and what to try. The first match counts.
 _KNOWN = (
     (
-        r"DefaultCPUAllocator|^MemoryError|Cannot allocate memory|Unable to allocate|is killed by signal: Killed",
+        r"^time limit",
+        "The scheduler ended the job",
+        ("Resume from the last checkpoint. Ask for more time, or save and requeue before the limit.",),
+    ),
+    (
+        r"^non-finite loss",
+        "The script stopped itself",
+        ("Lower the learning rate or clip the gradient, and check the last batches for NaN inputs.",),
+    ),
+    (
+        r"^SIGKILL",
+        "The process was killed, most likely for lack of memory",
+        ("Look for `Out of memory` in dmesg, and lower num_workers or the batch size{batch}.",),
+    ),
+    (
+        r"^out-of-memory kill|DefaultCPUAllocator|^MemoryError|Cannot allocate memory|"
+        r"Unable to allocate|is killed by signal: Killed",
         "The machine ran out of memory",
         ("Lower num_workers or the batch size{batch}, or stream the dataset instead of loading it whole.",),
     ),
@@ -79,7 +95,7 @@ _KNOWN = (
 
 @dataclass
 class Crashed(Detector):
-    """An uncaught exception ended the run.
+    """An uncaught exception ended the run, or its console output ends in a kill or a time limit.
 
     MLflow records FINISHED when a script dies outside a `with start_run()` block, so a crash can pass for a
     result. Common exceptions, such as running out of memory, come with their usual fix.
@@ -136,7 +152,7 @@ class Crashed(Detector):
             f"{meaning} ({ending['type']})",
             step=step,
             confidence=1.0,
-            explanation=f"An exception ended the run before its work was done.{hidden}",
+            explanation=f"The run ended before its work was done.{hidden}",
             evidence=[Evidence("exception", said), *[Evidence("raised at", where)] * bool(ending.get("where"))],
             suggestions=[text.format(batch=batch).replace("the line below", where) for text in advice],
         )

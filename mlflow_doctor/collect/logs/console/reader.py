@@ -1,0 +1,193 @@
+"""Turns console output into one Log for each training in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mlflow_doctor.collect.logs.console.counters import FEWEST_ROWS, Counted, counted, own_counters, trainings
+from mlflow_doctor.collect.logs.console.ending import ending
+from mlflow_doctor.collect.logs.console.scanning import Scan
+from mlflow_doctor.collect.logs.console.streams import ABSENT, Stream, streams_of
+from mlflow_doctor.collect.logs.limits import check_runs
+from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.log import Log
+from mlflow_doctor.core.roles import is_of_validation, recognise, words_of
+from mlflow_doctor.core.scores import REWARD, kind_of
+from mlflow_doctor.core.series import Floats, Ints, Series
+from mlflow_doctor.core.text import listed
+
+_CURVES = ("loss", "eval_loss", "train_score", "eval_score")
+_FEWEST_UNCOUNTED = 5
+"""Lines with no step and no epoch must repeat this often to be a training."""
+_MOST_UNKNOWN_STREAMS = 3
+"""This many streams with no role are kept, so that `--role` can name a field of theirs."""
+_MOST_NAMES = 16
+
+
+class Training(NamedTuple):
+    main: Counted
+    steps: Ints
+    source: Stream
+    """The whole stream that `main` is a part of."""
+
+
+def read_console(path: Path) -> Log:
+    with path.open("rb") as file:
+        scan = Scan(file)
+    streams = streams_of(scan.rows)
+    found = _trainings(streams, path)
+    if not found:
+        crash = _ending(scan, 0)
+        raise InputError(
+            f"{path} holds no training: no lines repeat with names and numbers, as `step 10 loss 2.31` would."
+            + (f" It ends in {crash['type']}." if crash else "")
+        )
+    logs = [_log(training, others) for training, others in zip(found, _shared_out(found, streams), strict=True)]
+    last = logs[-1]
+    if scan.was_cut:
+        last = replace(last, notes=[*last.notes, "The last line was cut off, and was left out."])
+    if crash := _ending(scan, int(found[-1].source.lines[-1])):
+        last = replace(last, evidence={"ending": crash})
+    if len(logs) == 1:
+        return last
+    logs[-1] = last
+    return Log([], runs=[replace(log, name=f"training {number}") for number, log in enumerate(logs, 1)])
+
+
+def _ending(scan: Scan, after_line: int) -> dict[str, str] | None:
+    lines = scan.tail.decode(errors="replace").split("\n")
+    # A traceback may begin on the line of the last progress bar.
+    return ending([piece for line in lines[-(scan.lines + 2 - after_line) :] for piece in line.split("\r")])
+
+
+def _trainings(streams: Sequence[Stream], path: Path) -> list[Training]:
+    """In the order of the file. The longest stream with a loss comes first, and others may fill the gaps."""
+    found: list[Training] = []
+    for role in (*_CURVES, None):
+        for stream in (each for each in streams if role in each.roles.values() and len(each) >= FEWEST_ROWS):
+            main, curve = counted(stream, streams), next(name for name, has in stream.roles.items() if has == role)
+            if not _is_training(main, curve) or (found and (role != "loss" or main.epoch is None)):
+                continue
+            taken = [(each.main.stream.order[0], each.main.stream.order[-1]) for each in found]
+            for part, steps in trainings(main, curve):
+                first, last = part.stream.order[[0, -1]]
+                if not any(first <= end and begin <= last for begin, end in taken):
+                    found.append(Training(part, steps, stream))
+                    check_runs(path, len(found))
+        if found:
+            break
+    return sorted(found, key=lambda each: each.main.stream.order[0])
+
+
+def _is_training(main: Counted, curve: str) -> bool:
+    """Source code, settings and the logs of servers also repeat words such as `loss`, `error` and `return`."""
+    values, guess = main.stream.columns[curve], recognise(curve, {})
+    values = values[values != ABSENT]
+    own = own_counters(main.stream)
+    has_own_counter = own.step is not None or own.epoch is not None
+    is_varied = len(np.unique(values)) >= FEWEST_ROWS
+    if len(values) < FEWEST_ROWS or (guess.role is None and any(main.stream.roles.values())):
+        return False
+    is_named_loss = "loss" in words_of(curve)
+    if np.isfinite(values).all() and (values == np.floor(values)).all():
+        return has_own_counter and ((is_named_loss and not guess.part) or kind_of(words_of(curve)) is REWARD)
+    if has_own_counter or (is_varied and (main.step is not None or main.epoch is not None)):
+        return True
+    return is_varied and len(values) >= _FEWEST_UNCOUNTED and (guess.role is None or (is_named_loss and not guess.part))
+
+
+def _shared_out(found: Sequence[Training], streams: Sequence[Stream]) -> Iterator[list[Counted]]:
+    """The rows of the other streams, such as evaluations, that belong to each training."""
+    unknown = [each for each in streams if not any(each.roles.values()) and _is_curve(each)][:_MOST_UNKNOWN_STREAMS]
+    others = [own_counters(each) for each in streams if any(each.roles.values()) or each in unknown]
+    begins = [0] * len(others)
+    for training, following in zip(found, [*found[1:], None], strict=True):
+        parts = []
+        for number, other in enumerate(others):
+            order, progress = other.stream.order, other.step if other.epoch is None else other.epoch
+            end = int(order.searchsorted(following.main.stream.order[0] if following else math.inf))
+            # An evaluation before the first step has a counter that has already begun again.
+            if following and progress is not None and end > 1 and order[end - 1] > training.main.stream.order[-1]:
+                end -= bool(progress[end - 1] < progress[end - 2] and not other.stream.layout.redraw)
+            if other.stream is not training.source and end > begins[number]:
+                parts.append(other[begins[number] : end])
+            begins[number] = end
+        yield parts
+
+
+def _is_curve(stream: Stream) -> bool:
+    columns = (stream.columns[name] for name in stream.roles)
+    return any(2 * len(np.unique(values)) > len(values) and (values != np.floor(values)).any() for values in columns)
+
+
+def _log(training: Training, others: Sequence[Counted]) -> Log:
+    main, series = training.main, dict[str, Series]()
+    names = _add(series, main.stream, training.steps, "")
+    if main.epoch is not None:
+        series.setdefault("epoch", Series("epoch", training.steps, main.epoch))
+    axis = main.step_name if main.step is not None else "counting those lines"
+    if main.step is None and main.epoch is not None and np.array_equal(main.epoch, training.steps):
+        axis = "the epoch"
+    notes = [f"{_read_as(main.stream, names)} Steps come from {axis}."]
+    has_loss = "loss" in main.stream.roles.values()
+    for other in others:
+        stream, steps = _on_steps(other, training)
+        # Settings are printed once, or once by each rank.
+        if len(np.unique(steps)) > 1:
+            is_scored_apart = has_loss and set(stream.roles.values()) - {None, "step_time"} == {"train_score"}
+            if names := _add(series, stream, steps, "val/" if is_scored_apart else ""):
+                notes.append(_read_as(other.stream, names))
+    if (stride := max(each.stream.stride for each in (main, *others))) > 1:
+        notes.append(f"The log is long, so one line in {stride} was kept. A spike between those is not seen.")
+    return Log(list(series.values()), notes=notes)
+
+
+def _on_steps(other: Counted, training: Training) -> tuple[Stream, Ints]:
+    """One row for each place between the training's steps, and the step that each belongs to."""
+    stream, steps = other.stream, training.steps
+    following = training.main.stream.order.searchsorted(stream.order)
+    before, after = np.append(0, steps)[following], np.append(steps, np.inf)[following]
+    is_own = other.step is not None and ((before <= other.step) & (other.step <= after)).all()
+    if is_own and other.step is not None and len(np.unique(following)) > len(stream) / 2:
+        return stream, other.step.astype(np.int64)
+    lasts = np.flatnonzero(np.append(np.diff(following) != 0, True))
+    kept = stream[lasts]
+    if other.step is not None and not stream.layout.redraw:  # These are the batches of an evaluation.
+        kept = replace(kept, columns={name: _means(values, lasts) for name, values in stream.columns.items()})
+    return kept, before[lasts]
+
+
+def _means(values: Floats, lasts: Ints) -> Floats:
+    firsts, present = np.append(0, lasts[:-1] + 1), values != ABSENT
+    counts = np.add.reduceat(present, firsts, dtype=np.int64)
+    with np.errstate(all="ignore"):
+        return np.where(counts, np.add.reduceat(np.where(present, values, 0), firsts) / counts, ABSENT)
+
+
+def _add(series: dict[str, Series], stream: Stream, steps: Ints, score_prefix: str) -> list[str]:
+    """Adds a series for each field, and returns their names."""
+    added = []
+    for field, role in stream.roles.items():
+        values, words = stream.columns[field], words_of(field)
+        keep = values != ABSENT
+        if stream.layout.redraw == "step" and (is_of_validation(field) or "epoch" in words):
+            keep[1:] &= values[1:] != values[:-1]  # A bar shows the last evaluation until the next.
+        name = score_prefix + field if role == "train_score" and "train" not in words else field
+        if name in series:
+            name = f"{name} (line {stream.lines[0]:.0f})"
+        if keep.any() and name not in series:
+            series[name] = Series(name, steps[keep], values[keep])
+            added.append(name)
+    return sorted(added, key=lambda name: recognise(name, {}).role is None)
+
+
+def _read_as(stream: Stream, names: Sequence[str]) -> str:
+    first, last = stream.lines[[0, -1]]
+    where = f"line {first:.0f}" if first == last else f"lines {first:.0f} to {last:.0f}"
+    return f"Read {listed(names, _MOST_NAMES)} from {where}."

@@ -1,0 +1,118 @@
+"""A stream is the lines of one print statement, whichever of its fields each of them has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlflow_doctor.collect.logs.console.lines import RANK, UNNAMED, Layout, counter_name
+from mlflow_doctor.collect.logs.console.scanning import Rows
+from mlflow_doctor.core.roles import recognise
+from mlflow_doctor.core.series import Floats
+
+ABSENT = float(np.finfo(np.float64).min)
+"""The value of a field in a line that lacks it. NaN would not do, since a log may print that."""
+_MOST_STREAMS, _MOST_LAYOUTS, _MOST_COLUMNS = 40, 200, 200
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    layout: Layout
+    """The commonest of its layouts."""
+    order: Floats
+    """The place of each row among all lines and redraws of the file."""
+    lines: Floats
+    columns: Mapping[str, Floats]
+    stride: int = 1
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, rows: Any) -> Stream:
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return replace(self, order=self.order[rows], lines=self.lines[rows], columns=columns)
+
+    @cached_property
+    def roles(self) -> dict[str, str | None]:
+        """Of each field that is not a counter."""
+        return {name: recognise(name, {}).role for name in self.columns if name[0] != "#"}
+
+
+def streams_of(rows: Mapping[Layout, Rows]) -> list[Stream]:
+    """The longest first."""
+    parts = [_stream(layout, each) for layout, each in rows.items() if layout.kind == "fields"]
+    parts = sorted([*parts, *_under_headers(rows)], key=lambda part: (not any(part.roles.values()), -len(part)))
+    groups: list[list[Stream]] = []
+    for part in parts[:_MOST_LAYOUTS]:
+        if group := next((group for group in groups if _belongs(part, group[0])), None):
+            group.append(part)
+        else:
+            groups.append([part])
+    joined = (_of_first_rank(_joined(group)) for group in groups if sum(map(len, group)) > 1)
+    return sorted(list(joined)[:_MOST_STREAMS], key=len, reverse=True)
+
+
+def _stream(layout: Layout, rows: Rows) -> Stream:
+    order, lines, *columns = rows.whole().T
+    return Stream(layout, order, lines, dict(zip(layout.names, columns, strict=True)), rows.stride)
+
+
+def _under_headers(rows: Mapping[Layout, Rows]) -> Iterator[Stream]:
+    """A row of bare numbers takes its names from the nearest header above it."""
+    headers = [layout for layout in rows if layout.kind == "header"]
+    if not headers:
+        return
+    places = np.concatenate([rows[header].whole()[:, 0] for header in headers])
+    owners = np.repeat(np.arange(len(headers)), [rows[header].kept for header in headers])[places.argsort()]
+    places.sort()
+    for layout in (layout for layout in rows if layout.kind == "row"):
+        stream, (width, _, label) = _stream(layout, rows[layout]), layout.label.partition(" ")
+        above = np.append(owners, -1)[places.searchsorted(stream.order) - 1]
+        for owner in np.unique(above[above >= 0]):
+            cells = headers[owner].names
+            cells = cells if len(cells) == int(width) else tuple(" ".join(cells).split())
+            if len(cells) == int(width):
+                part = stream[above == owner]
+                named = {_column_name(cells[int(position)]): values for position, values in part.columns.items()}
+                yield replace(part, layout=layout._replace(label=label), columns=named)
+
+
+def _column_name(cell: str) -> str:
+    name = (cell if "(" in cell else cell.rstrip(")")).lstrip("#") or "number"
+    return counter_name(name, True) or name
+
+
+def _belongs(part: Stream, first: Stream) -> bool:
+    """A field may come and go, as Keras's `val_loss` does, and Megatron's loss once it is NaN."""
+    counters = [{name for name in each.columns if name[0] == "#"} - {RANK} for each in (part, first)]
+    if counters[0] != counters[1] or part.layout[2:] != first.layout[2:]:
+        return False
+    if part.layout.redraw == "step" and f"{UNNAMED}0" in counters[0] and not (part.roles and first.roles):
+        return not part.roles and not first.roles
+    shared, fewer = len(part.roles.keys() & first.roles.keys()), min(len(part.roles), len(first.roles))
+    return 2 * shared > fewer or not (part.roles or first.roles)
+
+
+def _joined(parts: list[Stream]) -> Stream:
+    if len(parts) == 1:
+        return parts[0]
+    names = list(dict.fromkeys(name for part in parts for name in part.columns))[:_MOST_COLUMNS]
+    columns = {
+        name: np.concatenate([part.columns.get(name, np.full(len(part), ABSENT)) for part in parts]) for name in names
+    }
+    order, lines = np.concatenate([part.order for part in parts]), np.concatenate([part.lines for part in parts])
+    return Stream(parts[0].layout, order, lines, columns, max(part.stride for part in parts))[order.argsort()]
+
+
+def _of_first_rank(stream: Stream) -> Stream:
+    if RANK not in stream.columns:
+        return stream
+    ranks, counts = np.unique(stream.columns[RANK], return_counts=True)
+    first = ranks[(2 * counts >= counts.max()).argmax()]
+    return replace(stream, columns={name: each for name, each in stream.columns.items() if name != RANK})[
+        stream.columns[RANK] == first
+    ]
