@@ -42,7 +42,7 @@ def child(source: str) -> subprocess.CompletedProcess[str]:
 IMPORTING = """
 import atexit, collections.abc, functools, importlib, threading, time, typing  # MLflow needs these in any case
 began = time.process_time()
-import mlflow_doctor.collect.probe, mlflow_doctor.tracking.attach as attach, mlflow_doctor.tracking.entry
+import mlflow_doctor.engine.probe, mlflow_doctor.tracking.attach as attach, mlflow_doctor.tracking.entry
 ours, original = time.process_time() - began, attach.attach
 
 def timed():

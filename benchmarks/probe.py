@@ -37,11 +37,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Config, RunContext
-from mlflow_doctor.collect.probe import LoopCollector
-from mlflow_doctor.collect.probe.attach import wrapping
-from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
-from mlflow_doctor.collect.probe.modules.census import instances_of
-from mlflow_doctor.collect.probe.recording.watch import Watch
+from mlflow_doctor.collect.torch import wrappers
+from mlflow_doctor.collect.torch.instances import instances_of
+from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.collect.torch.session import LoopSession
+from mlflow_doctor.engine.probe import loop_collector
 
 Task = tuple[nn.Module, Callable[[int], torch.Tensor]]
 """A model, and what makes that many examples for it."""
@@ -113,12 +113,12 @@ class Hooks:
             (owner, name, wrapper)
             for owner in (torch.autograd, nn.utils.clip_grad, *instances_of(type))
             for name, wrapper in list(vars(owner).items())
-            if type(wrapper) is FunctionType and wrapper.__code__.co_filename == wrapping.__file__
+            if type(wrapper) is FunctionType and wrapper.__code__.co_filename == wrappers.__file__
         ]
         step: Any = torch.optim.AdamW.step
         cell = step.__closure__[step.__code__.co_freevars.index("func")]
         self.wrapped.append((cell, "cell_contents", cell.cell_contents))
-        tell, engine = Watch.tell, vars(torch.autograd)["_engine_run_backward"]
+        tell, engine = LoopSession.receive, vars(torch.autograd)["_engine_run_backward"]
 
         def timed_tell(*details: Any) -> None:
             self.inside += timed(tell, *details)[1]
@@ -127,7 +127,7 @@ class Hooks:
             result, Hooks.in_engine = timed(engine, *args, **kwargs)
             return result
 
-        Watch.tell = timed_tell  # type: ignore[method-assign, assignment]
+        LoopSession.receive = timed_tell  # type: ignore[method-assign, assignment]
         vars(torch.autograd)["_engine_run_backward"] = timed_engine
 
     def switch(self, on: bool) -> None:
@@ -153,23 +153,25 @@ def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
     with mlflow.start_run():
         time.sleep(4)  # the checks of the machine are over by then
         set_up = hooks.timed_step(loop, on=True)[1]
-        schedule = AUDIENCE.watches[0]._recorder.seen.schedule  # type: ignore[union-attr]
+        sampler = vars(ROUTER.receivers[0])["recorder"].loop.sampler
         times: dict[bool, list[list[float]]] = {True: [], False: []}
         began = time_judging()
         for step in range(steps):
             for on in (True, False) if step // 100 % 2 else (False, True):
                 times[on].append(hooks.timed_step(loop, on))
-            schedule._began += times[False][-1][0]  # or the unwatched steps would add to the budget for samples
+            sampler._began += times[False][-1][0]  # or the unwatched steps would add to the budget for samples
         judging = (time_judging() - began) / steps
         hooks.switch(True)
     (watched, inside, *calls), (unwatched, _, *plain_calls) = np.transpose(times[True]), np.transpose(times[False])
-    routine, usual = np.median(np.subtract(calls, plain_calls)[:, inside == 0], axis=1).sum(), unwatched.mean()
+    # The wrappers cost what the calls took more than unwatched ones, less what was spent in the recorder.
+    routine, usual = np.median(np.sum(np.subtract(calls, plain_calls), axis=0) - inside), unwatched.mean()
     cost = inside.mean() + routine + judging
     doubt = np.std(watched - unwatched) / np.sqrt(steps) / usual
     return (
         f"{usual * 1e3:.1f} ms a step, set-up {set_up:.2f} s, overhead {cost / usual:.2%}\n"
-        f"    recording {inside.mean() / usual:.2%} ({np.median(inside[:8]) * 1e3:.1f} ms a sampled step), "
-        f"routine {routine / usual:.2%} ({routine * 1e6:.0f} us a step), "
+        f"    recording {inside.mean() / usual:.2%} ({np.median(inside[:8]) * 1e3:.1f} ms a sampled step, "
+        f"{np.median(inside) * 1e6:.0f} us any other), "
+        f"wrappers {routine / usual:.2%} ({routine * 1e6:.0f} us a step), "
         f"judging {judging / usual:.2%}; plain ratio {(watched.mean() + judging) / usual - 1:.2%} +- {doubt:.2%}"
     )
 
@@ -177,12 +179,12 @@ def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
 def memory(width: int, steps: int) -> int:
     """The bytes that the probe's own code holds after that many steps. It keeps no tensor."""
     loop = training(lambda: mlp(width), 2)
-    collector = LoopCollector(RunContext("", Config()))
+    collector = loop_collector(RunContext("", Config()))
     tracemalloc.start()
     collector.start()
     for _ in range(steps):
         next(loop)
-    held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/collect/probe/*")])
+    held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/mlflow_doctor/collect/*")])
     tracemalloc.stop()
     collector.stop()
     return sum(trace.size for trace in held.traces)

@@ -19,6 +19,8 @@ _HOMES = {
     "DoctorError": "core.errors",
     "Evidence": "core.diagnosis",
     "Log": "core.log",
+    "LoopObserver": "collect.loop.observer",
+    "Measurement": "core.evidence.measurement",
     "NotChecked": "core.errors",
     "PreflightFailed": "core.errors",
     "Report": "core.report",
@@ -31,20 +33,23 @@ _HOMES = {
     "disable": "core.switch",
     "enable": "core.switch",
     "hookimpl": "hookspecs",
+    "listen": "collect.loop.observer",
     "preflight": "engine.preflight",
 }
 __all__ = [
     "Collector", "Config", "ConsoleReporter", "Detector", "Diagnosis", "Doctor", "DoctorError", "Evidence", "Log",
-    "NotChecked", "PreflightFailed", "Report", "Run", "RunContext", "Section", "Series", "Severity",
-    "TrainingStopped", "disable", "enable", "hookimpl", "preflight",
+    "LoopObserver", "Measurement", "NotChecked", "PreflightFailed", "Report", "Run", "RunContext", "Section", "Series",
+    "Severity", "TrainingStopped", "disable", "enable", "hookimpl", "listen", "preflight",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
+    from mlflow_doctor.collect.loop.observer import LoopObserver, listen
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.config import Config
     from mlflow_doctor.core.detector import Detector
     from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
     from mlflow_doctor.core.errors import DoctorError, NotChecked, PreflightFailed, TrainingStopped
+    from mlflow_doctor.core.evidence.measurement import Measurement
     from mlflow_doctor.core.log import Log
     from mlflow_doctor.core.report import Report
     from mlflow_doctor.core.run import Run

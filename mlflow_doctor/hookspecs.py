@@ -17,6 +17,7 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
+    from mlflow_doctor.collect.loop.observer import LoopObserver
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.detector import Detector
     from mlflow_doctor.core.diagnosis import Diagnosis
@@ -48,6 +49,14 @@ def doctor_collectors(context: RunContext) -> Iterable[Collector] | None:
     """Return collectors for a live run that is starting.
 
     What they collect is stored with the run, so a rule that names its kind in `needs` also works in `scan`.
+    """
+
+
+@hookspec
+def doctor_loop_observers(context: RunContext) -> Iterable[LoopObserver] | None:
+    """Return new observers for one run's PyTorch loop. Called in the training thread, when the run first uses torch.
+
+    What they measure is stored with the run, and a rule reads it with `run.measurements`, live and in `scan`.
     """
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from mlflow_doctor import Config, Report, RunContext
-from mlflow_doctor.collect.probe import LoopCollector
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.invariants.references import as_evidence, from_run
 from mlflow_doctor.engine.judge import judge
+from mlflow_doctor.engine.probe import loop_collector
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import make_run
 
@@ -39,7 +39,7 @@ Training = Callable[[Size, bool], Iterable[float]]
 def observe(training: Training, size: Size, broken: bool = False, trace: Sequence[str] = ()) -> dict[str, Any]:
     torch.set_num_threads(1)
     torch.manual_seed(size.seed)
-    collector = LoopCollector(RunContext("", Config(trace=trace)))
+    collector = loop_collector(RunContext("", Config(trace=trace)))
     collector.start()
     try:
         losses = list(training(size, broken))

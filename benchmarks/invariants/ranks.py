@@ -18,7 +18,7 @@ from torch import nn
 
 from benchmarks.invariants.harness import FULL, SMALL, Size, Training, observe
 from benchmarks.invariants.single import Classifier, batches, fit
-from mlflow_doctor.collect.probe import wake_with_torch
+from mlflow_doctor.engine.probe import install_probe
 
 TRACE = ["torch.distributed.all_reduce"]
 
@@ -91,7 +91,7 @@ def observe_all() -> dict[str, list[dict[str, Any]]]:
 
 
 def _main(output: str) -> None:
-    wake_with_torch()  # as `import mlflow` does
+    install_probe()  # as `import mlflow` does
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     observed: dict[str, list[dict[str, Any]]] = {name: [] for name in CASES}

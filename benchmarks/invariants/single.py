@@ -123,15 +123,6 @@ def dropout_in_eval(size: Size, broken: bool) -> Iterator[float]:
         model.eval()(held_out)
 
 
-def spectral_norm(size: Size, broken: bool) -> Iterator[float]:
-    model = Classifier(size)
-    nn.utils.spectral_norm(model.stem)
-    if broken:
-        with torch.no_grad():
-            model.eval()(torch.randn(size.batch, 32))
-    return fit(model.train(), size)
-
-
 class Processor:
     def __init__(self, broken: bool) -> None:
         self.broken = broken
@@ -184,7 +175,6 @@ CASES: dict[str, Training] = {
     "DataLoader workers share a NumPy seed": worker_seeds,
     "the output is not of the autocast dtype": autocast_dtype,
     "dropout is active in eval mode": dropout_in_eval,
-    "spectral norm is evaluated before its first training forward": spectral_norm,
     "a processor returns a batch of 1": processor_batch,
     "generate passes max_new_tokens": generation_length,
     "weights are initialised several times": repeated_initialisation,

@@ -8,11 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.errors import InputError, NotChecked
+from mlflow_doctor.core.evidence import loop_v1
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.series import Series, empty
 from mlflow_doctor.core.summary import Summary
 
 T = TypeVar("T")
+M = TypeVar("M", bound=Measurement)
 
 # The built-in kinds of evidence, each with the reason that is listed for a rule that must do without it.
 EVIDENCE_KINDS = {
@@ -67,7 +72,28 @@ class Run:
 
     @property
     def loop(self) -> Any:
+        """The loop's evidence as the dictionary of version 1. `measurements` gives typed records."""
         return self.observed("loop")
+
+    @property
+    def loop_record(self) -> LoopRecord | None:
+        """None if no loop was observed, or if its record is one that this release cannot read."""
+        found = self.derive(_read_loop)
+        return found if isinstance(found, LoopRecord) else None
+
+    def require_loop(self) -> LoopRecord:
+        """The loop's record. Raises `NotChecked` with the reason if there is none."""
+        found = self.derive(_read_loop)
+        if isinstance(found, str):
+            raise NotChecked(found)
+        return found
+
+    def measurements(self, kind: type[M]) -> list[M]:
+        """The records of that class from the loop's observers. Raises `NotChecked` with the reason if there is none."""
+        loop = self.require_loop()
+        if found := loop.all(kind):
+            return found
+        raise NotChecked(loop.why_unobserved(kind.kind) or f"no measurement of kind {kind.kind!r} was made")
 
     @property
     def references(self) -> Any:
@@ -76,12 +102,15 @@ class Run:
     def observed(self, kind: str) -> Any:
         """The evidence of that kind, or None."""
         found = self.evidence.get(kind)
-        return None if isinstance(found, Mapping) and "unavailable" in found else found
+        if isinstance(found, Mapping) and "unavailable" in found:
+            return None
+        return self.derive(_loop_as_version_1) if kind == "loop" and found else found
 
     def lacks(self, need: str) -> str | None:
         """Why a role, metric or kind of evidence is missing, or None if it is there."""
         if need in self.evidence:
-            return None if self.observed(need) is not None else (self.evidence[need] or {}).get("unavailable", need)
+            found = self.evidence[need]
+            return need if found is None else found.get("unavailable") if isinstance(found, Mapping) else None
         if need in EVIDENCE_KINDS:
             return EVIDENCE_KINDS[need]
         if self.curves.main(need) is None:
@@ -124,7 +153,19 @@ class Run:
             "train_score": _FEWEST_SCORES,
             "eval_score": _FEWEST_SCORES,
         }
-        return self.loop is not None or any(len(self.series(role)) >= count for role, count in fewest.items())
+        return not self.lacks("loop") or any(len(self.series(role)) >= count for role, count in fewest.items())
+
+
+def _read_loop(run: Run) -> LoopRecord | str:
+    """The record, or the reason why there is none."""
+    try:
+        return run.lacks("loop") or loop_v1.read(run.evidence["loop"])
+    except InputError as error:
+        return str(error)
+
+
+def _loop_as_version_1(run: Run) -> Any:
+    return loop_v1.as_version_1(run.evidence["loop"])
 
 
 def _params_by_last_word(run: Run) -> dict[str, str]:

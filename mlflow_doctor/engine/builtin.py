@@ -1,9 +1,10 @@
-"""Our own rules, log readers and report sections, as a plugin like any other."""
+"""Our own rules, loop observers, log readers and report sections, as a plugin like any other."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from mlflow_doctor import rules
+from mlflow_doctor.collect.loop.observer import LoopObserver
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
@@ -15,6 +16,13 @@ from mlflow_doctor.render.sections import built_in_sections
 @hookimpl
 def doctor_detectors() -> list[type[Detector]]:
     return [rule for family in rules.FAMILIES.values() for rule in family]
+
+
+@hookimpl
+def doctor_loop_observers() -> list[LoopObserver]:
+    from mlflow_doctor.collect.torch.observers import OBSERVERS
+
+    return [observer() for observer in OBSERVERS]
 
 
 @hookimpl(trylast=True)

@@ -1,21 +1,46 @@
-"""The only place outside the probe that imports it. `import mlflow` imports this module, so it loads nothing."""
+"""Connects the PyTorch probe to the plugins. `import mlflow` imports this module, so it loads nothing until asked."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from mlflow_doctor.collect.torch.waking import when_torch_is_imported
+
 if TYPE_CHECKING:
-    from mlflow_doctor.core.collector import Collector, RunContext
+    from mlflow_doctor.collect.loop.observer import LoopObserver
+    from mlflow_doctor.collect.torch.collector import LoopCollector
+    from mlflow_doctor.core.collector import RunContext
 
 
 def install_probe() -> None:
     """Install the hooks now if torch is imported, and otherwise when it is."""
-    from mlflow_doctor.collect.probe import wake_with_torch
-
-    wake_with_torch()
+    when_torch_is_imported(_wake)
 
 
-def loop_collector(context: RunContext) -> Collector:
-    from mlflow_doctor.collect.probe import LoopCollector
+def _wake() -> None:
+    from mlflow_doctor.collect.torch.collector import wake
+    from mlflow_doctor.engine.notices import say_failed
 
-    return LoopCollector(context)
+    wake(_observers, say_failed)
+
+
+def loop_collector(context: RunContext) -> LoopCollector:
+    from mlflow_doctor.collect.torch.collector import LoopCollector
+    from mlflow_doctor.engine.notices import say_failed
+
+    return LoopCollector(context, _observers, say_failed)
+
+
+def _observers(context: RunContext) -> list[LoopObserver]:
+    from mlflow_doctor.collect.loop.observer import LoopObserver
+    from mlflow_doctor.engine.notices import harmless
+    from mlflow_doctor.engine.registry import registry
+
+    observers: list[LoopObserver] = []
+    for offered in reversed(registry().call("doctor_loop_observers", context=context)):
+        with harmless("a plugin's doctor_loop_observers"):
+            for observer in offered:
+                if not isinstance(observer, LoopObserver):
+                    raise TypeError(f"{observer!r} is not an instance of LoopObserver")
+                observers.append(observer)
+    return observers

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Config, Doctor, Report, RunContext
-from mlflow_doctor.collect.probe import LoopCollector
+from mlflow_doctor.core.evidence.loop_v1 import as_version_1
+from mlflow_doctor.engine.probe import loop_collector
 from mlflow_doctor.rules import loop as loop_rules
 
 torch.set_num_threads(1)
@@ -52,15 +53,15 @@ def watch(train, config=None, detectors=loop_rules.RULES):
 
         train(log)
     report = doctor.report()
-    loop = report.run.evidence.get("loop")
-    assert loop and "unavailable" not in loop, loop
-    assert not {"probe", "graph", "loss", "batches", "activations", "loaders"} & loop["blind"].keys(), loop["blind"]
+    loop = report.run.loop
+    assert loop, report.run.evidence.get("loop")
+    assert not [why for why in loop["blind"].values() if "failed" in why or "could not read" in why], loop["blind"]
     assert not [skip for skip in report.skipped if "the rule failed" in skip.reason], report.skipped
     return Watched(report, loop, live)
 
 
 def started():
-    collector = LoopCollector(RunContext("", Config()))
+    collector = loop_collector(RunContext("", Config()))
     collector.start()
     return collector
 
@@ -71,7 +72,13 @@ def observed(train):
         train()
     finally:
         collector.stop()
-    return collector.collect(wait=True).get("loop")
+    return collected(collector)
+
+
+def collected(collector):
+    """What `run.loop` gives for the collector's evidence."""
+    loop = collector.collect(wait=True).get("loop")
+    return loop and as_version_1(loop)
 
 
 def mlp(outputs=3, width=24):

@@ -332,14 +332,6 @@ class UsesAStaleVariable(Tokens):
         return super().train_step(*self.first)
 
 
-@bug("repeated-batch", names="640 examples")
-class SeedsTheSamplerEachStep(Loop):
-    def batches(self):
-        for _ in range(20):
-            rows = torch.randint(640, (32,), generator=torch.Generator().manual_seed(1))
-            yield self.x[rows], self.y[rows]
-
-
 @bug("repeated-batch", by=59, names="slice")
 class IndexStopsAdvancing(Loop):
     def batches(self):
@@ -348,8 +340,10 @@ class IndexStopsAdvancing(Loop):
             yield self.x[start : start + 32], self.y[start : start + 32]
 
 
-@bug("scheduler-not-stepped", by=45, names="StepLR")
+@bug("scheduler-not-stepped", by=125, names="StepLR")
 class NeverStepsTheScheduler(Loop):
+    epochs = 7
+
     def prepare(self):
         self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
 

@@ -105,7 +105,7 @@ def test_masked_labels_under_the_trainer(tmp_path):
     assert run_trainer(tmp_path, label=lambda ids: torch.full_like(ids, -100)).flagged == {"labels-all-ignored"}
 
 
-def test_berts_pooler_is_an_unused_head():
+def test_berts_pooler_is_an_unused_head_and_only_info():
     class Bert(Loop):
         epochs = 1
 
@@ -121,7 +121,9 @@ def test_berts_pooler_is_an_unused_head():
         def loss(self, x, y):
             return F.cross_entropy(self.model.head(self.model.bert(x).last_hidden_state[:, 0]), y)
 
-    assert_checked_and_quiet(watch(Bert))
+    watched = watch(Bert)
+    assert not watched.flagged and not watched.live
+    assert "bert.pooler.dense.weight" in watched.diagnosis("parameters-not-updated").problem
 
 
 class Accelerated(Loop):

@@ -156,7 +156,6 @@ class ClipsToZero(Loop):
         self.optimizer.step()
 
 
-@bug("parameters-not-updated", names="A loss is computed")
 class AddsASecondLossAsANumber(Loop):
     def make_model(self):
         model = Net()
@@ -166,14 +165,6 @@ class AddsASecondLossAsANumber(Loop):
     def loss(self, x, y):
         features = self.model.body(self.model.stem(x))
         return F.cross_entropy(self.model.head(features), y) + nn.MSELoss()(self.model.box(features), x[:, :2]).item()
-
-
-@bug("parameters-not-updated", names="A loss is computed")
-class WeighsADetachedSecondLoss(AddsASecondLossAsANumber):
-    def loss(self, x, y):
-        features = self.model.body(self.model.stem(x))
-        loss = F.cross_entropy(self.model.head(features), y)
-        return loss + 0.25 * F.l1_loss(self.model.box(features), x[:, :2]).detach()
 
 
 @healthy
@@ -323,3 +314,8 @@ def test_a_deep_model_is_seen_to_stop_moving_though_most_of_it_is_taken_on_trust
             return nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(10)], mlp())
 
     assert "no longer change" in watch(Halts).diagnosis("parameters-not-updated").problem
+
+
+def test_a_small_head_that_runs_without_a_gradient_is_info():
+    found = watch(AddsASecondLossAsANumber).diagnosis("parameters-not-updated")
+    assert found.severity == "info" and "box.weight" in found.problem and "does run" in found.explanation

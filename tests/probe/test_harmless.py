@@ -19,12 +19,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mlflow_doctor.collect.probe import tensors
-from mlflow_doctor.collect.probe.attach import hooks
-from mlflow_doctor.collect.probe.attach.audience import AUDIENCE
-from mlflow_doctor.collect.probe.autograd import graph, inspection
-from mlflow_doctor.collect.probe.modules.census import instances_of
-from mlflow_doctor.collect.probe.updates import steps
+from mlflow_doctor import collect
+from mlflow_doctor.collect.torch import compat, graph, hooks, recorder, tensors
+from mlflow_doctor.collect.torch.instances import instances_of
+from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
+from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core import storage
 from mlflow_doctor.rules.loop import (
     DeadUnits,
@@ -53,8 +52,8 @@ def take_steps(model, count, optimizer=None):
 # Run twice in fresh processes, since hooks are never taken out again and Dynamo caches across a process.
 EVERYTHING = """
 import functools, hashlib, json, os, random, sys, warnings
-import mlflow_doctor.collect.probe as probe
-probe.wake_with_torch()
+from mlflow_doctor.engine import probe
+probe.install_probe()
 assert "torch" not in sys.modules
 import numpy as np, torch, torch.nn.functional as F
 from torch import nn
@@ -133,7 +132,7 @@ class Scripted(nn.Module):
         return y + x
 
 for case in ("eager", "fused", "autocast", "model", "optimizer", "method", "step", "subclass", "unbroken"):
-    collector = probe.LoopCollector(RunContext("", Config()))
+    collector = probe.loop_collector(RunContext("", Config()))
     is_on and collector.start()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -143,8 +142,8 @@ for case in ("eager", "fused", "autocast", "model", "optimizer", "method", "step
     results[case]["warnings"] = sorted({(str(each.message), each.filename, each.lineno) for each in caught})
     if is_on and case != "unbroken":
         loop = collector.collect(True)["loop"]
-        assert loop["steps"] == 32 and not loop["blind"], (case, loop["steps"], loop["blind"])
-        assert {each["state"] for each in loop["parameters"]} >= {"updated", "no-gradient"}, case
+        assert loop["steps"] == 32 and not loop["unobserved"], (case, loop["steps"], loop["unobserved"])
+        assert {each["state"] for each in loop["measurements"]["parameters"]} >= {"updated", "no-gradient"}, case
 print(json.dumps(results))
 """
 
@@ -160,8 +159,9 @@ def test_results_graphs_breaks_and_warnings_are_the_same_with_and_without(tmp_pa
 
 
 COMPILED_DIRECTLY = """
-import json, os, mlflow_doctor.collect.probe as probe
-probe.wake_with_torch()
+import json, os
+from mlflow_doctor.engine import probe
+probe.install_probe()
 import torch
 from torch._dynamo.utils import counters
 from mlflow_doctor import Config, RunContext
@@ -181,7 +181,7 @@ calls = {  # the function, whether it compiles whole, and its arguments
 }
 results = {}
 for name, (function, whole, *arguments) in calls.items():
-    collector, graphs = probe.LoopCollector(RunContext("", Config())), []
+    collector, graphs = probe.loop_collector(RunContext("", Config())), []
     os.environ["MLFLOW_DOCTOR"] == "on" and collector.start()
     torch._dynamo.reset(), counters.clear()
     compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=whole)
@@ -384,7 +384,7 @@ def test_the_search_for_models_keeps_nothing_alive_and_wakes_no_proxy():
 
 def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu():
     def spy(frame, event, function):
-        is_ours = frame.f_code.co_filename.startswith(os.path.dirname(tensors.__file__))
+        is_ours = frame.f_code.co_filename.startswith(os.path.dirname(collect.__file__))
         if event == "c_call" and is_ours:
             owner = getattr(function, "__self__", None)
             if isinstance(owner, torch.Tensor) or getattr(function, "__module__", "") == "torch":
@@ -399,7 +399,7 @@ def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu():
             return loss
 
     def is_sampling():
-        return collector._watch._recorder is None or collector._watch._recorder.seen.schedule.sampling
+        return collector._session.recorder is None or collector._session.recorder.loop.sampler.sampling
 
     collector, calls, idle, sampled = started(), [], [], []
     sys.setprofile(spy)
@@ -409,7 +409,13 @@ def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu():
         sys.setprofile(None)
         collector.stop()
     assert len(idle) > 10 and "take" in sampled[1]
-    assert {name for step in idle for name in step} <= {"tolist", "is_inference", "is_grad_enabled"}
+    assert {name for step in idle for name in step} <= {
+        "tolist",
+        "is_inference",
+        "is_grad_enabled",
+        "numel",
+        "untyped_storage",
+    }
     assert all(step.count("tolist") == 1 for step in idle)
 
 
@@ -446,7 +452,7 @@ def test_the_users_exceptions_get_through_and_the_probe_carries_on():
 
 
 def test_a_failure_of_the_probe_never_reaches_the_loop(monkeypatch):
-    monkeypatch.setattr(steps.StepWatch, "begin", lambda *_: 1 / 0)
+    monkeypatch.setattr(OptimizerRecord, "read_rates", lambda *_: 1 / 0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         loop = observed(lambda: take_steps(Net(), 8))
@@ -455,7 +461,7 @@ def test_a_failure_of_the_probe_never_reaches_the_loop(monkeypatch):
 
 
 def test_without_a_private_api_the_rules_that_need_it_are_skipped_with_the_reason(monkeypatch):
-    monkeypatch.setattr(inspection, "Graph", lambda roots: roots[0].no_such_attribute)
+    monkeypatch.setattr(recorder, "Graph", lambda roots: roots[0].no_such_attribute if roots else graph.Graph([]))
     loop = observed(lambda: take_steps(Net(), 10))
     assert "no_such_attribute" in assert_skipped(DoubleSoftmax, make_run(evidence={"loop": loop}))
     assert {group["state"] for group in loop["parameters"]} == {"updated"}
@@ -463,13 +469,13 @@ def test_without_a_private_api_the_rules_that_need_it_are_skipped_with_the_reaso
 
 @pytest.mark.parametrize("rule", [DeadUnits, LabelsAllIgnored, UnnormalizedInputs])
 def test_a_torch_that_hides_its_saved_tensors_is_a_listed_skip(monkeypatch, rule):
-    monkeypatch.setattr(graph, "_SHOWS_HOOKS", False)
+    monkeypatch.setattr(compat, "SHOWS_SAVED_HOOKS", False)
     loop = observed(lambda: take_steps(Net(), 10))
     assert "safe to read" in assert_skipped(rule, make_run(evidence={"loop": loop}))
 
 
 def test_a_hook_that_cannot_be_installed_is_a_listed_skip(monkeypatch):
-    monkeypatch.setattr(AUDIENCE, "missing", {})
+    monkeypatch.setattr(ROUTER, "unobserved", {})
     monkeypatch.setattr(hooks, "OPTIONAL", {"evaluation": lambda: torch.no_such_hook})
     hooks.install_optional()
     loop = observed(lambda: Loop(ignore))

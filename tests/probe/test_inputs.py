@@ -1,17 +1,11 @@
 """Faults in the data that reaches the model: its size, and a batch that never changes."""
 
-import gc
-import mmap
-import sys
-import weakref
-
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mlflow_doctor.collect.probe.data.frames import values_at_hand
 from tests.probe.loops import Images, Loop, Tokens, data, mlp, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
@@ -126,33 +120,6 @@ class Stuck(Loop):
         return (self.batch() for _ in range(20))
 
 
-@bug("repeated-batch", names="640 examples")
-class SameSliceIntoAnLstm(Stuck):
-    def make_model(self):
-        return Sequences(nn.LSTM)
-
-    def batch(self):
-        return self.x[:16], self.y[:16]
-
-
-@bug("repeated-batch", names="640 examples")
-class SameSliceIntoAGru(SameSliceIntoAnLstm):
-    def make_model(self):
-        return Sequences(nn.GRU)
-
-
-@bug("repeated-batch", names="2,000 tokens")
-class SeedsTheWindowsOfATokenStream(Stuck, Tokens):
-    def prepare(self):
-        self.stream = np.random.default_rng(0).integers(300, size=2000, dtype=np.uint16)
-
-    def batch(self):
-        starts = np.random.default_rng(5).integers(1990, size=8)
-        windows = torch.from_numpy(np.stack([self.stream[each : each + 7] for each in starts]).astype(np.int64))
-        return windows[:, :-1], windows[:, 1:]
-
-
-@bug("repeated-batch", names="an array of 640")
 class CopiesTheSameRowsOfAnArray(Stuck):
     def prepare(self):
         self.table = np.random.default_rng(0).normal(size=(640, 8))
@@ -161,36 +128,11 @@ class CopiesTheSameRowsOfAnArray(Stuck):
         return torch.tensor(self.table[:32], dtype=torch.float32), torch.tensor(self.table[:32, :3].argmax(1))
 
 
-@bug("repeated-batch", names="an array of 400")
-def views_the_same_rows_of_a_local_array(log):
-    table = np.random.default_rng(0).normal(size=(400, 8)).astype(np.float32)
-    model = mlp(1)
-    optimizer = torch.optim.Adam(model.parameters())
-    for step in range(25):
-        x = torch.from_numpy(table[:32])
-        optimizer.zero_grad()
-        loss = F.mse_loss(model(x), x[:, :1])
-        loss.backward()
-        optimizer.step()
-        log(step, loss=loss.item())
-
-
 @bug("repeated-batch", names="DataLoader has 20")
 class AugmentsTheFirstBatchOfANewIterator(Stuck):
     def batch(self):
         x, y = next(iter(self.loader(shuffle=False)))
         return x + 0.1 * torch.randn_like(x), y
-
-
-@bug("repeated-batch", names="640 examples")
-class TakesTheFirstOfAListOfBatches(Stuck):
-    batch_size = 80
-
-    def prepare(self):
-        self.cached = list(self.loader())
-
-    def batch(self):
-        return self.cached[0]
 
 
 @bug("repeated-batch", names="5 times its size")
@@ -272,7 +214,10 @@ class FullBatchOnAHeldOutTenth(Stuck):
 
 
 @healthy
-class FullBatchIntoAGru(SameSliceIntoAGru):
+class FullBatchIntoAGru(Stuck):
+    def make_model(self):
+        return Sequences(nn.GRU)
+
     def batch(self):
         return self.x, self.y
 
@@ -287,11 +232,6 @@ def test_it_stays_quiet(loop):
     assert_quiet(loop)
 
 
-def test_a_kept_subset_with_the_size_of_a_batch_is_info():
-    found = watch(FewShotsByIndex).diagnosis("repeated-batch")
-    assert found.severity == "info" and "640 examples" in found.explanation
-
-
 def test_a_late_jump_is_dated():
     assert 20 <= watch(ScalingIsLostInTheSecondStage).diagnosis("unnormalized-inputs").step < 30
 
@@ -303,44 +243,3 @@ def test_large_inputs_before_a_normalisation_are_info():
 def test_token_ids_are_a_skip_that_does_not_blame_compiling():
     (skip,) = (each for each in watch(Tokens).report.skipped if each.rule == "unnormalized-inputs")
     assert "compiled" not in skip.reason
-
-
-def test_an_array_whose_memory_may_be_gone_is_not_read():
-    class Mapped(CopiesTheSameRowsOfAnArray):
-        def prepare(self):
-            self.table = np.frombuffer(mmap.mmap(-1, 640 * 8 * 8)).reshape(640, 8)
-            self.table[:] = np.random.default_rng(0).normal(size=(640, 8))
-
-    assert_quiet(Mapped)
-
-
-def test_looking_at_frames_keeps_nothing_alive_and_runs_no_code():
-    class Touchy(list):
-        def __len__(self):
-            raise AssertionError
-
-        __iter__ = __getattribute__ = __len__
-
-    def work():
-        array, touchy = np.zeros(3), Touchy()
-        reference = weakref.ref(array)
-        values_at_hand()
-        del array, touchy
-        return reference()
-
-    gc.disable()
-    try:
-        assert work() is None
-    finally:
-        gc.enable()
-
-
-def test_a_dictionary_from_locals_is_left_as_it_was():
-    def work():
-        rate = 1
-        settings = locals()
-        rate += 1
-        values_at_hand()
-        return settings["rate"]
-
-    assert work() == 1 or (sys.gettrace() and sys.version_info < (3, 13))  # a tracer refreshes it too

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from mlflow_doctor.collect import probe
+from mlflow_doctor import collect
 from tests.probe.loops import Images, watch
 
-OURS = os.path.dirname(probe.__file__)
+OURS = os.path.dirname(collect.__file__)
 
 
 class CtrlC:

@@ -3,7 +3,7 @@
 import pytest
 import torch.nn.functional as F
 
-from mlflow_doctor.collect.probe.recording.schedule import Schedule
+from mlflow_doctor.collect.loop.sampler import Sampler
 from tests.probe.loops import Loop, watch
 from tests.probe.test_look_alikes import OptimizerAccumulatesByItself
 
@@ -36,7 +36,7 @@ class KeepsTheLastBatch(Long):
 
 @pytest.fixture(autouse=True)
 def a_budget_for_one_pair(monkeypatch):
-    monkeypatch.setattr(Schedule, "_can_afford", lambda _, step: 270 <= step < 280)
+    monkeypatch.setattr(Sampler, "_can_afford", lambda _, step: 270 <= step < 280)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The gradient norm and learning rate that the probe measures, and the first layer that it names."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,10 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from mlflow_doctor.collect.probe.facts import FactBook, spread
-from mlflow_doctor.collect.probe.modules.models import pattern_of
-from mlflow_doctor.collect.probe.tensors import sample
-from mlflow_doctor.collect.probe.updates.gradients import Curve
+from mlflow_doctor.collect.loop.facts import CountingObserver
+from mlflow_doctor.collect.loop.values import spread
+from mlflow_doctor.collect.torch.models import pattern_of
+from mlflow_doctor.collect.torch.observers import GradientNorm
+from mlflow_doctor.collect.torch.tensors import sample
+from mlflow_doctor.core.evidence.facts import Question, Tally
 from tests.probe.loops import Loop, Regression, watch
 
 
@@ -128,24 +132,24 @@ def test_a_healthy_loop_has_no_layer_to_blame():
 
 
 def test_a_curve_stays_bounded_and_spread():
-    curve = Curve("lr")
-    for step in range(3000):
-        curve.add(step, 1.0)
-    steps = curve.export()["steps"]
+    observer = GradientNorm()
+    observer.loop = mock.Mock()
+    for observer.loop.step in range(3000):
+        observer._add("lr", 1.0)
+    (steps,) = (series.steps for series in observer.measurements())
     assert len(steps) == 300 and steps[0] == 0 and steps[-1] == 2999 and np.diff(steps).max() < 60
 
 
 @given(st.lists(st.sampled_from("ab"), min_size=1, max_size=40))
 def test_a_tally_agrees_with_counting_by_hand(answers):
-    book = FactBook()
+    observer = CountingObserver()
+    observer.loop = mock.Mock()
     for step, answer in enumerate(answers):
-        book.note("question", answer, step=step)
+        observer.count(Question("question"), answer, step=step)
     text = "".join(answers)
-    for value, tally in book.export()[0]["values"].items():
+    for value, tally in observer.measurements()[0].answers.items():
         longest = max(text.replace("b" if value == "a" else "a", " ").split(), key=len)
-        assert tally == {
-            "count": text.count(value), "first": text.index(value), "streak": len(longest), "since": text.index(longest)
-        }  # fmt: skip
+        assert tally == Tally(text.count(value), text.index(value), len(longest), text.index(longest))
 
 
 @given(st.integers(0, 300), st.integers(2, 20))

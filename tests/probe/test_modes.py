@@ -7,9 +7,8 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.data import DataLoader, TensorDataset
 
-from mlflow_doctor.collect.probe.data.batches import BatchWatch
-from mlflow_doctor.collect.probe.facts import FactBook
-from tests.probe.loops import Images, Loop, Net, data, mlp
+from mlflow_doctor.collect.torch.loaders import Loaders
+from tests.probe.loops import Images, Loop, Net, data, mlp, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
@@ -64,7 +63,6 @@ class NeverCallsEval(UsesFunctionalDropout):
         self.validate()
 
 
-@bug("evaluating-in-train-mode", names="without `training`")
 class LeavesOutTheTrainingArgument(Loop):
     def make_model(self):
         return NotToldTheMode()
@@ -171,10 +169,11 @@ def test_the_bug_is_found(loop, rule, by, names):
 
 
 def test_a_dataset_is_not_taken_for_a_freed_one_at_the_same_address():
-    batches, seen = BatchWatch(FactBook()), {}
+    loaders, seen = Loaders(), {}
     for _ in range(20):
         iterator = iter(held_out(*data(4)))
-        seen[batches.took(iterator, None, True).dataset] = id(iterator._dataset)
+        loaders.note_batch(iterator, None, True)
+        seen[loaders.fetching.dataset] = id(iterator._dataset)
         del iterator
     assert len(seen) == 20 > len(set(seen.values()))
 
@@ -182,3 +181,8 @@ def test_a_dataset_is_not_taken_for_a_freed_one_at_the_same_address():
 @pytest.mark.parametrize("loop", healthy.cases)
 def test_it_stays_quiet(loop):
     assert_quiet(loop)
+
+
+def test_dropout_that_stays_on_in_eval_mode_is_info():
+    found = watch(LeavesOutTheTrainingArgument).diagnosis("evaluating-in-train-mode")
+    assert found.severity == "info" and "F.dropout" in found.explanation

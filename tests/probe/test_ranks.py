@@ -58,7 +58,7 @@ def test_healthy_ranks_are_checked_and_quiet(results, case, passed):
     report = results[case]["report"]
     assert not flagged(report), report["diagnoses"]
     assert passed <= set(report["passed"]), report["skipped"]
-    assert results[case]["evidence"]["evidence"]["loop"]["blind"].keys() <= {"sharding"}
+    assert results[case]["evidence"]["evidence"]["loop"]["unobserved"].keys() <= {"sharding"}
 
 
 @pytest.mark.parametrize(

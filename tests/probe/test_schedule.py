@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlflow_doctor.collect.probe.recording import schedule
+from mlflow_doctor.collect.loop import sampler
 
 SAMPLE = 0.004
 
@@ -16,15 +16,15 @@ def samples_that_do_not_depend_on_the_clock():
 
 def sampled_steps(monkeypatch, seconds_a_step, steps):
     now, sampled = 0.0, []
-    monkeypatch.setattr(schedule, "time", SimpleNamespace(perf_counter=lambda: now))
-    plan = schedule.Schedule(enabled=True)
+    monkeypatch.setattr(sampler, "time", SimpleNamespace(perf_counter=lambda: now))
+    plan = sampler.Sampler(enabled=True)
     for step in range(steps):
         now += seconds_a_step
         if plan.sampling:
             sampled.append(step)
             plan.spent += SAMPLE
         if plan.sampling or step + 1 >= plan.not_before:
-            plan.advance(step + 1, saw_something_new=False)
+            plan.advance(step + 1)
     return sampled
 
 

@@ -13,8 +13,10 @@ bug, healthy = Bugs(), LookAlikes()
 RULE = "scheduler-not-stepped"
 
 
-@bug(RULE, by=45, names="never stepped")
+@bug(RULE, by=125, names="never stepped")
 class NeverStepsAChain(Loop):
+    epochs = 7
+
     def prepare(self):
         parts = [lr_scheduler.LinearLR(self.optimizer, 0.1), lr_scheduler.CosineAnnealingLR(self.optimizer, 50)]
         self.scheduler = lr_scheduler.SequentialLR(self.optimizer, parts, [5])

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.invariants import file
 from mlflow_doctor.core.invariants.check import check
 from mlflow_doctor.core.invariants.infer import Witness, as_witness, infer
@@ -18,12 +19,9 @@ from mlflow_doctor.core.invariants.kinds import ANY, KINDS
 SAMPLE = Path(__file__).with_name("invariants-v1.json")
 
 
-def fact(kind, subject="", when="", since=0, low=1.0, **counts):
-    tallies = {
-        value: {"count": count, "first": since, "streak": count, "since": since, "low": low, "high": low}
-        for value, count in counts.items()
-    }
-    return {"kind": kind, "subject": subject, "when": when, "values": tallies}
+def fact(kind, subject="", among=0, since=0, low=1.0, **counts):
+    tallies = {value: Tally(count, since, count, since, low=low, high=low) for value, count in counts.items()}
+    return Fact(kind, subject, tallies, among)
 
 
 def learned(*runs):
@@ -54,9 +52,9 @@ def test_what_is_thinly_supported_mixed_or_disputed_is_dropped():
 
 
 def test_an_invariant_applies_only_under_its_precondition():
-    invariants = learned([fact("frozen_count", "h.*.weight", "there are 4 of them", **{"2": 9})])
-    assert check(invariants, [fact("frozen_count", "h.*.weight", "there are 8 of them", **{"4": 9})], True) == ([], 0)
-    (found,) = violations(invariants, fact("frozen_count", "h.*.weight", "there are 4 of them", **{"3": 9}))
+    invariants = learned([fact("frozen_count", "h.*.weight", 4, **{"2": 9})])
+    assert check(invariants, [fact("frozen_count", "h.*.weight", 8, **{"4": 9})], True) == ([], 0)
+    (found,) = violations(invariants, fact("frozen_count", "h.*.weight", 4, **{"3": 9}))
     assert "when there are 4 of them" in found.sentence
 
 

@@ -15,7 +15,6 @@ CAUSES = {
     single.worker_seeds: "workers",
     single.autocast_dtype: "precision",
     single.dropout_in_eval: "evaluation",
-    single.spectral_norm: "evaluation",
     single.processor_batch: "benchmarks.invariants.single.Processor.__call__",
     single.generation_length: "benchmarks.invariants.single.Writer.generate",
     single.repeated_initialisation: "benchmarks.invariants.single.Initialised.init_weights",

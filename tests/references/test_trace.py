@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from mlflow_doctor import Config, RunContext
-from mlflow_doctor.collect.probe import LoopCollector
+from mlflow_doctor.core.evidence.loop_v1 import as_version_1
+from mlflow_doctor.engine.probe import loop_collector
 from tests.probe.loops import Sliced
 
 
@@ -40,13 +41,13 @@ def module(monkeypatch):
 
 
 def traced(names, work):
-    collector = LoopCollector(RunContext("", Config(trace=names)))
+    collector = loop_collector(RunContext("", Config(trace=names)))
     collector.start()
     try:
         work()
     finally:
         collector.stop()
-    return collector.collect(wait=True)["loop"]
+    return as_version_1(collector.collect(wait=True)["loop"])
 
 
 def test_each_kind_of_method_is_summarised_and_put_back_and_no_data_is_kept(module):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from mlflow_doctor.core.evidence.facts import Fact, Tally
+from mlflow_doctor.core.evidence.questions import detail, precondition
 from mlflow_doctor.core.invariants.infer import Invariant, span
 from mlflow_doctor.core.invariants.kinds import KINDS, Kind, clause
-from mlflow_doctor.core.loop import Fact, Tally
 from mlflow_doctor.core.text import listed
 
 
@@ -25,7 +26,7 @@ class Violation:
 
     @property
     def step(self) -> int:
-        return self.tally["first"] if self.always else self.tally["since"]
+        return self.tally.first if self.always else self.tally.since
 
     @property
     def sentence(self) -> str:
@@ -39,15 +40,15 @@ class Violation:
         )
         condition = f", when {invariant['when']}" if invariant["when"] else ""
         here = clause(kind.broken, invariant["subject"], self.seen)
-        detail = f" ({self.tally['detail']})" if "detail" in self.tally else ""
+        particulars = f" ({detail(invariant['kind'], self.tally)})" if self.tally.details else ""
         since = "from the start" if self.always and self.step <= 1 else f"from step {self.step}"
         then = f"{invariant['says']} on {times} in {listed(invariant['references'])}{condition}"
-        return f"{then}; here {here}{detail}, {since}"
+        return f"{then}; here {here}{particulars}, {since}"
 
 
 def check(invariants: Iterable[Invariant], facts: Sequence[Fact], finished: bool) -> tuple[list[Violation], int]:
     """The violations, and the number of invariants that the run gave an occasion to check."""
-    asked = {(fact["kind"], fact["subject"], fact["when"]): fact["values"] for fact in facts}
+    asked = {(fact.question, fact.subject, precondition(fact.question, fact.among)): fact.answers for fact in facts}
     violations, checked = [], 0
     for invariant in invariants:
         kind, values = KINDS[invariant["kind"]], asked.get((invariant["kind"], invariant["subject"], invariant["when"]))
@@ -62,14 +63,14 @@ def _violation(invariant: Invariant, kind: Kind, values: dict[str, Tally], finis
     held = invariant["value"]
     if kind.slack:
         tally = values.get(held)
-        if tally is None or tally["count"] < kind.patience:
+        if tally is None or tally.low is None or tally.high is None or tally.count < kind.patience:
             return None
-        is_outside = tally["low"] > kind.slack * invariant["high"] or tally["high"] < invariant["low"] / kind.slack
-        return Violation(invariant, span(tally["low"], tally["high"]), tally, True) if is_outside else None
-    for seen, tally in sorted(values.items(), key=lambda item: -item[1]["streak"]):
+        is_outside = tally.low > kind.slack * invariant["high"] or tally.high < invariant["low"] / kind.slack
+        return Violation(invariant, span(tally.low, tally.high), tally, True) if is_outside else None
+    for seen, tally in sorted(values.items(), key=lambda item: -item[1].streak):
         if seen != held and seen not in kind.neutral and not kind.allows(held, seen):
             always = held not in values
             is_rare = kind.support == 1 and (finished or kind.unit == "start")  # there may never be more to see
-            if tally["streak"] >= kind.patience or (always and is_rare):
+            if tally.streak >= kind.patience or (always and is_rare):
                 return Violation(invariant, seen, tally, always)
     return None

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
+from mlflow_doctor.core.evidence.facts import Fact, Tally
+from mlflow_doctor.core.evidence.questions import precondition
 from mlflow_doctor.core.invariants.kinds import ANY, KINDS, Kind, clause
-from mlflow_doctor.core.loop import Fact, Tally
 from mlflow_doctor.core.text import number
 
 
@@ -40,23 +41,23 @@ def infer(witnesses: Iterable[Witness]) -> list[Invariant]:
     answers: dict[tuple[str, str, str], dict[str, list[tuple[Witness, Tally]]]] = {}
     for witness in witnesses:
         for fact in witness.facts:
-            if (kind := KINDS.get(fact["kind"])) is not None:
-                found = answers.setdefault((fact["kind"], fact["subject"], fact["when"]), {})
-                for value in fact["values"].keys() - kind.neutral:
-                    found.setdefault(value, []).append((witness, fact["values"][value]))
+            if (kind := KINDS.get(fact.question)) is not None:
+                found = answers.setdefault((fact.question, fact.subject, precondition(fact.question, fact.among)), {})
+                for value in fact.answers.keys() - kind.neutral:
+                    found.setdefault(value, []).append((witness, fact.answers[value]))
     invariants = []
     for (name, subject, when), found in sorted(answers.items()):
         if len(found) == 1:
             ((value, sightings),) = found.items()
-            kind, observed = KINDS[name], sum(tally["count"] for _, tally in sightings)
+            kind, observed = KINDS[name], sum(tally.count for _, tally in sightings)
             if observed >= kind.support and (value in kind.held or ANY in kind.held):
                 sources = sorted({each for witness, _ in sightings for each in witness.names})
                 invariant = Invariant(
                     says="", kind=name, subject=subject, when=when, value=value, observed=observed, references=sources
                 )
                 if kind.slack:
-                    invariant["low"] = min(tally["low"] for _, tally in sightings)
-                    invariant["high"] = max(tally["high"] for _, tally in sightings)
+                    invariant["low"] = min(tally.low or 0 for _, tally in sightings)
+                    invariant["high"] = max(tally.high or 0 for _, tally in sightings)
                 invariant["says"] = _says(kind, invariant)
                 invariants.append(invariant)
     return invariants
@@ -66,9 +67,9 @@ def as_witness(invariant: Invariant) -> Witness:
     """What was inferred earlier, so that it can be weighed together with further references."""
     tally = Tally(count=invariant["observed"], first=0, streak=invariant["observed"], since=0)
     if "low" in invariant:
-        tally["low"], tally["high"] = invariant["low"], invariant["high"]
-    values = {invariant["value"]: tally}
-    fact = Fact(kind=invariant["kind"], subject=invariant["subject"], when=invariant["when"], values=values)
+        tally.low, tally.high = invariant["low"], invariant["high"]
+    among = next((int(word) for word in invariant["when"].split() if word.isdigit()), 0)
+    fact = Fact(invariant["kind"], invariant["subject"], {invariant["value"]: tally}, among)
     return Witness(invariant["references"], [fact])
 
 

@@ -8,10 +8,12 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from mlflow_doctor.core import storage
 from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.evidence import loop_v1
+from mlflow_doctor.core.evidence.facts import Fact
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.invariants.infer import Invariant, Witness, infer
-from mlflow_doctor.core.loop import SCHEMA_VERSION
 from mlflow_doctor.core.run import unavailable
 
 COMPARED_ROLES = ("eval_loss", "eval_score", "loss", "train_score")
@@ -53,11 +55,9 @@ class Reference:
 
 
 def from_run(name: str, curves: Curves, params: Mapping[str, str], evidence: Mapping[str, Any]) -> Reference:
-    loop = evidence.get("loop")
-    if not isinstance(loop, Mapping) or "unavailable" in loop:
-        loop = None
-    else:
-        storage.check_version(loop, SCHEMA_VERSION, f"The record of the loop of {name}")
+    stored = evidence.get("loop")
+    is_observed = isinstance(stored, Mapping) and "unavailable" not in stored
+    loop = loop_v1.read(stored, f"The record of the loop of {name}") if is_observed else None
     compared = {}
     for role in COMPARED_ROLES:
         if (series := curves.main(role)) is not None:
@@ -71,21 +71,19 @@ def from_run(name: str, curves: Curves, params: Mapping[str, str], evidence: Map
         packages=packages(evidence.get("machine")),
         curves=compared,
     )
-    return Reference(run, [Witness([name], loop["facts"])] if loop else [])
+    return Reference(run, [Witness([name], loop.all(Fact))] if loop else [])
 
 
-def measured(loop: Mapping[str, Any] | None) -> dict[str, str]:
-    if not loop or not loop["optimizers"]:
+def measured(loop: LoopRecord | None) -> dict[str, str]:
+    if loop is None or (first := loop.first(OptimizerSteps)) is None:
         return {}
-    first = loop["optimizers"][0]
     found = {
-        "number of parameters": loop["parameter_count"],
-        "batch size": loop["batch_size"],
-        "number of processes": loop["world_size"],
-        "optimizer": first["name"],
-        "learning rate": first["base_rate"],
-        "scheduler": " and ".join(f"{each['name']} {each['horizon'] or ''}".strip() for each in first["schedulers"])
-        or "none",
+        "number of parameters": loop.parameter_count,
+        "batch size": loop.batch_size,
+        "number of processes": loop.world_size,
+        "optimizer": first.name,
+        "learning rate": first.base_rate,
+        "scheduler": " and ".join(f"{each.name} {each.horizon or ''}".strip() for each in first.schedulers) or "none",
     }
     return {name: str(value) for name, value in found.items() if value}
 

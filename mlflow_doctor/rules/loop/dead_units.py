@@ -7,8 +7,12 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.forward import SilentUnits
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
+
+_FEWEST_UNITS = 8
+"""Most units of a narrower layer may be silent by chance."""
 
 
 @dataclass
@@ -23,6 +27,16 @@ class DeadUnits(Detector):
     ReLU on the model's output counts only if all of it is silent, since its targets may be 0.
 
     Lower the learning rate and restart from before it happened, or use LeakyReLU or GELU.
+
+    Bad:
+
+        model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.5)
+
+    Mended:
+
+        model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     """
 
     rule = "dead-units"
@@ -35,27 +49,34 @@ class DeadUnits(Detector):
     """How many examples a unit must have been silent for."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = reading.observations(run)
-        layers = [each for each in loop["units"] if each["units"] >= 8 and each["examples"] >= self.examples]
+        loop = run.require_loop()
+        layers = [
+            each for each in loop.all(SilentUnits) if each.units >= _FEWEST_UNITS and each.examples >= self.examples
+        ]
+        layers = [
+            each
+            for each in layers
+            if not each.feeds_the_loss or each.silent == each.units or 2 * each.silent <= each.units
+        ]
         if not layers:
-            reading.skip(loop, "no ReLU layer was observed on enough examples", "graph", "activations")
-        layers.sort(key=lambda each: -each["silent"] / each["units"])
+            reading.skip(loop, "no ReLU layer was observed on enough examples", SilentUnits.kind, "graph")
+        layers.sort(key=lambda each: -each.silent / each.units)
         worst = layers[0]
-        dead = worst["silent"] / worst["units"]
+        dead = worst.silent / worst.units
         if dead > min(0.5, self.share):
             yield self.diagnose(
                 Severity.WARNING if dead >= self.share else Severity.INFO,
-                f"{dead:.0%} of the ReLU units after {worst['layer']} never fire",
+                f"{dead:.0%} of the ReLU units after {worst.layer} never fire",
                 explanation="They give 0 for every example, so they get no gradient and will not recover.",
                 confidence=0.85,
-                step=worst["since"],
+                step=worst.since,
                 evidence=[
                     Evidence(
-                        each["layer"],
-                        f"{each['silent']} of {each['units']} units silent on {each['examples']:,} examples",
+                        each.layer,
+                        f"{each.silent} of {each.units} units silent on {each.examples:,} examples",
                     )
                     for each in layers[:3]
-                    if each["silent"] > each["units"] / 2
+                    if each.silent > each.units / 2
                 ],
                 suggestions=[
                     "Lower the learning rate or add warm-up, and check the layer's initial bias.",

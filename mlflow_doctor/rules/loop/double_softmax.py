@@ -7,16 +7,20 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.loop import Tally
+from mlflow_doctor.core.evidence.facts import Tally
+from mlflow_doctor.core.evidence.questions import (
+    LOSS_INPUT,
+    LossInput,
+)
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
 _FLOOR = "The loss expects logits. Given probabilities, it has a high floor and weak gradients."
 _BEFORE_LOGITS = {
-    "softmax": ("Softmax is applied twice: in the model, and again in the loss", "softmax"),
-    "sigmoid": ("Sigmoid is applied twice: in the model, and again in the loss", "sigmoid"),
-    "sigmoid before its softmax": ("A sigmoid comes before a loss that applies softmax itself", "sigmoid"),
-    "softmax before its sigmoid": ("A softmax comes before a loss that applies a sigmoid", "softmax"),
+    LossInput.SOFTMAX: ("Softmax is applied twice: in the model, and again in the loss", "softmax"),
+    LossInput.SIGMOID: ("Sigmoid is applied twice: in the model, and again in the loss", "sigmoid"),
+    LossInput.SIGMOID_INTO_SOFTMAX: ("A sigmoid comes before a loss that applies softmax itself", "sigmoid"),
+    LossInput.SOFTMAX_INTO_SIGMOID: ("A softmax comes before a loss that applies a sigmoid", "softmax"),
 }
 
 
@@ -33,6 +37,14 @@ class DoubleSoftmax(Detector):
     a bounded score times a large scale, and losses that are meant for probabilities, such as Dice and focal losses.
 
     Return logits from the model, and apply the activation only where probabilities are needed.
+
+    Bad:
+
+        loss = F.cross_entropy(model(x).softmax(-1), y)
+
+    Mended:
+
+        loss = F.cross_entropy(model(x), y)
     """
 
     rule = "double-softmax"
@@ -43,8 +55,7 @@ class DoubleSoftmax(Detector):
     """How many sampled batches must show it."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        hidden = "the loss is computed inside a compiled region, or backward was not observed"
-        found = reading.facts(reading.observations(run), "loss_input", hidden, "graph", "loss")
+        found = reading.facts(run.require_loop(), LOSS_INPUT, reading.HIDDEN_LOSS, "graph")
         for given, (problem, activation) in _BEFORE_LOGITS.items():
             for _, tally in reading.persistent(found, given, self.batches):
                 yield self.diagnose(
@@ -53,23 +64,23 @@ class DoubleSoftmax(Detector):
                     explanation=_FLOOR,
                     confidence=0.97,
                     step=reading.onset(tally),
-                    subject=given,
+                    subject=given.value,
                     evidence=_evidence(tally, f"is followed by {activation}, and then by the loss's own"),
                     suggestions=[f"Remove the {activation} before the loss, and pass it the logits."],
                 )
-        for _, tally in reading.persistent(found, "softmax with no logarithm", self.batches):
+        for _, tally in reading.persistent(found, LossInput.SOFTMAX_INTO_NLL, self.batches):
             yield self.diagnose(
                 Severity.WARNING,
                 "nll_loss is given probabilities where it expects their logarithm",
                 explanation="The loss is then between -1 and 0, and has almost no gradient on the worst mistakes.",
                 confidence=0.85,
                 step=reading.onset(tally),
-                subject="softmax with no logarithm",
+                subject=LossInput.SOFTMAX_INTO_NLL.value,
                 evidence=_evidence(tally, "is followed by softmax, and then by nll_loss"),
                 suggestions=["Use log_softmax in place of softmax, or pass the logits to cross_entropy."],
             )
 
 
 def _evidence(tally: Tally, seen: str) -> list[Evidence]:
-    where = reading.located(tally.get("location"), "backward is called on that loss here")
+    where = reading.located(tally.location, "backward is called on that loss here")
     return [Evidence(reading.names(tally), seen), *where]

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.loop import Fact, Tally
+from mlflow_doctor.core.evidence.facts import Fact, Tally
+from mlflow_doctor.core.evidence.questions import (
+    LABELS,
+    Labels,
+    detail,
+)
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -27,6 +32,14 @@ class LabelsAllIgnored(Detector):
     way and those terms are as small as a regulariser.
 
     Decode one batch with its labels, and check the maximum length and the masking.
+
+    Bad:
+
+        config = SFTConfig(max_length=128, completion_only_loss=True)  # The prompts are longer than that.
+
+    Mended:
+
+        config = SFTConfig(max_length=1024, completion_only_loss=True)
     """
 
     rule = "labels-all-ignored"
@@ -40,29 +53,28 @@ class LabelsAllIgnored(Detector):
     """How many sampled batches must have no label."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        hidden = "the loss is computed inside a compiled region, or backward was not observed"
-        found = reading.facts(reading.observations(run), "labels", hidden, "graph", "loss")
-        for fact, tally in reading.persistent(found, "all ignored", self.batches):
+        found = reading.facts(run.require_loop(), LABELS, reading.HIDDEN_LOSS, "graph")
+        for fact, tally in reading.persistent(found, Labels.ALL_IGNORED, self.batches):
             explanation = "With no label left, the loss is 0 or NaN and teaches nothing."
             yield self._found(Severity.CRITICAL, explanation, 0.98, fact, tally)
-        for fact, tally in reading.persistent(found, "only other terms", self.batches):
-            if fact["values"].keys().isdisjoint(("present", "all ignored")):
-                is_certain = reading.ended_normally(run) and tally.get("high", 1.0) < _REGULARISER
+        for fact, tally in reading.persistent(found, Labels.ONLY_OTHER_TERMS, self.batches):
+            if fact.answers.keys().isdisjoint((Labels.PRESENT, Labels.ALL_IGNORED)):
+                is_certain = reading.ended_normally(run) and tally.high is not None and tally.high < _REGULARISER
                 explanation = "With no label left, only the loss's other terms teach anything."
                 yield self._found(Severity.WARNING if is_certain else Severity.INFO, explanation, 0.8, fact, tally)
 
     def _found(self, severity: Severity, explanation: str, confidence: float, fact: Fact, tally: Tally) -> Diagnosis:
-        seen = f"{tally['detail']}, in {tally['count']} of {reading.total(fact)} sampled batches"
+        seen = f"{detail(LABELS, tally)}, in {tally.count} of {fact.total} sampled batches"
         return self.diagnose(
             severity,
             "Every label in the batch is masked out",
             explanation=explanation,
             confidence=confidence,
             step=reading.onset(tally),
-            count=tally["count"],
+            count=tally.count,
             evidence=[
                 Evidence("labels", seen),
-                *reading.located(tally.get("location"), "backward is called on that loss here"),
+                *reading.located(tally.location, "backward is called on that loss here"),
             ],
             suggestions=[
                 "Raise the maximum sequence length, if truncation cuts off the part that has labels.",

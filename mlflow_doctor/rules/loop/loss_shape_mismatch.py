@@ -7,6 +7,11 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.questions import (
+    LOSS_SHAPES,
+    Pairing,
+    detail,
+)
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -23,6 +28,14 @@ class LossShapeMismatch(Detector):
     is quiet, since it masks or weighs the pairs, takes a hinge or a minimum of them, or pushes predictions apart.
 
     Give both the same shape, with `prediction.squeeze(-1)` or `target.view_as(prediction)`.
+
+    Bad:
+
+        loss = F.mse_loss(model(x), y)  # [N, 1] against [N]
+
+    Mended:
+
+        loss = F.mse_loss(model(x).squeeze(-1), y)
     """
 
     rule = "loss-shape-mismatch"
@@ -33,9 +46,8 @@ class LossShapeMismatch(Detector):
     """How many sampled batches must show it."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        hidden = "the loss is computed inside a compiled region, or backward was not observed"
-        found = reading.facts(reading.observations(run), "loss_shapes", hidden, "graph", "loss")
-        for _, tally in reading.persistent(found, "crossed", self.batches):
+        found = reading.facts(run.require_loop(), LOSS_SHAPES, reading.HIDDEN_LOSS, "graph")
+        for _, tally in reading.persistent(found, Pairing.BROADCAST, self.batches):
             yield self.diagnose(
                 Severity.CRITICAL,
                 "The loss compares each prediction with every target in the batch",
@@ -43,8 +55,8 @@ class LossShapeMismatch(Detector):
                 confidence=0.95,
                 step=reading.onset(tally),
                 evidence=[
-                    Evidence(reading.names(tally), tally["detail"]),
-                    *reading.located(tally.get("location"), "backward is called on that loss here"),
+                    Evidence(reading.names(tally), detail(LOSS_SHAPES, tally)),
+                    *reading.located(tally.location, "backward is called on that loss here"),
                 ],
                 suggestions=["Give both the same shape, with prediction.squeeze(-1) or target.view_as(prediction)."],
             )

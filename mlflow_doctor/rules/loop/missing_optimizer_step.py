@@ -7,10 +7,22 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.loop import Fact, Loop, Optimizer, Tally
+from mlflow_doctor.core.evidence.facts import Fact, Tally
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.questions import (
+    ACCUMULATION,
+    Accumulation,
+    detail,
+)
+from mlflow_doctor.core.evidence.updates import OptimizerSteps, PendingGradients
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.rules.loop import reading
+
+_LONG_STEPS, _SHORT_STEPS, _STEPS_OF_TWO_BATCHES = 2, 4, 8
+"""The steps in a row that must waste their batches. The fewer batches a step has, the likelier it is meant."""
+_LOGGED = 2
+"""Losses that are logged meanwhile show that this is training, and not a pass for saliency or for statistics."""
 
 
 @dataclass
@@ -27,6 +39,17 @@ class MissingOptimizerStep(Detector):
     over batches, or `zero_grad` is inside the accumulation. Adversarial training, SAM and PCGrad are quiet.
 
     Call `optimizer.step()` after `loss.backward()`.
+
+    Bad:
+
+        optimizer.zero_grad()
+        loss.backward()
+
+    Mended:
+
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
     """
 
     rule = "missing-optimizer-step"
@@ -40,49 +63,50 @@ class MissingOptimizerStep(Detector):
     """How many steps in a row a GradScaler must skip. By then its scale has fallen below 1."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = reading.observations(run)
-        if not loop["optimizers"]:
-            reading.skip(loop, "no torch optimizer holds the parameters that get gradients", "steps", "graph")
-        for position, optimizer in enumerate(loop["optimizers"]):
-            if optimizer["skipped"] >= self.skipped_steps:
+        loop = run.require_loop()
+        optimizers, pending = loop.all(OptimizerSteps), {each.optimizer: each for each in loop.all(PendingGradients)}
+        if not optimizers:
+            otherwise = "no torch optimizer holds the parameters that get gradients"
+            reading.skip(loop, otherwise, OptimizerSteps.kind, "steps", "graph")
+        for position, optimizer in enumerate(optimizers):
+            if optimizer.skipped >= self.skipped_steps:
                 yield self._scaler_skips(optimizer)
-            elif self._is_overdue(run, loop, optimizer):
-                yield self._never_steps(loop, optimizer, str(position))
-        for fact in (each for each in loop["facts"] if each["kind"] == "accumulated"):
-            tally = fact["values"].get("zeroed")
-            # A-GEM drops one batch's gradient in two, but for the steps on which it projects the other's.
-            is_deliberate = tally and tally["high"] == 2 and (tally["streak"] < 8 or "kept" in fact["values"])
-            if tally and tally["streak"] >= (2 if tally["low"] >= self.batches else 4) and not is_deliberate:
+            elif (waiting := pending.get(optimizer.number)) and self._is_overdue(run, loop, optimizer, waiting):
+                yield self._never_steps(optimizer, waiting, str(position))
+        for fact in loop.facts(ACCUMULATION):
+            if (tally := fact.answers.get(Accumulation.ZEROED)) and self._is_waste(fact, tally):
                 yield self._wastes_batches(fact, tally)
 
-    def _is_overdue(self, run: Run, loop: Loop, optimizer: Optimizer) -> bool:
-        waiting = optimizer["waiting"]
-        if waiting is None or waiting["weights_moved"]:
+    def _is_waste(self, fact: Fact, tally: Tally) -> bool:
+        if tally.high == 2:  # A-GEM drops one batch's gradient in two, but for the steps on which it projects.
+            return tally.streak >= _STEPS_OF_TWO_BATCHES and Accumulation.KEPT not in fact.answers
+        return tally.streak >= (_LONG_STEPS if (tally.low or 0) >= self.batches else _SHORT_STEPS)
+
+    def _is_overdue(self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps, waiting: PendingGradients) -> bool:
+        if waiting.weights_moved:
             return False
         times = run.series("loss").times
-        logged = len(run.series("loss")) if times is None else int((times > waiting["since"]).sum())
-        if not waiting["training"] and not logged:
+        logged = len(run.series("loss")) if times is None else int((times > waiting.since).sum())
+        if not waiting.training and not logged:
             return False
-        is_wasted = waiting["discarded"] >= self.batches - 2
-        if optimizer["steps"]:  # it may have handed over to another, or a pass for Fisher information may follow
-            return optimizer["last_step"] >= loop["steps"] - 1 and is_wasted and logged >= 3 and waiting["training"]
-        if reading.ended_normally(run) or (waiting["epochs"] and waiting["discarded"]):
+        is_wasted = waiting.discarded >= self.batches - 2
+        if optimizer.steps:  # It may have handed over to another, or a pass for Fisher information may follow.
+            return optimizer.last_step >= loop.steps - 1 and is_wasted and logged > _LOGGED and waiting.training
+        if reading.ended_normally(run) or (waiting.epochs and waiting.discarded):
             return True
-        return is_wasted and logged >= 2 and not loop["steps"]
+        return is_wasted and logged >= _LOGGED and not loop.steps
 
-    def _never_steps(self, loop: Loop, optimizer: Optimizer, subject: str) -> Diagnosis:
-        waiting = optimizer["waiting"]
-        assert waiting is not None
-        name, has_stepped = optimizer["name"], optimizer["steps"] > 0
-        seen = f"no step in {waiting['backwards']:,} or more backward passes, and the weights have not changed"
+    def _never_steps(self, optimizer: OptimizerSteps, waiting: PendingGradients, subject: str) -> Diagnosis:
+        name, has_stepped = optimizer.name, optimizer.steps > 0
+        seen = f"no step in {waiting.backwards:,} or more backward passes, and the weights have not changed"
         return self.diagnose(
             Severity.CRITICAL,
             f"The {name} optimizer {'has stopped stepping' if has_stepped else 'never steps'}",
-            explanation=f"Backward computes gradients for {listed(waiting['names'])}, but nothing applies them.",
+            explanation=f"Backward computes gradients for {listed(waiting.names)}, but nothing applies them.",
             confidence=0.95,
-            step=optimizer["last_step"] + 1 if has_stepped else 0,
+            step=optimizer.last_step + 1 if has_stepped else 0,
             subject=subject,
-            evidence=[Evidence(name, seen), *reading.located(waiting["location"], "backward is called here")],
+            evidence=[Evidence(name, seen), *reading.located(waiting.location, "backward is called here")],
             suggestions=[
                 "Call optimizer.step() after loss.backward(), for every optimizer.",
                 "If the step is under a condition, as for accumulation, check that the condition is ever true.",
@@ -91,7 +115,7 @@ class MissingOptimizerStep(Detector):
 
     def _wastes_batches(self, fact: Fact, tally: Tally) -> Diagnosis:
         seen = (
-            f"zeroed unused for {tally['detail']} of a step, on {tally['count']} of {reading.total(fact)} sampled steps"
+            f"zeroed unused for {detail(ACCUMULATION, tally)} of a step, on {tally.count} of {fact.total} sampled steps"
         )
         return self.diagnose(
             Severity.WARNING,
@@ -99,23 +123,23 @@ class MissingOptimizerStep(Detector):
             explanation="Each step applies only the gradient of the batches since the last zero_grad.",
             confidence=0.9,
             step=reading.onset(tally),
-            subject=f"wasted {fact['subject']}",
-            evidence=[Evidence("gradients", seen), *reading.located(tally.get("location"), "backward is called here")],
+            subject=f"wasted {fact.subject}",
+            evidence=[Evidence("gradients", seen), *reading.located(tally.location, "backward is called here")],
             suggestions=[
                 "To step on each batch, move optimizer.step() into the loop over batches.",
                 "To accumulate, call optimizer.zero_grad() only right after optimizer.step().",
             ],
         )
 
-    def _scaler_skips(self, optimizer: Optimizer) -> Diagnosis:
-        seen = f"the last {optimizer['skipped']:,} steps were skipped"
+    def _scaler_skips(self, optimizer: OptimizerSteps) -> Diagnosis:
+        seen = f"the last {optimizer.skipped:,} steps were skipped"
         return self.diagnose(
             Severity.CRITICAL,
             "The GradScaler skips every optimizer step",
             explanation="The gradients are not finite even with the loss scale turned down, so no step is applied.",
             confidence=0.95,
-            step=optimizer["last_step"] + bool(optimizer["steps"]),
+            step=optimizer.last_step + bool(optimizer.steps),
             subject="scaler",
-            evidence=[Evidence("GradScaler", seen), *reading.located(optimizer["location"], "the step is called here")],
+            evidence=[Evidence("GradScaler", seen), *reading.located(optimizer.location, "the step is called here")],
             suggestions=["Train in bf16 or fp32: activations that overflow fp16 cannot be mended by loss scaling."],
         )

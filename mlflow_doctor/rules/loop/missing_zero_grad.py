@@ -7,6 +7,12 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.questions import (
+    BY_HAND,
+    GRADIENT_RESET,
+    Reset,
+    detail,
+)
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -18,10 +24,22 @@ class MissingZeroGrad(Detector):
     `backward` adds to `.grad`. Uncleared, each step applies the sum of all earlier gradients, which acts like a
     growing learning rate with endless momentum. With Adam the loss often still falls, to a worse result.
 
-    Fires when steps keep using a gradient that the step before them had used. Accumulation is quiet, as is every
-    way of zeroing, and so are the gradients that a generator's loss leaves in a discriminator.
+    Fires when steps, or updates written by hand, keep using a gradient that the one before them had used.
+    Accumulation is quiet, as is every way of zeroing, and so are the gradients that a generator's loss leaves in a
+    discriminator.
 
     Call `optimizer.zero_grad()` once for each `optimizer.step()`.
+
+    Bad:
+
+        loss.backward()
+        optimizer.step()
+
+    Mended:
+
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
     """
 
     rule = "missing-zero-grad"
@@ -32,9 +50,9 @@ class MissingZeroGrad(Detector):
     """How many sampled steps must reuse a gradient."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = reading.facts(reading.observations(run), "gradients", "no two steps in a row were observed", "steps")
-        for fact, tally in reading.persistent(found, "carried over", self.steps):
-            seen = f"reused on {tally['count']} of {reading.total(fact)} sampled steps, in {tally['detail']}"
+        found = reading.facts(run.require_loop(), GRADIENT_RESET, "no two steps in a row were observed", "steps")
+        for fact, tally in reading.persistent(found, Reset.CARRIED_OVER, self.steps):
+            seen = f"reused on {tally.count} of {fact.total} sampled steps, in {detail(GRADIENT_RESET, tally)}"
             yield self.diagnose(
                 Severity.CRITICAL,
                 "Gradients are not cleared between optimizer steps",
@@ -42,14 +60,19 @@ class MissingZeroGrad(Detector):
                 "Each update is therefore a sum over earlier batches too.",
                 confidence=0.98,
                 step=reading.onset(tally),
-                subject=fact["subject"],
-                count=tally["count"],
+                subject=fact.subject,
+                count=tally.count,
                 evidence=[
                     Evidence("gradients", seen),
-                    *reading.located(tally.get("location"), "the step is taken here"),
+                    *reading.located(
+                        tally.location,
+                        "backward is called here" if fact.subject == BY_HAND else "the step is taken here",
+                    ),
                 ],
                 suggestions=[
-                    "Call optimizer.zero_grad() after each optimizer.step(), for every optimizer.",
+                    "Call model.zero_grad() before each backward, since the weights are updated by hand."
+                    if fact.subject == BY_HAND
+                    else "Call optimizer.zero_grad() after each optimizer.step(), for every optimizer.",
                     "To accumulate over several batches, step and zero together, once for all of them.",
                 ],
             )

@@ -8,9 +8,18 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.loop import Loop, ParameterGroup
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.questions import (
+    NEW_WEIGHTS,
+    NewWeights,
+    detail,
+)
+from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup, Update
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
+
+_MUCH_LARGER = 20
+"""A part this many times the size of what learns is a pretrained model around a small adapter."""
 
 
 @dataclass
@@ -26,6 +35,16 @@ class ParametersNotInOptimizer(Detector):
     were unfrozen during the run. Quiet for a teacher, a network in eval mode, and weights that move by other means.
 
     Create the optimizer last, from the model that is trained.
+
+    Bad:
+
+        optimizer = torch.optim.Adam(model.parameters())
+        model.fc = nn.Linear(512, classes)
+
+    Mended:
+
+        model.fc = nn.Linear(512, classes)
+        optimizer = torch.optim.Adam(model.parameters())
     """
 
     rule = "parameters-not-in-optimizer"
@@ -36,39 +55,39 @@ class ParametersNotInOptimizer(Detector):
     """How many sampled steps in a row must leave the parameters out."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = reading.observations(run)
+        loop = run.require_loop()
         groups = reading.trained_groups(loop, self.steps)
         yield from self._layers_made_anew(loop)
-        missed = [group for group in groups if group["state"] == "no-optimizer" and group["streak"] >= self.steps]
+        missed = [group for group in groups if group.state is Update.NO_OPTIMIZER and group.streak >= self.steps]
         if not missed:
             return
         # Tensors of no model that have gradients: an image being optimised, or the flat partitions of DeepSpeed.
-        is_foreign = any(
-            not each["model"] and each["optimizer"] is not None and each["gradient_norm"] for each in groups
-        )
-        if is_foreign and not any(group["model"] and group["optimizer"] is not None for group in groups):
+        is_foreign = any(not each.model and each.optimizer is not None and each.gradient_norm for each in groups)
+        if is_foreign and not any(group.model and group.optimizer is not None for group in groups):
             raise NotChecked("the optimizer trains tensors that belong to no module")
         stale = [
-            each for each in groups if each["state"] == "no-gradient" and (not each["model"] or _is_idle(each, groups))
+            each for each in groups if each.state is Update.NO_GRADIENT and (not each.model or _is_idle(each, groups))
         ]
         if not stale:
             missed = [
                 each
                 for each in missed
-                if each["training"] and not (each["place"] == "apart" and each["has_peer"] and _is_copy(each, groups))
+                if each.training and not (each.place == "apart" and each.has_peer and _is_copy(each, groups))
             ]
         if not missed:
             return
-        upstream = [group for group in missed if group["place"] == "before"]
-        learning = reading.size([group for group in groups if group["ever_updated"]])
-        is_probing = (upstream == missed and reading.size(missed) >= learning) or reading.size(missed) >= 20 * learning
-        is_meant = is_probing and not stale and not any(group.get("was_frozen") for group in missed)
+        upstream = [group for group in missed if group.place == "before"]
+        learning = reading.size([group for group in groups if group.ever_updated])
+        is_probing = (upstream == missed and reading.size(missed) >= learning) or reading.size(
+            missed
+        ) >= _MUCH_LARGER * learning
+        is_meant = is_probing and not stale and not any(group.was_frozen for group in missed)
         severity = Severity.CRITICAL if not learning else Severity.INFO if is_meant else Severity.WARNING
         yield self._report(severity, loop, missed, stale, groups)
 
-    def _layers_made_anew(self, loop: Loop) -> Iterator[Diagnosis]:
-        fresh = [fact for fact in loop["facts"] if fact["kind"] == "fresh_weights"]
-        for _, tally in reading.persistent(fresh, "random", self.steps):
+    def _layers_made_anew(self, loop: LoopRecord) -> Iterator[Diagnosis]:
+        fresh = loop.facts(NEW_WEIGHTS)
+        for _, tally in reading.persistent(fresh, NewWeights.RANDOM, self.steps):
             yield self.diagnose(
                 Severity.WARNING,
                 "A layer is built anew for every step, so no optimizer holds it",
@@ -77,8 +96,8 @@ class ParametersNotInOptimizer(Detector):
                 step=reading.onset(tally) - 1,
                 subject="fresh",
                 evidence=[
-                    Evidence(f"a weight of shape {tally['detail']}", f"new on {tally['count']} sampled steps"),
-                    *reading.located(tally.get("location"), "backward is called here"),
+                    Evidence(f"a weight of shape {detail(NEW_WEIGHTS, tally)}", f"new on {tally.count} sampled steps"),
+                    *reading.located(tally.location, "backward is called here"),
                 ],
                 suggestions=["Create the layer in __init__, not in forward. nn.LazyLinear finds its own input size."],
             )
@@ -86,7 +105,7 @@ class ParametersNotInOptimizer(Detector):
     def _report(
         self,
         severity: Severity,
-        loop: Loop,
+        loop: LoopRecord,
         missed: list[ParameterGroup],
         stale: list[ParameterGroup],
         groups: list[ParameterGroup],
@@ -100,7 +119,7 @@ class ParametersNotInOptimizer(Detector):
             "If they are meant to stay fixed, set requires_grad_(False) on them, which also saves time and memory.",
         ]
         explanation = "Backward computes their gradients, but no optimizer step applies them."
-        if any(group.get("was_frozen") for group in missed):
+        if any(group.was_frozen for group in missed):
             explanation += " They were unfrozen after the optimizer was created without them."
             suggestions[0] = "When you unfreeze them, also call optimizer.add_param_group() with them."
         if stale:
@@ -109,13 +128,13 @@ class ParametersNotInOptimizer(Detector):
             )
             explanation += " The optimizer holds other tensors, so the model changed after it was created."
             suggestions[0] = "Create the optimizer after the model has been copied, wrapped or given new layers."
-        locations = [optimizer["location"] for optimizer in loop["optimizers"] if optimizer["steps"]]
+        locations = [optimizer.location for optimizer in loop.all(OptimizerSteps) if optimizer.steps]
         return self.diagnose(
             severity,
             f"No optimizer holds {reading.group_names(missed)}",
             explanation=explanation,
             confidence=0.95 if stale else 0.8,
-            step=min(group["since"] for group in missed),
+            step=min(group.since for group in missed),
             evidence=[*evidence, *reading.located(next(iter(locations), None), "the step is taken here")],
             suggestions=suggestions,
         )
@@ -123,11 +142,11 @@ class ParametersNotInOptimizer(Detector):
 
 def _is_idle(group: ParameterGroup, groups: list[ParameterGroup]) -> bool:
     """Nothing that its optimizer holds gets a gradient."""
-    return all(other["state"] == "no-gradient" for other in groups if other["optimizer"] == group["optimizer"])
+    return all(other.state is Update.NO_GRADIENT for other in groups if other.optimizer == group.optimizer)
 
 
 def _is_copy(group: ParameterGroup, groups: list[ParameterGroup]) -> bool:
     """Its model is a second one of the trained model's class and size, such as a target network."""
-    same_class = [other for other in groups if other["model"] == group["model"]]
-    left_out = reading.size([other for other in same_class if other["state"] == "no-optimizer"])
-    return left_out == reading.size([other for other in same_class if other["ever_updated"]])
+    same_class = [other for other in groups if other.model == group.model]
+    left_out = reading.size([other for other in same_class if other.state is Update.NO_OPTIMIZER])
+    return left_out == reading.size([other for other in same_class if other.ever_updated])

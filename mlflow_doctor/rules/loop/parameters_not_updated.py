@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.loop import Loop, Optimizer, ParameterGroup
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.questions import (
+    EMPTY_STEP,
+    LABELS,
+    Labels,
+)
+from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup, Update
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.loop import reading
 
-# Parts that commonly run without feeding the loss, and are left in the optimizer for convenience.
-_SPECTATOR = re.compile(r"(?i)(?<![a-z])(pooler|teacher|target|ema|ref|reference|momentum|aux[a-z]*)(?![a-z])")
+_NEARLY_ALL = 0.9
+"""Dropping some gradients before the step is a known method."""
+_LAST_STRETCH = 0.75
+"""A schedule may end on 0, but not before this share of the run."""
+_SAMPLED_SHARE = 0.1
+"""The share of the steps that must have been sampled, to say that something held for the whole run."""
+_LEAST_PUSH = 1e-5
+"""A rate times a gradient norm under this may be lost to rounding in float32."""
+_LARGE_PART = 1 / 4
+"""A spare head that runs is smaller than this share of the model."""
 
 
 @dataclass
@@ -30,6 +43,18 @@ class ParametersNotUpdated(Detector):
     warm-up, and a few bf16 weights that never move.
 
     The diagnosis says which of these it is. Freeze with `requires_grad_(False)` what is meant to stay fixed.
+
+    Bad:
+
+        fake = generator(noise).detach()
+        F.softplus(-discriminator(fake)).mean().backward()
+        generator_optimizer.step()
+
+    Mended:
+
+        fake = generator(noise)
+        F.softplus(-discriminator(fake)).mean().backward()
+        generator_optimizer.step()
     """
 
     rule = "parameters-not-updated"
@@ -45,14 +70,14 @@ class ParametersNotUpdated(Detector):
     """Updates count as lost when less than this share of the weights that have a gradient has ever changed."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = reading.observations(run)
-        if not loop["backwards"]:
+        loop = run.require_loop()
+        if not loop.backwards:
             yield from self._no_backward(run, loop)
             return
         everything = reading.trained_groups(loop, self.steps)
-        for position, optimizer in enumerate(loop["optimizers"]):
-            held = [group for group in everything if group["optimizer"] == position]
-            if held and optimizer["steps"] >= self.steps:
+        for position, optimizer in enumerate(loop.all(OptimizerSteps)):
+            held = [group for group in everything if group.optimizer == optimizer.number]
+            if held and optimizer.steps >= self.steps:
                 found = (
                     self._erased(optimizer, held)
                     or self._zero_rate(run, loop, optimizer, held)
@@ -63,9 +88,9 @@ class ParametersNotUpdated(Detector):
                 if found:
                     yield replace(found, subject=f"{found.subject} {position}")
 
-    def _no_backward(self, run: Run, loop: Loop) -> Iterator[Diagnosis]:
+    def _no_backward(self, run: Run, loop: LoopRecord) -> Iterator[Diagnosis]:
         """Steps alone are also taken to plot a schedule, or to wind it forward, but then no loss is logged."""
-        empty = [fact for fact in loop["facts"] if fact["kind"] == "backward"]
+        empty = loop.facts(EMPTY_STEP)
         found = next(reading.persistent(empty, "never called", self.steps), None)
         if found is None or len(run.series("loss")) < (1 if run.finished else 2):
             reading.skip(loop, "no backward pass was observed")
@@ -78,68 +103,67 @@ class ParametersNotUpdated(Detector):
             step=0,
             subject="backward",
             evidence=[
-                Evidence("gradients", f"all None on each of the first {tally['count']} steps"),
-                *reading.located(tally.get("location"), "the step is taken here"),
+                Evidence("gradients", f"all None on each of the first {tally.count} steps"),
+                *reading.located(tally.location, "the step is taken here"),
             ],
             suggestions=[
                 "Call loss.backward() before optimizer.step(). In Lightning, return the loss from training_step."
             ],
         )
 
-    def _lasting(self, groups: list[ParameterGroup], state: str) -> list[ParameterGroup]:
-        return [group for group in groups if group["state"] == state and group["streak"] >= self.steps]
+    def _lasting(self, groups: list[ParameterGroup], state: Update) -> list[ParameterGroup]:
+        return [group for group in groups if group.state == state and group.streak >= self.steps]
 
-    def _erased(self, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
-        erased = self._lasting(held, "erased")
-        given = [group for group in held if group["state"] != "no-gradient"]
-        if not erased or reading.size(erased) < 0.9 * reading.size(given):  # dropping some gradients is a known trick
+    def _erased(self, optimizer: OptimizerSteps, held: list[ParameterGroup]) -> Diagnosis | None:
+        erased = self._lasting(held, Update.ERASED)
+        given = [group for group in held if group.state is not Update.NO_GRADIENT]
+        if not erased or reading.size(erased) < _NEARLY_ALL * reading.size(given):
             return None
         problem = "Gradients are cleared between backward and the optimizer step"
         why = "Backward gives them gradients, which are gone when the step is taken."
         fix = "Move zero_grad() before loss.backward(), or after optimizer.step()."
         return self._report(Severity.CRITICAL, "erased", problem, why, [fix], optimizer, erased, held)
 
-    def _zero_rate(self, run: Run, loop: Loop, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
-        idle = self._lasting(held, "zero-rate")
-        if reading.ended_normally(run):  # a schedule may end on 0, but not a quarter of the way before the run does
-            idle = [each for each in idle if not each["ever_updated"] or each["since"] < 0.75 * loop["steps"]]
-        elif optimizer["schedulers"] or optimizer["peak_rate"]:  # it may be a warm-up, or a first stage
+    def _zero_rate(
+        self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps, held: list[ParameterGroup]
+    ) -> Diagnosis | None:
+        idle = self._lasting(held, Update.ZERO_RATE)
+        if reading.ended_normally(run):
+            idle = [each for each in idle if not each.ever_updated or each.since < _LAST_STRETCH * loop.steps]
+        elif optimizer.schedulers or optimizer.peak_rate:  # It may be a warm-up, or a first stage.
             return None
         if not idle:
             return None
         problem = f"The learning rate of {reading.group_names(idle)} is 0"
         why = "They get gradients, which a rate of 0 turns into no change."
         fixes = ["Give their parameter group a rate above 0, and check the scheduler's number of steps."]
-        severity = Severity.WARNING if optimizer["peak_rate"] else Severity.CRITICAL
+        severity = Severity.WARNING if optimizer.peak_rate else Severity.CRITICAL
         return self._report(severity, "rate", problem, why, fixes, optimizer, idle, held)
 
-    def _all_zero(self, run: Run, loop: Loop, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
+    def _all_zero(
+        self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps, held: list[ParameterGroup]
+    ) -> Diagnosis | None:
         """Only at the end, since a sparse reward or a satisfied margin gives no gradient for a while."""
-        zero = self._lasting(held, "zero-gradient")
-        is_explained = any(fact["kind"] == "labels" and "all ignored" in fact["values"] for fact in loop["facts"])
-        is_whole_run = reading.ended_normally(run) and loop["sampled_steps"] >= loop["steps"] / 10
-        if (
-            zero != held
-            or any(each["since"] or each["ever_updated"] for each in zero)
-            or is_explained
-            or not is_whole_run
-        ):
+        zero = self._lasting(held, Update.ZERO_GRADIENT)
+        is_explained = reading.answered(loop, LABELS, Labels.ALL_IGNORED)
+        is_whole_run = reading.ended_normally(run) and loop.sampled_steps >= _SAMPLED_SHARE * loop.steps
+        if zero != held or any(each.since or each.ever_updated for each in zero) or is_explained or not is_whole_run:
             return None
         problem, why = "Every gradient is exactly 0", "That held on every sampled step, from the first to the last."
         fixes = ["Look for a loss weight, a mask or a clipping limit of 0, and for a loss of round() or argmax()."]
         return self._report(Severity.WARNING, "zero", problem, why, fixes, optimizer, zero, held)
 
-    def _lost(self, run: Run, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
-        pushed = [group for group in held if group["moving_share"] is not None]
-        if not pushed or optimizer["rate_rising"] or optimizer["name"] == "LBFGS":  # which stops when it has converged
+    def _lost(self, run: Run, optimizer: OptimizerSteps, held: list[ParameterGroup]) -> Diagnosis | None:
+        pushed = [group for group in held if group.moving_share is not None]
+        if not pushed or optimizer.rate_rising or optimizer.name == "LBFGS":  # It stops once it has converged.
             return None
-        moving = sum(group["size"] * (group["moving_share"] or 0) for group in pushed) / reading.size(pushed)
+        moving = sum(group.size * (group.moving_share or 0) for group in pushed) / reading.size(pushed)
         if moving >= self.moving_share:
             return self._halted(optimizer, held)
-        if not optimizer["standard"] and (not run.finished or any(group["ever_updated"] for group in pushed)):
-            raise NotChecked(f"{optimizer['name']} is not one of torch's optimizers, and may not update on each step")
-        dtype = max(pushed, key=lambda group: group["size"])["dtype"]
-        rate = number(optimizer["peak_rate"])
+        if not optimizer.standard and (not run.finished or any(group.ever_updated for group in pushed)):
+            raise NotChecked(f"{optimizer.name} is not one of torch's optimizers, and may not update on each step")
+        dtype = max(pushed, key=lambda group: group.size).dtype
+        rate = number(optimizer.peak_rate)
         why = f"They have gradients and the rate is {rate}, yet only {moving:.1%} of their values have ever changed."
         if dtype in ("bfloat16", "float16"):
             problem = f"Updates are too small for {dtype} weights, and are rounded away"
@@ -147,7 +171,7 @@ class ParametersNotUpdated(Detector):
                 "Keep the weights in float32, and get the speed from torch.autocast.",
                 "Or raise the learning rate.",
             ]
-        elif any((group["moving_share"] or 0) > 0.5 for group in pushed):
+        elif any((group.moving_share or 0) > 0.5 for group in pushed):
             problem = "The gradients of most layers are too small to change their weights"
             fixes = ["Look for saturated activations and a poor initialisation, or use Adam, which rescales gradients."]
         else:
@@ -155,45 +179,47 @@ class ParametersNotUpdated(Detector):
             fixes = ["Raise the learning rate if it is tiny, and try the step uncompiled and unfused."]
         return replace(self._report(Severity.CRITICAL, "lost", problem, why, fixes, optimizer, pushed, held), step=0)
 
-    def _halted(self, optimizer: Optimizer, held: list[ParameterGroup]) -> Diagnosis | None:
+    def _halted(self, optimizer: OptimizerSteps, held: list[ParameterGroup]) -> Diagnosis | None:
         """Updates that used to arrive have stopped, and neither a decayed rate nor convergence accounts for it."""
-        stuck = [group for group in self._lasting(held, "unmoved") if group["dtype"] in ("float32", "float64")]
-        push = optimizer["rate"] * max((group["gradient_norm"] for group in stuck), default=0)
-        if not optimizer["standard"] or push < 1e-5 or any(group["state"] == "updated" for group in held):
+        stuck = [group for group in self._lasting(held, Update.UNMOVED) if group.dtype in ("float32", "float64")]
+        push = optimizer.rate * max((group.gradient_norm for group in stuck), default=0)
+        if not optimizer.standard or push < _LEAST_PUSH or any(group.state is Update.UPDATED for group in held):
             return None
         problem, why = "The optimizer steps, but the weights no longer change", "They still have gradients and a rate."
         fixes = ["Check what changed at that step: a recompiled step, or optimizer state that was loaded."]
         return self._report(Severity.CRITICAL, "lost", problem, why, fixes, optimizer, stuck, held)
 
     def _cut_off(
-        self, optimizer: Optimizer, held: list[ParameterGroup], everything: list[ParameterGroup]
+        self, optimizer: OptimizerSteps, held: list[ParameterGroup], everything: list[ParameterGroup]
     ) -> Diagnosis | None:
-        if any(group["state"] == "no-optimizer" for group in everything) and not any(g["ever_updated"] for g in held):
-            return None  # the optimizer holds another model's parameters, which parameters-not-in-optimizer says
-        idle = [group for group in self._lasting(held, "no-gradient") if group["model"]]
-        idle = [group for group in idle if group["training"] and not _SPECTATOR.search(group["names"][0])]
-        if not idle:
+        if any(group.state is Update.NO_OPTIMIZER for group in everything) and not any(g.ever_updated for g in held):
+            return None  # The optimizer holds another model's parameters, as parameters-not-in-optimizer says.
+        idle = [group for group in self._lasting(held, Update.NO_GRADIENT) if group.model]
+        if not (idle := [group for group in idle if group.training]):
             return None
-        ran = [group for group in idle if group["ran"]]
-        # A spare head comes last, and may well run. What lies before or among the layers that learn was to feed them.
-        trailing = [group for group in ran if group["place"] == "after" and not group.get("scored")]
-        cut = [each for each in ran if each not in trailing or reading.size(trailing) >= reading.size(held) / 4]
-        unexplained = [group for group in idle if not group["has_peer"] or group["place"] == "before"]
+        own = [group for group in idle if not group.is_copy]
+        ran = [group for group in own if group.ran]
+        # A spare head may well run. What lies before the layers that learn, or inside their stack, was to feed them.
+        is_large = reading.size(ran) >= _LARGE_PART * reading.size(held)
+        cut = [each for each in ran if is_large or each.place in ("before", "apart") or each.inside_stack]
+        unexplained = [group for group in own if not group.has_peer or group.place == "before"]
         if not cut and reading.size(unexplained) >= self.large_share * reading.size(held):
             cut = unexplained
+        if idle == held and not any(group.ever_updated for group in idle):
+            cut = idle
+        elif not own:
+            return None
         if _was_handed_over(idle, held):
-            cut = [group for group in cut if not group["ever_updated"]]
+            cut = [group for group in cut if not group.ever_updated]
         problem = f"No gradient reaches {reading.group_names(cut or idle)}"
         why = "They are in the optimizer and require gradients, but the loss does not depend on them."
-        if any(group.get("scored") for group in cut):
-            why += " A loss is computed from their module's output, but is added to the total as a plain number."
-        elif any(group["ran"] for group in cut):
+        if any(group.ran for group in cut or idle):
             why += " Their module does run, so its output is detached or unused."
         fixes = [
             "Between that module and backward, look for .detach(), .item(), .data, torch.tensor() or torch.no_grad().",
             "If they are meant to stay fixed, set requires_grad_(False) on them.",
         ]
-        is_total = not any(group["state"] != "no-gradient" or group["ever_updated"] for group in everything)
+        is_total = not any(group.state is not Update.NO_GRADIENT or group.ever_updated for group in everything)
         severity = Severity.INFO if not cut else Severity.CRITICAL if is_total else Severity.WARNING
         return self._report(severity, "cut off", problem, why, fixes, optimizer, cut or idle, held)
 
@@ -204,26 +230,24 @@ class ParametersNotUpdated(Detector):
         problem: str,
         explanation: str,
         suggestions: list[str],
-        optimizer: Optimizer,
+        optimizer: OptimizerSteps,
         groups: list[ParameterGroup],
         held: list[ParameterGroup],
     ) -> Diagnosis:
-        seen = Evidence(
-            reading.group_names(groups), f"{reading.share(groups, held)} of {optimizer['name']} are affected"
-        )
+        seen = Evidence(reading.group_names(groups), f"{reading.share(groups, held)} of {optimizer.name} are affected")
         return self.diagnose(
             severity,
             problem,
             explanation=explanation,
             confidence=0.9,
-            step=min(group["since"] for group in groups),
+            step=min(group.since for group in groups),
             subject=subject,
-            evidence=[seen, *reading.located(optimizer["location"], "the step is taken here")],
+            evidence=[seen, *reading.located(optimizer.location, "the step is taken here")],
             suggestions=suggestions,
         )
 
 
 def _was_handed_over(idle: list[ParameterGroup], held: list[ParameterGroup]) -> bool:
     """One part began to learn just as another stopped, which is training in stages."""
-    begun = {group["since"] for group in held if group["state"] == "updated" and group["since"]}
-    return any(group["ever_updated"] and abs(group["since"] - step) <= 2 for group in idle for step in begun)
+    begun = {group.since for group in held if group.state is Update.UPDATED and group.since}
+    return any(group.ever_updated and abs(group.since - step) <= 2 for group in idle for step in begun)

@@ -8,6 +8,11 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.questions import (
+    RANK_BATCHES,
+    Match,
+    detail,
+)
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -22,6 +27,14 @@ class RanksShareData(Detector):
     ranks, which are meant to share a batch, are quiet. Every rank must import mlflow.
 
     Use a `DistributedSampler`, or shard the dataset by rank.
+
+    Bad:
+
+        loader = DataLoader(dataset, batch_size=32, shuffle=True)
+
+    Mended:
+
+        loader = DataLoader(dataset, batch_size=32, sampler=DistributedSampler(dataset))
     """
 
     rule = "ranks-share-data"
@@ -32,19 +45,19 @@ class RanksShareData(Detector):
     """How many comparisons must find the same batch."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = reading.observations(run)
-        if loop["world_size"] < 2:
+        loop = run.require_loop()
+        if loop.world_size < 2:
             raise NotChecked("the run has one process")
-        found = reading.facts(loop, "rank_batches", "no batches of data-parallel ranks could be compared", "ranks")
-        for fact, tally in list(reading.persistent(found, "same", self.steps))[:1]:
-            seen = f"the same on {tally['detail']} in {tally['count']} of {reading.total(fact)} comparisons"
+        found = reading.facts(loop, RANK_BATCHES, "no batches of data-parallel ranks could be compared", "ranks")
+        for fact, tally in list(reading.persistent(found, Match.SAME, self.steps))[:1]:
+            seen = f"the same on {detail(RANK_BATCHES, tally)} in {tally.count} of {fact.total} comparisons"
             yield self.diagnose(
                 Severity.WARNING,
                 "Data-parallel ranks train on the same batches",
                 explanation="They compute the same gradient, so the run costs more devices and learns what one would.",
                 confidence=0.95,
                 step=reading.onset(tally),
-                evidence=[Evidence("batch", seen), *reading.located(tally.get("location"), "backward is called here")],
+                evidence=[Evidence("batch", seen), *reading.located(tally.location, "backward is called here")],
                 suggestions=[
                     "Give the DataLoader a DistributedSampler, and call its set_epoch() before each epoch.",
                     "For an iterable dataset or random indices, shard or seed by rank.",

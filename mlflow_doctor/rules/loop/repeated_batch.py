@@ -7,8 +7,16 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.forward import SameBatch
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
+
+_SAMPLES = 6
+"""Fewer samples may all have fallen on the same batch of a short epoch."""
+_LONGER = 5
+"""Where batches have been reused before, a stretch must be this many times as long."""
+_MORE_AFTER_FIRST_SLICE, _MORE = 4, 11
+"""How many times its size the tensor must be. Any slice but the first may be a split, or one of ten folds."""
 
 
 @dataclass
@@ -17,12 +25,21 @@ class RepeatedBatch(Detector):
 
     The training loss falls beautifully, because the model memorises a few examples.
 
-    Fires only with proof of more data: a DataLoader with other batches, or a much larger tensor or NumPy array that
-    the batch comes from. Full-batch training is quiet, also on a held-out split or a pool that is kept, as in active
-    learning; such a pool is info if it has the size of a batch. Reusing each batch a number of times, as PPO and
-    GRPO do, is quiet too.
+    Fires only with proof of more data: a DataLoader with other batches, or a much larger tensor that the batch is
+    a slice of. A batch that was copied out of the data is not noticed. Full-batch training is quiet, also on a split.
+    Reusing each batch a number of times, as PPO and GRPO do, is quiet too.
 
     Check that the loop uses its loop variable, and that no iterator or seed is made anew on each step.
+
+    Bad:
+
+        for step in range(steps):
+            x, y = next(iter(loader))
+
+    Mended:
+
+        for x, y in loader:
+            ...
     """
 
     rule = "repeated-batch"
@@ -33,24 +50,37 @@ class RepeatedBatch(Detector):
     """How many steps in a row must have the same batch. Half as many do, if that was the whole run."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = reading.observations(run)
-        repeats = loop["repeats"]
-        if repeats is None or not loop["steps"]:
-            reading.skip(loop, "no batch of an optimizer step could be read", "graph", "batches")
-        length = repeats["last"] - repeats["first"] + 1
-        was_whole_run = run.finished and not repeats["longest_before"] and loop["steps"] < self.steps + 2
-        needed = self.steps // 2 if was_whole_run else max(self.steps, 5 * repeats["longest_before"])
-        if length >= needed and repeats["samples"] >= min(6, needed) and repeats["more_data"]:
-            seen = f"the same in all {repeats['samples']} samples from step {repeats['first']} to {repeats['last']}"
+        loop = run.require_loop()
+        repeats = loop.first(SameBatch)
+        if repeats is None or not loop.steps:
+            reading.skip(loop, "no batch of an optimizer step could be read", SameBatch.kind, "graph")
+        length = repeats.last - repeats.first + 1
+        was_whole_run = run.finished and not repeats.longest_before and loop.steps < self.steps + 2
+        needed = self.steps // 2 if was_whole_run else max(self.steps, _LONGER * repeats.longest_before)
+        if length >= needed and repeats.samples >= min(_SAMPLES, needed) and (more := _more_data(repeats)):
+            seen = f"the same in all {repeats.samples} samples from step {repeats.first} to {repeats.last}"
             yield self.diagnose(
-                Severity.INFO if repeats.get("may_be_meant") else Severity.WARNING,
+                Severity.WARNING,
                 "Every step trains on the same batch",
-                explanation=f"The examples never change, although {repeats['more_data']}.",
+                explanation=f"The examples never change, although {more}.",
                 confidence=0.9,
-                step=repeats["first"],
-                evidence=[Evidence("batch", seen), *reading.located(repeats["location"], "backward is called here")],
+                step=repeats.first,
+                evidence=[Evidence("batch", seen), *reading.located(repeats.location, "backward is called here")],
                 suggestions=[
                     "Check that the loop uses the batch it has just fetched, and that its index advances.",
                     "Move iter(loader), and any seeding, out of the loop.",
                 ],
             )
+
+
+def _more_data(repeats: SameBatch) -> str:
+    """The proof that there is more data, or nothing."""
+    if repeats.loader:
+        return {
+            "used-up": "the DataLoader is used up, and is not started again",
+            "moved-on": "the DataLoader went on to other batches, which the model never got",
+            "not-advanced": f"the DataLoader has {repeats.loader_length:,} batches",
+        }[repeats.loader]
+    if repeats.storage_ratio >= (_MORE_AFTER_FIRST_SLICE if repeats.is_first_slice and not repeats.first else _MORE):
+        return f"the batch is a slice of a tensor {repeats.storage_ratio:,} times its size"
+    return f"the batch was taken from {repeats.source_rows:,} rows" if repeats.source_rows else ""

@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.loop import Fact
+from mlflow_doctor.core.evidence.facts import Fact
+from mlflow_doctor.core.evidence.questions import (
+    REPLICAS,
+    Match,
+    detail,
+)
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -24,6 +29,14 @@ class ReplicasDiverged(Detector):
     ignore. Every rank must import mlflow.
 
     Call the wrapper, not `wrapper.module`, and change weights or gradients in the same way on every rank.
+
+    Bad:
+
+        loss = criterion(ddp_model.module(x), y)
+
+    Mended:
+
+        loss = criterion(ddp_model(x), y)
     """
 
     rule = "replicas-diverged"
@@ -34,16 +47,16 @@ class ReplicasDiverged(Detector):
     """How many comparisons in a row must differ."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = reading.observations(run)
-        if loop["world_size"] < 2:
+        loop = run.require_loop()
+        if loop.world_size < 2:
             raise NotChecked("the run has one process")
-        found = reading.facts(loop, "replicas", "no weights are under DistributedDataParallel", "ranks", "sharding")
-        apart = list(reading.persistent(found, "different", self.steps))
-        if not apart and run.finished:  # comparisons grow rare, so a late parting may get no second one
-            apart = [(fact, fact["values"]["different"]) for fact in found if _parted_for_good(fact)]
+        found = reading.facts(loop, REPLICAS, "no weights are under DistributedDataParallel", "ranks", "sharding")
+        apart = list(reading.persistent(found, Match.DIFFERENT, self.steps))
+        if not apart and run.finished:  # Comparisons grow rare, so a late difference may get no second one.
+            apart = [(fact, fact.answers[Match.DIFFERENT]) for fact in found if _parted_for_good(fact)]
         if apart:
             fact, tally = min(apart, key=lambda each: reading.onset(each[1]))
-            seen = f"differ between {tally['detail']} in {tally['count']} of {reading.total(fact)} comparisons"
+            seen = f"differ between {detail(REPLICAS, tally)} in {tally.count} of {fact.total} comparisons"
             yield self.diagnose(
                 Severity.CRITICAL,
                 "The model's replicas differ between ranks",
@@ -52,7 +65,7 @@ class ReplicasDiverged(Detector):
                 step=reading.onset(tally),
                 evidence=[
                     Evidence(reading.names(tally), seen),
-                    *reading.located(tally.get("location"), "backward is called here"),
+                    *reading.located(tally.location, "backward is called here"),
                 ],
                 suggestions=[
                     "Run the forward pass through the DDP wrapper, not its .module, and leave no_sync() before a step.",
@@ -63,5 +76,5 @@ class ReplicasDiverged(Detector):
 
 def _parted_for_good(fact: Fact) -> bool:
     """Equal in every comparison up to some step, and in none after it."""
-    same, different = fact["values"].get("same"), fact["values"].get("different")
-    return bool(same and different and same["count"] == same["streak"] and same["first"] < different["first"])
+    same, different = fact.answers.get(Match.SAME), fact.answers.get(Match.DIFFERENT)
+    return bool(same and different and same.count == same.streak and same.first < different.first)

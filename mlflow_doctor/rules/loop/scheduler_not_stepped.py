@@ -8,15 +8,31 @@ from dataclasses import dataclass, replace
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.loop import Loop, Optimizer, Tally
+from mlflow_doctor.core.evidence.facts import Tally
+from mlflow_doctor.core.evidence.forward import ForwardOnlyCounts
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.questions import (
+    SCHEDULER_TARGET,
+    SchedulerTarget,
+    detail,
+)
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.loop import reading
 
 _PER_BATCH = ("OneCycleLR", "CyclicLR")
+_FEW_EPOCHS = 2
+_PER_EPOCH, _WARM_UP_EPOCHS = ("StepLR", "MultiStepLR", "SequentialLR"), 6
+"""These wait by themselves, so they are stepped at the latest after a warm-up. Others may be started late by hand."""
 _STARTS_LATE = ("SWALR",)
 _NOW_AND_THEN, _MANY_EPOCHS = ("ReduceLROnPlateau", "ExponentialLR"), 12
 """These are often stepped only every few epochs."""
+_FEWEST_STEPS = 8
+_SELDOM = 4
+"""A schedule is stepped too seldom with this many of the optimizer's steps for each of its own."""
+_MOST_EPOCHS, _ROUND_EPOCHS = 1000, 50
+"""A horizon up to the first that is a multiple of the second may count epochs."""
 
 
 @dataclass
@@ -25,14 +41,27 @@ class SchedulerNotStepped(Detector):
 
     The rate stays where the schedule begins: too high for the end of training or, with warm-up, far too low.
 
-    A scheduler may be meant to step once an epoch, so this waits for two epochs. If the code has a call that may step
-    it later, or there is no sign of epochs, it waits for the end of the run. Schedulers that are made for every batch
-    are reported at once. A rate that changes is quiet.
+    `OneCycleLR` and `CyclicLR` are reported at once. A warm-up that is stuck at 0 is reported after two epochs,
+    `StepLR`, `MultiStepLR` and `SequentialLR` after six, and `ReduceLROnPlateau` and `ExponentialLR` after twelve. Any
+    other may be meant to start later, so it waits for the end of the run. A rate that changes is quiet.
 
     It also fires when the only step comes after training, when a schedule laid out over all the batches is stepped
     once an epoch, and when the scheduler belongs to an optimizer that has been replaced.
 
     Call `scheduler.step()` after `optimizer.step()`, or after each epoch.
+
+    Bad:
+
+        scheduler = StepLR(optimizer, step_size=10)
+        for epoch in range(30):
+            train_one_epoch()
+
+    Mended:
+
+        scheduler = StepLR(optimizer, step_size=10)
+        for epoch in range(30):
+            train_one_epoch()
+            scheduler.step()
     """
 
     rule = "scheduler-not-stepped"
@@ -43,116 +72,119 @@ class SchedulerNotStepped(Detector):
     """A finished run with no sign of its epochs must have had this many steps."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = reading.observations(run)
+        loop = run.require_loop()
         strays = list(self._strays(run, loop))
-        scheduled = [each for each in loop["optimizers"] if each["schedulers"] and each["steps"]]
-        if "schedulers" in loop["blind"] or not (scheduled or strays):
+        scheduled = [each for each in loop.all(OptimizerSteps) if each.schedulers and each.steps]
+        if "schedulers" in loop.unobserved or not (scheduled or strays):
             reading.skip(loop, "no learning-rate scheduler was observed", "schedulers")
         yield from strays
         for position, optimizer in enumerate(scheduled):
             if found := self._never(run, loop, optimizer) or self._too_seldom(run, loop, optimizer):
                 yield replace(found, subject=str(position))
 
-    def _never(self, run: Run, loop: Loop, optimizer: Optimizer) -> Diagnosis | None:
-        schedulers = optimizer["schedulers"]
-        if optimizer["rate_changed"] or any(each["steps"] or each["name"] in _STARTS_LATE for each in schedulers):
+    def _never(self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps) -> Diagnosis | None:
+        schedulers = optimizer.schedulers
+        if optimizer.rate_changed or any(each.steps or each.name in _STARTS_LATE for each in schedulers):
             return None
         is_overdue = self._is_overdue(run, loop, optimizer)
         if not is_overdue and not run.finished:
             raise NotChecked("the scheduler has not stepped yet, but may be meant to after each epoch, or later")
-        name = schedulers[-1]["name"]
+        name = schedulers[-1].name
         found = self._report(optimizer, f"The {name} scheduler is never stepped", name, "no step")
         if is_overdue:
             return found
         explanation = f"{found.explanation} The run may have been too short for its first step."
         return replace(found, severity=Severity.INFO, confidence=0.5, explanation=explanation)
 
-    def _too_seldom(self, run: Run, loop: Loop, optimizer: Optimizer) -> Diagnosis | None:
+    def _too_seldom(self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps) -> Diagnosis | None:
         """Only a run that is over shows how many steps the schedule had to cover."""
-        steps, schedulers = optimizer["steps"], optimizer["schedulers"]
-        if not reading.ended_normally(run) or any(each["name"] in _STARTS_LATE + _NOW_AND_THEN for each in schedulers):
+        steps, schedulers = optimizer.steps, optimizer.schedulers
+        if not reading.ended_normally(run) or any(each.name in _STARTS_LATE + _NOW_AND_THEN for each in schedulers):
             return None
-        name = schedulers[-1]["name"]
-        is_main_stage = _epochs(loop, optimizer) >= 3 and steps > loop["steps"] / 2
-        if is_main_stage and all(each.get("first_after") == steps for each in schedulers):
+        name = schedulers[-1].name
+        is_main_stage = _epochs(loop, optimizer) > _FEW_EPOCHS and steps > loop.steps / 2
+        if is_main_stage and all(each.first_after == steps for each in schedulers):
             return self._report(optimizer, f"The {name} scheduler is stepped only after training", name, "no step")
         for each in schedulers:
-            (calls, steps_then), horizon = each.get("pace", (0, 0)), each["horizon"] or 0
-            is_seldom = calls and steps_then >= max(steps / 2, 4 * (calls + 1))
+            (calls, steps_then), horizon = each.pace, each.horizon or 0
+            is_seldom = calls and steps_then >= max(steps / 2, _SELDOM * (calls + 1))
             if is_seldom and _is_laid_out_over(steps, horizon, run):
                 return replace(
-                    self._report(optimizer, f"The {each['name']} scheduler is stepped too seldom", each["name"], ""),
+                    self._report(optimizer, f"The {each.name} scheduler is stepped too seldom", each.name, ""),
                     explanation=f"Its schedule is laid out over {horizon:,} steps, so the rate stays near its start.",
-                    evidence=_evidence(optimizer, each["name"], counted(calls, "step"), steps_then),
+                    evidence=_evidence(optimizer, each.name, counted(calls, "step"), steps_then),
                     suggestions=["Call scheduler.step() after each optimizer.step(), not after each epoch."],
                 )
         return None
 
-    def _strays(self, run: Run, loop: Loop) -> Iterator[Diagnosis]:
-        for fact in (each for each in loop["facts"] if each["kind"] == "scheduler_target"):
+    def _strays(self, run: Run, loop: LoopRecord) -> Iterator[Diagnosis]:
+        for fact in loop.facts(SCHEDULER_TARGET):
             # An optimizer of another class may be waiting for a later stage.
-            tally = fact["values"].get("replaced") or (reading.ended_normally(run) and fact["values"].get("idle"))
-            if not tally or "next stage" in fact["values"]:
+            tally = fact.answers.get(SchedulerTarget.REPLACED) or (
+                reading.ended_normally(run) and fact.answers.get(SchedulerTarget.IDLE)
+            )
+            if not tally or SchedulerTarget.NEXT_STAGE in fact.answers:
                 continue
-            for optimizer in (each for each in loop["optimizers"] if each.get("subject") == fact["subject"]):
+            for optimizer in (each for each in loop.all(OptimizerSteps) if each.subject == fact.subject):
                 # A wrapper may copy the rate across, which takes a later sample to show.
-                if not optimizer["rate_changed"] and not optimizer["schedulers"] and _is_sampled_after(loop, tally):
-                    name = tally["detail"]
+                if not optimizer.rate_changed and not optimizer.schedulers and _is_sampled_after(loop, tally):
+                    name = detail(SCHEDULER_TARGET, tally)
                     problem = f"The {name} scheduler belongs to an optimizer that is not the one that steps"
                     yield replace(
                         self._report(optimizer, problem, name, "no effect"),
-                        subject=fact["subject"],
+                        subject=fact.subject,
                         suggestions=["Create the scheduler after the optimizer that is used, and from it."],
                     )
 
-    def _report(self, optimizer: Optimizer, problem: str, name: str, seen: str) -> Diagnosis:
+    def _report(self, optimizer: OptimizerSteps, problem: str, name: str, seen: str) -> Diagnosis:
         return self.diagnose(
             Severity.WARNING,
             problem,
-            explanation=f"The learning rate stays at {number(optimizer['rate'])}, where the schedule begins.",
+            explanation=f"The learning rate stays at {number(optimizer.rate)}, where the schedule begins.",
             confidence=0.9,
             step=0,
-            evidence=_evidence(optimizer, name, seen, optimizer["steps"]),
+            evidence=_evidence(optimizer, name, seen, optimizer.steps),
             suggestions=["Call scheduler.step() after optimizer.step(), or after each epoch if it counts epochs."],
         )
 
-    def _is_overdue(self, run: Run, loop: Loop, optimizer: Optimizer) -> bool:
-        steps, schedulers, epochs = optimizer["steps"], optimizer["schedulers"], _epochs(loop, optimizer)
-        if steps < 8:
+    def _is_overdue(self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps) -> bool:
+        steps, schedulers, epochs = optimizer.steps, optimizer.schedulers, _epochs(loop, optimizer)
+        if steps < _FEWEST_STEPS:
             return False
-        if any(each["name"] in _PER_BATCH and steps > 1 + epochs for each in schedulers):
+        if any(each.name in _PER_BATCH and steps > 1 + epochs for each in schedulers):
             return True
-        if any(each.get("has_call") for each in schedulers) and not reading.ended_normally(run):
-            return False
-        if epochs >= (_MANY_EPOCHS if all(each["name"] in _NOW_AND_THEN for each in schedulers) else 2):
+        is_occasional = all(each.name in _NOW_AND_THEN for each in schedulers)
+        if epochs >= _FEW_EPOCHS and not optimizer.rate:
+            return True
+        if epochs >= _WARM_UP_EPOCHS and any(each.name in _PER_EPOCH for each in schedulers):
             return True
         if not reading.ended_normally(run):
-            return False
-        if any(each["horizon"] == steps for each in schedulers):  # it was laid out for exactly these steps
+            return epochs >= _MANY_EPOCHS and is_occasional
+        if any(each.horizon == steps for each in schedulers):  # It was laid out for exactly these steps.
             return True
-        if loop["epochs"] is not None:
-            return epochs > 0 or (steps >= self.steps and not optimizer["rate"])
-        return steps >= self.steps or loop["interlude_counts"].get("eval", 0) >= 2
+        if loop.epochs is not None:
+            return epochs > 0 or (steps >= self.steps and not optimizer.rate)
+        return steps >= self.steps or (loop.first(ForwardOnlyCounts) or ForwardOnlyCounts()).eval >= _FEW_EPOCHS
 
 
-def _epochs(loop: Loop, optimizer: Optimizer) -> int:
-    return (loop["epochs"] or 0) - optimizer.get("epochs_before", 0)
+def _epochs(loop: LoopRecord, optimizer: OptimizerSteps) -> int:
+    return (loop.epochs or 0) - optimizer.epochs_before
 
 
 def _is_laid_out_over(steps: int, horizon: int, run: Run) -> bool:
     """A run that stops early may by chance have taken about as many steps as it had planned epochs."""
     if any("epoch" in name.lower() and value == str(horizon) for name, value in run.params.items()):
         return False
-    could_be_epochs = horizon <= 1000 and horizon % 50 == 0
+    could_be_epochs = horizon <= _MOST_EPOCHS and horizon % _ROUND_EPOCHS == 0
     return horizon == steps or (abs(horizon - steps) <= steps / 10 and not could_be_epochs)
 
 
-def _is_sampled_after(loop: Loop, tally: Tally) -> bool:
-    return max(loop["series"].get("measured/lr", {}).get("steps", ()), default=0) > tally["first"]
+def _is_sampled_after(loop: LoopRecord, tally: Tally) -> bool:
+    return max(loop.series.get("measured/lr", {}).get("steps", ()), default=0) > tally.first
 
 
-def _evidence(optimizer: Optimizer, name: str, seen: str, steps: int) -> list[Evidence]:
+def _evidence(optimizer: OptimizerSteps, name: str, seen: str, steps: int) -> list[Evidence]:
     return [
-        Evidence(name, f"{seen} in {steps:,} steps of {optimizer['name']}"),
-        *reading.located(optimizer["location"], "the optimizer steps here"),
+        Evidence(name, f"{seen} in {steps:,} steps of {optimizer.name}"),
+        *reading.located(optimizer.location, "the optimizer steps here"),
     ]

@@ -7,6 +7,11 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.questions import (
+    MODE,
+    Mode,
+    detail,
+)
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -22,6 +27,17 @@ class TrainingInEvalMode(Detector):
     is quiet, as are a teacher or frozen backbone, and a model with neither dropout nor BatchNorm.
 
     Call `model.train()` at the start of each epoch, and after loading a pretrained model.
+
+    Bad:
+
+        model = AutoModel.from_pretrained(name)
+        train(model)
+
+    Mended:
+
+        model = AutoModel.from_pretrained(name)
+        model.train()
+        train(model)
     """
 
     rule = "training-in-eval-mode"
@@ -32,21 +48,21 @@ class TrainingInEvalMode(Detector):
     """How many sampled steps must be taken in eval mode."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = reading.facts(reading.observations(run), "mode", "no step of a module was observed", "steps", "graph")
-        for fact, tally in reading.persistent(found, "eval", self.steps):
-            seen = f"in eval mode on {tally['count']} of {reading.total(fact)} sampled steps"
+        found = reading.facts(run.require_loop(), MODE, "no step of a module was observed", "steps", "graph")
+        for fact, tally in reading.persistent(found, Mode.EVAL, self.steps):
+            seen = f"in eval mode on {tally.count} of {fact.total} sampled steps"
             when = "after each validation pass" if reading.onset(tally) else "before training; loaders may leave it off"
             yield self.diagnose(
                 Severity.WARNING,
                 f"{reading.names(tally)} is trained in eval mode",
-                explanation=f"Its weights are updated while its {tally['detail']} layers behave as in evaluation.",
+                explanation=f"Its weights are updated while its {detail(MODE, tally)} layers behave as in evaluation.",
                 confidence=0.9,
                 step=reading.onset(tally),
-                subject=fact["subject"],
-                count=tally["count"],
+                subject=fact.subject,
+                count=tally.count,
                 evidence=[
                     Evidence(reading.names(tally), seen),
-                    *reading.located(tally.get("location"), "the step is taken here"),
+                    *reading.located(tally.location, "the step is taken here"),
                 ],
                 suggestions=[f"Call model.train() {when}."],
             )

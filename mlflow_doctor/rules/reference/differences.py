@@ -31,7 +31,7 @@ def is_trial(run: Run) -> bool:
 
 
 def differing_params(run: Run, good: GoodRun) -> Changes:
-    return _changes(good["params"], run.params) | _changes(good["measured"], measured(run.loop))
+    return _changes(good["params"], run.params) | _changes(good["measured"], measured(run.loop_record))
 
 
 def differing_hyperparameters(run: Run, good: GoodRun) -> Changes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.invariants.check import Violation, check
 from mlflow_doctor.core.invariants.references import References
 from mlflow_doctor.core.run import Run
@@ -54,8 +55,8 @@ class InvariantViolated(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         references: References = run.references
-        loop = reading.observations(run)
-        violations, checked = check(references["invariants"], loop["facts"], run.finished)
+        loop = run.require_loop()
+        violations, checked = check(references["invariants"], loop.all(Fact), run.finished)
         accepted = {name.strip() for name in (self.accept.split(",") if isinstance(self.accept, str) else self.accept)}
         if self._batch_was_resized(run):
             accepted.add("accumulation")
@@ -66,7 +67,7 @@ class InvariantViolated(Detector):
         gaps = [
             *references["missing"],
             *(f"no PyTorch loop was observed in {name}" for name in references["unobserved"]),
-            *(reason for what, reason in loop["blind"].items() if what.startswith("trace ")),
+            *(reason for what, reason in loop.unobserved.items() if what.startswith("trace ")),
         ]
         for cause, found in causes.items():
             yield self._report(cause, found, gaps)
@@ -86,9 +87,9 @@ class InvariantViolated(Detector):
         found = sorted(found, key=lambda each: (each.step, each.invariant["kind"] == "frozen_count"))
         first = found[0]
         evidence = [Evidence(each.invariant["subject"] or cause, each.sentence) for each in found[1:_MOST_SHOWN]]
-        if names := first.tally.get("names"):
+        if names := first.tally.names:
             evidence.insert(0, Evidence(listed(names, 5), "is where it differs"))
-        evidence += reading.located(first.tally.get("location"), "it was observed here")
+        evidence += reading.located(first.tally.location, "it was observed here")
         return self.diagnose(
             Severity.WARNING,
             _headline(first),

@@ -52,7 +52,7 @@ def test_a_run_that_was_cut_short_may_not_have_reached_its_scheduler(loop, endin
     assert_fires(rules.SchedulerNotStepped(), run, severity=severity)
 
 
-def test_a_scheduler_is_given_two_epochs_while_the_run_goes_on(loop):
+def test_a_scheduler_is_given_some_epochs_while_the_run_goes_on(loop):
     assert "epoch" in assert_skipped(
         rules.SchedulerNotStepped(), make_run(evidence={"loop": loop | {"epochs": 1}}, finished=False)
     )

@@ -1,0 +1,124 @@
+"""Hands each event to the observers that want it, and switches off an observer that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from mlflow_doctor.collect.loop.events import ALWAYS_DELIVERED, Event
+from mlflow_doctor.collect.loop.observer import Loop, LoopObserver
+from mlflow_doctor.collect.loop.sampler import Sampler
+from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.evidence.measurement import Measurement, encode
+from mlflow_doctor.core.series import Series
+
+_Listener = tuple[LoopObserver, Callable[[Any], None], int]
+"""An observer, its method, and every how many steps it is called."""
+
+_MOST_RECORDS = 1000
+"""Of one observer. The evidence is stored with the run, and is written again at each new finding."""
+# A plugin that calls `sys.exit` must not end the user's training.
+_FAILURES = (Exception, SystemExit)
+
+
+class EventDispatcher:
+    def __init__(self, loop: Loop, sampler: Sampler, on_failure: Callable[[str, BaseException], None]) -> None:
+        self.unobserved: dict[str, str] = {}
+        """Why each kind that a failed observer measures is missing."""
+        self._loop, self._sampler, self._on_failure = loop, sampler, on_failure
+        self._observers: list[LoopObserver] = []
+        self._failed: list[LoopObserver] = []
+        self._frequent: dict[type, list[_Listener]] = {}
+        self._sampled: dict[type, list[_Listener]] = {}
+        self._current: LoopObserver | None = None
+
+    def add(self, observers: Iterable[LoopObserver]) -> None:
+        for observer in observers:
+            observer.loop = self._loop
+            self._observers.append(observer)
+            methods = {name: each for base in type(observer).__mro__[::-1] for name, each in vars(base).items()}
+            for name, method in methods.items():
+                for event, every in getattr(method, "listens_to", ()):
+                    every = 1 if event in ALWAYS_DELIVERED else every
+                    table = self._frequent if every else self._sampled
+                    table.setdefault(event, []).append((observer, getattr(observer, name), every or 1))
+
+    def wants_when_unsampled(self, event: type[Event]) -> bool:
+        return bool(self._frequent.get(event))
+
+    def wants(self, event: type[Event]) -> bool:
+        return self._sampler.sampling or bool(self._frequent.get(event))
+
+    def emit(self, event: Event, may_sample: bool = True) -> None:
+        """`may_sample` is false for an event that is not to be examined even if its step is sampled."""
+        sampler, kind = self._sampler, type(event)
+        for observer, method, every in self._frequent.get(kind, ()):
+            if every == 1 or sampler.sampling or not self._loop.step % every:
+                self._current = observer
+                try:  # This repeats `_call`, to save a frame on the path that every step takes.
+                    method(event)
+                except _FAILURES as error:
+                    self._switch_off(observer, error)
+        # One of those may have asked for samples, which then begin with this very event.
+        if may_sample and sampler.sampling:
+            self.emit_sampled(event)
+
+    def emit_sampled(self, event: Event) -> None:
+        for observer, method, _ in self._sampled.get(type(event), ()):
+            self._call(observer, method, event)
+
+    def guarded(self, callback: Callable[[Any], None]) -> Callable[[Any], None]:
+        """A callback whose failure counts against the observer that is being called now."""
+        observer = self._current
+        assert observer is not None
+        return lambda value: self._call(observer, callback, value)
+
+    def _call(self, observer: LoopObserver, method: Callable[[Any], None], argument: Any) -> None:
+        if not any(observer is each for each in self._failed):
+            self._current = observer
+            try:
+                with np.errstate(all="ignore"):  # NumPy's warnings about a NaN would reach the user's console.
+                    method(argument)
+            except _FAILURES as error:
+                self._switch_off(observer, error)
+
+    def _switch_off(self, observer: LoopObserver, error: BaseException) -> None:
+        self._failed.append(observer)
+        for table in (self._frequent, self._sampled):
+            for event, listeners in table.items():
+                table[event] = [each for each in listeners if each[0] is not observer]
+        name = f"the loop observer {type(observer).__name__}"
+        for kind in [getattr(each, "kind", str(each)) for each in observer.measures] or [type(observer).__name__]:
+            self.unobserved.setdefault(kind, f"{name} failed: {describe(error)}")
+        self._on_failure(name, error)
+
+    def measurements(self) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+        """The encoded records by kind, and the series by name. What an observer found before it failed still counts."""
+        records: dict[str, list[Any]] = {}
+        series: dict[str, Any] = {}
+        for observer in self._observers:
+            try:
+                found = [_encoded(each) for each in observer.measurements()]
+                if len(found) > _MOST_RECORDS:
+                    raise ValueError(f"an observer may return at most {_MOST_RECORDS:,} measurements")
+            except _FAILURES as error:
+                self._switch_off(observer, error)
+                self._observers = [each for each in self._observers if each is not observer]
+                continue
+            for is_series, key, data in found:
+                if is_series:
+                    series[key] = data
+                else:
+                    records.setdefault(key, []).append(data)
+        return records, series
+
+
+def _encoded(found: Measurement | Series) -> tuple[bool, str, Any]:
+    if isinstance(found, Series):
+        points = {"role": found.role, "steps": found.steps, "values": found.values, "times": found.times}
+        return True, found.name, encode(points)
+    if not isinstance(found, Measurement):
+        raise TypeError(f"measurements() must give Measurement or Series objects, not a {type(found).__name__}")
+    return False, found.kind, encode(found)

@@ -1,1 +1,0 @@
-"""What the graph behind a loss shows, just before backward."""

@@ -1,1 +1,0 @@
-"""The batches that the loop trains on, and where they come from."""

@@ -1,1 +1,0 @@
-"""Comparisons between processes, with no collective."""

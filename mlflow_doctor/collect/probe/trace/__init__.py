@@ -1,1 +1,0 @@
-"""The `trace` setting, for functions that need have nothing to do with torch."""

@@ -1,1 +1,0 @@
-"""Optimizers and schedulers, and what a step does to each parameter."""

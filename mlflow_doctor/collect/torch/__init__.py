@@ -1,0 +1,4 @@
+"""The probe: the hooks in torch that raise loop events, and the built-in observers.
+
+`waking`, `router`, `collector`, `session` and `function_trace` can be imported without importing torch.
+"""

@@ -1,0 +1,69 @@
+"""The probe, as a run's collector."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlflow_doctor.collect.torch.router import ROUTER, has_process_group
+from mlflow_doctor.collect.torch.session import LoopSession, MakeObservers, OnFailure
+from mlflow_doctor.collect.torch.waking import when_torch_is_imported
+from mlflow_doctor.core import switch
+from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.run import unavailable
+
+_is_installed = False
+
+
+class LoopCollector(Collector):
+    """The newest one that is started owns what is seen. Started again after `stop`, it carries on."""
+
+    def __init__(self, context: RunContext, make_observers: MakeObservers, on_failure: OnFailure) -> None:
+        self._session = LoopSession(context, make_observers, on_failure)
+
+    def start(self) -> None:
+        self._session.begin()
+        ROUTER.open(self._session)
+        when_torch_is_imported(_install)
+
+    def collect(self, wait: bool) -> Mapping[str, Any]:
+        if failure := ROUTER.failure or self._session.failure:
+            return {"loop": unavailable(failure)}
+        loop = self._session.evidence(wait)
+        return {} if loop is None else {"loop": loop}
+
+    def stop(self) -> None:
+        ROUTER.close(self._session)
+        self._session.end()
+
+
+def wake(make_observers: MakeObservers, on_failure: OnFailure) -> None:
+    """Install the hooks before any run opens, if they are wanted. It never raises, since it runs inside an import."""
+
+    def make_standby() -> LoopSession:
+        session = LoopSession(RunContext("", Config.load()), make_observers, on_failure, on_standby=True)
+        session.begin()
+        return session
+
+    try:
+        is_wanted = switch.is_enabled() and Config.load().probe
+    except Exception:  # Bad settings are reported when a run opens.
+        is_wanted = False
+    ROUTER.make_standby = make_standby if is_wanted else None
+    if is_wanted:
+        _install()
+
+
+def _install() -> None:
+    global _is_installed
+    if _is_installed:
+        return
+    _is_installed, ROUTER.woke_before_ranks = True, not has_process_group()
+    try:
+        from mlflow_doctor.collect.torch import hooks
+
+        hooks.install()
+    except Exception as error:
+        ROUTER.failure = f"the probe does not work with this torch: {describe(error)}"

@@ -1,0 +1,157 @@
+"""Follows the passes over DataLoaders, and works out which of their batches each backward is for."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from mlflow_doctor.collect.loop.values import WeakTensor, is_a, leaves
+from mlflow_doctor.collect.torch import compat
+from mlflow_doctor.collect.torch.router import ROUTER
+
+_MOST_DATASETS = 64
+_MOST_PENDING = 256
+
+_requested: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+"""For each iterator, the indices that its sampler gave, by the number of the batch. Workers are sent them early."""
+
+
+def note_indices(args: Any, kwargs: Any, indices: Any) -> None:
+    iterator = args[0]
+    if ROUTER.receivers and type(indices) in (list, int) and compat.is_in_order(iterator):
+        waiting = _requested.setdefault(iterator, {})
+        if len(waiting) >= _MOST_PENDING:  # Another thread is reading this loader, so nobody takes them.
+            waiting.clear()
+        waiting[compat.batches_requested(iterator)] = indices
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    indices: list[Any] | None
+    fields: dict[str, WeakTensor]
+    """Its tensors, by their paths."""
+    checksums: dict[str, int] | None = None
+    """Of its fields, if it was sampled."""
+    first_bad: tuple[str, int, int] | None = None
+    """If it was searched when it was fetched: a field that is not finite, the first such row, and its rows."""
+
+    def tensors(self) -> dict[str, Any]:
+        return {path: tensor for path, reference in self.fields.items() if (tensor := reference()) is not None}
+
+
+@dataclass(eq=False)
+class LoaderPass:
+    """One iterator of a DataLoader."""
+
+    iterator: weakref.ref[Any]
+    dataset: int
+    length: int | None
+    workers: int
+    lookahead: int
+    """How many batches its reader holds back."""
+    taken: int = 0
+    fed: int = 0
+    """How many times a backward has followed a new batch of it."""
+    refusals: int = 0
+    """How many times in a row it has been asked for a batch after its last."""
+    is_counted: bool = False
+    """It has been counted as an epoch."""
+    latest: Batch | None = None
+    pending: deque[Batch] = field(default_factory=lambda: deque(maxlen=_MOST_PENDING))
+    """Its batches that no backward has been for yet."""
+
+
+class Loaders:
+    def __init__(self) -> None:
+        self.epochs: int | None = None
+        self.fetching: LoaderPass | None = None
+        """The pass that was last asked for a batch."""
+        self.feeding: LoaderPass | None = None
+        """The pass that the latest backward took its batch from."""
+        self.in_use: list[Batch] = []
+        """The batches behind the latest backward."""
+        self._fresh: LoaderPass | None = None
+        self._datasets: list[tuple[weakref.ref[Any], int]] = []
+        self._numbers = itertools.count(1)
+        self._passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
+
+    def latest_checksums(self) -> dict[str, int] | None:
+        return self.feeding.latest.checksums if self.feeding and self.feeding.latest else None
+
+    def is_held_out(self, each: LoaderPass) -> bool:
+        return self.feeding is not None and each.dataset != self.feeding.dataset
+
+    def note_batch(self, iterator: Any, batch: Any, with_gradients: bool) -> Batch:
+        each = self._pass_of(iterator)
+        indices = _requested.get(iterator, {}).pop(compat.batches_returned(iterator) - 1, None)
+        indices = [indices] if type(indices) is int else indices
+        found = leaves("batch", tuple(batch[:17]) if type(batch) is list else batch)
+        fields = {path: WeakTensor(tensor) for path, tensor in found if is_a(tensor, torch.Tensor)}
+        each.latest = Batch(indices if indices and type(indices[0]) is int else None, fields)
+        each.taken, each.refusals = each.taken + 1, 0
+        each.pending.append(each.latest)
+        self._fresh = each if with_gradients else None
+        if each.taken == each.length:  # Lightning does not ask for more batches than there are.
+            self._count_epoch(each)
+        return each.latest
+
+    def note_end(self, iterator: Any) -> None:
+        each = self._pass_of(iterator)
+        self._count_epoch(each)
+        if not each.fed and each.taken > 1:
+            self._fresh = None
+        elif each.lookahead and each.pending:
+            self._fresh = each
+        each.taken, each.fed, each.is_counted, each.refusals = 0, 0, False, each.refusals + 1
+
+    def _count_epoch(self, each: LoaderPass) -> None:
+        if each.fed and not each.is_counted:
+            self.epochs, each.is_counted = (self.epochs or 0) + 1, True
+
+    def _pass_of(self, iterator: Any) -> LoaderPass:
+        each = self.fetching
+        if each is None or each.iterator() is not iterator:
+            each = self._passes.get(iterator)
+        if each is None:
+            dataset, length = self._number(compat.dataset_of(iterator)), compat.batches_in_pass(iterator)
+            each = LoaderPass(weakref.ref(iterator), dataset, length, compat.workers_of(iterator), _lookahead())
+            self._passes[iterator] = each
+            if self.feeding is not None and self.feeding.dataset == dataset and self.feeding.length is None:
+                self._count_epoch(self.feeding if self.feeding.fed > 1 else each)
+        self.fetching = each
+        return each
+
+    def _number(self, dataset: Any) -> int:
+        """This is not its `id`, which the validation set may inherit from a training set that has been freed."""
+        if not type(dataset).__weakrefoffset__:  # A list cannot be referred to weakly.
+            return id(dataset)
+        self._datasets = [(each, number) for each, number in self._datasets[-_MOST_DATASETS:] if each() is not None]
+        number = next((number for each, number in self._datasets if each() is dataset), None)
+        if number is None:
+            self._datasets.append((weakref.ref(dataset), number := next(self._numbers)))
+        return number
+
+    def note_backward(self, backwards_left: int) -> None:
+        """`backwards_left` counts this one too. The Trainer fetches all of a step's batches before the first."""
+        fresh, self._fresh = self._fresh, None
+        if fresh is not None:
+            fresh.fed += not fresh.refusals
+            self.feeding, self.epochs = fresh, self.epochs or 0
+        if (each := self.feeding) is not None:
+            ready = len(each.pending) - (0 if each.refusals else each.lookahead)
+            if ready > 0:
+                self.in_use = [each.pending.popleft() for _ in range(1 if ready <= backwards_left else ready)]
+
+
+def _lookahead() -> int:
+    """Accelerate's loaders fetch the next batch before they hand over the current one."""
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_globals.get("__name__") != "accelerate.data_loader":
+        frame = frame.f_back
+    return int(frame is not None)

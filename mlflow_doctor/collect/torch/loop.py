@@ -1,0 +1,118 @@
+"""The state of one run's loop, which the recorder keeps and observers read as `self.loop`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mlflow_doctor.collect.loop.dispatcher import EventDispatcher
+from mlflow_doctor.collect.loop.facts import CountingObserver
+from mlflow_doctor.collect.loop.location import user_line
+from mlflow_doctor.collect.loop.sampler import Sampler
+from mlflow_doctor.collect.torch.forward_trace import ForwardTracer
+from mlflow_doctor.collect.torch.gradients import GradientTracker
+from mlflow_doctor.collect.torch.late_reads import LateReads
+from mlflow_doctor.collect.torch.loaders import Loaders
+from mlflow_doctor.collect.torch.optimizers import OptimizerRecord, Optimizers
+from mlflow_doctor.collect.torch.ranks import Ranks
+from mlflow_doctor.collect.torch.registry import ModelRegistry
+from mlflow_doctor.core.evidence.loop import SCHEMA_VERSION, LoopRecord
+
+WALKED_A_STEP, SAMPLED_A_STEP = 2, 32
+"""The backward passes of a sampled step whose graph is walked, and those whose start counts as sampled."""
+
+
+class TorchLoop:
+    """`observer.Loop` documents the public part. The rest is for the built-in observers."""
+
+    user_line = staticmethod(user_line)
+
+    def __init__(
+        self,
+        request_check: Callable[[], None],
+        lock: Any,
+        on_failure: Callable[[str, BaseException], None],
+        on_standby: bool,
+    ) -> None:
+        self.step = self.backwards = self.backwards_in_step = 0
+        self.step_lengths: tuple[int, ...] = (1,)
+        """The backward passes in each of the latest steps. They vary where optimizers take turns, as in a GAN."""
+        self.is_stepped = self.was_zeroed = False
+        """Since the latest backward."""
+        self.discarded = 0
+        """The backward passes whose gradients were zeroed with no step between."""
+        self.has_training = self.inside_compiled = self.saw_compiled = False
+        self.batch_size: int | None = None
+        self.opened_at = time.time()
+        self.on_standby = on_standby
+        self.unobserved: dict[str, str] = {}
+        self.sampler = Sampler(enabled=not on_standby)
+        self.dispatcher = EventDispatcher(self, self.sampler, on_failure)
+        self.registry, self.optimizers, self.loaders = ModelRegistry(on_standby), Optimizers(), Loaders()
+        self.gradients = GradientTracker(self.registry)
+        self.ranks = Ranks(self.dispatcher.emit, lock, on_standby)
+        self.late_reads, self.forward_tracer = LateReads(), ForwardTracer()
+        self._request_check = request_check
+        self.dispatcher.add([self.gradients])
+
+    @property
+    def epochs(self) -> int | None:
+        return self.loaders.epochs
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks.world_size
+
+    def modules(self) -> list[Any]:
+        return [model.root() for model in self.registry.living()]
+
+    def name_of(self, parameter: Any) -> str:
+        return self.registry.name_of(parameter)
+
+    def names_of(self, parameter: Any) -> list[str]:
+        return [name] if (name := self.name_of(parameter)) else []
+
+    def known(self, optimizer: Any) -> OptimizerRecord:
+        return self.optimizers.of(optimizer, self.backwards)
+
+    def read_later(self, tensor: Any, callback: Callable[[Any], None]) -> None:
+        self.late_reads.read(tensor, self.dispatcher.guarded(callback))
+
+    def trace_forward(self) -> None:
+        if self.backwards and not (self.saw_compiled or self.on_standby):
+            self.forward_tracer.want()
+
+    def request_samples(self) -> None:
+        self.sampler.request(self.step)
+
+    def keep_sampling(self) -> None:
+        self.sampler.wants_another = True
+
+    def request_check(self) -> None:
+        self._request_check()
+
+    def record(self) -> LoopRecord:
+        measurements, series = self.dispatcher.measurements()
+        records = self.registry.parameters()
+        trained = [each for each in records if each.optimizer is not None] or records
+        unobserved = {**self.unobserved, **self.dispatcher.unobserved}
+        if reason := self.ranks.why_not_compared():
+            unobserved["ranks"] = reason
+        if any(model.is_sharded for model in self.registry.models):
+            unobserved["sharding"] = "the weights are sharded between ranks"
+        return LoopRecord(
+            SCHEMA_VERSION, self.step, self.backwards, self.sampler.sampled_steps, self.epochs, self.batch_size,
+            self.world_size, sorted({record.device for record in trained}), self.registry.parameter_count(),
+            measurements, series, unobserved,
+        )  # fmt: skip
+
+
+class TorchObserver(CountingObserver):
+    """A built-in observer."""
+
+    loop: TorchLoop

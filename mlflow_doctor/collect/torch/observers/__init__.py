@@ -1,0 +1,48 @@
+"""The built-in observers, one in each file. To add one, write its file and list it here."""
+
+from mlflow_doctor.collect.loop.observer import LoopObserver
+from mlflow_doctor.collect.torch.observers.batch_form import BatchForm
+from mlflow_doctor.collect.torch.observers.batch_repeats import BatchRepeats
+from mlflow_doctor.collect.torch.observers.call_order import CallOrder
+from mlflow_doctor.collect.torch.observers.changes import Changes
+from mlflow_doctor.collect.torch.observers.discarded_gradients import DiscardedGradients
+from mlflow_doctor.collect.torch.observers.evaluation_mode import EvaluationMode
+from mlflow_doctor.collect.torch.observers.gradient_norm import GradientNorm
+from mlflow_doctor.collect.torch.observers.gradient_reset import GradientReset
+from mlflow_doctor.collect.torch.observers.ignored_labels import IgnoredLabels
+from mlflow_doctor.collect.torch.observers.input_scale import InputSize
+from mlflow_doctor.collect.torch.observers.loss_input import LossActivation
+from mlflow_doctor.collect.torch.observers.loss_shapes import LossShapes
+from mlflow_doctor.collect.torch.observers.model_structure import ModelStructure
+from mlflow_doctor.collect.torch.observers.new_layers import NewLayers
+from mlflow_doctor.collect.torch.observers.non_finite import NonFinite
+from mlflow_doctor.collect.torch.observers.optimizer_steps import OptimizerCalls
+from mlflow_doctor.collect.torch.observers.parameter_updates import ParameterUpdates
+from mlflow_doctor.collect.torch.observers.relu_units import ReluUnits
+from mlflow_doctor.collect.torch.observers.replicas import Replicas
+from mlflow_doctor.collect.torch.observers.scheduler_steps import SchedulerCalls
+from mlflow_doctor.collect.torch.observers.train_mode import TrainMode
+
+OBSERVERS: list[type[LoopObserver]] = [
+    BatchForm,
+    BatchRepeats,
+    CallOrder,
+    Changes,
+    DiscardedGradients,
+    EvaluationMode,
+    GradientNorm,
+    GradientReset,
+    IgnoredLabels,
+    InputSize,
+    LossActivation,
+    LossShapes,
+    ModelStructure,
+    NewLayers,
+    NonFinite,
+    OptimizerCalls,
+    ParameterUpdates,
+    ReluUnits,
+    Replicas,
+    SchedulerCalls,
+    TrainMode,
+]

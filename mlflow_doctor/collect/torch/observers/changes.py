@@ -1,0 +1,55 @@
+"""Asks for samples when the loop enters a state that it has not been in before. It never waits for a device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from mlflow_doctor.collect.loop import events
+from mlflow_doctor.collect.loop.observer import listen
+from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor.collect.torch.models import Parameter
+from mlflow_doctor.collect.torch.tensors import GradientMark
+
+_LOSS_JUMP = 10
+_CHECK_EVERY = 13
+"""It is prime, so that the checks do not keep falling on one batch of an epoch."""
+_MOST_STATES = 256
+
+
+class Changes(TorchObserver):
+    def __init__(self) -> None:
+        super().__init__()
+        self._states: set[Hashable] = set()
+        self._usual_loss = math.inf
+        self._after_step: tuple[Parameter, GradientMark] | None = None
+
+    def _notice(self, *state: Hashable) -> None:
+        if state not in self._states and len(self._states) < _MOST_STATES:
+            self._states.add(state)
+            self.loop.request_samples()
+
+    @listen(events.LossRead)
+    def loss(self, event: events.LossRead) -> None:
+        size, usual = abs(event.value), self._usual_loss
+        if not 0 < size <= _LOSS_JUMP * usual or size == math.inf:
+            self._notice("zero" if size == 0 else "jump" if size < math.inf else "non-finite")
+        if size < math.inf:
+            self._usual_loss = size if usual == math.inf else 0.9 * usual + 0.1 * size
+
+    @listen(events.BackwardStarted, every=1)
+    def modes(self, event: events.BackwardStarted) -> None:
+        models = self.loop.registry.models
+        self._notice("modes", *[model.is_training() for model in models])
+        if self._after_step is not None:
+            (record, mark), self._after_step = self._after_step, None
+            self._notice("layers", mark.is_untouched(record.gradient()), *[each.some_modes() for each in models])
+
+    @listen(events.StepFinished, every=_CHECK_EVERY)
+    def gradients(self, event: events.StepFinished) -> None:
+        known = self.loop.known(event.optimizer)
+        gradients = [each.gradient() for each in known.few_parameters]
+        if gradients and gradients[-1] is not None:
+            self._after_step = known.few_parameters[-1], GradientMark(gradients[-1])
+        rate = known.groups()[0].get("lr")
+        self._notice(known.subject, type(rate) is not float or rate > 0, *[each is None for each in gradients])

@@ -1,0 +1,417 @@
+"""Turns the calls that the hooks report into loop events, and keeps the count of steps. Each hook names its method."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlflow_doctor.collect.loop import events
+from mlflow_doctor.collect.loop.location import user_line
+from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
+from mlflow_doctor.collect.loop.values import attributes, is_a, items
+from mlflow_doctor.collect.torch import compat
+from mlflow_doctor.collect.torch.batch_data import field_checksums
+from mlflow_doctor.collect.torch.compat import is_capturing, is_in_backward, unnoticed
+from mlflow_doctor.collect.torch.graph import Graph
+from mlflow_doctor.collect.torch.loaders import Batch
+from mlflow_doctor.collect.torch.loop import SAMPLED_A_STEP, WALKED_A_STEP, TorchLoop
+from mlflow_doctor.collect.torch.models import Model
+from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
+from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.core.errors import describe
+
+_WALKED_WITHOUT_STEPS = 10
+_TRACED_AN_EVALUATION, _TRACED_IN_EVALUATION = 4, 8
+"""The batches whose forward pass is traced, in one evaluation and in all."""
+_GRAD_MODES = frozenset({"grad_mode", "grad_mode_left"})
+_EVENTS_OF_CALLS = {
+    "after_backward": events.BackwardFinished,
+    "zero_grad": events.GradientsZeroed,
+    "unscale": events.GradientsUnscaled,
+    "clip_by_norm": events.GradientsClipped,
+    "clip_by_value": events.GradientsClipped,
+}
+"""On a step that is not sampled, these calls are muted unless an observer wants their event."""
+
+
+@dataclass(slots=True)
+class _RunningStep:
+    optimizer: OptimizerRecord
+    leads: bool
+    has_closure: bool
+    """Then backward runs inside the step, as under Lightning and with LBFGS."""
+    is_void: bool
+    """A GradScaler has told a fused optimizer to change nothing."""
+    depth: int = 1
+    """Above 1 within `super().step()`."""
+
+
+class Recorder:
+    def __init__(self, loop: TorchLoop) -> None:
+        self.loop = loop
+        self.missed_calls = False
+        """Set when a call was cut short, so that whatever spans it is dropped before the next."""
+        self._emit, self._sampler = loop.dispatcher.emit, loop.sampler
+        self._running: list[_RunningStep] = []
+        self._graph: Graph | None = None
+        self._longest_step = 1
+        self._traced_evaluations: list[int] = []
+        self._is_grad_enabled = True
+        """For the user's code, at this call."""
+        self._is_evaluating = self._is_fetching = False
+        wanted = loop.dispatcher.wants_when_unsampled
+        self._muted = frozenset(call for call, event in _EVENTS_OF_CALLS.items() if not wanted(event))
+        self._muted_in_update = self._muted | _GRAD_MODES
+
+    def receive(self, call: str, details: tuple[Any, ...], inside_compiled: bool) -> None:
+        loop, sampler = self.loop, self._sampler
+        self._is_grad_enabled, loop.inside_compiled = torch.is_grad_enabled(), inside_compiled
+        if self.missed_calls:
+            unnoticed(self.interrupt)
+        if sampler.sampling:
+            began = time.perf_counter()
+            unnoticed(getattr(self, call), *details)
+            sampler.spent += time.perf_counter() - began
+        else:
+            unnoticed(getattr(self, call), *details)
+        if sampler.sampling or not ROUTER.has_one_thread:
+            ROUTER.muted = frozenset()
+        elif self._running or self._is_fetching or self._is_step_due():  # Gradients go off and on a lot in these.
+            ROUTER.muted = self._muted_in_update
+        else:
+            is_late = not loop.is_stepped and loop.backwards_in_step > max(loop.step_lengths)
+            ROUTER.muted = self._muted - {"zero_grad"} if is_late else self._muted
+        if loop.forward_tracer.is_wanted and not self._is_fetching:
+            loop.forward_tracer.resume()
+
+    def _is_step_due(self) -> bool:
+        return not self.loop.is_stepped and self.loop.backwards_in_step in self.loop.step_lengths
+
+    # Data
+
+    def before_batch(self, args: Any, kwargs: Any) -> None:
+        tracer, self._is_fetching = self.loop.forward_tracer, True
+        if tracer.is_wanted:
+            tracer.stop() if tracer.saw_module else tracer.pause()
+        if self._is_evaluating:  # Making an iterator draws a seed, which would pass for dropout.
+            self._end_evaluation(is_clean=compat.batches_returned(args[0]) > 0)
+        if self.loop.dispatcher.wants(events.BatchRequested):
+            self._emit(events.BatchRequested())
+
+    def after_batch(self, args: Any, kwargs: Any, data: Any, error: Any) -> None:
+        loop, loaders, enabled = self.loop, self.loop.loaders, self._is_grad_enabled
+        self._is_fetching = False
+        if error is not None:
+            if error is StopIteration:
+                loaders.note_end(args[0])
+            if not enabled:
+                self._begin_evaluation(held_out=False)
+            return
+        batch, source = loaders.note_batch(args[0], data, enabled), loaders.fetching
+        assert source is not None
+        if not is_capturing():
+            is_examined = len(source.pending) <= WALKED_A_STEP and loop.backwards_in_step < SAMPLED_A_STEP
+            if enabled and ((is_examined and self._sampler.sampling) or loop.ranks.due):
+                batch.checksums = field_checksums(batch)
+            trained = loop.registry.trained()
+            for_training = enabled and (not trained or any(model.is_training() for model in trained))
+            self._emit(events.BatchFetched(data, batch.indices, for_training), is_examined)
+        if (held_out := loaders.is_held_out(source)) or not enabled:
+            self._begin_evaluation(held_out)
+
+    # The forward pass
+
+    def module_called(self, call: Any, depth: int) -> None:
+        if self.loop.inside_compiled or is_capturing():
+            self.loop.saw_compiled |= self.loop.inside_compiled
+            self.loop.forward_tracer.stop()
+        else:
+            self._emit(events.ModuleCalled(call["self"], call["args"], call["kwargs"], depth, self._is_grad_enabled))
+
+    def dropout_called(self, caller: Any, call: Any) -> None:
+        if type(call["p"]) is float and call["p"] > 0:
+            self._emit(events.DropoutCalled(caller["self"], call["training"] is True))
+
+    def loss_computed(self, function: str, arguments: Any, result: Any) -> None:
+        if not (self.loop.inside_compiled or is_capturing()):
+            self._emit(events.LossComputed(function, dict(arguments), result, self._is_grad_enabled))
+
+    # Backward
+
+    def before_backward(self, args: Any, kwargs: Any) -> None:
+        loop, sampler = self.loop, self._sampler
+        if is_in_backward():  # A reentrant checkpoint calls backward inside backward.
+            return
+        if loop.forward_tracer.is_wanted:
+            loop.forward_tracer.stop()
+        count = self._count_backward()
+        if not is_capturing():
+            given = args[0] if args else kwargs.get("tensors")
+            losses = [given] if is_a(given, torch.Tensor) else items(given) or []
+            event = events.BackwardStarted(losses[0] if len(losses) == 1 else None, partial(self._walk, losses))
+            try:
+                self._start_backward(event, count)
+            finally:
+                if self._graph is not None:
+                    self._graph.release()
+                    self._graph = None
+        elif sampler.sampling:
+            self._emit(events.SamplingInterrupted())
+        loop.is_stepped = loop.was_zeroed = False
+
+    def _count_backward(self) -> int:
+        """Returns which of its step this backward is, from 1."""
+        loop = self.loop
+        if loop.is_stepped:
+            count, is_first = max(1, loop.backwards_in_step), loop.backwards == loop.backwards_in_step
+            loop.step_lengths = (count,) if is_first else (*loop.step_lengths[-7:], count)
+            self._longest_step, loop.backwards_in_step = max(self._longest_step, count), 0
+        elif loop.was_zeroed and loop.backwards:
+            loop.discarded += 1
+        loop.backwards += 1
+        loop.backwards_in_step += 1
+        loop.has_training, self._is_evaluating, self._is_fetching = True, False, False
+        loop.loaders.note_backward(loop.step_lengths[-1] - loop.backwards_in_step + 1)
+        return loop.backwards_in_step
+
+    def _start_backward(self, event: events.BackwardStarted, count: int) -> None:
+        loop, sampler = self.loop, self._sampler
+        if ROUTER.loads:
+            self.state_loaded()
+        if loop.late_reads.waiting:
+            loop.late_reads.deliver(may_wait=sampler.sampling)
+        if is_a(event.loss, torch.Tensor) and event.loss.numel() == 1:
+            loop.late_reads.read(event.loss, partial(self._loss_read, loop.step, loop.loaders.in_use))
+        self._emit(event, False)
+        is_overdue = count > 2 * self._longest_step and (count <= _WALKED_WITHOUT_STEPS or count.bit_count() <= 2)
+        is_walked = (sampler.sampling and count <= WALKED_A_STEP) or (is_overdue and not loop.on_standby)
+        graph = event.graph() if is_walked or loop.ranks.due else None
+        if sampler.sampling and count <= SAMPLED_A_STEP:
+            loop.dispatcher.emit_sampled(event)
+        if is_walked and graph is not None:
+            with np.errstate(all="ignore"):
+                self._emit(events.GraphWalked(graph, event.loss))
+            if is_overdue and count >= 16:
+                loop.request_check()
+        if loop.ranks.due:
+            loop.ranks.publish(loop.step, event.graph)
+
+    def _loss_read(self, step: int, batches: list[Batch], value: Any) -> None:
+        while type(value) is list:
+            value = value[0]
+        self._emit(events.LossRead(value, step, batches))
+
+    def _walk(self, losses: list[Any]) -> Graph:
+        """Walk the graph, once, and meet the models and optimizers of the parameters that it reaches."""
+        loop = self.loop
+        if self._graph is None:
+            try:
+                self._graph = Graph(losses)
+            except Exception as error:
+                loop.unobserved["graph"] = f"the probe could not read the graph: {describe(error)}"
+                self._graph = Graph([])
+                self._graph.is_partial = True
+            reached = self._graph.parameters()
+            loop.registry.meet([tensor for tensor, _ in reached], at_step=False)
+            records = {record: order for tensor, order in reached if (record := loop.registry.find(tensor))}
+            for record, order in records.items():
+                record.used_at = order + 1
+            loop.optimizers.find_idle(loop.registry, list(records), loop.backwards)
+            is_wrapped = any(model.is_compiled for model in loop.registry.models)
+            loop.saw_compiled |= self._graph.is_compiled or loop.inside_compiled or is_wrapped
+        return self._graph
+
+    def after_backward(self, args: Any, kwargs: Any, result: Any, error: Any) -> None:
+        if not is_in_backward():
+            self._emit(events.BackwardFinished())
+            if not self.loop.step and self.loop.backwards < OPENING_STEPS:  # There may be no torch optimizer.
+                self.loop.trace_forward()
+
+    # The update
+
+    def zero_grad(self, args: Any, kwargs: Any) -> None:
+        self.loop.was_zeroed = True
+        self._emit(events.GradientsZeroed())
+
+    def unscale(self, args: Any, kwargs: Any) -> None:
+        if args[0].is_enabled() and not is_capturing():
+            self._emit(events.GradientsUnscaled(_scaled_optimizer(args, kwargs), compat.loss_scale(args[0])))
+
+    def clip_by_norm(self, args: Any, kwargs: Any) -> None:
+        norm = args[2] if len(args) > 2 else kwargs.get("total_norm")
+        self._clip(args[1] if len(args) > 1 else kwargs.get("max_norm"), norm if is_a(norm, torch.Tensor) else None)
+
+    def clip_by_value(self, args: Any, kwargs: Any) -> None:
+        self._clip(args[1] if len(args) > 1 else kwargs.get("clip_value"), None)
+
+    def _clip(self, limit: Any, norm: Any) -> None:
+        if not is_in_backward() and not is_capturing():
+            self._emit(events.GradientsClipped(float(limit) if is_a(limit, int | float) else None, norm))
+
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        loop, running = self.loop, self._running
+        if is_in_backward():
+            loop.unobserved["steps"] = "the optimizer steps inside backward"
+            return
+        if running and compat.steps_on_the_stack() < 2:  # An exception left that step, so we were not told of its end.
+            running.clear()
+        if running and running[-1].optimizer.reference() is optimizer:
+            running[-1].depth += 1
+            return
+        known, self._is_evaluating = loop.known(optimizer), False
+        is_readable = not is_capturing()
+        is_sampled = is_readable and self._sampler.sampling
+        found_inf = attributes(optimizer).get("found_inf") if is_sampled else None
+        is_void = found_inf is not None and bool(found_inf)
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        step = _RunningStep(known, not (running or is_void) and loop.optimizers.leads(known), has_closure, is_void)
+        running.append(step)
+        if is_void or not is_readable:
+            return
+        if not known.subject:
+            loop.optimizers.introduce(known, loop.registry, loop.epochs or 0)
+        elif is_sampled:
+            known.list_parameters(loop.registry)
+        if is_sampled:
+            known.read_rates()
+        if loop.forward_tracer.is_wanted and not has_closure:
+            loop.forward_tracer.stop()
+        self._emit(events.StepStarted(optimizer, step.leads))
+        if not has_closure and loop.dispatcher.wants(events.GradientsReady):
+            self._emit(events.GradientsReady(optimizer, step.leads, attributes(optimizer).get("grad_scale")))
+
+    def after_step(self, optimizer: Any) -> None:
+        loop, running = self.loop, self._running
+        if not running or running[-1].optimizer.reference() is not optimizer:
+            return
+        step = running[-1]
+        step.depth -= 1
+        if step.depth or running.pop().is_void:
+            return
+        known = step.optimizer
+        known.steps += 1
+        known.last_step, known.skipped, known.backwards_then = loop.step, 0, loop.backwards
+        if not is_capturing():
+            if step.has_closure and loop.dispatcher.wants(events.GradientsReady):
+                self._emit(events.GradientsReady(optimizer, step.leads, None))
+            self._emit(events.StepFinished(optimizer, step.leads))
+        loop.is_stepped = True
+        loop.ranks.note_step(known)
+        if step.leads:
+            loop.step += 1
+            self._advance()
+
+    def _advance(self) -> None:
+        loop, sampler = self.loop, self._sampler
+        was_sampling = sampler.sampling
+        if (was_sampling or loop.step >= sampler.not_before) and sampler.advance(loop.step):
+            loop.request_check()
+        if was_sampling and not sampler.sampling:
+            self._emit(events.SamplingInterrupted())
+        if loop.step < OPENING_STEPS:
+            loop.trace_forward()
+
+    def after_scaled_step(self, args: Any, kwargs: Any, result: Any, error: Any) -> None:
+        loop, optimizer = self.loop, _scaled_optimizer(args, kwargs)
+        if error is not None or optimizer is None or not args[0].is_enabled():
+            return
+        known = loop.known(optimizer)
+        if known.steps and known.backwards_then == loop.backwards:
+            return
+        # The scaler found a gradient that is not finite. That is routine, and tells nothing of the parameters.
+        known.skipped += 1
+        known.location, known.backwards_then, loop.is_stepped = known.location or user_line(), loop.backwards, True
+        self._emit(events.StepSkipped(optimizer))
+        self._emit(events.SamplingInterrupted())
+
+    def scheduler_step(self, args: Any, kwargs: Any) -> None:
+        scheduler = vars(args[0]).get("o", args[0])
+        if (optimizer := compat.innermost_optimizer(vars(scheduler).get("optimizer"))) is not None:
+            known = self.loop.known(optimizer)
+            if known.schedulers.note_step(scheduler, self.loop.backwards, known.steps + known.skipped):
+                self._emit(events.SchedulerStepped(scheduler, optimizer))
+
+    # Evaluation
+
+    def grad_mode(self, args: Any, kwargs: Any) -> None:
+        self._change_grad_mode(args[1] if len(args) > 1 else kwargs.get("mode"))
+
+    def grad_mode_left(self, args: Any, kwargs: Any) -> None:
+        self._change_grad_mode(args[0].prev)
+
+    def inference_entered(self, args: Any, kwargs: Any) -> None:
+        if args[0].mode:
+            self._change_grad_mode(False)
+
+    def inference_left(self, args: Any, kwargs: Any) -> None:
+        if args[0].mode:
+            self._change_grad_mode(True)
+
+    def _change_grad_mode(self, enabled: Any) -> None:
+        if self._running or self._is_fetching or bool(enabled) == self._is_grad_enabled:
+            return
+        if self._is_step_due() or is_in_backward() or is_capturing():  # This is clipping, or part of the step.
+            self._is_evaluating = False
+        elif not enabled:
+            self._begin_evaluation(held_out=False)
+        elif self._is_evaluating:
+            self._end_evaluation(is_clean=True)
+
+    def _begin_evaluation(self, held_out: bool) -> None:
+        self._is_evaluating, trained = True, self.loop.registry.trained()
+        is_new = self._traced_evaluations.count(self.loop.backwards) < _TRACED_AN_EVALUATION
+        is_due = is_new and len(self._traced_evaluations) < _TRACED_IN_EVALUATION
+        if is_due and not self.loop.forward_tracer.is_wanted and (held_out or not all(map(Model.is_training, trained))):
+            self._traced_evaluations.append(self.loop.backwards)
+            self.loop.trace_forward()
+        self._emit(events.EvaluationStarted(held_out))
+
+    def _end_evaluation(self, is_clean: bool) -> None:
+        self._is_evaluating = False
+        if is_clean:
+            self._emit(events.EvaluationEnded())
+
+    def eval_called(self, args: Any, kwargs: Any) -> None:
+        self._emit(events.EvalModeSet(args[0]))
+
+    # Saved state
+
+    def state_loaded(self) -> None:
+        while ROUTER.loads:
+            reference, *keys = ROUTER.loads.popleft()
+            if (target := reference()) is not None:
+                self._emit(events.StateLoaded(target, *keys))
+
+    def state_saved(self, args: Any, kwargs: Any) -> None:
+        self._emit(events.StateSaved(args[0]))
+
+    # The run
+
+    def interrupt(self) -> None:
+        self.missed_calls = self._is_evaluating = self._is_fetching = False
+        self._running.clear()
+        self.loop.forward_tracer.stop()
+        for known in self.loop.optimizers:
+            known.backwards_then = self.loop.backwards
+        self._emit(events.SamplingInterrupted())
+
+    def reopen(self) -> None:
+        self.loop.opened_at = time.time()
+        self.interrupt()
+
+    def finish(self) -> None:
+        if self._is_evaluating:
+            self._end_evaluation(is_clean=True)
+        if not is_capturing():
+            self.loop.late_reads.deliver(may_wait=True)
+        self._emit(events.RunEnded())
+        self.loop.forward_tracer.stop()
+
+
+def _scaled_optimizer(args: Any, kwargs: Any) -> Any:
+    return compat.innermost_optimizer(args[1] if len(args) > 1 else kwargs.get("optimizer"))

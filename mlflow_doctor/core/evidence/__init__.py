@@ -1,0 +1,1 @@
+"""One typed record for each kind of evidence, and its stored form."""

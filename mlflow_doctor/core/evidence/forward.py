@@ -1,0 +1,95 @@
+"""Measurements of forward passes: their mode, their inputs and their activations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlflow_doctor.core.evidence.measurement import Measurement
+from mlflow_doctor.core.evidence.questions import Mode
+
+
+@dataclass
+class ForwardOnlyPass(Measurement):
+    """The forward passes between two training batches that no backward followed. The first and latest are kept."""
+
+    kind = "forward-only-passes"
+
+    step: int
+    start: float
+    end: float | None
+    """Seconds since the epoch; None while training has not gone on."""
+    mode: Mode
+    moved: Literal["statistics", "random", ""]
+    """What showed training mode: BatchNorm's statistics, or the random state."""
+    other_loader: bool
+    model: str
+    names: list[str]
+    location: str
+
+
+@dataclass
+class ForwardOnlyCounts(Measurement):
+    """How many such stretches the run has had in each mode."""
+
+    kind = "forward-only-counts"
+
+    train: int = 0
+    eval: int = 0
+
+
+@dataclass
+class SameBatch(Measurement):
+    """The latest stretch of steps that all trained on the same batch."""
+
+    kind = "same-batch"
+
+    first: int
+    last: int
+    samples: int
+    longest_before: int
+    """The steps in the longest such stretch that came to an end."""
+    location: str
+    loader: Literal["", "used-up", "moved-on", "not-advanced"] = ""
+    """What the training DataLoader did meanwhile, if it has other batches."""
+    loader_length: int = 0
+    storage_ratio: int = 0
+    """How many times the batch would fit in the tensor that it is a slice of."""
+    is_first_slice: bool = False
+    source_rows: int = 0
+    """The length of a tensor or array that the batch was copied out of. Only version 1 searched for one."""
+
+
+@dataclass
+class InputScale(Measurement):
+    """The size of the floating-point data that enters the first trained layer."""
+
+    kind = "input-scale"
+
+    layer: str
+    is_normalised: bool
+    """The layer's output is divided by its own spread."""
+    samples: list[tuple[int, float]]
+    """The step and the root mean square, for the first sampled batches and the latest."""
+    low: float
+    high: float
+    mean: float
+    location: str
+    loader_size: float | None = None
+    """Behind frozen layers, the root mean square of the DataLoader's batch. Each sample is the smaller of the two."""
+
+
+@dataclass
+class SilentUnits(Measurement):
+    """The ReLU units after one layer."""
+
+    kind = "units"
+
+    layer: str
+    units: int
+    silent: int
+    """How many gave 0 for every example in the latest samples."""
+    examples: int
+    since: int
+    feeds_the_loss: bool = False
+    """No layer comes between these units and the loss."""
