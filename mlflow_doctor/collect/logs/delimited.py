@@ -35,7 +35,8 @@ def is_delimited(path: Path, head: str) -> bool:
     if any(re.search(r"[\s:=]-?\d*\.\d", name) for name in dialect.names):
         return False
     numbers = Counter(column for row in dialect.sample for column, cell in enumerate(row) if _NUMBER.fullmatch(cell))
-    return 2 * max(numbers.values(), default=0) > len(dialect.sample)
+    named = [column for column, name in enumerate(dialect.names) if any(map(str.isalpha, name))]
+    return any(2 * numbers[column] > len(dialect.sample) for column in named or numbers)
 
 
 def read_delimited(path: Path, head: str) -> Table:

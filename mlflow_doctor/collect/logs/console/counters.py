@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from mlflow_doctor.collect.logs import names
-from mlflow_doctor.collect.logs.console.lines import EPOCH, STEP, UNNAMED
+from mlflow_doctor.collect.logs.console.lines import EPOCH, STEP, TOTAL, UNNAMED
 from mlflow_doctor.collect.logs.console.streams import ABSENT, Stream
 from mlflow_doctor.core import timeline
 from mlflow_doctor.core.series import Floats, Ints, Series
@@ -18,7 +18,6 @@ FEWEST_ROWS = 3
 _LARGEST_STEP = 2.0**40
 _FEWEST_PASSES = 3
 """With fewer passes over the data, each redraw of a running mean is a point."""
-_MOSTLY = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +52,10 @@ def own_counters(stream: Stream) -> Counted:
 
 
 def _counts(values: Floats) -> bool:
-    """A number that rises less often than it falls is no counter."""
+    """A number that falls about as often as it rises is no counter."""
     changes = np.diff(values)
     rises, falls = int((changes > 0).sum()), int((changes < 0).sum())
-    return bool(rises > falls and (np.abs(values) < _LARGEST_STEP).all())
+    return bool(rises > 1.5 * falls and (np.abs(values) < _LARGEST_STEP).all())
 
 
 def _is_whole(values: Floats) -> bool:
@@ -72,10 +71,19 @@ def counted(stream: Stream, others: Sequence[Stream]) -> Counted:
         epochs = (_beside(stream, each.stream, each.epoch) for each in around if each.epoch is not None)
         found = replace(found, epoch=next(filter(_counts, epochs), None))
     if found.step is None and stream.layout.redraw != "mean":
-        steps = (_beside(stream, each.stream, each.step) for each in around if each.step is not None)
+        bars = (_outermost(each, stream) for each in around if each.step is not None)
+        steps = (_beside(stream, each.stream, each.step) for each in bars if each.step is not None)
         step = next((each for each in steps if _counts(each) and _moves_with(each, stream)), None)
         found = replace(found, step=step, step_name="a counter in the lines between")
     return _one_row_a_step(found)
+
+
+def _outermost(bars: Counted, stream: Stream) -> Counted:
+    """Evaluation and loading draw bars too. That of training is the one most often seen just above the stream."""
+    if TOTAL not in bars.stream.columns:
+        return bars
+    totals, counts = np.unique(_beside(stream, bars.stream, bars.stream.columns[TOTAL]), return_counts=True)
+    return bars[np.flatnonzero(bars.stream.columns[TOTAL] == totals[counts.argmax()])]
 
 
 def _beside(stream: Stream, other: Stream, values: Floats) -> Floats:
@@ -88,7 +96,7 @@ def _beside(stream: Stream, other: Stream, values: Floats) -> Floats:
 def _moves_with(step: Floats, stream: Stream) -> bool:
     """Buffered output arrives in bursts, long after the progress bar that it belongs to."""
     is_new = _differs(stream)[1:]
-    return bool((np.diff(step) != 0)[is_new].sum() >= _MOSTLY * is_new.sum())
+    return bool((np.diff(step) != 0)[is_new].all())
 
 
 def _differs(stream: Stream) -> Ints:
@@ -104,7 +112,8 @@ def _one_row_a_step(found: Counted) -> Counted:
     stream, nothing = found.stream, np.zeros(len(found))
     step, epoch = (np.diff(nothing if each is None else each) for each in (found.step, found.epoch))
     if stream.layout.redraw == "mean":
-        ends = np.flatnonzero(np.append((step < 0) | (epoch != 0), True))
+        total = np.diff(stream.columns.get(TOTAL, nothing))
+        ends = np.flatnonzero(np.append((step < 0) | (epoch != 0) | (total != 0), True))
         if found.epoch is not None:  # A second pass in one epoch is an evaluation.
             ends = ends[np.append(True, np.diff(found.epoch[ends]) != 0)]
         if len(ends) >= _FEWEST_PASSES:

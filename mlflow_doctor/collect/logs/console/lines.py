@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from mlflow_doctor.collect.logs import names
 from mlflow_doctor.core.roles import recognise, words_of
 
-EPOCH, RANK, STEP, UNNAMED = "#epoch", "#rank", "#step ", "#unnamed "
+EPOCH, RANK, STEP, UNNAMED, TOTAL = "#epoch", "#rank", "#step ", "#unnamed ", "#total"
 """The names of counters begin with these. No field of the user's can, since `#` ends a name."""
 LONGEST_LINE = 16_384
 _MOST_FIELDS = 200
@@ -151,6 +151,8 @@ def _fields(text: str, runs: list[int], found: dict[str, Place | str]) -> tuple[
             found[previous], is_mean, name = place, is_mean or previous in found, ""
         elif is_whole and gap.strip() in ("/", "of"):
             name = previous
+            if unnamed and not previous:
+                found[TOTAL] = place
         elif is_whole and (not name or _SPLIT.fullmatch(name)):
             is_first = (
                 not found.keys() - {RANK} and after[:1] in (" ", "\t", ",") and gap.strip(" \t|[") in ("", f"{name}:")

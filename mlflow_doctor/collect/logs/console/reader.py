@@ -12,6 +12,7 @@ import numpy as np
 
 from mlflow_doctor.collect.logs.console.counters import FEWEST_ROWS, Counted, counted, own_counters, trainings
 from mlflow_doctor.collect.logs.console.ending import ending
+from mlflow_doctor.collect.logs.console.lines import TOTAL
 from mlflow_doctor.collect.logs.console.scanning import Scan
 from mlflow_doctor.collect.logs.console.streams import ABSENT, Stream, streams_of
 from mlflow_doctor.collect.logs.limits import check_runs
@@ -37,6 +38,7 @@ class Training(NamedTuple):
     """The whole stream that `main` is a part of."""
 
 
+@np.errstate(all="ignore")
 def read_console(path: Path) -> Log:
     with path.open("rb") as file:
         scan = Scan(file)
@@ -50,8 +52,10 @@ def read_console(path: Path) -> Log:
         )
     logs = [_log(training, others) for training, others in zip(found, _shared_out(found, streams), strict=True)]
     last = logs[-1]
-    if scan.was_cut:
-        last = replace(last, notes=[*last.notes, "The last line was cut off, and was left out."])
+    notes = ["The last line was cut off, and was left out."] * scan.was_cut
+    if scan.passed_over:
+        notes.append(f"Very many lines differ in more than their numbers, so {scan.passed_over:,} were passed over.")
+    last = replace(last, notes=[*last.notes, *notes])
     if crash := _ending(scan, int(found[-1].source.lines[-1])):
         last = replace(last, evidence={"ending": crash})
     if len(logs) == 1:
@@ -71,8 +75,10 @@ def _trainings(streams: Sequence[Stream], path: Path) -> list[Training]:
     found: list[Training] = []
     for role in (*_CURVES, None):
         for stream in (each for each in streams if role in each.roles.values() and len(each) >= FEWEST_ROWS):
+            if any(stream is each.source for each in found):
+                continue
             main, curve = counted(stream, streams), next(name for name, has in stream.roles.items() if has == role)
-            if not _is_training(main, curve) or (found and (role != "loss" or main.epoch is None)):
+            if not _is_training(main, curve) or (found and not _is_another_training(main, role)):
                 continue
             taken = [(each.main.stream.order[0], each.main.stream.order[-1]) for each in found]
             for part, steps in trainings(main, curve):
@@ -80,9 +86,16 @@ def _trainings(streams: Sequence[Stream], path: Path) -> list[Training]:
                 if not any(first <= end and begin <= last for begin, end in taken):
                     found.append(Training(part, steps, stream))
                     check_runs(path, len(found))
-        if found:
-            break
     return sorted(found, key=lambda each: each.main.stream.order[0])
+
+
+def _is_another_training(main: Counted, role: str | None) -> bool:
+    """A closing test also prints a loss or a score for each batch."""
+    if role == "loss" and main.epoch is not None:
+        return True
+    is_counted = own_counters(main.stream).step is not None and "batch" not in main.step_name.lower()
+    is_pass = TOTAL in main.stream.columns or main.stream.layout.label
+    return role is not None and is_counted and not is_pass and len(main) >= _FEWEST_UNCOUNTED
 
 
 def _is_training(main: Counted, curve: str) -> bool:
@@ -97,7 +110,10 @@ def _is_training(main: Counted, curve: str) -> bool:
     is_named_loss = "loss" in words_of(curve)
     if np.isfinite(values).all() and (values == np.floor(values)).all():
         return has_own_counter and ((is_named_loss and not guess.part) or kind_of(words_of(curve)) is REWARD)
-    if has_own_counter or (is_varied and (main.step is not None or main.epoch is not None)):
+    progress = main.step if main.epoch is None else main.epoch
+    moves = 0 if progress is None else int((np.diff(progress) > 0).sum())
+    is_in_order = moves == len(main) - 1 or main.step is not None or (moves and len(values) >= 2 * _FEWEST_UNCOUNTED)
+    if is_in_order and (has_own_counter or is_varied):
         return True
     return is_varied and len(values) >= _FEWEST_UNCOUNTED and (guess.role is None or (is_named_loss and not guess.part))
 
@@ -105,7 +121,8 @@ def _is_training(main: Counted, curve: str) -> bool:
 def _shared_out(found: Sequence[Training], streams: Sequence[Stream]) -> Iterator[list[Counted]]:
     """The rows of the other streams, such as evaluations, that belong to each training."""
     unknown = [each for each in streams if not any(each.roles.values()) and _is_curve(each)][:_MOST_UNKNOWN_STREAMS]
-    others = [own_counters(each) for each in streams if any(each.roles.values()) or each in unknown]
+    has_roles = any(found[0].source.roles.values())  # If not, the streams with a role have proved to be no training.
+    others = [own_counters(each) for each in streams if (has_roles and any(each.roles.values())) or each in unknown]
     begins = [0] * len(others)
     for training, following in zip(found, [*found[1:], None], strict=True):
         parts = []
@@ -139,7 +156,7 @@ def _log(training: Training, others: Sequence[Counted]) -> Log:
     for other in others:
         stream, steps = _on_steps(other, training)
         # Settings are printed once, or once by each rank.
-        if len(np.unique(steps)) > 1:
+        if len(np.unique(steps)) >= (2 if any(stream.roles.values()) else _FEWEST_UNCOUNTED):
             is_scored_apart = has_loss and set(stream.roles.values()) - {None, "step_time"} == {"train_score"}
             if names := _add(series, stream, steps, "val/" if is_scored_apart else ""):
                 notes.append(_read_as(other.stream, names))
@@ -166,8 +183,7 @@ def _on_steps(other: Counted, training: Training) -> tuple[Stream, Ints]:
 def _means(values: Floats, lasts: Ints) -> Floats:
     firsts, present = np.append(0, lasts[:-1] + 1), values != ABSENT
     counts = np.add.reduceat(present, firsts, dtype=np.int64)
-    with np.errstate(all="ignore"):
-        return np.where(counts, np.add.reduceat(np.where(present, values, 0), firsts) / counts, ABSENT)
+    return np.where(counts, np.add.reduceat(np.where(present, values, 0), firsts) / counts, ABSENT)
 
 
 def _add(series: dict[str, Series], stream: Stream, steps: Ints, score_prefix: str) -> list[str]:
@@ -178,7 +194,8 @@ def _add(series: dict[str, Series], stream: Stream, steps: Ints, score_prefix: s
         keep = values != ABSENT
         if stream.layout.redraw == "step" and (is_of_validation(field) or "epoch" in words):
             keep[1:] &= values[1:] != values[:-1]  # A bar shows the last evaluation until the next.
-        name = score_prefix + field if role == "train_score" and "train" not in words else field
+        is_plain_score = role == "train_score" and "train" not in words and kind_of(words) is not REWARD
+        name = score_prefix + field if is_plain_score else field
         if name in series:
             name = f"{name} (line {stream.lines[0]:.0f})"
         if keep.any() and name not in series:

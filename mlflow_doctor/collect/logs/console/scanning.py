@@ -23,10 +23,11 @@ _CHUNK = 1 << 20
 _TAIL = 1 << 18
 _MOST_SHAPES, _MOST_LAYOUTS = 50_000, 4000
 _LONGEST_NUMBER = 32
+_FIRST_BUDGET, _BUDGET_SHARE, _COST_OF_A_LINE = 1_500_000, 0.01, 50
+"""Parsing is a hundred times slower than cutting, so it gets this many characters and this share of the file."""
 
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))")
-_HINT = re.compile(rb"loss|epoch|step|iter|acc|nan|reward|%")
-"""Once a file has proved to be mostly text that never repeats, only lines with one of these are parsed."""
+_HINT = re.compile(rb"loss|epoch|\bnan\b")
 _IN_NAME = np.array([(chr(byte).isalpha() and byte < 128) or chr(byte) in "_@" for byte in range(256)])
 
 
@@ -70,10 +71,12 @@ class Scan:
         self.lines = 0
         """The line ends that were seen."""
         self.was_cut = False
+        self.passed_over = 0
+        """The lines that may hold a metric and were not parsed, for lack of budget."""
         self._pieces = 0
         self._shapes: dict[bytes, int] = {}
         self._numbers: dict[Template | None, int] = {None: 0}
-        self._is_mostly_prose = False
+        self._budget = float(_FIRST_BUDGET)
         rest = file.read(3).removeprefix(b"\xef\xbb\xbf")
         while data := file.read(_CHUNK):
             data = rest + data
@@ -112,20 +115,29 @@ class Scan:
     def _template_numbers(self, shapes: list[bytes], text: Any, breaks: Ints) -> Ints:
         known = self._shapes
         numbers = np.fromiter(map(known.get, shapes, repeat(-1)), np.int64, len(shapes))
+        new: dict[bytes, list[int]] = {}
         for piece in np.flatnonzero(numbers < 0).tolist():
-            shape = shapes[piece]
-            if self._is_mostly_prose and not _HINT.search(shape.lower()):
-                numbers[piece] = 0
-                continue
-            if shape not in known:
-                template = parse(text[breaks[piece] + 1 : breaks[piece + 1]].tobytes().decode(errors="replace"))
-                known[shape] = self._numbers.setdefault(template, len(self._numbers))
-            numbers[piece] = known[shape]
+            new.setdefault(shapes[piece], []).append(piece)
+        self._budget += len(text) * _BUDGET_SHARE
+        hinted = {shape for shape in new if _HINT.search(shape.lower())}
+        for shape in sorted(new, key=lambda shape: (shape not in hinted, -len(new[shape]))):
+            pieces, template = new[shape], None
+            if len(shape) <= LONGEST_LINE and (shape in hinted or b"0" in shape or b"  " in shape.strip()):
+                # Half of the first budget is kept for the lines that are likely to matter.
+                if self._budget < (0 if shape in hinted else _FIRST_BUDGET / 2):
+                    self.passed_over += len(pieces) * (shape in hinted)
+                    numbers[pieces] = 0
+                    continue
+                self._budget -= len(shape) + _COST_OF_A_LINE
+                template = parse(text[breaks[pieces[0]] + 1 : breaks[pieces[0] + 1]].tobytes().decode(errors="replace"))
+            numbers[pieces] = known[shape] = self._numbers.setdefault(template, len(self._numbers))
         return numbers
 
     def _keep_within_limits(self) -> None:
         if len(self._shapes) > _MOST_SHAPES or sum(map(len, self._shapes)) > 16 * _CHUNK:
-            self._shapes, self._numbers, self._is_mostly_prose = {}, {None: 0}, True
+            self._shapes = {shape: number for shape, number in self._shapes.items() if number}
+        if len(self._numbers) > _MOST_SHAPES // 2 or len(self._shapes) > _MOST_SHAPES:
+            self._shapes, self._numbers = {}, {None: 0}
         if len(self.rows) > _MOST_LAYOUTS:
             by_use = sorted(self.rows.items(), key=lambda each: (each[1].seen, each[0].kind == "header"))
             self.rows = dict(by_use[-_MOST_LAYOUTS // 2 :])

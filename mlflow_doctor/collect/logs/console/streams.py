@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlflow_doctor.collect.logs.console.lines import RANK, UNNAMED, Layout, counter_name
+from mlflow_doctor.collect.logs.console.lines import RANK, TOTAL, UNNAMED, Layout, counter_name
 from mlflow_doctor.collect.logs.console.scanning import Rows
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.series import Floats
@@ -88,7 +88,7 @@ def _column_name(cell: str) -> str:
 
 def _belongs(part: Stream, first: Stream) -> bool:
     """A field may come and go, as Keras's `val_loss` does, and Megatron's loss once it is NaN."""
-    counters = [{name for name in each.columns if name[0] == "#"} - {RANK} for each in (part, first)]
+    counters = [{name for name in each.columns if name[0] == "#"} - {RANK, TOTAL} for each in (part, first)]
     if counters[0] != counters[1] or part.layout[2:] != first.layout[2:]:
         return False
     if part.layout.redraw == "step" and f"{UNNAMED}0" in counters[0] and not (part.roles and first.roles):
