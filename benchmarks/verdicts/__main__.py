@@ -77,6 +77,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ.update(MLFLOW_TRACKING_URI=f"sqlite:///{folder}/mlflow.db", KERAS_BACKEND="torch")
+        os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
         import mlflow
 
         for name in names:

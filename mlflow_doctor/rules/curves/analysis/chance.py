@@ -123,8 +123,9 @@ def _from_start(run: Run) -> Chance | None:
         return _blind_guess(count, "classes, as the accuracy suggests")
     if run.curves.part(run.series("loss")) or " + " in train.name:  # A sum of terms may begin anywhere.
         return None
-    start = train.loss.value(train.loss.start)
-    count = next((each for each in _COMMONEST_CLASS_COUNTS if abs(start / math.log(each) - 1) < TOLERANCE), None)
+    starts = train.loss.value(train.loss.start), float(train.loss.points.values[0])
+    near = (each for start in starts for each in _COMMONEST_CLASS_COUNTS if abs(start / math.log(each) - 1) < TOLERANCE)
+    count = next(near, None)
     guess = _blind_guess(count, "classes, as the first loss suggests") if count else None
     return guess and replace(guess, may_be_coincidence=True)
 

@@ -54,6 +54,8 @@ def no_better_than_guess(run: Run, patience: int = PATIENCE) -> Guessing | None:
     # A validation set that once did well, beside a training set that still does, has overfitted.
     fits = not train or beats_chance(train, known) is not False
     verdicts = [beats_chance(split, known, ever=split is held_out and fits) for split in splits]
+    if not fits and splits[:1] == [held_out] and verdicts[0]:  # A small validation set may be lucky.
+        verdicts[0] = beats_chance(splits[0], known, ever=True)
     if False not in verdicts or verdicts[0] or (train and _is_far_better(train, known)):
         return None
     shown = splits[verdicts.index(False)]
@@ -117,7 +119,7 @@ def _is_improving(split: Split, known: Chance | None) -> bool:
     fall = fall_of(later)
     if not fall.is_real or not known or split.cross_entropy is None:
         return fall.is_real and fall.gain > TOLERANCE
-    return levels.value(fall.now) * math.exp(-_HALVES_AHEAD * fall.gain) < known.loss
+    return levels.value(fall.now) * math.exp(-_HALVES_AHEAD * fall.gain) < known.loss * (1 - TOLERANCE)
 
 
 def _was_evaluated_early(train: Split, held_out: Split, known: Chance | None) -> bool:
