@@ -13,11 +13,10 @@ from typing import Any
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis
-from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.log import only_run
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.core.text import listed
 from mlflow_doctor.core.values import as_number, as_step
-from mlflow_doctor.engine.files import logs_in, only_run, read_training_log, reference_collectors
+from mlflow_doctor.engine.files import only_log_in, read_training_log, reference_collectors
 from mlflow_doctor.engine.live_run import LiveRun
 from mlflow_doctor.engine.probe import loop_collector
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -106,10 +105,7 @@ class Doctor:
 
     def load(self, path: str | os.PathLike[str]) -> Doctor:
         """Add the metrics of a log file, or of a folder that holds one run."""
-        logs = logs_in(Path(path))
-        if len(logs) > 1:
-            raise InputError(f"{path} holds {len(logs)} runs: {listed([str(log) for log in logs])}. Load one of them.")
-        self._live.record_log(only_run(read_training_log(logs[0], self._rules), path))
+        self._live.record_log(only_run(read_training_log(only_log_in(Path(path)), self._rules), path))
         self._live.describe(source=os.fspath(path))
         return self
 

@@ -27,7 +27,8 @@ def demo(folder: Path) -> None:
 
     from mlflow_doctor.core.experiment import Overview
     from mlflow_doctor.render import terminal
-    from mlflow_doctor.tracking.demo import train_all
+    from mlflow_doctor.render.html import LOCAL_UI
+    from mlflow_doctor.tracking.demo import save_view, train_all
 
     console, overview = terminal.make_console(), Overview()
     uri = f"sqlite:///{folder.resolve() / 'mlflow.db'}"
@@ -37,5 +38,7 @@ def demo(folder: Path) -> None:
     terminal.print_overview(console, overview)
     beside_us = Path(sys.executable).with_name("mlflow")
     command = [str(beside_us) if beside_us.exists() else "mlflow", "ui", "--backend-store-uri", uri]
-    console.print("\nSee them in the MLflow UI, in the experiment mlflow-doctor-demo:\n")
+    console.print("\nTo see them in the MLflow UI, start it:\n")
     console.print(f"  {shlex.join(command)}\n", style="bold", soft_wrap=True)
+    console.print("Then open the runs, with their verdicts as columns:\n")
+    console.print(f"  {LOCAL_UI}/{save_view(uri, outcome.experiment_id)}\n", style="bold", soft_wrap=True)

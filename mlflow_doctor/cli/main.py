@@ -16,6 +16,7 @@ from mlflow_doctor.core.text import printable
 _COMMANDS = {
     "scan": "scan",
     "analyze": "analyze",
+    "compare": "compare",
     "watch": "watch",
     "preflight": "preflight",
     "learn": "learn",

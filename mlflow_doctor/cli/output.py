@@ -33,7 +33,7 @@ class Output:
         self.is_text = output_format == "text"
         self.html = html
         self._json_out, self._fail_on = json_out, fail_on
-        self._errors: list[dict[str, str]] = []
+        self.errors: list[dict[str, str]] = []
         self._shown: list[Report] = []
         self._failed = False
         # Reports wait on disk, so that memory stays flat however many runs there are.
@@ -45,13 +45,17 @@ class Output:
 
         return make_console()
 
-    def add(self, report: Report, for_page: bool = False) -> None:
-        """Count a report in the JSON and the exit status, without printing it."""
+    def add(self, report: Report, for_page: bool = False, counts: bool = True) -> None:
+        """Put a report in the JSON and, if it `counts`, in the exit status, without printing it."""
         if for_page and self.html:
             self._shown.append(report)
-        self._failed = self._failed or report.status in _FAILING[self._fail_on]
+        if counts:
+            self.count(report.status)
         if self._spool is not None:
             self._spool.write(",\n" * bool(self._spool.tell()) + storage.dumps(report.to_dict()))
+
+    def count(self, status: str) -> None:
+        self._failed = self._failed or status in _FAILING[self._fail_on]
 
     def show(self, report: Report, checks: bool = False) -> None:
         """Add a report, print it in full, and keep it for the page. With `checks`, what passed is named."""
@@ -62,7 +66,7 @@ class Output:
             print_report(self.console, report, checks)
 
     def error(self, source: str, message: str, say: bool = True) -> None:
-        self._errors.append({"source": without_secrets(source), "error": without_secrets(message)})
+        self.errors.append({"source": without_secrets(source), "error": without_secrets(message)})
         if say:
             complain(message if source in message else f"{source}: {message}")
 
@@ -73,18 +77,19 @@ class Output:
             if self._json_out:
                 with self._json_out.open("w", encoding="utf-8") as file:
                     self._write_json(file, more_json)
-            if self.html and (page or self._shown):
+            if self.html:
                 from mlflow_doctor.render import html
 
-                self.html.write_text(page or html.page(*self._shown), encoding="utf-8", errors="backslashreplace")
+                page = page or html.page(*self._shown, errors=self.errors)
+                self.html.write_text(page, encoding="utf-8", errors="backslashreplace")
         except OSError as error:
             raise InputError(f"Cannot write {error.filename or 'the output'}: {error.strerror}.") from error
-        sys.exit(2 if self._errors else int(self._failed))
+        sys.exit(2 if self.errors else int(self._failed))
 
     def _write_json(self, file: IO[str], more: Mapping[str, Any]) -> None:
         assert self._spool is not None
         file.write('{"schema_version": 1, "runs": [\n')
         self._spool.seek(0)
         shutil.copyfileobj(self._spool, file)
-        rest = storage.dumps({"errors": self._errors, **more})
+        rest = storage.dumps({"errors": self.errors, **more})
         file.write(f"\n],{rest.removeprefix('{')}\n")

@@ -61,7 +61,7 @@ def preflight(
         message = str(error)
         output.error(next((path for path in (*dataset, *eval_dataset) if path in message), ""), message)
         report = verdict(machine, None, rules, without_data="the dataset could not be read")
-        output.show(replace(report, judged=False), checks=True)
+        output.show(replace(report, judged=False, why_unjudged="The dataset could not be read"), checks=True)
     else:
         output.show(verdict(machine, data, rules), checks=True)
     output.finish()

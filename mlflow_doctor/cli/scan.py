@@ -16,6 +16,7 @@ from mlflow_doctor.cli.selection import Selection, selection_options
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.experiment import Overview
+from mlflow_doctor.core.sweep import named_objective
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render import terminal
@@ -33,6 +34,7 @@ T = TypeVar("T")
 @click.option("--jobs", "-j", type=click.IntRange(1, 64), help="Runs at a time. Default: 4 for a server, else 1.")
 @click.option("--dask", metavar="ADDRESS", help="Map the scan over a Dask cluster.")
 @click.option("--ui-url", metavar="URL", help="The MLflow UI that --html links to, for a store that is no server.")
+@click.option("--objective", metavar="METRIC[:max|min]", help="What runs are ranked by. Default: guessed.")
 @settings_options
 @output_options
 def scan(
@@ -43,6 +45,7 @@ def scan(
     jobs: int | None,
     dask: str | None,
     ui_url: str | None,
+    objective: str | None,
     **switches: bool,
 ) -> None:
     """Diagnose the runs in an MLflow store, and write each verdict back to its run."""
@@ -57,11 +60,12 @@ def scan(
     from mlflow_doctor.tracking import mapping
     from mlflow_doctor.tracking.scan import Scanner
 
-    scanner = Scanner(client, Config.load(), Config.overrides(settings), **switches)
-    jobs = jobs or (4 if is_server(client.tracking_uri) else 1)
-    results = mapping.on_dask(scanner, runs, dask) if dask else mapping.in_threads(scanner, runs, jobs)
-    overview, unchanged = Overview(), 0
     in_full = len(selection.run_ids) == 1 and not (selection.experiments or selection.everything or selection.filter)
+    scanner = Scanner(client, Config.load(), Config.overrides(settings), objective=objective, **switches)
+    scanner.keeps_run = in_full and output.html is not None
+    jobs = jobs or (4 if is_server(client.tracking_uri) else 1)
+    results = mapping.on_dask(scanner, runs, dask) if dask and not in_full else mapping.in_threads(scanner, runs, jobs)
+    overview, unchanged = Overview(named_objective(objective) if objective else None), 0
     for scanned in _with_progress(results):
         if scanned.error:
             output.error(scanned.run_id, scanned.error)
@@ -70,14 +74,16 @@ def scan(
             overview.add(scanned.outcome)
             unchanged += scanned.unchanged
     if output.is_text and not in_full:
-        terminal.print_overview(output.console, overview)
+        terminal.print_overview(output.console, overview, len(output.errors))
+    if objective and overview.statuses and not any(group.sweep.best for group in overview.groups()):
+        output.error("--objective", f"No finished run has the metric {named_objective(objective).metric!r}.")
     if unchanged:
         click.echo(f"{counted(unchanged, 'run')} had not changed since the last scan. --force judges again.", err=True)
     page = None
-    if output.html:
+    if output.html and not in_full:
         from mlflow_doctor.render.html import experiment_page
 
-        page = experiment_page(overview, ", ".join(selection.experiments) or "Scanned runs", ui_url)
+        page = experiment_page(overview, selection.title(client), ui_url, output.errors)
     output.finish(page, overview=overview.to_dict())
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from mlflow_doctor.cli.options import Command, decorated, tracking_uri_option
-from mlflow_doctor.core.errors import InputError, describe
-from mlflow_doctor.tracking.connect import find_experiments, find_runs
+from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.tracking.connect import active_run, find_experiments, find_runs
 
 
 @dataclass(frozen=True)
@@ -26,29 +26,23 @@ class Selection:
     def is_empty(self) -> bool:
         return not (self.experiments or self.run_ids or self.filter or self.everything)
 
+    def title(self, client: Any) -> str:
+        """The names of the experiments, even where they were given by id."""
+        named = find_experiments(client, self.experiments) if self.experiments else []
+        return ", ".join(experiment.name for experiment in named) or "Scanned runs"
+
     def runs(self, client: Any, on_error: Callable[[str, str], None], also: str = "") -> Iterator[Any]:
         """`also` narrows the search. A filter by itself looks in all experiments."""
         searches = self.experiments or self.everything or self.filter
         experiments = find_experiments(client, self.experiments or None) if searches else []
         for run_id in dict.fromkeys(self.run_ids):
             try:
-                yield _active_run(client, run_id)
+                yield active_run(client, run_id)
             except InputError as error:
                 on_error(run_id, str(error))
         ids = [experiment.experiment_id for experiment in experiments]
         found = find_runs(client, ids, " AND ".join(filter(None, (self.filter, also))))
         yield from (run for run in found if run.info.run_id not in self.run_ids)
-
-
-def _active_run(client: Any, run_id: str) -> Any:
-    try:
-        run = client.get_run(run_id)
-    except Exception as error:
-        unknown = getattr(error, "error_code", "") in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
-        raise InputError(f"There is no run with the id {run_id}." if unknown else describe(error)) from error
-    if run.info.lifecycle_stage != "active":
-        raise InputError(f"The run {run_id} is deleted.")
-    return run
 
 
 def selection_options(command: Command) -> Command:

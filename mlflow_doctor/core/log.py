@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.text import listed
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,9 @@ class Log:
 
     def each_run(self) -> Sequence[Log]:
         return self.runs or [self]
+
+
+def only_run(log: Log, source: object) -> Log:
+    if log.runs:
+        raise InputError(f"{source} holds {len(log.runs):,} runs: {listed([run.name for run in log.runs])}. Split it.")
+    return log

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mlflow_doctor.core import storage
+from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.run import Run
@@ -18,6 +19,10 @@ from mlflow_doctor.core.text import counted, listed
 SCHEMA_VERSION = 1
 STATUSES = ("critical", "warning", "healthy", "unknown")
 """Worst first."""
+LABELS = ("critical", "warning", "failed", "killed", "healthy", "pruned", "sweep", "unknown")
+"""What a display calls a run, worst first."""
+WENT_WRONG = LABELS[:4]
+_NO_TRAINING = "No training to judge"
 
 CHECKED_KINDS = {"loop": "the loop", "machine": "the machine", "data": "the data", "references": "the reference"}
 """The kinds of evidence whose failure the summary mentions."""
@@ -68,6 +73,15 @@ class Report:
     sections: Sequence[Section] = field(default=(), repr=False)
     unseen: Sequence[str] = ()
     """What the run gave no sight of, as in "no validation was logged"."""
+    run_status: str | None = None
+    """MLflow's own, such as FAILED."""
+    ending: str | None = None
+    """How the process ended, if that is known: `crash`, `pruned`, `interrupted`, `stopped`, `exited` or `ended`."""
+    why_unjudged: str = _NO_TRAINING
+    comparison: Comparison | None = None
+    """With the reference, if the run is worse than that."""
+    sweep: Mapping[str, Any] | None = None
+    """What the runs that are nested under this one say together."""
 
     def __post_init__(self) -> None:
         self.__dict__.update(
@@ -91,6 +105,17 @@ class Report:
         if self.n_warnings:
             return "warning"
         return "healthy" if self.judged else "unknown"
+
+    @property
+    def label(self) -> str:
+        """The status, unless that is no warning and would hide how the run ended."""
+        if self.status in ("critical", "warning"):
+            return self.status
+        if self.ending == "pruned":
+            return "pruned"
+        if self.run_status in ("FAILED", "KILLED") and self.ending != "exited":  # MLflow fails `sys.exit(0)` too.
+            return self.run_status.lower()
+        return "sweep" if self.sweep and not self.judged else self.status
 
     @property
     def is_healthy(self) -> bool:
@@ -127,14 +152,23 @@ class Report:
     @property
     def summary(self) -> str:
         """The verdict in one line."""
+        if self.label in ("failed", "killed"):
+            how = (
+                "The run was interrupted, and MLflow lists it"
+                if self.ending == "interrupted"
+                else "MLflow lists the run"
+            )
+            checks = f"{counted(len(self.passed), 'check')} found nothing wrong before that"
+            found = self.sweep["summary"] if self.sweep else checks if self.judged else "it logged no training"
+            return f"{how} as {self.run_status}; {found}"
         if self.status == "unknown":
-            return "No training to judge"
+            return self.sweep["summary"] if self.sweep else self.why_unjudged
         if self.is_healthy:
             found = f"No problem found {'' if self.finished else 'so far '}by {counted(len(self.passed), 'check')}"
             gaps = [CHECKED_KINDS.get(kind, kind) for kind in self.unchecked]
             gaps += ["the stored evidence"] * bool(self.lost_evidence)
             limits = [f"{listed(gaps, 5)} could not be checked"] * bool(gaps) + list(self.unseen)
-            return found + f", but {listed(limits)}" * bool(limits)
+            return "Pruned. " * (self.label == "pruned") + found + f", but {listed(limits)}" * bool(limits)
         others = len(self.flagged_rules) - 1
         return " ".join(self.diagnoses[0].problem.split()) + (f" (+{others} more)" if others else "")
 
@@ -163,6 +197,11 @@ class Report:
                 "unseen": self.unseen,
                 "lost_evidence": self.lost_evidence,
                 "sections": [section.to_dict() for section in self.sections],
+                "run_status": self.run_status,
+                "ending": self.ending,
+                "why_unjudged": None if self.judged else self.why_unjudged,
+                "comparison": self.comparison and self.comparison.to_dict(),
+                "sweep": self.sweep,
             }
         )
 
@@ -190,6 +229,11 @@ class Report:
                 unseen=list(data.get("unseen", ())),
                 lost_evidence=data.get("lost_evidence"),
                 sections=[Section.from_dict(section) for section in data.get("sections", ())],
+                run_status=data.get("run_status"),
+                ending=data.get("ending"),
+                why_unjudged=data.get("why_unjudged") or _NO_TRAINING,
+                comparison=Comparison.from_dict(data["comparison"]) if data.get("comparison") else None,
+                sweep=data.get("sweep"),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{what} is not a whole report ({type(error).__name__}: {error}).") from error

@@ -33,6 +33,13 @@ _QUALIFIER = re.compile(
     r"\d+|[bkm]|top|macro|micro|weighted|balanced|binary|multi|multiclass|sparse|categorical|token|roc|pr|rate|cosine"
     r"|coco|bbox|box|ep|episode|episodic|rollout|env|objective|rlhf|set"
 )
+_OTHER_SCORES = frozenset(
+    {"r2", "bleu", "rouge", "rouge1", "rouge2", "mcc", "ndcg", "mrr", "psnr", "ssim", "pearson", "spearman", "match"}
+)
+_OTHER_ERRORS = frozenset({"mae", "mape", "mse", "rmse", "fid", "brier"})
+_STATISTICS = frozenset(
+    {"std", "var", "min", "max", "weight", "coef", "count", "num", "time", "rank", "loss", "system"}
+)
 
 
 def kind_of(words: Iterable[str]) -> ScoreKind:
@@ -44,6 +51,18 @@ def kind_of(words: Iterable[str]) -> ScoreKind:
     if ACCURACY in kinds and (TOP_K in kinds or ("top" in words and "1" not in words) or "5" in words):
         return TOP_K
     return MAP if AUC in kinds and "pr" in words else next(iter(kinds), OTHER)
+
+
+def score_direction(words: Iterable[str]) -> int:
+    """1 if higher is better, -1 if lower is, and 0 if the name holds no score. It knows more names than have a role."""
+    words = set(words)
+    if words & _STATISTICS:
+        return 0
+    if words & _OTHER_ERRORS and "neg" not in words:
+        return -1
+    if any(re.fullmatch(kind.pattern, word) for kind in KINDS for word in words) or words & _OTHER_SCORES:
+        return 1 if "neg" in words or kind_of(words).higher_is_better else -1
+    return 0
 
 
 def names_a_score(words: Iterable[str]) -> bool:

@@ -75,11 +75,13 @@ def without_superseded(series: Series) -> Series:
 
 def describe_restarts(loss: Series, per_epoch: bool) -> str | None:
     """What `in_order` did to the loss, for the report's notes."""
+    if has_no_steps(loss):
+        return f"{loss.name} was logged without a step, so the steps here count its points, from 0."
     cuts = steps_back(loss)
     if not len(cuts):
         return None
     if per_epoch:
-        return f"The step of {loss.name} begins again with each epoch, so steps were counted on across epochs."
+        return f"The step of {loss.name} begins again with each epoch, so the steps here count on across epochs."
     kept = in_order(loss, per_epoch)
     if len(kept) > len(loss) - _SHORTEST_RESTART:
         return None

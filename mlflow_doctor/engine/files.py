@@ -35,6 +35,13 @@ def logs_in(path: Path) -> list[Path]:
     return sorted({*theirs, *(log for log in ours if not any(log.is_relative_to(each) for each in theirs))})
 
 
+def only_log_in(path: Path) -> Path:
+    logs = logs_in(path)
+    if len(logs) > 1:
+        raise InputError(f"{path} holds {len(logs)} runs: {listed([str(log) for log in logs])}. Give one of them.")
+    return logs[0]
+
+
 def _plugins_logs(root: Path) -> Iterator[Path]:
     """The files and folders that a plugin reads. A folder that one reads is not searched further."""
     from mlflow_doctor.collect.logs import limits
@@ -96,9 +103,3 @@ def judge_file(
         for collector in references:
             record.evidence.update(collector.collect(wait=True))
         yield record.judge(finished or "ending" in log.evidence)
-
-
-def only_run(log: Log, source: object) -> Log:
-    if log.runs:
-        raise InputError(f"{source} holds {len(log.runs):,} runs: {listed([run.name for run in log.runs])}. Split it.")
-    return log

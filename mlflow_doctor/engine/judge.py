@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked, describe
@@ -16,12 +17,16 @@ from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
+from mlflow_doctor.core.sweep import is_pruned
+from mlflow_doctor.engine.compare.answer import against_references
+from mlflow_doctor.engine.compare.profile import BASELINES, profile_of
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules.unseen import plugin_notes, unseen
 
 IGNORE_TAG = "doctor.ignore"
+_WORSE = "worse-than-reference"
 
 
 def judge(
@@ -75,10 +80,32 @@ def judge(
         last_step=max((int(series.steps[-1]) for series in losses), default=None),
         unchecked=[kind for kind in CHECKED_KINDS if _went_unchecked(kind, run, applied, concluded)],
         lost_evidence=lost,
+        run_status=_run_status(run),
+        ending=_ending(run),
     )
+    with harmless("comparing with the reference"):
+        if run.evidence.get(BASELINES) and rules.allows(_WORSE) and _WORSE not in ignored:
+            report = replace(report, comparison=_comparison(run, report))
     with harmless("listing what was not seen"), np.errstate(all="ignore"):
         report = replace(report, unseen=unseen(run), notes=[*report.notes, *plugin_notes(run, registry().rules)])
     return replace(report, sections=_sections(report))
+
+
+def _run_status(run: Run) -> str | None:
+    status = (run.observed("activity") or run.observed("ending") or {}).get("status")
+    return "RUNNING" if status == "LEFT_OPEN" else status
+
+
+def _ending(run: Run) -> str | None:
+    kind = (run.observed("ending") or {}).get("kind")
+    return "pruned" if is_pruned(run.tags) else None if kind in ("running", "unobserved") else kind
+
+
+def _comparison(run: Run, report: Report) -> Comparison | None:
+    """Early on, seeds differ a great deal, so a running job is compared only once the rule has spoken."""
+    if not run.finished and all(found.rule != _WORSE for found in report.diagnoses):
+        return None
+    return against_references(profile_of(run, "This run", report.diagnoses), run.evidence[BASELINES])
 
 
 def _went_unchecked(kind: str, run: Run, applied: Sequence[Detector], concluded: set[str]) -> bool:
@@ -86,7 +113,7 @@ def _went_unchecked(kind: str, run: Run, applied: Sequence[Detector], concluded:
     if reason := run.lacks(kind):
         return reason != EVIDENCE_KINDS[kind]
     readers = {detector.rule for detector in applied if kind in detector.needs}
-    has_failed = kind == "loop" and "probe" in run.loop.get("blind", ())
+    has_failed = kind == "loop" and (run.loop_record is None or "probe" in run.loop_record.unobserved)
     return bool(readers) and (has_failed or not readers & concluded)
 
 

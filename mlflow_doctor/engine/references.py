@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,31 @@ from mlflow_doctor.core.errors import DoctorError, InputError, describe
 from mlflow_doctor.core.invariants import file
 from mlflow_doctor.core.invariants.infer import as_witness
 from mlflow_doctor.core.invariants.references import Reference, as_evidence, from_run
+from mlflow_doctor.core.log import only_run
+from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.secrets import params_without_secrets
-from mlflow_doctor.engine.files import only_run
+from mlflow_doctor.engine.compare.profile import BASELINES, RunProfile, profile_of
 from mlflow_doctor.engine.notices import FAILURES
 from mlflow_doctor.engine.registry import registry
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _INVARIANTS_KEY = re.compile(rb'"(invariants|learned_from)"\s*:')
+
+
+@dataclass(frozen=True)
+class ProfiledReference(Reference):
+    profile: RunProfile | None = None
+
+
+def reference_from(run: Run, name: str, **about: Any) -> Reference:
+    """`about` holds the `diagnoses` and `datasets` of `profile_of`."""
+    reference = from_run(name, run.curves, run.params, run.evidence)
+    return ProfiledReference(reference.run, reference.witnesses, profile=profile_of(run, name, **about))
+
+
+def references_evidence(references: Sequence[Reference]) -> dict[str, Any]:
+    profiles = [each.profile for each in references if isinstance(each, ProfiledReference)]
+    return as_evidence(references) | ({BASELINES: profiles} if profiles else {})
 
 
 class FileReferences(Collector):
@@ -33,7 +52,7 @@ class FileReferences(Collector):
                     f"The reference {entry} is a run id, and no tracking store is in use here. "
                     f"Make a file of it with `mlflow-doctor learn {entry} -o invariants.json`."
                 )
-        self._evidence = as_evidence([read_file(entry, context.config) for entry in context.config.reference])
+        self._evidence = references_evidence([read_file(entry, context.config) for entry in context.config.reference])
 
     def collect(self, wait: bool) -> Mapping[str, Any]:
         return self._evidence
@@ -57,7 +76,8 @@ def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
         raise
     except FAILURES as error:
         raise InputError(f"The reference {entry} could not be read: {describe(error)}") from error
-    reference = from_run(entry, Curves(log.series, config.roles), params_without_secrets(log.params), {})
+    run = Run(entry, curves=Curves(log.series, config.roles), params=params_without_secrets(log.params))
+    reference = reference_from(run, entry, diagnoses=None)
     if reference.run is None or not reference.run["curves"]:
         raise InputError(f"The reference {entry} holds no loss or score. Name it with --role loss=COLUMN.")
     return reference

@@ -64,5 +64,5 @@ def describe_all(report: Report, color: bool = False) -> str:
 
 
 def plain_summary(report: Report) -> str:
-    verdict = f"{report.status.upper()} (score {report.health_score:.2f}): {printable(report.summary)}"
+    verdict = f"{report.label.upper()} (score {report.health_score:.2f}): {printable(report.summary)}"
     return "\n\n".join(filter(None, (verdict, describe_all(report))))

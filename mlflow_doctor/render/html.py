@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import html
+import re
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,22 +14,33 @@ import jinja2
 
 from mlflow_doctor import __version__
 from mlflow_doctor.core import text
+from mlflow_doctor.core.comparison import VERDICTS, Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.experiment import Outcome, Overview
-from mlflow_doctor.core.report import STATUSES, Report
+from mlflow_doctor.core.report import LABELS, WENT_WRONG, Report
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.secrets import without_secrets
-from mlflow_doctor.render.plot import Plot, plot
+from mlflow_doctor.render.plot import Plot, plot, shared_span
+from mlflow_doctor.render.wording import SCORED, describe_parting, describe_ranking, notes_of
 
+LOCAL_UI = "http://127.0.0.1:5000"
+"""Where `mlflow ui` listens by default."""
 # These keep the page under 500 KB whatever was logged.
 _MOST_PLOTS, _MOST_ROWS, _LONGEST_CELL = 20, 150, 200
 
 
+_FILE_AND_LINE = re.compile(r"(?:[^:]|:\\)+(?:\.\w+|>):\d+(?: in \S+)?")
+
+Errors = Sequence[Mapping[str, str]]
+"""The `source` and the `error` of each input that could not be read."""
+
+
 @dataclass(frozen=True)
-class _Card:
-    cause: Diagnosis
-    symptoms: list[Diagnosis]
+class _Finding:
+    diagnosis: Diagnosis
     plots: list[Plot]
+    location: str | None
+    """The user's file and line."""
 
 
 @cache
@@ -36,7 +49,9 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(number=text.number, counted=text.counted, duration=text.duration, short=_short)
-    environment.globals.update(version=__version__, statuses=STATUSES, most_rows=_MOST_ROWS)
+    environment.globals.update(version=__version__, labels=LABELS, verdicts=VERDICTS, most_rows=_MOST_ROWS)
+    environment.globals.update(describe_parting=describe_parting, describe_ranking=describe_ranking)
+    environment.globals.update(comparison_plots=_comparison_plots, scored=SCORED)
     return environment
 
 
@@ -45,8 +60,25 @@ def _short(value: object) -> str:
     return shown if len(shown) <= _LONGEST_CELL else f"{shown[:_LONGEST_CELL]}…"
 
 
-def page(*reports: Report) -> str:
-    return _templates().get_template("report.html").render(views=[_view(report) for report in reports])
+def page(*reports: Report, errors: Errors = ()) -> str:
+    """With several reports, an index comes first."""
+    views, went_wrong = [_view(report) for report in reports], sum(each.label in WENT_WRONG for each in reports)
+    index = sorted(enumerate(reports, 1), key=lambda each: LABELS.index(each[1].label))
+    template = _templates().get_template("report.html")
+    return template.render(views=views, index=index, went_wrong=went_wrong, errors=errors)
+
+
+def comparison_page(comparison: Comparison, note: str) -> str:
+    return _templates().get_template("comparison.html").render(comparison=comparison, note=note)
+
+
+def _comparison_plots(comparison: Comparison) -> list[Plot]:
+    pairs = [each.curves for each in comparison.measures if each.curves]
+    if not pairs:
+        return []
+    curves = [series for pair in pairs for series in pair]
+    span = shared_span(max(curves, key=len), curves)
+    return [plot(ours, comparison.parts_at_step, span, theirs) for ours, theirs in pairs]
 
 
 def notebook_frame(report: Report) -> str:
@@ -57,13 +89,13 @@ def notebook_frame(report: Report) -> str:
     )
 
 
-def experiment_page(overview: Overview, title: str, ui_url: str | None) -> str:
+def experiment_page(overview: Overview, title: str, ui_url: str | None, errors: Errors = ()) -> str:
     def link(run: Outcome) -> str:
-        base = (ui_url or "http://127.0.0.1:5000").rstrip("/")  # where `mlflow ui` listens by default
+        base = (ui_url or LOCAL_UI).rstrip("/")
         by_store = run.url if ui_url is None else None
-        return by_store or f"{base}/#/experiments/{run.experiment_id}/runs/{run.run_id}"
+        return by_store or f"{base}/#/experiments/{run.experiment_id}/runs/{run.trial.run_id}"
 
-    return _templates().get_template("experiment.html").render(overview=overview, title=title, link=link)
+    return _templates().get_template("experiment.html").render(overview=overview, title=title, link=link, errors=errors)
 
 
 def _view(report: Report) -> dict[str, Any]:
@@ -72,22 +104,29 @@ def _view(report: Report) -> dict[str, Any]:
         {series.name: series for series in [*run.curves, run.series("loss"), run.series("eval_loss")]} if run else {}
     )
     curves = {name: series for name, series in curves.items() if len(series) > 1}
+    main = curves.get(run.series("loss").name) if run else None
+    span = shared_span(main or max(curves.values(), key=len), curves.values()) if curves else None
     plotted: list[str] = []
+
+    def finding(found: Diagnosis, known: list[str]) -> _Finding:
+        """`known` holds the curves that are drawn already, beside the same cause."""
+        names = dict.fromkeys(item.metric for item in found.evidence if item.metric in curves)
+        drawn = [name for name in names if name not in known][: max(0, min(2, _MOST_PLOTS - len(plotted)))]
+        plotted.extend(drawn)
+        known.extend(drawn)
+        texts = (text for item in found.evidence for text in (item.metric, item.observation))
+        location = next(filter(_FILE_AND_LINE.fullmatch, texts), None)
+        return _Finding(found, [plot(curves[name], found.step, span) for name in drawn], location)
+
     cards = []
     for cause in report.causes:
-        symptoms = report.symptoms_of(cause)
-        marks: dict[str, int | None] = {}
-        for found in (cause, *symptoms):
-            for item in found.evidence:
-                if item.metric in curves and len(marks) < 2 and len(plotted) + len(marks) < _MOST_PLOTS:
-                    marks.setdefault(item.metric, found.step)
-        plotted += marks
-        cards.append(_Card(cause, symptoms, [plot(curves[name], step) for name, step in marks.items()]))
+        known: list[str] = []
+        cards.append([finding(found, known) for found in (cause, *report.symptoms_of(cause))])
     sections = []
     for section in report.sections:
         drawn = [series for series in section.plots if len(series)][: max(0, _MOST_PLOTS - len(plotted))]
         plotted += [series.name for series in drawn]
-        sections.append((section, [plot(series) for series in drawn]))
+        sections.append((section, [plot(series, span=span) for series in drawn]))
     order: dict[str | None, int] = {role: position for position, role in enumerate(ROLES)}
     others = sorted(
         (curves[name] for name in curves if name not in plotted), key=lambda s: order.get(s.role, len(order))
@@ -98,7 +137,9 @@ def _view(report: Report) -> dict[str, Any]:
     return {
         "report": report,
         "cards": cards,
-        "plots": [plot(series) for series in others[: _MOST_PLOTS - len(plotted)]],
+        "plots": [plot(series, span=span) for series in others[: max(0, _MOST_PLOTS - len(plotted))]],
+        "notes": notes_of(report),
+        "has_plotted": any(each.plots for card in cards for each in card),
         "sections": sections,
         "params": sorted(run.params.items()) if run else [],
         "metrics": sorted(report.metrics.items(), key=lambda item: item[1].role is None),

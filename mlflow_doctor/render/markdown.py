@@ -1,4 +1,4 @@
-"""The short section that a run with a warning gets in its description."""
+"""The short section that a run with a warning, or the parent of a sweep, gets in its description."""
 
 import re
 import zlib
@@ -28,12 +28,13 @@ def escape(text: str) -> str:
 
 
 def section(report: Report, link: str | None, page: str = "") -> str:
-    """Nothing for a run with no warning. The first line names every warning, since the UI may fold the rest away."""
+    """The first line names every warning, since the UI may fold the rest away."""
     causes = [found for found in report.causes if found.severity >= Severity.WARNING]
-    if not causes:
+    if not causes and not report.sweep:
         return ""
     where = f"[open the full report]({link})" if link else f"the full report is the artifact {escape(page)}"
-    lines = [f"**mlflow-doctor: {report.status}** · {escape(', '.join(report.flagged_rules))} · {where}", ""]
+    gist = ", ".join(report.flagged_rules) or report.summary
+    lines = [f"**mlflow-doctor: {report.label}** · {escape(gist)} · {where}", ""]
     for found in causes[:_MOST_CAUSES]:
         when = "" if found.step is None else f" at step {found.step}"
         advice = f" {escape(found.suggestions[0][:_LONGEST_SENTENCE])}" if found.suggestions else ""
@@ -41,6 +42,7 @@ def section(report: Report, link: str | None, page: str = "") -> str:
         lines.append(f"- **{escape(found.rule)}**{when}: {problem}.{advice}")
     if len(causes) > _MOST_CAUSES:
         lines.append(f"- and {len(causes) - _MOST_CAUSES} more")
+    lines += [f"- {escape(text)}." for text in (report.sweep["ranges"][:_MOST_CAUSES] if report.sweep else ())]
     checksums = f"<!-- mlflow-doctor:lines {' '.join(_checksum(line) for line in lines if line)} -->"
     return "\n".join([_BEGIN, "", *lines, "", checksums + _END])
 

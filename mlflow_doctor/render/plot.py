@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,19 +13,30 @@ from mlflow_doctor.core.text import number
 
 COLUMNS = 400
 """About one for each pixel or two. Each keeps its lowest and highest point, so every spike and NaN is drawn."""
+_OTHER_UNIT = 10
+"""A series that ends this many times earlier or later than the loss is taken to count something else."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """SVG paths in a box of 1000 by 1000."""
+
+    points: str
+    trend: str
+    """The medians of a noisy curve."""
 
 
 @dataclass(frozen=True)
 class Plot:
     name: str
-    line: str
-    """An SVG path in a box of 1000 by 1000."""
-    trend: str
+    lines: list[Line]
+    """The run's, and then a baseline's."""
     gaps: list[tuple[float, float]]
     """The left edge and width of each stretch that is not finite."""
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     is_log: bool
+    has_own_steps: bool
     mark: tuple[float, int] | None
     description: str
 
@@ -42,12 +54,29 @@ def thin(series: Series, columns: int = COLUMNS) -> Series:
     return series[np.unique(np.minimum(np.concatenate(kept), len(series) - 1))]
 
 
-def plot(series: Series, mark: int | None = None) -> Plot:
-    points = thin(series)
-    finite = np.isfinite(points.values)
-    low, high = (points.values[finite].min(), points.values[finite].max()) if finite.any() else (0.0, 1.0)
+def shared_span(main: Series, others: Iterable[Series]) -> tuple[int, int]:
+    """The steps that the plots of a page have in common."""
+    alike = [main, *(series for series in others if _counts_like(series, int(main.steps[-1])))]
+    return min(int(series.steps[0]) for series in alike), max(int(series.steps[-1]) for series in alike)
+
+
+def _counts_like(series: Series, last_step: int) -> bool:
+    """A curve that counts epochs would be a sliver on an axis of batches, and the other way round a cliff."""
+    return bool(last_step / _OTHER_UNIT <= series.steps[-1] <= max(last_step, 1) * _OTHER_UNIT)
+
+
+def plot(
+    series: Series, mark: int | None = None, span: tuple[int, int] | None = None, baseline: Series | None = None
+) -> Plot:
+    drawn = [series] if baseline is None else [series, baseline]
+    thinned = [thin(each) for each in drawn]
+    values = np.concatenate([each.finite().values for each in thinned])
+    low, high = (values.min(), values.max()) if len(values) else (0.0, 1.0)
     is_log = bool(low > 0 and high / 50 > low and series.role != "lr")
-    first, last = int(series.steps[0]), max(int(series.steps[-1]), int(series.steps[0]) + 1)
+    own = min(int(each.steps[0]) for each in drawn), max(int(each.steps[-1]) for each in drawn)
+    is_shared = span is not None and _counts_like(series, span[1]) and span[0] <= own[0] and own[1] <= span[1]
+    first, last = span if span and is_shared else own
+    last = max(last, first + 1)
     bottom, top = (math.log10(low), math.log10(high)) if is_log else (max(low, -1e300), min(high, 1e300))
     margin = (top - bottom) * 0.08 or abs(top) * 0.1 or 1.0
     bottom, top = bottom - margin, top + margin
@@ -59,22 +88,28 @@ def plot(series: Series, mark: int | None = None) -> Plot:
         with np.errstate(all="ignore"):
             return (top - (np.log10(values) if is_log else np.clip(values, bottom, top))) / (top - bottom) * 100
 
-    x = across(points.steps)
-    is_noisy = len(series) >= 150 and series.noise() > (high - low) / 200 and series.role != "lr"
-    trend = series.blocks(60) if is_noisy else series[:0]
+    def line(whole: Series, points: Series) -> Line:
+        is_noisy = len(whole) >= 150 and whole.noise() > (high - low) / 200 and whole.role != "lr"
+        trend = whole.blocks(60) if is_noisy else whole[:0]
+        return Line(
+            _path(across(points.steps), np.where(np.isfinite(points.values), down(points.values), np.nan)),
+            _path(across((trend.steps + np.r_[whole.steps[0], trend.steps][:-1]) / 2), down(trend.values)),
+        )
+
     y_values = _decades(bottom, top) if is_log else _round_values(bottom, top, 4)
     x_values = [step for step in _round_values(first, last, 5).tolist() if step.is_integer()]
-    bad = f", not finite at {len(series) - len(series.finite()):,} points" * (not finite.all())
+    missing = len(series) - len(series.finite())
+    bad = f", not finite at {missing:,} points" * bool(missing)
     return Plot(
         name=series.name,
-        line=_path(x, np.where(finite, down(points.values), np.nan)),
-        trend=_path(across((trend.steps + np.r_[first, trend.steps][:-1]) / 2), down(trend.values)),
-        gaps=_stretches(x, ~finite),
-        x_ticks=[(round(float(across(step)), 1), f"{step:,.0f}") for step in x_values],
+        lines=[line(*pair) for pair in zip(drawn, thinned, strict=True)],
+        gaps=_stretches(across(thinned[0].steps), ~np.isfinite(thinned[0].values)),
+        x_ticks=[(round(float(across(step)), 1), f"{step:.0f}") for step in x_values],
         y_ticks=list(zip(down(y_values).round(1).tolist(), _labels(y_values), strict=True)),
         is_log=is_log,
+        has_own_steps=span is not None and not is_shared,
         mark=(round(float(across(mark)), 1), mark) if mark is not None and first <= mark <= last else None,
-        description=f"{series.name} from step {first} to {last}, between {number(low)} and {number(high)}{bad}",
+        description=f"{series.name} from step {own[0]} to {own[1]}, between {number(low)} and {number(high)}{bad}",
     )
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
+from mlflow_doctor.core.sweep import Sweep
 from mlflow_doctor.core.text import counted, number
 
-_MOST_OPTIMIZERS = 8
+_MOST_OPTIMIZERS, _MOST_PARAMS = 8, 6
 
 
 def built_in_sections(report: Report) -> Iterator[Section]:
@@ -20,6 +21,23 @@ def built_in_sections(report: Report) -> Iterator[Section]:
             yield Section(kind.capitalize(), facts=facts)
     if report.run.loop:
         yield _loop(report.run.loop)
+
+
+def sweep_section(sweep: Sweep) -> Section:
+    objective, varied = sweep.objective, sweep.varied[:_MOST_PARAMS]
+    rows = [
+        [
+            trial.name or trial.run_id,
+            trial.state,
+            *([trial.metrics.get(objective.metric, "")] if objective else []),
+            *(trial.params.get(param, "") for param in varied),
+        ]
+        for trial in sweep.trials
+    ]
+    headings = ["Run", "State", *([objective.metric] if objective else []), *varied]
+    text = " ".join(f"{each}." for each in sweep.ranges) or "No param's values clearly part good runs from poor ones."
+    facts = {f"Best {param}": value for param, value in sweep.best_params.items()}
+    return Section("Nested runs, best first", text, facts, [headings, *rows])
 
 
 def _loop(loop: Mapping[str, Any]) -> Section:

@@ -12,23 +12,29 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from mlflow_doctor.core.comparison import VERDICTS, Comparison
 from mlflow_doctor.core.experiment import Overview
-from mlflow_doctor.core.report import STATUSES, Report
+from mlflow_doctor.core.report import LABELS, Report
 from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, duration, number, printable
 from mlflow_doctor.render.console import describe_all
+from mlflow_doctor.render.wording import SCORED, describe_parting, describe_ranking, notes_of
 
-STATUS_STYLES = {"critical": "bold red", "warning": "bold yellow", "healthy": "bold green", "unknown": "dim"}
+STATUS_STYLES = {
+    "critical": "bold red", "warning": "bold yellow", "healthy": "bold green", "unknown": "dim",
+    "failed": "bold red", "killed": "bold yellow", "pruned": "dim", "sweep": "bold",
+    "worse": "bold yellow", "better": "bold green", "same": "bold",
+}  # fmt: skip
 _BARS = "▁▂▃▄▅▆▇█"
-_MOST_METRICS = 15
+_MOST_METRICS = _MOST_DIFFERENCES = 15
 
 
 def make_console() -> Console:
     """With markup off, so that users' text stays text. Piped output is not squeezed into 80 columns."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = max(console.width, 160)
+        console.width = max(console.width, 240)
     return console
 
 
@@ -52,11 +58,15 @@ def table(*columns: str) -> Table:
 
 
 def print_report(console: Console, report: Report, checks: bool = False) -> None:
-    """With `checks`, the rules that passed are named, and so is every skip."""
+    """With `checks`, the rules that passed are named, and so is every skip and every fact."""
     title = printable(" ".join(dict.fromkeys(filter(None, (report.name, report.source)))))
-    score = "" if report.status == "unknown" else f" (score {report.health_score:.2f})"
-    verdict = (report.status.upper(), STATUS_STYLES[report.status])
+    score = f" (score {report.health_score:.2f})" if report.label in SCORED else ""
+    verdict = (report.label.upper(), STATUS_STYLES[report.label])
     console.print(Text.assemble((title, "bold"), ": " if title else "", verdict, score), soft_wrap=True)
+    if not report.flagged_rules:
+        console.print(printable(report.summary), soft_wrap=True)
+    for text in report.sweep["ranges"] if report.sweep else ():
+        console.print(printable(f"{text}."), soft_wrap=True)
     if report.stopped:
         good = report.stopped.get("last_good_step")
         stop = f"Stopped early by {report.stopped['rule']}." + ("" if good is None else f" Last good step: {good}.")
@@ -64,11 +74,20 @@ def print_report(console: Console, report: Report, checks: bool = False) -> None
     if report.diagnoses:
         console.print()
         console.print(Text.from_ansi(describe_all(report, color=True)), soft_wrap=True)
+    if report.comparison:
+        console.print()
+        print_comparison(console, report.comparison)
+    for section in report.sections if checks else ():
+        facts = table(printable(section.title), "")
+        for label, fact in section.facts.items():
+            facts.add_row(printable(label), printable(fact))
+        console.print()
+        console.print(facts)
     if report.metrics:
         console.print()
         console.print(_metrics_table(report, bars=console.encoding.startswith("utf")))
     console.print()
-    for line in _footnotes(report, checks):
+    for line in () if report.label == "sweep" else _footnotes(report, checks):
         console.print(printable(line), style="dim", soft_wrap=True)
     console.print()
 
@@ -94,7 +113,7 @@ def _metrics_table(report: Report, bars: bool) -> Table:
 
 
 def _footnotes(report: Report, checks: bool) -> Iterable[str]:
-    yield from (f"Note: {note}" for note in report.notes)
+    yield from (f"Note: {note}" for note in notes_of(report))
     yield f"Passed: {', '.join(report.passed) if checks and report.passed else counted(len(report.passed), 'check')}"
     by_reason = defaultdict(list)
     for skip in report.skipped:
@@ -108,25 +127,60 @@ def _footnotes(report: Report, checks: bool) -> Iterable[str]:
         yield f"Not checked: {counted(count, 'rule')} that need the machine, the data, the loop or a reference"
 
 
-def print_overview(console: Console, overview: Overview) -> None:
+def print_comparison(console: Console, comparison: Comparison, note: str = "") -> None:
+    verdict = VERDICTS[comparison.verdict].upper(), STATUS_STYLES[comparison.verdict]
+    console.print(Text.assemble(verdict, "  ", (printable(comparison.summary), "bold")), soft_wrap=True)
+    if remarks := " ".join(filter(None, (describe_parting(comparison), note))):
+        console.print(remarks, soft_wrap=True)
+    names = printable(comparison.run), printable(comparison.baseline)
+    results = table("result", "", f">{names[0]}", f">{names[1]}", ">noise", "taken as")
+    for each in comparison.measures:
+        word = Text(VERDICTS[each.verdict], STATUS_STYLES[each.verdict] if each.verdict != "same" else "")
+        values = map(each.shown, (each.value, each.baseline, each.tolerance))
+        results.add_row(printable(each.name), word, *values, each.basis)
+    differences = table("differs in", "", "", "")
+    differences.columns[2].header, differences.columns[3].header = names
+    for one in comparison.differences[:_MOST_DIFFERENCES]:
+        differences.add_row(one.kind, *map(printable, (one.name, one.value, one.baseline)))
+    for rows in (results, differences):
+        if rows.row_count:
+            console.print()
+            console.print(rows)
+    if not comparison.differences:
+        console.print("\nNothing that was recorded differs.")
+    elif (more := len(comparison.differences) - _MOST_DIFFERENCES) > 0:
+        console.print(f"and {more:,} less likely. --format json lists all.", style="dim")
+
+
+def print_overview(console: Console, overview: Overview, unread: int = 0) -> None:
     """The runs, worst first, and then what they say together."""
-    total, worst = overview.statuses.total(), overview.worst()
+    total, rows = overview.statuses.total(), overview.rows()
     if not total:
-        console.print("No runs match.")
+        console.print("No run could be read." if unread else "No runs match.")
         return
-    wide = console.width >= 130
-    rows = table("status", ">score", "run", "id", "rules", *["summary"] * wide)
-    rows.columns[0].no_wrap = rows.columns[1].no_wrap = rows.columns[3].no_wrap = True
-    for run in worst:
-        score = "" if run.status == "unknown" else f"{run.score:.2f}"
-        cells = (score, run.name, run.run_id if wide else run.run_id[:8], ", ".join(run.rules), *[run.summary] * wide)
-        rows.add_row(Text(run.status, STATUS_STYLES[run.status]), *map(printable, cells))
-    console.print(rows)
-    if total > len(worst):
-        console.print(f"and {total - len(worst):,} more, none worse. --format json lists all.", style="dim")
-    counts = ", ".join(f"{overview.statuses[status]:,} {status}" for status in STATUSES if overview.statuses[status])
-    console.print(f"\n{counted(total, 'run')}: {counts}", style="bold")
+    wide, ranked = console.width >= 130, any(row.result for row in rows)
+    made = table("status", ">score", "run", "id", *["final"] * ranked, "rules", *["summary"] * wide)
+    made.columns[0].no_wrap = made.columns[1].no_wrap = made.columns[3].no_wrap = True
+    for row in rows:
+        run, trial = row.run, row.run.trial
+        score = f"{run.score:.2f}" if run.label in SCORED else ""
+        status = run.label + f" ({trial.state})" * (trial.state in ("failed", "killed") and bool(run.rules))
+        cells = [score, "  " * row.depth + trial.name, trial.run_id if wide else trial.run_id[:8]]
+        cells += (
+            [row.result + f" ({row.standing})" * bool(row.standing)] * ranked
+            + [", ".join(run.rules)]
+            + [run.summary] * wide
+        )
+        made.add_row(Text(status, STATUS_STYLES[run.label]), *map(printable, cells))
+    console.print(made)
+    if total > len(rows):
+        console.print(f"and {total - len(rows):,} more, none worse. --format json lists all.", style="dim")
+    counts = ", ".join(f"{overview.labels[label]:,} {label}" for label in LABELS if overview.labels[label])
+    console.print(f"\n{counted(total, 'run')}: {counts}" + f"; {counted(unread, 'error')}" * bool(unread), style="bold")
     lines = [f"By rule: {', '.join(f'{rule} {count:,}' for rule, count in overview.rules.most_common())}"]
     lines += [f"{duration(overview.doomed_seconds)} spent on {counted(overview.doomed_runs, 'run')} already doomed"]
-    for line in [*compress(lines, (overview.rules, overview.doomed_runs)), *map(str, overview.patterns())]:
+    lines = [*compress(lines, (overview.rules, overview.doomed_runs)), *map(str, overview.patterns())]
+    for group in overview.rankings():
+        lines += [describe_ranking(group), *(f"  {text}" for text in group.sweep.ranges)]
+    for line in lines:
         console.print(printable(line), soft_wrap=True)

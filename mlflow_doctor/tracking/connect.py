@@ -100,6 +100,17 @@ def find_experiments(client: Any, wanted: Sequence[str] | None) -> list[Any]:
     return list({known[name].experiment_id: known[name] for name in wanted}.values())
 
 
+def active_run(client: Any, run_id: str) -> Any:
+    try:
+        run = client.get_run(run_id)
+    except Exception as error:
+        unknown = getattr(error, "error_code", "") in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+        raise InputError(f"There is no run with the id {run_id}." if unknown else describe(error)) from error
+    if run.info.lifecycle_stage != "active":
+        raise InputError(f"The run {run_id} is deleted.")
+    return run
+
+
 def find_runs(client: Any, experiment_ids: Sequence[str], filter_string: str = "") -> Iterator[Any]:
     """The matching runs, a page in memory at a time."""
     from mlflow.exceptions import MlflowException

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -13,9 +14,19 @@ from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.experiment import Outcome
 from mlflow_doctor.core.switch import enable
 from mlflow_doctor.demo import spirals
-from mlflow_doctor.tracking import stored
+from mlflow_doctor.tracking import dialects, stored, tags
+from mlflow_doctor.tracking.sweeps import trial_of
 
 EXPERIMENT = "mlflow-doctor-demo"
+_VIEW = "doctor"
+
+
+def save_view(uri: str, experiment_id: str) -> str | None:
+    """Save a view of the runs with our verdict as its columns, as the UI's Share button would, and return its link."""
+    widths = {f"tags.`{tags.STATUS}`": 110, f"tags.`{tags.SUMMARY}`": 520}
+    view = {"selectedColumns": list(widths), "columnWidths": widths}
+    mlflow.MlflowClient(uri).set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
+    return dialects.page_link(uri, experiment_id, "/runs", viewStateShareKey=_VIEW)
 
 
 def train_all(uri: str, folder: Path, tell: Callable[[str], None]) -> Iterator[Outcome]:
@@ -41,4 +52,4 @@ def train_all(uri: str, folder: Path, tell: Callable[[str], None]) -> Iterator[O
         finished = client.get_run(run.info.run_id)
         if (report := stored.read_report(client, finished)) is None:
             raise InputError(f"The run {training.name} got no report. Is mlflow-doctor installed in this environment?")
-        yield Outcome.of(report, experiment.experiment_id, finished.data.params, None)
+        yield Outcome.of(report, experiment.experiment_id, trial_of(finished))

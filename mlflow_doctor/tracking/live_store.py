@@ -19,7 +19,7 @@ from mlflow_doctor.engine.notices import harmless, say
 from mlflow_doctor.engine.probe import loop_collector
 from mlflow_doctor.engine.record import Saved
 from mlflow_doctor.engine.store import StoredRun
-from mlflow_doctor.tracking import reading, stored, tags
+from mlflow_doctor.tracking import reading, stored, sweeps, tags
 from mlflow_doctor.tracking.artifacts import replace_file
 from mlflow_doctor.tracking.client import RunClient, TrackedRun
 from mlflow_doctor.tracking.dialects import run_url
@@ -89,6 +89,9 @@ class LiveStore:
         with self._client.in_workspace():
             run = self._client.get_run(self._run_id)
             report = replace(report, name=run.info.run_name or "")
+            if closing and files and not report.judged:
+                with contextlib.suppress(Exception):  # This user may not be allowed to search.
+                    report = sweeps.with_sweep(report, sweeps.sweep_under(self._client, run))
             self._our_state = tags.CLOSED if closing else tags.LIVE
             stored.write(self._client, run, report, self._our_state, with_evidence=True, files=files and may_replace)
         if closing and files and not may_replace:

@@ -38,7 +38,8 @@ def on_dask(scanner: Scanner, runs: Iterable[Any], address: str) -> Iterator[Sca
         "scan": uuid.uuid4().hex,  # so that a worker does not reuse an earlier scan's references
         "tracking_uri": scanner.client.tracking_uri,
         "defaults": scanner.defaults.for_judging(),
-        "options": {"overrides": scanner.overrides, "dry_run": scanner.dry_run, "force": scanner.force},
+        "options": {"overrides": scanner.overrides, "dry_run": scanner.dry_run, "force": scanner.force}
+        | {"objective": scanner.objective},
     }
     with cluster:
         if not (threads := sum(cluster.nthreads().values())):

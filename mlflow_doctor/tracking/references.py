@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import threading
 from collections.abc import Mapping
@@ -12,11 +13,11 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.errors import InputError, describe
-from mlflow_doctor.core.invariants.references import COMPARED_ROLES, Reference, as_evidence, from_run
+from mlflow_doctor.core.invariants.references import COMPARED_ROLES, Reference
 from mlflow_doctor.core.roles import recognise
-from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.run import Run, unavailable
 from mlflow_doctor.core.secrets import params_without_secrets
-from mlflow_doctor.engine.references import is_run_id, read_file
+from mlflow_doctor.engine.references import is_run_id, read_file, reference_from, references_evidence
 from mlflow_doctor.tracking import dialects, reading, stored
 from mlflow_doctor.tracking.client import TrackedRun
 
@@ -71,12 +72,12 @@ class ReferenceFinder:
         self._read: dict[tuple[str, str], Reference] = {}
 
     def evidence_for(self, run_id: str, experiment_id: str, config: Config) -> dict[str, Any]:
-        entries = [entry for entry in self._entries(experiment_id, config) if entry != run_id]
-        return as_evidence([self.read(entry, config) for entry in entries])
+        entries = [entry for entry in self.entries(experiment_id, config) if entry != run_id]
+        return references_evidence([self.read(entry, config) for entry in entries])
 
     def fingerprint(self, experiment_id: str, config: Config) -> str:
         """Changes when the references, or what they hold, do."""
-        states = [(entry, self._state(entry)) for entry in self._entries(experiment_id, config)]
+        states = [(entry, self._state(entry)) for entry in self.entries(experiment_id, config)]
         return hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:16] if states else ""
 
     def read(self, entry: str, config: Config) -> Reference:
@@ -95,7 +96,8 @@ class ReferenceFinder:
                     self._read[key] = Reference(problem=f"The reference {entry} could not be read: {describe(error)}")
             return self._read[key]
 
-    def _entries(self, experiment_id: str, config: Config) -> list[str]:
+    def entries(self, experiment_id: str, config: Config) -> list[str]:
+        """The run ids and paths of the references."""
         if config.reference:
             return list(dict.fromkeys(config.reference))
         with self._lock:
@@ -141,4 +143,19 @@ class ReferenceFinder:
         losses.sort(key=lambda key: recognise(key, config.roles).rank)
         series = [reading.read_series(client, run_id, key) for key in losses[:_MOST_CURVES]]
         params = params_without_secrets(run.data.params)
-        return from_run(name, Curves(series, config.roles), params, stored.read_evidence(client, run))
+        last = reading.summaries_of_unread(reading.latest_metrics(run), (), {})
+        evidence = stored.read_evidence(client, run)
+        diagnoses = None
+        with contextlib.suppress(InputError):  # Without its report, only the diagnoses go uncompared.
+            diagnoses = report.diagnoses if (report := stored.read_report(client, run)) else None
+        whole = Run(run_id, name, Curves(series, config.roles), last, params, run.data.tags, evidence)
+        return reference_from(whole, name, diagnoses=diagnoses, datasets=datasets_of(run))
+
+
+def datasets_of(run: Any) -> dict[str, str]:
+    """The name and digest of each dataset that was given to `log_input`, by its context."""
+    described: dict[str, set[str]] = {}
+    for logged in run.inputs.dataset_inputs if run.inputs else ():
+        context = next((tag.value for tag in logged.tags if tag.key == "mlflow.data.context"), "logged")
+        described.setdefault(f"{context} dataset", set()).add(f"{logged.dataset.name} {logged.dataset.digest}")
+    return {context: ", ".join(sorted(names)) for context, names in described.items()}

@@ -14,8 +14,8 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.experiment import Outcome
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.sweep import Sweep, is_pruned, named_objective
 from mlflow_doctor.engine.judge import IGNORE_TAG
 from mlflow_doctor.engine.record import RunRecord, Saved
 from mlflow_doctor.engine.registry import registry
@@ -24,6 +24,7 @@ from mlflow_doctor.tracking import reading, stored, tags
 from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.importance import top_feature
 from mlflow_doctor.tracking.references import ReferenceFinder
+from mlflow_doctor.tracking.sweeps import PARENT, sweep_under, trial_of, with_sweep
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Scanner:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     dry_run: bool = False
     force: bool = False
+    objective: str | None = None
+    """The metric that a sweep is ranked by, as `named_objective` takes it."""
+    keeps_run: bool = False
+    """Whether a report keeps its curves, for a page."""
 
     def __post_init__(self) -> None:
         self._references = ReferenceFinder(self.client)
@@ -55,20 +60,22 @@ class Scanner:
         try:
             saved = stored.read_saved(self.client, run, refuse_newer=True)
             rules = self.rules_for(saved.report)
-            fingerprint = self._fingerprint(run, rules)
-            if not self.force and (kept := self._stored_verdict(run, saved, fingerprint)):
+            sweep = sweep_under(self.client, run, named_objective(self.objective) if self.objective else None)
+            fingerprint = self._fingerprint(run, rules, sweep)
+            if not (self.force or self.keeps_run or sweep) and (kept := self._stored_verdict(run, saved, fingerprint)):
                 return Scanned(run_id, kept, _outcome(run, kept, self.client), unchanged=True)
             record = self.record_for(run, rules, saved)
             self.read_into(record, run)
-            report = self.judge(record, run)
+            report = with_sweep(self.judge(record, run), sweep)
         except Exception as error:
             return Scanned(run_id, error=describe(error))
         failure = None if saved.may_replace else f"only the tags were written, because {saved.lost}"
         try:
-            self.write(run, report, saved, fingerprint)
+            if self.force or self._stored_verdict(run, saved, fingerprint) is None:
+                self.write(run, report, saved, fingerprint)
         except Exception as error:
             failure = f"the verdict could not be written: {describe(error)}"
-        report = replace(report, run=None)
+        report = report if self.keeps_run else replace(report, run=None)
         return Scanned(run_id, report, _outcome(run, report, self.client), failure)
 
     def rules_for(self, earlier: Report | None) -> RuleSet:
@@ -84,17 +91,20 @@ class Scanner:
         if run.data.tags.get(tags.CHECKED) != fingerprint or run.info.status == "RUNNING":  # silence is news too
             return None
         if run.data.tags.get(tags.STATUS) == "unknown":
-            return Report(run.info.run_id, run.info.run_name or "", judged=False)
-        return earlier and replace(earlier, name=run.info.run_name or "")
+            ending = "pruned" if is_pruned(run.data.tags) else None
+            name = run.info.run_name or ""
+            return Report(run.info.run_id, name, judged=False, run_status=run.info.status, ending=ending)
+        return earlier
 
-    def _fingerprint(self, run: Any, rules: RuleSet) -> str:
+    def _fingerprint(self, run: Any, rules: RuleSet, sweep: Sweep | None) -> str:
         """Of all that a verdict depends on."""
         parts = [
             __version__,
             [(repr(detector), registry().rules[detector.rule].origin) for detector in rules.detectors],
             sorted(rules.config.roles.items()),
             self._references.fingerprint(run.info.experiment_id, rules.config),
-            (run.info.status, run.info.end_time, run.data.tags.get(IGNORE_TAG)),
+            (run.info.run_name, run.info.status, run.info.end_time, run.data.tags.get(IGNORE_TAG)),
+            sweep and sweep.to_dict(),
             sorted(reading.latest_metrics(run).items()),
             sorted(run.data.params.items()),
         ]
@@ -165,5 +175,5 @@ def _activity(run: Any) -> dict[str, Any]:
 
 
 def _outcome(run: Any, report: Report, client: Any) -> Outcome:
-    url = run_url(client, run)
-    return Outcome.of(report, run.info.experiment_id, params_without_secrets(run.data.params), url)
+    trial, parent = trial_of(run, report.ending == "pruned"), run.data.tags.get(PARENT)
+    return Outcome.of(report, run.info.experiment_id, trial, parent, run_url(client, run))

@@ -12,6 +12,7 @@ from mlflow_doctor.core.errors import InputError, NewerFormat, describe
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.secrets import data_without_secrets
+from mlflow_doctor.engine.compare.profile import BASELINES
 from mlflow_doctor.engine.record import Saved
 from mlflow_doctor.tracking import tags
 from mlflow_doctor.tracking.artifacts import FOLDER, DoctorFolder
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 EVIDENCE_VERSION = 1
 _REPORT, _PAGE, _EVIDENCE = "report.json", "report.html", "evidence.json"
-_NOT_STORED = ("references", "activity", "trials")
+_NOT_STORED = ("references", BASELINES, "activity")
 """These describe other runs or the moment of the check, and are gathered afresh each time."""
 
 
@@ -123,7 +124,7 @@ def write(
     try:
         tags.write_verdict(client, run, report, {tags.CHECKED: checked} if checked else {})
     finally:
-        if files and (report.status != "unknown" or _has_files(run)):
+        if files and (report.status != "unknown" or report.sweep or _has_files(run)):
             path = _folder(client, run).write(files_of(report, with_evidence))[_REPORT]
             if path != run.data.tags.get(tags.REPORT, f"{FOLDER}/{_REPORT}"):
                 tags.write_verdict(client, client.get_run(run.info.run_id), report, {tags.REPORT: path})

@@ -9,6 +9,7 @@ from mlflow.entities import RunTag
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.sweep import PRUNED_TAG
 from mlflow_doctor.core.text import printable
 from mlflow_doctor.render import markdown
 from mlflow_doctor.tracking import dialects
@@ -18,13 +19,14 @@ from mlflow_doctor.tracking.client import direct_access
 STATUS, SCORE, RULES, SUMMARY = "doctor.status", "doctor.score", "doctor.rules", "doctor.summary"
 REPORT = "doctor.report"
 """The path of the newest report, on a store where it could not replace the first."""
-SWEEP = "doctor.sweep"
+BEST = "doctor.best"
+"""On the parent of a sweep, the id of its best run."""
 CHECKED = "doctor.checked"
 """`live` while the run's own process reports, `closed` after that, or the fingerprint that a scan judged."""
 LIVE, CLOSED = "live", "closed"
 DESCRIPTION = "mlflow.note.content"
 
-_OURS = (CHECKED, SCORE, RULES, SUMMARY, REPORT, SWEEP, STATUS)
+_OURS = (CHECKED, SCORE, RULES, SUMMARY, REPORT, BEST, PRUNED_TAG, STATUS)
 _LONGEST_SUMMARY = 250
 
 
@@ -44,6 +46,10 @@ def write_verdict(client: Any, run: Any, report: Report, more: Mapping[str, str]
         SUMMARY: printable(report.summary)[:_LONGEST_SUMMARY],
         **more,
     }
+    if report.ending == "pruned":
+        verdict[PRUNED_TAG] = "true"
+    if report.sweep and report.sweep["best"]:
+        verdict[BEST] = report.sweep["best"]["run_id"]
     set_tags(client, run.info.run_id, verdict)
     write_description(client, run, report, more.get(REPORT))
 

@@ -60,7 +60,7 @@ def test_text_has_the_diagnosis_a_sparkline_and_what_was_not_checked(logs):
 def test_a_saved_report_is_shown_again(logs):
     saved = cli_json("analyze", "bad.csv", "spiky.csv", "--json-out", "out.json", "--html", "out.html")
     assert json.loads((logs / "out.json").read_text()) == saved == cli_json("show", "out.json")
-    assert (logs / "out.html").read_text().count("<h1>") == 2
+    assert (logs / "out.html").read_text().count('<section class="report"') == 2
     (logs / "one.json").write_text(json.dumps(saved["runs"][1]), encoding="utf-8-sig")
     assert "WARNING loss-spike at step 60" in cli("show", "one.json").stdout
 

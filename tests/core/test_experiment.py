@@ -4,15 +4,15 @@ import pytest
 from scipy.stats import fisher_exact
 
 from mlflow_doctor.core.experiment import MOST_ROWS, Outcome, Overview, _fisher
+from mlflow_doctor.core.sweep import Trial
 
 
 def overview_of(runs):
     overview = Overview()
     for number, (params, rules) in enumerate(runs):
         status = "critical" if rules else "healthy"
-        overview.add(
-            Outcome(str(number), "", "1", status, 0.5 if rules else 1, "", rules, 1800 * len(rules), params, None)
-        )
+        trial = Trial(str(number), "", "finished", params, {})
+        overview.add(Outcome(trial, "1", status, status, 0.5 if rules else 1, "", rules, 1800 * len(rules)))
     return overview
 
 
@@ -24,6 +24,11 @@ def test_a_param_that_goes_with_failure_is_named():
     )
     assert list(map(str, overview.patterns())) == ["5 of 5 runs with lr of 0.01 or more had divergence; 0 of 12 below"]
     assert overview.to_dict()["doomed_hours"] == 2.5
+
+
+def test_a_param_is_never_rounded():
+    overview = overview_of(({"seq_len": size}, ["crashed"] * (size == "2048")) for size in ["512", "1024", "2048"] * 5)
+    assert "seq_len of 2048 or more" in str(overview.patterns()[0])
 
 
 def test_a_choice_that_goes_with_failure_is_named():
@@ -56,5 +61,6 @@ def test_the_p_value_is_fishers(counts):
 
 
 def test_only_the_worst_rows_are_kept_and_all_are_counted():
-    overview = overview_of(({}, ["x"] * (number == 7)) for number in range(3000))
-    assert (len(overview.worst()), overview.worst()[0].run_id, overview.statuses.total()) == (MOST_ROWS, "7", 3000)
+    overview = overview_of(({}, ["x"] * (number == 7)) for number in range(6000))
+    rows = overview.rows()
+    assert (len(rows), rows[0].run.trial.run_id, overview.statuses.total()) == (MOST_ROWS, "7", 6000)

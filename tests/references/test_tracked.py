@@ -105,8 +105,8 @@ def test_a_run_is_not_its_own_reference_and_the_fingerprint_follows_the_set(clie
     assert finder.evidence_for("other", "0", Config())["references"]["unobserved"]
 
 
-@pytest.mark.parametrize(("rate", "severity"), [("0.1", "warning"), ("0.5", "info")])
-def test_curves_and_params_are_read_from_the_reference(client, rate, severity):
+@pytest.mark.parametrize(("rate", "advice"), [("0.1", "Compare a few"), ("0.5", "Go back to the reference's lr")])
+def test_curves_and_params_are_read_from_the_reference(client, rate, advice):
     def log(floor, rate, tags=None):
         with mlflow.start_run(tags=tags) as run:
             points = [mlflow.entities.Metric("loss", floor + 0.8**at, at, at) for at in range(60)]
@@ -114,5 +114,5 @@ def test_curves_and_params_are_read_from_the_reference(client, rate, severity):
         return stored_json(client, run.info.run_id)
 
     log(0.2, "0.1", {"doctor.reference": "true"})
-    found = {each["rule"]: each["severity"] for each in log(1.0, rate)["diagnoses"]}
-    assert found["worse-than-reference"] == severity
+    found = {each["rule"]: each["suggestions"][0] for each in log(1.0, rate)["diagnoses"]}
+    assert found["worse-than-reference"].startswith(advice)

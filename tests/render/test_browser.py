@@ -7,6 +7,7 @@ import pytest
 from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
+from mlflow_doctor.tracking.demo import save_view
 from tests.curves import changed, falling, flat
 from tests.support import cli, require_program
 from tests.tracking.helpers import log_curve
@@ -51,13 +52,25 @@ def test_from_the_runs_page_to_the_plot(browser, server, run):
     page.context.close()
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(650, "light"), (650, "dark"), (1400, "light")])
+def test_the_link_to_the_runs_shows_our_columns(browser, server, run):
+    page = browser.new_page(viewport={"width": 1500, "height": 1000})
+    page.context.route(re.compile("/assistant/|telemetry"), lambda route: route.abort())
+    page.goto(f"{server.url}/{save_view(server.url, run.info.experiment_id)}")
+    expect(page.get_by_role("columnheader", name="doctor.summary").first).to_be_visible()
+    expect(page.get_by_role("gridcell", name="critical")).to_be_visible()
+    page.context.close()
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(390, "light"), (650, "dark"), (1400, "light")])
 def test_pages_fit_fetch_nothing_and_keep_text_as_text(browser, server, run, tmp_path, width, scheme):
     client = MlflowClient(server.url)
     cli("scan", "-e", "browser", "--dry-run", "--tracking-uri", server.url, "--html", tmp_path / "runs.html")
+    ids = [run.info.run_id] * 2
+    cli("compare", *ids, "--tracking-uri", server.url, "--html", tmp_path / "compare.html")
     page, requests = browser.new_page(viewport={"width": width, "height": 900}, color_scheme=scheme), []
     page.on("request", lambda request: requests.append(request.url))
-    for path in (client.download_artifacts(run.info.run_id, "doctor/report.html", tmp_path), tmp_path / "runs.html"):
+    report = client.download_artifacts(run.info.run_id, "doctor/report.html", tmp_path)
+    for path in (report, tmp_path / "compare.html", tmp_path / "runs.html"):
         requests.clear()
         page.goto(f"file://{path}")
         page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")

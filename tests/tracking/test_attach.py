@@ -67,7 +67,7 @@ def test_nested_runs_and_a_sweeps_parent(client):
         mlflow.log_metric("best_loss", 0.5)
     statuses = [tags_of(client, run.info.run_id)["doctor.status"] for run in (parent, *children)]
     assert statuses == ["unknown", "healthy", "critical"]
-    assert client.list_artifacts(parent.info.run_id) == []
+    assert tags_of(client, parent.info.run_id)["doctor.best"] == children[0].info.run_id
 
 
 def test_asynchronous_logging_and_metrics_without_a_step(client):

@@ -68,10 +68,10 @@ def test_clear_removes_all_that_we_wrote_and_nothing_else(client, runs):
 
 
 def test_only_wanted_series_are_read_and_a_rescan_reads_none(client, runs, reads):
-    log_curve(client, runs["healthy"], HEALTHY, "accuracy")
-    log_curve(client, runs["healthy"], BROKEN, "f1")
+    log_curve(client, runs["healthy"], HEALTHY, "throughput")
+    log_curve(client, runs["healthy"], BROKEN, "gap")
     first = cli_json("scan", "--all")
-    assert sorted(reads) == ["f1", "loss", "loss"]
+    assert sorted(reads) == ["gap", "loss", "loss"]
     reads.clear()
     again = cli("scan", "--all", "--format", "json")
     verdicts = [

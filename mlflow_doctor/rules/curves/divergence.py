@@ -109,7 +109,7 @@ class Divergence(Detector):
             Severity.CRITICAL
             if undone >= _ALL_LOST and (is_long or climb.ratio >= _WRECKED_RATIO)
             else Severity.WARNING,
-            f"The loss rose from {best} to {now} and has not come back",
+            f"The smoothed loss rose from {best} to {now} and has not come back",
             step=climb.step,
             last_good_step=climb.last_good_step,
             confidence=0.95 if is_long else 0.8,
@@ -119,7 +119,8 @@ class Divergence(Detector):
             evidence=[
                 Evidence(
                     levels.points.name,
-                    f"best level {best}; above it for {counted(climb.length, 'point')} since step {climb.step}",
+                    f"above its best level for {counted(climb.length, 'point')} since step {climb.step}, "
+                    f"with a peak of {number(levels.points.values[-max(1, climb.length) :].max())}",
                 )
             ],
             suggestions=[_SIGN]

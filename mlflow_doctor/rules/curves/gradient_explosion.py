@@ -82,13 +82,15 @@ class GradientExplosion(Detector):
             harmful = climb.ratio >= _ALWAYS_HARMFUL * self.ratio or not improved_since(run, levels.step(onset))
             harmful = harmful or self._hurt(run, levels, onset)
             sizes = f"{number(levels.value(climb.floor))} to {number(levels.value(climb.top))}"
-            yield self._found(run, harmful, f"The gradient norm grew from {sizes}", onset, 1)
+            yield self._found(run, harmful, f"The smoothed gradient norm grew from {sizes}", onset, 1)
         elif spikes := [spike for spike in find_spikes(levels, max(self.ratio, SMALLEST_RATIO)) if spike.peak > large]:
             worst = max(spikes, key=lambda spike: spike.ratio)
             unguarded = worst.ratio >= _ALWAYS_HARMFUL * self.ratio and not run.derive(setup).clips_at
             harmful = unguarded or any(self._hurt(run, levels, spike.position) for spike in spikes[:_MOST_SPIKES])
             sizes = f"{number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
-            yield self._found(run, harmful, f"The gradient norm spiked from {sizes}", spikes[0].position, len(spikes))
+            yield self._found(
+                run, harmful, f"The gradient norm spiked from about {sizes}", spikes[0].position, len(spikes)
+            )
 
     def _hurt(self, run: Run, levels: Levels, position: int) -> bool:
         soon_after = levels.step(min(position + _HARM_POINTS, len(levels) - 1))

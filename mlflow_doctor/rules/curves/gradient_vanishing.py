@@ -67,7 +67,7 @@ class GradientVanishing(Detector):
         before = f", from {number(norms.head(_LEVEL_POINTS).median())} at the start" if streak < len(norms) else ""
         yield self.diagnose(
             Severity.CRITICAL if now == 0 else Severity.WARNING,
-            "The gradient norm is exactly 0" if now == 0 else f"The gradient norm has shrunk to {number(now)}",
+            "The gradient norm is exactly 0" if now == 0 else f"The gradient norm has shrunk to about {number(now)}",
             step=step,
             last_good_step=int(norms.steps[-streak - 1]) if streak < len(norms) else None,
             confidence=0.9,

@@ -151,7 +151,7 @@ class LossSpike(Detector):
             tips += [f"If it keeps happening: {tip.lower()}" for tip in advice.lower_lr(run)]
         return self.diagnose(
             severity,
-            f"The loss spiked from {base} to {peak} {outcome}".strip(),
+            f"The loss spiked from about {base} to {peak} {outcome}".strip(),
             step=first.step,
             count=len(spikes),
             last_good_step=None if healed else last_good,
@@ -170,7 +170,7 @@ class LossSpike(Detector):
         floor, top = number(levels.value(climb.floor)), number(levels.value(climb.top))
         yield self.diagnose(
             Severity.WARNING,
-            f"The loss climbed from {floor} to {top} before it came back down",
+            f"The smoothed loss climbed from {floor} to {top} before it came back down",
             step=climb.step,
             confidence=0.8,
             explanation="Training was unstable for a while. A model often ends worse after that than without it.",

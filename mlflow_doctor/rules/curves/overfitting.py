@@ -120,10 +120,12 @@ class Overfitting(Detector):
             run, logs, best, recent, rise, fell
         ):
             matters = evals.undone(smooth[best], smooth[best] + rise) >= _LEAST_UNDONE
-            what = f"has risen {math.expm1(rise):.0%} from its best" if held_out.loss else "has worsened since its best"
-            yield self._found(run, held_out, matters, what, recent, now)
+            lowest, last = evals.points.values.min(), evals.points.values[-1]
+            change = f"{last / lowest - 1:.0%} from its best" if lowest > 0 else "from its best"
+            what = f"has risen {change}" if held_out.loss else "has worsened since its best"
+            yield self._found(run, held_out, matters, what, now)
         elif fitted and fitted.loss and held_out.loss and self._has_memorised(fitted.loss, evals, logs, now):
-            yield self._found(run, held_out, True, "has stopped improving, far above the training loss", recent, now)
+            yield self._found(run, held_out, True, "has stopped improving, far above the training loss", now)
 
     def _has_turned(self, run: Run, logs: np.ndarray, best: int, recent: np.ndarray, rise: float, fell: float) -> bool:
         last_step = (run.series("eval_loss") or run.series("eval_score")).steps[-1]
@@ -149,16 +151,14 @@ class Overfitting(Detector):
         still_poor = logs[-1] > train.start + _STILL_POOR
         return bool(stalled and began_together and still_poor and logs[-_HELD_POINTS:].min() - now > _MEMORISED_GAP)
 
-    def _found(
-        self, run: Run, held_out: Split, matters: bool, what: str, recent: np.ndarray, train_now: float
-    ) -> Diagnosis:
+    def _found(self, run: Run, held_out: Split, matters: bool, what: str, train_now: float) -> Diagnosis:
         fitted, evals = run.derive(training), held_out.levels
         position = int(evals.points.values.argmin())
         best, step = held_out.shown(evals.points.values[position]), evals.step(position)
-        now = held_out.shown(evals.value(median(recent)))
+        now = held_out.shown(evals.points.values[-1])
         evidence = [Evidence(held_out.name, f"best {best} at step {step}, now {now}")]
         if fitted and len(fitted.levels) >= _FEWEST_POINTS:
-            evidence.append(Evidence(fitted.name, f"now {fitted.shown(fitted.levels.value(train_now))}"))
+            evidence.append(Evidence(fitted.name, f"now at a median of {fitted.shown(fitted.levels.value(train_now))}"))
         is_handled = _keeps_best(run) or _may_stop_early(run, evals, position)
         return self.diagnose(
             Severity.WARNING if matters and not is_handled else Severity.INFO,

@@ -143,7 +143,8 @@ def _blame_for_damage(run: Run, levels: Levels) -> Blame | None:
             sign = Evidence(levels.points.name, f"went above its starting value within the first steps{rate}")
         else:
             continue
-        change = f"rose from {number(levels.value(floor))} to {number(levels.value(top))} after step {last_good}"
+        sizes = f"{number(levels.value(floor))} to {number(levels.value(top))}"
+        change = f"smoothed, it rose from {sizes} after step {last_good}"
         return Blame(last_good, float(safe), [Evidence(levels.points.name, change), sign], bool(rose))
     return None
 

@@ -1,0 +1,1 @@
+"""Compares two runs: `profile` reads each, `results` and `differences` compare them, and `answer` sums that up."""

@@ -1,0 +1,184 @@
+"""What differs between two runs, with the likeliest cause of the gap first."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from enum import IntEnum, auto
+
+from mlflow_doctor.core.comparison import Difference
+from mlflow_doctor.core.roles import words_of
+from mlflow_doctor.core.run import EVIDENCE_KINDS
+from mlflow_doctor.core.text import number
+from mlflow_doctor.engine.compare.profile import RunProfile
+from mlflow_doctor.engine.registry import registry
+
+
+class Rank(IntEnum):
+    """The likeliest first. What was set comes before what was seen, and that before what might matter."""
+
+    SPEED_SETTING = auto()
+    HYPERPARAMETER = auto()
+    MEASURED_HYPERPARAMETER = auto()
+    DIRECT_DIAGNOSIS = auto()
+    DATA = auto()
+    LOOP = auto()
+    OTHER_NUMBER = auto()
+    COMMIT = auto()
+    MAIN_PACKAGE = auto()
+    TIME = auto()
+    OTHER_TEXT = auto()
+    HARDWARE = auto()
+    CURVE_DIAGNOSIS = auto()
+    OTHER_PACKAGE = auto()
+    UNLIKELY = auto()
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The words in the names of params that bear on what is learned, on speed alone, and on neither.
+_LEARNING = _words(
+    "lr momentum beta beta1 beta2 betas eps epsilon decay wd dropout batch bs epochs epoch optimizer optim opt "
+    "scheduler schedule warmup clip hidden width depth layers heads dim units model arch architecture backbone "
+    "activation init lora alpha gamma lambda smoothing temperature augment augmentation aug noise normalize "
+    "normalise norm shuffle dataset data samples size len length accumulation accum precision fp16 bf16 amp dtype "
+    "loss criterion estimators leaves subsample freeze frozen pretrained steps iters iterations l1 l2 fraction"
+)
+_SPEED = _words("workers jobs threads pin prefetch compile device devices gpus benchmark checkpointing cache tf32")
+_BOOKKEEPING = _words(
+    "log logging print verbose save eval every interval freq frequency report progress tqdm plot keep limit debug "
+    "checkpoint ckpt"
+)
+_IDENTITY = _words(
+    "dir directory folder output out run job id uuid time timestamp date started created host hostname port pid "
+    "user owner author notes note comment description tag tags experiment project trial attempt url uri"
+)
+_INPUTS = _words("data dataset train model pretrained init resume config tokenizer vocab")
+"""A path is kept if its param has one of these words, and its last part differs."""
+_SHAPES = _words("dim size channels features rank")
+_MAIN_PACKAGES = _words(
+    "Python torch torchvision tensorflow jax keras transformers trl peft accelerate deepspeed bitsandbytes flash-attn "
+    "lightning pytorch-lightning tokenizers datasets xgboost lightgbm scikit-learn numpy pandas"
+)
+_GENERATED = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|[0-9a-f]{32}|20\d\d-?[01]\d-?[0-3]\d[T_ -]?\d\d|\b1\d{9}\b| at 0x")
+_PATH = re.compile(r"(\w+://|[~.]{0,2}/|[A-Za-z]:\\).*|.*[/\\].*\.\w{1,8}")
+_MEASURED = ("learning rate", "highest learning rate", "batch size", "optimizer", "scheduler", "number of parameters")
+_ABOUT_OTHER_RUNS = ("worse-than-reference", "invariant-violated")
+_LARGE_RATIO = 2
+"""Two measurements of one thing, such as a time, differ if one is this many times the other."""
+_NOT_SET = "not set"
+_LONGEST_VALUE = 120
+
+Ranked = tuple[Rank, float, Difference]
+"""With the size of the change, which orders those of one rank."""
+
+
+def differences(run: RunProfile, baseline: RunProfile, about_speed: bool) -> list[Difference]:
+    """With `about_speed`, the runs differ in speed alone, which has other causes than a worse result has."""
+    found = [*_settings(run, baseline, about_speed), *_amounts(run, baseline, about_speed), *_diagnoses(run, baseline)]
+    set_values = {_values(each) for _, _, each in found if each.kind == "param"}
+    kept = []
+    for _, _, each in sorted(found, key=lambda ranked: (ranked[0], -ranked[1], ranked[2].name)):
+        if each.kind == "loop" and each.name in (*_MEASURED, "epochs"):
+            if _values(each) in set_values:  # A param already says so.
+                continue
+            set_values.add(_values(each))
+        kept.append(Difference(each.kind, each.name, each.value[:_LONGEST_VALUE], each.baseline[:_LONGEST_VALUE]))
+    return kept
+
+
+def _values(difference: Difference) -> tuple[str, ...]:
+    texts = difference.value, difference.baseline
+    return tuple(text.lower() if (value := _number(text)) is None else number(value) for text in texts)
+
+
+def _settings(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[Ranked]:
+    # What only one run recorded is a difference only for params, and only if the other logged params too.
+    both_have_params = all(any(kind == "param" for kind, _ in each.settings) for each in (run, baseline))
+    for key in run.settings.keys() | baseline.settings.keys():
+        kind, name = key
+        is_in_both = key in run.settings and key in baseline.settings
+        now, then = run.settings.get(key, _NOT_SET), baseline.settings.get(key, _NOT_SET)
+        if not (is_in_both or (kind == "param" and both_have_params)) or _is_equal(now, then):
+            continue
+        rank = _rank_of_param(name, now, then, about_speed) if kind == "param" else _rank(kind, name, about_speed)
+        if rank is not None:
+            yield rank if is_in_both else max(rank, Rank.OTHER_NUMBER), _size(now, then), Difference(*key, now, then)
+
+
+def _rank(kind: str, name: str, about_speed: bool) -> Rank:
+    if kind == "package":
+        return Rank.MAIN_PACKAGE if name in _MAIN_PACKAGES else Rank.OTHER_PACKAGE
+    if kind == "hardware":
+        return Rank.SPEED_SETTING if about_speed else Rank.HARDWARE
+    if kind == "loop":
+        return Rank.MEASURED_HYPERPARAMETER if name in _MEASURED else Rank.LOOP
+    return Rank.DATA if kind == "data" else Rank.COMMIT if name == "commit" else Rank.UNLIKELY
+
+
+def _rank_of_param(name: str, now: str, then: str, about_speed: bool) -> Rank | None:
+    """None for a param that differs between any two runs."""
+    words = frozenset(words_of(name))
+    own_words = frozenset(words_of(re.split(r"[./]", name)[-1]))  # Without a prefix, such as `model.` or `data/`.
+    if "seed" in words or {"random", "state"} <= words:
+        return Rank.UNLIKELY
+    if _PATH.fullmatch(now) or _PATH.fullmatch(then):
+        ends = [re.split(r"[/\\]", path.rstrip("/\\"))[-1] for path in (now, then)]
+        is_input = own_words & _INPUTS and not words & (_BOOKKEEPING | {"output", "out", "cache"})
+        return Rank.DATA if is_input and ends[0] != ends[1] and not _GENERATED.search(ends[0]) else None
+    if _GENERATED.search(now) or own_words == {"name"} == words:
+        return None
+    if words & {"commit", "sha", "git"}:
+        return Rank.COMMIT
+    if own_words & _IDENTITY and not own_words & (_SHAPES | _INPUTS):
+        return None
+    if own_words & _SPEED:
+        return Rank.SPEED_SETTING if about_speed else Rank.UNLIKELY
+    if own_words & _BOOKKEEPING:
+        return Rank.OTHER_TEXT if about_speed else Rank.UNLIKELY
+    if own_words & _LEARNING:
+        return Rank.HYPERPARAMETER
+    is_plain = _number(now) is not None or now.lower() in ("true", "false")
+    return Rank.OTHER_NUMBER if is_plain or words & _LEARNING else Rank.OTHER_TEXT
+
+
+def _amounts(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[Ranked]:
+    for key in run.amounts.keys() & baseline.amounts.keys():
+        now, then = run.amounts[key], baseline.amounts[key]
+        if max(now, then) > _LARGE_RATIO * min(now, then) >= 0 and (about_speed or key[0] != "time"):
+            shown = number(now), number(then)
+            yield Rank.TIME if key[0] == "time" else Rank.DATA, _size(*shown), Difference(*key, *shown)
+
+
+def _diagnoses(run: RunProfile, baseline: RunProfile) -> Iterator[Ranked]:
+    if run.diagnoses is None or baseline.diagnoses is None:
+        return
+    ours, theirs = ({found.rule: found for found in reversed(each)} for each in (run.diagnoses, baseline.diagnoses))
+    for rule in (ours.keys() ^ theirs.keys()).difference(_ABOUT_OTHER_RUNS):
+        found, known = ours.get(rule) or theirs[rule], registry().rules.get(rule)
+        # A finding on the curves is the gap itself in other words. One in the loop or the data may be its cause.
+        is_direct = known is not None and any(need in EVIDENCE_KINDS for need in known.detector.needs)
+        rank = Rank.DIRECT_DIAGNOSIS if is_direct and not found.explained_by else Rank.CURVE_DIAGNOSIS
+        texts = (found.problem, "not found") if rule in ours else ("not found", found.problem)
+        yield rank, found.severity.rank - bool(found.explained_by), Difference("diagnosis", rule, *texts)
+
+
+def _number(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _is_equal(now: str, then: str) -> bool:
+    return now == then or (_number(now) is not None and _number(now) == _number(then))  # 1e-3 is 0.001.
+
+
+def _size(now: str, then: str) -> float:
+    """The logarithm of the ratio. Any other change counts as a tenfold one."""
+    first, second = _number(now), _number(then)
+    return abs(math.log10(abs(first)) - math.log10(abs(second))) if first and second else 1.0
