@@ -153,8 +153,11 @@ def test_numbers(path, text):
     np.testing.assert_equal(found[-1], float(text.replace(",", "")))
 
 
-@pytest.mark.parametrize("change", [lambda text: text.replace("\n", "\r\n"), "\ufeff".__add__, str.rstrip])
-def test_line_ends(path, change):
+@pytest.mark.parametrize(
+    "change",
+    [lambda text: text.replace("\n", "\r\n"), "\ufeff".__add__, str.rstrip, lambda text: text.replace(" ", "\xa0")],
+)
+def test_line_ends_and_spaces(path, change):
     assert points(read(path, change(printed("epoch_and_step")))) == points(read(path, printed("epoch_and_step")))
 
 
@@ -218,6 +221,7 @@ NO_TRAINING = {
     "tests": "".join(f"fit(tol=0.{n}1)\nassert quantile == {n % 3}\nreturn {n % 2}.5\n" for n in range(9)).replace(
         "tol", "x"
     ),
+    "checkpoints": "".join(f"epoch={n}-val_loss=0.{n}2.ckpt\n" for n in range(9)),
     "settings": SETTINGS * 8,
     "downloads": "".join(f"\rmodel.bin: {n}%|██ | {n}/100 [00:01<00:02, 3.1MB/s]" for n in range(99)),
     "only a crash": f"{TRACEBACK}ImportError: no torch\n",

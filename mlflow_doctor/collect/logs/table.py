@@ -93,7 +93,7 @@ class Table:
     def add_text(self, name: str, row: int, text: str) -> None:
         column = self.column(name)
         kind = names.plain(name)
-        if kind in names.LABELS and text.strip():
+        if kind in names.LABELS and (text := text.strip()):
             rows_by_label = self.labels.setdefault(name, {})
             if text in rows_by_label or len(rows_by_label) < MOST_COLUMNS:
                 rows_by_label.setdefault(text, array("q")).append(row)

@@ -238,3 +238,13 @@ def test_memorising_a_few_shuffled_labels_is_not_learning():
     train = {"loss": np.linspace(2.38, 2.26, 12), "accuracy": np.linspace(0.1, 0.17, 12)}
     held_out = {"val_loss": flat(2.312, 12, 0.001), "val_accuracy": flat(0.1, 12, 0.05)}
     assert causes(verdict(train | held_out)) == ["not-learning"]
+
+
+def test_the_loss_settles_how_many_classes_a_rough_accuracy_stands_for():
+    metrics = {"loss": [18, *flat(2.38, 14, 0.005)], "val_loss": flat(2.36, 15, 0.01), "val_accuracy": flat(0.085, 15)}
+    assert causes(verdict(metrics, params={"lr": 1.3, "optimizer": "Adam"})) == ["lr-too-high"]
+
+
+def test_a_loss_that_creeps_down_to_the_level_of_a_guess_is_not_improving():
+    loss = every(5, [3.05, *np.linspace(2.782, 2.771, 29)])
+    assert causes(verdict({"loss": loss}, params={"per_device_train_batch_size": 16})) == ["not-learning"]

@@ -87,6 +87,7 @@ class Scan:
 
     def _add(self, data: bytes, is_unended: bool = False) -> None:
         data = (_ESCAPE.sub(b"", data) if b"\x1b" in data else data).translate(None, b"\b\0")
+        data = data.replace("\u00a0".encode(), b" ")  # Text that is copied from a web page has no-break spaces.
         self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
         text = np.frombuffer(b"\r\r" + data + b"\r" * _LONGEST_NUMBER, np.uint8)
         starts, ends, shapes = _shapes(text)

@@ -117,28 +117,34 @@ def _from_start(run: Run) -> Chance | None:
     train = run.derive(training)
     if not train or not train.loss or run.derive(setup).starts_trained:
         return None
-    held_out = run.derive(validation)
-    count = _classes_by_accuracy(train.loss, train.score, False)
-    if count := count or _classes_by_accuracy(train.loss, held_out.score if held_out else None, True):
-        return _blind_guess(count, "classes, as the accuracy suggests")
+    for split in filter(None, (train, run.derive(validation))):
+        count = _classes_by_accuracy(train.loss, split)
+        is_near = count and abs(now(train.loss) / math.log(count) - 1) < _CALM
+        # Validation may be at its best from the first epoch, so there the loss must be that of the same guess.
+        if count and (split is train or is_near):
+            return _blind_guess(count, "classes, as the accuracy suggests", fits_loss=split is not train)
     if run.curves.part(run.series("loss")) or " + " in train.name:  # A sum of terms may begin anywhere.
         return None
-    starts = train.loss.value(train.loss.start), float(train.loss.points.values[0])
+    # One point is weak evidence, so it counts only for a run whose accuracy shows that it is a classifier.
+    is_classifier = any(each and each.score and each.score.kind is ACCURACY for each in (train, run.derive(validation)))
+    starts = [train.loss.value(train.loss.start), *train.loss.points.values[:is_classifier]]
     near = (each for start in starts for each in _COMMONEST_CLASS_COUNTS if abs(start / math.log(each) - 1) < TOLERANCE)
     count = next(near, None)
     guess = _blind_guess(count, "classes, as the first loss suggests") if count else None
     return guess and replace(guess, may_be_coincidence=True)
 
 
-def _classes_by_accuracy(loss: Levels, accuracy: Score | None, is_held_out: bool) -> int | None:
+def _classes_by_accuracy(loss: Levels, split: Split) -> int | None:
     """An accuracy that never rose is one in so many classes."""
+    accuracy = split.score
     # With a loss that has not fallen either, a somewhat larger rise is still put down to luck.
-    has_fallen = now(loss) < loss.value(loss.start) * (1 - TOLERANCE)
+    has_fallen = now(loss) < min(loss.value(loss.start), loss.points.values[0]) * (1 - TOLERANCE)
     if not accuracy or not never_rose(accuracy, 1 if has_fallen else 2) or accuracy.now > 2 * accuracy.first:
         return None
-    count = max(2, round(1 / max(accuracy.now, _LEAST_MARGIN)))
-    # Validation may be at its best from the first epoch, so there the loss must be that of the same guess.
-    return count if not is_held_out or abs(now(loss) / math.log(count) - 1) < _CALM else None
+    # The accuracy gives the count only roughly. Among the counts that fit it, the loss may point to one.
+    by_loss = math.exp(min(now(split.loss or loss), math.log(1 / _LEAST_MARGIN)))
+    fits = abs(1 / max(by_loss, 1) - accuracy.now) < margin(accuracy.now)
+    return max(2, round(by_loss if fits else 1 / max(accuracy.now, _LEAST_MARGIN)))
 
 
 def margin(share: float) -> float:
