@@ -206,6 +206,18 @@ def columns_under_one_header(s):
     return header + s.ends(f"{s.epoch}         {s.loss}    {s.val}    00:12\n")
 
 
+@layout("Train Loss", "Val Loss", by_step=False)
+def abbreviated(s):
+    return s.ends(
+        f"Epoch: {s.epoch:02} | Time: 0m 5s\n\tTrain Loss: {s.loss} | Train Acc: 80.00%\n\t Val. Loss: {s.val}\n"
+    )
+
+
+@layout("Loss")
+def among_chinese(s):
+    return f"第{s.number}轮 Epoch\uff1a{s.number}\uff0c损失Loss\uff1a{s.loss}\n"
+
+
 @layout("loss")
 def only_the_loss(s):
     return f"loss {s.loss}\n"

@@ -34,10 +34,11 @@ _BAR = re.compile(r":? {0,3}\d{1,3}% ?(?:\|[^|]*\||[━─╸╺]+)", re.ASCII)
 _KERAS_BAR = re.compile(r"\s*\d+/(?:\d+|Unknown) (?:[━─]|\[[=>.]|- )", re.ASCII)
 _WRAPPER = re.compile(r"\b(?:tensor|Tensor|array|Array|np\.float\d+)\($|\[$")
 _UNIT = re.compile(r" ?\([^()]{0,20}\)$")
-_BEFORE_NAME = re.compile(r"[^\w@./' -]|  | -+ |(?<!\w)'|\. ")
+_BEFORE_NAME = re.compile(r"[^\w@./' -]|  | -+ |(?<!\w)'|\. |(?<=[\u3040-\u9fff])(?=[A-Za-z])")
 _SPLIT = re.compile(
     rf"(?<![\w./-])({'|'.join(names.TRAIN_SPLITS | names.EVAL_SPLITS)}|evaluating|validating)(?![\w./-])", re.I
 )
+_ABBREVIATED = re.compile(r"\b(val|valid|eval|avg)\. ", re.IGNORECASE)
 _CELL_GAP = re.compile(r"\s*[|│┃\t]\s*|\s{2,}")
 _FILLERS = frozenset({"is", "was", "of", "at", "the", "with", "and", "on", "for", "after"})
 _NOT_A_VALUE = frozenset({"from", "to", "by", "in", "than", "eta"})
@@ -137,6 +138,7 @@ def _fields(text: str, runs: list[int], found: dict[str, Place | str]) -> tuple[
         gap, after = text[end : number.start()], text[number.end() : number.end() + 3]
         if end:  # A unit belongs to the number before it.
             gap = re.sub(r"^(?:[A-Za-zµ%]+(?:/\w+)?)", "", gap)
+        gap = _ABBREVIATED.sub(r"\1 ", gap)
         if number[0][-1].isalpha() and _is_a_word(gap, after):
             continue
         end, previous = number.end(), name
