@@ -39,7 +39,7 @@ CAUSES = {
     "optimizer": ({"optimizer": "SGD"}, ["optimizer"]),
     "rate in the code": ({"rate_factor": 0.02}, ["learning rate", "highest learning rate"]),
     "no zero_grad": ({"zero_grad": False}, ["missing-zero-grad", "gradients"]),
-    "unscaled inputs": ({"scale": 500}, ["unnormalized-inputs", "size of the inputs (root mean square)"]),
+    "unscaled inputs": ({"scale": 500}, ["unnormalized-inputs", "size of the inputs of 0"]),
     "frozen layer": ({"frozen": True}, ["frozen count *.bias", "trainable 0.bias"]),
     "noisy labels": ({"noisy": True}, ["training dataset"]),
     "slow commit": ({"pause": 0.03}, ["commit"]),

@@ -65,7 +65,7 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name[:1].isupper():  # a built-in rule, such as LossSpike
+    if name[:1].isupper():  # It may name a built-in rule, such as LossSpike.
         rule = getattr(import_module(f"{__name__}.rules"), name, None)
         if isinstance(rule, type):
             return rule

@@ -86,7 +86,7 @@ class Doctor:
         if type(step) is not int or not -(2**63) <= step < 2**63:
             step = as_step(step)
         for value in named.values():
-            if type(value) is not float:  # convert all before recording any, so that a bad call records nothing
+            if type(value) is not float:  # Convert all before recording any, so that a bad call records nothing.
                 named = {name: as_number(name, value) for name, value in named.items() if value is not None}
                 break
         if not self._live.record_step(step, named):
@@ -125,7 +125,7 @@ class Doctor:
         return self._remember(self._live.report(finished=True, wait=True))
 
     def _remember(self, report: Report) -> Report:
-        self._diagnoses = report.diagnoses  # and not the report, which holds a copy of every point
+        self._diagnoses = report.diagnoses  # The report is not kept, since it holds a copy of every point.
         return report
 
     @property

@@ -44,7 +44,7 @@ class _Commands(click.Group):
         except DoctorError as error:
             complain(str(error))
             ctx.exit(2)
-        except KeyboardInterrupt:  # click would exit 1, which means a finding
+        except KeyboardInterrupt:  # Click would exit 1, which means a finding.
             complain("Interrupted.")
             ctx.exit(130)
 
@@ -71,5 +71,5 @@ def main() -> None:
 
     Exit status: 0 if nothing reached --fail-on, 1 if something did, 2 for wrong usage or unreadable input.
     """
-    if hasattr(sys.stdout, "reconfigure"):  # a run's name may hold what this terminal cannot show
+    if hasattr(sys.stdout, "reconfigure"):  # A run's name may hold what this terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -27,7 +27,7 @@ class Output:
     """Call `show` or `add` with each report, `error` for each unreadable input, and `finish` last."""
 
     def __init__(self, output_format: str, json_out: Path | None, html: Path | None, fail_on: str) -> None:
-        for path in filter(None, (json_out, html)):  # before an hour's scan, not after it
+        for path in filter(None, (json_out, html)):  # This fails before a long scan, and not after it.
             if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
                 raise InputError(f"Cannot write {path}: its folder is missing or read-only.")
         self.is_text = output_format == "text"

@@ -57,7 +57,7 @@ def preflight(
     machine = inspect_machine(output_dir, tracking_uri, accelerate_config, test_cuda)
     try:
         data = inspect_data(dataset or None, eval_dataset or None, label_column, input_column, _progress)
-    except InputError as error:  # the machine is still worth reporting
+    except InputError as error:  # The machine is still worth reporting.
         message = str(error)
         output.error(next((path for path in (*dataset, *eval_dataset) if path in message), ""), message)
         report = verdict(machine, None, rules, without_data="the dataset could not be read")

@@ -51,7 +51,7 @@ def scan(
     """Diagnose the runs in an MLflow store, and write each verdict back to its run."""
     if selection.is_empty:
         raise click.UsageError("Say what to scan: --experiment NAME, --run ID, --filter TEXT or --all.")
-    RuleSet(Config.load(settings))  # a mistyped setting fails here, before the slow import of MLflow
+    RuleSet(Config.load(settings))  # A mistyped setting fails here, before the slow import of MLflow.
     client = connect(selection.tracking_uri)
     runs = selection.runs(client, output.error)
     if clear:

@@ -18,9 +18,13 @@ class RunContext:
     url: str | None = None
     """The run's page in the MLflow UI, if it is logged to a server."""
     request_look: Callable[[], None] = lambda: None
-    """Asks for the run to be judged soon, because there is new evidence. Cheap, and safe in any thread."""
+    """The released name of `request_check`."""
     end_by: float | None = None
     """In `doctor_run_end` of an MLflow run: the `time.monotonic()` after which nobody should keep the user waiting."""
+
+    def request_check(self) -> None:
+        """Ask for the run to be judged soon, because there is new evidence. It is cheap, and safe in any thread."""
+        self.request_look()
 
 
 class Collector:

@@ -99,14 +99,14 @@ def _pairs(setting: str, value: Any, example: str) -> list[tuple[str, Any]]:
         raise SettingsError(f"The setting {setting!r} takes a table.")
     pairs = [item.partition("=") for item in _names(setting, value)]
     if not all(equals for _, equals, _ in pairs):
-        raise SettingsError(f"The setting {setting!r} takes pairs such as {example}.")  # a value may be a secret
+        raise SettingsError(f"The setting {setting!r} takes pairs such as {example}.")  # A value may be a secret.
     return [(key.strip(), text.strip()) for key, _, text in pairs]
 
 
 def _roles(setting: str, value: Any) -> dict[str, tuple[str, ...]]:
     roles: dict[str, tuple[str, ...]] = {}
     for role, names in _pairs(setting, value, "loss=my_metric"):
-        if role not in (*ROLES, NO_ROLE) and names in (*ROLES, NO_ROLE):  # written the other way round
+        if role not in (*ROLES, NO_ROLE) and names in (*ROLES, NO_ROLE):  # The pair was written in reverse.
             role, names = names, role
         if role not in ROLES and role != NO_ROLE:
             hint = did_you_mean(role, ROLES) or f" Write ROLE=METRIC, with one of {', '.join(ROLES)} or {NO_ROLE}."
@@ -141,7 +141,7 @@ def _from_environment() -> dict[str, str]:
         if name in _PARSERS:
             if os.environ[variable].strip():
                 found[name] = os.environ[variable]
-        elif close := get_close_matches(name, _PARSERS, n=1, cutoff=0.75):  # any other name may be a plugin's
+        elif close := get_close_matches(name, _PARSERS, n=1, cutoff=0.75):  # Any other name may be a plugin's.
             raise SettingsError(f"There is no setting {variable}. Did you mean {_PREFIX}{close[0].upper()}?")
     return found
 
@@ -150,7 +150,7 @@ def _from_pyproject() -> Mapping[str, Any]:
     """The table in the nearest pyproject.toml that has one, from the working directory upwards."""
     try:
         here = Path.cwd()
-    except OSError:  # the working directory was deleted
+    except OSError:  # The working directory was deleted.
         return {}
     for folder in (here, *here.parents):
         path = folder / "pyproject.toml"

@@ -80,7 +80,7 @@ class Track:
         self.summary.extend(steps[self.summarised :], values[self.summarised :])
         self.summarised = len(values)
         for points in (steps, values, times):
-            points.flags.writeable = False  # one rule must not change what the next one sees
+            points.flags.writeable = False  # One rule must not change what the next one sees.
         return Series(self.name, steps, values, None if np.isnan(times).any() else times)
 
 
@@ -127,7 +127,7 @@ class History:
                 return
             self._alarms_left -= 1
         track.states_seen.add(state)
-        track.gap = 1  # what follows tells a spike from a divergence, so check again soon, then ever later
+        track.gap = 1  # What follows tells a spike from a divergence, so check again soon, then ever later.
         self.due = self.alarmed = True
 
     def extend(self, series: Series) -> None:

@@ -40,7 +40,7 @@ def judge(
     ignored = {name.strip() for name in run.tags.get(IGNORE_TAG, "").split(",")}
     found: list[Diagnosis] = []
     skipped, passed = list(rules.failures), []
-    with np.errstate(all="ignore"):  # curves hold NaN and zero, and the user may have asked NumPy to raise
+    with np.errstate(all="ignore"):  # Curves hold NaN and zero, and the user may have asked NumPy to raise.
         for detector in rules.detectors:
             outcome = f"the run is tagged {IGNORE_TAG}" if detector.rule in ignored else _apply(detector, run)
             if isinstance(outcome, str):
@@ -192,10 +192,10 @@ def link(found: Iterable[Diagnosis], detectors: Iterable[Detector]) -> list[Diag
     for symptom in found:
         causes = [
             cause.rule
-            for cause in sorted(found, key=lambda each: _on_curves(by_rule.get(each.rule)))  # direct evidence first
+            for cause in sorted(found, key=lambda each: _on_curves(by_rule.get(each.rule)))  # Direct evidence is first.
             if _explains(cause, symptom, by_rule)
         ]
-        if symptom.explained_by in present and symptom.explained_by not in by_rule:  # kept from an earlier report
+        if symptom.explained_by in present and symptom.explained_by not in by_rule:  # An earlier report made this link.
             causes.append(symptom.explained_by)
         cause = next((rule for rule in causes if symptom.rule not in chain(rule)), None)
         if cause:

@@ -178,7 +178,7 @@ class _CallbackSeries(Collector):
         is_finite = all(math.isfinite(value) for name, value in numbers.items() if name in self._roles)
         if self._rows >= self._check_at or (self._was_finite and not is_finite):
             self._check_at = self._rows + 1 + min(self._rows // 10, 50)
-            self._live.context.request_look()
+            self._live.context.request_check()
         self._was_finite = is_finite
 
     def collect(self, wait: bool) -> Mapping[str, Any]:

@@ -52,7 +52,7 @@ class HuggingFaceCallback(DoctorCallback, TrainerCallback):
     on_save = on_evaluate
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._save_on_stop is False:  # the epoch's own checkpoint could rotate the last good one away
+        if self._save_on_stop is False:  # The epoch's own checkpoint could rotate the last good one away.
             control.should_save = False
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:

@@ -55,7 +55,7 @@ class LightningCallback(DoctorCallback, *_callback_classes()):  # type: ignore[m
                 self._norm = _gradient_norm(trainer, optimizer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.global_step == self._step:  # gradients are being accumulated
+        if trainer.global_step == self._step:  # Gradients are being accumulated.
             return
         self._step = trainer.global_step
         self.record_step_end()
@@ -94,13 +94,13 @@ class LightningCallback(DoctorCallback, *_callback_classes()):  # type: ignore[m
         if not self.may_stop or not agree(self.wants_to_stop(), all=False):
             return
         trainer.should_stop = True
-        trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None  # these would overrule the stop
+        trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None  # These would overrule the stop.
         if agree(weights_are_finite(model), all=True):
             path = os.path.join(trainer.default_root_dir, f"doctor-stop-step={trainer.global_step}.ckpt")
             trainer.save_checkpoint(path)
             self.record_stop(f"A checkpoint is saved as {path}.")
         else:
-            for checkpointer in trainer.checkpoint_callbacks:  # they would replace the last good checkpoint
+            for checkpointer in trainer.checkpoint_callbacks:  # They would replace the last good checkpoint.
                 checkpointer.save_top_k, checkpointer.save_last = 0, False
             self.record_stop(NOT_SAVED)
 

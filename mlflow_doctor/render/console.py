@@ -25,7 +25,7 @@ class ConsoleReporter:
 
     def __call__(self, diagnosis: Diagnosis, run_name: str = "") -> None:
         stream = self.stream or sys.stderr
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or missing
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # The stream may be closed or missing.
             color = stream.isatty() and not os.environ.get("NO_COLOR") if self.color is None else self.color
             where = f" [{printable(run_name)}]" if run_name else ""
             text = describe(diagnosis, color, prefix=f"mlflow-doctor{where}: ", brief=True)
@@ -46,7 +46,7 @@ def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: boo
     lines.append("  " + paint(printable(found.problem), _BOLD, color))
     rows = [("why", found.explanation)] if found.explanation and not brief else []
     rows += [("cause", f"probably {found.explained_by}")] if found.explained_by else []
-    most = 1 if brief and found.explained_by else None  # its cause has had the reader's attention
+    most = 1 if brief and found.explained_by else None  # Its cause has already been printed in full.
     rows += [("evidence", f"{item.metric}: {item.observation}") for item in found.evidence[:most]]
     rows += [("try", suggestion) for suggestion in found.suggestions[:most]]
     # Lines are not wrapped here, so that a suggested command can be copied whole.

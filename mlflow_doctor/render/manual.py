@@ -55,7 +55,7 @@ def page(detector: Detector) -> str:
     settings = [
         f"- Setting `{field.name} = {getattr(detector, field.name)!r}`: {notes.get(field.name, '')}".rstrip(": ")
         for field in fields(detector)
-        if field.name != "cooldown"  # every rule has it
+        if field.name != "cooldown"  # Every rule has it.
     ]
     return "\n\n".join(filter(None, (_docstring(detector), "\n".join(facts + settings))))
 

@@ -23,14 +23,15 @@ _CALLS = "mlflow_doctor.tracking.calls"
 def attach() -> None:
     from mlflow.tracking._tracking_service.client import TrackingServiceClient
 
-    originals = {name: getattr(TrackingServiceClient, name) for name in _OBSERVED}  # all of them, or none
+    # If one is missing, none is wrapped.
+    originals = {name: getattr(TrackingServiceClient, name) for name in _OBSERVED}
     if getattr(originals["create_run"], "_doctor_observes", False):
         return
     for name, original in originals.items():
         setattr(TrackingServiceClient, name, _observed(name, original))
     atexit.register(_on_exit, "at_exit")
     if hasattr(threading, "_register_atexit"):
-        import_module("concurrent.futures.thread")  # the last handler to register is the first to run
+        import_module("concurrent.futures.thread")  # The last handler to register is the first to run.
         threading._register_atexit(_on_exit, "before_threads_end")
     if is_enabled():
         from mlflow_doctor.engine.probe import install_probe
@@ -59,7 +60,7 @@ def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 def _tell(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     global _broken
     calls = sys.modules.get(_CALLS)
-    if calls is None or not hasattr(calls, "observe"):  # another thread may be halfway through the import
+    if calls is None or not hasattr(calls, "observe"):  # Another thread may be halfway through the import.
         if _broken or not is_enabled():
             return
         try:

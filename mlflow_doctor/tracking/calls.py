@@ -84,7 +84,7 @@ def _record(client: Any, run_id: str, points: list[tuple[str, Any, Any, Any]]) -
             number = float(value.item() if hasattr(value, "item") else value)
             plain.append((key, int(step or 0), number, now if timestamp is None else int(timestamp) / 1000))
         except (TypeError, ValueError, RuntimeError):
-            continue  # an asynchronous call accepts anything, and MLflow reports the bad value later
+            continue  # An asynchronous call accepts anything, and MLflow reports the bad value later.
     opened = open_runs.find(run_id) if from_monitor else open_runs.find_or_adopt(client.tracking_uri, run_id)
     if opened is None:
         return
@@ -129,7 +129,7 @@ def _termination_failed(client: Any, _: Any, run_id: str, status: Any = None, *_
 def _end(tracking_uri: str, run_id: str, status: Any, in_flight: BaseException | None) -> None:
     opened = open_runs.find(run_id)
     if opened and endings.identity(in_flight) == opened.handling_at_start:
-        in_flight = None  # the whole run took place inside an `except` block
+        in_flight = None  # The whole run took place inside an `except` block.
     failed = status not in (None, "FINISHED")
     if in_flight is not None and not failed:
         # This is a `finally` block or a handler. Only if the exception goes on to end the process was it a crash.

@@ -25,7 +25,7 @@ def connect(uri: str | None) -> Any:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # old runs deserve a diagnosis too
+    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # MLflow 3 refuses old stores otherwise.
     os.environ.pop("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", None)  # Commands use threads, which some pools do not allow.
     import mlflow
 

@@ -121,7 +121,7 @@ class DatasetCollector(Collector):
                         self._close()
                     return
             self._check_next()
-            self._context.request_look()
+            self._context.request_check()
 
     def _check_next(self) -> None:
         job = None
@@ -205,5 +205,5 @@ def _hand_over(run_id: str, datasets: Any = None, *_: Any, **__: Any) -> None:
 
 def _cancel_all() -> None:
     for collector in list(_working):
-        collector.collect(wait=True)  # its run may still be open, and be closed after this
+        collector.collect(wait=True)  # Its run may still be open, and be closed after this.
         collector.cancel()

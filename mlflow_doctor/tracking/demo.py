@@ -24,7 +24,7 @@ _VIEW = "doctor"
 def save_view(uri: str, experiment_id: str) -> str | None:
     """Save a view of the runs with our verdict as its columns, as the UI's Share button would, and return its link."""
     widths = {f"tags.`{tags.STATUS}`": 110, f"tags.`{tags.SUMMARY}`": 520}
-    view = {"selectedColumns": list(widths), "columnWidths": widths}
+    view = {"selectedColumns": list(widths), "columnOrder": list(widths), "columnWidths": widths}
     mlflow.MlflowClient(uri).set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     return dialects.page_link(uri, experiment_id, "/runs", viewStateShareKey=_VIEW)
 

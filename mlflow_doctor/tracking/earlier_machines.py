@@ -30,7 +30,7 @@ _unchanged: dict[Experiment, Baseline] = {}
 def baseline(tracked: TrackedRun, machine: Machine) -> Baseline | None:
     """How the software differs from that of the last healthy run."""
     experiment = tracked.tracking_uri, tracked.experiment_id
-    if experiment in _unchanged:  # packages do not change within a process
+    if experiment in _unchanged:  # Packages do not change within a process.
         return _unchanged[experiment]
     healthy = f"tags.`{tags.STATUS}` = 'healthy' and {dialects.status_filter(tracked.tracking_uri, 'FINISHED')}"
     for run in tracked.client.search_runs([tracked.experiment_id], healthy, max_results=1):

@@ -35,7 +35,7 @@ def on_dask(scanner: Scanner, runs: Iterable[Any], address: str) -> Iterator[Sca
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach the Dask scheduler at {address}: {describe(error)}") from error
     plan = {
-        "scan": uuid.uuid4().hex,  # so that a worker does not reuse an earlier scan's references
+        "scan": uuid.uuid4().hex,  # This keeps a worker from reusing an earlier scan's references.
         "tracking_uri": scanner.client.tracking_uri,
         "defaults": scanner.defaults.for_judging(),
         "options": {"overrides": scanner.overrides, "dry_run": scanner.dry_run, "force": scanner.force}
@@ -61,7 +61,7 @@ def _bounded(submit: Callable[[Any], Any], runs: Iterable[Any], most: int) -> It
 def _result(run_id: str, future: Any) -> Scanned:
     try:
         return future.result()
-    except Exception as error:  # a worker died, or cannot reach the store
+    except Exception as error:  # A worker died, or cannot reach the store.
         return Scanned(run_id, error=describe(error))
 
 

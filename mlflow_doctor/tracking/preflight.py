@@ -60,7 +60,7 @@ class MachineCollector(Collector):
     def collect(self, wait: bool) -> Mapping[str, Any]:
         if wait and self._taken.wait(_SNAPSHOT_WAIT):
             self._compared.wait(_STORE_WAIT)
-            self._compared.set()  # a slow store costs only the comparison with earlier runs
+            self._compared.set()  # A slow store costs only the comparison with earlier runs.
             if self._stopped and self._machine and self._machine["provider"] and not self._settling:
                 thread = self._tracked.in_background(self._settle, "mlflow-doctor-machine")
                 if thread:
@@ -78,7 +78,7 @@ class MachineCollector(Collector):
 
     def _inspect(self) -> None:
         try:
-            if self._tracked.known is not None:  # otherwise it takes a call to the store, which `_settle` makes
+            if self._tracked.known is not None:  # Otherwise it takes a call to the store, which `_settle` makes.
                 self._destinations = replace(self._destinations, artifact_uri=self._tracked.artifact_uri)
             self._machine = machine = take_snapshot(self._destinations, asked=self._context.config.strict)
         except Exception as error:
@@ -94,7 +94,7 @@ class MachineCollector(Collector):
                 self._update(baseline=earlier_machines.baseline(self._tracked, machine))
         self._taken.set()
         self._compared.set()
-        self._context.request_look()
+        self._context.request_check()
 
     def _settle(self) -> None:
         if self._machine is None:
@@ -102,7 +102,7 @@ class MachineCollector(Collector):
         self._settling = True
         ticker.remove(self._settle)
         places = self._machine["places"]
-        with contextlib.suppress(Exception):  # without the store, the working folder stands for the output folder
+        with contextlib.suppress(Exception):  # Without the store, the working folder stands for the output folder.
             stored = self._tracked.client.get_run(self._tracked.run_id)
             output = Run(params=stored.data.params).param(*_OUTPUT_PARAMS)
             if output and "://" in output:
@@ -111,4 +111,4 @@ class MachineCollector(Collector):
                 destinations = replace(self._destinations, output=output, artifact_uri=stored.info.artifact_uri)
                 places = find_places(destinations, mounts())
         self._update(places=places, settled=True)
-        self._context.request_look()
+        self._context.request_check()

@@ -45,7 +45,7 @@ def _series(name: str, rows: Sequence[Row]) -> Series:
     points = np.array(rows, dtype=[("time", np.int64), ("step", np.int64), ("value", np.float64)])
     points = points[np.lexsort((points["value"], points["step"], points["time"]))]
     values = points["value"].copy()
-    clipped = np.abs(values) == sys.float_info.max  # how SQL stores keep infinity
+    clipped = np.abs(values) == sys.float_info.max  # SQL stores keep infinity as the largest float.
     values[clipped] = np.copysign(np.inf, values[clipped])
     return Series(name, points["step"].copy(), values, points["time"] / 1000)
 

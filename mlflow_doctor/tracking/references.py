@@ -52,7 +52,7 @@ class References(Collector):
             found = {"references": unavailable(f"the references could not be looked up: {describe(error)}")}
         self._evidence = found or {"references": unavailable("no reference run was named")}
         if found:
-            self._context.request_look()
+            self._context.request_check()
 
     def collect(self, wait: bool) -> Mapping[str, Any]:
         if wait and self._thread is not None:
@@ -65,7 +65,7 @@ class ReferenceFinder:
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self._folder = Path.cwd()  # the script may change directory before a file is read
+        self._folder = Path.cwd()  # The script may change directory before a file is read.
         self._lock = threading.RLock()
         self._tagged: dict[str, list[str]] = {}
         self._runs: dict[str, Any] = {}

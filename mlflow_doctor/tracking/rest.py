@@ -22,7 +22,7 @@ def read_rows(client: Any, run_id: str, name: str) -> list[tuple[int, int, float
     response = http_request(credentials, _ENDPOINT, "GET", params=query)
     try:
         rows = [(int(m["timestamp"]), int(m["step"]), float(m["value"])) for m in response.json()["metrics"]]
-    except (ValueError, KeyError, TypeError):  # a gateway may pass on only the public API
+    except (ValueError, KeyError, TypeError):  # A gateway may pass on only the public API.
         _without_endpoint.add(client.tracking_uri)
         return None
     return rows if 0 < len(rows) < MOST_POINTS else None

@@ -88,7 +88,7 @@ class Scanner:
         earlier = saved.report
         if saved.lost and not (earlier and earlier.lost_evidence):
             return None
-        if run.data.tags.get(tags.CHECKED) != fingerprint or run.info.status == "RUNNING":  # silence is news too
+        if run.data.tags.get(tags.CHECKED) != fingerprint or run.info.status == "RUNNING":  # It may have stalled.
             return None
         if run.data.tags.get(tags.STATUS) == "unknown":
             ending = "pruned" if is_pruned(run.data.tags) else None
@@ -148,13 +148,13 @@ class Scanner:
         fresh = self.client.get_run(run.info.run_id)
         state = fresh.data.tags.get(tags.CHECKED)
         if state in (tags.LIVE, tags.CLOSED) and state != run.data.tags.get(tags.CHECKED):
-            return  # its own process has written since we read, and knows more than we do
+            return  # Its own process has written since we read, and knows more than we do.
         if reports_for_itself(fresh) and "stalled" not in {*report.flagged_rules, *tags.flagged_rules(fresh)}:
             return
         stored.write(self.client, fresh, report, files=saved.may_replace)
         if (
             fingerprint and saved.may_replace and fresh.info.status != "RUNNING"
-        ):  # last, so that an interrupted write is done again
+        ):  # This comes last, so that an interrupted write is done again.
             tags.set_tags(self.client, run.info.run_id, {tags.CHECKED: fingerprint})
 
 

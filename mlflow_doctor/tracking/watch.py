@@ -37,13 +37,13 @@ class StoreWatcher:
     def poll(self) -> Iterator[Update]:
         """One round. Raises if the store cannot be listed, and loses nothing by that."""
         runs = {run.info.run_id: run for run in self._running()}
-        scanner = self._new_scanner()  # which looks up the references afresh
+        scanner = self._new_scanner()  # A new scanner looks up the references again.
         for run_id in [*runs, *(self._followed.keys() - runs.keys())]:
             try:
                 run = runs.get(run_id) or scanner.client.get_run(run_id)
                 if run.info.lifecycle_stage == "active":
                     yield from self._check(scanner, run)
-                if run_id not in runs:  # it has ended, and has had its closing check
+                if run_id not in runs:  # It has ended, and has had its closing check.
                     self._followed.pop(run_id, None)
             except Exception as error:
                 yield Update(run_id, error=describe(error))
@@ -57,7 +57,7 @@ class StoreWatcher:
         record = scanner.record_for(run, scanner.rules_for(earlier), saved)
         if run_id not in self._followed:
             announcer = Announcer()
-            announcer.inherit(earlier)  # by an earlier watch, or by the run
+            announcer.inherit(earlier)  # An earlier watch, or the run itself, has announced these.
             self._followed[run_id] = _Followed(announcer, written=earlier and (earlier.status, earlier.verdict))
         followed = self._followed[run_id]
         if time.monotonic() - followed.read_whole_at > _READ_WHOLE_EVERY:
@@ -65,7 +65,7 @@ class StoreWatcher:
         scanner.read_into(record, run, followed.series)
         report = scanner.judge(record, run)
         news = followed.announcer.news(report, record.rules)
-        if reports_for_itself(run):  # all but its own death
+        if reports_for_itself(run):  # It announces everything itself, except that it has stalled.
             news = [found for found in news if found.rule == "stalled"]
         tell_plugins(RunContext(run_id, record.rules.config, record.name, run_url(scanner.client, run)), news)
         yield Update(run_id, replace(report, run=None), news)

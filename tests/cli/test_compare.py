@@ -80,6 +80,8 @@ def test_speed_has_its_own_causes_and_a_larger_batch_is_not_slower():
     found = compared(slow, {"loss": timed(0.1), "params": {"num_workers": 8, "dropout": 0.2}})
     assert found.summary == "a is slower than b: time per step is typically 300 ms against 100 ms"
     assert [each.name for each in found.differences] == ["num_workers", "dropout"]
+    unexplained = [compared({"loss": timed(3 * each)}, {"loss": timed(each)}).verdict for each in (0.1, 1)]
+    assert unexplained == ["same", "worse"]
     assert compared({"loss": timed(0.4, 300)}, {"loss": timed(0.1, 1200)}).verdict == "same"
 
 

@@ -47,7 +47,7 @@ def test_from_the_runs_page_to_the_plot(browser, server, run):
         page.get_by_role("link", name="open the full report").click()
     report = opened.value.frame_locator("main iframe")
     expect(report.locator("h1")).to_have_text("The learning rate jumped from 0.001 to 0.1")
-    expect(report.locator(".card .mark span").first).to_have_text("step 199")
+    expect(report.locator(".card .mark span").first).to_have_text("step 200")
     assert report.locator(".card figure path").first.bounding_box()["width"] > 250
     page.context.close()
 

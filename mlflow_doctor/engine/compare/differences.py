@@ -90,6 +90,11 @@ def differences(run: RunProfile, baseline: RunProfile, about_speed: bool) -> lis
     return kept
 
 
+def may_differ_in_speed(run: RunProfile, baseline: RunProfile) -> bool:
+    """Whether any setting differs that could make one run slower."""
+    return any(rank < Rank.TIME for rank, _, _ in _settings(run, baseline, about_speed=True))
+
+
 def _values(difference: Difference) -> tuple[str, ...]:
     texts = difference.value, difference.baseline
     return tuple(text.lower() if (value := _number(text)) is None else number(value) for text in texts)

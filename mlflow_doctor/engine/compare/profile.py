@@ -143,7 +143,10 @@ def _loop(loop: LoopRecord | None) -> Iterator[tuple[Key, str]]:
 def _amounts(run: Run) -> Iterator[tuple[Key, float]]:
     if loop := run.loop_record:
         if (scale := loop.first(InputScale)) and scale.samples:
-            yield ("data", "size of the inputs (root mean square)"), max(size for _, size in scale.samples)
+            yield (
+                ("data", f"size of the inputs of {scale.layer or 'the model'}"),
+                max(size for _, size in scale.samples),
+            )
         if passes := [each.end - each.start for each in loop.all(ForwardOnlyPass) if each.end]:
             yield ("time", "seconds in one evaluation"), min(passes)
     readings = (run.observed("usage") or {}).get("readings", {})

@@ -18,6 +18,7 @@ from mlflow_doctor.core.comparison import Measure, Verdict
 from mlflow_doctor.core.roles import is_of_validation, words_of
 from mlflow_doctor.core.scores import score_direction
 from mlflow_doctor.core.series import Floats, Series
+from mlflow_doctor.engine.compare.differences import may_differ_in_speed
 from mlflow_doctor.engine.compare.profile import RunProfile
 from mlflow_doctor.rules.curves.analysis.levels import scatter
 
@@ -35,11 +36,15 @@ _FEWEST_EXAMPLES, _MOST_EXAMPLES = 100, 2000
 """The sizes of evaluation set that are tried, to explain a score such as 0.935 as a count of right answers."""
 _SLOWER, _SLOWER_IF_SHORT, _SHORT_SECONDS = 1.5, 2.0, 60
 """A slow run takes this many times as long. A busy neighbour on a shared machine can last all of a short run."""
+_SLOWER_IF_UNEXPLAINED = 4.0
+"""That neighbour is the likelier cause if nothing that bears on speed differs, unless a short run is this slow."""
 _LEAST_SECONDS = 1.0
 """It must also take this much longer."""
 _STRETCHES = 24
 """Speed is measured over this many stretches of a run, so that one pause does not count."""
 _MOST_SCORES = 4
+_DENSE_POINTS = 20
+"""With fewer points than this, the third is no longer near the start."""
 _MOST_BINS, _POINTS_PER_BIN = 50, 4
 """The step at which curves part is looked for among this many bins, of this many points where the curves are dense."""
 _APART_SHARE = 0.8
@@ -75,12 +80,16 @@ def measures(run: RunProfile, baseline: RunProfile, tolerance: float | None) -> 
             last = min(ours.steps[-1], theirs.steps[-1])
             ours, theirs = ours.between(-math.inf, last), theirs.between(-math.inf, last)
         if ours and theirs:
-            yield _measure(kind, ours, theirs, direction, tolerance)
+            # The first evaluation comes after some training, so the training loss shows where the model began.
+            start = (
+                min(_start(each.losses.get("loss")) for each in (run, baseline)) if kind == "eval_loss" else -math.inf
+            )
+            yield _measure(kind, ours, theirs, direction, tolerance, start)
     if speed := _speed(run, baseline):
         yield speed
 
 
-def _measure(kind: Any, ours: Series, theirs: Series, direction: int, tolerance: float | None) -> Measure:
+def _measure(kind: Any, ours: Series, theirs: Series, direction: int, tolerance: float | None, start: float) -> Measure:
     only_last = min(len(ours), len(theirs)) == 1
     ends = our, their = [_end(each.tail(1) if only_last else each, direction) for each in (ours, theirs)]
     finite = [end for end in ends if math.isfinite(end.level)] or ends
@@ -92,6 +101,7 @@ def _measure(kind: Any, ours: Series, theirs: Series, direction: int, tolerance:
         limit = max(limit, scale * _share_tolerance(ours, theirs, scale), min(end.lag for end in finite))
     else:
         level, learned = min(abs(end.level) for end in finite), min(end.learned for end in finite)
+        learned = max(learned, start - max(end.level for end in finite))
         limit = max(limit, _LEVEL_SHARE * level, _LEARNED_SHARE * learned, min(end.lag for end in finite))
     gain = direction * (our.level - their.level)
     if len(finite) == 1:
@@ -109,10 +119,14 @@ def _end(series: Series, direction: int) -> _End:
     level, lag = float(values[-count:].mean()), int(len(values) * _LAG_SHARE)
     earlier = float(values[: len(values) - lag][-count:].mean())
     spread = scatter(values[-max(count, len(values) // 3, 4) :])
-    # A first value far above the second, as after a bad initialisation, says nothing of what there was to learn.
-    start = float(np.median(values[:2] if len(values) < 20 else values[:3]))
-    learned, gained = direction * (level - start), direction * (level - earlier)
+    learned, gained = direction * (level - _start(series)), direction * (level - earlier)
     return _End(level, count, spread / math.sqrt(count), max(0.0, learned), max(0.0, gained))
+
+
+def _start(series: Series | None) -> float:
+    """The median of the first points, since the very first may be far off after a bad initialisation."""
+    points = series.finite() if series else None
+    return points.head(2 if len(points) < _DENSE_POINTS else 3).median() if points else -math.inf
 
 
 def _scale(ours: Series, theirs: Series) -> int | None:
@@ -146,7 +160,9 @@ def _speed(run: RunProfile, baseline: RunProfile) -> Measure | None:
     if not (run.finished and baseline.finished):
         steps = [min(steps)] * 2
 
-    ratio = _SLOWER_IF_SHORT if min(paces) * min(steps) < _SHORT_SECONDS else _SLOWER
+    ratio = _SLOWER
+    if min(paces) * min(steps) < _SHORT_SECONDS:
+        ratio = _SLOWER_IF_SHORT if may_differ_in_speed(run, baseline) else _SLOWER_IF_UNEXPLAINED
 
     def is_slower(slow: int, fast: int) -> bool:
         # A larger batch makes each step slower and the run no longer, so both must hold.

@@ -143,12 +143,14 @@ class LrAnomaly(Detector):
         return self.diagnose(
             Severity.WARNING,
             f"The learning rate jumped from {number(old)} to {number(new)}",
-            step=last_good,
+            step=min(lr.steps[position], advice.step_after(run, last_good) or lr.steps[position]),
             last_good_step=last_good,
             count=len(jumps),
             confidence=0.9,
             explanation="A model that has settled at one rate is thrown off by a far higher one.",
-            evidence=[Evidence(lr.name, f"multiplied by {number(new / old)} at step {lr.steps[position]}")],
+            evidence=[
+                Evidence(lr.name, f"{number(old)} at step {last_good}, {number(new)} at step {lr.steps[position]}")
+            ],
             suggestions=[
                 f"Keep the rate at {number(old)}. If the run was resumed here, restore the scheduler's state too.",
                 *advice.roll_back(run, last_good),

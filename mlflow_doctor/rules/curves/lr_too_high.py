@@ -57,7 +57,7 @@ class LrTooHigh(Detector):
         yield self.diagnose(
             Severity.WARNING,
             f"The learning rate ({number(peak)}) is too high" if peak else "The learning rate looks too high",
-            step=blame.last_good_step,
+            step=advice.step_after(run, blame.last_good_step) or blame.last_good_step,
             last_good_step=blame.last_good_step,
             confidence=0.9 if blame.is_sure else 0.8 if peak else 0.65,
             explanation="Each step overshoots, so the loss does not fall as it should.",

@@ -68,7 +68,7 @@ def test_gaps_between_samples_are_no_jumps(schedule):
 
 def test_a_steady_rate_that_jumps_between_samples_is_caught():
     rate = np.where(STEPS >= 1000, 0.1, 1e-3)
-    assert_fires(LrAnomaly, sampled(LOSS, range(300, 3000, 300), lr=rate), step=901)
+    assert_fires(LrAnomaly, sampled(LOSS, range(300, 3000, 300), lr=rate), step=902)
 
 
 def test_a_warm_up_that_ended_unseen_is_not_blamed_for_a_later_spike():

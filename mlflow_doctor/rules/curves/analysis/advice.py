@@ -62,6 +62,12 @@ def last_sound_step(run: Run, last_good_step: int) -> int | None:
     return int(earlier.steps[-1]) if earlier else None
 
 
+def step_after(run: Run, last_good_step: int) -> int | None:
+    """The first step of the loss that may be affected, which is where its symptoms are marked too."""
+    later = run.series("loss").between(last_good_step + 1)
+    return int(later.steps[0]) if later else None
+
+
 def roll_back(run: Run, last_good_step: int | None) -> list[str]:
     """The same step for every rule of a run, and never one at which the model was no better than new."""
     if last_good_step is None:
