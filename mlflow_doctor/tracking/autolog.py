@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
 from typing import Any
 
 from mlflow_doctor.core.errors import TrainingStopped
+
+_NEWEST_METRICS = 100
+"""Only this many buffered metrics are searched, which covers the step that was just recorded."""
 
 
 class _ReraisingLogger:
@@ -21,6 +26,21 @@ class _ReraisingLogger:
         if args and isinstance(args[-1], TrainingStopped):
             raise args[-1]
         self._logger.warning(message, *args, **kwargs)
+
+
+@functools.cache
+def send_nan_at_once() -> None:
+    """Autologging holds metrics back to save time, which would delay a stop. Called only if `stop_on` is set."""
+    from mlflow.utils.autologging_utils import BatchMetricsLogger
+
+    is_due = BatchMetricsLogger._should_flush
+
+    @functools.wraps(is_due)
+    def should_flush(logger: Any) -> bool:
+        values = (metric.value for metric in logger.data[-_NEWEST_METRICS:])
+        return is_due(logger) or any(isinstance(value, float) and not math.isfinite(value) for value in values)
+
+    BatchMetricsLogger._should_flush = should_flush
 
 
 def let_stops_through() -> None:

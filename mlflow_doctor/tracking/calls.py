@@ -93,6 +93,9 @@ def _record(client: Any, run_id: str, points: list[tuple[str, Any, Any, Any]]) -
     if not from_monitor:
         if not live.is_started and live.has_loss_curve:
             live.start()
+        if live.config.stop_on:
+            with harmless("preparing autologging for a stop"):
+                autolog.send_nan_at_once()
         live.check_if_due(urgent=bool(live.config.stop_on))
         if live.stop_reason and _is_training_thread(opened):
             live.raise_if_stop_is_due()

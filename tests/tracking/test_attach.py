@@ -263,3 +263,15 @@ def test_nothing_is_left_behind_when_a_run_ends(client):
         lambda: not [t for t in threading.enumerate() if t.name in ("mlflow-doctor-check", "mlflow-doctor-write")]
     )
     eventually(lambda: gc.collect() is not None and history() is None)
+
+
+def test_autologging_does_not_hold_back_the_nan_that_stops_a_run(client, monkeypatch):
+    from mlflow.utils.autologging_utils import BatchMetricsLogger
+
+    monkeypatch.setenv("MLFLOW_DOCTOR_STOP_ON", "critical")
+    with pytest.raises(mlflow_doctor.TrainingStopped), mlflow.start_run() as run:
+        logger = BatchMetricsLogger(run.info.run_id)
+        for step, loss in enumerate(BROKEN):
+            logger.record_metrics({"loss": loss}, step)
+            logger.total_log_batch_time = 1e6  # By its own reckoning, it would now never send again.
+    assert step == 30
