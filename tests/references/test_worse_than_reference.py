@@ -50,6 +50,12 @@ def test_a_differing_param_is_named_and_excuses_only_a_trial_of_a_sweep(tags, se
     assert "lr differs" in assert_fires(RULE, run, severity=severity).explanation
 
 
+def test_a_validation_loss_that_is_behind_too_is_no_excuse():
+    good = from_run("good", make_run(loss=curve(0.2), val_loss=curve(0.8)).curves, {"lr": "0.005"}, {})
+    run = make_run(loss=curve(0.6), val_loss=curve(1.05), params={"lr": 0.09}, evidence=as_evidence([good]))
+    assert_fires(RULE, run, severity="warning")
+
+
 def test_more_regularisation_may_leave_only_training_worse():
     good = from_run("good", make_run(loss=curve(0.2), val_loss=curve(0.8)).curves, {"dropout": "0"}, {})
     run = make_run(loss=curve(0.6), val_loss=curve(0.7), params={"dropout": 0.5}, evidence=as_evidence([good]))

@@ -61,6 +61,8 @@ class Comparison:
     is_worse: bool
     is_catching_up: bool
     is_held_out: bool
+    is_behind: bool = False
+    """The gap is at least half of what `is_worse` takes."""
 
 
 @dataclass
@@ -100,7 +102,8 @@ class WorseThanReference(Detector):
             raise NotChecked(reason if references["runs"] else "an invariants file holds no curves")
         worse = [found for found in by_role if found and all(each.is_worse for each in found)]
         if worse:
-            is_validated = any(each.is_held_out for found in by_role for each in found)
+            held_out = [each for found in by_role for each in found if each.is_held_out]
+            is_validated = not all(each.is_behind for each in held_out)
             yield self._report(run, worse, only_training=is_validated and not worse[0][0].is_held_out)
 
     def _compare_all(self, run: Run, role: str, goods: list[GoodRun]) -> list[Comparison]:
@@ -160,7 +163,16 @@ class WorseThanReference(Detector):
         is_catching_up = our_third.median() - level > gap * _CATCHING_UP_SHARE
         is_held_out = role.startswith("eval")
         return Comparison(
-            good, ours.name, int(cuts[-2]), last, level, good_level, is_worse, is_catching_up, is_held_out
+            good,
+            ours.name,
+            int(cuts[-2]),
+            last,
+            level,
+            good_level,
+            is_worse,
+            is_catching_up,
+            is_held_out,
+            gap > least / 2,
         )
 
     def _report(self, run: Run, worse: list[list[Comparison]], only_training: bool) -> Diagnosis:
