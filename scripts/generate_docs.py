@@ -17,6 +17,8 @@ TITLES = {
     "machine": "The machine",
     "data": "The data",
     "loop": "The PyTorch loop",
+    "batches": "What the model and the loss are given",
+    "updates": "The model and its updates",
     "reference": "References",
 }
 

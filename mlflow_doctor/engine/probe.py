@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.collect.torch.waking import when_torch_is_imported
 
 if TYPE_CHECKING:
@@ -12,8 +14,9 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.collector import RunContext
 
 
-def install_probe() -> None:
+def install_probe(open_resumed: Callable[[], None] | None = None) -> None:
     """Install the hooks now if torch is imported, and otherwise when it is."""
+    ROUTER.open_resumed = open_resumed or ROUTER.open_resumed
     when_torch_is_imported(_wake)
 
 

@@ -36,7 +36,7 @@ def attach() -> None:
     if is_enabled():
         from mlflow_doctor.engine.probe import install_probe
 
-        install_probe()
+        install_probe(_open_resumed)
 
 
 def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,6 +55,13 @@ def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
     wrapper._doctor_observes = True  # type: ignore[attr-defined]
     return wrapper
+
+
+def _open_resumed() -> None:
+    """`start_run(run_id)` goes through no method that we wrap, and the first write may come a whole epoch later."""
+    mlflow = sys.modules["mlflow"]
+    if (run := mlflow.active_run()) is not None:
+        _tell("training_began", None, None, (mlflow.get_tracking_uri(), run.info.run_id), {})
 
 
 def _tell(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

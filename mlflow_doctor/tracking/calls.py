@@ -110,6 +110,10 @@ def _is_helper(thread: threading.Thread) -> bool:
     return thread.daemon or thread.name.lower().startswith("mlflow")
 
 
+def _training_began(client: None, _: None, tracking_uri: str, run_id: str) -> None:
+    open_runs.find_or_adopt(tracking_uri, run_id)
+
+
 def _log_param(client: Any, _: Any, run_id: str, key: str, value: Any, *__: Any, **___: Any) -> None:
     if opened := open_runs.find_or_adopt(client.tracking_uri, run_id):
         opened.live.record_params({key: str(value)})
@@ -153,6 +157,7 @@ _HANDLERS: dict[str, Any] = {
     "log_param": _log_param,
     "set_tag": _set_tag,
     "set_terminated": _set_terminated,
+    "training_began": _training_began,
     "termination_failed": _termination_failed,
 }
 _closed_at_exit: set[str] = set()

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from mlflow_doctor import Config, Doctor, Report, RunContext
 from mlflow_doctor.core.evidence.loop_v1 import as_version_1
 from mlflow_doctor.engine.probe import loop_collector
-from mlflow_doctor.rules import loop as loop_rules
+from mlflow_doctor.rules import FAMILIES
 
 torch.set_num_threads(1)
+RULES = [*FAMILIES["loop"], *FAMILIES["batches"], *FAMILIES["updates"]]
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Watched:
         return {value for fact in facts for value in fact["values"]}
 
 
-def watch(train, config=None, detectors=loop_rules.RULES):
+def watch(train, config=None, detectors=RULES):
     """Run `train(log)` under the probe. The first calls of `log`, and many later ones, are followed by a look."""
     live = {}
     torch.manual_seed(0)
@@ -222,7 +223,7 @@ class Tokens(Loop):
 
     def make_data(self):
         ids = torch.randint(300, (160, 6))
-        return ids, ids.clone()
+        return ids, ids % 7
 
     def make_model(self):
         return TokenModel()

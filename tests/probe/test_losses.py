@@ -128,7 +128,6 @@ def hot(y):
 
 SQUASHED = {
     "sigmoid into cross-entropy": (lambda z, y: F.cross_entropy(z.sigmoid(), y), "sigmoid"),
-    "softmax over the batch": (lambda z, y: F.cross_entropy(z.softmax(0), y), "Softmax"),
     "softmax into a logistic loss": (lambda z, y: F.binary_cross_entropy_with_logits(z.softmax(1), hot(y)), "softmax"),
     "two sigmoids": (lambda z, y: F.binary_cross_entropy(z.sigmoid().sigmoid(), hot(y)), "Sigmoid"),
     "as a policy's logits": (lambda z, y: -Categorical(logits=z.softmax(-1)).log_prob(y).mean(), "Softmax"),

@@ -34,8 +34,9 @@ class LookAlikes:
 
 def assert_found(loop, rule, by, names):
     watched = watch(loop)
-    assert watched.flagged == {rule}
-    assert set(watched.live) <= {rule}
+    symptoms = {each.rule for each in watched.report.diagnoses if each.explained_by == rule}
+    assert watched.flagged - symptoms == {rule}
+    assert set(watched.live) - symptoms <= {rule}
     if by is not None:
         assert watched.live[rule] <= by
     found = watched.diagnosis(rule)

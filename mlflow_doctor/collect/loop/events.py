@@ -210,6 +210,8 @@ class StateLoaded(Event):
     """For a module, the keys that it was given."""
     missing: list[str]
     unexpected: list[str]
+    location: str
+    """The user's file and line."""
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Finds the line of the user's code that an event comes from."""
+"""Finds the line of the user's code, and the framework, that an event comes from."""
 
 from __future__ import annotations
 
@@ -6,7 +6,13 @@ import contextlib
 import os
 import sys
 import sysconfig
+import traceback
 from functools import cache
+
+_FRAMEWORKS = {
+    "trl": "trl", "transformers": "trainer", "lightning": "lightning", "pytorch_lightning": "lightning",
+    "keras": "keras",
+}  # fmt: skip
 
 
 def user_line() -> str:
@@ -21,6 +27,12 @@ def user_line() -> str:
             line = f"{name}:{frame.f_lineno}"
         frame = frame.f_back
     return line
+
+
+def framework() -> str:
+    """The training framework that is on the stack, or nothing."""
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None)}
+    return next((name for package, name in _FRAMEWORKS.items() if package in packages), "")
 
 
 @cache

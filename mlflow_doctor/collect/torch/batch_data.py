@@ -5,15 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
-from mlflow_doctor.collect.loop.values import spread
+from mlflow_doctor.collect.loop.values import is_a, spread
 from mlflow_doctor.collect.torch.graph import COMPILED, WITH_TARGET, Graph
 from mlflow_doctor.collect.torch.loaders import Batch
 from mlflow_doctor.collect.torch.tensors import checksum, readable, sample
+from mlflow_doctor.core.series import Ints
 
 ELEMENTS = 512
 MOST_TENSORS = 8
 _MUCH_LARGER = 4
+_MOST_INTEGERS = 2**20
 
 
 def readable_fields(batch: Batch) -> dict[str, Any]:
@@ -23,6 +26,14 @@ def readable_fields(batch: Batch) -> dict[str, Any]:
 def field_checksums(batch: Batch) -> dict[str, int]:
     fields = readable_fields(batch)
     return {path: checksum(row) for path, row in zip(fields, sample(list(fields.values()), ELEMENTS), strict=True)}
+
+
+def integers(tensor: Any, dimensions: int | None = None) -> Ints | None:
+    """A copy of a tensor of ids, labels or a mask. None for anything else, or if it is very large."""
+    if not is_a(tensor, torch.Tensor) or readable(tensor) is not tensor or tensor.is_floating_point():
+        return None
+    is_wanted = dimensions in (None, tensor.dim()) and tensor.numel() <= _MOST_INTEGERS
+    return tensor.cpu().numpy().astype(np.int64) if is_wanted else None
 
 
 def bytes_spanned(tensor: Any) -> int:

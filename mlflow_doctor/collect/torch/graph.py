@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,7 +20,7 @@ _MOST_NODES = 10_000
 _MOST_DEPTH, _STACK_BYTES_A_LEVEL = 3000, 2048
 """A node that Python has seen is freed by recursion, with under 500 bytes of stack a level. A longer chain of them
 than the stack can hold ends the process, so the walk stops far short of that."""
-_MOST_INPUTS = 2048
+_MOST_INPUTS, _MOST_HOPS = 2048, 24
 
 RESHAPES = frozenset(
     {
@@ -115,6 +116,21 @@ class Node:
     def all_saved(self) -> list[Any]:
         """What a compiled region saved: inputs, weights and activations, with nothing to tell them apart."""
         return [found for each in compat.saved_tensors(self._function) if (found := readable(each)) is not None]
+
+    def lifetime(self) -> weakref.ref[Any]:
+        """A reference that dies with the operation. Autograd's nodes cannot be referred to weakly themselves."""
+        return weakref.ref(self._function.metadata.setdefault("mlflow-doctor", set()))
+
+    def feeds_the_loss(self) -> bool:
+        """Whether no layer comes between it and the loss."""
+        node = self
+        for _ in range(_MOST_HOPS):
+            if not (node := node.consumer):
+                return True
+            is_layer = node.operation in PRODUCTS and (node.operation != "Mm" or node.weight() is not None)
+            if is_layer or node.operation == COMPILED:
+                break
+        return False
 
     def weight(self) -> Any:
         """The largest parameter that the operation uses directly, or None."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.loop.values import WeakTensor, is_a
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.loaders import note_indices
@@ -95,7 +96,7 @@ def _note_load(args: Any, kwargs: Any, result: Any) -> None:
     state = args[1] if len(args) > 1 else kwargs.get("state_dict")
     keys = [key for key in dict.keys(state) if type(key) is str] if result and is_a(state, dict) else []
     missing, unexpected = result or ((), ())
-    ROUTER.loads.append((weakref.ref(args[0]), keys, list(missing), list(unexpected)))
+    ROUTER.loads.append((weakref.ref(args[0]), keys, list(missing), list(unexpected), user_line()))
     tell("state_loaded")
 
 

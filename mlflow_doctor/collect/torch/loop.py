@@ -44,6 +44,7 @@ class TorchLoop:
         """The backward passes whose gradients were zeroed with no step between."""
         self.has_training = self.inside_compiled = self.saw_compiled = False
         self.batch_size: int | None = None
+        self.framework = ""
         self.opened_at = time.time()
         self.on_standby = on_standby
         self.unobserved: dict[str, str] = {}
@@ -108,7 +109,7 @@ class TorchLoop:
         return LoopRecord(
             SCHEMA_VERSION, self.step, self.backwards, self.sampler.sampled_steps, self.epochs, self.batch_size,
             self.world_size, sorted({record.device for record in trained}), self.registry.parameter_count(),
-            measurements, series, unobserved,
+            measurements, series, unobserved, self.framework,
         )  # fmt: skip
 
 

@@ -31,6 +31,7 @@ class OptimizerRecord:
         """The number of backward passes that there had been at its latest step."""
         self.location = ""
         self.rate = self.base_rate = self.peak_rate = 0.0
+        self.final_rate: float | None = None
         self.rate_changed = self.rate_rising = False
         self.schedulers = Schedulers()
         self.epochs_before = 0
@@ -58,6 +59,9 @@ class OptimizerRecord:
             rate, self.peak_rate
         ) < began_from / 2
         self._known_rates, self.rate, self.peak_rate = known, rate, max(rate, self.peak_rate)
+
+    def read_final_rate(self) -> None:
+        self.final_rate = max((float(group.get("lr") or 0) for group in self.groups()), default=0.0)
 
     def has_rate(self) -> bool:
         return bool(self._known_rates)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mlflow_doctor.collect.loop import events
-from mlflow_doctor.collect.loop.location import user_line
+from mlflow_doctor.collect.loop.location import framework, user_line
 from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
 from mlflow_doctor.collect.loop.values import attributes, is_a, items
 from mlflow_doctor.collect.torch import compat
@@ -181,6 +181,8 @@ class Recorder:
 
     def _start_backward(self, event: events.BackwardStarted, count: int) -> None:
         loop, sampler = self.loop, self._sampler
+        if loop.backwards == 1:
+            loop.framework = framework()
         if ROUTER.loads:
             self.state_loaded()
         if loop.late_reads.waiting:

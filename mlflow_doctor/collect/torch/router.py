@@ -25,6 +25,8 @@ class Router:
         """The open runs, newest first. It is replaced whole, so that hooks can read it without a lock."""
         self.make_standby: Callable[[], Receiver] | None = None
         """Makes what stands in for a run on a rank that has none, so that the rank which has one gets answers."""
+        self.open_resumed: Callable[[], None] | None = None
+        """Called when training goes on with no run. It opens a run that was resumed and has not been written to yet."""
         self.muted: frozenset[str] = frozenset()
         """The calls that nobody wants to hear of just now."""
         self.has_one_thread = True

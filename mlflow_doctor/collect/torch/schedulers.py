@@ -12,6 +12,8 @@ from mlflow_doctor.collect.torch.compat import is_being_built
 from mlflow_doctor.core.evidence.updates import SchedulerSteps
 
 _MOST_SCHEDULERS = 8
+_HORIZONS = ("total_steps", "T_max", "total_iters", "num_training_steps")
+_WARM_UPS = ("num_warmup_steps", "warmup_steps")
 
 
 @dataclass(eq=False)
@@ -19,11 +21,15 @@ class Scheduler:
     reference: weakref.ref[Any]
     name: str
     horizon: int | None
+    warm_up: int | None
     position: int
     """When we met it."""
     steps: int = 0
     first_after: int = 0
     pace: tuple[int, int] = (0, 0)
+
+    def current_position(self) -> int:
+        return _position(scheduler) if (scheduler := self.reference()) is not None else 0
 
 
 class Schedulers:
@@ -44,7 +50,13 @@ class Schedulers:
         known = next((each for each in self._all if each.reference() is scheduler), None)
         if known is None:
             name = type(scheduler).__name__
-            known = Scheduler(weakref.ref(scheduler), name, _horizon(scheduler), _position(scheduler))
+            known = Scheduler(
+                weakref.ref(scheduler),
+                name,
+                _setting(scheduler, _HORIZONS),
+                _setting(scheduler, _WARM_UPS),
+                _position(scheduler),
+            )
             self._all = [*self._all[1 - _MOST_SCHEDULERS :], known]
         return known
 
@@ -69,15 +81,17 @@ class Schedulers:
         return True
 
     def export(self) -> list[SchedulerSteps]:
-        return [SchedulerSteps(each.name, each.steps, each.horizon, each.first_after, each.pace) for each in self._all]
+        return [
+            SchedulerSteps(each.name, each.steps, each.horizon, each.first_after, each.pace, each.warm_up)
+            for each in self._all
+        ]
 
 
-def _horizon(scheduler: Any) -> int | None:
+def _setting(scheduler: Any, names: tuple[str, ...]) -> int | None:
     fields = vars(scheduler)
     for function in fields.get("lr_lambdas", ())[:1]:  # Hugging Face's schedules keep their settings here.
         fields = function.keywords if type(function) is partial else {}
-    horizons = (fields.get(name) for name in ("total_steps", "T_max", "total_iters", "num_training_steps"))
-    return next((each for each in horizons if isinstance(each, int)), None)
+    return next((each for each in map(fields.get, names) if isinstance(each, int)), None)
 
 
 def _position(scheduler: Any) -> int:

@@ -42,10 +42,12 @@ def tell(call: str, *details: Any) -> None:
     """Pass a call to the run that owns it, if any."""
     compiler = set_frame_compiler(None)
     try:
+        if not ROUTER.receivers and ROUTER.open_resumed and call in ("before_backward", "before_step"):
+            ROUTER.open_resumed()
         if (receiver := ROUTER.current()) is not None:
             receiver.receive(call, details, compiler is not None)
-    except Exception:  # A receiver records its own failures, so this is one in making a standby.
-        ROUTER.make_standby = None
+    except Exception:  # A receiver records its own failures, so this is one in making a receiver.
+        ROUTER.make_standby = ROUTER.open_resumed = None
     finally:
         set_frame_compiler(compiler)
 

@@ -35,6 +35,8 @@ class LoopRecord:
     """The curves that observers measured, by name."""
     unobserved: dict[str, str] = field(default_factory=dict)
     """Why something could not be observed, by the kind of a measurement or question, or by a feature of torch."""
+    framework: str = ""
+    """What calls backward: "trainer", "trl", "lightning" or "keras". Empty for any other loop."""
 
     def __post_init__(self) -> None:
         self._decoded: dict[type, list[Any]] = {}

@@ -55,6 +55,12 @@ class LossInput(Answer):
     SOFTMAX_INTO_NLL = "softmax with no logarithm"
 
 
+class SoftmaxAxis(Answer):
+    CLASSES = "classes"
+    ONE_UNIT = "one unit"
+    OTHER = "other"
+
+
 class Pairing(Answer):
     PAIRED = "paired"
     BROADCAST = "crossed"
@@ -93,6 +99,10 @@ GRADIENT_RESET = Question[Reset]("gradients")
 """Details: how many parameter tensors were `carried` over, of those `followed`."""
 ACCUMULATION = Question[Accumulation]("accumulated")
 """Details: how many batches were `zeroed` unused, of the step's `batches`. The measured number is `batches`."""
+BATCH_WEIGHT = Question[Literal["measured"]]("batch_weight")
+"""The measured number is what one batch's mean loss was multiplied by. Details: the step's `batches`."""
+OPTIMIZER_HOLDS = Question[Literal["trainable", "nothing trainable"]]("optimizer_holds")
+"""Details: the number of `tensors` that it holds."""
 
 # Parameters. The subject is a pattern of names, or a model.
 UPDATES = Question[Literal["updated", "not updated"]]("updates")
@@ -115,6 +125,8 @@ EVAL_DROPOUT = Question[Literal["on"]]("eval_dropout")
 
 # The loss and the data.
 LOSS_INPUT = Question[LossInput]("loss_input")
+SOFTMAX_AXIS = Question[SoftmaxAxis]("softmax_axis")
+"""Details: the `shape` of the scores, and the softmax's `dim`."""
 LOSS_SHAPES = Question[Pairing]("loss_shapes")
 """Details: the prediction's `own` shape, and that of the `result`."""
 LABELS = Question[Labels]("labels")
@@ -150,6 +162,9 @@ DETAILS = {
     GRADIENT_RESET.kind: "{carried} of {followed} parameter tensors",
     ACCUMULATION.kind: "{zeroed:,} of the {batches:,} batches",
     NEW_WEIGHTS.kind: "{shape}",
+    BATCH_WEIGHT.kind: "{batches:,} batches",
+    OPTIMIZER_HOLDS.kind: "{tensors:,} parameter tensors",
+    SOFTMAX_AXIS.kind: "dim={dim} of scores of shape {shape}",
     MODE.kind: "{layers}",
     LOSS_SHAPES.kind: "predictions of shape {own} were broadcast to {result}",
     LABELS.kind: "all {labels:,} labels equal ignore_index ({ignore_index})",
@@ -159,7 +174,7 @@ DETAILS = {
     TRACE_LIMIT.kind: "{length:,} with {name}={limit:,}",
     **{each.kind: "ranks {rank} and {peer}" for each in (REPLICAS, RANK_BATCHES, RANK_WEIGHTS, RANK_DATA, TRACE_RANKS)},
 }
-"""How each question's details read in a sentence. Version 1 stored these very phrases, so they may not change."""
+"""How each question's details read in a sentence. Version 1 stored such phrases, so those may not change."""
 
 _PRECONDITIONS = {
     UNSCALE.kind: "a GradScaler is used with clipping",

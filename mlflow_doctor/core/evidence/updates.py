@@ -86,6 +86,8 @@ class SchedulerSteps:
     """The optimizer's steps before its first."""
     pace: tuple[int, int] = (0, 0)
     """How far it had advanced, and the optimizer's steps, when it was last asked."""
+    warm_up: int | None = None
+    """The number of calls that its warm-up takes, if it says."""
 
 
 @dataclass
@@ -113,6 +115,8 @@ class OptimizerSteps(Measurement):
     """Its name in facts."""
     epochs_before: int = 0
     """Those of the run's epochs that came before its first step."""
+    final_rate: float | None = None
+    """When the run ended. The other rates are those of sampled steps."""
 
 
 @dataclass

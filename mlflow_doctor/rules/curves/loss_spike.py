@@ -142,7 +142,11 @@ class LossSpike(Detector):
         where = listed([str(spike.step) for spike in spikes], _MOST_LISTED)
         healed = all(spike.recovered for spike in spikes)
         bad_batch = healed and all(spike.length <= BAD_BATCH_POINTS for spike in spikes)
-        tips = [f"Inspect the batches at step {where}.", advice.clip(run, last_good)]
+        rows = advice.rows_of(run, worst.step, levels.value(worst.peak))
+        tips = [
+            "Inspect the rows that are listed." if rows else f"Inspect the batches at step {where}.",
+            advice.clip(run, last_good),
+        ]
         if bad_batch:
             outcome, explanation = "and recovered at once", "The weights were unharmed, which points to a bad batch."
         else:
@@ -157,7 +161,7 @@ class LossSpike(Detector):
             last_good_step=None if healed else last_good,
             confidence=0.9 if worst.ratio >= _SURE_RATIO or len(spikes) > 1 else 0.75,
             explanation=explanation,
-            evidence=[Evidence(levels.points.name, f"{counted(len(spikes), 'spike')}, at step {where}")],
+            evidence=[Evidence(levels.points.name, f"{counted(len(spikes), 'spike')}, at step {where}"), *rows],
             suggestions=tips,
         )
 

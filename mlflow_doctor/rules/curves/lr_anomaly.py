@@ -7,6 +7,7 @@ import numpy as np
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, number
@@ -17,6 +18,7 @@ from mlflow_doctor.rules.curves.analysis.markers import MARKERS
 from mlflow_doctor.rules.curves.analysis.progress import improved_since
 from mlflow_doctor.rules.curves.analysis.setup import setup
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
+from mlflow_doctor.rules.loop.reading import ended_normally, located
 
 _DEAD = 1e-6
 """A rate below this share of its peak is as good as zero."""
@@ -42,6 +44,8 @@ _GAP_RATIO, _USUAL_GAP_QUANTILE = 3, 1 / 4
 """Samples are missing where a gap is this many times a short usual one."""
 _WARM_UP_SLACK = 3
 """A warm-up by the epoch is steady within one, but grows at most this much faster than the steps do."""
+_FEWEST_STEPS_OF_A_RUN = 50
+"""A shorter one is a trial, which need not outlast its warm-up."""
 
 
 @dataclass
@@ -50,7 +54,7 @@ class LrAnomaly(Detector):
 
     It is negative; or it reached zero and training goes on, as when a scheduler is stepped once per process
     or sized for fewer steps; or it jumped to many times its earlier peak once training was under way, as when a
-    run is resumed without its scheduler.
+    run is resumed without its scheduler; or its warm-up takes the whole run.
 
     Warm-up from zero, step decay, decay to zero at the end, warm restarts and one-cycle schedules stay quiet.
 
@@ -78,7 +82,7 @@ class LrAnomaly(Detector):
         lr = run.derive(setup).lr
         if len(lr) < 2:
             raise NotChecked("too few points")
-        if found := self._negative(lr) or self._dead(run, lr) or self._jump(run, lr):
+        if found := self._negative(lr) or self._dead(run, lr) or self._jump(run, lr) or self._all_warm_up(run):
             yield found
 
     def _negative(self, lr: Series) -> Diagnosis | None:
@@ -128,6 +132,42 @@ class LrAnomaly(Detector):
             explanation="At a rate of zero the weights do not change, so every further step is wasted.",
             evidence=[Evidence(lr.name, f"0 for {counted(last - step, 'step')} since step {step}{share}")],
             suggestions=tips,
+        )
+
+    def _all_warm_up(self, run: Run) -> Diagnosis | None:
+        """Only the loop shows the rate that a warm-up is heading for, which tells it from a search for a rate."""
+        loop = run.loop_record
+        optimizers = loop.all(OptimizerSteps) if loop else []
+        if loop is None or len(optimizers) != 1 or not (optimizer := optimizers[0]).schedulers:
+            return None
+        scheduler = optimizer.schedulers[-1]
+        planned, warm_up = scheduler.horizon or 0, scheduler.warm_up or 0
+        sampled = loop.series.get("measured/lr", {"steps": [0], "values": [0]})
+        lr = Series("lr", np.array(sampled["steps"]), np.array(sampled["values"], float))
+        final = optimizer.final_rate or 0
+        never_fell = bool((np.diff(lr.values) >= 0).all() and lr.values[0] < lr.values[-1] / 2)
+        # A schedule that has passed its peak since the last sample is no longer on the line that it began on.
+        expected = lr.values[-1] + (lr.values[-1] - lr.values[0]) / max(1, np.ptp(lr.steps)) * (
+            optimizer.steps - lr.steps[-1]
+        )
+        is_still_rising = (
+            never_fell and lr.values[-1] <= final <= optimizer.base_rate and math.isclose(final, expected, rel_tol=0.1)
+        )
+        is_whole_run = optimizer.steps >= max(_FEWEST_STEPS_OF_A_RUN, _PLAN_SHARE * planned if warm_up else 0)
+        if planned >= _FEWEST_STEPS_OF_A_RUN and warm_up >= _PLAN_SHARE * planned:
+            seen = f"its warm-up takes {warm_up:,} steps, and the run {planned:,}"
+        elif ended_normally(run) and is_still_rising and is_whole_run:
+            seen = f"the rate rose to the end, and reached {number(final)} of {number(optimizer.base_rate)}"
+        else:
+            return None
+        return self.diagnose(
+            Severity.WARNING,
+            "The warm-up is as long as the run",
+            step=0,
+            confidence=0.85,
+            explanation="The model never trains at the rate that was chosen, and the rate never decays.",
+            evidence=[Evidence(scheduler.name, seen), *located(optimizer.location, "the optimizer steps here")],
+            suggestions=["Warm up for a few percent of the optimizer's steps, of which accumulation leaves fewer."],
         )
 
     def _jump(self, run: Run, lr: Series) -> Diagnosis | None:

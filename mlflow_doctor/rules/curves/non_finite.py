@@ -86,6 +86,7 @@ class NonFinite(Detector):
             last_good = advice.last_sound_step(run, last_good)
         hidden = series.role == "grad_norm" and run.series("loss").at(step) == 0
         evidence = [_observed(each) for each in (series, *others)] + advice.first_layer(run, self.rule)
+        evidence += advice.rows_of(run, step, math.nan)
         if series.role == "grad_norm" and math.isfinite(logged := run.series("grad_norm").at(step)):
             evidence.append(Evidence(series.name, f"logged as {number(logged)}, which is how DeepSpeed shows NaN"))
         if hidden:

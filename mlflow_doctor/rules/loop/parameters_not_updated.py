@@ -12,7 +12,9 @@ from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.questions import (
     EMPTY_STEP,
     LABELS,
+    OPTIMIZER_HOLDS,
     Labels,
+    detail,
 )
 from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup, Update
 from mlflow_doctor.core.run import Run
@@ -37,10 +39,10 @@ class ParametersNotUpdated(Detector):
 
     Part of the model keeps its initial weights while the rest compensates, so the curves look only a little worse.
 
-    Fires when backward is never called; when gradients are erased between backward and step, or are 0 for a whole run;
-    when a module that runs, or half of the model, gets no gradient; when nearly all updates are lost, as to bf16
-    rounding; or when the learning rate is 0 for good. Frozen parameters are quiet, as are unused heads, idle experts,
-    warm-up, and a few bf16 weights that never move.
+    Fires when backward is never called, or every parameter is frozen; when gradients are erased between backward and
+    step, or are 0 for a whole run; when a module that runs, or half of the model, gets no gradient; when nearly all
+    updates are lost, as to bf16 rounding; or when the learning rate is 0 for good. Frozen parameters are quiet, as are
+    unused heads, idle experts, warm-up, and a few bf16 weights that never move.
 
     The diagnosis says which of these it is. Freeze with `requires_grad_(False)` what is meant to stay fixed.
 
@@ -73,6 +75,9 @@ class ParametersNotUpdated(Detector):
         loop = run.require_loop()
         if not loop.backwards:
             yield from self._no_backward(run, loop)
+            return
+        if found := self._nothing_trainable(loop):
+            yield found
             return
         everything = reading.trained_groups(loop, self.steps)
         for position, optimizer in enumerate(loop.all(OptimizerSteps)):
@@ -108,6 +113,28 @@ class ParametersNotUpdated(Detector):
             ],
             suggestions=[
                 "Call loss.backward() before optimizer.step(). In Lightning, return the loss from training_step."
+            ],
+        )
+
+    def _nothing_trainable(self, loop: LoopRecord) -> Diagnosis | None:
+        empty = reading.answered(loop, OPTIMIZER_HOLDS, "nothing trainable")
+        if not empty or empty[0].count < self.steps or reading.answered(loop, OPTIMIZER_HOLDS, "trainable"):
+            return None
+        return self.diagnose(
+            Severity.CRITICAL,
+            "No parameter is trainable: all that the optimizer could update is frozen",
+            explanation="None has requires_grad, so the steps change nothing.",
+            confidence=0.97,
+            step=0,
+            subject="frozen",
+            evidence=[
+                Evidence("optimizer", f"holds {detail(OPTIMIZER_HOLDS, empty[0])}, and none requires a gradient"),
+                *reading.located(empty[0].location, "the step is taken here"),
+            ],
+            suggestions=[
+                "Call requires_grad_(True) on what is to learn, before the optimizer is created.",
+                "With PEFT, call prepare_model_for_kbit_training before get_peft_model, and load a saved adapter with "
+                "is_trainable=True.",
             ],
         )
 

@@ -53,6 +53,12 @@ def located(location: str | None, what: str) -> list[Evidence]:
     return [Evidence(location, what)] if location else []
 
 
+def in_its_words(loop: LoopRecord, plain: str, **by_framework: str) -> str:
+    """The advice for the loop's framework. TRL's trainers are Trainers, so they fall back on that one's."""
+    fallback = by_framework.get("trainer", plain) if loop.framework == "trl" else plain
+    return by_framework.get(loop.framework, fallback)
+
+
 def trained_groups(loop: LoopRecord, samples: int) -> list[ParameterGroup]:
     """The groups that are not frozen, once enough steps have been sampled to judge them."""
     groups = [group for group in loop.all(ParameterGroup) if group.state not in (Update.FROZEN, Update.UNUSED)]

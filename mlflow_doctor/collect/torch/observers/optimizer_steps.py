@@ -14,7 +14,7 @@ from mlflow_doctor.collect.torch.loop import TorchObserver
 from mlflow_doctor.collect.torch.models import Parameter, weights_checksum
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.core.evidence.measurement import Measurement
-from mlflow_doctor.core.evidence.questions import EMPTY_STEP
+from mlflow_doctor.core.evidence.questions import EMPTY_STEP, OPTIMIZER_HOLDS
 from mlflow_doctor.core.evidence.updates import OptimizerSteps, PendingGradients
 
 _FOLLOWED = 16
@@ -34,7 +34,7 @@ class _Wait:
 
 
 class OptimizerCalls(TorchObserver):
-    measures = (OptimizerSteps, PendingGradients, EMPTY_STEP)
+    measures = (OptimizerSteps, PendingGradients, EMPTY_STEP, OPTIMIZER_HOLDS)
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,6 +76,16 @@ class OptimizerCalls(TorchObserver):
                 loop.has_training = True
                 self.count(EMPTY_STEP, "never called", known.subject, location=known.location)
 
+    @listen(events.StepFinished)
+    def note_what_it_holds(self, event: events.StepFinished) -> None:
+        known = self.loop.known(event.optimizer)
+        # Master weights are given their gradients by hand, and need not require them.
+        if any(each.is_trainable() or each.gradient() is not None for each in known.records()):
+            self.count(OPTIMIZER_HOLDS, "trainable", known.subject)
+        else:
+            tensors = sum(len(group["params"]) for group in known.groups())
+            self.count(OPTIMIZER_HOLDS, "nothing trainable", known.subject, location=known.location, tensors=tensors)
+
     @listen(events.StepSkipped)
     def note_skip(self, event: events.StepSkipped) -> None:
         skipped = self.loop.known(event.optimizer).skipped
@@ -92,7 +102,7 @@ class OptimizerCalls(TorchObserver):
                     known.number, known.name, known.is_standard, known.steps, known.last_step, known.skipped,
                     known.location, rounded(known.rate), rounded(known.base_rate), rounded(known.peak_rate),
                     known.rate_changed, known.rate_rising, known.schedulers.export(), known.subject,
-                    known.epochs_before,
+                    known.epochs_before, known.final_rate and rounded(known.final_rate),
                 )  # fmt: skip
             # Another optimizer may since have stepped the same parameters.
             if wait and wait.found.backwards and all(each.optimizer is known for each in wait.records):

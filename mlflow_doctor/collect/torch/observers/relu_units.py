@@ -12,7 +12,7 @@ import numpy as np
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.loop.values import spread
-from mlflow_doctor.collect.torch.graph import BATCH_NORMS, COMPILED, PRODUCTS, Node
+from mlflow_doctor.collect.torch.graph import BATCH_NORMS
 from mlflow_doctor.collect.torch.loop import TorchObserver
 from mlflow_doctor.core.evidence.forward import SilentUnits
 from mlflow_doctor.core.evidence.measurement import Measurement
@@ -20,7 +20,6 @@ from mlflow_doctor.core.evidence.measurement import Measurement
 _LAYERS_A_SAMPLE, _MOST_LAYERS = 8, 32
 _MOST_UNITS, _MOST_ELEMENTS = 256, 32_768
 _SAMPLES = 8
-_MOST_HOPS = 24
 
 
 class ReluUnits(TorchObserver):
@@ -50,7 +49,7 @@ class ReluUnits(TorchObserver):
             earlier, also_fired = seen.get(name, (0, fired))  # A layer may be used more than once.
             if len(also_fired) == len(fired):
                 seen[name] = earlier + examples, fired | also_fired
-            if name not in self._layers and _feeds_the_loss(node):
+            if name not in self._layers and node.feeds_the_loss():
                 self._outputs.add(name)
         for name, (examples, fired) in seen.items():
             if name in self._layers or len(self._layers) < _MOST_LAYERS:
@@ -76,14 +75,3 @@ def _fired(output: Any, axis: int) -> tuple[int, Any]:
     shape[0] = min(shape[0], max(2, _MOST_ELEMENTS * shape[0] // math.prod(shape)))
     peaks = output.as_strided(shape, output.stride()).amax([each for each in range(len(shape)) if each != axis])
     return shape[0] if axis == 1 else math.prod(shape[:-1]), ~(peaks.cpu().float().numpy() <= 0)
-
-
-def _feeds_the_loss(node: Node) -> bool:
-    for _ in range(_MOST_HOPS):
-        if not (node := node.consumer):
-            return True
-        if node.operation == COMPILED or (
-            node.operation in PRODUCTS and (node.operation != "Mm" or node.weight() is not None)
-        ):
-            break
-    return False

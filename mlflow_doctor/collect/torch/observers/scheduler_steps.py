@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
+from mlflow_doctor.collect.torch.compat import is_capturing
 from mlflow_doctor.collect.torch.loop import TorchObserver
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.core.evidence.questions import SCHEDULER_START, SCHEDULER_TARGET, SchedulerTarget
@@ -33,6 +34,8 @@ class SchedulerCalls(TorchObserver):
     def poll_all(self, event: events.RunEnded) -> None:
         for known in self.loop.optimizers:
             known.schedulers.poll(known.steps)
+            if known.steps and known.groups() and not is_capturing():
+                known.read_final_rate()
 
     @listen(events.SchedulerStepped, every=1)
     def note_idle_optimizer(self, event: events.SchedulerStepped) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from mlflow_doctor.core.diagnosis import Evidence
+from mlflow_doctor.core.evidence.batches import LossJump
+from mlflow_doctor.core.evidence.updates import NonFiniteOrigin
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import trailing
 from mlflow_doctor.core.text import number
@@ -90,4 +94,26 @@ def has_own_loop(run: Run) -> bool:
 def first_layer(run: Run, rule: str) -> list[Evidence]:
     """The first layer that the probe saw affected, if the loop was watched."""
     seen = (run.loop or {}).get("first_affected", {}).get(rule)
-    return [Evidence(seen["name"], f"the first layer affected, at optimizer step {seen['step']}")] if seen else []
+    origin = run.loop_record.first(NonFiniteOrigin) if run.loop_record and rule == "non-finite" else None
+    where = (
+        f", in its {f'{origin.dtype} {origin.place}'.strip()}"
+        if origin and origin.place in ("activation", "gradient")
+        else ""
+    )
+    return (
+        [Evidence(seen["name"], f"the first layer affected{where}, at optimizer step {seen['step']}")] if seen else []
+    )
+
+
+def rows_of(run: Run, step: int, loss: float) -> list[Evidence]:
+    """The dataset's rows behind a jump in the logged loss. It is found by its value, since logs count steps freely."""
+    jumps = run.loop_record.all(LossJump) if run.loop_record else []
+    same = [
+        each
+        for each in jumps
+        if math.isclose(each.loss, loss, rel_tol=1e-3) or (not math.isfinite(each.loss) and not math.isfinite(loss))
+    ]
+    for jump in sorted(same, key=lambda each: each.step) or [each for each in jumps if 0 <= step - each.step <= 1]:
+        rows = ", ".join(map(str, jump.rows)) + (f" and {jump.more_rows:,} more" if jump.more_rows else "")
+        return [Evidence(f"optimizer step {jump.step}", f"trained on the dataset's rows {rows}")]
+    return []

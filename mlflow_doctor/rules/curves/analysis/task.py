@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.dataset import Class
+from mlflow_doctor.core.evidence.batches import ClassLabels, TokenBatches
+from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.curves.analysis.setup import setup
+
+_DISTINCT_PHRASES, _EVENNESS_OF_TEXT = 0.7, 0.9
+"""Text seldom repeats six tokens, and has common and rare ones. A toy task draws its tokens evenly."""
+_ROWS_A_CLASS = 50
+"""With so many shuffled rows counted for each class, a class that has not come is missing or very rare."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,23 @@ def task(run: Run) -> Task:
     choices = run.derive(setup).choices
     among = "tokens" if choices == run.number("vocab_size") else "classes"
     counts, epochs = [each["count"] for each in _training_classes(run)], run.series("epoch").finite().values
-    return Task(choices, among, counts, has_fresh_batches=bool(len(epochs) and epochs.max() <= 1))
+    told = Task(choices, among, counts, has_fresh_batches=bool(len(epochs) and epochs.max() <= 1))
+    return told if run.loop_record is None else _with_loop(told, run.loop_record)
+
+
+def _with_loop(told: Task, loop: LoopRecord) -> Task:
+    if (text := loop.first(TokenBatches)) and text.offsets.get(1):
+        is_varied = text.distinct_phrases >= _DISTINCT_PHRASES and text.evenness <= _EVENNESS_OF_TEXT
+        sees_the_future = text.is_causal is False and text.rows > 0
+        return replace(told, predicts_varied_text=is_varied or sees_the_future, has_fresh_batches=not loop.epochs)
+    if (labels := loop.first(ClassLabels)) and labels.classes != labels.batch_size and len(labels.counts) > 1:
+        is_counted = labels.is_whole_epoch or (
+            labels.came_back and sum(labels.counts) >= _ROWS_A_CLASS * labels.classes
+        )
+        unseen = labels.held_out_unseen / labels.held_out if is_counted and labels.held_out else 0
+        counts = told.label_counts or (labels.counts if is_counted else ())
+        return replace(told, choices=told.choices or labels.classes, label_counts=counts, unseen_label_share=unseen)
+    return told
 
 
 def _training_classes(run: Run) -> list[Class]:

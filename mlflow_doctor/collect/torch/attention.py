@@ -1,0 +1,90 @@
+"""Reads from the autograd graph which positions of a sequence can see which."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlflow_doctor.collect.torch.graph import CLASSIFICATION, EMBEDDINGS, NORMS, PRODUCTS, RECURRENT, Graph, Node
+
+_BLOCKED = -1000
+"""An additive mask at or under this leaves no weight."""
+_SHIFTS = ("Cat", "ConstantPadNd", "Roll", "CopySlices", "Convolution")
+_MOST_LAYERS, _MOST_HOPS = 4, 16
+
+
+@dataclass(frozen=True)
+class Attention:
+    is_causal: bool
+    hides_keys: bool
+    """Its mask hides more than the future, as one for padding does."""
+
+
+def attention_layers(graph: Graph, length: int) -> list[Attention]:
+    """The first and the last few layers of self-attention over that many positions, in the order that they ran."""
+    names = [name for name in graph.nodes if name.startswith("ScaledDotProduct") or name in ("Softmax", "SafeSoftmax")]
+    nodes = sorted(graph.of(*names), key=lambda node: node.order)
+    found = (_read(node, length) for node in nodes[:_MOST_LAYERS] + nodes[_MOST_LAYERS:][-_MOST_LAYERS:])
+    return [each for each in found if each is not None]
+
+
+def _read(node: Node, length: int) -> Attention | None:
+    if node.operation.endswith("Softmax"):
+        weights = node.saved("result")
+        is_attention = weights is not None and weights.dim() > 2 and weights.shape[-2:] == (length, length)
+        return _of_mask(_first_head(weights) == 0, False) if is_attention else None
+    query, key = node.saved("query"), node.saved("key")
+    if query is None or key is None or not query.shape[-2] == key.shape[-2] == length:
+        return None
+    is_causal = bool(node.setting("is_causal"))
+    for name in ("attn_mask", "attn_bias"):
+        if (mask := node.saved(name)) is not None:
+            mask = _first_head(mask)
+            return _of_mask((mask <= _BLOCKED).expand(*mask.shape[:-2], length, length), is_causal)
+    return Attention(is_causal, hides_keys=False)
+
+
+def _first_head(tensor: Any) -> Any:
+    """It is also cut to a few rows of the batch, since comparing it makes a copy."""
+    tensor = tensor[:, 0] if tensor.dim() == 4 else tensor
+    return tensor[: max(1, 2**22 // tensor.shape[-1] ** 2)] if tensor.dim() == 3 else tensor
+
+
+def _of_mask(blocked: Any, is_causal: bool) -> Attention:
+    # Only the diagonals are read. A row that is all padding may have even weights, so the next position need not be
+    # hidden from quite every one.
+    hidden_next, hidden_earlier = (blocked.diagonal(offset, -2, -1).float().mean() for offset in (1, -1))
+    own = blocked.diagonal(0, -2, -1)
+    hides_keys = bool(own.any()) or bool(blocked[..., -1, :].any())
+    return Attention(
+        is_causal or (float(hidden_next - hidden_earlier) > 0.1 and bool(blocked[..., -2, -1].all())), hides_keys
+    )
+
+
+def reads_forwards(graph: Graph) -> bool:
+    """Whether the model is one stack of recurrent layers that reads from the first position to the last."""
+    layers = graph.of(*RECURRENT)
+    is_bidirectional = any(node.setting("bidirectional") for node in layers)
+    has_initial_state = any(node.operands[-1] and node.operands[-1].operation != "AccumulateGrad" for node in layers)
+    is_stack = all(node.user("Mul", "NativeDropout").operation in (*RECURRENT, *PRODUCTS) for node in layers)
+    return bool(layers) and is_stack and not is_bidirectional and not has_initial_state
+
+
+def may_shift(graph: Graph) -> bool:
+    """Whether the sequence is cut, padded or joined right after its embedding, or right before the loss."""
+    embeddings = graph.of(*EMBEDDINGS)[:_MOST_LAYERS]
+    for node in embeddings:
+        for _ in range(_MOST_HOPS):
+            node = node.consumer
+            if node.operation in (*_SHIFTS, "Slice"):
+                return True
+            if node.operation in (*PRODUCTS, *NORMS):
+                break
+    for node in graph.of(*CLASSIFICATION)[:1]:
+        for _ in range(_MOST_HOPS):
+            node = node.operands[1] if node.operation == "Addmm" else node.first
+            if node.operation in _SHIFTS:
+                return True
+            if node.operation in (*NORMS, *RECURRENT, "Add", "Mul"):
+                break
+    return not embeddings

@@ -1,0 +1,67 @@
+"""Measures the floating-point inputs of a model in training and in evaluation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from mlflow_doctor.collect.loop import events
+from mlflow_doctor.collect.loop.observer import listen
+from mlflow_doctor.collect.loop.values import rounded
+from mlflow_doctor.collect.torch.batch_data import readable_fields
+from mlflow_doctor.collect.torch.compat import own_parameters
+from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor.collect.torch.tensors import readable, sample
+from mlflow_doctor.core.evidence.batches import SplitInputs
+from mlflow_doctor.core.evidence.measurement import Measurement
+
+_ELEMENTS, _MOST_BATCHES, _MOST_INPUTS = 2048, 12, 4
+_FEWEST_ROWS = 16
+"""Of an evaluation that has no loader. A policy acts on one observation at a time, which says little of the rest."""
+
+
+class InputsBySplit(TorchObserver):
+    measures = (SplitInputs,)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: dict[str, SplitInputs] = {}
+        self._is_first_layer = self._is_held_out = False
+
+    @listen(events.ModuleCalled)
+    def read_first_layer(self, event: events.ModuleCalled) -> None:
+        """A model may scale its own input, so this reads what its first layer with weights is given."""
+        self._is_first_layer |= not event.depth
+        weights = own_parameters(event.module)
+        if not (self._is_first_layer and weights and event.args):
+            return
+        self._is_first_layer, name = False, self.loop.name_of(weights[0][1]).rpartition(".")[0]
+        if name and readable(data := event.args[0]) is not None and not data.requires_grad and data.dim():
+            is_training = event.for_training and event.module.training
+            if is_training or (not event.for_training and (self._is_held_out or len(data) >= _FEWEST_ROWS)):
+                self._measure(f"the input of {name}", data, is_training)
+
+    @listen(events.BatchFetched, every=1)
+    def read_batch(self, event: events.BatchFetched) -> None:
+        loop, source = self.loop, self.loop.loaders.fetching
+        self._is_held_out = source is not None and not event.for_training and loop.loaders.is_held_out(source)
+        if loop.saw_compiled and source and source.latest and (self._is_held_out or loop.sampler.sampling):
+            is_full = any(len(each.evaluation) >= _MOST_BATCHES for each in self._found.values())
+            if not is_full and (self._is_held_out or event.for_training) and (fields := readable_fields(source.latest)):
+                path = max(fields, key=lambda each: fields[each].numel())
+                self._measure(path, fields[path], event.for_training)
+
+    def _measure(self, name: str, data: Any, is_training: bool) -> None:
+        if not data.is_floating_point() or (name not in self._found and len(self._found) >= _MOST_INPUTS):
+            return
+        found = self._found.setdefault(name, SplitInputs(name, data.dim()))
+        batches, values = found.training if is_training else found.evaluation, sample([data], _ELEMENTS)[0]
+        if len(batches) < _MOST_BATCHES and math.isfinite(spread := values.std()):
+            batches.append((rounded(values.mean()), rounded(spread)))
+            if not is_training and len(batches) == 1:
+                found.step, found.location = self.loop.step, self.loop.user_line()
+                self.loop.request_check()
+
+    def measurements(self) -> Iterable[Measurement]:
+        return [each for each in self._found.values() if each.training]

@@ -1,0 +1,64 @@
+"""Measurements of what was loaded from checkpoints, and of the state that training began from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlflow_doctor.core.evidence.measurement import Measurement
+
+
+@dataclass
+class PartialLoad(Measurement):
+    """A module some of whose keys no call of `load_state_dict` has given a value."""
+
+    kind = "partial-loads"
+
+    module: str
+    step: int
+    location: str
+    loaded: int
+    missing: int
+    unexpected: int
+    missing_key: str
+    unexpected_key: str
+    """An example of each. If a prefix would make keys match, these two would."""
+    would_match: int = 0
+    remove_prefix: str = ""
+    add_prefix: str = ""
+
+
+@dataclass
+class TrainingStart(Measurement):
+    """The first optimizer step after the run was opened, or opened again."""
+
+    kind = "training-starts"
+
+    opened_at: float
+    """Seconds since the epoch."""
+    step: int
+    location: str
+    optimizer: str
+    is_new_model: bool
+    """This process had not trained the model before."""
+    loaded_weights: bool
+    had_state: bool
+    keeps_state: bool
+    """The optimizer had state before that step, and after it."""
+    rate: float
+    base_rate: float
+    scheduler: str = ""
+    scheduler_position: int = 0
+
+
+@dataclass
+class RetainedGraphs(Measurement):
+    """The autograd graphs of sampled steps that were all still alive when the oldest of them was oldest."""
+
+    kind = "retained-graphs"
+
+    step: int
+    """That of the oldest."""
+    graphs: int
+    age: int
+    """In steps."""
+    location: str

@@ -1,0 +1,108 @@
+"""The rule data-not-shuffled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.batches import ClassLabels, EpochOrder
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+_FEWEST_ROWS = 8
+"""A smaller batch may well hold one class."""
+_SHARE_OF_A_CLASS = 1 / 4
+"""The first class must last this much of its even share of an epoch. A regime in a series is usually shorter."""
+_BATCHES_WITHOUT_A_LOADER = 8
+_SMALL_CLASSES = 12
+"""With fewer rows to a class than to a batch, this many classes must come in rising order."""
+
+
+@dataclass
+class DataNotShuffled(Detector):
+    """The batches hold one class after another, or come in the same order in every epoch.
+
+    The model forgets each class as it meets the next, and BatchNorm learns the statistics of one class.
+
+    Fires when a second class follows a long stretch of the first and no class has come back, or when a sampler that
+    shuffles begins two epochs with the same rows. A rare class, class-balanced batches and tiny batches are quiet. For
+    a model that reads a series, it waits to see that no class comes back in a whole epoch.
+
+    Bad:
+
+        loader = DataLoader(ImageFolder(root), batch_size=64)
+
+    Mended:
+
+        loader = DataLoader(ImageFolder(root), batch_size=64, shuffle=True)
+    """
+
+    rule = "data-not-shuffled"
+    needs = ("loop",)
+    explains = (*reading.POOR_LEARNING, *reading.INSTABILITY, "overfitting", "split-mismatch", "loss-collapse")
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = run.require_loop()
+        labels, order = loop.first(ClassLabels), loop.first(EpochOrder)
+        if labels is None and order is None:
+            reading.skip(loop, "neither a classifier's labels nor two shuffled epochs were seen", ClassLabels.kind)
+        if labels is not None and _is_by_class(labels, loop):
+            yield self._by_class(labels, loop)
+        if order is not None and order.same and not order.different:
+            yield self._same_order(order)
+
+    def _by_class(self, labels: ClassLabels, loop: LoopRecord) -> Diagnosis:
+        seen = f"{len(labels.stretches)} came one after another, and none came back within the epoch"
+        fix = reading.in_its_words(
+            loop,
+            "Pass shuffle=True to the training DataLoader, or shuffle the rows before each epoch.",
+            trainer="Shuffle the dataset first. A streaming one needs a buffer that spans its classes.",
+            keras="Pass shuffle=True to fit, or shuffle the dataset with a buffer that spans its classes.",
+        )
+        return self.diagnose(
+            Severity.WARNING,
+            "The training data comes sorted by class",
+            explanation="Each batch pulls the model towards its own class, and it forgets the earlier ones.",
+            confidence=0.9,
+            step=labels.step,
+            subject="classes",
+            evidence=[Evidence("labels", seen), *reading.located(labels.location, "training runs from here")],
+            suggestions=[fix],
+        )
+
+    def _same_order(self, order: EpochOrder) -> Diagnosis:
+        fix = (
+            "Call sampler.set_epoch(epoch) before each epoch."
+            if order.has_set_epoch
+            else "Seed once, before the epochs."
+        )
+        return self.diagnose(
+            Severity.WARNING,
+            f"The {order.sampler} gives the same order in every epoch",
+            explanation="Each epoch is made of the very same batches, which generalises worse than new ones.",
+            confidence=0.95,
+            step=order.step,
+            subject="epochs",
+            evidence=[
+                Evidence(order.sampler, f"{order.same + 1} epochs began with the same rows"),
+                *reading.located(order.location, "training runs from here"),
+            ],
+            suggestions=[fix],
+        )
+
+
+def _is_by_class(labels: ClassLabels, loop: LoopRecord) -> bool:
+    stretches, size = labels.stretches, labels.batch_size
+    if size < _FEWEST_ROWS or len(stretches) < 2 or (labels.takes_series and not loop.epochs):
+        return False
+    if labels.came_back and (labels.loader_length or labels.takes_series):  # With no loader, that may be a new epoch.
+        return False
+    if labels.is_sorted and len(stretches) >= _SMALL_CLASSES and sum(stretches) >= 2 * len(stretches):
+        return not labels.came_back
+    usual = (
+        _SHARE_OF_A_CLASS * labels.loader_length / labels.classes if labels.loader_length else _BATCHES_WITHOUT_A_LOADER
+    )
+    return labels.first_stretch_batches >= usual and min(stretches[:2]) >= 2 * size

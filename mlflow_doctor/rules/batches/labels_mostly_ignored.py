@@ -1,0 +1,65 @@
+"""The rule labels-mostly-ignored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.batches import tokens
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class LabelsMostlyIgnored(Detector):
+    """The length limit cuts off the answers of most rows.
+
+    Those rows cost their full compute and teach nothing, or teach answers that never end.
+
+    Fires when rows that fill the whole length have no label, or have lost the end token that other rows have. Long
+    prompts with short answers are quiet, as are masked language models and packed text.
+
+    Bad:
+
+        config = SFTConfig(max_length=256, completion_only_loss=True)  # Most prompts are longer.
+
+    Mended:
+
+        config = SFTConfig(max_length=2048, completion_only_loss=True)
+    """
+
+    rule = "labels-mostly-ignored"
+    needs = ("loop",)
+    explains = (
+        *reading.POOR_LEARNING,
+        "loss-collapse",
+        "loss-spike",
+        "non-finite",
+        "gradient-noise",
+        "invariant-violated",
+    )
+
+    share: float = 0.5
+    """The share of the rows that must have lost their answer or its end."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        found = tokens.rows(run)
+        empty, cut = found.rows_without_label, found.rows_cut_in_the_answer if found.end_labels else 0
+        if empty < found.rows and (share := (empty + cut) / found.rows) >= self.share:
+            seen = f"of {found.rows:,} rows, {empty:,} have no label and {cut:,} have lost the end of their answer"
+            fix = reading.in_its_words(
+                run.require_loop(),
+                f"Raise the tokenizer's max_length above {found.length:,}, or truncate the prompt and not the answer.",
+                trl=f"Raise max_length in SFTConfig above {found.length:,}, or drop the rows that are too long.",
+            )
+            yield self.diagnose(
+                Severity.WARNING,
+                f"{share:.0%} of the rows lose their answer, or its end, at a length of {found.length:,} tokens",
+                explanation="The model learns from the shortest rows alone, at the cost of them all.",
+                confidence=0.9,
+                step=found.step,
+                evidence=tokens.evidence(found, "labels", seen),
+                suggestions=[fix],
+            )

@@ -1,0 +1,64 @@
+"""The rule non-finite-input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.batches import BadRow
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+
+@dataclass
+class NonFiniteInput(Detector):
+    """A row of the data holds NaN or infinity.
+
+    One such row makes its batch's loss NaN, and the step then spreads that to every weight.
+
+    Fires when a loss is not finite and its batch holds such a value. It names the field and the row's index in the
+    dataset. A model that masks such values, and so has a finite loss with them, is quiet.
+
+    Bad:
+
+        dataset = TensorDataset(x, y)
+
+    Mended:
+
+        keep = x.isfinite().all(1)
+        dataset = TensorDataset(x[keep], y[keep])
+    """
+
+    rule = "non-finite-input"
+    needs = ("loop",)
+    explains = (*reading.INSTABILITY, *reading.POOR_LEARNING, "missing-optimizer-step", "crashed", "invariant-violated")
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = run.require_loop()
+        rows = loop.all(BadRow)
+        if not rows and (reason := loop.why_unobserved(BadRow.kind)):
+            raise NotChecked(reason)
+        if rows:
+            first = rows[0]
+            yield self.diagnose(
+                Severity.CRITICAL,
+                f"{_named(first).capitalize()} holds NaN or infinity, in {first.field}",
+                explanation="The loss of its batch was not finite.",
+                confidence=0.95,
+                step=first.step,
+                count=len(rows),
+                evidence=[
+                    *(Evidence(each.field, f"{_named(each)}, at optimizer step {each.step}") for each in rows),
+                    *reading.located(first.location, "backward is called here"),
+                ],
+                suggestions=[
+                    "Drop or fill such rows. If the stored data is finite, look for a division by 0 or a log of 0."
+                ],
+            )
+
+
+def _named(row: BadRow) -> str:
+    return f"row {row.position} of a batch" if row.index is None else f"row {row.index} of the dataset"

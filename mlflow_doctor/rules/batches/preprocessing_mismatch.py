@@ -1,0 +1,83 @@
+"""The rule preprocessing-mismatch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.batches import SplitInputs
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+_LIMITS = {2: (2.5, 2.0), 3: (8.0, 8.0)}
+_LIMITS_OF_IMAGES = 2.2, 0.8
+"""By the input's dimensions: the factor between the spreads, and the shift of the mean in standard deviations.
+
+Augmentation moves an image's statistics little. A series may drift a long way between its early and its late part."""
+_FEWEST_BATCHES = 3
+
+
+@dataclass
+class PreprocessingMismatch(Detector):
+    """Evaluation inputs have another scale or offset than those of training.
+
+    The validation scores are then poor for no fault of the model, and look like overfitting.
+
+    Fires when the mean or the spread of what enters the first layer differs widely between the first training batches
+    and each of the first evaluation batches. Augmentation, another crop and another resolution are quiet.
+
+    Bad:
+
+        train_transform = Compose([ToTensor(), Normalize(mean, std)])
+        val_transform = ToTensor()
+
+    Mended:
+
+        train_transform = val_transform = Compose([ToTensor(), Normalize(mean, std)])
+    """
+
+    rule = "preprocessing-mismatch"
+    needs = ("loop",)
+    explains = ("overfitting", "split-mismatch", "not-learning", "plateau", "divergence", "worse-than-reference")
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = run.require_loop()
+        found = [each for each in loop.all(SplitInputs) if each.evaluation and len(each.training) >= _FEWEST_BATCHES]
+        if not found:
+            reading.skip(loop, "no floating-point input was seen in both training and evaluation", SplitInputs.kind)
+        for inputs in [each for each in found if _differs(each)][:1]:
+            yield self.diagnose(
+                Severity.WARNING,
+                "Evaluation inputs are scaled differently from training inputs",
+                explanation="The model is scored on inputs unlike those that it learned from.",
+                confidence=0.85,
+                step=inputs.step,
+                evidence=[
+                    Evidence(inputs.name, f"{_described(inputs.training)} in training"),
+                    Evidence(inputs.name, f"{_described(inputs.evaluation)} in evaluation"),
+                    *reading.located(inputs.location, "evaluation runs here"),
+                ],
+                suggestions=["Give both splits the same scaling and Normalize, with the training set's statistics."],
+            )
+
+
+def _differs(inputs: SplitInputs) -> bool:
+    """Whether every batch of evaluation is far from every batch of training."""
+    factor, shift = _LIMITS.get(inputs.dimensions, _LIMITS_OF_IMAGES)
+
+    def is_far(mean: float, spread: float, own_mean: float, own_spread: float) -> bool:
+        # Neighbouring rows of a table or a series may be much alike, so there only their whole size can be too small.
+        size = own_spread if inputs.dimensions not in _LIMITS else math.hypot(own_mean, own_spread)
+        is_scaled = own_spread > factor * spread or size < spread / factor
+        return is_scaled or abs(own_mean - mean) > shift * max(spread, own_spread)
+
+    return all(is_far(*training, *evaluation) for training in inputs.training for evaluation in inputs.evaluation)
+
+
+def _described(batches: list[tuple[float, float]]) -> str:
+    means, spreads = zip(*batches, strict=True)
+    return f"mean {median(means):.2g} and standard deviation {median(spreads):.2g}"

@@ -1,0 +1,32 @@
+"""How the rules about token ids read their evidence."""
+
+from __future__ import annotations
+
+from mlflow_doctor.core.diagnosis import Evidence
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.batches import TokenBatches
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+FEWEST_BATCHES = 3
+_FEWEST_ROWS = 8
+"""With one row to a batch, the first sampled steps give about this many."""
+
+
+def batches(run: Run) -> TokenBatches:
+    loop = run.require_loop()
+    found = loop.first(TokenBatches) or reading.skip(loop, "no token ids were seen to enter a model", TokenBatches.kind)
+    if found.batches < FEWEST_BATCHES:
+        raise NotChecked("too few batches of token ids were seen")
+    return found
+
+
+def rows(run: Run) -> TokenBatches:
+    found = batches(run)
+    if found.rows < _FEWEST_ROWS:
+        raise NotChecked("too few rows were seen whose labels are their next tokens")
+    return found
+
+
+def evidence(found: TokenBatches, subject: str, seen: str) -> list[Evidence]:
+    return [Evidence(subject, seen), *reading.located(found.location, "training runs from here")]

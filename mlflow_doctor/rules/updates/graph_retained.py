@@ -1,0 +1,56 @@
+"""The rule graph-retained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.state import RetainedGraphs
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+_FEWEST_GRAPHS = 5
+"""A loop may keep its first or its best loss for good."""
+
+
+@dataclass
+class GraphRetained(Detector):
+    """Every step's autograd graph is kept alive.
+
+    A sum or a list of losses or outputs holds each graph, so memory grows until the epoch ends or the process dies.
+
+    Fires when the graphs of several sampled steps in a row are all still alive many steps later. Truncated
+    backpropagation, meta-learning and a short window of losses are quiet.
+
+    Bad:
+
+        total += loss
+
+    Mended:
+
+        total += loss.detach()
+    """
+
+    rule = "graph-retained"
+    needs = ("loop",)
+    explains = ("memory-leak",)
+
+    steps: int = 40
+    """For how many steps a graph must live."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = run.require_loop()
+        kept = loop.first(RetainedGraphs) or reading.skip(loop, "no optimizer step was observed", RetainedGraphs.kind)
+        if kept.graphs >= _FEWEST_GRAPHS and kept.age >= self.steps:
+            seen = f"those of {kept.graphs} sampled steps were all alive, the oldest after {kept.age:,} steps"
+            yield self.diagnose(
+                Severity.WARNING,
+                "The autograd graph of every step is kept alive",
+                explanation="Something holds on to each loss or output, so memory grows with every step.",
+                confidence=0.9,
+                step=kept.step,
+                evidence=[Evidence("graphs", seen), *reading.located(kept.location, "backward is called here")],
+                suggestions=["Call .detach() or .item() on a loss or an output before adding it to a total or a list."],
+            )

@@ -1,0 +1,219 @@
+"""Mistakes in the order, the scale and the values of batches, and what only looks like one."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from mlflow_doctor.collect.torch import late_reads
+from mlflow_doctor.core.evidence.batches import BadRow, LossJump
+from mlflow_doctor.rules.curves.analysis.task import task
+from tests.probe.loops import Images, Loop, Net, Regression, Sliced, data, watch
+from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+
+bug, healthy = Bugs(), LookAlikes()
+
+
+@healthy
+class StoredByClass(Loop):
+    def make_data(self):
+        x, y = data()
+        return x[y.argsort()], y.sort().values
+
+
+@bug("data-not-shuffled", names="sorted by class")
+class SortedByClass(StoredByClass):
+    def batches(self):
+        return self.loader(shuffle=False)
+
+
+@bug("data-not-shuffled", by=45)
+class SortedWithoutALoader(Sliced):
+    batch_size = 16
+    make_data = StoredByClass.make_data
+
+
+@bug("data-not-shuffled")
+class ManySmallClassesInOrder(SortedByClass):
+    def make_data(self):
+        return torch.randn(640, 8), torch.arange(640) // 5
+
+    def make_model(self):
+        return Net(outputs=128)
+
+
+@healthy
+class AFewRowsOfEachOfAFewClasses(ManySmallClassesInOrder):
+    def make_data(self):
+        return torch.randn(640, 8), torch.randperm(128).repeat_interleave(5)
+
+
+@healthy
+class ARareClass(SortedByClass):
+    def make_data(self):
+        return torch.randn(640, 8), (torch.arange(640) % 213 == 191).long()
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.out = nn.LSTM(2, 8, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.out(self.rnn(x.view(-1, 4, 2))[0][:, -1])
+
+
+@healthy
+class ASeriesWithRegimes(SortedByClass):
+    def make_data(self):
+        return torch.randn(640, 8), torch.arange(640) // 100 % 3
+
+    def make_model(self):
+        return Reader()
+
+
+@bug("data-not-shuffled", by=21, names="same order")
+class NeverSetsTheEpoch(Loop):
+    def prepare(self):
+        self.sampler = DistributedSampler(self.x, num_replicas=1, rank=0)
+
+    def batches(self):
+        return DataLoader(TensorDataset(self.x, self.y), self.batch_size, sampler=self.sampler)
+
+
+@healthy
+class SetsTheEpoch(NeverSetsTheEpoch):
+    def begin_epoch(self):
+        self.model.train()
+        self.sampler.set_epoch(self.epoch)
+
+
+@bug("data-not-shuffled", by=21, names="RandomSampler")
+class SeedsEachEpoch(Loop):
+    def begin_epoch(self):
+        self.model.train()
+        torch.manual_seed(1)
+
+
+@healthy
+class NormalisesBothSplits(Images):
+    def scaled(self, x):
+        return (x - 0.5) / 0.29
+
+    def train_step(self, x, y):
+        return super().train_step(self.scaled(x) * (0.6 + 0.8 * torch.rand(len(x), 1, 1, 1)), y)
+
+    @torch.no_grad()
+    def validate(self):
+        for x, y in DataLoader(TensorDataset(self.held_out(self.x[:64]), self.y[:64]), 8):
+            self.loss(x, y)
+
+    def held_out(self, x):
+        return self.scaled(x)
+
+
+@bug("preprocessing-mismatch", names="the input of 0")
+class NormalisesOnlyTraining(NormalisesBothSplits):
+    def held_out(self, x):
+        return x
+
+
+@bug("preprocessing-mismatch")
+class ValidatesOnRawColumnsWithoutALoader(Loop):
+    @torch.no_grad()
+    def validate(self):
+        self.model(5 * self.x[:64] + 20)
+
+
+@bug("non-finite-input", names="Row 123 of the dataset")
+class OneRowHoldsNan(Regression):
+    epochs = 1
+
+    def make_data(self):
+        x, y = super().make_data()
+        x[123, 2] = math.nan
+        return x, y
+
+
+@bug("non-finite-input", names="Row 77 of the dataset holds NaN or infinity, in batch[1]")
+class OneTargetIsInfiniteWithWorkers(Regression):
+    epochs = 1
+
+    def make_data(self):
+        x, y = super().make_data()
+        y[77] = math.inf
+        return x, y
+
+    def batches(self):
+        return DataLoader(TensorDataset(self.x, self.y), self.batch_size, shuffle=True, num_workers=2)
+
+
+@healthy
+class MasksMissingValues(Regression):
+    def make_data(self):
+        x, y = super().make_data()
+        return x.masked_fill(torch.rand(x.shape) < 0.1, math.nan), y
+
+    def loss(self, x, y):
+        return super().loss(x.nan_to_num(), y)
+
+
+@pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
+def test_the_bug_is_found(loop, rule, by, names):
+    assert_found(loop, rule, by, names)
+
+
+@pytest.mark.parametrize("loop", healthy.cases)
+def test_it_stays_quiet(loop):
+    assert_quiet(loop)
+
+
+def test_a_loss_that_is_read_late_still_gives_the_step_and_the_row(monkeypatch):
+    class Arrival:
+        query = synchronize = staticmethod(lambda: True)
+
+    class InOrder(OneRowHoldsNan):
+        batch_size = 4
+
+        def batches(self):
+            return self.loader(shuffle=False)
+
+    monkeypatch.setattr(late_reads, "is_at_hand", lambda tensor: False)
+    monkeypatch.setattr(late_reads, "begin_copy", lambda tensor: (tensor.clone(), Arrival))
+    run = watch(InOrder).report.run
+    assert [(row.step, row.index) for row in run.measurements(BadRow)] == [(30, 123)]
+    assert [jump.rows for jump in run.measurements(LossJump) if jump.step == 30] == [[120, 121, 122, 123]]
+
+
+def test_a_spike_lists_the_rows_of_its_step():
+    class Outlier(Regression):
+        epochs, batch_size, rate = 1, 8, 1e-3
+
+        def make_data(self):
+            x, y = super().make_data()
+            y[500] = 300
+            return x, y
+
+        def batches(self):
+            return self.loader(shuffle=False)
+
+    spike = watch(Outlier, detectors=None).diagnosis("loss-spike")
+    assert "rows 496, 497, 498, 499, 500, 501, 502, 503" in str(spike.evidence)
+
+
+def test_labels_that_only_evaluation_has_are_a_split_mismatch():
+    class NeverTrainsOnOneClass(Loop):
+        def batches(self):
+            return DataLoader(TensorDataset(self.x[self.y < 2], self.y[self.y < 2]), 32, shuffle=True)
+
+        @torch.no_grad()
+        def validate(self):
+            losses = [F.cross_entropy(self.model(x), y) for x, y in DataLoader(TensorDataset(self.x, self.y), 64)]
+            self.log(self.step, val_loss=float(sum(losses) / len(losses)))
+
+    watched = watch(NeverTrainsOnOneClass, detectors=None)
+    assert 0.25 < task(watched.report.run).unseen_label_share < 0.4
+    assert watched.diagnosis("split-mismatch").severity == "warning"

@@ -1,0 +1,271 @@
+"""Mistakes in the ids, masks and labels of language models, and what only looks like one."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from transformers import T5Config, T5ForConditionalGeneration
+
+from mlflow_doctor.collect.torch import tokens
+from mlflow_doctor.rules.curves.analysis.task import task
+from tests.probe.language import END, LENGTH, PAD, WORDS, Bert, Decoder, Llama, Plain, padded, some, words
+from tests.probe.loops import watch
+from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+
+bug, healthy = Bugs(), LookAlikes()
+for base in (Llama, Bert, Plain):
+    healthy(base)
+
+
+@bug("labels-misaligned", names="shifted twice")
+class ShiftsForAModelThatShifts(Llama):
+    def row(self):
+        text = words(some(8, 14))
+        return padded(text, [*text[1:], END])
+
+
+@bug("labels-misaligned", names="shifted twice")
+class ShiftsTwiceForACompiledModel(ShiftsForAModelThatShifts):
+    def prepare(self):
+        torch._dynamo.reset()
+        self.model = torch.compile(self.model, backend="aot_eager")
+
+
+@bug("labels-misaligned", names="not shifted")
+class DoesNotShift(Plain):
+    def split(self, chunk):
+        return chunk, chunk
+
+
+@bug("labels-misaligned", names="not shifted")
+class DoesNotShiftUnderAttentionDropout(DoesNotShift):
+    def make_model(self):
+        return Decoder(dropout=0.1)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, bidirectional=False):
+        super().__init__()
+        self.tokens, self.reader = nn.Embedding(WORDS, 16), nn.LSTM(16, 16, bidirectional=bidirectional)
+        self.out = nn.Linear(32 if bidirectional else 16, WORDS)
+
+    def forward(self, ids):
+        return self.out(self.reader(self.tokens(ids))[0])
+
+
+@healthy
+class SequenceFirst(Plain):
+    def make_model(self):
+        return Recurrent()
+
+    def split(self, chunk):
+        return chunk.T[:-1], chunk.T[1:]
+
+
+@bug("labels-misaligned", names="not shifted")
+class DoesNotShiftSequenceFirst(SequenceFirst):
+    def split(self, chunk):
+        return chunk.T, chunk.T
+
+
+@healthy
+class BidirectionalAutoencoder(DoesNotShiftSequenceFirst):
+    def make_model(self):
+        return Recurrent(bidirectional=True)
+
+
+@healthy
+class Autoencoder(DoesNotShift):
+    def make_model(self):
+        return Decoder(causal=False)
+
+
+class StartsWithItsOwnToken(Decoder):
+    def embed(self, ids):
+        return F.pad(self.tokens(ids)[:, :-1], (0, 0, 1, 0))
+
+
+@healthy
+class ShiftsInside(DoesNotShift):
+    def make_model(self):
+        return StartsWithItsOwnToken()
+
+
+@healthy
+class HasASecondHeadForTheTokenAfterNext(Plain):
+    def loss(self, chunk, _):
+        scores = self.model(chunk[:, :-2]).flatten(0, 1)
+        return F.cross_entropy(scores.flip(1), chunk[:, 2:].flatten()) + F.cross_entropy(
+            scores, chunk[:, 1:-1].flatten()
+        )
+
+
+@bug("padding-in-loss", names="are padding, token 0")
+class CopiesPaddedInputs(Llama):
+    def row(self):
+        return padded([*words(some(5, 14)), END], ignored=PAD)
+
+
+@bug("padding-in-loss", names="token 0")
+class HasNoIgnoreIndex(Plain):
+    def row(self):
+        return padded([*words(some(5, 14)), END])["input_ids"]
+
+
+@healthy
+class IgnoresThePad(HasNoIgnoreIndex):
+    def loss(self, chunk, _):
+        return F.cross_entropy(self.model(chunk)[:, :-1].transpose(1, 2), chunk[:, 1:], ignore_index=PAD)
+
+
+@healthy
+class MasksTheLossAfterwards(HasNoIgnoreIndex):
+    def loss(self, chunk, _):
+        losses = F.cross_entropy(self.model(chunk[:, :-1]).transpose(1, 2), chunk[:, 1:], reduction="none")
+        return losses[chunk[:, 1:] != PAD].mean()
+
+
+@healthy
+class PixelsEndInBlack(Plain):
+    def row(self):
+        return padded([0, 0, 0, *words(some(4, 8)), 0, *words(4)])["input_ids"]
+
+
+@healthy
+class Translates(Llama):
+    ignored = -100
+
+    def make_model(self):
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        return T5ForConditionalGeneration(
+            T5Config(vocab_size=WORDS, decoder_start_token_id=PAD, eos_token_id=END, **sizes)
+        )
+
+    def row(self):
+        return super().row() | {"labels": padded([*words(some(5, 14)), END], ignored=self.ignored)["labels"]}
+
+
+@bug("padding-in-loss")
+class TranslatesIntoPadding(Translates):
+    ignored = PAD
+
+
+@healthy
+class PadsWithTheEndTokenAndLearnsOne(Llama):
+    def row(self):
+        return padded([*words(some(5, 14)), END], pad=END)
+
+
+@bug("end-token-not-learned", names="end token, 2")
+class MasksEveryEndToken(Llama):
+    def row(self):
+        text = words(some(5, 14))
+        return padded([*text, 3, END], [*text, 3, -100], pad=END)
+
+
+@bug("end-token-not-learned")
+class OnlyPadsWithTheEndToken(Llama):
+    def row(self):
+        return padded(words(some(5, 14)), pad=END)
+
+
+@healthy
+class EndsItsTurnWithItsOwnToken(Llama):
+    def row(self):
+        return padded([*words(some(5, 14)), WORDS - 1, 3], pad=END)
+
+
+@healthy
+class ChunksWithNoEndToken(Llama):
+    def row(self):
+        return padded(words(LENGTH))
+
+
+@healthy
+class LongPromptsAndShortAnswers(Llama):
+    prompts, answers = (14, 20), (1, 3)
+
+    def row(self):
+        prompt, answer = words(some(*self.prompts)), [*words(some(*self.answers)), END]
+        return padded(prompt + answer, [-100] * len(prompt) + answer)
+
+
+@bug("labels-mostly-ignored", names="length of 24 tokens")
+class PromptsFillTheLength(LongPromptsAndShortAnswers):
+    prompts = 14, 44
+
+
+@bug("labels-mostly-ignored")
+class AnswersAreCutOff(LongPromptsAndShortAnswers):
+    prompts, answers = (4, 10), (8, 50)
+
+
+@bug("missing-attention-mask", names="padded on the right")
+class BertIsGivenNoMask(Bert):
+    def loss(self, batch, _):
+        ids, labels = self.masked(batch)
+        return self.model(ids, labels=labels).loss
+
+
+@healthy
+class CausalModelPaddedOnTheRightIsGivenNoMask(Llama):
+    def loss(self, batch, _):
+        return self.model(input_ids=batch["input_ids"], labels=batch["labels"]).loss
+
+
+@bug("missing-attention-mask", names="padded on the left")
+class CausalModelPaddedOnTheLeftIsGivenNoMask(CausalModelPaddedOnTheRightIsGivenNoMask):
+    def row(self):
+        return padded([*words(some(5, 14)), END], left=True)
+
+
+@healthy
+class PaddedOnTheLeftWithAMask(CausalModelPaddedOnTheLeftIsGivenNoMask):
+    loss = Llama.loss
+
+
+@bug("missing-attention-mask")
+class EncoderIsGivenNoMask(HasNoIgnoreIndex):
+    def make_model(self):
+        return Decoder(causal=False)
+
+    def loss(self, ids, _):
+        return F.cross_entropy(self.model(ids, self.padding(ids))[:, 0], ids[:, 1] % 3)
+
+    def padding(self, ids):
+        return None
+
+
+@healthy
+class EncoderBuildsItsMask(EncoderIsGivenNoMask):
+    def padding(self, ids):
+        return ids == PAD
+
+
+@pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
+def test_the_bug_is_found(loop, rule, by, names):
+    assert_found(loop, rule, by, names)
+
+
+@pytest.mark.parametrize("loop", healthy.cases)
+def test_it_stays_quiet(loop):
+    assert_quiet(loop)
+
+
+def test_a_model_that_sees_the_next_token_may_leak_and_a_toy_task_may_not():
+    class Unmasked(Plain):
+        def make_model(self):
+            return Decoder(causal=False)
+
+    assert [task(watch(loop).report.run).predicts_varied_text for loop in (Unmasked, Plain)] == [True, False]
+
+
+@given(st.integers(0, 2), st.booleans(), st.booleans(), st.integers(0, 99))
+def test_the_offset_is_found_in_any_layout(offset, is_sequence_first, drops_the_last, seed):
+    text = np.random.default_rng(seed).integers(1000, size=(5, 14))
+    ids, targets = text[:, :12], text[:, offset : offset + 12 - drops_the_last]
+    ids, targets = (ids.T, targets.T) if is_sequence_first else (ids, targets)
+    assert tokens.align(ids, targets.ravel()).offset == offset
