@@ -4,7 +4,7 @@ DEMO_VENV := .venv-demo
 OLD_MLFLOW := 2.17 2.22
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint docs test-old-mlflow test-install test-verdicts
+.PHONY: demo test lint docs test-old-mlflow test-differential test-real-budget test-install test-verdicts
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/mlflow-doctor demo
@@ -30,6 +30,12 @@ test-mlflow-%:
 	.venv-mlflow-$*/bin/pip install --quiet -e . "mlflow==$*.*" "setuptools<81" "sqlalchemy<2.1" \
 		pytest hypothesis psycopg2-binary distributed
 	.venv-mlflow-$*/bin/pytest tests/tracking
+
+test-differential: $(VENV)/.installed
+	DIFFERENTIAL_PROGRAMS=120 $(VENV)/bin/pytest tests/differential
+
+test-real-budget: $(VENV)/.installed
+	REAL_SAMPLING_BUDGET=1 $(VENV)/bin/pytest tests/probe
 
 test-install: $(VENV)/.installed
 	scripts/check-install $(VENV)/bin/python

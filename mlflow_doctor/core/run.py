@@ -88,8 +88,10 @@ class Run:
             raise NotChecked(found)
         return found
 
-    def measurements(self, kind: type[M]) -> list[M]:
-        """The records of that class from the loop's observers. Raises `NotChecked` with the reason if there is none."""
+    def measurements(self, kind: type[M], *, required: bool = True) -> list[M]:
+        """The records of that class from the loop's observers. If required, raises `NotChecked` when there is none."""
+        if not required:
+            return self.loop_record.all(kind) if self.loop_record else []
         loop = self.require_loop()
         if found := loop.all(kind):
             return found

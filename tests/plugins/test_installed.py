@@ -182,3 +182,30 @@ def test_a_plugin_reads_its_own_format_and_leaves_the_others(site, tmp_path):
     assert built_in["metrics"]["loss"]["count"] == 3
     assert "c.losses holds no losses." in str(output["errors"])
     assert "the plugin ghost failed to load" in done.stderr
+
+
+GROWING = """
+    import mlflow, torch
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters(), 0.5)
+    with mlflow.start_run() as run:
+        for step in range(101):
+            optimizer.zero_grad()
+            (-model(torch.rand(8, 4)).mean()).backward()
+            optimizer.step()
+    print(run.info.run_id)
+"""
+
+
+def test_the_manuals_loop_plugin_measures_stores_warns_and_draws(client, tmp_path):
+    blocks = (ROOT / "docs" / "plugins.md").read_text().split("```")
+    source = next(block for block in blocks if "doctor_loop_observers():" in block).removeprefix("python")
+    site = register(tmp_path / "site", "weight_growth", "weight_growth")
+    (site / "weight_growth.py").write_text(source)
+    done = run_script(GROWING, tmp_path, PYTHONPATH=f"{ROOT}{os.pathsep}{site}")
+    run_id = done.stdout.split()[-1]
+    assert "The weights keep growing" in done.stderr and "weights-grow" in flagged(stored_json(client, run_id))
+    assert "Weight size" in Path(client.download_artifacts(run_id, "doctor/report.html", tmp_path)).read_text()
+    (scanned,) = json.loads(command(tmp_path, [site], "scan", run_id, "--format", "json").stdout)["runs"]
+    assert "weights-grow" in flagged(scanned) and "weights-grow" not in scanned["passed"]

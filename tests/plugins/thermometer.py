@@ -43,6 +43,11 @@ def doctor_detectors():
 
 
 @hookimpl
+def doctor_loop_observers():
+    return []
+
+
+@hookimpl
 def doctor_read_log(path):
     if path.suffix != ".losses":
         return None

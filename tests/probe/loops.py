@@ -37,7 +37,7 @@ class Watched:
         return {value for fact in facts for value in fact["values"]}
 
 
-def watch(train, config=None, detectors=RULES):
+def watch(train, config=None, detectors=RULES, may_fail=False):
     """Run `train(log)` under the probe. The first calls of `log`, and many later ones, are followed by a look."""
     live = {}
     torch.manual_seed(0)
@@ -56,7 +56,9 @@ def watch(train, config=None, detectors=RULES):
     report = doctor.report()
     loop = report.run.loop
     assert loop, report.run.evidence.get("loop")
-    assert not [why for why in loop["blind"].values() if "failed" in why or "could not read" in why], loop["blind"]
+    assert may_fail or not [why for why in loop["blind"].values() if "failed" in why or "could not read" in why], loop[
+        "blind"
+    ]
     assert not [skip for skip in report.skipped if "the rule failed" in skip.reason], report.skipped
     return Watched(report, loop, live)
 

@@ -107,7 +107,7 @@ def first_layer(run: Run, rule: str) -> list[Evidence]:
 
 def rows_of(run: Run, step: int, loss: float) -> list[Evidence]:
     """The dataset's rows behind a jump in the logged loss. It is found by its value, since logs count steps freely."""
-    jumps = run.loop_record.all(LossJump) if run.loop_record else []
+    jumps = run.measurements(LossJump, required=False)
     same = [
         each
         for each in jumps

@@ -1,0 +1,75 @@
+"""What the probe assumes of the private parts of torch. After an upgrade, a failure here names the part that moved."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler
+
+from mlflow_doctor.collect.torch import compat
+from mlflow_doctor.collect.torch.graph import Graph
+from mlflow_doctor.collect.torch.loaders import Loaders
+from tests.probe.loops import observed
+
+
+def test_a_change_in_place_raises_the_version():
+    tensor = torch.ones(2)
+    assert compat.version(tensor) + 1 == compat.version(tensor.mul_(2))
+
+
+def test_an_operation_tells_its_order_its_settings_and_its_shape():
+    scores = torch.ones(4, 3, requires_grad=True)
+    graph = Graph([F.nll_loss(scores.log_softmax(-1), torch.zeros(4, dtype=torch.long))])
+    (loss,), (softmax,) = graph.of("NllLoss"), graph.of("LogSoftmax")
+    assert softmax.order < loss.order and softmax.shape == (4, 3)
+    assert (loss.setting("ignore_index"), softmax.setting("dim")) == (-100, -1)
+
+
+def test_a_tensor_that_was_saved_under_a_hook_is_not_unpacked():
+    x = torch.ones(2, requires_grad=True)
+    plain, hooked = (Graph([each]).of("Exp")[0] for each in (x.exp(), checkpoint(torch.exp, x, use_reentrant=False)))
+    assert plain.saved("result") is not None and hooked.saved("result") is None
+
+
+def test_an_operations_lifetime_ends_with_its_graph():
+    loss = torch.ones(1, requires_grad=True).exp()
+    graph = Graph([loss])
+    alive = graph.of("Exp")[0].lifetime()
+    graph.release()
+    loss.backward()
+    assert alive() is not None
+    del loss
+    assert alive() is None
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("order", ["sequential", "shuffled", "distributed"])
+def test_a_loader_tells_its_length_and_each_batchs_rows(workers, drop_last, order):
+    rows = list(range(23))
+    sampler = DistributedSampler(rows, 2, 0) if order == "distributed" else None
+    loader = DataLoader(rows, 5, order == "shuffled", sampler, num_workers=workers, drop_last=drop_last)
+    seen = []
+
+    def read():
+        with pytest.MonkeyPatch.context() as patch:
+            original = Loaders.note_batch
+            patch.setattr(
+                Loaders,
+                "note_batch",
+                lambda self, *given: seen.append((original(self, *given), self.fetching.length)) or seen[-1][0],
+            )
+            for batch in loader:
+                assert (seen[-1][0].indices, seen[-1][1]) == (batch.tolist(), len(loader))
+
+    observed(read)
+    assert len(seen) == len(loader)
+
+
+def test_a_subclass_of_tensor_can_be_a_parameter():
+    class Own(torch.Tensor):
+        def detach(self):
+            return super().detach().as_subclass(Own)
+
+    assert compat.is_parameter(nn.Parameter(torch.ones(1).as_subclass(Own))) and not compat.is_parameter(torch.ones(1))
