@@ -207,5 +207,5 @@ def test_the_manuals_loop_plugin_measures_stores_warns_and_draws(client, tmp_pat
     run_id = done.stdout.split()[-1]
     assert "The weights keep growing" in done.stderr and "weights-grow" in flagged(stored_json(client, run_id))
     assert "Weight size" in Path(client.download_artifacts(run_id, "doctor/report.html", tmp_path)).read_text()
-    (scanned,) = json.loads(command(tmp_path, [site], "scan", run_id, "--format", "json").stdout)["runs"]
+    (scanned,) = json.loads(command(tmp_path, [site], "scan", "--run", run_id, "--format", "json").stdout)["runs"]
     assert "weights-grow" in flagged(scanned) and "weights-grow" not in scanned["passed"]
