@@ -19,6 +19,7 @@ TITLES = {
     "loop": "The PyTorch loop",
     "batches": "What the model and the loss are given",
     "updates": "The model and its updates",
+    "time": "Time and hangs",
     "reference": "References",
 }
 

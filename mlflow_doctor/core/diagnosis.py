@@ -68,6 +68,8 @@ class Diagnosis:
     """Tells apart several findings of one rule, so that each is announced once."""
     explained_by: str | None = None
     """The rule that is this one's likely cause. The engine sets it."""
+    lost_seconds: float | None = None
+    """The time that it has cost so far, for a finding about speed. `scan` adds these up."""
 
     def __post_init__(self) -> None:
         # Rules hand us NumPy scalars and lists. Whatever cannot be stored must fail here, inside the rule.
@@ -85,6 +87,7 @@ class Diagnosis:
             "count": int(self.count),
             "last_good_step": None if self.last_good_step is None else int(self.last_good_step),
             "subject": _text(self.subject),
+            "lost_seconds": None if self.lost_seconds is None else round(float(self.lost_seconds), 1),
         }
         self.__dict__.update(plain)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.report import LABELS, STATUSES, WENT_WRONG, Report
 from mlflow_doctor.core.sweep import MOST_TRIALS, Objective, Sweep, Trial, summarise
 from mlflow_doctor.core.text import number
@@ -36,13 +37,17 @@ class Outcome:
     doomed_seconds: float = 0.0
     parent: str | None = None
     url: str | None = None
+    lost_seconds: Sequence[tuple[str, float]] = ()
+    """With the rule that found each loss. A symptom's is left out, since it is its cause's too."""
 
     @classmethod
     def of(
         cls, report: Report, experiment_id: str, trial: Trial, parent: str | None = None, url: str | None = None
     ) -> Outcome:
         verdict = (report.status, report.label, report.health_score, report.summary, report.flagged_rules)
-        return cls(trial, experiment_id, *verdict, report.doomed_seconds or 0.0, parent, url)
+        causes = [each for each in report.diagnoses if each.severity > Severity.INFO and not each.explained_by]
+        lost = [(each.rule, each.lost_seconds) for each in causes if each.lost_seconds]
+        return cls(trial, experiment_id, *verdict, report.doomed_seconds or 0.0, parent, url, lost)
 
     @property
     def badness(self) -> tuple[int, float]:
@@ -113,12 +118,19 @@ class Overview:
         self.states: Counter[str] = Counter()
         self.rules: Counter[str] = Counter()
         self.doomed_seconds, self.doomed_runs = 0.0, 0
+        self.lost_seconds: dict[str, float] = {}
         self._objective = objective
         self._runs: list[Outcome] = []
         self._groups: list[Group] | None = None
         self._tallies: dict[tuple[str, str], dict[str, _Tally] | None] = {}
 
+    def time_lost(self) -> list[tuple[str, float]]:
+        """The seconds by rule, most first."""
+        return sorted(self.lost_seconds.items(), key=lambda each: -each[1])
+
     def add(self, outcome: Outcome) -> None:
+        for rule, seconds in outcome.lost_seconds:
+            self.lost_seconds[rule] = self.lost_seconds.get(rule, 0.0) + seconds
         self.statuses[outcome.status] += 1
         self.labels[outcome.label] += 1
         self.states[outcome.trial.state] += 1
@@ -236,6 +248,7 @@ class Overview:
             ],
             "rules": dict(self.rules.most_common()),
             "doomed_hours": round(self.doomed_seconds / 3600, 4),
+            "lost_hours": {rule: round(seconds / 3600, 4) for rule, seconds in self.time_lost()},
             "patterns": [{"text": str(pattern), **vars(pattern)} for pattern in self.patterns()],
         }
 

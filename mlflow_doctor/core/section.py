@@ -13,6 +13,7 @@ from mlflow_doctor.core.text import number
 MOST_ROWS = 150
 """Of a table, and of facts. This and the next keep a page small whatever was logged."""
 LONGEST_CELL = 200
+MOST_SHARES = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Section:
     table: Sequence[Sequence[Any]] = ()
     """Rows, of which the first holds the headings."""
     plots: Sequence[Series] = field(default=(), compare=False)
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """Parts of a whole, from 0 to 1, by their labels. They are drawn as one bar, above the facts."""
 
     def __post_init__(self) -> None:
         # Whatever cannot be shown must fail here, inside the plugin.
@@ -41,14 +44,21 @@ class Section:
             text=without_secrets(str(self.text)),
             facts={_cell(label): _cell(value) for label, value in list(self.facts.items())[:MOST_ROWS]},
             table=rows,
+            shares={_cell(label): _share(value) for label, value in list(self.shares.items())[:MOST_SHARES]},
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return {"title": self.title, "text": self.text, "facts": self.facts, "table": self.table}
+        return {"title": self.title, "text": self.text, "facts": self.facts, "table": self.table, "shares": self.shares}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Section:
-        return cls(data["title"], data["text"], data["facts"], data["table"])
+        return cls(data["title"], data["text"], data["facts"], data["table"], shares=data.get("shares", {}))
+
+
+def _share(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError("The shares of a Section must be between 0 and 1.")
+    return round(float(value), 4)
 
 
 def _cell(value: object) -> str:

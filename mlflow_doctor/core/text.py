@@ -19,6 +19,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def ordinal(count: int) -> str:
+    return f"{count:,}{'th' if count % 100 in (11, 12, 13) else {1: 'st', 2: 'nd', 3: 'rd'}.get(count % 10, 'th')}"
+
+
 def listed(names: Sequence[str], most: int = 3) -> str:
     """As in "a, b and c", or "a, b, c and 4 more"."""
     shown = [*names[:most], f"{len(names) - most:,} more"] if len(names) > most else list(names)

@@ -1,4 +1,4 @@
-"""The built-in sections of a report: the machine, the data and the training loop."""
+"""The built-in sections of a report: the time, the machine, the data and the training loop."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.sweep import Sweep
 from mlflow_doctor.core.text import counted, number
+from mlflow_doctor.render.time_sections import time_sections
 
 _MOST_OPTIMIZERS, _MOST_PARAMS = 8, 6
 
@@ -16,6 +17,7 @@ _MOST_OPTIMIZERS, _MOST_PARAMS = 8, 6
 def built_in_sections(report: Report) -> Iterator[Section]:
     if report.run is None:
         return
+    yield from time_sections(report)
     for kind in ("machine", "data"):
         if facts := (report.run.observed(kind) or {}).get("facts"):
             yield Section(kind.capitalize(), facts=facts)

@@ -79,6 +79,8 @@ def print_report(console: Console, report: Report, checks: bool = False) -> None
         print_comparison(console, report.comparison)
     for section in report.sections if checks else ():
         facts = table(printable(section.title), "")
+        for label, share in section.shares.items():
+            facts.add_row(printable(label), f"{share:.0%}")
         for label, fact in section.facts.items():
             facts.add_row(printable(label), printable(fact))
         console.print()
@@ -179,7 +181,11 @@ def print_overview(console: Console, overview: Overview, unread: int = 0) -> Non
     console.print(f"\n{counted(total, 'run')}: {counts}" + f"; {counted(unread, 'error')}" * bool(unread), style="bold")
     lines = [f"By rule: {', '.join(f'{rule} {count:,}' for rule, count in overview.rules.most_common())}"]
     lines += [f"{duration(overview.doomed_seconds)} spent on {counted(overview.doomed_runs, 'run')} already doomed"]
-    lines = [*compress(lines, (overview.rules, overview.doomed_runs)), *map(str, overview.patterns())]
+    lines += [f"Time lost: {', '.join(f'{rule} {duration(lost)}' for rule, lost in overview.time_lost())}"]
+    lines = [
+        *compress(lines, (overview.rules, overview.doomed_runs, overview.lost_seconds)),
+        *map(str, overview.patterns()),
+    ]
     for group in overview.rankings():
         lines += [describe_ranking(group), *(f"  {text}" for text in group.sweep.ranges)]
     for line in lines:

@@ -6,7 +6,7 @@ Each can be imported from here by its class name, as in `from mlflow_doctor.rule
 from collections.abc import Sequence
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.rules import batches, curves, data, loop, machine, reference, run, updates, usage
+from mlflow_doctor.rules import batches, curves, data, loop, machine, reference, run, time, updates, usage
 
 FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "curves": curves.RULES,
@@ -17,6 +17,7 @@ FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "loop": loop.RULES,
     "batches": batches.RULES,
     "updates": updates.RULES,
+    "time": time.RULES,
     "reference": reference.RULES,
 }
 

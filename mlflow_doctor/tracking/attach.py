@@ -14,9 +14,11 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.switch import is_enabled
 
 _OBSERVED = ("create_run", "log_metric", "log_batch", "log_param", "set_tag", "set_terminated")
+_TIMED = ("log_metric", "log_batch", "log_param", "set_tag")
 _CALLS = "mlflow_doctor.tracking.calls"
 
 
@@ -42,6 +44,8 @@ def attach() -> None:
 def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        timer, result = ROUTER.timer if name in _TIMED else None, None
+        phase = timer.begin_logging() if timer else None
         try:
             result = original(self, *args, **kwargs)
         except Exception:
@@ -50,6 +54,9 @@ def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             # The store is gone, but the user should still get the report. MLflow's error is not their crash.
             _tell("termination_failed", self, None, args, kwargs)
             raise
+        finally:
+            if timer and phase:
+                timer.end_logging(phase, is_synchronous=result is None)  # An asynchronous call returns a handle.
         _tell(name, self, result, args, kwargs)
         return result
 

@@ -23,7 +23,7 @@ def user_line() -> str:
         path = frame.f_code.co_filename
         if frame.f_globals.get("__name__") == "mlflow_doctor.collect.loop.dispatcher":
             line = ""  # The frames so far are an observer's, which may be in a file of the user's too.
-        elif not line and (name := _shown_path(path)):
+        elif not line and (name := shown_path(path)):
             line = f"{name}:{frame.f_lineno}"
         frame = frame.f_back
     return line
@@ -36,7 +36,7 @@ def framework() -> str:
 
 
 @cache
-def _shown_path(path: str) -> str:
+def shown_path(path: str) -> str:
     """The path as it is shown, or nothing for a file of ours or of a library."""
     ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
     if path.startswith((ours, sysconfig.get_path("stdlib"), "<frozen")) or "-packages" + os.sep in path:

@@ -27,6 +27,10 @@ def read_limits() -> Limits:
     )
 
 
+def usable_cores() -> float | None:
+    return min(filter(None, (_cores(), *_cpu_quotas())), default=None)
+
+
 @cache
 def _cores() -> int | None:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None

@@ -40,6 +40,17 @@ def is_capturing() -> bool:
     return is_traced or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def recompilations(since: float) -> list[tuple[float, float, str, str, int, str]]:
+    """Of those that began after that time: when, their seconds, the function, its file and line, and the reason."""
+    records: list[Any] = getattr(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", list)()
+    return [
+        (each.start_time, each.entire_frame_compile_time_s or 0.0, each.co_name, each.co_filename, each.co_firstlineno,
+         reason)
+        for each in records
+        if (reason := getattr(each, "recompile_reason", None)) and (each.start_time or 0) > since
+    ]  # fmt: skip
+
+
 def script_as_backward(function: Any) -> None:
     """TorchScript recognises `backward` by its id, so it must be told of a replacement."""
     torch.jit._builtins._register_builtin(function, "aten::backward")
@@ -213,6 +224,11 @@ def is_being_built(scheduler: Any) -> bool:
     return bool(vars(scheduler).get("_is_initial", vars(scheduler).get("_step_count", 2) <= 1))
 
 
+# Saving
+
+WRITE_ARCHIVE = "_save"
+"""The function of `torch.serialization` that does the work of `torch.save`, however that was imported."""
+
 # DataLoaders
 
 NEXT_INDICES = "_next_index"
@@ -229,6 +245,10 @@ def dataset_of(iterator: Any) -> Any:
 
 def workers_of(iterator: Any) -> int:
     return int(iterator._num_workers)
+
+
+def persists_and_pins(iterator: Any) -> tuple[bool, bool]:
+    return bool(iterator._persistent_workers), bool(iterator._pin_memory)
 
 
 def batches_returned(iterator: Any) -> int:
@@ -283,6 +303,14 @@ def collectives_so_far() -> int:
         return int(dist.group.WORLD._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):  # Not every backend counts them.
         return 0
+
+
+def collective_timeout() -> float | None:
+    try:
+        world = dist.group.WORLD
+        return max(world._get_backend(each).options._timeout.total_seconds() for each in world._device_types)
+    except (AttributeError, RuntimeError, ValueError):  # Not every backend shows its options.
+        return None
 
 
 def lets_replicas_differ(wrapper: Any) -> bool:

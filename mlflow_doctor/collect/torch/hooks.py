@@ -53,6 +53,7 @@ def _hide_our_references() -> None:
 
 def _hook_loaders() -> None:
     surround(compat.loader_iterator(), "__next__", "before_batch", "after_batch")
+    surround(torch.utils.data.DataLoader, "__iter__", "before_pass", "after_pass")
     remember(compat.loader_iterator(), compat.NEXT_INDICES, note_indices)
 
 
@@ -89,6 +90,7 @@ def _hook_saved_state() -> None:
     remember(torch.nn.Module, "load_state_dict", _note_load)
     remember(torch.optim.Optimizer, "load_state_dict", _note_load)
     announce(torch.optim.Optimizer, "state_dict", "state_saved")
+    surround(torch.serialization, compat.WRITE_ARCHIVE, None, "after_save")
 
 
 def _note_load(args: Any, kwargs: Any, result: Any) -> None:

@@ -60,6 +60,8 @@ class LoaderPass:
     """How many times a backward has followed a new batch of it."""
     refusals: int = 0
     """How many times in a row it has been asked for a batch after its last."""
+    ended_after: int = 0
+    """The batches that it had given when it last ran out."""
     is_counted: bool = False
     """It has been counted as an epoch."""
     latest: Batch | None = None
@@ -108,6 +110,7 @@ class Loaders:
             self._fresh = None
         elif each.lookahead and each.pending:
             self._fresh = each
+        each.ended_after = each.taken or each.ended_after
         each.taken, each.fed, each.is_counted, each.refusals = 0, 0, False, each.refusals + 1
 
     def _count_epoch(self, each: LoaderPass) -> None:

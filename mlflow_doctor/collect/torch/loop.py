@@ -10,6 +10,7 @@ from mlflow_doctor.collect.loop.dispatcher import EventDispatcher
 from mlflow_doctor.collect.loop.facts import CountingObserver
 from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.loop.sampler import Sampler
+from mlflow_doctor.collect.loop.timer import PhaseTimer
 from mlflow_doctor.collect.torch.forward_trace import ForwardTracer
 from mlflow_doctor.collect.torch.gradients import GradientTracker
 from mlflow_doctor.collect.torch.late_reads import LateReads
@@ -17,7 +18,9 @@ from mlflow_doctor.collect.torch.loaders import Loaders
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord, Optimizers
 from mlflow_doctor.collect.torch.ranks import Ranks
 from mlflow_doctor.collect.torch.registry import ModelRegistry
+from mlflow_doctor.collect.torch.timing import Timing
 from mlflow_doctor.core.evidence.loop import SCHEMA_VERSION, LoopRecord
+from mlflow_doctor.core.evidence.time import Position
 
 WALKED_A_STEP, SAMPLED_A_STEP = 2, 32
 """The backward passes of a sampled step whose graph is walked, and those whose start counts as sampled."""
@@ -54,6 +57,8 @@ class TorchLoop:
         self.gradients = GradientTracker(self.registry)
         self.ranks = Ranks(self.dispatcher.emit, lock, on_standby)
         self.late_reads, self.forward_tracer = LateReads(), ForwardTracer()
+        self.timer = PhaseTimer()
+        self.timing = Timing(self)
         self._request_check = request_check
         self.dispatcher.add([self.gradients])
 
@@ -96,6 +101,15 @@ class TorchLoop:
 
     def request_check(self) -> None:
         self._request_check()
+
+    def position(self) -> Position:
+        """Called from the watchdog's thread."""
+        counter, steps = self.ranks.counted_steps() or ("", self.step)
+        found = Position(counter, steps, 0 if self.is_stepped else self.backwards_in_step, self.timer.phase)
+        if (feeding := self.loaders.feeding) is not None:
+            found.batches = feeding.taken or feeding.ended_after
+            found.has_left_pass = feeding.iterator() is None or (feeding.refusals > 0 and not feeding.pending)
+        return found
 
     def record(self) -> LoopRecord:
         measurements, series = self.dispatcher.measurements()

@@ -52,11 +52,14 @@ class _ProcessGroup:
         # torchrun's store outlives a process group and a restart, and what was left in it must not be read again.
         self._prefix = f"mlflow-doctor/2/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}"
         self._connection: Any = None
-        self.exchange = RankExchange(dist.get_rank(), self._connect, has_process_group)
+        self.exchange = RankExchange(dist.get_rank(), self.connect, has_process_group)
         self._counts: weakref.WeakKeyDictionary[Any, _StepCount] = weakref.WeakKeyDictionary()
         self._latest_names: deque[str] = deque(maxlen=64)
 
-    def _connect(self) -> Any:
+    def exists(self) -> bool:
+        return has_process_group() and self.world() is dist.group.WORLD
+
+    def connect(self) -> Any:
         store = self._connection or compat.own_store(self._prefix)
         # A FileStore removes its file only when nobody holds it, and a later group may use the same path.
         self._connection = store if compat.is_tcp_store() else None
@@ -97,6 +100,7 @@ class Ranks:
         self._emit, self._lock, self._on_standby = emit, lock, on_standby
         self._is_active = self._has_answer = self._is_unaligned = False
         self._exchange: RankExchange | None = None
+        self._count: _StepCount | None = None
         self._sent: dict[str, tuple[int, _StepCount]] = {}
         self._answered: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED * _MOST_RANKS)
 
@@ -108,8 +112,18 @@ class Ranks:
             self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
             count = _current_group().count_of(known)
             count.steps += 1
+            if self._count is None or count.steps >= self._count.steps or known.steps == 1:
+                self._count = count
             if _is_exchange_step(count.steps) and self.rank in self.compared_ranks():
                 self.due[count] = known
+
+    def group(self) -> _ProcessGroup | None:
+        return _current_group() if self._is_active and has_process_group() else None
+
+    def counted_steps(self) -> tuple[str, int] | None:
+        """A name that is equal on ranks which count from the same step, and the steps of the busiest optimizer."""
+        count = self._count
+        return None if count is None else (count.name if count.is_from_start else "", count.steps)
 
     def compared_ranks(self) -> list[int]:
         """Neighbours share a tensor-parallel group and distant ranks a data-parallel one, so some of each."""

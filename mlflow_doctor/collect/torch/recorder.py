@@ -24,13 +24,13 @@ from mlflow_doctor.collect.torch.models import Model
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.evidence.time import BACKWARD, DATA, EVALUATION, FORWARD, OPTIMIZER, OTHER
 
 _WALKED_WITHOUT_STEPS = 10
 _TRACED_AN_EVALUATION, _TRACED_IN_EVALUATION = 4, 8
 """The batches whose forward pass is traced, in one evaluation and in all."""
 _GRAD_MODES = frozenset({"grad_mode", "grad_mode_left"})
 _EVENTS_OF_CALLS = {
-    "after_backward": events.BackwardFinished,
     "zero_grad": events.GradientsZeroed,
     "unscale": events.GradientsUnscaled,
     "clip_by_norm": events.GradientsClipped,
@@ -57,6 +57,7 @@ class Recorder:
         self.missed_calls = False
         """Set when a call was cut short, so that whatever spans it is dropped before the next."""
         self._emit, self._sampler = loop.dispatcher.emit, loop.sampler
+        self._timer = loop.timer
         self._running: list[_RunningStep] = []
         self._graph: Graph | None = None
         self._longest_step = 1
@@ -94,7 +95,14 @@ class Recorder:
 
     # Data
 
+    def before_pass(self, args: Any, kwargs: Any) -> None:
+        self._timer.begin(DATA if self._is_grad_enabled else EVALUATION)
+
+    def after_pass(self, args: Any, kwargs: Any, iterator: Any, error: Any) -> None:
+        self.loop.timing.begin_pass()
+
     def before_batch(self, args: Any, kwargs: Any) -> None:
+        self._timer.begin(DATA)
         tracer, self._is_fetching = self.loop.forward_tracer, True
         if tracer.is_wanted:
             tracer.stop() if tracer.saw_module else tracer.pause()
@@ -107,6 +115,7 @@ class Recorder:
         loop, loaders, enabled = self.loop, self.loop.loaders, self._is_grad_enabled
         self._is_fetching = False
         if error is not None:
+            self._timer.mark(*((DATA, OTHER) if enabled else (EVALUATION, EVALUATION)))
             if error is StopIteration:
                 loaders.note_end(args[0])
             if not enabled:
@@ -114,6 +123,7 @@ class Recorder:
             return
         batch, source = loaders.note_batch(args[0], data, enabled), loaders.fetching
         assert source is not None
+        for_training = enabled
         if not is_capturing():
             is_examined = len(source.pending) <= WALKED_A_STEP and loop.backwards_in_step < SAMPLED_A_STEP
             if enabled and ((is_examined and self._sampler.sampling) or loop.ranks.due):
@@ -121,7 +131,9 @@ class Recorder:
             trained = loop.registry.trained()
             for_training = enabled and (not trained or any(model.is_training() for model in trained))
             self._emit(events.BatchFetched(data, batch.indices, for_training), is_examined)
-        if (held_out := loaders.is_held_out(source)) or not enabled:
+        held_out = loaders.is_held_out(source)
+        loop.timing.end_fetch(for_training if held_out else enabled, is_first=source.taken == 1)
+        if held_out or not enabled:
             self._begin_evaluation(held_out)
 
     # The forward pass
@@ -147,6 +159,7 @@ class Recorder:
         loop, sampler = self.loop, self._sampler
         if is_in_backward():  # A reentrant checkpoint calls backward inside backward.
             return
+        self._timer.mark(FORWARD, BACKWARD)
         if loop.forward_tracer.is_wanted:
             loop.forward_tracer.stop()
         count = self._count_backward()
@@ -230,7 +243,9 @@ class Recorder:
 
     def after_backward(self, args: Any, kwargs: Any, result: Any, error: Any) -> None:
         if not is_in_backward():
-            self._emit(events.BackwardFinished())
+            self._timer.mark(BACKWARD, OPTIMIZER if self._running else OTHER)
+            if self.loop.dispatcher.wants(events.BackwardFinished):
+                self._emit(events.BackwardFinished())
             if not self.loop.step and self.loop.backwards < OPENING_STEPS:  # There may be no torch optimizer.
                 self.loop.trace_forward()
 
@@ -273,6 +288,7 @@ class Recorder:
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         step = _RunningStep(known, not (running or is_void) and loop.optimizers.leads(known), has_closure, is_void)
         running.append(step)
+        self._timer.begin(OPTIMIZER)
         if is_void or not is_readable:
             return
         if not known.subject:
@@ -293,6 +309,8 @@ class Recorder:
             return
         step = running[-1]
         step.depth -= 1
+        if not step.depth:
+            self._timer.mark(OPTIMIZER, OPTIMIZER if len(running) > 1 else OTHER)
         if step.depth or running.pop().is_void:
             return
         known = step.optimizer
@@ -305,6 +323,7 @@ class Recorder:
         loop.is_stepped = True
         loop.ranks.note_step(known)
         if step.leads:
+            loop.timing.end_step(optimizer)
             loop.step += 1
             self._advance()
 
@@ -361,7 +380,11 @@ class Recorder:
             self._is_evaluating = False
         elif not enabled:
             self._begin_evaluation(held_out=False)
+            if not all(map(Model.is_training, self.loop.registry.trained())):  # A teacher's pass is part of forward.
+                self._timer.begin(EVALUATION)
         elif self._is_evaluating:
+            if self._timer.phase == EVALUATION:
+                self._timer.begin(OTHER)
             self._end_evaluation(is_clean=True)
 
     def _begin_evaluation(self, held_out: bool) -> None:
@@ -379,6 +402,8 @@ class Recorder:
             self._emit(events.EvaluationEnded())
 
     def eval_called(self, args: Any, kwargs: Any) -> None:
+        if self._is_evaluating and not self._is_grad_enabled:
+            self._timer.begin(EVALUATION)
         self._emit(events.EvalModeSet(args[0]))
 
     # Saved state
@@ -390,13 +415,19 @@ class Recorder:
                 self._emit(events.StateLoaded(target, *keys))
 
     def state_saved(self, args: Any, kwargs: Any) -> None:
+        self._timer.note_saving()
         self._emit(events.StateSaved(args[0]))
+
+    def after_save(self, args: Any, kwargs: Any, result: Any, error: Any) -> None:
+        self._timer.note_saving()
+        self._timer.begin(self._timer.phase)
 
     # The run
 
     def interrupt(self) -> None:
         self.missed_calls = self._is_evaluating = self._is_fetching = False
         self._running.clear()
+        self._timer.skip()
         self.loop.forward_tracer.stop()
         for known in self.loop.optimizers:
             known.backwards_then = self.loop.backwards
@@ -407,6 +438,7 @@ class Recorder:
         self.interrupt()
 
     def finish(self) -> None:
+        self.loop.timing.stop()
         if self._is_evaluating:
             self._end_evaluation(is_clean=True)
         if not is_capturing():

@@ -7,9 +7,12 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from mlflow_doctor.core import switch
+
+if TYPE_CHECKING:
+    from mlflow_doctor.collect.loop.timer import PhaseTimer
 
 
 class Receiver(Protocol):
@@ -37,6 +40,8 @@ class Router:
         """Whether the hooks were in place before the process group, and so have seen each of its steps."""
         self.unobserved: dict[str, str] = {}
         """What this release of torch does not let us observe, and why."""
+        self.timer: PhaseTimer | None = None
+        """That of the loop which stepped last. It is told of MLflow's calls."""
         self.failure: str | None = None
         self._standby: Receiver | None = None
         self._last: Receiver | None = None
@@ -82,7 +87,7 @@ class Router:
     def forget(self) -> None:
         """A forked child, such as a DataLoader worker, is not the loop that its parent's runs are watching."""
         self._set(())
-        self._standby = self._last = None
+        self._standby = self._last = self.timer = None
         if has_process_group():
             self.make_standby = None
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlflow_doctor.core.comparison import Comparison, Measure, Verdict
+from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES, Stretch
 from mlflow_doctor.core.roles import is_of_validation
 from mlflow_doctor.engine.compare.differences import differences
 from mlflow_doctor.engine.compare.profile import RunProfile
@@ -58,4 +59,14 @@ def _summary(run: RunProfile, baseline: RunProfile, verdict: Verdict, deciding: 
     word = {"worse": "slower", "better": "faster"}[verdict] if deciding.kind == "speed" else verdict
     verb = "is" if deciding.basis == "last value" else "is typically" if deciding.kind == "speed" else "ends around"
     values = f"{deciding.shown(deciding.value)} against {deciding.shown(deciding.baseline)}"
-    return f"{run.name} is {word} than {baseline.name}{so_far}: {deciding.name} {verb} {values}"
+    phase = _phase_that_differs(run.budget, baseline.budget, verdict) if deciding.kind == "speed" else ""
+    return f"{run.name} is {word} than {baseline.name}{so_far}: {deciding.name} {verb} {values}{phase}"
+
+
+def _phase_that_differs(ours: Stretch | None, theirs: Stretch | None, verdict: Verdict) -> str:
+    if ours is None or theirs is None:
+        return ""
+    slow, fast = (ours, theirs) if verdict == "worse" else (theirs, ours)
+    gaps = {phase: slow.per_step(phase) - fast.per_step(phase) for phase in PHASES}
+    phase = max(gaps, key=gaps.__getitem__)
+    return f", and most of the difference is in {PHASE_NAMES[phase]}" * (2 * gaps[phase] > sum(gaps.values()) > 0)

@@ -13,6 +13,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.forward import ForwardOnlyPass, InputScale
 from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.time import Stretch, TimeBudget
 from mlflow_doctor.core.invariants.kinds import ANY, KINDS, clause
 from mlflow_doctor.core.invariants.references import measured
 from mlflow_doctor.core.roles import is_of_validation, words_of
@@ -51,6 +52,8 @@ class RunProfile:
     """Measurements, which differ only if one is much larger than the other."""
     diagnoses: Sequence[Diagnosis] | None
     """The warnings or worse, or None if the run was not judged."""
+    budget: Stretch | None = None
+    """Where its loop's time went."""
 
 
 def profile_of(
@@ -74,6 +77,7 @@ def profile_of(
         settings,
         dict(_amounts(run)),
         warnings,
+        next((each.whole for each in run.measurements(TimeBudget, required=False)), None),
     )
 
 

@@ -10,6 +10,7 @@ from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
 from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.time.budget import phase_that_grew
 
 _CLOCK_RISES_PER_FALL = 4
 """A step time falls as often as it rises. A clock falls only when it is set back."""
@@ -79,12 +80,14 @@ class SlowSteps(Detector):
             confidence=0.85 if is_logged else 0.7,
             explanation=f"At this pace the rest of the run costs {now / usual:.1f} times as much.",
             evidence=[
-                Evidence(times.name, f"{duration(usual)} a step at first, {duration(now)} since step {slow.steps[0]}")
+                Evidence(times.name, f"{duration(usual)} a step at first, {duration(now)} since step {slow.steps[0]}"),
+                *phase_that_grew(run),
             ],
             suggestions=[
                 "Run nvidia-smi -q -d PERFORMANCE for throttling, and look for another job on the machine.",
                 "Look for something that grows: a list of tensors, a graph kept without detach(), memory in swap.",
             ],
+            lost_seconds=lost,
         )
 
 

@@ -11,6 +11,7 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.gauges import MINUTE, Device, Gauge, logged, logged_bytes, sampled, system_metrics
 from mlflow_doctor.rules.machine import job
+from mlflow_doctor.rules.time.budget import largest_phase, phase_that_grew
 
 _PERCENT, _MEMORY = "gpu_*_utilization_percentage", "gpu_*_memory_usage"
 _UNUSED_BELOW = 0.75 * GIB
@@ -67,7 +68,8 @@ class GpuIdle(Detector):
             f"GPU {index} was busy only {mean:.0f}% of the time" + (", and the others less" if len(gpus) > 1 else ""),
             explanation="The GPU waits for the rest of the job, most often for its data.",
             evidence=[
-                Evidence(f"GPU {index}", f"mean utilisation {mean:.1f}% over {duration(busiest.minutes * MINUTE)}")
+                Evidence(f"GPU {index}", f"mean utilisation {mean:.1f}% over {duration(busiest.minutes * MINUTE)}"),
+                *(phase_that_grew(run) or largest_phase(run)),
             ],
             suggestions=[
                 f"Load data in parallel: DataLoader(num_workers={workers}, pin_memory=True).",

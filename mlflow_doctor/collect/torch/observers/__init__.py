@@ -29,6 +29,7 @@ from mlflow_doctor.collect.torch.observers.scheduler_steps import SchedulerCalls
 from mlflow_doctor.collect.torch.observers.softmax_dimension import SoftmaxDimension
 from mlflow_doctor.collect.torch.observers.split_inputs import InputsBySplit
 from mlflow_doctor.collect.torch.observers.state_loads import StateLoads
+from mlflow_doctor.collect.torch.observers.time_spent import TimeSpent
 from mlflow_doctor.collect.torch.observers.token_batches import TokenInputs
 from mlflow_doctor.collect.torch.observers.train_mode import TrainMode
 
@@ -61,6 +62,7 @@ OBSERVERS: list[type[LoopObserver]] = [
     SchedulerCalls,
     SoftmaxDimension,
     StateLoads,
+    TimeSpent,
     TokenInputs,
     TrainMode,
 ]

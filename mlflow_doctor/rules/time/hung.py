@@ -1,0 +1,63 @@
+"""The rule hung."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.evidence.time import DATA
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.time import stalls
+
+
+@dataclass
+class Hung(Detector):
+    """A job that was stepping has stopped, and nothing in it moves.
+
+    A deadlocked job keeps its GPUs and says nothing. Each rank's step and Python stack are written to the run while
+    it is still stuck, and the finding is withdrawn if the job goes on.
+
+    The stop must also last three times the longest pause so far, with the same stack on every rank, idle processors
+    and next to no reading or writing. Evaluation, generation, compilation, an upload, a debugger, a sleeping machine
+    and an idle notebook are therefore quiet. Ranks that wait for each other are reported at three quarters of the
+    process group's time-out, if that comes sooner.
+
+    Bad:
+
+        sample = self.queue.get()  # its producer has died
+
+    Mended:
+
+        sample = self.queue.get(timeout=300)
+    """
+
+    rule = "hung"
+    needs = ("loop",)
+    explains = ("stalled",)
+
+    minutes: float = 10.0
+    """For how long nothing must have moved."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        stall = stalls.latest(run)
+        if stall is None or not stalls.is_hang(run, stall, self.minutes):
+            return
+        seconds = stalls.still_seconds(run, stall)
+        first = next((each for each in stall.groups if not stalls.is_waiting(each.position)), stall.groups[0]).position
+        advice = [f"Find what {stalls.own_line(first)} waits for, and give that a time-out."] if first.stack else []
+        if first.phase == DATA:
+            advice.append("If the DataLoader has workers, rerun with num_workers=0 to see where they are stuck.")
+        yield self.diagnose(
+            Severity.WARNING,
+            f"Training has been stuck for {duration(seconds)}",
+            step=stall.step,
+            explanation=f"No stack has changed since. The longest pause before was {duration(stall.longest_pause)}.",
+            confidence=0.85,
+            evidence=stalls.stacks(stall),
+            suggestions=[*advice, "`py-spy dump --native --pid PID` shows the other threads and the native stack."],
+            subject=f"step {stall.step}",
+            lost_seconds=seconds,
+        )

@@ -1,0 +1,104 @@
+"""The rule input-bound."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.time import DATA, Stretch, TrainingLoader
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import counted, duration
+from mlflow_doctor.rules.loop import reading
+from mlflow_doctor.rules.time.budget import TimeRule, part_of, per_step, trusted_budget
+
+_STARTING_SHARE = 1 / 3
+"""With this share of the wait at the start of epochs, starting the workers is worth avoiding."""
+_FEWEST_LOOKS = 5
+"""Fewer readings of the stack could land anywhere."""
+_MOST_WORKERS = 16
+"""More seldom help, and each holds a copy of the dataset."""
+
+
+@dataclass
+class InputBound(TimeRule):
+    """The loop spends much of its time waiting for its DataLoader.
+
+    The model idles while samples are read, decoded or augmented. On a GPU, only the part of the wait in which the
+    GPU had nothing left to do counts. One long pause, such as filling a shuffle buffer, does not.
+
+    The advice follows from the loader's settings and the cores that the job may use. With no workers, the line of
+    the dataset at which the time is spent is named too.
+
+    Bad:
+
+        loader = DataLoader(images, batch_size=64)
+
+    Mended:
+
+        loader = DataLoader(images, batch_size=64, num_workers=8, persistent_workers=True, pin_memory=True)
+    """
+
+    rule = "input-bound"
+    explains = ("gpu-idle",)
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop, budget = run.require_loop(), trusted_budget(run)
+        loader = loop.first(TrainingLoader) or reading.skip(loop, "no DataLoader feeds the loop", "loaders")
+        if not self.is_bound_by(budget, DATA):
+            return
+        whole = budget.whole
+        lost = whole.seconds[DATA]
+        settings = f"num_workers={loader.workers}, persistent_workers={loader.is_persistent}"
+        settings += f", pin_memory={loader.is_pinned}" * (budget.clock == "cuda")
+        cores = f"; {loader.cores:.3g} cores for this process" if loader.cores else ""
+        yield self.diagnose(
+            Severity.WARNING,
+            f"The loop waits for its DataLoader {lost / whole.total:.0%} of the time",
+            explanation=f"A loader that kept up would save {part_of(lost, whole.total)}.",
+            confidence=0.95,
+            evidence=[per_step(whole, DATA), *_places(loader), Evidence("DataLoader", settings + cores)],
+            suggestions=list(_advice(loop, loader, whole, budget.clock == "cuda")),
+            lost_seconds=lost,
+        )
+
+
+def _places(loader: TrainingLoader) -> list[Evidence]:
+    looks, place = sum(loader.places.values()), max(loader.places, key=loader.places.__getitem__, default="")
+    if place and looks >= _FEWEST_LOOKS:
+        return [Evidence(place, f"the loop was here in {loader.places[place]} of {looks} looks while it waited")]
+    return [Evidence(loader.reader, "samples are read here" + ", in the workers" * bool(loader.workers))]
+
+
+def _advice(loop: LoopRecord, loader: TrainingLoader, whole: Stretch, is_on_gpu: bool) -> Iterator[str]:
+    def setting(name: str, value: object) -> str:
+        trainer = f"TrainingArguments(dataloader_{name}={value})"
+        return reading.in_its_words(loop, f"DataLoader({name}={value})", trainer=trainer)
+
+    waited, workers = whole.seconds[DATA], loader.workers
+    cores = max(1, int(loader.cores or _MOST_WORKERS))
+    if (
+        workers
+        and not loader.is_persistent
+        and loader.passes > 1
+        and loader.starting_seconds > _STARTING_SHARE * waited
+    ):
+        cost = f"starting {loader.passes:,} epochs took {duration(loader.starting_seconds)}"
+        yield f"Keep the workers between epochs, since {cost}: {setting('persistent_workers', True)}."
+    # Each worker makes a batch in `workers` steps' time, and together they must make one while the model computes.
+    needed = math.ceil((workers * whole.total or waited) / max(whole.total - waited, waited / _MOST_WORKERS))
+    wanted = min(max(needed, 2), cores, max(_MOST_WORKERS, 2 * workers))
+    if wanted > workers:
+        yield f"Load batches in {counted(wanted, 'worker')}: {setting('num_workers', wanted)}."
+    elif workers > 2 * cores:
+        crowded = f"{workers} workers share {counted(cores, 'core')}"
+        yield f"{crowded}. Unless they wait for a network, use fewer: {setting('num_workers', cores)}."
+    if needed > wanted:
+        yield (
+            f"Make {loader.reader} cheaper, or get more cores: decode, resize or tokenise once and cache the result, "
+            "and keep the data on a local disk."
+        )
+    if is_on_gpu and not loader.is_pinned:
+        yield f"Copy batches to the GPU sooner: {setting('pin_memory', True)}."

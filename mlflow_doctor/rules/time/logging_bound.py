@@ -1,0 +1,65 @@
+"""The rule logging-bound."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.time import LOGGING
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.loop import reading
+from mlflow_doctor.rules.time.budget import TimeRule, part_of, per_step, trusted_budget
+
+
+@dataclass
+class LoggingBound(TimeRule):
+    """The loop spends much of its time in MLflow's logging calls.
+
+    By default each call waits for the tracking store, which often takes longer than a training step. Calls from other
+    threads, and one long outage of the store, do not count.
+
+    Bad:
+
+        mlflow.log_metric("loss", loss.item(), step=step)  # on every step
+
+    Mended:
+
+        mlflow.config.enable_async_logging()  # once, before the loop
+    """
+
+    rule = "logging-bound"
+    explains = ("gpu-idle",)
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop, budget = run.require_loop(), trusted_budget(run)
+        if not budget.logging_calls or not self.is_bound_by(budget, LOGGING):
+            return
+        whole, calls = budget.whole, budget.logging_calls
+        lost = whole.seconds[LOGGING]
+        in_background = reading.in_its_words(
+            loop,
+            "call mlflow.config.enable_async_logging() before the loop",
+            trainer="set MLFLOW_ENABLE_ASYNC_LOGGING=true",
+            lightning="pass MLFlowLogger(synchronous=False)",
+        )
+        less_often = reading.in_its_words(
+            loop,
+            "Log every 50th step, and send a step's metrics in one call of mlflow.log_metrics.",
+            trainer="Log less often: raise logging_steps in TrainingArguments.",
+            lightning="Log less often: raise log_every_n_steps in the Trainer.",
+        )
+        seen = f"{calls:,} of {duration(lost / calls)} each, of which {budget.synchronous_calls:,} waited for the store"
+        yield self.diagnose(
+            Severity.WARNING,
+            f"MLflow's logging calls take {lost / whole.total:.0%} of the loop's time",
+            explanation=f"Logging that did not hold the loop up would save {part_of(lost, whole.total)}.",
+            confidence=0.95,
+            evidence=[per_step(whole, LOGGING), Evidence("calls", seen)],
+            suggestions=[
+                *[f"Log in the background: {in_background}."] * (2 * budget.synchronous_calls > calls),
+                less_often,
+            ],
+            lost_seconds=lost,
+        )

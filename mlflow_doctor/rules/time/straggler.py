@@ -1,0 +1,94 @@
+"""The rule straggler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence import time as phases
+from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES, RankPace, RankPaces, Stall
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import duration
+from mlflow_doctor.rules.loop import reading
+from mlflow_doctor.rules.time.budget import TimeRule, part_of, trusted_budget
+
+_SHARED_OUT = (phases.EVALUATION, phases.CHECKPOINT)
+"""It is usual for one rank to do these for all."""
+_ALONE = (phases.DATA, phases.LOGGING, *_SHARED_OUT)
+_MAY_WAIT = (phases.FORWARD, phases.OPTIMIZER, phases.OTHER)
+"""These may hold a collective, so a rank that is long in one may be the one that waits."""
+_SAME_PACE = 0.25
+"""Ranks that wait for each other take equally long for a step, to within this share."""
+
+
+@dataclass
+class Straggler(TimeRule):
+    """One rank is slower than the others, and they all wait for it.
+
+    Ranks meet in each backward, so a job runs at the pace of its slowest. That rank spends longer than the others in
+    some phase of its own, such as reading data, while they spend the same time waiting. Ranks that do not keep pace
+    with each other are quiet, and evaluating or saving on one rank alone is only info.
+
+    A rank that is slow in backward alone cannot be told from those that wait for it.
+
+    Bad:
+
+        shard = sorted(samples, key=len)[rank * size : (rank + 1) * size]  # the last rank gets the longest
+
+    Mended:
+
+        shard = sorted(samples, key=len)[rank::world_size]
+    """
+
+    rule = "straggler"
+    explains = ("gpu-idle",)
+
+    share: float = 0.2
+    """The share of the loop's time that must be lost."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = run.require_loop()
+        otherwise = "there is one rank" if loop.world_size == 1 else "no other rank's steps were timed"
+        paces = loop.first(RankPaces) or reading.skip(loop, otherwise, *[Stall.kind] * (loop.world_size > 1))
+        trusted_budget(run)
+        for phase in (*_ALONE, *_MAY_WAIT):
+            slow = max(paces.slowest, key=lambda each: each.stretch.per_step(phase))
+            others, spent = _others(paces, slow), slow.stretch
+            excess, step = spent.per_step(phase) - others[phase], spent.total / spent.steps
+            keeps_pace = abs(sum(others.values()) - step) <= min(_SAME_PACE * step, excess / 2)
+            waits_in_backward = others[phases.BACKWARD] - spent.per_step(phases.BACKWARD) >= excess / 2
+            is_cause = phase in _ALONE or paces.ranks > 2 or waits_in_backward
+            if keeps_pace and is_cause and self.matters(excess * spent.steps, spent.total):
+                yield self._finding(paces, slow, phase, others[phase])
+                return
+
+    def _finding(self, paces: RankPaces, slow: RankPace, phase: str, usual: float) -> Diagnosis:
+        spent, who = slow.stretch, f"rank {slow.rank} on {slow.host}"
+        lost = (spent.per_step(phase) - usual) * spent.steps
+        others = "the other rank" if paces.ranks == 2 else f"the median of {paces.ranks:,} ranks"
+        seen = f"{duration(spent.per_step(phase))} a step, against {duration(usual)} for {others}"
+        advice = {
+            phases.DATA: f"Look at the disk, the network and the free cores of {slow.host}, and at this rank's shard.",
+            phases.LOGGING: "Log in the background: call mlflow.config.enable_async_logging() before the loop.",
+            phases.EVALUATION: "Split the evaluation between the ranks, or evaluate less often.",
+            phases.CHECKPOINT: "Save less often, or in the background with torch.distributed.checkpoint.async_save.",
+            phases.OTHER: "Look for work that only this rank does between steps.",
+        }
+        slow_device = f"Look for throttling or another job on {slow.host}, and give each rank equally large batches."
+        return self.diagnose(
+            Severity.INFO if phase in _SHARED_OUT else Severity.WARNING,
+            f"The other ranks wait for {who}, which is slow in {PHASE_NAMES[phase]}",
+            explanation=f"At the others' pace the job would save {part_of(lost, spent.total)}.",
+            confidence=0.85,
+            evidence=[Evidence(f"rank {slow.rank}, {PHASE_NAMES[phase]}", seen)],
+            suggestions=[advice.get(phase, slow_device)],
+            lost_seconds=lost,
+        )
+
+
+def _others(paces: RankPaces, slow: RankPace) -> dict[str, float]:
+    if paces.ranks > 2:
+        return paces.typical
+    other = next(each for each in paces.slowest if each is not slow)
+    return {phase: other.stretch.per_step(phase) for phase in PHASES}
