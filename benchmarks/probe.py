@@ -143,7 +143,7 @@ class Hooks:
 
 
 def time_judging() -> float:
-    threads = [each for each in threading.enumerate() if each.name in ("mlflow-doctor-look", "mlflow-doctor-write")]
+    threads = [each for each in threading.enumerate() if each.name in ("mlflow-doctor-check", "mlflow-doctor-write")]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads)
 
 

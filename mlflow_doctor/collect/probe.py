@@ -6,14 +6,17 @@ below. Only unpickling imports this module.
 
 import sys
 from types import SimpleNamespace
+from typing import Any
 
 from torch import optim
-from torch.compiler import is_dynamo_compiling
 
-from mlflow_doctor.collect.torch.wrappers import tell
+from mlflow_doctor.collect.torch import wrappers
 
-__all__ = ["is_dynamo_compiling", "optim", "tell"]
 __path__: list[str] = []
+
+
+def __getattr__(name: str) -> Any:
+    return optim if name == "optim" else getattr(wrappers, name)
 
 
 def no_shortcut(details: object) -> bool:
@@ -21,7 +24,7 @@ def no_shortcut(details: object) -> bool:
 
 
 AUDIENCE = SimpleNamespace(muted=(), shortcuts={})
-vars(optim)["_mlflow_doctor"] = SimpleNamespace(audience=AUDIENCE, tell=tell, no_shortcut=no_shortcut)
+vars(optim)["_mlflow_doctor"] = SimpleNamespace(audience=AUDIENCE, tell=wrappers.tell, no_shortcut=no_shortcut)
 attach = audience = step_hooks = wrapping = sys.modules[__name__]
 for _name in ("attach", "attach.audience", "attach.step_hooks", "attach.wrapping"):
     sys.modules[f"{__name__}.{_name}"] = attach

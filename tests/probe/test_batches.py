@@ -75,7 +75,7 @@ class ASeriesWithRegimes(SortedByClass):
         return Reader()
 
 
-@bug("data-not-shuffled", by=21, names="same order")
+@bug("data-not-shuffled", by=33, names="same order")
 class NeverSetsTheEpoch(Loop):
     def prepare(self):
         self.sampler = DistributedSampler(self.x, num_replicas=1, rank=0)
@@ -91,7 +91,7 @@ class SetsTheEpoch(NeverSetsTheEpoch):
         self.sampler.set_epoch(self.epoch)
 
 
-@bug("data-not-shuffled", by=21, names="RandomSampler")
+@bug("data-not-shuffled", by=33, names="RandomSampler")
 class SeedsEachEpoch(Loop):
     def begin_epoch(self):
         self.model.train()

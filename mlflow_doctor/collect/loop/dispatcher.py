@@ -45,11 +45,25 @@ class EventDispatcher:
                     table = self._frequent if every else self._sampled
                     table.setdefault(event, []).append((observer, getattr(observer, name), every or 1))
 
+    def hear_every_step(self, method: Any, is_wanted: bool) -> None:
+        """Have a listener of sampled steps called on the others too, or no longer. Each such call costs every step."""
+        source, target = (self._sampled, self._frequent) if is_wanted else (self._frequent, self._sampled)
+        for event, _ in method.listens_to:
+            if moved := [each for each in source.get(event, ()) if each[1] == method]:
+                source[event] = [each for each in source[event] if each not in moved]
+                target[event] = [*target.get(event, ()), *moved]
+
     def wants_when_unsampled(self, event: type[Event]) -> bool:
         return bool(self._frequent.get(event))
 
     def wants(self, event: type[Event]) -> bool:
-        return self._sampler.sampling or bool(self._frequent.get(event))
+        """Whether anyone would hear the event on this step."""
+        if self._sampler.sampling:
+            return True
+        for _, _, every in self._frequent.get(event, ()):  # noqa: SIM110  (A generator costs each step more.)
+            if not self._loop.step % every:
+                return True
+        return False
 
     def emit(self, event: Event, may_sample: bool = True) -> None:
         """`may_sample` is false for an event that is not to be examined even if its step is sampled."""

@@ -15,6 +15,7 @@ from mlflow_doctor.collect.loop.values import WeakTensor, is_a, leaves
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.router import ROUTER
 
+FIRST_ROWS = 12
 _MOST_DATASETS = 64
 _MOST_PENDING = 256
 
@@ -55,6 +56,7 @@ class LoaderPass:
     workers: int
     lookahead: int
     """How many batches its reader holds back."""
+    requested: dict[int, Any]
     taken: int = 0
     fed: int = 0
     """How many times a backward has followed a new batch of it."""
@@ -64,6 +66,8 @@ class LoaderPass:
     """The batches that it had given when it last ran out."""
     is_counted: bool = False
     """It has been counted as an epoch."""
+    first_rows: list[Any] = field(default_factory=list)
+    """The indices that the pass began with."""
     latest: Batch | None = None
     pending: deque[Batch] = field(default_factory=lambda: deque(maxlen=_MOST_PENDING))
     """Its batches that no backward has been for yet."""
@@ -91,11 +95,11 @@ class Loaders:
 
     def note_batch(self, iterator: Any, batch: Any, with_gradients: bool) -> Batch:
         each = self._pass_of(iterator)
-        indices = _requested.get(iterator, {}).pop(compat.batches_returned(iterator) - 1, None)
-        indices = [indices] if type(indices) is int else indices
-        found = leaves("batch", tuple(batch[:17]) if type(batch) is list else batch)
-        fields = {path: WeakTensor(tensor) for path, tensor in found if is_a(tensor, torch.Tensor)}
-        each.latest = Batch(indices if indices and type(indices[0]) is int else None, fields)
+        indices = each.requested.pop(compat.batches_returned(iterator) - 1, None)
+        indices = [indices] if type(indices) is int else indices if indices and type(indices[0]) is int else None
+        each.latest = Batch(indices, _tensors_of(batch))
+        if each.taken < FIRST_ROWS and indices:
+            each.first_rows = [*(each.first_rows if each.taken else ()), *indices[:FIRST_ROWS]]
         each.taken, each.refusals = each.taken + 1, 0
         each.pending.append(each.latest)
         self._fresh = each if with_gradients else None
@@ -123,7 +127,8 @@ class Loaders:
             each = self._passes.get(iterator)
         if each is None:
             dataset, length = self._number(compat.dataset_of(iterator)), compat.batches_in_pass(iterator)
-            each = LoaderPass(weakref.ref(iterator), dataset, length, compat.workers_of(iterator), _lookahead())
+            workers, requested = compat.workers_of(iterator), _requested.setdefault(iterator, {})
+            each = LoaderPass(weakref.ref(iterator), dataset, length, workers, _lookahead(), requested)
             self._passes[iterator] = each
             if self.feeding is not None and self.feeding.dataset == dataset and self.feeding.length is None:
                 self._count_epoch(self.feeding if self.feeding.fed > 1 else each)
@@ -150,6 +155,13 @@ class Loaders:
             ready = len(each.pending) - (0 if each.refusals else each.lookahead)
             if ready > 0:
                 self.in_use = [each.pending.popleft() for _ in range(1 if ready <= backwards_left else ready)]
+
+
+def _tensors_of(batch: Any) -> dict[str, WeakTensor]:
+    if type(batch) is list and len(batch) == 2 and type(batch[0]) is type(batch[1]) is torch.Tensor:  # It is common.
+        return {"batch[0]": WeakTensor(batch[0]), "batch[1]": WeakTensor(batch[1])}
+    found = leaves("batch", tuple(batch[:17]) if type(batch) is list else batch)
+    return {path: WeakTensor(tensor) for path, tensor in found if is_a(tensor, torch.Tensor)}
 
 
 def _lookahead() -> int:

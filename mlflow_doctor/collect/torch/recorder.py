@@ -14,7 +14,7 @@ from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.location import framework, user_line
 from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
 from mlflow_doctor.collect.loop.values import attributes, is_a, items
-from mlflow_doctor.collect.torch import compat
+from mlflow_doctor.collect.torch import compat, late_reads
 from mlflow_doctor.collect.torch.batch_data import field_checksums
 from mlflow_doctor.collect.torch.compat import is_capturing, is_in_backward, unnoticed
 from mlflow_doctor.collect.torch.graph import Graph
@@ -31,6 +31,7 @@ _TRACED_AN_EVALUATION, _TRACED_IN_EVALUATION = 4, 8
 """The batches whose forward pass is traced, in one evaluation and in all."""
 _GRAD_MODES = frozenset({"grad_mode", "grad_mode_left"})
 _EVENTS_OF_CALLS = {
+    "after_backward": events.BackwardFinished,
     "zero_grad": events.GradientsZeroed,
     "unscale": events.GradientsUnscaled,
     "clip_by_norm": events.GradientsClipped,
@@ -67,7 +68,10 @@ class Recorder:
         self._is_evaluating = self._is_fetching = False
         wanted = loop.dispatcher.wants_when_unsampled
         self._muted = frozenset(call for call, event in _EVENTS_OF_CALLS.items() if not wanted(event))
+        self._stamps = {"after_backward": self._time_backward, "before_step": partial(self._timer.begin, OPTIMIZER)}
         self._muted_in_update = self._muted | _GRAD_MODES
+        self._muted_after_step = self._muted | {"scheduler_step"}
+        self._muted_before_step = self._muted_in_update | {"before_step"}
 
     def receive(self, call: str, details: tuple[Any, ...], inside_compiled: bool) -> None:
         loop, sampler = self.loop, self._sampler
@@ -80,10 +84,17 @@ class Recorder:
             sampler.spent += time.perf_counter() - began
         else:
             unnoticed(getattr(self, call), *details)
+        ROUTER.stamps = self._stamps
         if sampler.sampling or not ROUTER.has_one_thread:
             ROUTER.muted = frozenset()
-        elif self._running or self._is_fetching or self._is_step_due():  # Gradients go off and on a lot in these.
+        elif self._running or self._is_fetching:  # Gradients go off and on a lot in these.
             ROUTER.muted = self._muted_in_update
+        elif self._is_step_due():
+            wants = loop.dispatcher.wants
+            is_heard = wants(events.StepStarted) or wants(events.GradientsReady) or loop.forward_tracer.is_wanted
+            ROUTER.muted = self._muted_in_update if is_heard else self._muted_before_step
+        elif call == "after_step" and not loop.dispatcher.wants(events.SchedulerStepped):
+            ROUTER.muted = self._muted_after_step
         else:
             is_late = not loop.is_stepped and loop.backwards_in_step > max(loop.step_lengths)
             ROUTER.muted = self._muted - {"zero_grad"} if is_late else self._muted
@@ -123,15 +134,15 @@ class Recorder:
             return
         batch, source = loaders.note_batch(args[0], data, enabled), loaders.fetching
         assert source is not None
-        for_training = enabled
-        if not is_capturing():
+        held_out, for_training = loaders.is_held_out(source), enabled
+        is_wanted = loop.dispatcher.wants(events.BatchFetched) or loop.ranks.due
+        if enabled and (held_out or is_wanted) and (trained := loop.registry.trained()):
+            for_training = any(model.is_training() for model in trained)
+        if is_wanted and not is_capturing():
             is_examined = len(source.pending) <= WALKED_A_STEP and loop.backwards_in_step < SAMPLED_A_STEP
             if enabled and ((is_examined and self._sampler.sampling) or loop.ranks.due):
                 batch.checksums = field_checksums(batch)
-            trained = loop.registry.trained()
-            for_training = enabled and (not trained or any(model.is_training() for model in trained))
             self._emit(events.BatchFetched(data, batch.indices, for_training), is_examined)
-        held_out = loaders.is_held_out(source)
         loop.timing.end_fetch(for_training if held_out else enabled, is_first=source.taken == 1)
         if held_out or not enabled:
             self._begin_evaluation(held_out)
@@ -200,8 +211,10 @@ class Recorder:
             self.state_loaded()
         if loop.late_reads.waiting:
             loop.late_reads.deliver(may_wait=sampler.sampling)
-        if is_a(event.loss, torch.Tensor) and event.loss.numel() == 1:
-            loop.late_reads.read(event.loss, partial(self._loss_read, loop.step, loop.loaders.in_use))
+        if type(loss := event.loss) is torch.Tensor and late_reads.is_at_hand(loss) and not loss.ndim:
+            self._emit(events.LossRead(loss.tolist(), loop.step, loop.loaders.in_use))
+        elif is_a(loss, torch.Tensor) and loss.numel() == 1:
+            loop.late_reads.read(loss, partial(self._loss_read, loop.step, loop.loaders.in_use))
         self._emit(event, False)
         is_overdue = count > 2 * self._longest_step and (count <= _WALKED_WITHOUT_STEPS or count.bit_count() <= 2)
         is_walked = (sampler.sampling and count <= WALKED_A_STEP) or (is_overdue and not loop.on_standby)
@@ -243,11 +256,14 @@ class Recorder:
 
     def after_backward(self, args: Any, kwargs: Any, result: Any, error: Any) -> None:
         if not is_in_backward():
-            self._timer.mark(BACKWARD, OPTIMIZER if self._running else OTHER)
-            if self.loop.dispatcher.wants(events.BackwardFinished):
-                self._emit(events.BackwardFinished())
+            self._time_backward()
+            self._emit(events.BackwardFinished())
             if not self.loop.step and self.loop.backwards < OPENING_STEPS:  # There may be no torch optimizer.
                 self.loop.trace_forward()
+
+    def _time_backward(self) -> None:
+        if not is_in_backward():
+            self._timer.mark(BACKWARD, OPTIMIZER if self._running else OTHER)
 
     # The update
 
@@ -305,6 +321,13 @@ class Recorder:
 
     def after_step(self, optimizer: Any) -> None:
         loop, running = self.loop, self._running
+        if not running and not is_in_backward():  # The start of this step was muted.
+            known = loop.known(optimizer)
+            if known.steps and known.backwards_then == loop.backwards:  # This is the outer call of `super().step()`.
+                return
+            if not known.subject:
+                loop.optimizers.introduce(known, loop.registry, loop.epochs or 0)
+            running.append(_RunningStep(known, loop.optimizers.leads(known), has_closure=False, is_void=False))
         if not running or running[-1].optimizer.reference() is not optimizer:
             return
         step = running[-1]
@@ -316,21 +339,22 @@ class Recorder:
         known = step.optimizer
         known.steps += 1
         known.last_step, known.skipped, known.backwards_then = loop.step, 0, loop.backwards
-        if not is_capturing():
-            if step.has_closure and loop.dispatcher.wants(events.GradientsReady):
-                self._emit(events.GradientsReady(optimizer, step.leads, None))
+        if step.has_closure and loop.dispatcher.wants(events.GradientsReady) and not is_capturing():
+            self._emit(events.GradientsReady(optimizer, step.leads, None))
+        if loop.dispatcher.wants(events.StepFinished) and not is_capturing():
             self._emit(events.StepFinished(optimizer, step.leads))
         loop.is_stepped = True
         loop.ranks.note_step(known)
         if step.leads:
             loop.timing.end_step(optimizer)
             loop.step += 1
-            self._advance()
+            if self._sampler.sampling or loop.step >= self._sampler.not_before:
+                self._advance()
 
     def _advance(self) -> None:
         loop, sampler = self.loop, self._sampler
         was_sampling = sampler.sampling
-        if (was_sampling or loop.step >= sampler.not_before) and sampler.advance(loop.step):
+        if sampler.advance(loop.step):
             loop.request_check()
         if was_sampling and not sampler.sampling:
             self._emit(events.SamplingInterrupted())
@@ -435,6 +459,7 @@ class Recorder:
 
     def reopen(self) -> None:
         self.loop.opened_at = time.time()
+        self.loop.request_samples()
         self.interrupt()
 
     def finish(self) -> None:

@@ -60,12 +60,15 @@ class Schedulers:
             self._all = [*self._all[1 - _MOST_SCHEDULERS :], known]
         return known
 
+    def most_steps(self) -> int:
+        return max((each.steps for each in self._all), default=0)
+
     def poll(self, optimizer_steps: int) -> None:
         """The calls of a scheduler with a `step` of its own are never seen."""
         for each in self._all:
             if (scheduler := each.reference()) is not None:
                 each.pace = max(0, _position(scheduler) - each.position), optimizer_steps
-                each.steps = each.steps or each.pace[0]
+                each.steps = max(each.steps, each.pace[0])
 
     def note_step(self, scheduler: Any, backwards: int, optimizer_steps: int) -> bool:
         """Returns whether this is a call of the user's. Chained schedulers each take a step for one such call."""

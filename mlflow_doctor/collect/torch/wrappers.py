@@ -42,6 +42,10 @@ def tell(call: str, *details: Any) -> None:
     """Pass a call to the run that owns it, if any."""
     compiler = set_frame_compiler(None)
     try:
+        if call in ROUTER.muted:
+            if stamp := ROUTER.stamps.get(call):
+                stamp()
+            return
         if not ROUTER.receivers and ROUTER.open_resumed and call in ("before_backward", "before_step"):
             ROUTER.open_resumed()
         if (receiver := ROUTER.current()) is not None:
@@ -110,8 +114,7 @@ def surround(owner: Any, name: str, before: str | None, after: str) -> None:
         except BaseException as error:
             tell(after, args, kwargs, None, type(error))
             raise
-        if after not in ROUTER.muted:
-            tell(after, args, kwargs, result, None)
+        tell(after, args, kwargs, result, None)
         return result
 
     _replace(owner, name, wrapper)

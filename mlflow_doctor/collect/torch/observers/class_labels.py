@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.torch.graph import RECURRENT, RESHAPES, Graph
@@ -20,6 +18,8 @@ from mlflow_doctor.core.evidence.measurement import Measurement
 
 _BINARY = ("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 _MOST_ROWS, _MOST_BATCHES, _MOST_HELD_OUT = 2048, 20_000, 50_000
+_FEWEST_BATCHES = 32
+"""After that many, the count ends as soon as every class has been seen in shuffled batches."""
 _MOST_STRETCHES, _MOST_COUNTS = 64, 1000
 
 
@@ -55,19 +55,22 @@ class Labels(TorchObserver):
         self._field = next((path for path, each in fields if _as_labels(each) == labels and each.is_cpu), None)
         self._count(self._found, labels)
 
-    @listen(events.BatchFetched, every=1)
-    def read_batch(self, event: events.BatchFetched) -> None:
-        loaders, found = self.loop.loaders, self._found
-        if self._field is None or found is None or loaders.fetching is None:
+    @listen(events.BatchFetched)
+    def read_training_batch(self, event: events.BatchFetched) -> None:
+        source = self.loop.loaders.fetching
+        if self._field is None or self._found is None or source is None or not event.for_training:
             return
-        if loaders.is_held_out(loaders.fetching) and not event.for_training:
+        if self._is_over:  # Training may go on to other data.
+            self._training.update(self._labels_in(source.latest))
+        elif labels := self._labels_in(source.latest):
+            self._count(self._found, labels)
+
+    @listen(events.EvaluationStarted)
+    def read_held_out_batch(self, event: events.EvaluationStarted) -> None:
+        source, found = self.loop.loaders.fetching, self._found
+        if event.held_out and self._field is not None and found and source and found.held_out < _MOST_HELD_OUT:
             self._held_out_has_loader = True
-            if found.held_out < _MOST_HELD_OUT:
-                self._count_held_out(found, self._labels_in(loaders.fetching.latest))
-        elif not self._is_over and event.for_training and (labels := self._labels_in(loaders.fetching.latest)):
-            self._count(found, labels)
-        elif event.for_training and loaders.is_held_out(loaders.fetching):  # Training has gone on to other data.
-            self._training.update(self._labels_in(loaders.fetching.latest))
+            self._count_held_out(found, self._labels_in(source.latest))
 
     @listen(events.LossComputed)
     def read_evaluation_loss(self, event: events.LossComputed) -> None:
@@ -93,7 +96,9 @@ class Labels(TorchObserver):
         if not (found.came_back or is_next_epoch or len(self._order) >= _MOST_STRETCHES):
             self._follow_order(found, labels)
         found.is_whole_epoch = self._field is not None and bool(self.loop.epochs)
-        self._is_over = found.is_whole_epoch or self._batches >= _MOST_BATCHES
+        has_all = found.came_back and len(self._training) >= found.classes and self._batches >= _FEWEST_BATCHES
+        self._is_over = found.is_whole_epoch or has_all or self._batches >= _MOST_BATCHES
+        self.loop.dispatcher.hear_every_step(self.read_training_batch, self._field is not None and not self._is_over)
 
     def _follow_order(self, found: ClassLabels, labels: list[int]) -> None:
         order = self._order
@@ -135,12 +140,12 @@ def _labels_of(graph: Graph) -> tuple[int, list[int]] | None:
 
 
 def _as_labels(tensor: Any) -> list[int]:
-    if readable(tensor) is None or not 1 < tensor.numel() <= _MOST_ROWS or tensor.numel() not in tensor.shape:
+    if readable(tensor) is None or not 1 < (rows := tensor.numel()) <= _MOST_ROWS or rows not in tensor.shape:
         return []
-    values: list[Any] = tensor.reshape(-1).tolist()
-    if not tensor.is_floating_point():
+    values: list[Any] = (tensor if tensor.ndim == 1 else tensor.reshape(-1)).tolist()
+    if type(values[0]) is int:
         return values
-    return list(map(int, values)) if np.isin(values, (0, 1)).all() else []
+    return list(map(int, values)) if set(values) <= {0, 1} else []
 
 
 def _takes_series(graph: Graph) -> bool:

@@ -36,7 +36,7 @@ class DiscardedGradients(TorchObserver):
     measures = (ACCUMULATION,)
     _step: _Step | None = None
 
-    @listen(events.BackwardStarted, every=1)
+    @listen(events.BackwardStarted)
     def before_backward(self, event: events.BackwardStarted) -> None:
         """A step may last an epoch, which is longer than its events count as sampled."""
         loop, step = self.loop, self._step
@@ -59,6 +59,7 @@ class DiscardedGradients(TorchObserver):
             ]
             smallest = min(held, key=lambda each: each.size, default=None)
             self._step = _Step(smallest, weights_checksum([smallest])) if smallest else None
+            loop.dispatcher.hear_every_step(self.before_backward, True)
 
     @listen(events.BackwardFinished)
     def after_backward(self, event: events.BackwardFinished) -> None:
@@ -94,3 +95,4 @@ class DiscardedGradients(TorchObserver):
     @listen(events.SamplingInterrupted)
     def drop(self, event: events.SamplingInterrupted) -> None:
         self._step = None
+        self.loop.dispatcher.hear_every_step(self.before_backward, False)

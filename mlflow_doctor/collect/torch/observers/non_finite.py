@@ -42,35 +42,36 @@ class NonFinite(TorchObserver):
         self._is_search_due = self._reads_late = False
         self._searches = 0
 
-    @listen(events.BatchFetched, every=1)
+    @listen(events.BatchFetched)
     def check_batch(self, event: events.BatchFetched) -> None:
         """A loss that is read late finds its batch gone, so then small batches are checked as they come."""
-        if (
-            (self._reads_late or self.loop.sampler.sampling)
-            and (source := self.loop.loaders.fetching)
-            and source.latest
-        ):
+        if (source := self.loop.loaders.fetching) and source.latest:
             source.latest.first_bad = _first_bad(source.latest, not self.loop.sampler.sampling)
 
     @listen(events.LossRead)
     def check_loss(self, event: events.LossRead) -> None:
         self._loss_is_finite = math.isfinite(event.value)
         if self._loss_is_finite:
-            self._masks_them = self._masks_them or any(batch.first_bad for batch in event.batches)
+            for batch in event.batches:
+                self._masks_them |= batch.first_bad is not None
+            self._is_finite |= self._origin is not None and event.step > self._origin.step
         elif self._begins(NonFiniteOrigin(event.step, "unknown")) and self._searches < _MOST_SEARCHES:
             self._searches, self._is_search_due = self._searches + 1, True
+            self.loop.dispatcher.hear_every_step(self.search, True)
             for batch in event.batches:
                 if found := batch.first_bad or _first_bad(batch, only_small=False):
                     self._note_row(event.step, batch, *found)
 
-    @listen(events.BackwardStarted, every=1)
+    @listen(events.BackwardStarted)
     def search(self, event: events.BackwardStarted) -> None:
         if self.loop.sampler.sampling:
             self._reads_late = readable(event.loss) is not None and not late_reads.is_at_hand(event.loss)
+            self.loop.dispatcher.hear_every_step(self.check_batch, self._reads_late)
         if self._is_search_due and self._origin is not None:
             self._is_search_due, self._origin.location = False, self.loop.user_line()
             self._search(event.graph(), self._origin, is_same_step=not self._reads_late)
             self.loop.request_check()
+            self.loop.dispatcher.hear_every_step(self.search, False)
 
     @listen(events.GradientsReady)
     def check_gradients(self, event: events.GradientsReady) -> None:
@@ -80,10 +81,6 @@ class NonFinite(TorchObserver):
             self._begins(NonFiniteOrigin(self.loop.step, "gradient", nearest_the_loss.name, self.loop.user_line()))
         elif self._loss_is_finite:
             self._is_finite = True
-
-    @listen(events.LossRead)
-    def note_recovery(self, event: events.LossRead) -> None:
-        self._is_finite |= math.isfinite(event.value) and self._origin is not None and event.step > self._origin.step
 
     def _begins(self, origin: NonFiniteOrigin) -> bool:
         was_finite, self._is_finite = self._is_finite, False

@@ -27,6 +27,9 @@ class SchedulerCalls(TorchObserver):
     def poll(self, event: events.StepFinished) -> None:
         known = self.loop.known(event.optimizer)
         known.schedulers.poll(known.steps)  # They may be gone by the end of the run.
+        # The calls of a scheduler that keeps up with the only optimizer need not be heard, since polling counts them.
+        is_routine = len(self.loop.optimizers.all) == 1 and 0 < known.steps <= 2 * known.schedulers.most_steps()
+        self.loop.dispatcher.hear_every_step(self.note_idle_optimizer, not is_routine)
         if known.steps == 1 and known.schedulers:
             self.count(SCHEDULER_START, "early" if known.schedulers.steps_before_first else "after", known.subject)
 
@@ -37,7 +40,7 @@ class SchedulerCalls(TorchObserver):
             if known.steps and known.groups() and not is_capturing():
                 known.read_final_rate()
 
-    @listen(events.SchedulerStepped, every=1)
+    @listen(events.SchedulerStepped)
     def note_idle_optimizer(self, event: events.SchedulerStepped) -> None:
         loop, idle = self.loop, self.loop.known(event.optimizer)
         if idle.subject and loop.step - idle.last_step < _RETIRED_AFTER:

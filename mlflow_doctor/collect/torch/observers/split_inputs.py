@@ -42,15 +42,23 @@ class InputsBySplit(TorchObserver):
             if is_training or (not event.for_training and (self._is_held_out or len(data) >= _FEWEST_ROWS)):
                 self._measure(f"the input of {name}", data, is_training)
 
-    @listen(events.BatchFetched, every=1)
-    def read_batch(self, event: events.BatchFetched) -> None:
-        loop, source = self.loop, self.loop.loaders.fetching
-        self._is_held_out = source is not None and not event.for_training and loop.loaders.is_held_out(source)
-        if loop.saw_compiled and source and source.latest and (self._is_held_out or loop.sampler.sampling):
-            is_full = any(len(each.evaluation) >= _MOST_BATCHES for each in self._found.values())
-            if not is_full and (self._is_held_out or event.for_training) and (fields := readable_fields(source.latest)):
-                path = max(fields, key=lambda each: fields[each].numel())
-                self._measure(path, fields[path], event.for_training)
+    @listen(events.BatchFetched)
+    def read_training_batch(self, event: events.BatchFetched) -> None:
+        if event.for_training:
+            self._read_batch(is_training=True)
+
+    @listen(events.EvaluationStarted)
+    def read_held_out_batch(self, event: events.EvaluationStarted) -> None:
+        self._is_held_out = event.held_out
+        if event.held_out and all(len(each.evaluation) < _MOST_BATCHES for each in self._found.values()):
+            self._read_batch(is_training=False)
+
+    def _read_batch(self, is_training: bool) -> None:
+        """The layers of a compiled model are never traced."""
+        source = self.loop.loaders.fetching
+        if self.loop.saw_compiled and source and source.latest and (fields := readable_fields(source.latest)):
+            path = max(fields, key=lambda each: fields[each].numel())
+            self._measure(path, fields[path], is_training)
 
     def _measure(self, name: str, data: Any, is_training: bool) -> None:
         if not data.is_floating_point() or (name not in self._found and len(self._found) >= _MOST_INPUTS):

@@ -53,7 +53,7 @@ class StateLoads(TorchObserver):
         if not self.loop.step or earlier or not matched or found.would_match:
             self._loads = [*self._loads[1 - _MOST_LOADS :], (weakref.ref(target), missing, found)]
 
-    @listen(events.StepStarted, every=1)
+    @listen(events.StepStarted)
     def note_start(self, event: events.StepStarted) -> None:
         loop = self.loop
         if not event.leads or (self._starts and self._starts[-1].opened_at == loop.opened_at):
@@ -73,7 +73,7 @@ class StateLoads(TorchObserver):
             )
         self._starts, self._is_stepping = [*self._starts[1 - _MOST_STARTS :], start], True
 
-    @listen(events.StepFinished, every=1)
+    @listen(events.StepFinished)
     def note_state(self, event: events.StepFinished) -> None:
         if self._is_stepping and event.leads:
             self._starts[-1].keeps_state, self._is_stepping = _has_state(event.optimizer), False
