@@ -11,6 +11,7 @@ from typing import Any
 from torch import optim
 
 from mlflow_doctor.collect.torch import wrappers
+from mlflow_doctor.collect.torch.step_hooks import _watched as _watched
 
 __path__: list[str] = []
 

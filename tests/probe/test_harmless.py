@@ -572,3 +572,16 @@ def test_what_the_walk_assumes_of_autograd():
     ((reached, _),), (entry,) = walked.parameters(), walked.entries()
     assert reached is weight and entry.weight is weight and entry.data is x
     assert {"NllLoss", "LogSoftmax", "Mm"} <= walked.nodes.keys()
+
+
+FIRST_RELEASE_PICKLES = {
+    "audience": ["AUDIENCE"],
+    "step_hooks": ["_watched"],
+    "wrapping": ["_callee", "_framed", "never_compiled", "no_shortcut", "tell"],
+}
+
+
+def test_what_an_optimizer_that_the_first_release_pickled_refers_to_still_loads():
+    for module, names in FIRST_RELEASE_PICKLES.items():
+        for name in names:
+            assert dill.loads(f"cmlflow_doctor.collect.probe.attach.{module}\n{name}\n.".encode()) is not None
