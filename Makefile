@@ -4,7 +4,7 @@ DEMO_VENV := .venv-demo
 OLD_MLFLOW := 2.17 2.22
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint docs test-old-mlflow test-differential test-real-budget test-install test-verdicts
+.PHONY: demo test lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/mlflow-doctor demo
@@ -40,10 +40,15 @@ test-real-budget: $(VENV)/.installed
 test-install: $(VENV)/.installed
 	scripts/check-install $(VENV)/bin/python
 
-test-verdicts:
+test-verdicts: .venv-verdicts
+	.venv-verdicts/bin/python -m benchmarks.verdicts
+
+test-healthy-loops: .venv-verdicts
+	.venv-verdicts/bin/python -m benchmarks.healthy_loops
+
+.venv-verdicts:
 	$(PYTHON) -m venv .venv-verdicts
 	.venv-verdicts/bin/pip install --quiet -r requirements-dev.txt -r benchmarks/verdicts/requirements.txt
-	.venv-verdicts/bin/python -m benchmarks.verdicts
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

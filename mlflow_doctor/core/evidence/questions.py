@@ -52,6 +52,7 @@ class LossInput(Answer):
     SIGMOID = "sigmoid"
     SIGMOID_INTO_SOFTMAX = "sigmoid before its softmax"
     SOFTMAX_INTO_SIGMOID = "softmax before its sigmoid"
+    RELU = "relu"
     SOFTMAX_INTO_NLL = "softmax with no logarithm"
 
 
@@ -125,6 +126,8 @@ EVAL_DROPOUT = Question[Literal["on"]]("eval_dropout")
 
 # The loss and the data.
 LOSS_INPUT = Question[LossInput]("loss_input")
+LARGEST_LOG_PROBABILITY = Question[Literal["measured"]]("log_probability")
+"""The subject is a loss function that expects log-probabilities."""
 SOFTMAX_AXIS = Question[SoftmaxAxis]("softmax_axis")
 """Details: the `shape` of the scores, and the softmax's `dim`."""
 LOSS_SHAPES = Question[Pairing]("loss_shapes")

@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.facts import Tally
+from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.questions import (
     LOSS_INPUT,
     LossInput,
 )
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.loop import reading
 
 _FLOOR = "The loss expects logits. Given probabilities, it has a high floor and weak gradients."
+_ROUNDING = 0.001
+"""The logarithm of a probability plus a small constant may be this far above 0."""
 _BEFORE_LOGITS = {
     LossInput.SOFTMAX: ("Softmax is applied twice: in the model, and again in the loss", "softmax"),
     LossInput.SIGMOID: ("Sigmoid is applied twice: in the model, and again in the loss", "sigmoid"),
@@ -30,9 +34,10 @@ class DoubleSoftmax(Detector):
 
     `cross_entropy` applies softmax itself. On inputs between 0 and 1 the loss cannot fall far below its start, and
     the gradients are squashed. The same goes for `binary_cross_entropy_with_logits` and `Categorical(logits=...)`,
-    after a softmax or a sigmoid. `nll_loss` expects the logarithm of a softmax, and not the softmax itself.
+    after a softmax or a sigmoid. `nll_loss`, `kl_div` and `ctc_loss` expect the logarithm of a softmax.
 
-    Fires when the graph shows the activation feeding the loss directly, or through a temperature of 1 or more.
+    Fires when the graph shows the activation feeding the loss directly, or through a temperature of 1 or more. It
+    also fires for a ReLU on the logits, and for values above 0 where logarithms of probabilities are expected.
     `log_softmax` before `nll_loss` is right, and before `cross_entropy` harmless, so both are quiet. So are attention,
     a bounded score times a large scale, and losses that are meant for probabilities, such as Dice and focal losses.
 
@@ -79,6 +84,36 @@ class DoubleSoftmax(Detector):
                 evidence=_evidence(tally, "is followed by softmax, and then by nll_loss"),
                 suggestions=["Use log_softmax in place of softmax, or pass the logits to cross_entropy."],
             )
+        for _, tally in reading.persistent(found, LossInput.RELU, self.batches):
+            yield self.diagnose(
+                Severity.WARNING,
+                "A ReLU comes between the last layer and the loss",
+                explanation="A class whose score falls below 0 gets no gradient, and may never be predicted.",
+                confidence=0.85,
+                step=reading.onset(tally),
+                subject=LossInput.RELU.value,
+                evidence=_evidence(tally, "is followed by ReLU, and then by the loss's softmax"),
+                suggestions=["Remove the ReLU after the last layer."],
+            )
+        if not any(LossInput.SOFTMAX_INTO_NLL in fact.answers for fact in found):
+            yield from self._not_logarithms(run.require_loop())
+
+    def _not_logarithms(self, loop: LoopRecord) -> Iterator[Diagnosis]:
+        for fact, tally in reading.persistent(loop.facts(LARGEST_LOG_PROBABILITY), "measured", self.batches):
+            if tally.low is not None and tally.low > _ROUNDING:
+                yield self.diagnose(
+                    Severity.WARNING,
+                    f"{fact.subject} expects log-probabilities, and is given values above 0",
+                    explanation="Those are logits or probabilities, so the loss is not the one that was meant.",
+                    confidence=0.9,
+                    step=tally.first,
+                    subject=fact.subject,
+                    evidence=[
+                        Evidence(fact.subject, f"its input reached {number(tally.low)} or more in each sampled batch"),
+                        *reading.located(tally.location, "the loss is computed here"),
+                    ],
+                    suggestions=["Apply log_softmax to the model's scores before the loss."],
+                )
 
 
 def _evidence(tally: Tally, seen: str) -> list[Evidence]:

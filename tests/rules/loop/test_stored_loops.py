@@ -1,13 +1,14 @@
 """The loop rules on stored observations, without torch. tests/probe holds them to real training."""
 
+import contextlib
 import json
 from pathlib import Path
 
 import pytest
 
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.rules import batches, reference, updates
 from mlflow_doctor.rules import loop as rules
-from mlflow_doctor.rules import reference
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
 
 
@@ -62,3 +63,16 @@ def test_a_scheduler_is_given_some_epochs_while_the_run_goes_on(loop):
 def test_some_dead_units_are_usual(loop, silent, severities):
     loop["units"][0].update(units=32, silent=silent)
     assert [each.severity for each in diagnose(rules.DeadUnits(), make_run(evidence={"loop": loop}))] == severities
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("recorded").glob("*.json")), ids=lambda path: path.stem
+)
+def test_what_was_recorded_of_healthy_training_with_other_libraries_draws_no_warning(path):
+    """`make test-healthy-loops` trains them again. These are also the samples of version 2."""
+    run, judged = make_run(evidence={"loop": json.loads(path.read_text())}), 0
+    for rule in (*rules.RULES, *batches.RULES, *updates.RULES):
+        with contextlib.suppress(NotChecked):
+            assert all(each.severity == "info" for each in diagnose(rule, run))
+            judged += 1
+    assert judged >= 12 and run.loop["schema_version"] == 1 and run.loop["backwards"] > 0

@@ -8,13 +8,24 @@ from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.torch.graph import CLASSIFICATION, COMPILED, Graph, Node
 from mlflow_doctor.collect.torch.loop import TorchObserver
-from mlflow_doctor.core.evidence.questions import LOSS_INPUT, LossInput
+from mlflow_doctor.collect.torch.tensors import readable, sample
+from mlflow_doctor.core.evidence.questions import LARGEST_LOG_PROBABILITY, LOSS_INPUT, LossInput
 
-_NO_REDUCTION = 0
+_NO_REDUCTION, _ELEMENTS = 0, 512
+_TAKE_LOGARITHMS = {"nll_loss": "input", "kl_div": "input", "ctc_loss": "log_probs"}
 
 
 class LossActivation(TorchObserver):
-    measures = (LOSS_INPUT,)
+    measures = (LOSS_INPUT, LARGEST_LOG_PROBABILITY)
+
+    @listen(events.LossComputed)
+    def read_log_probabilities(self, event: events.LossComputed) -> None:
+        given = event.arguments
+        if event.for_training and (name := _TAKE_LOGARITHMS.get(event.function)) and given["reduction"] != "none":
+            scores = readable(given[name])
+            if scores is not None and given[name].requires_grad:  # Otherwise it is a teacher's, or only logged.
+                largest, line = float(sample([scores], _ELEMENTS).max()), self.loop.user_line()
+                self.count(LARGEST_LOG_PROBABILITY, "measured", event.function, location=line, measure=largest)
 
     @listen(events.GraphWalked)
     def examine(self, event: events.GraphWalked) -> None:
@@ -27,7 +38,7 @@ class LossActivation(TorchObserver):
 
 
 def _activations_before_losses(graph: Graph) -> Iterator[tuple[LossInput, Node]]:
-    if not graph.of("Softmax", "Sigmoid", COMPILED):
+    if not graph.of("Softmax", "Sigmoid", "Relu", COMPILED):
         return
     for node in _log_softmaxes(graph):
         before, scores_labels = _input(node), node.user("Log").operation in CLASSIFICATION
@@ -37,6 +48,10 @@ def _activations_before_losses(graph: Graph) -> Iterator[tuple[LossInput, Node]]
             yield LossInput.SOFTMAX, node
         elif before.operation == "Sigmoid" and scores_labels:
             yield LossInput.SIGMOID_INTO_SOFTMAX, node
+    for node in graph.of("LogSoftmax"):
+        is_scored = node.user().operation in CLASSIFICATION
+        if is_scored and node.source.operation == "Relu" and node.source.source.weight() is not None:
+            yield LossInput.RELU, node
     sigmoids = [loss.source for loss in graph.of("BinaryCrossEntropy") if loss.source.operation == "Sigmoid"]
     for node in (*graph.of("BinaryCrossEntropyWithLogits"), *sigmoids):
         if (name := _input(node).operation) in ("Sigmoid", "Softmax"):
