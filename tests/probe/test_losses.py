@@ -132,7 +132,7 @@ SQUASHED = {
     "two sigmoids": (lambda z, y: F.binary_cross_entropy(z.sigmoid().sigmoid(), hot(y)), "Sigmoid"),
     "as a policy's logits": (lambda z, y: -Categorical(logits=z.softmax(-1)).log_prob(y).mean(), "Softmax"),
     "through a temperature": (lambda z, y: -((z.softmax(1) / 4).log_softmax(1) * hot(y)).mean(), "Softmax"),
-    "logits into nll_loss": (lambda z, y: F.nll_loss(z + 0.5, y), "nll_loss expects"),
+    "logits into nll_loss": (lambda z, y: F.nll_loss(z + 1, y), "nll_loss expects"),
     "probabilities into kl_div": (lambda z, y: F.kl_div(z.softmax(1), hot(y), reduction="batchmean"), "kl_div"),
     "rectified logits": (lambda z, y: F.cross_entropy(z.relu(), y), "ReLU"),
     "without the logarithm": (lambda z, y: F.nll_loss(z.softmax(1), y) / 2, "nll_loss"),

@@ -68,7 +68,10 @@ class Recorder:
         self._is_evaluating = self._is_fetching = False
         wanted = loop.dispatcher.wants_when_unsampled
         self._muted = frozenset(call for call, event in _EVENTS_OF_CALLS.items() if not wanted(event))
-        self._stamps = {"after_backward": self._time_backward, "before_step": partial(self._timer.begin, OPTIMIZER)}
+        self._stamps: dict[str, Any] = {
+            "after_backward": self._time_backward,
+            "before_step": partial(self._timer.begin, OPTIMIZER),
+        }
         self._muted_in_update = self._muted | _GRAD_MODES
         self._muted_after_step = self._muted | {"scheduler_step"}
         self._muted_before_step = self._muted_in_update | {"before_step"}

@@ -10,6 +10,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.facts import Tally
 from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.questions import (
+    LARGEST_LOG_PROBABILITY,
     LOSS_INPUT,
     LossInput,
 )
@@ -95,12 +96,12 @@ class DoubleSoftmax(Detector):
                 evidence=_evidence(tally, "is followed by ReLU, and then by the loss's softmax"),
                 suggestions=["Remove the ReLU after the last layer."],
             )
-        if not any(LossInput.SOFTMAX_INTO_NLL in fact.answers for fact in found):
-            yield from self._not_logarithms(run.require_loop())
+        yield from self._not_logarithms(run.require_loop())
 
     def _not_logarithms(self, loop: LoopRecord) -> Iterator[Diagnosis]:
         for fact, tally in reading.persistent(loop.facts(LARGEST_LOG_PROBABILITY), "measured", self.batches):
-            if tally.low is not None and tally.low > _ROUNDING:
+            # Noise-robust losses give nll_loss probabilities on purpose, so there only larger values count.
+            if (tally.high or 0) > _ROUNDING + (fact.subject == "nll_loss"):
                 yield self.diagnose(
                     Severity.WARNING,
                     f"{fact.subject} expects log-probabilities, and is given values above 0",
@@ -109,7 +110,7 @@ class DoubleSoftmax(Detector):
                     step=tally.first,
                     subject=fact.subject,
                     evidence=[
-                        Evidence(fact.subject, f"its input reached {number(tally.low)} or more in each sampled batch"),
+                        Evidence(fact.subject, f"its input reached {number(tally.high or 0)} in a sampled batch"),
                         *reading.located(tally.location, "the loss is computed here"),
                     ],
                     suggestions=["Apply log_softmax to the model's scores before the loss."],
