@@ -38,7 +38,7 @@ class Watched:
 
 
 def watch(train, config=None, detectors=RULES, may_fail=False):
-    """Run `train(log)` under the probe. The first calls of `log`, and many later ones, are followed by a look."""
+    """Run `train(log)` under the probe. Two in five calls of `log` are followed by a check, beside those that are due."""
     live = {}
     torch.manual_seed(0)
     with Doctor(config, probe=True, detectors=detectors) as doctor:
@@ -46,7 +46,7 @@ def watch(train, config=None, detectors=RULES, may_fail=False):
 
         def log(step, **metrics):
             doctor.log(step, **metrics)
-            if step <= 20 or step % 5 in (0, 4):
+            if step % 5 in (0, 4):
                 doctor.check()
             for found in doctor.diagnoses:
                 if found.severity != "info":

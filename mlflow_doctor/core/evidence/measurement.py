@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
+_PLAIN = frozenset({str, int, float, bool, types.NoneType})
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Measurement:
 
 def encode(value: Any) -> Any:
     """A copy as plain data. A field that has its default value is left out."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, list | tuple):
@@ -34,9 +37,12 @@ def encode(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): encode(item) for key, item in value.items()}
     if is_dataclass(value):
-        found = ((name, getattr(value, name), default) for name, default in _defaults(value.__class__).items())
-        return {name: encode(item) for name, item, default in found if default is MISSING or item != default}
-    if value is None or isinstance(value, str | int | float):
+        return {
+            name: item if type(item) in _PLAIN else encode(item)
+            for name, default in _defaults(value.__class__).items()
+            if (item := getattr(value, name)) is not default and (default is MISSING or item != default)
+        }
+    if isinstance(value, str | int | float):
         return value
     if type(value).__module__ == "numpy":
         return value.tolist()
