@@ -18,6 +18,7 @@ _HOMES = {
     "Doctor": "doctor",
     "DoctorError": "core.errors",
     "Evidence": "core.diagnosis",
+    "Experiment": "collect.experiments.experiment",
     "Log": "core.log",
     "LoopObserver": "collect.loop.observer",
     "Measurement": "core.evidence.measurement",
@@ -37,12 +38,13 @@ _HOMES = {
     "preflight": "engine.preflight",
 }
 __all__ = [
-    "Collector", "Config", "ConsoleReporter", "Detector", "Diagnosis", "Doctor", "DoctorError", "Evidence", "Log",
-    "LoopObserver", "Measurement", "NotChecked", "PreflightFailed", "Report", "Run", "RunContext", "Section", "Series",
-    "Severity", "TrainingStopped", "disable", "enable", "hookimpl", "listen", "preflight",
+    "Collector", "Config", "ConsoleReporter", "Detector", "Diagnosis", "Doctor", "DoctorError", "Evidence",
+    "Experiment", "Log", "LoopObserver", "Measurement", "NotChecked", "PreflightFailed", "Report", "Run", "RunContext",
+    "Section", "Series", "Severity", "TrainingStopped", "disable", "enable", "hookimpl", "listen", "preflight",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
+    from mlflow_doctor.collect.experiments.experiment import Experiment
     from mlflow_doctor.collect.loop.observer import LoopObserver, listen
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.config import Config

@@ -17,6 +17,7 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
+    from mlflow_doctor.collect.experiments.experiment import Experiment
     from mlflow_doctor.collect.loop.observer import LoopObserver
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.detector import Detector
@@ -57,6 +58,14 @@ def doctor_loop_observers(context: RunContext) -> Iterable[LoopObserver] | None:
     """Return new observers for one run's PyTorch loop. Called in the training thread, when the run first uses torch.
 
     What they measure is stored with the run, and a rule reads it with `run.measurements`, live and in `scan`.
+    """
+
+
+@hookspec
+def doctor_experiments() -> Iterable[Experiment] | None:
+    """Return experiments for `mlflow-doctor check`. Called in the script's process, which is then thrown away.
+
+    A rule that has "experiments" in its `needs` reads what they measure with `run.measurements`.
     """
 
 

@@ -20,6 +20,7 @@ TITLES = {
     "batches": "What the model and the loss are given",
     "updates": "The model and its updates",
     "time": "Time and hangs",
+    "experiments": "The experiments of `check`",
     "reference": "References",
 }
 

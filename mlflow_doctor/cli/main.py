@@ -14,6 +14,7 @@ from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.text import printable
 
 _COMMANDS = {
+    "check": "check",
     "scan": "scan",
     "analyze": "analyze",
     "compare": "compare",

@@ -27,6 +27,7 @@ EVIDENCE_KINDS = {
     "data": "no dataset was given",
     "importance": "no feature importance was stored",
     "loop": "no PyTorch loop was observed",
+    "experiments": "only `mlflow-doctor check` runs experiments",
     "references": "no reference run was named",
     "activity": "the run was not observed from outside while running",
 }

@@ -42,6 +42,8 @@ def judge(
     skipped, passed = list(rules.failures), []
     with np.errstate(all="ignore"):  # Curves hold NaN and zero, and the user may have asked NumPy to raise.
         for detector in rules.detectors:
+            if "experiments" in detector.needs and "experiments" not in run.evidence and not rules.config.select:
+                continue  # No ordinary run could have this evidence, so nothing is missing.
             outcome = f"the run is tagged {IGNORE_TAG}" if detector.rule in ignored else _apply(detector, run)
             if isinstance(outcome, str):
                 skipped.append(Skip(detector.rule, outcome))

@@ -24,17 +24,17 @@ def _wake() -> None:
     from mlflow_doctor.collect.torch.collector import wake
     from mlflow_doctor.engine.notices import say_failed
 
-    wake(_observers, say_failed)
+    wake(loop_observers, say_failed)
 
 
 def loop_collector(context: RunContext) -> LoopCollector:
     from mlflow_doctor.collect.torch.collector import LoopCollector
     from mlflow_doctor.engine.notices import say_failed
 
-    return LoopCollector(context, _observers, say_failed)
+    return LoopCollector(context, loop_observers, say_failed)
 
 
-def _observers(context: RunContext) -> list[LoopObserver]:
+def loop_observers(context: RunContext) -> list[LoopObserver]:
     from mlflow_doctor.collect.loop.observer import LoopObserver
     from mlflow_doctor.engine.notices import harmless
     from mlflow_doctor.engine.registry import registry

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -190,3 +191,24 @@ def print_overview(console: Console, overview: Overview, unread: int = 0) -> Non
         lines += [describe_ranking(group), *(f"  {text}" for text in group.sweep.ranges)]
     for line in lines:
         console.print(printable(line), soft_wrap=True)
+
+
+def print_checklist(console: Console, report: Report) -> None:
+    """The findings of `check`, and then its first two sections, so that the checklist stays on the screen."""
+    checklist, cost = report.sections[:2]
+    if report.diagnoses:
+        console.print(Text.from_ansi(describe_all(report, color=True)), soft_wrap=True)
+        console.print()
+    shown = {rule for _, rule, _ in checklist.table}
+    others = replace(report, skipped=[skip for skip in report.skipped if skip.rule not in shown])
+    for line in _footnotes(others, checks=True):
+        console.print(printable(line), style="dim", soft_wrap=True)
+    rows, facts = table(*checklist.table[0]), table(cost.title, "")
+    rows.columns[0].no_wrap = rows.columns[1].no_wrap = True
+    for result, *cells in checklist.table[1:]:
+        style = {"failed": "bold red", "passed": "green"}.get(result, "dim")
+        rows.add_row(Text(result, style), *map(printable, cells))
+    for label, fact in cost.facts.items():
+        facts.add_row(label, printable(fact))
+    verdict = Text.assemble((report.label.upper(), STATUS_STYLES[report.label]), "  ", printable(report.summary))
+    console.print("", rows, "", facts, "", verdict, sep="\n")

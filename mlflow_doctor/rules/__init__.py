@@ -6,7 +6,7 @@ Each can be imported from here by its class name, as in `from mlflow_doctor.rule
 from collections.abc import Sequence
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.rules import batches, curves, data, loop, machine, reference, run, time, updates, usage
+from mlflow_doctor.rules import batches, curves, data, experiments, loop, machine, reference, run, time, updates, usage
 
 FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "curves": curves.RULES,
@@ -18,6 +18,7 @@ FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "batches": batches.RULES,
     "updates": updates.RULES,
     "time": time.RULES,
+    "experiments": experiments.RULES,
     "reference": reference.RULES,
 }
 

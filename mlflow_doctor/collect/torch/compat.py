@@ -78,6 +78,14 @@ def unnoticed(function: Callable[..., object], *arguments: Any) -> None:
                 torch.cuda.set_sync_debug_mode(sync_check)
 
 
+def remove_function_mode(mode: Any) -> None:
+    """Take a TorchFunctionMode off this thread's stack, wherever it is in it."""
+    modes = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]
+    for each in reversed(modes):
+        if each is not mode:
+            torch.overrides._push_mode(each)
+
+
 def local_part(tensor: Any) -> Any:
     """This process's shard of a DTensor, or any other tensor itself."""
     return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor

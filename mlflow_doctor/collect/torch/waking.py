@@ -12,22 +12,26 @@ if TYPE_CHECKING:
 
 
 def when_torch_is_imported(action: Callable[[], None]) -> None:
-    """Call `action` now if torch is imported, and otherwise when it is."""
-    if sys.modules.get("torch") is not None:
+    when_imported("torch", action)
+
+
+def when_imported(name: str, action: Callable[[], None]) -> None:
+    """Call `action` now if the module is imported, and otherwise when it is."""
+    if sys.modules.get(name) is not None:
         action()
-    elif not any(isinstance(finder, _TorchImport) and finder.action == action for finder in sys.meta_path):
-        sys.meta_path.insert(0, _TorchImport(action))
+    elif not any(isinstance(finder, _Import) and finder.action == action for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Import(name, action))
 
 
-class _TorchImport:
-    """An import finder that finds nothing itself, and has torch's own loader tell us when it is done."""
+class _Import:
+    """An import finder that finds nothing itself, and has the module's own loader tell us when it is done."""
 
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action = name, action
         self._searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
+        if name != self.name or self._searching:
             return None
         from importlib.util import find_spec
 

@@ -1,0 +1,102 @@
+"""The rule cannot-fit-one-batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.experiments import (
+    BatchFit,
+    FitAttempt,
+)
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import counted, number
+
+
+@dataclass
+class CannotFitOneBatch(Detector):
+    """The model, loss and optimizer do not drive the loss down even on a single batch.
+
+    The first batch is replayed from the first weights for up to 100 steps, at the script's rate or the peak of its
+    schedule. If the loss does not fall, rates from 1e-6 to 1 are tried, and those that work are named.
+
+    Fires when only a lower rate works, when the loss hardly moves and only a far higher rate works, or when no rate
+    works. That last is not applicable where the loss may have a floor, or the trained part is too small for the batch.
+
+    Bad:
+
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-8)
+
+    Mended:
+
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    """
+
+    rule = "cannot-fit-one-batch"
+    needs = ("experiments",)
+
+    hardly: float = 0.02
+    """A loss that falls by less than this share has hardly moved."""
+    clearly: float = 0.1
+    """One that falls by this share has been driven down, if slowly."""
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        found = run.measurements(BatchFit)[0]
+        own, *others = found.attempts
+        if own.has_fitted:
+            return
+        if not math.isfinite(own.first_loss):
+            raise NotChecked("the first loss is not finite" if own.steps else "the time for experiments ran out")
+        working = sorted(each.rate for each in others if each.has_fitted)
+        is_complete = not any(each.was_cut_short for each in found.attempts)
+        if not working and is_complete and others and not _has_floor(found):
+            fix = "Look for an activation that keeps the output from the targets, or a detach on the way to the loss."
+            yield self._diagnose(Severity.CRITICAL, "The model cannot fit one batch at any learning rate", found, fix)
+        elif _fall(own) >= self.clearly:
+            return
+        elif not working or own.was_cut_short or own.first_loss <= 0:
+            floor = _has_floor(found) or "no other rate could be tried"
+            why = floor if is_complete else "the time for experiments ran out; --budget gives more"
+            raise NotChecked(f"the loss {_course(own)}, but {why}")
+        else:
+            is_high = own.rate > working[-1]
+            is_low = _fall(own) < self.hardly and 30 * own.rate < working[0] and not found.is_warming_up
+            span = " to ".join(map(number, sorted({working[0], working[-1]})))
+            problem = f"The model does not fit one batch at a learning rate of {number(own.rate)}, but does at {span}"
+            severity = Severity.WARNING if is_high or is_low else Severity.INFO
+            yield self._diagnose(severity, problem, found, f"Try a rate of {number(working[(len(working) - 1) // 2])}.")
+
+    def _diagnose(self, severity: Severity, problem: str, found: BatchFit, fix: str) -> Diagnosis:
+        own, *others = found.attempts
+        best = max(others, key=lambda each: (_fall(each) if not each.has_fitted else 1, -each.steps))
+        return self.diagnose(
+            severity,
+            problem,
+            explanation="A model that cannot learn one batch by heart will not learn the dataset.",
+            evidence=[
+                Evidence(f"{found.optimizer} at {number(each.rate)}", f"the loss {_course(each)}")
+                for each in (own, best)
+            ],
+            suggestions=[fix],
+        )
+
+
+def _fall(attempt: FitAttempt) -> float:
+    fall = (attempt.first_loss - attempt.last_loss) / (abs(attempt.first_loss) or 1)
+    return fall if math.isfinite(fall) else -math.inf
+
+
+def _course(attempt: FitAttempt) -> str:
+    return f"went from {number(attempt.first_loss)} to {number(attempt.last_loss)} in {counted(attempt.steps, 'step')}"
+
+
+def _has_floor(found: BatchFit) -> str | None:
+    if not found.is_plain_loss or found.attempts[0].first_loss < 1e-3:
+        return "this loss may have a floor"
+    if found.frozen_values or found.trained_values < 2 * found.targets:
+        return "the trained part of the model may be too small for the batch"
+    return None

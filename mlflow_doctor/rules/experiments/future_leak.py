@@ -1,0 +1,68 @@
+"""The rule future-leak."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.evidence.experiments import (
+    FutureInfluence,
+)
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.experiments import differences
+
+
+@dataclass
+class FutureLeak(Detector):
+    """A model that predicts the next token can see it.
+
+    The loss falls quickly and the model generates nonsense. Documents that are packed in one row must not see each
+    other either.
+
+    Where the labels are the next tokens, the later half of each row is changed. Fires when an earlier output that has a
+    label changes with it. Where position ids start again within a row, the first document is changed too. Bidirectional
+    encoders, a prefix with no labels, and a translator's encoder are quiet.
+
+    Bad:
+
+        mixed = F.scaled_dot_product_attention(query, key, value)
+
+    Mended:
+
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    """
+
+    rule = "future-leak"
+    needs = ("experiments",)
+    explains = ("target-leak", "padding-changes-output")
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        found = run.measurements(FutureInfluence)[0]
+        if differences.is_real(found.leak):
+            yield self.diagnose(
+                Severity.CRITICAL,
+                f"The model sees the tokens that it must predict{differences.where(found.leak)}",
+                explanation="It learns to copy them, so the loss will be low and the generated text useless.",
+                confidence=0.95,
+                evidence=differences.evidence(found.leak, "changing later tokens changed earlier outputs"),
+                suggestions=[
+                    "Give attention a causal mask, or is_causal=True.",
+                    "Pad a convolution on the left only. Do not pool, normalise or read backwards over time.",
+                ],
+            )
+        elif (leak := found.across_documents) and differences.is_real(leak):
+            yield self.diagnose(
+                Severity.WARNING,
+                f"Documents that are packed in a row see each other{differences.where(leak)}",
+                explanation="The position ids start again with each document, but attention does not.",
+                confidence=0.9,
+                evidence=differences.evidence(
+                    leak, "changing a row's first document changed the outputs of later ones"
+                ),
+                suggestions=[
+                    "Use a block-diagonal mask, or an attention kernel that is told the documents' lengths.",
+                    "With a Hugging Face model, pass position_ids with no attention_mask, and use_cache=False.",
+                ],
+            )

@@ -1,0 +1,45 @@
+"""Checks many trainings with one import of torch: each runs in a fork, where `check` would start a new Python.
+
+    python -m tests.check.forking MODULE [NAME...]
+
+prints one report as JSON for each of the module's MISTAKES and LOOK_ALIKES.
+"""
+
+import importlib
+import json
+import multiprocessing
+import os
+import sys
+import time
+
+import torch
+import torch._dynamo  # Each optimizer imports it.
+
+from mlflow_doctor import Config
+from mlflow_doctor.check.steps import FirstSteps
+from mlflow_doctor.check.verdict import Plan, judge_workspace, new_workspace, rules_for_check
+
+
+def checked(name, training):
+    def run():
+        os.dup2(2, 1)
+        torch.manual_seed(int(os.environ.get("SEED", 0)))
+        FirstSteps(workspace).install()
+        training()
+
+    with new_workspace(Plan([name], steps=12, budget=120), Config()) as workspace:
+        process = multiprocessing.get_context("fork").Process(target=run)
+        process.start()
+        while process.is_alive() and workspace.read("progress").get("activity") != "done":
+            time.sleep(0.01)
+        process.kill()
+        return judge_workspace(workspace, rules_for_check(Config()))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    module = importlib.import_module(sys.argv[1])
+    for name, (training, *_) in {**module.MISTAKES, **module.LOOK_ALIKES}.items():
+        if name in sys.argv[2:] or not sys.argv[2:]:
+            report = checked(name, training)
+            print(json.dumps({"name": name, "report": report and report.to_dict()}), flush=True)
