@@ -64,7 +64,7 @@ class CheckpointGuard:
     def _is_protected(self, path: Any) -> bool:
         """A folder is if it holds a checkpoint, however deep."""
         if isinstance(path, str | os.PathLike) and os.path.isdir(path):
-            found = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+            found = (os.path.join(folder, name) for folder, _, names in os.walk(os.fsdecode(path)) for name in names)
             return any(self._is_old(each) and _is_checkpoint(each) for each in found)
         if not self._is_old(path):
             return False

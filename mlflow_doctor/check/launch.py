@@ -36,7 +36,7 @@ def run_command(
             )  # fmt: skip
     except OSError as error:
         raise InputError(f"Cannot start {command[0]}: {error.strerror}.") from error
-    family = {process}
+    family: set[psutil.Process] = {process}
     try:
         trouble = _follow(process, family, workspace, timeout, show)
     finally:

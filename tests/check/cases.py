@@ -121,6 +121,15 @@ class Features(nn.Module):
         return self.net(x @ self.projection)
 
 
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.net = [nn.Linear(WIDTH, WIDTH)], mlp()
+
+    def forward(self, x):
+        return self.net(self.first[0](x))
+
+
 def running_mean(model, x):
     if model.training:
         model.mean = 0.9 * model.mean + 0.1 * (x.mean(0) + 1)
@@ -312,10 +321,9 @@ def convolve(left):
     return lambda m, ids: m.head(m.conv(F.pad(m.embed(ids).mT, (left, 2 - left))).mT)
 
 
-# fmt: off
 case("attention over the batch", lambda: language(lambda m, x: m.head(m.block(m.embed(x))), block=layer(batch_first=False)), "samples-mixed", "block.self_attn")
 case("recurrence over the batch", without_a_loader, "samples-mixed", "rnn (LSTM)")
-case("view for a transpose", lambda: classify(lambda m, x: m.net(x.T.reshape(x.shape))), "samples-mixed")
+case("view for a transpose", lambda: train(Net(lambda m, x: m.net(x.T.reshape(x.shape)), net=mlp()), points(), batch=12), "samples-mixed")
 case("mean of the batch", lambda: classify(lambda m, x: m.net(x - x.mean(0).detach())), "samples-mixed")
 case("no causal mask", lambda: language(attend(None), block=layer()), "future-leak", "block.self_attn")
 case("mask off by one", lambda: language(attend(torch.ones(LENGTH, LENGTH).triu(2).bool()), block=layer()), "future-leak", "block.self_attn")
@@ -335,7 +343,7 @@ case("reset after loading", partial(pretrained, True), "initial-loss-off", "were
 case("dropout in eval mode", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2))), "evaluation-not-repeatable", "drops out")
 case("layer built in forward", lambda: classify(lambda m, x: m.net(nn.Linear(WIDTH, WIDTH)(x))), "evaluation-not-repeatable", "new layer")
 case("random attribute", lambda: train(Features("random"), points()), "checkpoint-incomplete", "projection")
-case("layers in a list", lambda: classify(lambda m, x: m.net(m.first[0](x)), first=[nn.Linear(WIDTH, WIDTH)]), "checkpoint-incomplete", "first[0].weight")
+case("layers in a list", lambda: train(Listed(), points()), "checkpoint-incomplete", "first[0].weight")
 case("statistics in an attribute", lambda: classify(running_mean, mean=torch.zeros(WIDTH)), "checkpoint-incomplete", "mean")
 
 case("batch norm and dropout", lambda: train(mlp(nn.BatchNorm1d(64), nn.Dropout(0.3)), points()))
@@ -355,7 +363,7 @@ case("sum of zero padding", lambda: pooled(lambda m, x, mask: m.head(m.embed(x).
 case("variational autoencoder", autoencoder)
 case("diffusion from zero with a warm-up", diffusion)
 case("label smoothing", lambda: train(mlp(), points(), lambda m, x, y: F.cross_entropy(m(x), y, label_smoothing=0.7)))
-case("regulariser", lambda: train(mlp(), points(), lambda m, x, y: F.cross_entropy(m(x), y) + m[0].weight.square().sum().detach()))
+case("regulariser", lambda: train(mlp(), points(), lambda m, x, y: F.cross_entropy(m(x), y) + 2 * m(x).square().mean()))
 case("adversarial", adversarial)
 case("policy gradient", policy_gradient)
 case("frozen backbone", lambda: train(nn.Sequential(mlp(outputs=2).requires_grad_(False), nn.Linear(2, 4)), points(), batch=128))
@@ -364,4 +372,3 @@ case("bfloat16", in_bfloat16)
 case("pretrained", partial(pretrained, False))
 case("random buffer", lambda: train(Features("buffer"), points()))
 case("computed table", lambda: train(Features("computed"), points()))
-# fmt: on

@@ -5,6 +5,7 @@
 prints one report as JSON for each of the module's MISTAKES and LOOK_ALIKES.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -39,6 +40,10 @@ def checked(name, training):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     module = importlib.import_module(sys.argv[1])
+    for preloaded in ("torch.observers", "torch.recorder", "experiments.builtin"):
+        importlib.import_module(f"mlflow_doctor.collect.{preloaded}")
+    rules_for_check(Config())
+    gc.freeze()  # The probe would look through all that has been imported, in each fork.
     for name, (training, *_) in {**module.MISTAKES, **module.LOOK_ALIKES}.items():
         if name in sys.argv[2:] or not sys.argv[2:]:
             report = checked(name, training)

@@ -6,6 +6,7 @@ put back, and whatever a module's constructor draws at random is drawn again.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 from mlflow_doctor.collect.experiments import origins
 from mlflow_doctor.collect.experiments.experiment import Experiment
-from mlflow_doctor.collect.experiments.nested import leaves, replaced, tensors
+from mlflow_doctor.collect.experiments.nested import replaced, tensors
 from mlflow_doctor.collect.experiments.replay import Replay, difference
 from mlflow_doctor.collect.experiments.state import Held, held_by, held_tensors
 from mlflow_doctor.collect.torch.compat import storage_id
@@ -22,6 +23,8 @@ from mlflow_doctor.core.evidence.experiments import ReloadedOutput
 
 _LARGEST_REBUILT = 50_000_000
 _MOST_NAMES = 10
+_UNUSUAL_SEED = 2_718_281
+"""The script's own seed would draw the same values again."""
 
 
 class ReloadCheckpoint(Experiment):
@@ -78,12 +81,15 @@ def _as_new(replay: Replay, held: list[Held]) -> Iterator[tuple[Held, Any]]:
 def _drawn_by_constructor(module: Any) -> dict[str, Any]:
     if module not in origins.ARGUMENTS or sum(each.numel() for each in module.parameters()) > _LARGEST_REBUILT:
         return {}
-    args, kwargs = origins.ARGUMENTS[module]
-    # A constructor may initialise the modules that it is given, which are the live ones.
-    if any(leaves((args, kwargs), torch.nn.Module)):
-        return {}
+
+    def build() -> Any:
+        # A constructor may initialise the modules that it is given, which are the live ones.
+        args, kwargs = replaced(origins.ARGUMENTS[module], torch.nn.Module, copy.deepcopy)
+        return type(module)(*args, **kwargs)
+
+    torch.manual_seed(_UNUSUAL_SEED)
     try:
-        first, second = (dict(held_by(type(module)(*args, **kwargs))) for _ in range(2))
+        first, second = (dict(held_by(build())) for _ in range(2))
     except Exception:  # It was copied or unpickled, or its constructor can run only once.
         return {}
     return {path: each.detach() for path, each in first.items() if not _is_equal(each, second.get(path, each))}

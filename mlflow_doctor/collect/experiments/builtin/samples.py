@@ -60,7 +60,7 @@ def _dimensions(replay: Replay, given: Input) -> list[int]:
 
 
 def _leak(replay: Replay, given: Input, dimension: int) -> Leak | None:
-    rows, found = given.value.movedim(dimension, 0), []
+    rows, found = given.value.movedim(dimension, 0), list[Leak]()
     for row in (0, len(rows) - 1):
         other = next((each for each in rows if not torch.equal(each, rows[row])), None)
         if other is None:
