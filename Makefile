@@ -4,7 +4,7 @@ DEMO_VENV := .venv-demo
 OLD_MLFLOW := 2.17 2.22
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts
+.PHONY: demo test lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/mlflow-doctor demo
@@ -49,6 +49,10 @@ test-healthy-loops: .venv-verdicts
 .venv-verdicts:
 	$(PYTHON) -m venv .venv-verdicts
 	.venv-verdicts/bin/pip install --quiet -r requirements-dev.txt -r benchmarks/verdicts/requirements.txt
+
+test-check: $(VENV)/.installed
+	$(VENV)/bin/python -m benchmarks.check
+	$(VENV)/bin/pytest benchmarks/check/test_frameworks.py
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

@@ -47,4 +47,5 @@ def test_the_demo_finds_each_planted_fault(store, tmp_path, monkeypatch):
         "torch-softmax": "double-softmax",
     }
     assert {name: word in rows[name] for name, word in expected.items()} == dict.fromkeys(rows, True)
+    assert re.search(r"failed +future-leak .* first in block.self_attn", printed)
     assert f"ui --backend-store-uri {store}" in printed

@@ -96,7 +96,12 @@ TRAININGS = {
     "BART": ("ForSeq2SeqLM", "bart", pairs, BART),
     "Whisper": ("ForSpeechSeq2Seq", "whisper", speech, WHISPER),
     "ViT": ("ForImageClassification", "vit", images, IMAGES),
-    "ResNet": ("ForImageClassification", "resnet", images, {"hidden_sizes": [8, 16], "depths": [1, 1], "num_labels": 4}),
+    "ResNet": (
+        "ForImageClassification",
+        "resnet",
+        images,
+        {"hidden_sizes": [8, 16], "depths": [1, 1], "num_labels": 4},
+    ),
     "MobileNet": ("ForImageClassification", "mobilenet_v2", images, {"depth_multiplier": 0.1, "num_labels": 4}),
     "CLIP": ("", "clip", captions, {"text_config": ATTENTION, "vision_config": IMAGES}),
 }

@@ -34,6 +34,8 @@ def prepare() -> None:
             after_import("mlflow", lambda: _redirect_mlflow(workspace))
             after_import("wandb", _disable_wandb)
         after_import("torch", lambda: _watch_training(workspace))
+        after_import("safetensors.torch", lambda: _origins().watch_safetensors())
+        after_import("transformers.modeling_utils", lambda: _origins().watch_transformers())
         after_import("torch._dynamo", _run_eagerly)
 
 
@@ -73,6 +75,12 @@ def _watch_training(workspace: Workspace) -> None:
     from mlflow_doctor.check.steps import FirstSteps
 
     FirstSteps(workspace).install()
+
+
+def _origins() -> Any:
+    from mlflow_doctor.collect.experiments import origins
+
+    return origins
 
 
 def _run_eagerly() -> None:

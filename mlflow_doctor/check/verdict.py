@@ -18,7 +18,6 @@ from mlflow_doctor.collect.machine.disks import Destinations
 from mlflow_doctor.collect.machine.snapshot import take_snapshot
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.dataset import Data
-from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.evidence.experiments import TrainingCost
 from mlflow_doctor.core.evidence.measurement import decode
 from mlflow_doctor.core.log import Log

@@ -3,9 +3,11 @@
 import os
 import shlex
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
+from rich.console import Console
 
 from mlflow_doctor.core.errors import InputError
 
@@ -34,6 +36,8 @@ def demo(folder: Path) -> None:
     uri = f"sqlite:///{folder.resolve() / 'mlflow.db'}"
     for outcome in train_all(uri, folder.resolve(), lambda text: console.print(f"\n{text}", style="bold")):
         overview.add(outcome)
+    if find_spec("torch"):
+        _check_a_script(console)
     console.print()
     terminal.print_overview(console, overview)
     beside_us = Path(sys.executable).with_name("mlflow")
@@ -42,3 +46,17 @@ def demo(folder: Path) -> None:
     console.print(f"  {shlex.join(command)}\n", style="bold", soft_wrap=True)
     console.print("Then open the runs, with their verdicts as columns:\n")
     console.print(f"  {LOCAL_UI}/{save_view(uri, outcome.experiment_id)}\n", style="bold", soft_wrap=True)
+
+
+def _check_a_script(console: Console) -> None:
+    from mlflow_doctor.check.verdict import Plan, run_check
+    from mlflow_doctor.core.config import Config
+    from mlflow_doctor.render.terminal import print_checklist
+
+    arguments = ["-m", "mlflow_doctor.demo.language_model"]
+    console.print("\nChecking a language model that can see the answer:", style="bold")
+    console.print(f"  mlflow-doctor check -- python {shlex.join(arguments)}\n")
+    report, trouble = run_check(Plan([sys.executable, *arguments]), Config())
+    if report is None:
+        raise InputError(str(trouble))
+    print_checklist(console, report)

@@ -43,7 +43,7 @@ def train_all(uri: str, folder: Path, tell: Callable[[str], None]) -> Iterator[O
 
         trainings += torch_loops.TRAININGS
     else:
-        tell("With torch installed, the demo also shows bugs inside a PyTorch loop.")
+        tell("With torch installed, the demo also shows bugs inside a PyTorch loop, and `mlflow-doctor check`.")
     for training in trainings:
         tell(f"Training {training.name}: {training.story}")
         with mlflow.start_run(run_name=training.name) as run:

@@ -321,30 +321,96 @@ def convolve(left):
     return lambda m, ids: m.head(m.conv(F.pad(m.embed(ids).mT, (left, 2 - left))).mT)
 
 
-case("attention over the batch", lambda: language(lambda m, x: m.head(m.block(m.embed(x))), block=layer(batch_first=False)), "samples-mixed", "block.self_attn")
+case(
+    "attention over the batch",
+    lambda: language(lambda m, x: m.head(m.block(m.embed(x))), block=layer(batch_first=False)),
+    "samples-mixed",
+    "block.self_attn",
+)
 case("recurrence over the batch", without_a_loader, "samples-mixed", "rnn (LSTM)")
-case("view for a transpose", lambda: train(Net(lambda m, x: m.net(x.T.reshape(x.shape)), net=mlp()), points(), batch=12), "samples-mixed")
+case(
+    "view for a transpose",
+    lambda: train(Net(lambda m, x: m.net(x.T.reshape(x.shape)), net=mlp()), points(), batch=12),
+    "samples-mixed",
+)
 case("mean of the batch", lambda: classify(lambda m, x: m.net(x - x.mean(0).detach())), "samples-mixed")
 case("no causal mask", lambda: language(attend(None), block=layer()), "future-leak", "block.self_attn")
-case("mask off by one", lambda: language(attend(torch.ones(LENGTH, LENGTH).triu(2).bool()), block=layer()), "future-leak", "block.self_attn")
+case(
+    "mask off by one",
+    lambda: language(attend(torch.ones(LENGTH, LENGTH).triu(2).bool()), block=layer()),
+    "future-leak",
+    "block.self_attn",
+)
 case("centred convolution", lambda: language(convolve(1), conv=nn.Conv1d(WIDTH, WIDTH, 3)), "future-leak")
-case("bidirectional recurrence", lambda: language(lambda m, x: m.head(m.rnn(m.embed(x))[0]), rnn=nn.GRU(WIDTH, 8, batch_first=True, bidirectional=True)), "future-leak", "rnn (GRU)")
+case(
+    "bidirectional recurrence",
+    lambda: language(
+        lambda m, x: m.head(m.rnn(m.embed(x))[0]), rnn=nn.GRU(WIDTH, 8, batch_first=True, bidirectional=True)
+    ),
+    "future-leak",
+    "rnn (GRU)",
+)
 case("documents see each other", partial(packed, False), "future-leak", "packed")
-case("inverted padding mask", lambda: pooled(attend_to_real(sense=False), block=layer()), "padding-changes-output", "block.self_attn")
+case(
+    "inverted padding mask",
+    lambda: pooled(attend_to_real(sense=False), block=layer()),
+    "padding-changes-output",
+    "block.self_attn",
+)
 case("mean over padding", lambda: pooled(attend_to_real(pool=plain_mean), block=layer()), "padding-changes-output")
-case("mean over padding, own mask", lambda: train(over_tokens(attend_to_real(pool=plain_mean), 4, block=layer()), padded()[::2]), "padding-changes-output")
+case(
+    "mean over padding, own mask",
+    lambda: train(over_tokens(attend_to_real(pool=plain_mean), 4, block=layer()), padded()[::2]),
+    "padding-changes-output",
+)
 case("time is not used", partial(diffusion, False), "input-ignored", "ignores extra")
-case("norm over one value", lambda: train(nn.Sequential(mlp(outputs=1), nn.LayerNorm(1), nn.Linear(1, 4)), points()), "input-ignored", "any input")
+case(
+    "norm over one value",
+    lambda: train(nn.Sequential(mlp(outputs=1), nn.LayerNorm(1), nn.Linear(1, 4)), points()),
+    "input-ignored",
+    "any input",
+)
 case("rate far too low", lambda: train(mlp(), points(), lr=1e-8), "cannot-fit-one-batch", "but does at")
-case("rate far too high", lambda: train(mlp(outputs=1), [points()[0], torch.randn(ROWS, 1)], lambda m, x, y: F.mse_loss(m(x), y), 5.0, make_optimizer=torch.optim.SGD), "cannot-fit-one-batch", "but does at")
-case("targets out of reach", lambda: regress(nn.Sequential(mlp(outputs=1), nn.Sigmoid()), 50.0), "cannot-fit-one-batch", "any learning rate")
+case(
+    "rate far too high",
+    lambda: train(
+        mlp(outputs=1),
+        [points()[0], torch.randn(ROWS, 1)],
+        lambda m, x, y: F.mse_loss(m(x), y),
+        5.0,
+        make_optimizer=torch.optim.SGD,
+    ),
+    "cannot-fit-one-batch",
+    "but does at",
+)
+case(
+    "targets out of reach",
+    lambda: regress(nn.Sequential(mlp(outputs=1), nn.Sigmoid()), 50.0),
+    "cannot-fit-one-batch",
+    "any learning rate",
+)
 case("large tied embedding", tied, "initial-loss-off", "far above")
 case("reset after loading", partial(pretrained, True), "initial-loss-off", "were loaded")
-case("dropout in eval mode", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2))), "evaluation-not-repeatable", "drops out")
-case("layer built in forward", lambda: classify(lambda m, x: m.net(nn.Linear(WIDTH, WIDTH)(x))), "evaluation-not-repeatable", "new layer")
+case(
+    "dropout in eval mode",
+    lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2))),
+    "evaluation-not-repeatable",
+    "drops out",
+)
+case(
+    "layer built in forward",
+    lambda: classify(lambda m, x: m.net(nn.Linear(WIDTH, WIDTH)(x))),
+    "evaluation-not-repeatable",
+    "new layer",
+)
 case("random attribute", lambda: train(Features("random"), points()), "checkpoint-incomplete", "projection")
 case("layers in a list", lambda: train(Listed(), points()), "checkpoint-incomplete", "first[0].weight")
-case("statistics in an attribute", lambda: classify(running_mean, mean=torch.zeros(WIDTH)), "checkpoint-incomplete", "mean")
+case(
+    "statistics in an attribute",
+    lambda: classify(running_mean, mean=torch.zeros(WIDTH)),
+    "checkpoint-incomplete",
+    "mean",
+)
 
 case("batch norm and dropout", lambda: train(mlp(nn.BatchNorm1d(64), nn.Dropout(0.3)), points()))
 case("matrix of pairs", pairs)
@@ -359,15 +425,29 @@ case("translator", translator)
 case("documents kept apart", partial(packed, True))
 case("carried state", lambda: language(carried, rnn=nn.GRU(WIDTH, WIDTH, batch_first=True), state=None))
 case("masked mean", lambda: pooled(attend_to_real(), block=layer()))
-case("sum of zero padding", lambda: pooled(lambda m, x, mask: m.head(m.embed(x).sum(1) / mask.sum(1, keepdim=True)), embed=nn.Embedding(TOKENS, WIDTH, padding_idx=0)))
+case(
+    "sum of zero padding",
+    lambda: pooled(
+        lambda m, x, mask: m.head(m.embed(x).sum(1) / mask.sum(1, keepdim=True)),
+        embed=nn.Embedding(TOKENS, WIDTH, padding_idx=0),
+    ),
+)
 case("variational autoencoder", autoencoder)
 case("diffusion from zero with a warm-up", diffusion)
 case("label smoothing", lambda: train(mlp(), points(), lambda m, x, y: F.cross_entropy(m(x), y, label_smoothing=0.7)))
 case("regulariser", lambda: train(mlp(), points(), lambda m, x, y: F.cross_entropy(m(x), y) + 2 * m(x).square().mean()))
 case("adversarial", adversarial)
 case("policy gradient", policy_gradient)
-case("frozen backbone", lambda: train(nn.Sequential(mlp(outputs=2).requires_grad_(False), nn.Linear(2, 4)), points(), batch=128))
-case("noisy linear regression", lambda: train(nn.Linear(WIDTH, 1), [points()[0], 5 * torch.randn(ROWS, 1)], lambda m, x, y: F.mse_loss(m(x), y), batch=128))
+case(
+    "frozen backbone",
+    lambda: train(nn.Sequential(mlp(outputs=2).requires_grad_(False), nn.Linear(2, 4)), points(), batch=128),
+)
+case(
+    "noisy linear regression",
+    lambda: train(
+        nn.Linear(WIDTH, 1), [points()[0], 5 * torch.randn(ROWS, 1)], lambda m, x, y: F.mse_loss(m(x), y), batch=128
+    ),
+)
 case("bfloat16", in_bfloat16)
 case("pretrained", partial(pretrained, False))
 case("random buffer", lambda: train(Features("buffer"), points()))

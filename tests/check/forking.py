@@ -10,6 +10,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 
@@ -19,6 +20,13 @@ import torch._dynamo  # Each optimizer imports it.
 from mlflow_doctor import Config
 from mlflow_doctor.check.steps import FirstSteps
 from mlflow_doctor.check.verdict import Plan, judge_workspace, new_workspace, rules_for_check
+from tests.support import ROOT
+
+
+def reports_of(module, seed=0):
+    command, environment = [sys.executable, "-m", __name__, module], {**os.environ, "SEED": str(seed)}
+    printed = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    return {line["name"]: line["report"] for line in map(json.loads, printed.splitlines())}
 
 
 def checked(name, training):

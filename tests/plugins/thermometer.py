@@ -5,7 +5,18 @@ from dataclasses import dataclass
 import click
 import numpy as np
 
-from mlflow_doctor import Collector, Detector, DoctorError, Log, Section, Series, Severity, hookimpl
+from mlflow_doctor import (
+    Collector,
+    Detector,
+    DoctorError,
+    Experiment,
+    Log,
+    Measurement,
+    Section,
+    Series,
+    Severity,
+    hookimpl,
+)
 
 
 @dataclass
@@ -32,6 +43,31 @@ class Thermometer(Collector):
         note("collector stop")
 
 
+@dataclass
+class Heat(Measurement):
+    kind = "heat"
+    highest: float
+
+
+class TakeTemperature(Experiment):
+    measures = (Heat,)
+
+    def run(self, replay):
+        yield Heat(float(replay.run({each: each.value * 1000 for each in replay.inputs}).output.abs().max()))
+
+
+@dataclass
+class HotOutput(Detector):
+    """Large inputs give large outputs."""
+
+    rule = "hot-output"
+    needs = ("experiments",)
+
+    def detect(self, run):
+        if run.measurements(Heat)[0].highest > 100:
+            yield self.diagnose(Severity.WARNING, "The output is hot")
+
+
 def note(line):
     with open("hooks.txt", "a") as file:
         print(line, file=file)
@@ -39,7 +75,7 @@ def note(line):
 
 @hookimpl
 def doctor_detectors():
-    return [TooHot]
+    return [HotOutput, TooHot]
 
 
 @hookimpl
@@ -59,6 +95,11 @@ def doctor_read_log(path):
 @hookimpl
 def doctor_collectors(context):
     return [Thermometer()]
+
+
+@hookimpl
+def doctor_experiments():
+    return [TakeTemperature()]
 
 
 @hookimpl

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mlflow_doctor.collect.torch.waking import when_imported
-
 ARGUMENTS = WeakIdKeyDictionary()
 """Of each module's constructor."""
 LOADED = WeakIdKeyDictionary()
@@ -36,8 +34,10 @@ def install() -> None:
 
     torch.nn.Module.__new__, torch.nn.Module.load_state_dict = staticmethod(new), load_state_dict
     _note_reads(torch, "load")
-    when_imported("safetensors.torch", lambda: _note_reads(sys.modules["safetensors.torch"], "load_file"))
-    when_imported("transformers.modeling_utils", _note_pretrained)
+
+
+def watch_safetensors() -> None:
+    _note_reads(sys.modules["safetensors.torch"], "load_file")
 
 
 def _note_reads(owner: Any, name: str) -> None:
@@ -52,7 +52,7 @@ def _note_reads(owner: Any, name: str) -> None:
     setattr(owner, name, noted)
 
 
-def _note_pretrained() -> None:
+def watch_transformers() -> None:
     base = sys.modules["transformers.modeling_utils"].PreTrainedModel
     load = base.from_pretrained.__func__
 

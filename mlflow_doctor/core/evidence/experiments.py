@@ -65,6 +65,7 @@ class InputEffect(Measurement):
     """The largest, in any output or in the loss."""
     changes_output: bool
     """It changes the model's main output, and not only a loss, as labels do."""
+    is_mask: bool
 
 
 @dataclass

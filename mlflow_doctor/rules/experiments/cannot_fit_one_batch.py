@@ -9,10 +9,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.experiments import (
-    BatchFit,
-    FitAttempt,
-)
+from mlflow_doctor.core.evidence.experiments import BatchFit, FitAttempt
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.evidence.experiments import (
-    FutureInfluence,
-)
+from mlflow_doctor.core.evidence.experiments import FutureInfluence
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.experiments import differences
 

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.experiments import (
-    InitialLoss,
-)
+from mlflow_doctor.core.evidence.experiments import InitialLoss
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 

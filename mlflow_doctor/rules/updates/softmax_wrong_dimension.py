@@ -36,7 +36,7 @@ class SoftmaxWrongDimension(Detector):
     needs = ("loop",)
     explains = (
         *reading.POOR_LEARNING, "double-softmax", "loss-collapse", "gradient-vanishing", "parameters-not-updated",
-        "invariant-violated",
+        "invariant-violated", "input-ignored", "cannot-fit-one-batch",
     )  # fmt: skip
 
     batches: int = 3

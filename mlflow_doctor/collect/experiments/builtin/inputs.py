@@ -33,10 +33,9 @@ class ChangeEachInput(Experiment):
                 # An input may be used only in training, and a new BatchNorm can make every output alike in eval mode.
                 with _without_zero_weights(replay):
                     effects = _effects(replay, replay.run(training=True), given, changed, training=True)
+            shape, is_mask = list(given.value.shape), bool(((changed == 0) | (changed == 1)).all())
             found.append(
-                InputEffect(
-                    given.name, list(given.value.shape), given.is_declared, max(effects), effects[0] > NOTICEABLE
-                )
+                InputEffect(given.name, shape, given.is_declared, max(effects), effects[0] > NOTICEABLE, is_mask)
             )
         if not found:
             raise NotChecked("the model was given no tensor whose values vary")
