@@ -128,7 +128,7 @@ def check(folder: Path, source: str, arguments: list[str], *options: str) -> tup
         pytest.param(LIGHTNING, ["train.py", "2"], 6, id="lightning-ddp"),
         pytest.param(ACCELERATE, ["-m", "accelerate.commands.launch", "--cpu", "train.py"], 6, id="accelerate"),
         pytest.param(ACCELERATE, [*TORCHRUN, "train.py"], 6, id="torchrun"),
-        pytest.param(KERAS, ["train.py"], 5, id="keras"),
+        pytest.param(KERAS, ["train.py"], 6, id="keras"),
         pytest.param(SHORT, ["train.py"], 6, id="ends-early"),
     ],
 )

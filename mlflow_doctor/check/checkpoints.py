@@ -6,6 +6,7 @@ What it writes in the place of one goes to the workspace, and is read back from 
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import hashlib
 import io
@@ -56,10 +57,13 @@ class CheckpointGuard:
         return {"torch": torch, "safetensors.torch": safetensors, "h5py": h5py}
 
     def _is_old(self, path: Any) -> bool:
-        try:
-            return isinstance(path, str | os.PathLike) and os.path.isfile(path) and os.stat(path).st_ctime < self._began
-        except OSError:
+        if not (isinstance(path, str | os.PathLike) and os.path.isfile(path)):
             return False
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            # A `chmod` renews one of these times, and the other may have come from a clock that is ahead.
+            return min(status.st_mtime, status.st_ctime) < self._began
+        return False
 
     def _is_protected(self, path: Any) -> bool:
         """A folder is if it holds a checkpoint, however deep."""

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -42,6 +42,7 @@ class FirstSteps:
         self._first_state: FirstState | str = "no backward pass was recorded"
         self._is_recording, self._reports, self._is_over = True, False, False
         self._updated_at = 0.0
+        self._exit_status: object = None
         self._planned: int | None = None
 
     def install(self) -> None:
@@ -52,6 +53,7 @@ class FirstSteps:
         torch.Tensor.backward = self._after_recording(torch.Tensor.backward, lambda: None)
         torch.autograd.backward = self._after_recording(torch.autograd.backward, self._after_backward)
         compat.script_as_backward(torch.autograd.backward)
+        sys.exit = self._exit  # type: ignore[assignment]
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _open_probe(self) -> None:
@@ -109,11 +111,17 @@ class FirstSteps:
             self._workspace.write("progress", {"activity": f"step {steps + 1} of {wanted}", "steps": steps})
         is_slow = not asked and steps >= FEWEST_STEPS and now - observer.times[0] > TRAINING_SECONDS
         if steps >= wanted or is_slow or loop.backwards_in_step > max(wanted, _LONGEST_STEP):
+            self._planned = self._planned or planned_steps(observer)
             self._take_over("stopped")
+
+    def _exit(self, status: object = None) -> NoReturn:
+        """Hydra and Click turn a crash into such a call, and `atexit` is not told the status."""
+        self._exit_status = status
+        raise SystemExit(status)
 
     def _at_exit(self) -> None:
         if self._reports and self._observer.times:
-            self._take_over("crash" if hasattr(sys, "last_value") else "ended")
+            self._take_over("crash" if hasattr(sys, "last_value") or self._exit_status else "ended")
 
     def _take_over(self, ending: str) -> None:
         self._is_over = True

@@ -69,7 +69,7 @@ class KerasOptimizer:
 
 def optimizer_of(replay: Replay) -> TorchOptimizer | KerasOptimizer:
     optimizers, model = replay.training.optimizers, replay.models[0]
-    if not optimizers and has_base(model, "TorchTrainer") and model.optimizer is not None:
+    if not optimizers and has_base(model, "TorchLayer") and getattr(model, "optimizer", None) is not None:
         return KerasOptimizer(model)
     if len(optimizers) != 1:
         raise NotChecked("several optimizers take turns" if optimizers else "no optimizer took a step")
