@@ -15,7 +15,7 @@ _OUTERMOST, _INNERMOST = 12, 28
 def stack_of(thread: int) -> list[Frame]:
     """Innermost last, without our own frames. The middle of a deep stack is left out."""
     # Python 3.11 before 3.11.9 deadlocks if a collection of garbage begins inside `_current_frames`.
-    pauses_collection = sys.version_info < (3, 11, 9) and gc.isenabled()
+    pauses_collection = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
     if pauses_collection:
         gc.disable()
     try:

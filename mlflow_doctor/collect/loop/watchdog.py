@@ -59,20 +59,20 @@ class Watchdog:
         self.trainer = threading.current_thread()
         self.stopped = threading.Event()
         self._loop, self._statuses, self._timeout, self._is_connected = loop, statuses, timeout, is_connected
-        self._stall: tuple[int, Stall] | None = None
+        self._stall: tuple[tuple[int, int], Stall] | None = None
         self._in_store = threading.Lock()
         self._marks, self._stack = -1, list[Frame]()
         self._activity: Activity | None = None
         self._age = self._paused = self._still = 0.0
         """The seconds watched in all, since the loop moved, and since its stack changed or much was read or written."""
-        self._shared_at = self._measured_at = self._computed_at = 0.0
+        self._shared_at = self._read_at = self._measured_at = self._computed_at = 0.0
         """Values of `_age`."""
         self._number = 0
 
     @property
     def stall(self) -> Stall | None:
         found = self._stall
-        return found[1] if found and found[0] == self._loop.backwards else None
+        return found[1] if found and found[0] == (self._loop.step, self._loop.backwards) else None
 
     def start(self, each_tick: Callable[[], None]) -> None:
         def watch() -> None:
@@ -85,6 +85,8 @@ class Watchdog:
                     self.look(min(now - before, 2 * TICK))
                     each_tick()
                     before = now
+                if not self.trainer.is_alive():
+                    self._withdraw()
             except Exception as error:
                 self.failure = describe(error)
             finally:
@@ -131,9 +133,18 @@ class Watchdog:
             self._stall = self._stall[0], replace(self._stall[1], is_over=True)
             self._loop.request_check()
 
+    def _should_read(self) -> bool:
+        """Reading takes longer with more ranks, so it is then done more rarely while the loop moves."""
+        rank, ranks = self._statuses.rank, self._statuses.world_size
+        is_reader = not self._loop.on_standby and (ranks <= _FEW_RANKS or rank in (0, ranks - 1))
+        if is_reader and (self._stack or self._age - self._read_at >= TICK * ranks / _FEW_RANKS):
+            self._read_at = self._age
+            return True
+        return False
+
     def _share(self) -> None:
         loop, statuses, activity = self._loop, self._statuses, self._activity if self._stack else None
-        backwards, timer = loop.backwards, loop.timer
+        counts, timer = (loop.step, loop.backwards), loop.timer
         if activity and self._age > self._measured_at:
             activity.update(self._age - self._measured_at)
             self._measured_at = self._age
@@ -145,20 +156,20 @@ class Watchdog:
         position, idle = replace(loop.position(), stack=self._stack), min(self._still, self._age - self._computed_at)
         seconds = {phase: round(each, 4) for phase, each in timer.seconds.items()}
         status = Status(socket.gethostname(), self._number, position, timer.steps, seconds, self._still, idle)
-        is_reader = statuses.world_size <= _FEW_RANKS or statuses.rank in (0, statuses.world_size - 1)
         with self._in_store:
             if self.stopped.is_set() or not self._is_connected():
                 self.stopped.set()
                 return
             try:
-                statuses.share(status, self._age, is_reader and not loop.on_standby)
+                statuses.share(status, self._age, self._should_read())
             except Exception:
                 if self._is_connected():
                     raise
-        self.paces = statuses.paces()
+        if self._read_at == self._age:
+            self.paces = statuses.paces()
         if self._still and not loop.on_standby:
             groups, unknown = statuses.groups(self._age), statuses.world_size - len(statuses.latest)
-            self._stall = backwards, Stall(loop.step, round(timer.longest_pause, 3), groups, unknown, self._timeout)
+            self._stall = counts, Stall(loop.step, round(timer.longest_pause, 3), groups, unknown, self._timeout)
             loop.request_check()
         else:
             self._withdraw()

@@ -301,9 +301,10 @@ def own_store(prefix: str) -> Any:
     return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store().clone())
 
 
-def is_tcp_store() -> bool:
-    store = dist.distributed_c10d._get_default_store()
-    return isinstance(getattr(store, "_underlying_non_prefix_store", None), dist.TCPStore)
+def store_port() -> int | None:
+    """None unless the process group's store is a TCPStore."""
+    store = getattr(dist.distributed_c10d._get_default_store(), "_underlying_non_prefix_store", None)
+    return int(store.port) if isinstance(store, dist.TCPStore) else None
 
 
 def collectives_so_far() -> int:

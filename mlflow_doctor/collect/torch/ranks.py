@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from mlflow_doctor.collect.loop.events import Event, ExchangeStarted, RankAnswered
@@ -52,17 +53,25 @@ class _ProcessGroup:
         # torchrun's store outlives a process group and a restart, and what was left in it must not be read again.
         self._prefix = f"mlflow-doctor/2/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_generations)}"
         self._connection: Any = None
+        self._port = compat.store_port()
         self.exchange = RankExchange(dist.get_rank(), self.connect, has_process_group)
         self._counts: weakref.WeakKeyDictionary[Any, _StepCount] = weakref.WeakKeyDictionary()
         self._latest_names: deque[str] = deque(maxlen=64)
 
     def exists(self) -> bool:
-        return has_process_group() and self.world() is dist.group.WORLD
+        return has_process_group() and self.world() is dist.group.WORLD and not self._has_lost_store()
+
+    def _has_lost_store(self) -> bool:
+        """Without torchrun, rank 0 holds the store, and may end first. Using it then prints a native stack."""
+        if self._port is None or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            return False
+        sockets = psutil.Process().net_connections("tcp")
+        return any(each.status == psutil.CONN_CLOSE_WAIT and each.raddr.port == self._port for each in sockets)
 
     def connect(self) -> Any:
         store = self._connection or compat.own_store(self._prefix)
         # A FileStore removes its file only when nobody holds it, and a later group may use the same path.
-        self._connection = store if compat.is_tcp_store() else None
+        self._connection = store if self._port else None
         return store
 
     def count_of(self, known: OptimizerRecord) -> _StepCount:

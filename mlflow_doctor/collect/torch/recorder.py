@@ -455,6 +455,7 @@ class Recorder:
         self.missed_calls = self._is_evaluating = self._is_fetching = False
         self._running.clear()
         self._timer.skip()
+        self.loop.timing.stop()
         self.loop.forward_tracer.stop()
         for known in self.loop.optimizers:
             known.backwards_then = self.loop.backwards

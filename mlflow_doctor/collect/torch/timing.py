@@ -57,6 +57,7 @@ class Timing:
         watchdog.start(self.compilations.update)
 
     def stop(self) -> None:
+        """Until the next step. Another run may be watching the loop by now."""
         if self.watchdog is not None:
             self.watchdog.stopped.set()
         if ROUTER.timer is self._timer:

@@ -157,7 +157,7 @@ class StoppedRanks:
 
 @dataclass
 class Stall(Measurement):
-    """The loop has begun no backward since this was measured."""
+    """The loop has neither begun a backward nor finished a step since this was measured."""
 
     kind = "stall"
 

@@ -33,7 +33,8 @@ def latest(run: Run) -> Stall | None:
     loop = run.require_loop()
     if Stall.kind in loop.unobserved or loop.steps < _FEWEST_STEPS:
         reading.skip(loop, "too few optimizer steps were observed", Stall.kind, TimeBudget.kind)
-    return None if reading.ended_normally(run) else loop.first(Stall)
+    has_exited = (run.observed("ending") or {}).get("kind") == "exited"
+    return None if reading.ended_normally(run) or has_exited else loop.first(Stall)
 
 
 def still_seconds(run: Run, stall: Stall) -> float:

@@ -68,6 +68,7 @@ class Straggler(TimeRule):
         lost = (spent.per_step(phase) - usual) * spent.steps
         others = "the other rank" if paces.ranks == 2 else f"the median of {paces.ranks:,} ranks"
         seen = f"{duration(spent.per_step(phase))} a step, against {duration(usual)} for {others}"
+        in_phase = f"in {PHASE_NAMES[phase]}"
         advice = {
             phases.DATA: f"Look at the disk, the network and the free cores of {slow.host}, and at this rank's shard.",
             phases.LOGGING: "Log in the background: call mlflow.config.enable_async_logging() before the loop.",
@@ -78,7 +79,7 @@ class Straggler(TimeRule):
         slow_device = f"Look for throttling or another job on {slow.host}, and give each rank equally large batches."
         return self.diagnose(
             Severity.INFO if phase in _SHARED_OUT else Severity.WARNING,
-            f"The other ranks wait for {who}, which is slow in {PHASE_NAMES[phase]}",
+            f"The other ranks wait for {who}, which is slow {'at loading data' if phase == phases.DATA else in_phase}",
             explanation=f"At the others' pace the job would save {part_of(lost, spent.total)}.",
             confidence=0.85,
             evidence=[Evidence(f"rank {slow.rank}, {PHASE_NAMES[phase]}", seen)],
