@@ -129,6 +129,10 @@ class FirstSteps:
         def make_replay() -> Replay:
             if ending == "crash" or isinstance(self._first_state, str):
                 raise NotChecked("the script crashed" if ending == "crash" else self._first_state)
-            return Replay(self._recording, self._first_state, self._observer.training())
+            training = self._observer.training()
+            for optimizer in training.optimizers:  # This leaves room for the experiments on a full GPU.
+                optimizer.zero_grad()
+                optimizer.state.clear()
+            return Replay(self._recording, self._first_state, training)
 
         experiment_and_exit(self._workspace, self._probe, self._observer, make_replay, ending, self._planned)

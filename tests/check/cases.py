@@ -280,6 +280,19 @@ def in_bfloat16():
     language(lambda m, ids: m.head(m.experts(m.block(m.embed(ids), later()))), loss, block=layer(), experts=Experts())
 
 
+def two_views():
+    def loss(model, x, _):
+        views = F.normalize(model(x.repeat(2, 1) + 0.1 * torch.randn(32, WIDTH)))
+        return F.cross_entropy((views @ views.T * 10).fill_diagonal_(-1e9), torch.arange(32).roll(16))
+
+    train(mlp(outputs=8), points(), loss)
+
+
+def slow_convolutions():
+    model = nn.Sequential(nn.Conv1d(1, 8, 3), nn.ReLU(), nn.Conv1d(8, 8, 3), nn.AdaptiveAvgPool1d(1), nn.Flatten())
+    train(model, [torch.randn(ROWS, 1, 64), torch.randint(8, (ROWS,))], lr=1e-3, make_optimizer=torch.optim.SGD)
+
+
 def regress(model, shift=0.0):
     x = points()[0]
     train(model, [x, x[:, :1] + shift], lambda model, x, y: F.mse_loss(model(x), y))
@@ -449,6 +462,8 @@ case(
     ),
 )
 case("bfloat16", in_bfloat16)
+case("two views of each sample", two_views)
+case("slow under SGD", slow_convolutions)
 case("pretrained", partial(pretrained, False))
 case("random buffer", lambda: train(Features("buffer"), points()))
 case("computed table", lambda: train(Features("computed"), points()))

@@ -25,6 +25,7 @@ from mlflow_doctor.core.errors import NotChecked
 
 Changes = Mapping[Any, Any]
 """New values, by Input. A number as the key gives new ids to that lookup, and leaves masks made from the old ones."""
+_KEPT_SCORES, _LARGE = 1024, 1 << 22
 _COMPARISONS = ("eq", "ne", "gt", "__eq__", "__ne__", "__gt__")
 
 
@@ -43,7 +44,7 @@ class Lookup:
 @dataclass
 class Pass:
     output: Any = None
-    """The model's main output. If it returns only a loss, that of its last layer."""
+    """The model's main output. If it returns only a loss, that of its last layer. A very wide one is thinned."""
     outputs: list[Any] = field(default_factory=list)
     loss: Any = None
     losses: list[LossCall] = field(default_factory=list)
@@ -148,8 +149,8 @@ class Replay:
             with _as_recorded(call, gradients), _last_layers_output(call) as inner, watcher:
                 results[call] = results_of(call.function, args, call.function(*args, **kwargs))
             if call.is_model:
-                found.outputs += results[call]
-                found.output = next(filter(_is_scores, [*results[call], *inner]), found.output)
+                found.outputs += map(_thinned, results[call])
+                found.output = next(map(_thinned, filter(_is_scores, [*results[call], *inner])), found.output)
         if with_loss and self.recording.loss:
             found.loss = value_of(self.recording.loss)
         return found
@@ -232,12 +233,21 @@ class _Watcher(TorchFunctionMode):
             return self.as_source(number, func(found.lookups[-1].ids, *args[1:], **kwargs))
         result = func(*args, **kwargs)
         if loss := LossCall.of(func, args, kwargs, result):
+            del loss.arguments["input"]  # It may take gigabytes.
             found.losses.append(loss)
         elif getattr(func, "__name__", "") in _COMPARISONS and type(args[-1]) is int and args[0].dim() == 2:
             found.comparisons.append((args[0], result))
         if self._after_function:
             self._after_function(func)
         return result
+
+
+def _thinned(output: Any) -> Any:
+    """Several copies of the scores for a large vocabulary would not fit in memory, and some say as much."""
+    is_wide = (
+        output.dim() > 1 and output.shape[-1] > max(4 * _KEPT_SCORES, *output.shape[:-1]) and output.numel() > _LARGE
+    )
+    return output[..., :: output.shape[-1] // _KEPT_SCORES].clone() if is_wide else output
 
 
 def _is_scores(tensor: Any) -> bool:

@@ -128,6 +128,8 @@ class BatchFit(Measurement):
     targets: int
     trained_values: int
     frozen_values: int
+    with_adam: list[FitAttempt] = field(default_factory=list)
+    """Tried if another optimizer failed at every rate, since it may only be slow."""
 
 
 @dataclass

@@ -13,6 +13,9 @@ from mlflow_doctor.core.evidence.experiments import BatchFit, FitAttempt
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 
+_USUAL_RATE = 1e-3
+"""Plain SGD is slow to start at this rate, and still gets there."""
+
 
 @dataclass
 class CannotFitOneBatch(Detector):
@@ -22,7 +25,8 @@ class CannotFitOneBatch(Detector):
     schedule. If the loss does not fall, rates from 1e-6 to 1 are tried, and those that work are named.
 
     Fires when only a lower rate works, when the loss hardly moves and only a far higher rate works, or when no rate
-    works. That last is not applicable where the loss may have a floor, or the trained part is too small for the batch.
+    works, even with Adam. That last is not applicable where the loss may have a floor, or the trained part is too
+    small for the batch.
 
     Bad:
 
@@ -36,7 +40,7 @@ class CannotFitOneBatch(Detector):
     rule = "cannot-fit-one-batch"
     needs = ("experiments",)
 
-    hardly: float = 0.02
+    hardly: float = 0.005
     """A loss that falls by less than this share has hardly moved."""
     clearly: float = 0.1
     """One that falls by this share has been driven down, if slowly."""
@@ -49,19 +53,21 @@ class CannotFitOneBatch(Detector):
         if not math.isfinite(own.first_loss):
             raise NotChecked("the first loss is not finite" if own.steps else "the time for experiments ran out")
         working = sorted(each.rate for each in others if each.has_fitted)
-        is_complete = not any(each.was_cut_short for each in found.attempts)
-        if not working and is_complete and others and not _has_floor(found):
+        tried = [*found.attempts, *found.with_adam]
+        is_complete = not any(each.was_cut_short for each in tried)
+        if max(map(_fall, tried)) < self.clearly and is_complete and others and not _has_floor(found):
             fix = "Look for an activation that keeps the output from the targets, or a detach on the way to the loss."
             yield self._diagnose(Severity.CRITICAL, "The model cannot fit one batch at any learning rate", found, fix)
         elif _fall(own) >= self.clearly:
             return
         elif not working or own.was_cut_short or own.first_loss <= 0:
-            floor = _has_floor(found) or "no other rate could be tried"
+            floor = _has_floor(found) or ("it may only be slow" if others else "no other rate could be tried")
             why = floor if is_complete else "the time for experiments ran out; --budget gives more"
             raise NotChecked(f"the loss {_course(own)}, but {why}")
         else:
             is_high = own.rate > working[-1]
-            is_low = _fall(own) < self.hardly and 30 * own.rate < working[0] and not found.is_warming_up
+            is_far_lower = own.rate < min(_USUAL_RATE, working[0] / 30)
+            is_low = _fall(own) < self.hardly and is_far_lower and not found.is_warming_up
             span = " to ".join(map(number, sorted({working[0], working[-1]})))
             problem = f"The model does not fit one batch at a learning rate of {number(own.rate)}, but does at {span}"
             severity = Severity.WARNING if is_high or is_low else Severity.INFO

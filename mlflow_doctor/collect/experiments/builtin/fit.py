@@ -34,6 +34,10 @@ class FitOneBatch(Experiment):
             for rate in _RATES:
                 if not attempts[-1].was_cut_short and not math.isclose(rate, optimizer.rate):
                     attempts.append(_attempt(replay, optimizer, rate, ratios))
+        with_adam = []
+        if "Adam" not in optimizer.name and not any(each.has_fitted or each.was_cut_short for each in attempts):
+            adam = TorchOptimizer(torch.optim.Adam(optimizer.parameters), replay)
+            with_adam = [_attempt(replay, adam, rate, ratios) for rate in _RATES[:2]]
         weights, rates = {each for model in replay.models for each in model.parameters()}, replay.training.rates
         trained = sum(each.numel() for each in optimizer.parameters if each.requires_grad)
         yield BatchFit(
@@ -44,6 +48,7 @@ class FitOneBatch(Experiment):
             targets=sum(loss.arguments["target"].numel() for loss in losses),
             trained_values=trained,
             frozen_values=sum(each.numel() for each in weights if not each.requires_grad),
+            with_adam=with_adam,
         )
 
 

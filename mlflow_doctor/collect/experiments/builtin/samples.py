@@ -54,7 +54,10 @@ def _dimensions(replay: Replay, given: Input) -> list[int]:
             if torch.equal(given.value.movedim(dimension, 0).to(rows), rows):
                 return [dimension]
     if batch_size:
-        return [dimension for dimension, size in enumerate(shape[:2]) if size == batch_size]
+        found = [dimension for dimension, size in enumerate(shape[:2]) if size == batch_size]
+        # Features or channels may happen to be as many as the samples, where each sample has several rows.
+        is_sequence = len(shape) == (3 if given.value.is_floating_point() else 2)
+        return [0, 1] if found == [1] and not is_sequence else found
     may_be_one_sequence = shape[0] == 1 or (len(shape) <= 3 and 1 in shape[:2] and given.value.numel() > shape[0])
     return [] if may_be_one_sequence else list(range(min(2, len(shape))))
 
