@@ -38,7 +38,7 @@ class Watched:
 
 
 def watch(train, config=None, detectors=RULES, may_fail=False):
-    """Run `train(log)` under the probe. Two in five calls of `log` are followed by a check, beside those that are due."""
+    """Run `train(log)` under the probe. Two in five calls of `log` are followed by an extra check."""
     live = {}
     torch.manual_seed(0)
     with Doctor(config, probe=True, detectors=detectors) as doctor:

@@ -32,6 +32,7 @@ class EventDispatcher:
         self._failed: list[LoopObserver] = []
         self._frequent: dict[type, list[_Listener]] = {}
         self._sampled: dict[type, list[_Listener]] = {}
+        self._heard: list[_Listener] = []
         self._current: LoopObserver | None = None
 
     def add(self, observers: Iterable[LoopObserver]) -> None:
@@ -68,7 +69,8 @@ class EventDispatcher:
     def emit(self, event: Event, may_sample: bool = True) -> None:
         """`may_sample` is false for an event that is not to be examined even if its step is sampled."""
         sampler, kind = self._sampler, type(event)
-        for observer, method, every in self._frequent.get(kind, ()):
+        self._heard = self._frequent.get(kind, [])
+        for observer, method, every in self._heard:
             if every == 1 or sampler.sampling or not self._loop.step % every:
                 self._current = observer
                 try:  # This repeats `_call`, to save a frame on the path that every step takes.
@@ -80,7 +82,8 @@ class EventDispatcher:
             self.emit_sampled(event)
 
     def emit_sampled(self, event: Event) -> None:
-        for observer, method, _ in self._sampled.get(type(event), ()):
+        # A listener that has just stopped hearing every step has had this event already.
+        for observer, method, _ in [each for each in self._sampled.get(type(event), ()) if each not in self._heard]:
             self._call(observer, method, event)
 
     def guarded(self, callback: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -85,7 +85,7 @@ class BackwardStarted(Event):
 
 @dataclass(slots=True)
 class LossRead(Event):
-    """The value of a backward's loss has arrived: just before `BackwardStarted` on the CPU, and later from a GPU."""
+    """The value of a backward's loss has arrived. That may be some steps late, unless it is unusual and on the CPU."""
 
     value: float
     step: int

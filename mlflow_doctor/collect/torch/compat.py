@@ -86,6 +86,11 @@ def remove_function_mode(mode: Any) -> None:
             torch.overrides._push_mode(each)
 
 
+def has_modes() -> bool:
+    """Whether a mode of the user's would see an operation on a tensor."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+
+
 def local_part(tensor: Any) -> Any:
     """This process's shard of a DTensor, or any other tensor itself."""
     return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from mlflow_doctor.collect.loop.timer import PhaseTimer
 from mlflow_doctor.collect.torch.forward_trace import ForwardTracer
 from mlflow_doctor.collect.torch.gradients import GradientTracker
 from mlflow_doctor.collect.torch.late_reads import LateReads
-from mlflow_doctor.collect.torch.loaders import Loaders
+from mlflow_doctor.collect.torch.loaders import Batch, Loaders
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord, Optimizers
 from mlflow_doctor.collect.torch.ranks import Ranks
 from mlflow_doctor.collect.torch.registry import ModelRegistry
@@ -24,6 +25,7 @@ from mlflow_doctor.core.evidence.time import Position
 
 WALKED_A_STEP, SAMPLED_A_STEP = 2, 32
 """The backward passes of a sampled step whose graph is walked, and those whose start counts as sampled."""
+_MOST_WAITING_LOSSES = 4096
 
 
 class TorchLoop:
@@ -41,6 +43,12 @@ class TorchLoop:
         self.step = self.backwards = self.backwards_in_step = 0
         self.step_lengths: tuple[int, ...] = (1,)
         """The backward passes in each of the latest steps. They vary where optimizers take turns, as in a GAN."""
+        self.longest_step = 1
+        self.delivered_loss = 0.0
+        self.ordinary_losses: deque[tuple[float, int, list[Batch]]] = deque(maxlen=_MOST_WAITING_LOSSES)
+        """Those that observers have not been told of yet."""
+        self.expectations: list[Callable[[], bool]] = []
+        """Cheap checks, made at each backward that no observer wants. One that fails asks to hear that backward."""
         self.is_stepped = self.was_zeroed = False
         """Since the latest backward."""
         self.discarded = 0
@@ -73,6 +81,30 @@ class TorchLoop:
     @property
     def world_size(self) -> int:
         return self.ranks.world_size
+
+    def is_step_due(self) -> bool:
+        return not self.is_stepped and self.backwards_in_step in self.step_lengths
+
+    def count_backward(self) -> int:
+        """Returns which of its step this backward is, from 1."""
+        if self.is_stepped:
+            count, is_first = self.backwards_in_step or 1, self.backwards == self.backwards_in_step
+            self.step_lengths = (count,) if is_first else (*self.step_lengths[-7:], count)
+            self.longest_step, self.backwards_in_step = max(self.longest_step, count), 0
+        elif self.was_zeroed and self.backwards:
+            self.discarded += 1
+        self.backwards += 1
+        self.backwards_in_step += 1
+        self.has_training = True
+        self.loaders.note_backward(self.step_lengths[-1] - self.backwards_in_step + 1)
+        return self.backwards_in_step
+
+    def end_step(self, known: OptimizerRecord, leads: bool) -> None:
+        self.is_stepped = True
+        self.ranks.note_step(known)
+        if leads:
+            self.timing.end_step(known.reference())
+            self.step += 1
 
     def modules(self) -> list[Any]:
         return [model.root() for model in self.registry.living()]

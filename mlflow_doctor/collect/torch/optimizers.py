@@ -48,6 +48,9 @@ class OptimizerRecord:
     def groups(self) -> list[dict[str, Any]]:
         return getattr(self.reference(), "param_groups", [])
 
+    def count_step(self, step: int, backwards: int) -> None:
+        self.steps, self.last_step, self.skipped, self.backwards_then = self.steps + 1, step, 0, backwards
+
     def read_rates(self) -> None:
         self.rates = [float("nan") if group.get("lr") is None else float(group["lr"]) for group in self.groups()]
         known = [rate for rate in self.rates if rate == rate]

@@ -23,21 +23,13 @@ from mlflow_doctor.collect.torch.loop import SAMPLED_A_STEP, WALKED_A_STEP, Torc
 from mlflow_doctor.collect.torch.models import Model
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.collect.torch.shortcuts import Shortcuts
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.time import BACKWARD, DATA, EVALUATION, FORWARD, OPTIMIZER, OTHER
 
 _WALKED_WITHOUT_STEPS = 10
 _TRACED_AN_EVALUATION, _TRACED_IN_EVALUATION = 4, 8
 """The batches whose forward pass is traced, in one evaluation and in all."""
-_GRAD_MODES = frozenset({"grad_mode", "grad_mode_left"})
-_EVENTS_OF_CALLS = {
-    "after_backward": events.BackwardFinished,
-    "zero_grad": events.GradientsZeroed,
-    "unscale": events.GradientsUnscaled,
-    "clip_by_norm": events.GradientsClipped,
-    "clip_by_value": events.GradientsClipped,
-}
-"""On a step that is not sampled, these calls are muted unless an observer wants their event."""
 
 
 @dataclass(slots=True)
@@ -61,20 +53,11 @@ class Recorder:
         self._timer = loop.timer
         self._running: list[_RunningStep] = []
         self._graph: Graph | None = None
-        self._longest_step = 1
         self._traced_evaluations: list[int] = []
         self._is_grad_enabled = True
         """For the user's code, at this call."""
         self._is_evaluating = self._is_fetching = False
-        wanted = loop.dispatcher.wants_when_unsampled
-        self._muted = frozenset(call for call, event in _EVENTS_OF_CALLS.items() if not wanted(event))
-        self._stamps: dict[str, Any] = {
-            "after_backward": self._time_backward,
-            "before_step": partial(self._timer.begin, OPTIMIZER),
-        }
-        self._muted_in_update = self._muted | _GRAD_MODES
-        self._muted_after_step = self._muted | {"scheduler_step"}
-        self._muted_before_step = self._muted_in_update | {"before_step"}
+        self._shortcuts = Shortcuts(loop)
 
     def receive(self, call: str, details: tuple[Any, ...], inside_compiled: bool) -> None:
         loop, sampler = self.loop, self._sampler
@@ -87,25 +70,9 @@ class Recorder:
             sampler.spent += time.perf_counter() - began
         else:
             unnoticed(getattr(self, call), *details)
-        ROUTER.stamps = self._stamps
-        if sampler.sampling or not ROUTER.has_one_thread:
-            ROUTER.muted = frozenset()
-        elif self._running or self._is_fetching:  # Gradients go off and on a lot in these.
-            ROUTER.muted = self._muted_in_update
-        elif self._is_step_due():
-            wants = loop.dispatcher.wants
-            is_heard = wants(events.StepStarted) or wants(events.GradientsReady) or loop.forward_tracer.is_wanted
-            ROUTER.muted = self._muted_in_update if is_heard else self._muted_before_step
-        elif call == "after_step" and not loop.dispatcher.wants(events.SchedulerStepped):
-            ROUTER.muted = self._muted_after_step
-        else:
-            is_late = not loop.is_stepped and loop.backwards_in_step > max(loop.step_lengths)
-            ROUTER.muted = self._muted - {"zero_grad"} if is_late else self._muted
+        self._shortcuts.choose(call, bool(self._running), self._is_fetching, self._is_evaluating)
         if loop.forward_tracer.is_wanted and not self._is_fetching:
             loop.forward_tracer.resume()
-
-    def _is_step_due(self) -> bool:
-        return not self.loop.is_stepped and self.loop.backwards_in_step in self.loop.step_lengths
 
     # Data
 
@@ -176,7 +143,7 @@ class Recorder:
         self._timer.mark(FORWARD, BACKWARD)
         if loop.forward_tracer.is_wanted:
             loop.forward_tracer.stop()
-        count = self._count_backward()
+        count, self._is_evaluating, self._is_fetching = loop.count_backward(), False, False
         if not is_capturing():
             given = args[0] if args else kwargs.get("tensors")
             losses = [given] if is_a(given, torch.Tensor) else items(given) or []
@@ -191,35 +158,24 @@ class Recorder:
             self._emit(events.SamplingInterrupted())
         loop.is_stepped = loop.was_zeroed = False
 
-    def _count_backward(self) -> int:
-        """Returns which of its step this backward is, from 1."""
-        loop = self.loop
-        if loop.is_stepped:
-            count, is_first = max(1, loop.backwards_in_step), loop.backwards == loop.backwards_in_step
-            loop.step_lengths = (count,) if is_first else (*loop.step_lengths[-7:], count)
-            self._longest_step, loop.backwards_in_step = max(self._longest_step, count), 0
-        elif loop.was_zeroed and loop.backwards:
-            loop.discarded += 1
-        loop.backwards += 1
-        loop.backwards_in_step += 1
-        loop.has_training, self._is_evaluating, self._is_fetching = True, False, False
-        loop.loaders.note_backward(loop.step_lengths[-1] - loop.backwards_in_step + 1)
-        return loop.backwards_in_step
-
     def _start_backward(self, event: events.BackwardStarted, count: int) -> None:
         loop, sampler = self.loop, self._sampler
         if loop.backwards == 1:
             loop.framework = framework()
         if ROUTER.loads:
             self.state_loaded()
+        self._deliver_losses()
         if loop.late_reads.waiting:
             loop.late_reads.deliver(may_wait=sampler.sampling)
         if type(loss := event.loss) is torch.Tensor and late_reads.is_at_hand(loss) and not loss.ndim:
-            self._emit(events.LossRead(loss.tolist(), loop.step, loop.loaders.in_use))
+            self._loss_read(loop.step, loop.loaders.in_use, loss.tolist())
         elif is_a(loss, torch.Tensor) and loss.numel() == 1:
             loop.late_reads.read(loss, partial(self._loss_read, loop.step, loop.loaders.in_use))
+        if not sampler.sampling:
+            for is_as_expected in loop.expectations:
+                is_as_expected()
         self._emit(event, False)
-        is_overdue = count > 2 * self._longest_step and (count <= _WALKED_WITHOUT_STEPS or count.bit_count() <= 2)
+        is_overdue = count > 2 * loop.longest_step and (count <= _WALKED_WITHOUT_STEPS or count.bit_count() <= 2)
         is_walked = (sampler.sampling and count <= WALKED_A_STEP) or (is_overdue and not loop.on_standby)
         graph = event.graph() if is_walked or loop.ranks.due else None
         if sampler.sampling and count <= SAMPLED_A_STEP:
@@ -235,7 +191,12 @@ class Recorder:
     def _loss_read(self, step: int, batches: list[Batch], value: Any) -> None:
         while type(value) is list:
             value = value[0]
+        self.loop.delivered_loss = value
         self._emit(events.LossRead(value, step, batches))
+
+    def _deliver_losses(self) -> None:
+        while self.loop.ordinary_losses:
+            self._emit(events.LossRead(*self.loop.ordinary_losses.popleft()))
 
     def _walk(self, losses: list[Any]) -> Graph:
         """Walk the graph, once, and meet the models and optimizers of the parameters that it reaches."""
@@ -259,14 +220,10 @@ class Recorder:
 
     def after_backward(self, args: Any, kwargs: Any, result: Any, error: Any) -> None:
         if not is_in_backward():
-            self._time_backward()
+            self._timer.mark(BACKWARD, OPTIMIZER if self._running else OTHER)
             self._emit(events.BackwardFinished())
             if not self.loop.step and self.loop.backwards < OPENING_STEPS:  # There may be no torch optimizer.
                 self.loop.trace_forward()
-
-    def _time_backward(self) -> None:
-        if not is_in_backward():
-            self._timer.mark(BACKWARD, OPTIMIZER if self._running else OTHER)
 
     # The update
 
@@ -340,19 +297,14 @@ class Recorder:
         if step.depth or running.pop().is_void:
             return
         known = step.optimizer
-        known.steps += 1
-        known.last_step, known.skipped, known.backwards_then = loop.step, 0, loop.backwards
+        known.count_step(loop.step, loop.backwards)
         if step.has_closure and loop.dispatcher.wants(events.GradientsReady) and not is_capturing():
             self._emit(events.GradientsReady(optimizer, step.leads, None))
         if loop.dispatcher.wants(events.StepFinished) and not is_capturing():
             self._emit(events.StepFinished(optimizer, step.leads))
-        loop.is_stepped = True
-        loop.ranks.note_step(known)
-        if step.leads:
-            loop.timing.end_step(optimizer)
-            loop.step += 1
-            if self._sampler.sampling or loop.step >= self._sampler.not_before:
-                self._advance()
+        loop.end_step(known, step.leads)
+        if step.leads and (self._sampler.sampling or loop.step >= self._sampler.not_before):
+            self._advance()
 
     def _advance(self) -> None:
         loop, sampler = self.loop, self._sampler
@@ -403,7 +355,7 @@ class Recorder:
     def _change_grad_mode(self, enabled: Any) -> None:
         if self._running or self._is_fetching or bool(enabled) == self._is_grad_enabled:
             return
-        if self._is_step_due() or is_in_backward() or is_capturing():  # This is clipping, or part of the step.
+        if self.loop.is_step_due() or is_in_backward() or is_capturing():  # This is clipping, or part of the step.
             self._is_evaluating = False
         elif not enabled:
             self._begin_evaluation(held_out=False)
@@ -470,6 +422,7 @@ class Recorder:
         self.loop.timing.stop()
         if self._is_evaluating:
             self._end_evaluation(is_clean=True)
+        self._deliver_losses()
         if not is_capturing():
             self.loop.late_reads.deliver(may_wait=True)
         self._emit(events.RunEnded())

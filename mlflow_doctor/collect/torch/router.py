@@ -32,8 +32,8 @@ class Router:
         """Called when training goes on with no run. It opens a run that was resumed and has not been written to yet."""
         self.muted: frozenset[str] = frozenset()
         """The calls that nobody wants to hear of just now."""
-        self.stamps: dict[str, Callable[[], None]] = {}
-        """What notes the time of a muted call, which costs far less than hearing of it."""
+        self.shortcuts: dict[str, Callable[[Any], bool]] = {}
+        """What may deal with a call at far less cost than the run would, and says whether it did."""
         self.has_one_thread = True
         """Whether one thread opened all the open runs. Otherwise no call may be muted."""
         self.loads: deque[tuple[Any, ...]] = deque(maxlen=16)
@@ -62,7 +62,7 @@ class Router:
 
     def _set(self, receivers: tuple[Receiver, ...]) -> None:
         self.has_one_thread = len({each.opener for each in receivers}) < 2
-        self.receivers, self.muted, self.stamps = receivers, frozenset(), {}
+        self.receivers, self.muted, self.shortcuts = receivers, frozenset(), {}
 
     def current(self) -> Receiver | None:
         """The newest open run. Where threads each train in a run of their own, that of this thread."""

@@ -42,16 +42,14 @@ def tell(call: str, *details: Any) -> None:
     """Pass a call to the run that owns it, if any."""
     compiler = set_frame_compiler(None)
     try:
-        if call in ROUTER.muted:
-            if stamp := ROUTER.stamps.get(call):
-                stamp()
+        if ((shortcut := ROUTER.shortcuts.get(call)) and shortcut(details)) or call in ROUTER.muted:
             return
         if not ROUTER.receivers and ROUTER.open_resumed and call in ("before_backward", "before_step"):
             ROUTER.open_resumed()
         if (receiver := ROUTER.current()) is not None:
             receiver.receive(call, details, compiler is not None)
-    except Exception:  # A receiver records its own failures, so this is one in making a receiver.
-        ROUTER.make_standby = ROUTER.open_resumed = None
+    except Exception:  # A receiver records its own failures, so this one is elsewhere, and must not recur.
+        ROUTER.make_standby, ROUTER.open_resumed, ROUTER.shortcuts = None, None, {}
     finally:
         set_frame_compiler(compiler)
 

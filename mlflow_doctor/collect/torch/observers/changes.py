@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.torch.loop import TorchObserver
-from mlflow_doctor.collect.torch.models import Parameter
+from mlflow_doctor.collect.torch.models import Model, Parameter
 from mlflow_doctor.collect.torch.tensors import GradientMark
 
 _LOSS_JUMP = 10
@@ -22,6 +22,7 @@ class Changes(TorchObserver):
         super().__init__()
         self._states: set[Hashable] = set()
         self._usual_loss = math.inf
+        self._modes: list[tuple[Model, bool]] = []
         self._after_step: tuple[Parameter, GradientMark] | None = None
 
     def _notice(self, *state: Hashable) -> None:
@@ -37,10 +38,21 @@ class Changes(TorchObserver):
         if size < math.inf:
             self._usual_loss = size if usual == math.inf else 0.9 * usual + 0.1 * size
 
-    @listen(events.BackwardStarted, every=1)
+    def _has_same_modes(self) -> bool:
+        for model, was_training in self._modes:
+            if model.is_training() is not was_training:
+                self.loop.dispatcher.hear_every_step(self.modes, True)
+                return False
+        return True
+
+    @listen(events.BackwardStarted)
     def modes(self, event: events.BackwardStarted) -> None:
+        self.loop.dispatcher.hear_every_step(self.modes, False)
         models = self.loop.registry.models
-        self._notice("modes", *[model.is_training() for model in models])
+        self._modes = [(model, model.is_training()) for model in models]
+        self._notice("modes", *[is_training for _, is_training in self._modes])
+        if self._has_same_modes not in self.loop.expectations:
+            self.loop.expectations.append(self._has_same_modes)
         if self._after_step is not None:
             (record, mark), self._after_step = self._after_step, None
             self._notice("layers", mark.is_untouched(record.gradient()), *[each.some_modes() for each in models])
@@ -51,5 +63,6 @@ class Changes(TorchObserver):
         gradients = [each.gradient() for each in known.few_parameters]
         if gradients and gradients[-1] is not None:
             self._after_step = known.few_parameters[-1], GradientMark(gradients[-1])
+        self.loop.dispatcher.hear_every_step(self.modes, True)
         rate = known.groups()[0].get("lr")
         self._notice(known.subject, type(rate) is not float or rate > 0, *[each is None for each in gradients])

@@ -14,7 +14,9 @@ from typing import Any
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.facts import MOST_NAMES
 from mlflow_doctor.collect.loop.observer import listen
+from mlflow_doctor.collect.loop.values import WeakTensor
 from mlflow_doctor.collect.torch.compat import children
+from mlflow_doctor.collect.torch.compat import version as version_of
 from mlflow_doctor.collect.torch.graph import BATCH_NORMS
 from mlflow_doctor.collect.torch.loop import TorchObserver
 from mlflow_doctor.collect.torch.models import Model
@@ -51,16 +53,46 @@ class EvaluationMode(TorchObserver):
         """The model whose forward passes are counted by its BatchNorm."""
         self._passes: tuple[int | None, int | None, int | None] = None, None, None
         """Its count at the latest backward, and the passes before each of the latest two."""
+        self._counter: WeakTensor | None = None
+        self._hears_backward = False
         self._walks, self._passes_vary = 0, False
+
+    def _hear_next_backward(self, is_wanted: bool) -> None:
+        self._hears_backward = is_wanted
+        self.loop.dispatcher.hear_every_step(self.resume_training, is_wanted)
+
+    def _leave_training(self) -> None:
+        if not self._hears_backward:
+            self._began = time.time()
+            self._hear_next_backward(True)
+
+    def _keeps_pace(self) -> bool:
+        """Whether the BatchNorm has had as many passes before this backward as before each of the last two."""
+        version, usual, before_that = self._passes
+        if self._counted is None or version is None or self._hears_backward:
+            return True
+        counter = self._counter and self._counter()
+        if (
+            usual is not None
+            and usual == before_that
+            and counter is not None
+            and version_of(counter) == version + usual
+        ):
+            self._passes, self._began = (version + usual, usual, usual), time.time()
+            return True
+        self._hear_next_backward(True)
+        return False
 
     @listen(events.EvalModeSet)
     def note_eval_call(self, event: events.EvalModeSet) -> None:
+        self._leave_training()
         self._starts = 0
         if self.loop.backwards and children(event.module):  # A single layer is put in eval mode to freeze it.
             self._mark(Mode.EVAL)
 
     @listen(events.EvaluationStarted)
     def start(self, event: events.EvaluationStarted) -> None:
+        self._leave_training()
         self._starts += 1
         if self._leaked_into is not None and not self._leaked_into.is_training():
             self._leaked_into = None  # That was precise BatchNorm, and this is the validation.
@@ -118,9 +150,14 @@ class EvaluationMode(TorchObserver):
     def choose_model(self, event: events.StepFinished) -> None:
         trained = self.loop.registry.trained()
         self._counted = trained[0] if len(trained) == 1 and trained[0].active_layers("BatchNorm") else None
+        counter = self._counted.statistics_counter() if self._counted else None
+        self._counter = None if counter is None else WeakTensor(counter)
+        if self._counted is not None and self._keeps_pace not in self.loop.expectations:
+            self.loop.expectations.append(self._keeps_pace)
 
-    @listen(events.BackwardStarted, every=1)
+    @listen(events.BackwardStarted)
     def resume_training(self, event: events.BackwardStarted) -> None:
+        self._hear_next_backward(False)
         if self._counted is not None:
             self._count_passes(self._counted, event)
         if self._current is not None:

@@ -13,7 +13,7 @@ from mlflow_doctor.collect.torch.loop import TorchObserver
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.state import RetainedGraphs
 
-_MOST_GRAPHS, _CHECK_EVERY = 16, 8
+_MOST_GRAPHS, _CHECK_EVERY = 16, 13
 
 
 class GraphLifetime(TorchObserver):
