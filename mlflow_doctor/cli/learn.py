@@ -33,9 +33,9 @@ def learn(runs: tuple[str, ...], output: Path | None, tracking_uri: str | None) 
     for run, reference in zip(runs, references, strict=True):
         if reference.problem:
             raise InputError(f"{reference.problem}.")
-        if not reference.witnesses:
+        if not reference.observations:
             raise InputError(f"No PyTorch loop was observed in {run}. Train it again with mlflow-doctor installed.")
-    invariants = infer(witness for reference in references for witness in reference.witnesses)
+    invariants = infer(source for reference in references for source in reference.observations)
     if not invariants:
         raise InputError("Nothing held often enough to be learned. A reference needs about ten optimizer steps.")
     text = file.to_text(invariants, runs)

@@ -13,7 +13,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.errors import DoctorError, InputError, describe
 from mlflow_doctor.core.invariants import file
-from mlflow_doctor.core.invariants.infer import as_witness
+from mlflow_doctor.core.invariants.infer import as_facts
 from mlflow_doctor.core.invariants.references import Reference, as_evidence, from_run
 from mlflow_doctor.core.log import only_run
 from mlflow_doctor.core.run import Run
@@ -34,7 +34,7 @@ class ProfiledReference(Reference):
 def reference_from(run: Run, name: str, **about: Any) -> Reference:
     """`about` holds the `diagnoses` and `datasets` of `profile_of`."""
     reference = from_run(name, run.curves, run.params, run.evidence)
-    return ProfiledReference(reference.run, reference.witnesses, profile=profile_of(run, name, **about))
+    return ProfiledReference(reference.run, reference.observations, profile=profile_of(run, name, **about))
 
 
 def references_evidence(references: Sequence[Reference]) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
             raise InputError(f"The reference {entry} is neither a file nor a run id.")
         if path.is_file() and _holds_invariants(path):
             invariants = file.from_text(path.read_bytes(), entry)
-            return Reference(witnesses=[as_witness(each) for each in invariants])
+            return Reference(observations=[as_facts(each) for each in invariants])
         log = only_run(registry().read_log(path), f"The reference {entry}")
     except DoctorError:
         raise

@@ -13,7 +13,7 @@ from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.invariants import file
 from mlflow_doctor.core.invariants.check import check
-from mlflow_doctor.core.invariants.infer import Witness, as_witness, infer
+from mlflow_doctor.core.invariants.infer import ReferenceFacts, as_facts, infer
 from mlflow_doctor.core.invariants.kinds import ANY, KINDS
 
 SAMPLE = Path(__file__).with_name("invariants-v1.json")
@@ -25,7 +25,7 @@ def fact(kind, subject="", among=0, since=0, low=1.0, **counts):
 
 
 def learned(*runs):
-    return infer(Witness([f"run {name}"], facts) for name, facts in zip("XYZ", runs, strict=False))
+    return infer(ReferenceFacts([f"run {name}"], facts) for name, facts in zip("XYZ", runs, strict=False))
 
 
 def violations(invariants, *facts):
@@ -95,7 +95,7 @@ def test_no_reference_breaks_its_own_invariants_and_the_file_loses_nothing(refer
     for facts in references:
         assert not violations(invariants, *facts)
     read = file.from_text(file.to_text(invariants, ["id"]), "file")
-    assert read == invariants == infer(map(as_witness, read))
+    assert read == invariants == infer(map(as_facts, read))
 
 
 @given(runs(), runs())

@@ -29,29 +29,29 @@ class Invariant(_Required, total=False):
 
 
 @dataclass(frozen=True)
-class Witness:
+class ReferenceFacts:
     """The facts of one reference."""
 
     names: Sequence[str]
     facts: Sequence[Fact]
 
 
-def infer(witnesses: Iterable[Witness]) -> list[Invariant]:
+def infer(observations: Iterable[ReferenceFacts]) -> list[Invariant]:
     """An invariant for each question that only ever had one answer. A reference that was not asked has no say."""
-    answers: dict[tuple[str, str, str], dict[str, list[tuple[Witness, Tally]]]] = {}
-    for witness in witnesses:
-        for fact in witness.facts:
+    answers: dict[tuple[str, str, str], dict[str, list[tuple[ReferenceFacts, Tally]]]] = {}
+    for source in observations:
+        for fact in source.facts:
             if (kind := KINDS.get(fact.question)) is not None:
                 found = answers.setdefault((fact.question, fact.subject, precondition(fact.question, fact.among)), {})
                 for value in fact.answers.keys() - kind.neutral:
-                    found.setdefault(value, []).append((witness, fact.answers[value]))
+                    found.setdefault(value, []).append((source, fact.answers[value]))
     invariants = []
     for (name, subject, when), found in sorted(answers.items()):
         if len(found) == 1:
             ((value, sightings),) = found.items()
             kind, observed = KINDS[name], sum(tally.count for _, tally in sightings)
             if observed >= kind.support and (value in kind.held or ANY in kind.held):
-                sources = sorted({each for witness, _ in sightings for each in witness.names})
+                sources = sorted({each for source, _ in sightings for each in source.names})
                 invariant = Invariant(
                     says="", kind=name, subject=subject, when=when, value=value, observed=observed, references=sources
                 )
@@ -63,14 +63,14 @@ def infer(witnesses: Iterable[Witness]) -> list[Invariant]:
     return invariants
 
 
-def as_witness(invariant: Invariant) -> Witness:
+def as_facts(invariant: Invariant) -> ReferenceFacts:
     """What was inferred earlier, so that it can be weighed together with further references."""
     tally = Tally(count=invariant["observed"], first=0, streak=invariant["observed"], since=0)
     if "low" in invariant:
         tally.low, tally.high = invariant["low"], invariant["high"]
     among = next((int(word) for word in invariant["when"].split() if word.isdigit()), 0)
     fact = Fact(invariant["kind"], invariant["subject"], {invariant["value"]: tally}, among)
-    return Witness(invariant["references"], [fact])
+    return ReferenceFacts(invariant["references"], [fact])
 
 
 def span(low: float, high: float) -> str:

@@ -13,7 +13,7 @@ from mlflow_doctor.core.evidence import loop_v1
 from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
-from mlflow_doctor.core.invariants.infer import Invariant, Witness, infer
+from mlflow_doctor.core.invariants.infer import Invariant, ReferenceFacts, infer
 from mlflow_doctor.core.run import unavailable
 
 COMPARED_ROLES = ("eval_loss", "eval_score", "loss", "train_score")
@@ -50,7 +50,7 @@ class Reference:
     """One that has been read, or could not be."""
 
     run: GoodRun | None = None
-    witnesses: Sequence[Witness] = field(default_factory=tuple)
+    observations: Sequence[ReferenceFacts] = field(default_factory=tuple)
     problem: str | None = None
 
 
@@ -71,7 +71,7 @@ def from_run(name: str, curves: Curves, params: Mapping[str, str], evidence: Map
         packages=packages(evidence.get("machine")),
         curves=compared,
     )
-    return Reference(run, [Witness([name], loop.all(Fact))] if loop else [])
+    return Reference(run, [ReferenceFacts([name], loop.all(Fact))] if loop else [])
 
 
 def measured(loop: LoopRecord | None) -> dict[str, str]:
@@ -98,9 +98,9 @@ def as_evidence(references: Sequence[Reference]) -> dict[str, Any]:
     if len(problems) == len(references):
         return {"references": unavailable("; ".join(problems))} if problems else {}
     evidence = References(
-        invariants=infer(witness for each in references for witness in each.witnesses),
+        invariants=infer(source for each in references for source in each.observations),
         runs=[each.run for each in references if each.run],
         missing=problems,
-        unobserved=[each.run["name"] for each in references if each.run and not each.witnesses],
+        unobserved=[each.run["name"] for each in references if each.run and not each.observations],
     )
     return {"references": evidence}

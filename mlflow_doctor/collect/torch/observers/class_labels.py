@@ -41,7 +41,9 @@ class Labels(TorchObserver):
 
     @listen(events.GraphWalked)
     def read_loss(self, event: events.GraphWalked) -> None:
-        if self._field is not None or self._is_over or (found := _labels_of(event.graph)) is None:
+        if self._field is not None or self._is_over:
+            return
+        if (found := _labels_of(event.graph) or self._labels_of_keras(event.graph)) is None:
             return
         classes, labels = found
         if self._found is None:
@@ -54,6 +56,14 @@ class Labels(TorchObserver):
         fields = (pair for batch in self.loop.loaders.in_use[-1:] for pair in batch.tensors().items())
         self._field = next((path for path, each in fields if _as_labels(each) == labels and each.is_cpu), None)
         self._count(self._found, labels)
+
+    def _labels_of_keras(self, graph: Graph) -> tuple[int, list[int]] | None:
+        """Keras writes its cross-entropy out by hand, but its batches are always the inputs and then the labels."""
+        outputs, batches = graph.of("Softmax", "LogSoftmax"), self.loop.loaders.in_use
+        if self.loop.framework != "keras" or not outputs or not batches or not outputs[0].feeds_the_loss():
+            return None
+        labels = _as_labels(batches[-1].tensors().get("batch[1]"))
+        return (outputs[0].shape[-1], labels) if labels and outputs[0].shape[:-1] == (len(labels),) else None
 
     @listen(events.BatchFetched)
     def read_training_batch(self, event: events.BatchFetched) -> None:

@@ -81,7 +81,14 @@ class StateLoads(TorchObserver):
             self._loaded_weights = False
 
     def measurements(self) -> Iterable[Measurement]:
-        return [*(found for _, _, found in self._loads), *self._starts]
+        # A library may hand each part of a pipeline its own keys, of which there may be none.
+        models = self.loop.modules()
+        loads = [
+            found
+            for target, _, found in self._loads
+            if found.loaded or found.unexpected or any(target() is each for each in models)
+        ]
+        return [*loads, *self._starts]
 
 
 def _has_state(optimizer: Any) -> bool:
