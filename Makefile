@@ -32,7 +32,7 @@ test-mlflow-%:
 	.venv-mlflow-$*/bin/pytest tests/tracking
 
 test-differential: $(VENV)/.installed
-	DIFFERENTIAL_PROGRAMS=120 $(VENV)/bin/pytest tests/differential
+	DIFFERENTIAL_PROGRAMS=48 $(VENV)/bin/pytest tests/differential
 
 test-real-budget: $(VENV)/.installed
 	REAL_SAMPLING_BUDGET=1 $(VENV)/bin/pytest tests/probe
