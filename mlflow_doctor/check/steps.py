@@ -53,7 +53,7 @@ class FirstSteps:
         torch.Tensor.backward = self._after_recording(torch.Tensor.backward, lambda: None)
         torch.autograd.backward = self._after_recording(torch.autograd.backward, self._after_backward)
         compat.script_as_backward(torch.autograd.backward)
-        sys.exit = self._exit  # type: ignore[assignment]
+        sys.exit = self._exit
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _open_probe(self) -> None:

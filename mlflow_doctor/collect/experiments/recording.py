@@ -126,8 +126,9 @@ class Recording(TorchFunctionMode):
     def _record(self, function: Any, make_call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._is_inside = True
         try:
-            is_model = isinstance(function, torch.nn.Module) and next(function.parameters(), None) is not None
-            devices = {each.device.type for each in tensors((args, kwargs))} - {"meta"}
+            weight = next(function.parameters(), None) if isinstance(function, torch.nn.Module) else None
+            is_model = weight is not None
+            devices = {each.device.type for each in tensors((args, kwargs, weight))} - {"meta"}
             autocast = {each: torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)}
             arguments = replaced((args, kwargs), torch.Tensor, self._placeholder)
             call = self._running = Call(
