@@ -75,7 +75,7 @@ def note(line):
 
 @hookimpl
 def doctor_detectors():
-    return [HotOutput, TooHot]
+    return [TooHot, HotOutput]
 
 
 @hookimpl
