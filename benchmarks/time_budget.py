@@ -81,7 +81,7 @@ def shares() -> None:
 
 def one_tool(tool: str, is_planted: bool) -> None:
     """With delays it prints the tool's answer. Without, it prints the microseconds of a step."""
-    delays, steps = Delays(DELAYS if is_planted else {}), 60 if is_planted else 4000
+    delays, steps = Delays(DELAYS if is_planted else {}), 60 if is_planted else 8000
     model = jobs.Model(delays)
     optimizer, loader = jobs.optimizer_for(model, delays), DataLoader(jobs.Samples(delays, "data", steps), jobs.BATCH)
     whole: Any = nullcontext()
@@ -104,7 +104,8 @@ def one_tool(tool: str, is_planted: bool) -> None:
                 delays("other")
             ends.append(time.perf_counter())
     if not is_planted:
-        Path("step").write_text(f"{1e6 * np.median(np.diff(ends)):.0f}")
+        # The quickest stretch of 100 steps is the one that other work on the machine disturbed least.
+        Path("step").write_text(f"{1e6 * np.median(np.diff(ends).reshape(-1, 100), axis=1).min():.0f}")
     elif tool == "mlflow-doctor":
         print(tool, in_percent(whole.report().run.measurements(TimeBudget)[0].whole.seconds))
     elif tool == "torch.profiler":
@@ -129,7 +130,7 @@ def tools() -> None:
         printed = run([*launcher, "one-tool", tool, "planted"]).stdout.splitlines()
         print(*(line[:64] if "|" in line else line for line in printed if "%" in line or "{" in line), sep="\n")
         medians = []
-        for _ in range(3):
+        for _ in range(2):
             run([*launcher, "one-tool", tool, "bare"])
             medians.append(int(Path("step").read_text()))
         print(f"  with {tool}, the median step of a tiny loop takes {min(medians)} µs", flush=True)
