@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from transformers import T5Config, T5ForConditionalGeneration
+from transformers import DebertaV2Config, DebertaV2ForMaskedLM, T5Config, T5ForConditionalGeneration
 
 from mlflow_doctor.collect.torch import tokens
 from mlflow_doctor.rules.curves.analysis.task import task
-from tests.probe.language import END, LENGTH, PAD, WORDS, Bert, Decoder, Llama, Plain, padded, some, words
+from tests.probe.language import END, LENGTH, PAD, SIZES, WORDS, Bert, Decoder, Llama, Plain, padded, some, words
 from tests.probe.loops import watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
@@ -243,6 +243,12 @@ class EncoderIsGivenNoMask(HasNoIgnoreIndex):
 class EncoderBuildsItsMask(EncoderIsGivenNoMask):
     def padding(self, ids):
         return ids == PAD
+
+
+@healthy
+class PaddedPositionsAttendEvenly(Bert):
+    def make_model(self):
+        return DebertaV2ForMaskedLM(DebertaV2Config(**SIZES))
 
 
 @pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)

@@ -9,6 +9,8 @@ from mlflow_doctor.collect.torch.graph import CLASSIFICATION, EMBEDDINGS, NORMS,
 
 _BLOCKED = -1000
 """An additive mask at or under this leaves no weight."""
+_EDGES = 2
+"""Padding lets one position of a row see backwards and not forwards. A causal mask does that to each position."""
 _SHIFTS = ("Cat", "ConstantPadNd", "Roll", "CopySlices", "Convolution")
 _MOST_LAYERS, _MOST_HOPS = 4, 16
 
@@ -32,33 +34,26 @@ def _read(node: Node, length: int) -> Attention | None:
     if node.operation.endswith("Softmax"):
         weights = node.saved("result")
         is_attention = weights is not None and weights.dim() > 2 and weights.shape[-2:] == (length, length)
-        return _of_mask(_first_head(weights) == 0, False) if is_attention else None
+        return _of_mask(weights, 0, False) if is_attention else None
     query, key = node.saved("query"), node.saved("key")
     if query is None or key is None or not query.shape[-2] == key.shape[-2] == length:
         return None
     is_causal = bool(node.setting("is_causal"))
     for name in ("attn_mask", "attn_bias"):
         if (mask := node.saved(name)) is not None:
-            mask = _first_head(mask)
-            return _of_mask((mask <= _BLOCKED).expand(*mask.shape[:-2], length, length), is_causal)
+            return _of_mask(mask.expand(*mask.shape[:-2], length, length), _BLOCKED, is_causal)
     return Attention(is_causal, hides_keys=False)
 
 
-def _first_head(tensor: Any) -> Any:
-    """It is also cut to a few rows of the batch, since comparing it makes a copy."""
-    tensor = tensor[:, 0] if tensor.dim() == 4 else tensor
-    return tensor[: max(1, 2**22 // tensor.shape[-1] ** 2)] if tensor.dim() == 3 else tensor
+def _of_mask(values: Any, blocked: float, is_causal: bool) -> Attention:
+    """Only diagonals and rows are read, since comparing the whole would copy it.
 
-
-def _of_mask(blocked: Any, is_causal: bool) -> Attention:
-    # Only the diagonals are read. A row that is all padding may have even weights, so the next position need not be
-    # hidden from quite every one.
-    hidden_next, hidden_earlier = (blocked.diagonal(offset, -2, -1).float().mean() for offset in (1, -1))
-    own = blocked.diagonal(0, -2, -1)
-    hides_keys = bool(own.any()) or bool(blocked[..., -1, :].any())
-    return Attention(
-        is_causal or (float(hidden_next - hidden_earlier) > 0.1 and bool(blocked[..., -2, -1].all())), hides_keys
-    )
+    A position that is itself padding may attend evenly to all, so neither the first nor the last row alone will do.
+    """
+    later, own, earlier = (values.diagonal(offset, -2, -1) <= blocked for offset in (1, 0, -1))
+    is_causal = is_causal or float((later & ~earlier).sum(-1).float().mean()) > _EDGES
+    rows = [-1] if is_causal else [0, -1]
+    return Attention(is_causal, bool(own.any()) or any(bool((values[..., row, :] <= blocked).any()) for row in rows))
 
 
 def reads_forwards(graph: Graph) -> bool:

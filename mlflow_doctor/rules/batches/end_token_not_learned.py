@@ -33,7 +33,6 @@ class EndTokenNotLearned(Detector):
 
     rule = "end-token-not-learned"
     needs = ("loop",)
-    explains = ("invariant-violated",)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.rows(run)

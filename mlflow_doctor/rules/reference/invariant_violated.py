@@ -29,6 +29,12 @@ _BROKEN_BY = {
     "unnormalized-inputs": ("data",),
     "replicas-diverged": ("replicas",),
     "ranks-share-data": ("sharding", "workers"),
+    "labels-misaligned": ("loss",),
+    "padding-in-loss": ("loss", "data"),
+    "labels-mostly-ignored": ("loss", "data"),
+    "non-finite-input": ("data", "parameters"),
+    "softmax-wrong-dimension": ("loss", "parameters"),
+    "clipping-misplaced": ("clipping",),
 }
 """The subjects of the invariants that each fault can break."""
 

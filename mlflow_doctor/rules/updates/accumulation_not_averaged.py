@@ -40,7 +40,7 @@ class AccumulationNotAveraged(Detector):
 
     rule = "accumulation-not-averaged"
     needs = ("loop",)
-    explains = (*reading.POOR_LEARNING, *reading.INSTABILITY, "invariant-violated")
+    explains = (*reading.POOR_LEARNING, *reading.INSTABILITY)
 
     steps: int = 3
     """How many sampled steps must show it."""
