@@ -10,7 +10,7 @@ from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
 from mlflow_doctor.core.text import duration
-from mlflow_doctor.rules.time.budget import phase_that_grew
+from mlflow_doctor.rules.phases import phase_that_grew
 
 _CLOCK_RISES_PER_FALL = 4
 """A step time falls as often as it rises. A clock falls only when it is set back."""

@@ -11,7 +11,7 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.gauges import MINUTE, Device, Gauge, logged, logged_bytes, sampled, system_metrics
 from mlflow_doctor.rules.machine import job
-from mlflow_doctor.rules.time.budget import largest_phase, phase_that_grew
+from mlflow_doctor.rules.phases import largest_phase, phase_that_grew
 
 _PERCENT, _MEMORY = "gpu_*_utilization_percentage", "gpu_*_memory_usage"
 _UNUSED_BELOW = 0.75 * GIB
