@@ -20,13 +20,15 @@ from mlflow_doctor.core.curves import Curves, measured_series
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.measurement import Measurement, encode
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.history import History
 from mlflow_doctor.engine.registry import as_detector
 from mlflow_doctor.engine.ruleset import RuleSet
 
-__all__ = ["assert_fires", "assert_quiet", "assert_skipped", "diagnose", "make_run"]
+__all__ = ["assert_fires", "assert_quiet", "assert_skipped", "diagnose", "loop_evidence", "make_run"]
 
 Points = Iterable[float] | Mapping[int, float] | Series
 Rule = type[Detector] | Detector
@@ -67,6 +69,14 @@ def _series(name: str, points: Points) -> Series:
         return Series(name, points.steps, points.values, points.times)
     by_step = points if isinstance(points, Mapping) else dict(enumerate(points))
     return Series(name, np.array(list(by_step), np.int64), np.array(list(by_step.values()), np.float64))
+
+
+def loop_evidence(*measurements: Measurement) -> dict[str, Any]:
+    """For `make_run(evidence=...)`: a loop whose observers returned these."""
+    stored: dict[str, list[Any]] = {}
+    for each in measurements:
+        stored.setdefault(each.kind, []).append(encode(each))
+    return {"loop": encode(LoopRecord.of_no_steps(stored))}
 
 
 def diagnose(rule: Rule, run: Run) -> list[Diagnosis]:
