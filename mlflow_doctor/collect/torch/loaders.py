@@ -116,6 +116,7 @@ class Loaders:
             self._fresh = each
         each.ended_after = each.taken or each.ended_after
         each.taken, each.fed, each.is_counted, each.refusals = 0, 0, False, each.refusals + 1
+        each.first_rows = []
 
     def _count_epoch(self, each: LoaderPass) -> None:
         if each.fed and not each.is_counted:
