@@ -97,7 +97,8 @@ class Diagnosis:
 
     def to_dict(self) -> dict[str, Any]:
         lists = {"evidence": [asdict(item) for item in self.evidence], "suggestions": list(self.suggestions)}
-        return {**asdict(self), **lists, "severity": self.severity.value}
+        found = {**asdict(self), **lists, "severity": self.severity.value}
+        return {name: value for name, value in found.items() if name != "lost_seconds" or value is not None}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Diagnosis:

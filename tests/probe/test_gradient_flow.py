@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mlflow_doctor.collect.loop.sampler import Sampler
 from tests.probe.loops import Halting, Loop, Net, mlp, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
@@ -306,7 +307,10 @@ def test_a_loss_that_is_cut_off_from_everything_is_critical():
     assert found.severity == "critical" and ".item()" in found.suggestions[0]
 
 
-def test_a_deep_model_is_seen_to_stop_moving_though_most_of_it_is_taken_on_trust():
+def test_a_deep_model_is_seen_to_stop_moving_at_the_next_samples(monkeypatch):
+    """No cheap sign gives it away, and a run this short may be over before the real budget pays for a pair."""
+    monkeypatch.setattr(Sampler, "_can_afford", lambda _, step: step == 17 or step % 3 == 0)
+
     class Halts(Halting):
         last_real_step = 14
 

@@ -730,7 +730,11 @@ def test_it_stays_quiet(loop):
 
 def test_a_plain_loop_is_checked_and_not_merely_skipped():
     skipped = {skip.rule for skip in watch(Loop).report.skipped}
-    assert skipped == {"scheduler-not-stepped", "replicas-diverged", "ranks-share-data"}
+    of_language_models = {
+        "labels-misaligned", "padding-in-loss", "end-token-not-learned", "labels-mostly-ignored",
+        "missing-attention-mask", "accumulation-not-averaged",
+    }  # fmt: skip
+    assert skipped == {"scheduler-not-stepped", "replicas-diverged", "ranks-share-data", *of_language_models}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ _FEWEST_ROWS = 8
 _SHARE_OF_A_CLASS = 1 / 4
 """The first class must last this much of its even share of an epoch. A regime in a series is usually shorter."""
 _BATCHES_WITHOUT_A_LOADER = 8
+"""With no epoch to measure it by, the first class must last this many batches."""
 _SMALL_CLASSES = 12
 """With fewer rows to a class than to a batch, this many classes must come in rising order."""
 

@@ -13,12 +13,12 @@ from mlflow_doctor.core.evidence.batches import SplitInputs
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
-_LIMITS = {2: (2.5, 2.0), 3: (8.0, 8.0)}
 _LIMITS_OF_IMAGES = 2.2, 0.8
-"""By the input's dimensions: the factor between the spreads, and the shift of the mean in standard deviations.
-
-Augmentation moves an image's statistics little. A series may drift a long way between its early and its late part."""
+"""The factor between the spreads, and the shift of the mean in standard deviations. Augmentation stays within both."""
+_LIMITS = {2: (2.5, 2.0), 3: (8.0, 8.0)}
+"""The same for tables and sequences, by their dimensions. A series may drift far from where it began."""
 _FEWEST_BATCHES = 3
+"""Fewer training batches do not show how much they vary."""
 
 
 @dataclass

@@ -9,6 +9,7 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
 FEWEST_BATCHES = 3
+"""One batch may be unusual."""
 _FEWEST_ROWS = 8
 """With one row to a batch, the first sampled steps give about this many."""
 

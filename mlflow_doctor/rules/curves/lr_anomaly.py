@@ -46,6 +46,8 @@ _WARM_UP_SLACK = 3
 """A warm-up by the epoch is steady within one, but grows at most this much faster than the steps do."""
 _FEWEST_STEPS_OF_A_RUN = 50
 """A shorter one is a trial, which need not outlast its warm-up."""
+_ON_THE_LINE = 0.1
+"""A warm-up that is still going on ends within this share of the line that it began on."""
 
 
 @dataclass
@@ -151,7 +153,9 @@ class LrAnomaly(Detector):
             optimizer.steps - lr.steps[-1]
         )
         is_still_rising = (
-            never_fell and lr.values[-1] <= final <= optimizer.base_rate and math.isclose(final, expected, rel_tol=0.1)
+            never_fell
+            and lr.values[-1] <= final <= optimizer.base_rate
+            and math.isclose(final, expected, rel_tol=_ON_THE_LINE)
         )
         is_whole_run = optimizer.steps >= max(_FEWEST_STEPS_OF_A_RUN, _PLAN_SHARE * planned if warm_up else 0)
         if planned >= _FEWEST_STEPS_OF_A_RUN and warm_up >= _PLAN_SHARE * planned:

@@ -15,6 +15,10 @@ from mlflow_doctor.core.text import counted, number
 
 _USUAL_RATE = 1e-3
 """Plain SGD is slow to start at this rate, and still gets there."""
+_FAR_LOWER = 30
+"""A rate that is only a little under those that work would get there in a longer run."""
+_ALREADY_FITTED = 1e-3
+"""A loss under this has nowhere to fall."""
 
 
 @dataclass
@@ -66,7 +70,7 @@ class CannotFitOneBatch(Detector):
             raise NotChecked(f"the loss {_course(own)}, but {why}")
         else:
             is_high = own.rate > working[-1]
-            is_far_lower = own.rate < min(_USUAL_RATE, working[0] / 30)
+            is_far_lower = own.rate < min(_USUAL_RATE, working[0] / _FAR_LOWER)
             is_low = _fall(own) < self.hardly and is_far_lower and not found.is_warming_up
             span = " to ".join(map(number, sorted({working[0], working[-1]})))
             problem = f"The model does not fit one batch at a learning rate of {number(own.rate)}, but does at {span}"
@@ -98,7 +102,7 @@ def _course(attempt: FitAttempt) -> str:
 
 
 def _has_floor(found: BatchFit) -> str | None:
-    if not found.is_plain_loss or found.attempts[0].first_loss < 1e-3:
+    if not found.is_plain_loss or found.attempts[0].first_loss < _ALREADY_FITTED:
         return "this loss may have a floor"
     if found.frozen_values or found.trained_values < 2 * found.targets:
         return "the trained part of the model may be too small for the batch"

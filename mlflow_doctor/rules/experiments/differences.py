@@ -9,12 +9,17 @@ from mlflow_doctor.core.text import number
 SMALLEST = 1e-5
 """Rounding in float32 stays below this share of an output's size."""
 _SMALLEST_GRADIENT = 1e-4
+"""A real dependence has a gradient of at least this share of the largest."""
 _NEARLY_ALL = 0.9
+"""A difference in this share of the outputs is not that of a few dropped tokens."""
 _ROUNDINGS = 10
+"""Rounding errors add up to at most this many times the dtype's precision."""
+_PERCENT = 100
+"""A share is shown as a percentage."""
 
 
 def exceeds_rounding(difference: float, precision: float) -> bool:
-    return difference > max(10 * SMALLEST, _ROUNDINGS * precision)
+    return difference > _ROUNDINGS * max(SMALLEST, precision)
 
 
 def is_real(leak: Leak) -> bool:
@@ -24,7 +29,7 @@ def is_real(leak: Leak) -> bool:
 
 
 def by(difference: float) -> str:
-    return f"by up to {number(100 * difference)}% of the output's typical size"
+    return f"by up to {number(_PERCENT * difference)}% of the output's typical size"
 
 
 def where(leak: Leak) -> str:

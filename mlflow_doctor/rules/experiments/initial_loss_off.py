@@ -13,6 +13,9 @@ from mlflow_doctor.core.evidence.experiments import InitialLoss
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 
+_FEWEST_LABELS = 8
+"""The mean over fewer labels is too noisy to compare with a guess."""
+
 
 @dataclass
 class InitialLossOff(Detector):
@@ -44,7 +47,7 @@ class InitialLossOff(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = run.measurements(InitialLoss)[0]
-        if found.labels < 8 or found.classes < 2 or not math.isfinite(found.value):
+        if found.labels < _FEWEST_LABELS or found.classes < 2 or not math.isfinite(found.value):
             raise NotChecked("the first batch has too few labels or classes, or its loss is not finite")
         chance = math.log(found.classes)
         if found.value > chance + max(self.excess, chance / 2):

@@ -13,7 +13,9 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
 _LARGEST_FLOAT16 = 65_504
+"""It is the largest finite value of that type."""
 _NEAR_THE_LIMIT = 1000
+"""A smaller peak says nothing of the value that overflowed, so it is not shown."""
 _FAIL_IN_ANY_PRECISION = ("Log", "Log1p", "Log2", "Log10", "Sqrt", "Rsqrt", "Pow", "Div", "Acos", "Asin", "MaskedFill")
 """These give NaN outside their domain, or for a row that is wholly masked."""
 

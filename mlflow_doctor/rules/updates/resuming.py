@@ -16,6 +16,7 @@ _CLOCK_SLACK = 0.001
 _LATE_START = 3
 """A curve that begins more than this many logging intervals from 0 goes on from an earlier one."""
 _FIRST_POINTS = 5
+"""The logging interval is taken from this many."""
 
 
 @dataclass(frozen=True)

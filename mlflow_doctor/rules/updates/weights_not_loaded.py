@@ -18,6 +18,7 @@ from mlflow_doctor.rules.updates.resuming import Resume, resume
 _LEAST_FALL, _UNDONE = 0.3, 0.8
 """The loss must have fallen by this share before a resume, and be back by this share of that fall after it."""
 _LAST_POINTS = 5
+"""The level before the resume is the median of this many."""
 
 
 @dataclass

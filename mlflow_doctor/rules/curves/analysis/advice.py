@@ -27,6 +27,8 @@ _LOOSE_CLIP = 3
 """A limit of more than this many times the usual norm protects little."""
 _WORTH_KEEPING, _LEVEL_POINTS = 0.03, 3
 """A checkpoint is worth resuming from if the last few losses before it were this share below the first."""
+_STORED_PRECISION = 1e-3
+"""The probe keeps four digits of a loss."""
 
 
 def round_number(value: float) -> str:
@@ -111,7 +113,8 @@ def rows_of(run: Run, step: int, loss: float) -> list[Evidence]:
     same = [
         each
         for each in jumps
-        if math.isclose(each.loss, loss, rel_tol=1e-3) or (not math.isfinite(each.loss) and not math.isfinite(loss))
+        if math.isclose(each.loss, loss, rel_tol=_STORED_PRECISION)
+        or (not math.isfinite(each.loss) and not math.isfinite(loss))
     ]
     for jump in sorted(same, key=lambda each: each.step) or [each for each in jumps if 0 <= step - each.step <= 1]:
         rows = ", ".join(map(str, jump.rows)) + (f" and {jump.more_rows:,} more" if jump.more_rows else "")
