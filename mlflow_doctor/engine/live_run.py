@@ -195,10 +195,18 @@ class LiveRun:
         with self._checking:
             self._has_new_points = False
             report = self.report(finished=False, wait=False)
+            if self._is_under_other_settings(report):
+                return report, []
             news = self.announce(report)
             if self._writer and not self._ended.is_set():
                 self._writer.publish(report)
             return report, news
+
+    def _is_under_other_settings(self, report: Report) -> bool:
+        """A later evaluation leaves the verdict to the closing report, which uses the training process's settings."""
+        earlier = self._record.saved.report
+        is_training = self._losses_logged or "loop" in self._record.evidence
+        return not is_training and earlier is not None and earlier.own_settings not in (None, report.settings)
 
     def check_if_due(self, urgent: bool = False) -> None:
         """Check in this thread if no other will. With `urgent`, do so anyway, since a late stop would cost steps."""

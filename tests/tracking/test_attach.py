@@ -145,6 +145,9 @@ def test_a_later_evaluation_keeps_what_the_training_process_saw(client, monkeypa
     capfd.readouterr()
     with mlflow.start_run(run_id=run.info.run_id):
         mlflow.log_metric("test_accuracy", 0.9)
+        live = open_runs.find(run.info.run_id).live
+        eventually(lambda: live.report(finished=False, wait=False).run.series("loss"))
+        live.check()  # The background thread may or may not get to this before the run ends.
     report = stored_json(client, run.info.run_id)
     assert (flagged(report), report["metrics"]["test_accuracy"]["last"]) == ({"crashed"}, 0.9)
     assert "mlflow-doctor" not in capfd.readouterr().err
