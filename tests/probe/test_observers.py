@@ -54,7 +54,7 @@ def test_the_events_of_a_step_come_in_order(with_observers):
             self.note(type(event).__name__)
 
     for kind in events.Event.__subclasses__():
-        if getattr(events, kind.__name__) is kind and kind is not events.ModuleCalled:
+        if getattr(events, kind.__name__, None) is kind and kind is not events.ModuleCalled:
             listen(kind)(Everything.hear)
     seen = with_observers(UnscalesFirst, Everything).run.measurements(Seen)
     assert [each.what for each in seen if each.step == 3] == [

@@ -15,6 +15,8 @@ _FIRST_PAIR = 17
 """The latest step at which a pair can still add to a report by step 20."""
 _BUDGET_CHECK_STEPS = 13
 """Steps until the clock is read again. It is prime, so that samples do not keep falling on one batch of an epoch."""
+_EARLY_GAP, _EARLY_STEPS, _LATER_GAP = 13, 200, 53
+"""Steps between light checks, which cost about half a millisecond each. These are prime too."""
 _SHARE_OF_TIME = 0.0008
 _QUICK_STEP, _ALLOWANCE, _ALLOWANCE_STEPS = 0.02, 0.03, 200
 """A loop of quicker steps would get next to no samples from that share. It gets up to this many seconds more over that
@@ -44,10 +46,8 @@ class Sampler:
         """Decide about `step`, which begins now. Returns whether there is enough that is new for the rules to run."""
         wants_another, self.wants_another = self.wants_another, False
         if not self.sampling:
-            if self._can_afford(step):
+            if self.is_due(step):
                 self.sampling, self._until = True, step + _PAIR
-            else:
-                self.not_before = step + _BUDGET_CHECK_STEPS
             return False
         self.sampled_steps += 1
         self._price, self._spent_before = _PAIR * (self.spent - self._spent_before), self.spent
@@ -60,10 +60,19 @@ class Sampler:
             return False
         self.sampling = False
         self.not_before = max(step + min(step // 6, _LONGEST_GAP) + self.sampled_steps % 3, _FIRST_PAIR)
-        is_due = step >= self._check_at
-        if is_due:
+        has_enough = step >= self._check_at
+        if has_enough:
             self._check_at = _FIRST_PAIR if step < _FIRST_PAIR else 4 * step
-        return is_due
+        return has_enough
+
+    def is_due(self, step: int) -> bool:
+        """Whether a pair of samples may begin at `step`."""
+        if step >= self.not_before and not self._can_afford(step):
+            self.not_before = step + _BUDGET_CHECK_STEPS
+        return step >= self.not_before
+
+    def has_light_check(self, step: int) -> bool:
+        return self.sampling or not step % (_EARLY_GAP if step < _EARLY_STEPS else _LATER_GAP)
 
     def _can_afford(self, step: int) -> bool:
         elapsed = time.perf_counter() - self._began

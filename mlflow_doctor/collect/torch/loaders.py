@@ -154,8 +154,10 @@ class Loaders:
             self.feeding, self.epochs = fresh, self.epochs or 0
         if (each := self.feeding) is not None:
             ready = len(each.pending) - (0 if each.refusals else each.lookahead)
-            if ready > 0:
-                self.in_use = [each.pending.popleft() for _ in range(1 if ready <= backwards_left else ready)]
+            if ready > 1 and ready > backwards_left:
+                self.in_use = [each.pending.popleft() for _ in range(ready)]
+            elif ready > 0:
+                self.in_use = [each.pending.popleft()]
 
 
 def _tensors_of(batch: Any) -> dict[str, WeakTensor]:

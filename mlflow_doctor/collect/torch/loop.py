@@ -5,9 +5,11 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from mlflow_doctor.collect.loop.dispatcher import EventDispatcher
+from mlflow_doctor.collect.loop.events import Event
 from mlflow_doctor.collect.loop.facts import CountingObserver
 from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.loop.sampler import Sampler
@@ -26,6 +28,13 @@ from mlflow_doctor.core.evidence.time import Position
 WALKED_A_STEP, SAMPLED_A_STEP = 2, 32
 """The backward passes of a sampled step whose graph is walked, and those whose start counts as sampled."""
 _MOST_WAITING_LOSSES = 4096
+
+
+@dataclass(slots=True)
+class LightCheck(Event):
+    """Ends an optimizer's step on each sampled step and on a few others. A listener must not wait for a device."""
+
+    optimizer: Any
 
 
 class TorchLoop:
@@ -51,6 +60,7 @@ class TorchLoop:
         """Cheap checks, made at each backward that no observer wants. One that fails asks to hear that backward."""
         self.is_stepped = self.was_zeroed = False
         """Since the latest backward."""
+        self.is_fetching = False
         self.discarded = 0
         """The backward passes whose gradients were zeroed with no step between."""
         self.has_training = self.inside_compiled = self.saw_compiled = False
@@ -88,14 +98,18 @@ class TorchLoop:
     def count_backward(self) -> int:
         """Returns which of its step this backward is, from 1."""
         if self.is_stepped:
-            count, is_first = self.backwards_in_step or 1, self.backwards == self.backwards_in_step
-            self.step_lengths = (count,) if is_first else (*self.step_lengths[-7:], count)
-            self.longest_step, self.backwards_in_step = max(self.longest_step, count), 0
+            count = self.backwards_in_step or 1
+            if self.step_lengths != (count,):
+                lengths = (*self.step_lengths[-7:], count)
+                is_steady = self.backwards == self.backwards_in_step or set(lengths) == {count}
+                self.step_lengths = (count,) if is_steady else lengths
+                self.longest_step = max(self.longest_step, count)
+            self.backwards_in_step = 0
         elif self.was_zeroed and self.backwards:
             self.discarded += 1
         self.backwards += 1
         self.backwards_in_step += 1
-        self.has_training = True
+        self.has_training, self.is_fetching = True, False
         self.loaders.note_backward(self.step_lengths[-1] - self.backwards_in_step + 1)
         return self.backwards_in_step
 

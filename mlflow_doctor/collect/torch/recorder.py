@@ -19,7 +19,7 @@ from mlflow_doctor.collect.torch.batch_data import field_checksums
 from mlflow_doctor.collect.torch.compat import is_capturing, is_in_backward, unnoticed
 from mlflow_doctor.collect.torch.graph import Graph
 from mlflow_doctor.collect.torch.loaders import Batch
-from mlflow_doctor.collect.torch.loop import SAMPLED_A_STEP, WALKED_A_STEP, TorchLoop
+from mlflow_doctor.collect.torch.loop import SAMPLED_A_STEP, WALKED_A_STEP, LightCheck, TorchLoop
 from mlflow_doctor.collect.torch.models import Model
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.collect.torch.router import ROUTER
@@ -56,7 +56,7 @@ class Recorder:
         self._traced_evaluations: list[int] = []
         self._is_grad_enabled = True
         """For the user's code, at this call."""
-        self._is_evaluating = self._is_fetching = False
+        self._is_evaluating = False
         self._shortcuts = Shortcuts(loop)
 
     def receive(self, call: str, details: tuple[Any, ...], inside_compiled: bool) -> None:
@@ -70,8 +70,8 @@ class Recorder:
             sampler.spent += time.perf_counter() - began
         else:
             unnoticed(getattr(self, call), *details)
-        self._shortcuts.choose(call, bool(self._running), self._is_fetching, self._is_evaluating)
-        if loop.forward_tracer.is_wanted and not self._is_fetching:
+        self._shortcuts.choose(call, bool(self._running), self._is_evaluating)
+        if loop.forward_tracer.is_wanted and not loop.is_fetching:
             loop.forward_tracer.resume()
 
     # Data
@@ -84,7 +84,7 @@ class Recorder:
 
     def before_batch(self, args: Any, kwargs: Any) -> None:
         self._timer.begin(DATA)
-        tracer, self._is_fetching = self.loop.forward_tracer, True
+        tracer, self.loop.is_fetching = self.loop.forward_tracer, True
         if tracer.is_wanted:
             tracer.stop() if tracer.saw_module else tracer.pause()
         if self._is_evaluating:  # Making an iterator draws a seed, which would pass for dropout.
@@ -94,7 +94,7 @@ class Recorder:
 
     def after_batch(self, args: Any, kwargs: Any, data: Any, error: Any) -> None:
         loop, loaders, enabled = self.loop, self.loop.loaders, self._is_grad_enabled
-        self._is_fetching = False
+        loop.is_fetching = False
         if error is not None:
             self._timer.mark(*((DATA, OTHER) if enabled else (EVALUATION, EVALUATION)))
             if error is StopIteration:
@@ -143,7 +143,7 @@ class Recorder:
         self._timer.mark(FORWARD, BACKWARD)
         if loop.forward_tracer.is_wanted:
             loop.forward_tracer.stop()
-        count, self._is_evaluating, self._is_fetching = loop.count_backward(), False, False
+        count, self._is_evaluating = loop.count_backward(), False
         if not is_capturing():
             given = args[0] if args else kwargs.get("tensors")
             losses = [given] if is_a(given, torch.Tensor) else items(given) or []
@@ -300,6 +300,8 @@ class Recorder:
         known.count_step(loop.step, loop.backwards)
         if step.has_closure and loop.dispatcher.wants(events.GradientsReady) and not is_capturing():
             self._emit(events.GradientsReady(optimizer, step.leads, None))
+        if self._sampler.has_light_check(loop.step) and not is_capturing():
+            self._emit(LightCheck(optimizer))
         if loop.dispatcher.wants(events.StepFinished) and not is_capturing():
             self._emit(events.StepFinished(optimizer, step.leads))
         loop.end_step(known, step.leads)
@@ -353,7 +355,7 @@ class Recorder:
             self._change_grad_mode(True)
 
     def _change_grad_mode(self, enabled: Any) -> None:
-        if self._running or self._is_fetching or bool(enabled) == self._is_grad_enabled:
+        if self._running or self.loop.is_fetching or bool(enabled) == self._is_grad_enabled:
             return
         if self.loop.is_step_due() or is_in_backward() or is_capturing():  # This is clipping, or part of the step.
             self._is_evaluating = False
@@ -404,7 +406,7 @@ class Recorder:
     # The run
 
     def interrupt(self) -> None:
-        self.missed_calls = self._is_evaluating = self._is_fetching = False
+        self.missed_calls = self._is_evaluating = self.loop.is_fetching = False
         self._running.clear()
         self._timer.skip()
         self.loop.timing.stop()

@@ -11,13 +11,14 @@ from threading import get_ident
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.torch import late_reads
 from mlflow_doctor.collect.torch.compat import has_modes, is_in_backward
 from mlflow_doctor.collect.torch.loop import TorchLoop
 from mlflow_doctor.collect.torch.router import ROUTER
-from mlflow_doctor.core.evidence.time import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from mlflow_doctor.core.evidence.time import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 
 _GRAD_MODES = frozenset({"grad_mode", "grad_mode_left"})
 _EVENTS_OF_CALLS = {
@@ -44,17 +45,23 @@ class Shortcuts:
             "after_backward": self._time_backward,
             "before_step": self._time_step,
         }
-        self._counting = {**self._timing, "before_backward": self._count_backward, "after_step": self._count_step}
+        self._counting = {
+            **self._timing,
+            "before_batch": self._time_batch,
+            "after_batch": self._count_batch,
+            "before_backward": self._count_backward,
+            "after_step": self._count_step,
+        }
 
-    def choose(self, call: str, is_in_step: bool, is_fetching: bool, is_evaluating: bool) -> None:
+    def choose(self, call: str, is_in_step: bool, is_evaluating: bool) -> None:
         """Called after each call that the recorder has heard."""
         loop, self._thread, self._is_in_step = self._loop, get_ident(), is_in_step
         if loop.sampler.sampling or not ROUTER.has_one_thread:
             ROUTER.muted, ROUTER.shortcuts = frozenset(), {}
             return
-        is_busy = is_in_step or is_fetching or is_evaluating or loop.forward_tracer.is_wanted or loop.on_standby
+        is_busy = is_in_step or loop.is_fetching or is_evaluating or loop.forward_tracer.is_wanted or loop.on_standby
         ROUTER.shortcuts = self._timing if is_busy else self._counting
-        ROUTER.muted = self._muted_in_update if is_in_step or is_fetching else self._muted_after(call)
+        ROUTER.muted = self._muted_in_update if is_in_step or loop.is_fetching else self._muted_after(call)
 
     def _muted_after(self, call: str) -> frozenset[str]:
         loop, wants = self._loop, self._wants
@@ -79,10 +86,31 @@ class Shortcuts:
             self._timer.begin(OPTIMIZER)
         return is_muted
 
+    def _time_batch(self, details: Any) -> bool:
+        if self._thread != get_ident() or self._wants(events.BatchRequested):
+            return False
+        self._timer.begin(DATA)
+        self._loop.is_fetching, ROUTER.muted = True, self._muted_in_update
+        return True
+
+    def _count_batch(self, details: Any) -> bool:
+        loop, (args, _, data, error) = self._loop, details
+        source = loop.loaders.feeding
+        if error is not None or source is None or source.iterator() is not args[0] or not source.taken:
+            return False
+        if self._thread != get_ident() or loop.ranks.due or self._wants(events.BatchFetched) or not is_grad_enabled():
+            return False
+        loop.loaders.note_batch(args[0], data, True)
+        self._timer.mark(DATA, OTHER)
+        loop.is_fetching, ROUTER.muted = False, self._muted_after("after_batch")
+        return True
+
     def _count_backward(self, details: Any) -> bool:
         loop = self._loop
         loss: Any = details[0][0] if details[0] else None
-        if self._thread != get_ident() or type(loss) is not torch.Tensor or has_modes() or is_in_backward():
+        if self._thread != get_ident() or type(loss) is not torch.Tensor or has_modes():
+            return False
+        if self._timer.phase == BACKWARD:  # A reentrant checkpoint calls backward inside backward.
             return False
         is_overdue = not loop.is_stepped and loop.backwards_in_step >= loop.longest_step
         if is_overdue or loop.ranks.due or ROUTER.loads or self._wants(events.BackwardStarted):
@@ -105,7 +133,9 @@ class Shortcuts:
         loop, known = self._loop, self._loop.optimizers.leader
         if known is None or known.reference() is not details[0] or self._thread != get_ident():
             return False
-        if not loop.is_step_due() or loop.step + 1 >= loop.sampler.not_before or self._wants(events.StepFinished):
+        if not loop.is_step_due() or self._wants(events.StepFinished):
+            return False
+        if loop.sampler.has_light_check(loop.step) or loop.sampler.is_due(loop.step + 1):
             return False
         self._timer.mark(OPTIMIZER, OTHER)
         loop.optimizers.leads(known)

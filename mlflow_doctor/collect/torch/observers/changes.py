@@ -7,13 +7,11 @@ from collections.abc import Hashable
 
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
-from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor.collect.torch.loop import LightCheck, TorchObserver
 from mlflow_doctor.collect.torch.models import Model, Parameter
 from mlflow_doctor.collect.torch.tensors import GradientMark
 
 _LOSS_JUMP = 10
-_CHECK_EVERY = 13
-"""It is prime, so that the checks do not keep falling on one batch of an epoch."""
 _MOST_STATES = 256
 
 
@@ -57,8 +55,8 @@ class Changes(TorchObserver):
             (record, mark), self._after_step = self._after_step, None
             self._notice("layers", mark.is_untouched(record.gradient()), *[each.some_modes() for each in models])
 
-    @listen(events.StepFinished, every=_CHECK_EVERY)
-    def gradients(self, event: events.StepFinished) -> None:
+    @listen(LightCheck, every=1)
+    def gradients(self, event: LightCheck) -> None:
         known = self.loop.known(event.optimizer)
         gradients = [each.gradient() for each in known.few_parameters]
         if gradients and gradients[-1] is not None:

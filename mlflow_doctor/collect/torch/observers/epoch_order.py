@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.loop.values import attributes, has_base
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.loaders import FIRST_ROWS
-from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor.collect.torch.loop import LightCheck, TorchObserver
 from mlflow_doctor.core.evidence.batches import EpochOrder
 from mlflow_doctor.core.evidence.measurement import Measurement
-
-_CHECK_EVERY = 13
 
 
 class EpochOrders(TorchObserver):
@@ -26,8 +23,8 @@ class EpochOrders(TorchObserver):
         self._earlier: tuple[Any, int, list[Any]] | None = None
         """What was being trained, the count of epochs, and the first rows, for the latest pass that was seen."""
 
-    @listen(events.StepFinished, every=_CHECK_EVERY)
-    def compare(self, event: events.StepFinished) -> None:
+    @listen(LightCheck, every=1)
+    def compare(self, event: LightCheck) -> None:
         loop, source = self.loop, self.loop.loaders.feeding
         if source is None or len(source.first_rows) < FIRST_ROWS or (iterator := source.iterator()) is None:
             return

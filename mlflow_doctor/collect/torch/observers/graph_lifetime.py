@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.torch.graph import COMPILED, PRODUCTS
-from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor.collect.torch.loop import LightCheck, TorchObserver
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.state import RetainedGraphs
 
-_MOST_GRAPHS, _CHECK_EVERY = 16, 13
+_MOST_GRAPHS = 16
 
 
 class GraphLifetime(TorchObserver):
@@ -32,12 +32,11 @@ class GraphLifetime(TorchObserver):
             last = max(layers, key=lambda node: node.order)
             self._graphs.append((self.loop.step, last.lifetime(), self.loop.user_line()))
 
-    @listen(events.StepFinished, every=_CHECK_EVERY)
-    def count_alive(self, event: events.StepFinished) -> None:
+    @listen(LightCheck, every=1)
+    def count_alive(self, event: LightCheck) -> None:
         graphs = self._graphs
-        while not all(
-            alive() is not None for _, alive, _ in graphs
-        ):  # One graph that is kept among others that go is no leak.
+        # One graph that is kept among others that go is no leak.
+        while any(alive() is None for _, alive, _ in graphs):
             graphs.popleft()
         self._found = self._found or RetainedGraphs(0, 0, 0, "")
         if graphs and len(graphs) * (age := self.loop.step - graphs[0][0]) > self._found.graphs * self._found.age:

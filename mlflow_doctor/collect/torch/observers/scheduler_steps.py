@@ -5,13 +5,12 @@ from __future__ import annotations
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.torch.compat import is_capturing
-from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor.collect.torch.loop import LightCheck, TorchObserver
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.core.evidence.questions import SCHEDULER_START, SCHEDULER_TARGET, SchedulerTarget
 
 _RETIRED_AFTER = 8
 """An optimizer that has not stepped for this many of the loop's steps is idle."""
-_POLL_EVERY = 13
 
 
 class SchedulerCalls(TorchObserver):
@@ -23,8 +22,8 @@ class SchedulerCalls(TorchObserver):
         self._replacements: dict[OptimizerRecord, str] = {}
         """For an idle optimizer whose scheduler steps, the subject of the one that trains its parameters."""
 
-    @listen(events.StepFinished, every=_POLL_EVERY)
-    def poll(self, event: events.StepFinished) -> None:
+    @listen(LightCheck, every=1)
+    def poll(self, event: LightCheck) -> None:
         known = self.loop.known(event.optimizer)
         known.schedulers.poll(known.steps)  # They may be gone by the end of the run.
         # The calls of a scheduler that keeps up with the only optimizer need not be heard, since polling counts them.
