@@ -167,7 +167,7 @@ def _apply(detector: Detector, run: Run) -> list[Diagnosis] | str:
         if not all(isinstance(each, Diagnosis) for each in found):
             raise TypeError("detect() must yield Diagnosis objects")
     except NotChecked as reason:
-        return describe(reason)
+        return without_secrets(" ".join(str(reason).split()))
     except FAILURES as error:
         say_once(f"the rule {detector.rule} failed, and is skipped: {describe(error)}", f"rule {detector.rule}")
         return f"the rule failed: {describe(error)}"
