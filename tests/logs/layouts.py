@@ -228,5 +228,67 @@ def a_sentence(s):
     return f"After step {s.number}, the current loss is {s.loss}.\n"
 
 
+@layout("train_loss", "val_loss")
+def a_second_line_for_the_same_step(s):
+    return f"step:{s.number}/40 train_loss:{s.loss} time:9ms\n" + s.ends(
+        f"step:{s.number}/40 val_loss:{s.val} time:9ms\n"
+    )
+
+
+@layout("loss", "val/loss")
+def a_verb_for_the_split(s):
+    return f"step: {s.number}  loss: {s.loss}\n" + s.ends(f"validate step: {s.number}  loss: {s.val}\n")
+
+
+@layout("Training loss", "Validation loss")
+def the_step_between_name_and_value(s):
+    evaluation = s.ends(f"Validation loss after epoch {s.epoch} = {s.val}\n")
+    return f"Training loss (for one batch) at step {s.number}: {s.loss}\n{evaluation}"
+
+
+@layout("LOSS train", "valid loss", by_step=False)
+def splits_after_one_name(s):
+    return s.ends(f"EPOCH {s.epoch}:\nLOSS train {s.loss} valid {s.val}\n")
+
+
+@layout("train Loss", "val loss", by_step=False)
+def splits_under_one_name(s):
+    return s.ends(f"Epoch {s.epoch} | Loss: train {s.loss}, val {s.val}\n")
+
+
+@layout("train loss", "val loss", by_step=False)
+def two_names_and_two_values(s):
+    return s.ends(f"epoch {s.epoch}: train/val loss => {s.loss}/{s.val}\n")
+
+
+@layout("loss", "val/loss")
+def the_same_bar_for_evaluation(s):
+    batches = "".join(f"\r{bar(done, 2, f', loss={s.val + off:.4f}')}" for done, off in ((1, -0.2), (2, 0.2)))
+    return s.begins(f"Epoch {s.epoch}\n") + f"\r{bar(s.batch, 5, f', loss={s.loss}')}" + s.ends(f"\n{batches}\n")
+
+
+@layout("loss")
+def a_bar_with_no_total(s):
+    return f"\r{s.number}it [00:03,  3.10it/s, loss=tf.Tensor({s.loss}, shape=(), dtype=float32)]"
+
+
+@layout("Loss")
+def a_time_and_a_share_before_the_counter(s):
+    share = f"Acc: 61.0% ({s.batch * 70}/{s.batch * 128})"
+    return s.begins(f"\nEpoch: {s.epoch}\n") + f"Step: {50 + s.number % 7}ms | Loss: {s.loss} | {share} {s.batch}/5 \r"
+
+
+@layout("loss", "val_loss", by_step=False)
+def keras_on_a_generator(s):
+    start = f"{s.batch}/Unknown" if s.number < 5 else f"{s.batch}/5 ━━━━"
+    line = f"\r{start} 0s 20ms/step - loss: {s.loss}"
+    return s.begins(f"Epoch {s.epoch}/8\n") + line + s.ends(f" - val_loss: {s.val}\n")
+
+
+@layout("train l2")
+def lightgbm_in_folds(s):
+    return f"[{s.number}]\tcv_agg's train l2: {s.loss} + 0.003\tcv_agg's valid l2: {s.val} + 0.012\n"
+
+
 def printed(name, points=None):
     return "".join(map(LAYOUTS[name][0], points or steps()))

@@ -17,7 +17,7 @@ from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.engine.files import judge_file
 from mlflow_doctor.engine.following import FileWatcher
 from mlflow_doctor.engine.ruleset import RuleSet
-from tests.logs.layouts import LAYOUTS, PER_EPOCH, Step, printed, steps
+from tests.logs.layouts import LAYOUTS, PER_EPOCH, Step, bar, printed, steps
 from tests.logs.reading import points, read, refusal, save
 from tests.support import cli
 
@@ -64,6 +64,69 @@ def test_each_training_in_a_file_gets_its_own_verdict(path, name):
     diverged = [each._replace(loss=float("nan")) if each.number > 25 else each for each in steps()]
     found = reports(path, f"{printed(name, diverged)}\n{SETTINGS}{printed(name)}")
     assert [(each.source, each.status) for each in found] == [("train.log", "critical"), ("train.log#2", "healthy")]
+
+
+PREFIXES = {
+    "kubernetes": "2025-03-09T23:50:01.123456789Z ",
+    "compose": "trainer-1  | ",
+    "ray": "(RayTrainWorker pid=4121, ip=10.0.3.7) ",
+    "syslog": "Mar  9 23:50:01 gpu01 python[4121]: ",
+    "kaggle": "31.2s\t17\t",
+    "mpi": "[1,0]<stdout>:",
+    "torchrun": "[rank0]:",
+    "date": "[Sun Mar 09 11:50:01 PM 2025] ",
+    "logging": "INFO:__main__:",
+    "loguru": "2025-03-09 23:50:01.123 | INFO     | __main__:train:88 - ",
+}
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+@pytest.mark.parametrize("name", ["xgboost", "ultralytics", "keras_2"])
+def test_a_prefix_on_every_line_changes_nothing(path, name, prefix):
+    text = printed(name) + f"{TRACEBACK}KeyError: 1\n"
+    log = read(path, "".join(PREFIXES[prefix] + line for line in text.splitlines(keepends=True)))
+    assert points(log) == points(read(path, text))
+    assert log.evidence["ending"]["type"] == "KeyError"
+
+
+def test_a_loss_that_is_added_up_over_each_epoch_is_read_at_its_end(path):
+    text = "".join(f"Epoch {e} [{b}/5] loss {b / (e + 1):.2f}\n" for e in range(1, 5) for b in range(1, 6))
+    assert points(read(path, text))["loss"] == [(1, 2.5), (2, 1.67), (3, 1.25), (4, 1.0)]
+
+
+def test_values_that_are_only_shown_again_are_no_points(path):
+    text = "".join(f"step {s.number} loss {s.loss} val_loss {1 / s.epoch:.2f}\n" for s in steps(20))
+    assert points(read(path, text))["val_loss"] == [(1, 1.0), (6, 0.5), (11, 0.33), (16, 0.25)]
+    draw = "\rEpoch {}: {}".format
+    text = "".join(
+        draw(s.epoch, bar(s.batch, 5, f", loss={s.loss}")) + s.ends(draw(s.epoch + 1, bar(0, 5, f", loss={s.loss}")))
+        for s in steps()
+    )
+    assert values(read(path, text), "loss") == [each.loss for each in steps()]
+
+
+def test_of_two_evaluations_in_a_row_the_first_counts(path):
+    averaged = "".join(
+        f"Test (EMA): [{at:4}/48]  Time: 1.2 (1.3)  Loss:  0.9 (6.9)  Acc@1: 0.1 (0.1)\n" for at in (0, 48)
+    )
+    text = "".join(printed("timm", [each]) + each.ends(averaged) for each in steps())
+    assert values(read(path, text), "test/Loss") == [each.val for each in steps()[4::5]]
+
+
+@pytest.mark.parametrize("totals", [(500, 499, 500, 499, 500), (500, 200, 200, 500, 200)])
+def test_epochs_of_different_lengths_are_no_evaluations(path, totals):
+    text = "".join(f"Epoch {e} [{b}/{total}] loss 0.{9 - e}{9 - b}\n" for e, total in enumerate(totals) for b in (1, 2))
+    assert len(values(read(path, text), "loss")) == 10
+
+
+def test_a_bar_that_counts_in_thousands_is_one_training(path):
+    shown = [f"{n * 200}" if n < 5 else f"{n / 5:.2f}k" for n in range(41)]
+    text = "".join(f"\r 10%|█ | {shown[s.number]}/8.00k [00:01<00:02, 9.1img/s, loss={s.loss}]" for s in steps())
+    assert values(read(path, text), "loss") == [each.loss for each in steps()]
+
+
+def test_an_everyday_word_counts_if_it_improves(path):
+    assert len(values(read(path, "".join(f"iteration {s.number}: cost {s.loss}\n" for s in steps())), "cost")) == 40
 
 
 def test_trainings_in_different_layouts(path):
@@ -223,6 +286,11 @@ NO_TRAINING = {
     ),
     "checkpoints": "".join(f"epoch={n}-val_loss=0.{n}2.ckpt\n" for n in range(9)),
     "settings": SETTINGS * 8,
+    "a network": "".join(f"iteration {n}: rtt=3{n}.1ms loss={n % 7}.5%\n" for n in range(30)),
+    "test names": "".join(f"tests/test_a.py::test_loss[0.{n}-{n}] PASSED [{n}%]\n" for n in range(30)),
+    "a bill": "".join(f"agent step {n}: cost={n * 0.013:.3f}\n" for n in range(30)),
+    "a sweep": "".join(f"trial {n}: val_loss=0.{n * 7 % 10}1\n" for n in range(30)),
+    "one evaluation": "".join(f"Test: [{n}/30]  Loss: 0.{n * 7 % 10}1\n" for n in range(30)),
     "downloads": "".join(f"\rmodel.bin: {n}%|██ | {n}/100 [00:01<00:02, 3.1MB/s]" for n in range(99)),
     "only a crash": f"{TRACEBACK}ImportError: no torch\n",
 }

@@ -179,3 +179,8 @@ def test_reading_a_csv_imports_nothing_heavy(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", script, save(tmp_path / "m.csv", CLEAN)], text=True)
     assert printed == "set()\n"
+
+
+def test_times_that_cannot_be_read_get_a_note(tmp_path):
+    log = read(tmp_path / "a.csv", "step,timestamp,loss\n1,01/02/2024 10:00,0.5\n2,01/02/2024 10:01,0.4\n")
+    assert log.notes == ["timestamp was left out, because it holds text such as '01/02/2024 10:00'."]

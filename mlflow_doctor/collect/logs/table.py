@@ -134,6 +134,6 @@ class Table:
                 f"The first is {text[:40]!r} in row {row + 1}."
             )
         for name, column in self.columns.items():
-            if name not in found and column.texts and names.is_known(name):
+            if name not in found and column.texts and (names.is_known(name) or names.plain(name) in names.CLOCKS):
                 self.notes.append(f"{name} was left out, because it holds text such as {column.first_text[1][:40]!r}.")
         return {name: column.arrays() for name, column in found.items()}

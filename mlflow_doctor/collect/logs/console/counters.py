@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlflow_doctor.collect.logs import names
 from mlflow_doctor.collect.logs.console.lines import EPOCH, STEP, TOTAL, UNNAMED
@@ -99,11 +100,11 @@ def _moves_with(step: Floats, stream: Stream) -> bool:
     return bool((np.diff(step) != 0)[is_new].all())
 
 
-def _differs(stream: Stream) -> Ints:
-    """Whether each row differs from the one before."""
+def _differs(stream: Stream, ignored: str = UNNAMED) -> Ints:
+    """Whether each row differs from the one before, in the columns whose names do not begin with `ignored`."""
     same = np.ones(len(stream) - 1, bool)
     for name, values in stream.columns.items():
-        if not name.startswith(UNNAMED):
+        if not name.startswith(ignored):
             same &= values[1:] == values[:-1]
     return np.append(True, ~same)
 
@@ -111,20 +112,41 @@ def _differs(stream: Stream) -> Ints:
 def _one_row_a_step(found: Counted) -> Counted:
     stream, nothing = found.stream, np.zeros(len(found))
     step, epoch = (np.diff(nothing if each is None else each) for each in (found.step, found.epoch))
-    if stream.layout.redraw == "mean":
-        total = np.diff(stream.columns.get(TOTAL, nothing))
-        ends = np.flatnonzero(np.append((step < 0) | (epoch != 0) | (total != 0), True))
+    if stream.layout.redraw == "mean" or _is_running_sum(stream, step < 0):
+        total = stream.columns.get(TOTAL, nothing)  # It is unknown until the first pass over a generator ends.
+        is_other_pass = (total[1:] != total[:-1]) & (total[:-1] != ABSENT)
+        ends = np.flatnonzero(np.append((step < 0) | (epoch != 0) | is_other_pass, True))
         if found.epoch is not None:  # A second pass in one epoch is an evaluation.
             ends = ends[np.append(True, np.diff(found.epoch[ends]) != 0)]
         if len(ends) >= _FEWEST_PASSES:
             return replace(found[ends], step=None)
     if found.step is not None:
         moves = (step != 0) | (epoch != 0)
-        # A bar is redrawn with the step's values last, and every rank may print the same step.
-        return found[np.flatnonzero(np.append(moves, True) if stream.layout.redraw else np.append(True, moves))]
+        if stream.layout.redraw:  # A bar is redrawn with the step's values last.
+            found = found[np.flatnonzero(np.append(moves, True))]
+            return found[np.flatnonzero((found.step != 0) | _differs(found.stream, "#"))]  # At 0 they are left over.
+        return _first_of_each(found, np.flatnonzero(np.append(True, moves)))
     firsts = np.flatnonzero(_differs(stream))
     is_repeated = len(firsts) >= FEWEST_ROWS and np.median(np.diff(firsts)) > 1
     return found[firsts] if is_repeated else found
+
+
+def _is_running_sum(stream: Stream, restarts: NDArray[np.bool_]) -> bool:
+    """Whether the loss is added up over each pass, so that it only rises until the next begins."""
+    name = next((name for name, role in stream.roles.items() if role == "loss"), None)
+    if name is None or not _FEWEST_PASSES - 1 <= restarts.sum() < len(stream) / FEWEST_ROWS:
+        return False
+    changes = np.diff(stream.columns[name])
+    return bool((changes < 0).any() and ((changes < 0) == restarts)[np.isfinite(changes)].all())
+
+
+def _first_of_each(found: Counted, firsts: Ints) -> Counted:
+    """Every rank may print the same step, and a further line may add fields to it, such as those of an evaluation."""
+    kept, columns = found[firsts], {}
+    for name, values in found.stream.columns.items():
+        present = np.minimum.reduceat(np.where(values == ABSENT, len(values), np.arange(len(values))), firsts)
+        columns[name] = np.append(values, ABSENT)[present]
+    return replace(kept, stream=replace(kept.stream, columns=columns))
 
 
 def trainings(found: Counted, curve: str) -> Iterator[tuple[Counted, Ints]]:

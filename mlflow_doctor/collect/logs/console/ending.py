@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mlflow_doctor.collect.logs.console.lines import without_prefix
 from mlflow_doctor.core.secrets import without_secrets
 
 _LONGEST_LINE, _LONGEST_MESSAGE = 4000, 600
@@ -17,7 +18,7 @@ _KILLS = {
     "non-finite loss": re.compile(r"(?i)(loss is (nan|inf)|nan loss|invalid loss)\W+(stop|exit|terminat|abort)"),
     "fatal signal": re.compile(r"Segmentation fault|\(core dumped\)|Bus error|\(SIG(SEGV|BUS|ABRT)\)"),
 }
-_PREFIX = re.compile(r"(?:\[[^\]]{1,60}\]:? ?|\d{1,5}: |\([^)]{1,60}pid=\d+[^)]{0,40}\) |\d{4}-\d\d-\d\d[T ]\S+ )*")
+_LABELS = re.compile(r"(?:\[[^\]]{1,60}\]:? ?| {0,4}\d{1,5}: )*")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
 _EXCEPTION = re.compile(r"(?:\w+\.)*([A-Z]\w+)(?::\s*(.*))?")
 _SURVIVED = re.compile(r"Exception ignored|Logging error|Exception in thread|WARNING|[Rr]etry")
@@ -29,7 +30,7 @@ _ON_PURPOSE = re.compile(r"KeyboardInterrupt|Pruned|TrainingStopped|SignalExcept
 
 def ending(lines: Sequence[str]) -> dict[str, Any] | None:
     """The evidence of kind "ending", if these lines show a crash."""
-    lines = [_PREFIX.sub("", line[:_LONGEST_LINE], count=1).rstrip() for line in lines]
+    lines = [without_prefix(_LABELS.sub("", without_prefix(line[:_LONGEST_LINE]), count=1)).rstrip() for line in lines]
     raised = list(_exceptions(lines))
     if any(_ON_PURPOSE.search(each["type"]) for each in raised) and not any(map(_KILLS["time limit"].search, lines)):
         return None

@@ -25,24 +25,48 @@ _NUMBER = re.compile(
 _NOISE = re.compile(
     r"(?<![\d.])(?:\d{4}[-/]\d\d[-/]\d\d(?:T(?=\d))?|\d\d/\d\d(?:/\d{2,4})?(?= \d\d:)"
     r"|\d{1,4}:\d\d(?::\d\d(?:[.,]\d+)?)?(?![\d./]))"
-    r"|\b(?:INFO|DEBUG|WARNING)\b|\.py:\d+|\b[IW]\d{4}(?= \d\d:)",
+    r"|\b(?:INFO|DEBUG|WARNING)\b|\.py:(?:\d+|:\S+)|\b[IW]\d{4}(?= \d\d:)",
     re.ASCII,
 )
+_DATE = r"\d{4}[-/]\d\d[-/]\d\d[T ]|\d\d/\d\d(?:/\d{2,4})? |(?:[A-Z][a-z]{2} ){1,2} ?\d\d? "
+_MOMENT = rf"(?:{_DATE})?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[-+]\d\d:?\d\d)?(?: [AP]M)?(?: [A-Z]{{3,4}}(?= 20\d\d ))?"
+_PREFIX = re.compile(
+    "(?:(?:"
+    + "|".join((
+        rf"\[{_MOMENT}(?: \d{{4}})?\]|{_MOMENT}(?: [\w.-]+ [\w.-]+\[\d+\]:)?",  # A system log adds who printed it.
+        r"\d+\.\ds\s+\d+(?=\s)",  # The seconds since the start, and the number of the line.
+        r"\([^()]{0,60}pid=\d+[^()]{0,40}\)",  # The process that printed it.
+        r"(?!(?i:epoch|step|iter))[\w.-]{1,60}[-_]\d+ +\|",  # The container that printed it.
+        r"\[?(?:INFO|DEBUG|WARNING)\b(?:\]|:[\w.]+:)?|[\w.]+:[\w<>]+:\d+ -",  # The logger's level and place.
+    ))
+    + r")(?: *[|-](?= ))?[ \t]?)*",
+    re.ASCII,
+)  # fmt: skip
+"""What launchers, loggers and collectors of logs put before a line."""
 _DURATION_CELL = re.compile(r"(?<=\s\s)\d{1,3}:\d\d(?::\d\d)?(?=[ |]{0,20}$)", re.ASCII)
-_RANK = re.compile(r"\[(?:rank|default|gpu|worker|process)[ :_-]{0,2}(\d+)(?:/\d+)?\]", re.ASCII | re.IGNORECASE)
+_RANK = re.compile(
+    r"\[(?:(?:rank|default|gpu|worker|process)[ :_-]{0,2}|\d+,(?=\d+\]<std))(\d+)(?:/\d+)?\](?:<std\w+>)?:?",
+    re.ASCII | re.IGNORECASE,
+)
+_TASK = re.compile(r"^ *\d+: ", re.ASCII)
+"""Before a row of a table this is a rank. Before named fields it may also be the step."""
 _BAR = re.compile(r":? {0,3}\d{1,3}% ?(?:\|[^|]*\||[━─╸╺]+)", re.ASCII)
-_KERAS_BAR = re.compile(r"\s*\d+/(?:\d+|Unknown) (?:[━─]|\[[=>.]|- )", re.ASCII)
-_WRAPPER = re.compile(r"\b(?:tensor|Tensor|array|Array|np\.float\d+)\($|\[$")
+_MEAN_BAR = re.compile(r"\s*(?:\d+: +)?\d+/(?:Unknown |\d+ (?:[━─]|\[[=>.]|- ))", re.ASCII)
+_WRAPPER = re.compile(r"\b(?:tensor|(?:tf\.)?Tensor|array|Array|np\.float\d+)\($|\[$")
 _UNIT = re.compile(r" ?\([^()]{0,20}\)$")
 _BEFORE_NAME = re.compile(r"[^\w@./' -]|  | -+ |(?<!\w)'|\. |(?<=[\u3040-\u9fff])(?=[A-Za-z])")
-_SPLIT = re.compile(
-    rf"(?<![\w./-])({'|'.join(names.TRAIN_SPLITS | names.EVAL_SPLITS)}|evaluating|validating)(?![\w./-])", re.I
-)
+SPLITS = names.TRAIN_SPLITS | names.EVAL_SPLITS
+_SPLIT = re.compile(rf"(?<![\w./-])({'|'.join(SPLITS)}|(?:evalu|valid)at(?:e|ing))(?![\w./-])", re.IGNORECASE)
+_ASIDE = re.compile(r" \([A-Za-z ]{1,30}\)(?= (?:at|after) )")
+_AFTER_COUNTER = re.compile(r"[\]:|]|it \[|/(?![\d.]+[kMG]\b)")
+"""A bar that counts in thousands shows whole numbers only at first."""
+_PAIR = re.compile(r"(.* |)(\w+)/(\w+)( .*|)")
+_OWNER_OF_SPLIT = re.compile(rf"'s (?=(?:{'|'.join(SPLITS)}) )")
 _ABBREVIATED = re.compile(r"\b(val|valid|eval|avg)\. ", re.IGNORECASE)
 _CELL_GAP = re.compile(r"\s*[|│┃\t]\s*|\s{2,}")
 _FILLERS = frozenset({"is", "was", "of", "at", "the", "with", "and", "on", "for", "after"})
-_NOT_A_VALUE = frozenset({"from", "to", "by", "in", "than", "eta"})
-"""A number after one of these words is part of a sentence, or is the time that remains."""
+_NOT_A_VALUE = frozenset({"from", "to", "by", "in", "than", "eta", "unknown"})
+"""A number after one of these words is part of a sentence, or is a bar's time."""
 _NOT_COUNTING = frozenset({"best", "max", "last", "per", "warmup", "total", "every", "start", "from", "until"})
 _COUNTED = frozenset({"step", "iter", "iteration", "batch", "update", "episode"})
 
@@ -83,17 +107,24 @@ def parse(line: str) -> Template | None:
     found: dict[str, Place | str] = {}
     if rank := _RANK.search(line):
         found[RANK] = _place(rank[1], rank.start(1), runs)
-    text = _blanked(_NOISE, _blanked(_RANK, _DURATION_CELL.sub(lambda cell: "-".ljust(len(cell[0])), line)))
+    text = _DURATION_CELL.sub(lambda cell: "-".ljust(len(cell[0])), line)
+    text = _blanked(_NOISE, _blanked(_RANK, without_prefix(text).rjust(len(line))))
     bar = _BAR.search(text)
     if bar and (end := text.find("]", bar.end())) > 0 and re.search("[{:=].*[0-9]", text[end : end + 200]):
         text, bar = " " * (end + 1) + text[end + 1 :], None  # Something was printed after the bar, on its line.
-    if table := _table(text[: bar.start()] if bar else text, runs, bool(bar)):
+    if table := _table(_blanked(_TASK, text[: bar.start()] if bar else text), runs, bool(bar)):
         return table
-    redraw: Literal["", "step", "mean"] = "step" if bar else "mean" if _KERAS_BAR.match(text) else ""
+    redraw: Literal["", "step", "mean"] = "step" if bar else "mean" if _MEAN_BAR.match(text) else ""
     split, is_mean = _fields(_blanked(_BAR, text), runs, found)
     if not found.keys() - {RANK}:
         return None
     return Template(Layout("fields", tuple(found), "mean" if is_mean else redraw, split), tuple(found.values()))
+
+
+def without_prefix(line: str) -> str:
+    line = _PREFIX.sub("", line, count=1)
+    rank = _RANK.match(line)
+    return _PREFIX.sub("", line[rank.end() :].removeprefix(" "), count=1) if rank else line
 
 
 def _blanked(pattern: re.Pattern[str], text: str) -> str:
@@ -131,11 +162,12 @@ def _table(text: str, runs: list[int], has_bar: bool) -> Template | None:
 
 def _fields(text: str, runs: list[int], found: dict[str, Place | str]) -> tuple[str, bool]:
     """Adds the fields to `found`. Returns the line's split, and whether its values are means so far."""
-    split = first_split = name = ""
+    split = first_split = name = subject = ""
     end = unnamed = 0
     is_mean = False
     for number in _NUMBER.finditer(text):
         gap, after = text[end : number.start()], text[number.end() : number.end() + 3]
+        is_share = gap[:1] == "%"
         if end:  # A unit belongs to the number before it.
             gap = re.sub(r"^(?:[A-Za-zµ%]+(?:/\w+)?)", "", gap)
         gap = _ABBREVIATED.sub(r"\1 ", gap)
@@ -148,25 +180,47 @@ def _fields(text: str, runs: list[int], found: dict[str, Place | str]) -> tuple[
         place, is_whole = _place(number[0], number.start(), runs), number[0].replace(",", "").isdigit()
         is_boxed = not found and gap.lstrip().startswith("|") and text[end:].strip() == "|"  # as in `| loss | 0.3 |`
         name = _name((gap.rstrip("| ") if is_boxed else gap)[-4 * _LONGEST_NAME :])
-        if previous and gap.strip() == "(" and previous[0] != "#" and (split or previous not in found):
+        if not name and previous[:1] == "#" and gap.strip() in (":", "=", "is"):
+            name = subject  # As in `Loss at step 100: 0.31`.
+        elif name.lower() in SPLITS and not is_whole and (metric := _metric_of_split(gap, previous)):
+            name = f"{name} {metric}"
+        subject = head if names.is_known(head := name.rpartition(" ")[0]) else ""
+        if is_share and gap.strip() == "(" and after[:1] == "/":
+            name = previous  # As in `Acc: 95% (950/1000)`, which counts no steps.
+        elif previous and gap.strip() == "(" and previous[0] != "#" and (split or previous not in found):
             # As in `Loss 0.31 (0.42)` and `Accuracy: 950/1000 (95%)`, where the second covers the whole evaluation.
             found[previous], is_mean, name = place, is_mean or previous in found, ""
         elif is_whole and gap.strip() in ("/", "of"):
             name = previous
             if unnamed and not previous:
                 found[TOTAL] = place
+        elif gap.strip() == "/" and previous in found and (pair := _PAIR.fullmatch(previous)):
+            # As in `train/val loss: 0.31/0.42`.
+            found[pair.expand(r"\1\2\4")], found[pair.expand(r"\1\3\4")], name = found.pop(previous), place, ""
         elif is_whole and (not name or _SPLIT.fullmatch(name)):
             is_first = (
-                not found.keys() - {RANK} and after[:1] in (" ", "\t", ",") and gap.strip(" \t|[") in ("", f"{name}:")
+                not found.keys() - {RANK} and after[:1] in (" ", "\t", ",") and gap.strip(" \t|[#") in ("", f"{name}:")
             )
-            if is_first or after[:1] in ("/", "]", ":") or (after[:1] == "," and gap.rstrip().endswith("[")):
+            is_listed = after[:1] == "," and gap.rstrip().endswith("[")
+            if is_first or is_listed or _AFTER_COUNTER.match(text, end):
                 found[f"{UNNAMED}{unnamed}"], unnamed = place, unnamed + 1
             name = ""
         elif name and len(found) < _MOST_FIELDS:
-            name = counter_name(name, is_whole) or _in_split(name, split)
-            if name[0] == "#" or not (is_whole and after[:1] == "/"):
+            name = counter_name(name, is_whole and not after.startswith("ms")) or _in_split(name, split)
+            is_packet_loss = after[:1] == "%" and "loss" in words_of(name)
+            if name[0] == "#" or not ((is_whole and after[:1] == "/") or is_packet_loss):
                 found.setdefault(name, place)
     return first_split, is_mean
+
+
+def _metric_of_split(gap: str, previous: str) -> str:
+    """What a number is that only a split names, as both are in `loss: train 0.31, val 0.42`."""
+    title = _name(gap.rstrip(":= ").rpartition(" ")[0][-_LONGEST_NAME:])
+    if recognise(title, {}).role:
+        return title
+    words = words_of(previous)
+    rest = [word for word in words if word not in SPLITS]
+    return " ".join(rest) if len(rest) < len(words) and recognise(previous, {}).role else ""
 
 
 def _is_a_word(gap: str, after: str) -> bool:
@@ -178,8 +232,9 @@ def _is_a_word(gap: str, after: str) -> bool:
 def _name(gap: str) -> str:
     """The words that end the text before a number."""
     text = _WRAPPER.sub("", _WRAPPER.sub("", gap.rstrip())).rstrip(" \t'\"#")
-    text = _UNIT.sub("", text.removesuffix("->").rstrip(":=： \t'\""))  # noqa: RUF001
-    words = _BEFORE_NAME.split(text.replace("'s ", "-"))[-1].strip(" -.'/").split()[-_MOST_WORDS:]
+    text = _UNIT.sub("", re.sub("[-=]{1,3}>$", "", text).rstrip(":=： \t'\""))  # noqa: RUF001
+    text = _OWNER_OF_SPLIT.sub(":", _ASIDE.sub("", text)).replace("'s ", "-")
+    words = _BEFORE_NAME.split(text)[-1].strip(" -.'/").split()[-_MOST_WORDS:]
     if not words or words[-1].lower() in _NOT_A_VALUE:
         return ""
     name = " ".join(word for word in words if word.lower() not in _FILLERS)
@@ -197,5 +252,5 @@ def counter_name(name: str, is_whole: bool) -> str | None:
 
 
 def _in_split(name: str, split: str) -> str:
-    has_own = not (names.TRAIN_SPLITS | names.EVAL_SPLITS).isdisjoint(words_of(name))
+    has_own = not SPLITS.isdisjoint(words_of(name))
     return name if has_own or not split or recognise(name, {}).role in ("lr", "grad_norm") else f"{split}/{name}"

@@ -12,14 +12,14 @@ import numpy as np
 
 from mlflow_doctor.collect.logs.console.counters import FEWEST_ROWS, Counted, counted, own_counters, trainings
 from mlflow_doctor.collect.logs.console.ending import ending
-from mlflow_doctor.collect.logs.console.lines import TOTAL
+from mlflow_doctor.collect.logs.console.lines import SPLITS, TOTAL, UNNAMED
 from mlflow_doctor.collect.logs.console.scanning import Scan
 from mlflow_doctor.collect.logs.console.streams import ABSENT, Stream, streams_of
 from mlflow_doctor.collect.logs.limits import check_runs
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.roles import is_of_validation, recognise, words_of
-from mlflow_doctor.core.scores import REWARD, kind_of
+from mlflow_doctor.core.scores import REWARD, kind_of, score_direction
 from mlflow_doctor.core.series import Floats, Ints, Series
 from mlflow_doctor.core.text import listed
 
@@ -29,6 +29,11 @@ _FEWEST_UNCOUNTED = 5
 _MOST_UNKNOWN_STREAMS = 3
 """This many streams with no role are kept, so that `--role` can name a field of theirs."""
 _MOST_NAMES = 16
+_SHORTEST_HOLD = 5
+"""A rounded loss may stay the same for fewer lines than this by chance."""
+_EVERYDAY_WORDS = frozenset({"cost", "error", "err", "accuracy", "score", "return", "returns"})
+_STANDARD_ERRORS, _PLAIN_TREND = 3, 0.9
+"""Values improve if their rank correlation with time is beyond chance or, for the few that cannot show that, plain."""
 
 
 class Training(NamedTuple):
@@ -107,6 +112,8 @@ def _is_training(main: Counted, curve: str) -> bool:
     is_varied = len(np.unique(values)) >= FEWEST_ROWS
     if len(values) < FEWEST_ROWS or (guess.role is None and any(main.stream.roles.values())):
         return False
+    if _is_in_doubt(main, curve, has_own_counter) and np.isfinite(values).all() and not _improves(values, curve):
+        return False
     is_named_loss = "loss" in words_of(curve)
     if np.isfinite(values).all() and (values == np.floor(values)).all():
         return has_own_counter and ((is_named_loss and not guess.part) or kind_of(words_of(curve)) is REWARD)
@@ -116,6 +123,23 @@ def _is_training(main: Counted, curve: str) -> bool:
     if is_in_order and (has_own_counter or is_varied):
         return True
     return is_varied and len(values) >= _FEWEST_UNCOUNTED and (guess.role is None or (is_named_loss and not guess.part))
+
+
+def _is_in_doubt(main: Counted, curve: str, has_own_counter: bool) -> bool:
+    """Bills have a `cost` and benchmarks an `error`, and a lone evaluation or a sweep prints validation losses."""
+    roles, words = main.stream.roles, words_of(curve)
+    if roles[curve] is None or main.epoch is not None or "episode" in main.step_name.lower():
+        return False
+    if roles[curve] != "loss" and (not has_own_counter or (main.stream.layout.label and TOTAL in main.stream.columns)):
+        return True
+    has_split = not SPLITS.isdisjoint(words)
+    return not has_split and not _EVERYDAY_WORDS.isdisjoint(words) and {"lr", "grad_norm"}.isdisjoint(roles.values())
+
+
+def _improves(values: Floats, curve: str) -> bool:
+    ranks = np.unique(values, return_inverse=True)[1]
+    trend = (score_direction(words_of(curve)) or -1) * np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]
+    return bool(trend >= min(_PLAIN_TREND, _STANDARD_ERRORS / math.sqrt(len(ranks))))
 
 
 def _shared_out(found: Sequence[Training], streams: Sequence[Stream]) -> Iterator[list[Counted]]:
@@ -174,8 +198,13 @@ def _on_steps(other: Counted, training: Training) -> tuple[Stream, Ints]:
     if is_own and other.step is not None and len(np.unique(following)) > len(stream) / 2:
         return stream, other.step.astype(np.int64)
     lasts = np.flatnonzero(np.append(np.diff(following) != 0, True))
+    batch = stream.columns.get(f"{UNNAMED}0") if other.step is None and TOTAL in stream.columns else other.step
+    if batch is not None and stream.layout.redraw == "mean":  # A second pass is of other weights or other data.
+        ends = np.union1d(lasts, np.flatnonzero(np.diff(batch) < 0))
+        lasts = ends[np.unique(following[ends], return_index=True)[1]]
     kept = stream[lasts]
-    if other.step is not None and not stream.layout.redraw:  # These are the batches of an evaluation.
+    is_of_batches = not stream.layout.redraw or (stream.layout.redraw == "step" and stream.layout.label)
+    if batch is not None and is_of_batches:
         kept = replace(kept, columns={name: _means(values, lasts) for name, values in stream.columns.items()})
     return kept, before[lasts]
 
@@ -192,8 +221,8 @@ def _add(series: dict[str, Series], stream: Stream, steps: Ints, score_prefix: s
     for field, role in stream.roles.items():
         values, words = stream.columns[field], words_of(field)
         keep = values != ABSENT
-        if stream.layout.redraw == "step" and (is_of_validation(field) or "epoch" in words):
-            keep[1:] &= values[1:] != values[:-1]  # A bar shows the last evaluation until the next.
+        if _is_held(stream, field):
+            keep[1:] &= values[1:] != values[:-1]
         is_plain_score = role == "train_score" and "train" not in words and kind_of(words) is not REWARD
         name = score_prefix + field if is_plain_score else field
         if name in series:
@@ -202,6 +231,16 @@ def _add(series: dict[str, Series], stream: Stream, steps: Ints, score_prefix: s
             series[name] = Series(name, steps[keep], values[keep])
             added.append(name)
     return sorted(added, key=lambda name: recognise(name, {}).role is None)
+
+
+def _is_held(stream: Stream, field: str) -> bool:
+    """Whether the result of the last evaluation, or of the last epoch, is shown again until there is a new one."""
+    is_bar, role, values = stream.layout.redraw == "step", stream.roles[field], stream.columns[field]
+    if is_bar and (is_of_validation(field) or "epoch" in words_of(field)):
+        return True
+    lengths = np.diff(np.flatnonzero(values[1:] != values[:-1]))
+    may_be = role == "eval_loss" or (is_bar and role == "loss")
+    return bool(may_be and len(lengths) and np.median(lengths) >= _SHORTEST_HOLD)
 
 
 def _read_as(stream: Stream, names: Sequence[str]) -> str:

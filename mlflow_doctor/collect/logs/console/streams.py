@@ -17,6 +17,10 @@ from mlflow_doctor.core.series import Floats
 ABSENT = float(np.finfo(np.float64).min)
 """The value of a field in a line that lacks it. NaN would not do, since a log may print that."""
 _MOST_STREAMS, _MOST_LAYOUTS, _MOST_COLUMNS = 40, 200, 200
+_FEWEST_EVALUATIONS = 2
+"""One short pass may be anything, such as a second training on less data."""
+_LONGEST_EVALUATION = 0.5
+"""As a share of a pass of training, whose own length may vary a little."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +57,8 @@ def streams_of(rows: Mapping[Layout, Rows]) -> list[Stream]:
         else:
             groups.append([part])
     joined = (_of_first_rank(_joined(group)) for group in groups if sum(map(len, group)) > 1)
-    return sorted(list(joined)[:_MOST_STREAMS], key=len, reverse=True)
+    found = [part for stream in joined for part in _apart_from_evaluations(stream)]
+    return sorted(found[:_MOST_STREAMS], key=len, reverse=True)
 
 
 def _stream(layout: Layout, rows: Rows) -> Stream:
@@ -106,6 +111,22 @@ def _joined(parts: list[Stream]) -> Stream:
     }
     order, lines = np.concatenate([part.order for part in parts]), np.concatenate([part.lines for part in parts])
     return Stream(parts[0].layout, order, lines, columns, max(part.stride for part in parts))[order.argsort()]
+
+
+def _apart_from_evaluations(stream: Stream) -> list[Stream]:
+    """A loop may print its evaluations in the same words. They are shorter passes, each between two of training."""
+    totals = stream.columns.get(TOTAL)
+    if totals is None or stream.layout.label or not any(stream.roles.values()):
+        return [stream]
+    is_short = (totals > 0) & (totals <= _LONGEST_EVALUATION * totals.max())
+    counters = (values for name, values in stream.columns.items() if name.startswith(UNNAMED))
+    follows_itself = any((np.diff(values) < 0)[is_short[1:] & is_short[:-1]].any() for values in counters)
+    passes = (is_short[1:] > is_short[:-1]).sum()
+    if follows_itself or not _FEWEST_EVALUATIONS <= passes < is_short.sum() or np.ptp(totals[is_short]):
+        return [stream]
+    short = stream[is_short]
+    columns = {name if name[0] == "#" else f"val/{name}": values for name, values in short.columns.items()}
+    return [stream[~is_short], replace(short, layout=short.layout._replace(label="val"), columns=columns)]
 
 
 def _of_first_rank(stream: Stream) -> Stream:
