@@ -35,7 +35,28 @@ def test_a_run_that_learns_but_ends_far_worse_is_told_with_what_differs():
         good_params={"lr": "0.001", "seed": "1", "output_dir": "a"}, packages=({"torch": "2.4"}, {"torch": "2.5"}),
     )  # fmt: skip
     found = assert_fires(RULE, run, severity="warning")
-    assert {each.metric for each in found.evidence} == {"loss", "seed", "output_dir", "torch"}
+    assert {each.metric for each in found.evidence} == {"loss", "seed", "torch"}
+
+
+@pytest.mark.parametrize(
+    ("name", "then", "now", "is_listed", "is_blamed"),
+    [
+        ("config", "/tmp/a1/config.yaml", "/tmp/b2/config.yaml", False, False),
+        ("stamp", "2025-01-01 10:00", "2025-01-02 11:00", False, False),
+        ("local_rank", "-1", "0", False, False),
+        ("logging_steps", "10", "50", True, False),
+        ("train_file", "/data/v1.csv", "/data/v2.csv", True, True),
+        ("model_checkpoint", "bert-base", "bert-tiny", True, True),
+        ("time_steps", "1000", "10", True, True),
+        ("update_freq", "8", "1", True, True),
+        ("rank", "8", "1", True, True),
+    ],
+)
+def test_what_always_differs_is_left_out_and_only_what_bears_on_learning_is_blamed(
+    name, then, now, is_listed, is_blamed
+):
+    found = assert_fires(RULE, against(curve(1.5), curve(0.5), params={name: now}, good_params={name: then}))
+    assert (name in {each.metric for each in found.evidence}, name in found.explanation) == (is_listed, is_blamed)
 
 
 def test_the_validation_loss_counts_too():

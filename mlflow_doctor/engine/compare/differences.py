@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from enum import IntEnum, auto
 
 from mlflow_doctor.core.comparison import Difference
-from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.text import number
 from mlflow_doctor.engine.compare.profile import RunProfile
 from mlflow_doctor.engine.registry import registry
+from mlflow_doctor.rules.reference.params import ParamKind, as_number, is_equal, kind_of_param
 
 
 class Rank(IntEnum):
@@ -35,36 +34,24 @@ class Rank(IntEnum):
     UNLIKELY = auto()
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# The words in the names of params that bear on what is learned, on speed alone, and on neither.
-_LEARNING = _words(
-    "lr momentum beta beta1 beta2 betas eps epsilon decay wd dropout batch bs epochs epoch optimizer optim opt "
-    "scheduler schedule warmup clip hidden width depth layers heads dim units model arch architecture backbone "
-    "activation init lora alpha gamma lambda smoothing temperature augment augmentation aug noise normalize "
-    "normalise norm shuffle dataset data samples size len length accumulation accum precision fp16 bf16 amp dtype "
-    "loss criterion estimators leaves subsample freeze frozen pretrained steps iters iterations l1 l2 fraction"
-)
-_SPEED = _words("workers jobs threads pin prefetch compile device devices gpus benchmark checkpointing cache tf32")
-_BOOKKEEPING = _words(
-    "log logging print verbose save eval every interval freq frequency report progress tqdm plot keep limit debug "
-    "checkpoint ckpt"
-)
-_IDENTITY = _words(
-    "dir directory folder output out run job id uuid time timestamp date started created host hostname port pid "
-    "user owner author notes note comment description tag tags experiment project trial attempt url uri"
-)
-_INPUTS = _words("data dataset train model pretrained init resume config tokenizer vocab")
-"""A path is kept if its param has one of these words, and its last part differs."""
-_SHAPES = _words("dim size channels features rank")
-_MAIN_PACKAGES = _words(
-    "Python torch torchvision tensorflow jax keras transformers trl peft accelerate deepspeed bitsandbytes flash-attn "
-    "lightning pytorch-lightning tokenizers datasets xgboost lightgbm scikit-learn numpy pandas"
-)
-_GENERATED = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|[0-9a-f]{32}|20\d\d-?[01]\d-?[0-3]\d[T_ -]?\d\d|\b1\d{9}\b| at 0x")
-_PATH = re.compile(r"(\w+://|[~.]{0,2}/|[A-Za-z]:\\).*|.*[/\\].*\.\w{1,8}")
+_PARAM_RANKS: dict[ParamKind, tuple[Rank, Rank]] = {
+    "learning": (Rank.HYPERPARAMETER, Rank.HYPERPARAMETER),
+    "input": (Rank.DATA, Rank.DATA),
+    "number": (Rank.OTHER_NUMBER, Rank.OTHER_NUMBER),
+    "version": (Rank.COMMIT, Rank.COMMIT),
+    "text": (Rank.OTHER_TEXT, Rank.OTHER_TEXT),
+    "speed": (Rank.UNLIKELY, Rank.SPEED_SETTING),
+    "bookkeeping": (Rank.UNLIKELY, Rank.OTHER_TEXT),
+    "seed": (Rank.UNLIKELY, Rank.UNLIKELY),
+}
+"""If the results differ, and if only the speed does."""
+_MAIN_PACKAGES = frozenset(
+    {
+        "Python", "torch", "torchvision", "tensorflow", "jax", "keras", "transformers", "trl", "peft", "accelerate",
+        "deepspeed", "bitsandbytes", "flash-attn", "lightning", "pytorch-lightning", "tokenizers", "datasets",
+        "xgboost", "lightgbm", "scikit-learn", "numpy", "pandas",
+    }
+)  # fmt: skip
 _MEASURED = ("learning rate", "highest learning rate", "batch size", "optimizer", "scheduler", "number of parameters")
 _ABOUT_OTHER_RUNS = ("worse-than-reference", "invariant-violated")
 _LARGE_RATIO = 2
@@ -97,7 +84,7 @@ def may_differ_in_speed(run: RunProfile, baseline: RunProfile) -> bool:
 
 def _values(difference: Difference) -> tuple[str, ...]:
     texts = difference.value, difference.baseline
-    return tuple(text.lower() if (value := _number(text)) is None else number(value) for text in texts)
+    return tuple(text.lower() if (value := as_number(text)) is None else number(value) for text in texts)
 
 
 def _settings(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[Ranked]:
@@ -107,11 +94,15 @@ def _settings(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Itera
         kind, name = key
         is_in_both = key in run.settings and key in baseline.settings
         now, then = run.settings.get(key, _NOT_SET), baseline.settings.get(key, _NOT_SET)
-        if not (is_in_both or (kind == "param" and both_have_params)) or _is_equal(now, then):
+        if not (is_in_both or (kind == "param" and both_have_params)) or is_equal(now, then):
             continue
-        rank = _rank_of_param(name, now, then, about_speed) if kind == "param" else _rank(kind, name, about_speed)
-        if rank is not None:
-            yield rank if is_in_both else max(rank, Rank.OTHER_NUMBER), _size(now, then), Difference(*key, now, then)
+        if kind != "param":
+            rank = _rank(kind, name, about_speed)
+        elif about := kind_of_param(name, now, then):
+            rank = _PARAM_RANKS[about][about_speed]
+        else:
+            continue
+        yield rank if is_in_both else max(rank, Rank.OTHER_NUMBER), _size(now, then), Difference(*key, now, then)
 
 
 def _rank(kind: str, name: str, about_speed: bool) -> Rank:
@@ -122,32 +113,6 @@ def _rank(kind: str, name: str, about_speed: bool) -> Rank:
     if kind == "loop":
         return Rank.MEASURED_HYPERPARAMETER if name in _MEASURED else Rank.LOOP
     return Rank.DATA if kind == "data" else Rank.COMMIT if name == "commit" else Rank.UNLIKELY
-
-
-def _rank_of_param(name: str, now: str, then: str, about_speed: bool) -> Rank | None:
-    """None for a param that differs between any two runs."""
-    words = frozenset(words_of(name))
-    own_words = frozenset(words_of(re.split(r"[./]", name)[-1]))  # Without a prefix, such as `model.` or `data/`.
-    if "seed" in words or {"random", "state"} <= words:
-        return Rank.UNLIKELY
-    if _PATH.fullmatch(now) or _PATH.fullmatch(then):
-        ends = [re.split(r"[/\\]", path.rstrip("/\\"))[-1] for path in (now, then)]
-        is_input = own_words & _INPUTS and not words & (_BOOKKEEPING | {"output", "out", "cache"})
-        return Rank.DATA if is_input and ends[0] != ends[1] and not _GENERATED.search(ends[0]) else None
-    if _GENERATED.search(now) or own_words == {"name"} == words:
-        return None
-    if words & {"commit", "sha", "git"}:
-        return Rank.COMMIT
-    if own_words & _IDENTITY and not own_words & (_SHAPES | _INPUTS):
-        return None
-    if own_words & _SPEED:
-        return Rank.SPEED_SETTING if about_speed else Rank.UNLIKELY
-    if own_words & _BOOKKEEPING:
-        return Rank.OTHER_TEXT if about_speed else Rank.UNLIKELY
-    if own_words & _LEARNING:
-        return Rank.HYPERPARAMETER
-    is_plain = _number(now) is not None or now.lower() in ("true", "false")
-    return Rank.OTHER_NUMBER if is_plain or words & _LEARNING else Rank.OTHER_TEXT
 
 
 def _amounts(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[Ranked]:
@@ -171,19 +136,7 @@ def _diagnoses(run: RunProfile, baseline: RunProfile) -> Iterator[Ranked]:
         yield rank, found.severity.rank - bool(found.explained_by), Difference("diagnosis", rule, *texts)
 
 
-def _number(text: str) -> float | None:
-    try:
-        value = float(text)
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
-
-
-def _is_equal(now: str, then: str) -> bool:
-    return now == then or (_number(now) is not None and _number(now) == _number(then))  # 1e-3 is 0.001.
-
-
 def _size(now: str, then: str) -> float:
     """The logarithm of the ratio. Any other change counts as a tenfold one."""
-    first, second = _number(now), _number(then)
+    first, second = as_number(now), as_number(then)
     return abs(math.log10(abs(first)) - math.log10(abs(second))) if first and second else 1.0

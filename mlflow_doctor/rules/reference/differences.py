@@ -7,20 +7,14 @@ from collections.abc import Mapping
 from mlflow_doctor.core.invariants.references import GoodRun, measured, packages
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.reference.params import is_equal, kind_of_param
 
 Changes = dict[str, tuple[str, str]]
 """By name: the reference's value, and this run's."""
 
-# These tell runs apart, or say how they are logged and saved, without bearing on how well they should learn.
-_INCIDENTAL = frozenset(
-    {
-        "seed", "dir", "directory", "folder", "output", "out", "run", "job", "id", "uuid", "time", "timestamp", "date",
-        "host", "hostname", "port", "pid", "rank", "logging", "log", "save", "commit", "sha", "git", "version",
-        "workers", "user", "notes", "comment", "description", "tag", "tags", "verbose",
-    }
-)  # fmt: skip
 _SWEEP_WORDS = frozenset({"trial", "sweep", "optuna", "hyperopt"})
-_EVEN_SO = frozenset({"lora", "dim", "size", "channels", "features", "model", "dataset", "data"})
+_INCIDENTAL = ("seed", "bookkeeping", "speed", "version")
+"""Params of these kinds do not bear on how well a run should learn."""
 
 
 def is_trial(run: Run) -> bool:
@@ -31,32 +25,19 @@ def is_trial(run: Run) -> bool:
 
 
 def differing_params(run: Run, good: GoodRun) -> Changes:
-    return _changes(good["params"], run.params) | _changes(good["measured"], measured(run.loop_record))
+    changes = _changes(good["params"], run.params) | _changes(good["measured"], measured(run.loop_record))
+    return {name: (then, now) for name, (then, now) in changes.items() if kind_of_param(name, now, then)}
 
 
 def differing_hyperparameters(run: Run, good: GoodRun) -> Changes:
-    return {name: change for name, change in differing_params(run, good).items() if not _is_incidental(name)}
+    changes = differing_params(run, good).items()
+    return {name: (then, now) for name, (then, now) in changes if kind_of_param(name, now, then) not in _INCIDENTAL}
 
 
 def differing_packages(run: Run, good: GoodRun) -> Changes:
     return _changes(good["packages"], packages(run.machine))
 
 
-def _is_incidental(name: str) -> bool:
-    words = set(words_of(name))
-    if words & {"seed"} or words in ({"name"}, {"random", "state"}):
-        return True
-    return bool(words & _INCIDENTAL) and not words & _EVEN_SO and words != {"rank"}
-
-
 def _changes(then: Mapping[str, str], now: Mapping[str, str]) -> Changes:
-    return {
-        name: (then[name], now[name]) for name in sorted(then.keys() & now.keys()) if _differ(then[name], now[name])
-    }
-
-
-def _differ(then: str, now: str) -> bool:
-    try:
-        return then != now and float(then) != float(now)  # 1e-3 is 0.001
-    except ValueError:
-        return True
+    shared = sorted(then.keys() & now.keys())
+    return {name: (then[name], now[name]) for name in shared if not is_equal(then[name], now[name])}

@@ -1,0 +1,73 @@
+"""What a param that differs between two runs bears on, as far as its name and its values tell."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Literal
+
+from mlflow_doctor.core.roles import words_of
+
+ParamKind = Literal["learning", "input", "number", "text", "version", "speed", "bookkeeping", "seed"]
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The words in the names of params that bear on what is learned, on speed alone, and on neither.
+_LEARNING = _words(
+    "lr momentum beta beta1 beta2 betas eps epsilon decay wd dropout batch bs epochs epoch optimizer optim opt "
+    "scheduler schedule warmup clip hidden width depth layers heads dim units model arch architecture backbone "
+    "activation init lora alpha gamma lambda smoothing temperature augment augmentation aug noise normalize "
+    "normalise norm shuffle dataset data samples size len length accumulation accum precision fp16 bf16 amp dtype "
+    "loss criterion estimators leaves subsample freeze frozen pretrained steps iters iterations l1 l2 fraction"
+)
+_SPEED = _words("workers jobs threads pin prefetch compile device devices gpus benchmark checkpointing cache tf32")
+_BOOKKEEPING = _words("log logging print verbose save eval report progress tqdm plot debug checkpoint ckpt")
+_IDENTITY = _words(
+    "dir directory folder output out run job id uuid time timestamp date started created host hostname port pid "
+    "user owner author notes note comment description tag tags experiment project trial attempt url uri"
+)
+_INPUTS = _words("data dataset train model pretrained init resume config tokenizer vocab")
+"""A path is kept if its param has one of these words, and its last part differs."""
+_SHAPES = _words("dim size channels features rank")
+_GENERATED = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|[0-9a-f]{32}|20\d\d-?[01]\d-?[0-3]\d[T_ -]?\d\d|\b1\d{9}\b| at 0x")
+_PATH = re.compile(r"(\w+://|[~.]{0,2}/|[A-Za-z]:\\).*|.*[/\\].*\.\w{1,8}")
+
+
+def kind_of_param(name: str, now: str, then: str) -> ParamKind | None:
+    """None for a param that differs between any two runs, such as an output path or a start time."""
+    words = frozenset(words_of(name))
+    own_words = frozenset(words_of(re.split(r"[./]", name)[-1]))  # Without a prefix, such as `model.` or `data/`.
+    is_plain = as_number(now) is not None or now.lower() in ("true", "false")
+    # `model_checkpoint` names where training starts, and `checkpoint_dir` where it saves.
+    is_input = own_words & _INPUTS and not words & (_BOOKKEEPING - {"checkpoint", "ckpt"} | {"output", "out", "cache"})
+    if "seed" in words or {"random", "state"} <= words:
+        return "seed"
+    if _PATH.fullmatch(now) or _PATH.fullmatch(then):
+        ends = [re.split(r"[/\\]", path.rstrip("/\\"))[-1] for path in (now, then)]
+        return "input" if is_input and ends[0] != ends[1] and not _GENERATED.search(ends[0]) else None
+    if _GENERATED.search(now) or words == {"name"} or own_words - {"local", "global", "node"} == {"rank"} != own_words:
+        return None
+    if words & {"commit", "sha", "git"} or ("version" in words and not is_input):
+        return "version"
+    if own_words & _IDENTITY and not own_words & (_SHAPES | _INPUTS | _LEARNING):
+        return None
+    if own_words & _SPEED:
+        return "speed"
+    if own_words & _BOOKKEEPING and (is_plain or not is_input):
+        return "bookkeeping"
+    return "learning" if own_words & _LEARNING else "number" if is_plain or words & _LEARNING else "text"
+
+
+def as_number(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def is_equal(now: str, then: str) -> bool:
+    return now == then or (as_number(now) is not None and as_number(now) == as_number(then))  # 1e-3 is 0.001.
