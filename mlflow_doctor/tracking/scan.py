@@ -90,7 +90,7 @@ class Scanner:
             return None
         if run.data.tags.get(tags.CHECKED) != fingerprint or run.info.status == "RUNNING":  # It may have stalled.
             return None
-        if run.data.tags.get(tags.STATUS) == "unknown":
+        if not tags.was_judged(run):
             ending = "pruned" if is_pruned(run.data.tags) else None
             name = run.info.run_name or ""
             return Report(run.info.run_id, name, judged=False, run_status=run.info.status, ending=ending)

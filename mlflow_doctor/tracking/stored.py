@@ -29,10 +29,6 @@ def _folder(client: Any, run: Any) -> DoctorFolder:
     return DoctorFolder(client.tracking_uri, run.info.artifact_uri)
 
 
-def _has_files(run: Any) -> bool:
-    return run.data.tags.get(tags.STATUS, "unknown") != "unknown"
-
-
 def read_report(client: Any, run: Any) -> Report | None:
     return _read(client, run, _REPORT, lambda text, what: Report.from_dict(storage.loads(text, what), what))
 
@@ -42,7 +38,7 @@ def read_evidence(client: Any, run: Any) -> dict[str, Any]:
 
 
 def _read(client: Any, run: Any, name: str, parse: Callable[[bytes, str], T]) -> T | None:
-    text = _folder(client, run).read(name) if _has_files(run) else None
+    text = _folder(client, run).read(name) if tags.was_judged(run) else None
     return None if text is None else parse(text, f"{FOLDER}/{name} of run {run.info.run_id}")
 
 
@@ -82,7 +78,7 @@ def from_tags(run: Any, why: str) -> Saved:
 def _missing(run: Any, report: Report | None, evidence: Mapping[str, Any]) -> str | None:
     if report is None:
         # Without the bookkeeping tag, the tags are those of an interrupted scan, which can simply be done again.
-        return f"{FOLDER}/{_REPORT} is missing" if _has_files(run) and tags.CHECKED in run.data.tags else None
+        return f"{FOLDER}/{_REPORT} is missing" if tags.was_judged(run) and tags.CHECKED in run.data.tags else None
     if _only_in_tags(run, report):
         return f"{FOLDER}/{_REPORT} is older than the tags"
     if not evidence and (report.own_settings is not None or "crashed" in report.flagged_rules):
@@ -97,7 +93,7 @@ def _only_in_tags(run: Any, report: Report) -> list[str]:
 
 def _with_tagged_findings(run: Any, report: Report | None) -> Report:
     """The tags name the flagged rules, worst first, and give the status and the words of the first."""
-    report, values = report or Report(judged=_has_files(run)), run.data.tags
+    report, values = report or Report(judged=tags.was_judged(run)), run.data.tags
     found = [
         Diagnosis(
             rule,
@@ -124,7 +120,7 @@ def write(
     try:
         tags.write_verdict(client, run, report, {tags.CHECKED: checked} if checked else {})
     finally:
-        if files and (report.status != "unknown" or report.sweep or _has_files(run)):
+        if files and (report.status != "unknown" or report.sweep or tags.was_judged(run)):
             path = _folder(client, run).write(files_of(report, with_evidence))[_REPORT]
             if path != run.data.tags.get(tags.REPORT, f"{FOLDER}/{_REPORT}"):
                 tags.write_verdict(client, client.get_run(run.info.run_id), report, {tags.REPORT: path})

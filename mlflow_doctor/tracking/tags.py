@@ -8,7 +8,7 @@ from typing import Any
 from mlflow.entities import RunTag
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 
-from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.report import WENT_WRONG, Report
 from mlflow_doctor.core.sweep import PRUNED_TAG
 from mlflow_doctor.core.text import printable
 from mlflow_doctor.render import markdown
@@ -21,17 +21,23 @@ REPORT = "doctor.report"
 """The path of the newest report, on a store where it could not replace the first."""
 BEST = "doctor.best"
 """On the parent of a sweep, the id of its best run."""
+JUDGED = "doctor.judged"
+"""On a run that has a report, though its status is `unknown`."""
 CHECKED = "doctor.checked"
 """`live` while the run's own process reports, `closed` after that, or the fingerprint that a scan judged."""
 LIVE, CLOSED = "live", "closed"
 DESCRIPTION = "mlflow.note.content"
 
-_OURS = (CHECKED, SCORE, RULES, SUMMARY, REPORT, BEST, PRUNED_TAG, STATUS)
+_OURS = (CHECKED, SCORE, RULES, SUMMARY, REPORT, BEST, PRUNED_TAG, JUDGED, STATUS)
 _LONGEST_SUMMARY = 250
 
 
 def flagged_rules(run: Any) -> list[str]:
     return [rule for rule in run.data.tags.get(RULES, "").split(",") if rule]
+
+
+def was_judged(run: Any) -> bool:
+    return run.data.tags.get(STATUS, "unknown") != "unknown" or JUDGED in run.data.tags
 
 
 def write_verdict(client: Any, run: Any, report: Report, more: Mapping[str, str]) -> None:
@@ -46,6 +52,9 @@ def write_verdict(client: Any, run: Any, report: Report, more: Mapping[str, str]
         SUMMARY: printable(report.summary)[:_LONGEST_SUMMARY],
         **more,
     }
+    # A search for healthy runs must not find one that failed for a reason that we did not see.
+    if report.is_healthy and report.label in WENT_WRONG and report.ending != "interrupted":
+        verdict |= {STATUS: "unknown", JUDGED: "true"}
     if report.ending == "pruned":
         verdict[PRUNED_TAG] = "true"
     if report.sweep and report.sweep["best"]:

@@ -7,7 +7,7 @@ import sys
 import mlflow
 import pytest
 
-from tests.support import flagged, run_script, stored_json
+from tests.support import cli_json, flagged, run_script, stored_json
 from tests.tracking.helpers import tags_of
 
 
@@ -59,6 +59,23 @@ def test_an_old_exception_is_not_this_runs(client, monkeypatch):
         run_id = client.create_run("0").info.run_id
         client.set_terminated(run_id, "KILLED")
     assert tags_of(client, run_id)["doctor.status"] == "unknown"
+
+
+def test_a_run_that_failed_for_an_unseen_reason_is_not_tagged_healthy_and_keeps_its_evidence(client):
+    interrupted = ending_of(client, KeyboardInterrupt())["source"]
+    with mlflow.start_run() as run:
+        mlflow.log_metric("loss", 2.0, step=0)
+        mlflow.log_metric("loss", 1.0, step=1)
+        mlflow.end_run("KILLED")
+    run_id = run.info.run_id
+    assert [tags_of(client, each)["doctor.status"] for each in (interrupted, run_id)] == ["healthy", "unknown"]
+    passed = stored_json(client, run_id)["passed"]
+    client.set_terminated(run_id, "FINISHED")
+    [report] = cli_json("scan", "--run", run_id)["runs"]
+    assert (tags_of(client, run_id)["doctor.status"], "low-disk" in set(passed) & set(report["passed"])) == (
+        "healthy",
+        True,
+    )
 
 
 def runs_by_name(client):
