@@ -75,6 +75,19 @@ def test_a_tolerance_catches_a_small_regression():
     assert (compared(ours, theirs).verdict, compared(ours, theirs, tolerance=0.01).verdict) == ("same", "worse")
 
 
+@pytest.mark.parametrize(("floor", "points", "verdict"), [(3.0, 3000, "worse"), (0.3, 3000, "same"), (3.0, 50, "same")])
+def test_a_tenth_more_loss_counts_where_most_of_the_loss_cannot_be_learned(floor, points, verdict):
+    ours, theirs = ({"loss": falling(points, 10, each, noise=0.01)} for each in (1.1 * floor, floor))
+    assert compared(ours, theirs).verdict == verdict
+
+
+def test_runs_that_overfit_may_differ_more():
+    def run(end):
+        return {"loss": falling(300, 2, 0.5), "val_loss": every(10, np.interp(range(30), (0, 10, 29), (2, 1, end)))}
+
+    assert compared(run(1.65), run(1.5)).verdict == "same"
+
+
 def test_speed_has_its_own_causes_and_a_larger_batch_is_not_slower():
     slow = {"loss": timed(0.3), "params": {"num_workers": 0, "dropout": 0.1}}
     found = compared(slow, {"loss": timed(0.1), "params": {"num_workers": 8, "dropout": 0.2}})

@@ -7,7 +7,7 @@ a real share of the result.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -28,6 +28,11 @@ _SIGMAS = 3
 """A gap must be this many standard errors."""
 _LEVEL_SHARE, _LEARNED_SHARE = 0.15, 0.03
 """Seeds of a small training differ by up to these shares of the final level, and of the way from the first."""
+_FLOOR_SHARE, _LEVEL_SHARE_ON_FLOOR = 1 / 6, 0.05
+"""A loss that keeps this share of its first level is mostly what no model can learn, as a language model's is.
+Seeds then differ far less."""
+_POINTS_FOR_FLOOR = 100
+"""With fewer points, the first may be the mean of a whole epoch, and far below the first level."""
 _LAG_SHARE = 1 / 4
 """Seeds differ in when the loss falls, so a run may be behind by what it gains in this share of its points."""
 _SCORE_POINTS = 0.02
@@ -60,6 +65,8 @@ class _End:
     error: float
     learned: float
     lag: float
+    relapse: float = 0.0
+    """How far it is from its best, as when it overfits. Seeds differ by up to half of that."""
 
 
 def measures(run: RunProfile, baseline: RunProfile, tolerance: float | None) -> Iterator[Measure]:
@@ -73,6 +80,7 @@ def measures(run: RunProfile, baseline: RunProfile, tolerance: float | None) -> 
         ("score", run.scores[name], baseline.scores[name], score_direction(words_of(name)) or 1)
         for name in names[:_MOST_SCORES]
     ]
+    training = [each.losses.get("loss") for each in (run, baseline)]
     for kind, ours, theirs, direction in pairs:
         if not (run.finished and baseline.finished):
             if min(len(ours), len(theirs)) < 2:
@@ -80,16 +88,14 @@ def measures(run: RunProfile, baseline: RunProfile, tolerance: float | None) -> 
             last = min(ours.steps[-1], theirs.steps[-1])
             ours, theirs = ours.between(-math.inf, last), theirs.between(-math.inf, last)
         if ours and theirs:
-            # The first evaluation comes after some training, so the training loss shows where the model began.
-            start = (
-                min(_start(each.losses.get("loss")) for each in (run, baseline)) if kind == "eval_loss" else -math.inf
-            )
-            yield _measure(kind, ours, theirs, direction, tolerance, start)
+            yield _measure(kind, ours, theirs, direction, tolerance, training)
     if speed := _speed(run, baseline):
         yield speed
 
 
-def _measure(kind: Any, ours: Series, theirs: Series, direction: int, tolerance: float | None, start: float) -> Measure:
+def _measure(
+    kind: Any, ours: Series, theirs: Series, direction: int, tolerance: float | None, training: Sequence[Series | None]
+) -> Measure:
     only_last = min(len(ours), len(theirs)) == 1
     ends = our, their = [_end(each.tail(1) if only_last else each, direction) for each in (ours, theirs)]
     finite = [end for end in ends if math.isfinite(end.level)] or ends
@@ -100,15 +106,26 @@ def _measure(kind: Any, ours: Series, theirs: Series, direction: int, tolerance:
     elif kind == "score" and direction > 0 and (scale := _scale(ours, theirs)):
         limit = max(limit, scale * _share_tolerance(ours, theirs, scale), min(end.lag for end in finite))
     else:
-        level, learned = min(abs(end.level) for end in finite), min(end.learned for end in finite)
-        learned = max(learned, start - max(end.level for end in finite))
-        limit = max(limit, _LEVEL_SHARE * level, _LEARNED_SHARE * learned, min(end.lag for end in finite))
+        limit = max(limit, _seed_margin(kind, finite, training), min(end.lag for end in finite))
     gain = direction * (our.level - their.level)
     if len(finite) == 1:
         gain = math.inf if finite[0] is our else -math.inf
     verdict: Verdict = "better" if gain > limit else "worse" if gain < -limit else "same"
     basis = "last value" if max(our.points, their.points) == 1 else "mean of the last tenth"
     return Measure(kind, ours.name, verdict, our.level, their.level, limit, basis, () if only_last else (ours, theirs))
+
+
+def _seed_margin(kind: str, ends: Sequence[_End], training: Sequence[Series | None]) -> float:
+    level, learned = min(abs(end.level) for end in ends), min(end.learned for end in ends)
+    # The first evaluation comes after some training, so the training loss shows where the model began.
+    start = min(map(_start, training))
+    if kind == "eval_loss":
+        learned = max(learned, start - max(end.level for end in ends))
+    margin = max(_LEVEL_SHARE * level, _LEARNED_SHARE * learned)
+    shows_start = all(each and len(each) >= _POINTS_FOR_FLOOR for each in training)
+    if kind != "score" and shows_start and min(end.level for end in ends) >= _FLOOR_SHARE * start > 0:
+        return min(margin, _LEVEL_SHARE_ON_FLOOR * level + min(end.relapse for end in ends) / 2)
+    return margin
 
 
 def _end(series: Series, direction: int) -> _End:
@@ -120,7 +137,9 @@ def _end(series: Series, direction: int) -> _End:
     earlier = float(values[: len(values) - lag][-count:].mean())
     spread = scatter(values[-max(count, len(values) // 3, 4) :])
     learned, gained = direction * (level - _start(series)), direction * (level - earlier)
-    return _End(level, count, spread / math.sqrt(count), max(0.0, learned), max(0.0, gained))
+    best = (direction * np.convolve(values, np.ones(count) / count, "valid")).max()
+    error = spread / math.sqrt(count)
+    return _End(level, count, error, max(0.0, learned), max(0.0, gained), float(best - direction * level))
 
 
 def _start(series: Series | None) -> float:
