@@ -77,6 +77,7 @@ def test_pages_fit_fetch_nothing_and_keep_text_as_text(browser, server, run, tmp
         assert (requests, page.locator("img, script").count()) == ([f"file://{path}"], 0)
         expect(page.get_by_text(HOSTILE).first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert all(cell.bounding_box()["width"] > 100 for cell in page.locator(".results td:first-child").all())
         is_white = page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
         assert is_white == (scheme == "light")
     link = page.get_by_role("link", name=HOSTILE).get_attribute("href")

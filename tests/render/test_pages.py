@@ -132,6 +132,11 @@ def test_several_logs_get_an_index_that_counts_the_unreadable(tmp_path, monkeypa
     assert re.findall(r'href="#report-(\d)"', index) == ["2", "1"]
 
 
+def test_the_index_names_the_file_of_each_training():
+    page = html.page(*(Report(source, "training 1") for source in ("a.log", "b.log")))
+    assert re.findall(r"\w\.log", page.partition("</nav>")[0]) == ["a.log", "b.log"]
+
+
 def test_a_preflight_leads_with_what_is_wrong_and_tables_the_machine(tmp_path):
     done = cli("preflight", "--no-test-cuda", "--dataset", tmp_path / "nope.csv", "--html", tmp_path / "out.html")
     page = (tmp_path / "out.html").read_text()
