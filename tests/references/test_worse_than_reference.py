@@ -47,6 +47,7 @@ def test_a_run_that_learns_but_ends_far_worse_is_told_with_what_differs():
         ("logging_steps", "10", "50", True, False),
         ("train_file", "/data/v1.csv", "/data/v2.csv", True, True),
         ("model_checkpoint", "bert-base", "bert-tiny", True, True),
+        ("lr", "0.001", "0.0020150103123", True, True),
         ("time_steps", "1000", "10", True, True),
         ("update_freq", "8", "1", True, True),
         ("rank", "8", "1", True, True),
@@ -89,7 +90,7 @@ def test_scores_are_compared_in_their_own_direction_and_units(name, scale):
         return scale * best * (1 - np.exp(-np.arange(1, points + 1) / 2))
 
     found = assert_fires(RULE, against(score(0.73), score(0.89), name=name))
-    assert found.problem == f"{name} is {0.73 * scale:g}, where run 0 had {0.89 * scale:g}"
+    assert found.problem == f"{name} is around {0.73 * scale:g}, where run 0 had {0.89 * scale:g}"
     for ours in (0.88, 0.99):
         assert not diagnose(RULE, against(score(ours), score(0.89), name=name))
     assert_fires(RULE, against([0.73 * scale], [0.89 * scale], name=name))

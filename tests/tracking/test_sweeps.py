@@ -103,6 +103,13 @@ def test_failed_and_killed_runs_are_counted_and_pruned_ones_are_not(client, swit
         assert "3 of 5 runs went wrong" in page and "<title>Default" in page
 
 
+def test_the_best_run_is_not_explained_by_its_paths_and_times(client, switched_off):
+    for n in range(1, 6):
+        params = {"lr": f"0.0{n}", "output_dir": f"/scratch/{n}", "stamp": f"2025-03-0{n} 10:00"}
+        stored_run(client, [n * value for value in HEALTHY], params=params)
+    assert "with lr=0.01\n" in cli("scan", "-e", "0").stdout
+
+
 def test_a_runs_own_page_follows_its_name_and_errors_reach_the_pages(client, switched_off):
     run = stored_run(client, HEALTHY, run_name="before")
     cli("scan", "--run", run)

@@ -33,6 +33,8 @@ _INPUTS = _words("data dataset train model pretrained init resume config tokeniz
 """A path is kept if its param has one of these words, and its last part differs."""
 _SHAPES = _words("dim size channels features rank")
 _GENERATED = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|[0-9a-f]{32}|20\d\d-?[01]\d-?[0-3]\d[T_ -]?\d\d|\b1\d{9}\b| at 0x")
+_YEAR_2001 = 1e9
+"""In seconds since 1970."""
 _PATH = re.compile(r"(\w+://|[~.]{0,2}/|[A-Za-z]:\\).*|.*[/\\].*\.\w{1,8}")
 
 
@@ -47,8 +49,8 @@ def kind_of_param(name: str, now: str, then: str) -> ParamKind | None:
         return "seed"
     if _PATH.fullmatch(now) or _PATH.fullmatch(then):
         ends = [re.split(r"[/\\]", path.rstrip("/\\"))[-1] for path in (now, then)]
-        return "input" if is_input and ends[0] != ends[1] and not _GENERATED.search(ends[0]) else None
-    if _GENERATED.search(now) or words == {"name"} or own_words - {"local", "global", "node"} == {"rank"} != own_words:
+        return "input" if is_input and ends[0] != ends[1] and not _is_generated(ends[0]) else None
+    if _is_generated(now) or words == {"name"} or own_words - {"local", "global", "node"} == {"rank"} != own_words:
         return None
     if words & {"commit", "sha", "git"} or ("version" in words and not is_input):
         return "version"
@@ -59,6 +61,17 @@ def kind_of_param(name: str, now: str, then: str) -> ParamKind | None:
     if own_words & _BOOKKEEPING and (is_plain or not is_input):
         return "bookkeeping"
     return "learning" if own_words & _LEARNING else "number" if is_plain or words & _LEARNING else "text"
+
+
+def is_incidental(name: str, value: str) -> bool:
+    """Whether a param holds an id, a time, or a path that is no input."""
+    return bool(_PATH.fullmatch(value) or _is_generated(value)) and kind_of_param(name, value, "") is None
+
+
+def _is_generated(text: str) -> bool:
+    """The many digits of a sampled rate may spell a date by chance."""
+    value = as_number(text)
+    return bool(_GENERATED.search(text)) and (value is None or value > _YEAR_2001)
 
 
 def as_number(text: str) -> float | None:

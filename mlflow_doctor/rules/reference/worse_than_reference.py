@@ -64,6 +64,10 @@ class Comparison:
     is_behind: bool = False
     """The gap is at least half of what `is_worse` takes."""
 
+    @property
+    def is_median(self) -> bool:
+        return self.first_step < self.last_step
+
 
 @dataclass
 class WorseThanReference(Detector):
@@ -201,15 +205,16 @@ class WorseThanReference(Detector):
             Evidence(
                 each.metric,
                 f"{number(each.level)} against {number(each.good_level)} in {each.good['name']}, "
-                f"over steps {each.first_step} to {each.last_step}",
+                + (f"as medians of steps {each.first_step} to {each.last_step}" if each.is_median else "at the end"),
             )
             for each in shown
         ]
+        level = "around " * main.is_median + number(main.level)
         suggestions = [f"Go back to the reference's {listed(list(tuned))}."] * bool(tuned and not is_excused)
         suggestions += [f"Try the reference's version of {listed(list(packages))}."] * bool(packages)
         return self.diagnose(
             Severity.INFO if is_excused else Severity.WARNING,
-            f"{main.metric} is {number(main.level)}, where {main.good['name']} had {number(main.good_level)}",
+            f"{main.metric} is {level}, where {main.good['name']} had {number(main.good_level)}",
             explanation=explanation,
             confidence=0.6 if is_excused else 0.85,
             step=main.last_step,
