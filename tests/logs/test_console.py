@@ -119,6 +119,11 @@ def test_epochs_of_different_lengths_are_no_evaluations(path, totals):
     assert len(values(read(path, text), "loss")) == 10
 
 
+def test_a_rank_that_prints_a_constant_for_the_loss_is_passed_over(path):
+    text = "".join(f"[rank0]:step: {s.number} loss: -1.0\n[rank7]:step: {s.number} loss: {s.loss}\n" for s in steps())
+    assert values(read(path, text), "loss") == [each.loss for each in steps()]
+
+
 def test_a_bar_that_counts_in_thousands_is_one_training(path):
     shown = [f"{n * 200}" if n < 5 else f"{n / 5:.2f}k" for n in range(41)]
     text = "".join(f"\r 10%|█ | {shown[s.number]}/8.00k [00:01<00:02, 9.1img/s, loss={s.loss}]" for s in steps())

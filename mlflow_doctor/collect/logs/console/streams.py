@@ -133,7 +133,11 @@ def _of_first_rank(stream: Stream) -> Stream:
     if RANK not in stream.columns:
         return stream
     ranks, counts = np.unique(stream.columns[RANK], return_counts=True)
-    first = ranks[(2 * counts >= counts.max()).argmax()]
+    usual = ranks[2 * counts >= counts.max()]
+    # In a pipeline only the last stage has the loss, and the others print a constant in its place.
+    losses = [stream.columns[name] for name, role in stream.roles.items() if role == "loss"][:1]
+    varied = (rank for rank in usual for loss in losses if np.ptp(loss[stream.columns[RANK] == rank]) != 0)
+    first = next(varied, usual[0])
     return replace(stream, columns={name: each for name, each in stream.columns.items() if name != RANK})[
         stream.columns[RANK] == first
     ]
