@@ -77,6 +77,57 @@ class BidirectionalAutoencoder(DoesNotShiftSequenceFirst):
         return Recurrent(bidirectional=True)
 
 
+@bug("labels-misaligned", names="not shifted")
+class DoesNotShiftForAGru(DoesNotShiftSequenceFirst):
+    def prepare(self):
+        self.model.reader = nn.GRU(16, 16)
+        self.optimizer = self.make_optimizer()
+
+
+@healthy
+class MendsAFewTokens(DoesNotShift):
+    def split(self, chunk):
+        return torch.where(torch.arange(chunk.numel()).view_as(chunk) % 64 == 5, 4, chunk), chunk
+
+
+@healthy
+class DecodesStepByStepFromTheLastState(DoesNotShiftSequenceFirst):
+    def make_model(self):
+        model = Recurrent()
+        model.cell = nn.GRUCell(16, 16)
+        return model
+
+    def loss(self, chunk, _):
+        ids, model = chunk.T[:6], self.model
+        states = [model.reader(model.tokens(ids))[0][-1]]
+        for previous in F.pad(ids[:-1], (0, 0, 1, 0)):
+            states.append(model.cell(model.tokens(previous), states[-1]))
+        return F.cross_entropy(model.out(torch.stack(states[1:])).flatten(0, 1), ids.flatten())
+
+
+@healthy
+class PutsAnImageBeforeTheText(DoesNotShift):
+    make_model = Llama.make_model
+
+    def loss(self, ids, _):
+        inputs = torch.cat([torch.randn(len(ids), 4, 16), self.model.model.embed_tokens(ids)], 1)
+        return F.cross_entropy(self.model(inputs_embeds=inputs).logits[:, 3:-1].flatten(0, 1), ids.flatten())
+
+
+@bug("labels-misaligned", names="not shifted")
+class WritesItsLossOut(DoesNotShift):
+    def loss(self, ids, _):
+        return -self.model(ids).log_softmax(-1).gather(-1, ids[..., None]).mean()
+
+
+@healthy
+class HasOnlyHeadsForLaterTokens(Plain):
+    def loss(self, chunk, _):
+        scores = self.model(chunk[:, :-3]).flatten(0, 1)
+        second, third = chunk[:, 2:-1].flatten(), chunk[:, 3:].flatten()
+        return F.cross_entropy(scores, second) + F.cross_entropy(scores.flip(1), third)
+
+
 @healthy
 class Autoencoder(DoesNotShift):
     def make_model(self):
@@ -153,6 +204,13 @@ class TranslatesIntoPadding(Translates):
     ignored = PAD
 
 
+@bug("labels-misaligned", names="not shifted")
+class GivesTheDecoderItsLabels(Translates):
+    def loss(self, batch, _):
+        labels = batch.pop("labels")[:, :16].contiguous()
+        return self.model(**batch, labels=labels, decoder_input_ids=labels.clamp(min=PAD)).loss
+
+
 @healthy
 class PadsWithTheEndTokenAndLearnsOne(Llama):
     def row(self):
@@ -170,6 +228,20 @@ class MasksEveryEndToken(Llama):
 class OnlyPadsWithTheEndToken(Llama):
     def row(self):
         return padded(words(some(5, 14)), pad=END)
+
+
+@bug("end-token-not-learned")
+class MasksTheEndTokensOfPackedTexts(Llama):
+    def row(self):
+        ids = [*words(some(5, 14)), END, *words(LENGTH)]
+        return padded(ids, [-100 if each == END else each for each in ids])
+
+
+@healthy
+class AnswersWithOneToken(Llama):
+    def row(self):
+        prompt, answer = words(some(5, 14)), words(1)
+        return padded(prompt + answer, [-100] * len(prompt) + answer, pad=END)
 
 
 @healthy
@@ -201,6 +273,18 @@ class PromptsFillTheLength(LongPromptsAndShortAnswers):
 @bug("labels-mostly-ignored")
 class AnswersAreCutOff(LongPromptsAndShortAnswers):
     prompts, answers = (4, 10), (8, 50)
+
+
+@healthy
+class SingleRowsWithTwoKindsOfEnd(Llama):
+    batch_size = 1
+
+    def make_data(self):
+        return [self.row(END if number % 4 == 0 else WORDS - 1, 20 - number) for number in range(12)], None
+
+    def row(self, end, length):
+        ids = torch.tensor([*words(length + 8), end])
+        return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(len(ids)) < 4, -100)}
 
 
 @bug("missing-attention-mask", names="padded on the right")
@@ -243,6 +327,31 @@ class EncoderIsGivenNoMask(HasNoIgnoreIndex):
 class EncoderBuildsItsMask(EncoderIsGivenNoMask):
     def padding(self, ids):
         return ids == PAD
+
+
+@bug("missing-attention-mask")
+class EncoderWithAClassTokenIsGivenNoMask(EncoderIsGivenNoMask):
+    def loss(self, ids, _):
+        hidden = self.model.block(F.pad(self.model.tokens(ids) + self.model.positions.weight[:LENGTH], (0, 0, 1, 0)))
+        return F.cross_entropy(self.model.out(hidden[:, 0]), ids[:, 1] % 3)
+
+
+@bug("missing-attention-mask")
+class SequenceFirstEncoderIsGivenNoMask(EncoderIsGivenNoMask):
+    def loss(self, ids, _):
+        hidden = self.model.tokens(ids.T).transpose(0, 1) + self.model.positions.weight[:LENGTH]
+        return F.cross_entropy(self.model.out(self.model.block(hidden)[:, 0]), ids[:, 1] % 3)
+
+
+@healthy
+class MasksAfterTheSoftmax(EncoderIsGivenNoMask):
+    def make_model(self):
+        return nn.Sequential(nn.Embedding(WORDS, 16), nn.Linear(16, 3))
+
+    def loss(self, ids, _):
+        hidden = self.model[0](ids)
+        weights = (hidden @ hidden.mT / 16).softmax(-1) * (ids != PAD)[:, None]
+        return F.cross_entropy(self.model[1]((weights / weights.sum(-1, keepdim=True) @ hidden)[:, 0]), ids[:, 1] % 3)
 
 
 @healthy

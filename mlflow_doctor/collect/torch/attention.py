@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,13 @@ def _read(node: Node, length: int) -> Attention | None:
     if node.operation.endswith("Softmax"):
         weights = node.saved("result")
         is_attention = weights is not None and weights.dim() > 2 and weights.shape[-2:] == (length, length)
-        return _of_mask(weights, 0, False) if is_attention else None
+        if not is_attention:
+            return None
+        # A mask may also multiply the weights. Unlike that of dropout, it is broadcast.
+        factor = node.consumer.saved("other") if node.consumer.operation == "Mul" else None
+        is_masked_later = node.consumer.operation == "MaskedFill" or (factor is not None and factor.shape != node.shape)
+        found = _of_mask(weights, 0, False)
+        return Attention(found.is_causal, found.hides_keys or is_masked_later)
     query, key = node.saved("query"), node.saved("key")
     if query is None or key is None or not query.shape[-2] == key.shape[-2] == length:
         return None
@@ -61,8 +68,14 @@ def reads_forwards(graph: Graph) -> bool:
     layers = graph.of(*RECURRENT)
     is_bidirectional = any(node.setting("bidirectional") for node in layers)
     has_initial_state = any(node.operands[-1] and node.operands[-1].operation != "AccumulateGrad" for node in layers)
-    is_stack = all(node.user("Mul", "NativeDropout").operation in (*RECURRENT, *PRODUCTS) for node in layers)
+    users = [(node, node.user("Mul", "NativeDropout")) for node in layers]
+    # An encoder hands on only its last position.
+    is_stack = all(user.operation in (*RECURRENT, *PRODUCTS) and _rows(user) == _rows(node) for node, user in users)
     return bool(layers) and is_stack and not is_bidirectional and not has_initial_state
+
+
+def _rows(node: Node) -> int:
+    return math.prod(node.shape[:-1])
 
 
 def may_shift(graph: Graph) -> bool:

@@ -16,7 +16,7 @@ IGNORED = -1
 _OFFSETS = (1, 2, 0)
 _FEWEST_LABELS = 8
 _MATCHING = 0.97
-"""A masked language model that is scored on every position matches its input at up to 90% of them."""
+"""Of the targets of a shift. Those of a model that mends its input are mostly that input, so offset 0 takes all."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def align(ids: Ints, targets: Ints) -> Alignment | None:
             # A run of padding matches any offset, and a row's last label may lie beyond its input.
             following = np.roll(expected, -1, axis=1)[:, : own.shape[1]]
             is_telling = (own != IGNORED) & (following != IGNORED) & (own != following)
-            if is_telling.sum() >= _FEWEST_LABELS and (later == own)[is_telling].mean() >= _MATCHING:
+            if is_telling.sum() >= _FEWEST_LABELS and (later == own)[is_telling].mean() >= (_MATCHING if offset else 1):
                 return Alignment(rows, expected, offset)
     return Alignment(*layouts[0], None) if targets.size == ids.size else None
 

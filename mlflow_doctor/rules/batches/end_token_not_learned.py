@@ -41,7 +41,7 @@ class EndTokenNotLearned(Detector):
         ended = 0 if found.closing_token_is_added else found.rows_with_ignored_end
         ended += 0 if found.has_closing_token else found.rows_padded_with_end
         if not found.end_labels and 2 * ended >= found.rows:
-            seen = f"token {found.end_token} ends {ended:,} of {found.rows:,} rows, and is masked in each"
+            seen = f"token {found.end_token} ends a text in {ended:,} of {found.rows:,} rows, and is masked there"
             fix = "Use a pad token that is not the end token, and end each text with the end token."
             yield self.diagnose(
                 Severity.WARNING,

@@ -16,8 +16,10 @@ from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.loop.values import attributes, has_base, is_a, items, rounded
 from mlflow_doctor.collect.torch import attention, tokens
 from mlflow_doctor.collect.torch.batch_data import integers
+from mlflow_doctor.collect.torch.compat import own_parameters
 from mlflow_doctor.collect.torch.graph import CLASSIFICATION, EMBEDDINGS, Graph
 from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor.collect.torch.tensors import readable
 from mlflow_doctor.collect.torch.tokens import IGNORED, Alignment, Padding
 from mlflow_doctor.core.evidence.batches import TokenBatches
 from mlflow_doctor.core.evidence.measurement import Measurement
@@ -26,6 +28,8 @@ from mlflow_doctor.core.series import Ints
 _MOST_BATCHES, _MOST_INPUTS = 16, 4
 _SHORTEST, _PHRASE, _MOST_TARGETS = 4, 6, 4096
 _NEARLY_ALL, _ADDED_TOKENS = 0.9, 0.97
+_LONE_READER = ["other", "recurrent", "each position"]
+"""An embedding, a recurrent layer and a head. On the CPU, the graph shows only an LSTM as a recurrent layer."""
 
 
 @dataclass
@@ -37,6 +41,10 @@ class _Pass:
     """Flat, each with whether the loss weighs all its labels alike. Otherwise a mask may be applied afterwards."""
     fields: dict[str, Ints] = field(default_factory=dict)
     """`input_ids`, `attention_mask` and `labels`, as a Hugging Face model takes them."""
+    has_own_embeddings: bool = False
+    """Such a model was given `inputs_embeds`, which may begin with an image or a prompt."""
+    layers: list[str] = field(default_factory=list)
+    """What the first few layers with weights are, in the words of `_kind_of_layer`."""
 
 
 class TokenInputs(TorchObserver):
@@ -62,6 +70,9 @@ class TokenInputs(TorchObserver):
         if not event.for_training or self._is_done():
             return
         module, seen = event.module, self._pass
+        seen.has_own_embeddings |= event.kwargs.get("inputs_embeds") is not None
+        if len(seen.layers) <= len(_LONE_READER) and own_parameters(module):
+            seen.layers.append(_kind_of_layer(event, seen))
         if is_a(module, torch.nn.Embedding) and event.args and len(seen.inputs) < _MOST_INPUTS:
             if (ids := integers(event.args[0], 2)) is not None and min(ids.shape) and tokens.are_tokens(ids):
                 seen.inputs.append(ids)
@@ -73,13 +84,12 @@ class TokenInputs(TorchObserver):
     def read_targets(self, event: events.LossComputed) -> None:
         given = event.arguments
         if event.function in ("cross_entropy", "nll_loss") and event.for_training and self._pass.inputs:
-            self._add_targets(
-                given["target"], given["ignore_index"], given["reduction"] != "none" and given["weight"] is None
-            )
+            is_plain = given["reduction"] != "none" and given["weight"] is None
+            self._add_targets(self._pass, given["target"], given["ignore_index"], is_plain)
 
-    def _add_targets(self, target: Any, ignore_index: int, is_plain: bool) -> None:
-        if len(self._pass.targets) < _MOST_INPUTS and (values := integers(target)) is not None:
-            self._pass.targets.append((np.where(values == ignore_index, IGNORED, values).ravel(), is_plain))
+    def _add_targets(self, seen: _Pass, target: Any, ignore_index: int, is_plain: bool) -> None:
+        if len(seen.targets) < _MOST_INPUTS and (values := integers(target)) is not None:
+            seen.targets.append((np.where(values == ignore_index, IGNORED, values).ravel(), is_plain))
 
     @listen(events.BackwardFinished)
     @listen(events.SamplingInterrupted)
@@ -101,16 +111,25 @@ class TokenInputs(TorchObserver):
             self._read_configs()
         found, mask = self._found, seen.fields.get("attention_mask")
         found.batches += 1
+        for node in [] if seen.targets else event.graph.of("Gather")[:1]:  # The loss is written out by hand.
+            self._add_targets(seen, node.saved("index"), IGNORED, is_plain=False)
         aligned, is_plain = self._align(seen)
         # The mask belongs to the first input, which is the encoder's if there is one.
         is_first = aligned is not None and np.shares_memory(aligned.ids, seen.inputs[0])
         ids = aligned.ids if aligned and is_first else seen.inputs[0]
+        ids, layers = _self_attention(event.graph, ids)
         padding = tokens.find_padding(ids, None if mask is None else mask != 0, self._pads)
-        self._count_attention(found, event.graph, seen, ids, padding)
+        self._count_attention(found, event.graph, seen, layers, padding)
         if aligned is None or not (is_first or aligned.offset is not None):
             return
-        padding = padding if is_first else tokens.find_padding(aligned.ids, None, self._pads)
-        self._count_labels(found, event.graph, aligned, padding, is_plain)
+        if ids is not aligned.ids:
+            padding = tokens.find_padding(aligned.ids, None, self._pads)
+        if aligned.offset == 0:
+            decoder = [] if is_first else _self_attention(event.graph, aligned.ids)[1]
+            found.is_causal = any(each.is_causal for each in decoder) or found.is_causal
+            if seen.has_own_embeddings or not self._is_causal_lm:
+                found.may_shift_inside |= attention.may_shift(event.graph)
+        self._count_labels(found, aligned, padding, is_plain)
         if aligned.offset == 1 and len(seen.inputs) == 1 and is_plain:
             self._count_rows(found, aligned, padding)
 
@@ -129,7 +148,7 @@ class TokenInputs(TorchObserver):
             seen.fields.pop("labels", None)  # The loop may do anything with them before the model sees them.
         for node in graph.of(*CLASSIFICATION) if seen.inputs else ():
             is_plain = bool(node.setting("reduction")) and node.saved("weight") is None
-            self._add_targets(node.saved("target"), node.setting("ignore_index"), is_plain)
+            self._add_targets(seen, node.saved("target"), node.setting("ignore_index"), is_plain)
 
     def _read_configs(self) -> None:
         modules = (each() for model in self.loop.registry.living() for each in list(model.modules.values())[:8])
@@ -156,6 +175,8 @@ class TokenInputs(TorchObserver):
         if not pairs:
             return None, False
         best, is_plain = min(pairs, key=lambda pair: (1, 2, 0, None).index(pair[0].offset))
+        if best.offset == 2 and len({each.tobytes() for each, _ in seen.targets if each.size == best.ids.size}) > 1:
+            return None, False  # These are heads for several later tokens.
         if (
             best.offset is None
             and self._is_causal_lm
@@ -164,9 +185,11 @@ class TokenInputs(TorchObserver):
             best = Alignment(best.ids, best.targets, 1)  # There are too few labels to tell, so the usual is assumed.
         return best, is_plain
 
-    def _count_attention(self, found: TokenBatches, graph: Graph, seen: _Pass, ids: Ints, padding: Padding) -> None:
-        layers = attention.attention_layers(graph, ids.shape[1])
-        if self._is_causal_lm or any(each.is_causal for each in layers) or attention.reads_forwards(graph):
+    def _count_attention(
+        self, found: TokenBatches, graph: Graph, seen: _Pass, layers: list[attention.Attention], padding: Padding
+    ) -> None:
+        is_recurrent = seen.layers == _LONE_READER or attention.reads_forwards(graph)
+        if self._is_causal_lm or any(each.is_causal for each in layers) or is_recurrent:
             found.is_causal = True
         elif layers and found.is_causal is None:
             found.is_causal = False
@@ -174,19 +197,15 @@ class TokenInputs(TorchObserver):
         if layers or (self._is_causal_lm and "input_ids" in seen.fields):
             is_masked = any(each.hides_keys for each in layers) or (not layers and mask is not None and not mask.all())
             looks_back_only = layers[0].is_causal if layers else True
-            found.attended += ids.size
+            found.attended += padding.where.size
             if not is_masked and (padding.is_left or not looks_back_only):
                 found.attended_padding += int(padding.where.sum())
                 found.is_left_padded |= padding.is_left
         found.pad_token = found.pad_token if padding.token is None else padding.token
 
-    def _count_labels(
-        self, found: TokenBatches, graph: Graph, aligned: Alignment, padding: Padding, is_plain: bool
-    ) -> None:
+    def _count_labels(self, found: TokenBatches, aligned: Alignment, padding: Padding, is_plain: bool) -> None:
         if aligned.offset is not None:
             found.offsets[aligned.offset] = found.offsets.get(aligned.offset, 0) + 1
-        if aligned.offset == 0 and not self._is_causal_lm:
-            found.may_shift_inside |= attention.may_shift(graph)
         on_padding = aligned.targets[padding.where & (aligned.targets != IGNORED)]
         if aligned.offset is not None:
             on_padding = on_padding[on_padding == padding.token]
@@ -197,6 +216,8 @@ class TokenInputs(TorchObserver):
 
     def _count_rows(self, found: TokenBatches, aligned: Alignment, padding: Padding) -> None:
         ends, length = list(self._ends), aligned.ids.shape[1]
+        if length > found.length:  # The longest row of a batch fills it, but only the longest of all can be at a limit.
+            found.rows_cut_in_the_answer = 0
         found.rows, found.length = found.rows + len(aligned.ids), max(found.length, length)
         found.end_token = min(ends, default=None)
         found.end_labels += int(np.isin(aligned.targets, ends).sum())
@@ -209,9 +230,11 @@ class TokenInputs(TorchObserver):
             self._closing.update(set(closing.tolist()))
             self._labelled_rows += 1
             # The last label is the token after its position.
-            found.rows_with_ignored_end += bool(real[-1] == labelled[-1] + 2 and ids[real[-1]] in ends)
-            found.rows_padded_with_end += bool(real[-1] == labelled[-1] + 1 < length - 1 and ids[-1] in ends)
-            is_cut = len(real) == length and labelled[0] > 0 and labelled[-1] >= length - 2
+            is_end = np.isin(ids[2:], ends) & ~is_padding[2:]
+            found.rows_with_ignored_end += bool((is_end & (targets[:-2] != IGNORED) & (targets[1:-1] == IGNORED)).any())
+            is_padded = real[-1] == labelled[-1] + 1 < length - 1 and ids[-1] in ends
+            found.rows_padded_with_end += bool(is_padded and len(labelled) > 1)  # An answer of one token needs no end.
+            is_cut = len(real) == found.length and labelled[0] > 0 and labelled[-1] >= length - 2
             found.rows_cut_in_the_answer += bool(is_cut and not np.isin(closing, ends).any())
         closers = [token for token, rows in self._closing.most_common(2) if rows >= _NEARLY_ALL * self._labelled_rows]
         found.has_closing_token = bool(closers)
@@ -223,6 +246,22 @@ class TokenInputs(TorchObserver):
 
     def measurements(self) -> Iterable[Measurement]:
         return [self._found] if self._found else []
+
+
+def _kind_of_layer(event: events.ModuleCalled, seen: _Pass) -> str:
+    data = readable(event.args[0]) if event.args else None
+    if data is None or len(seen.inputs) != 1 or math.prod(data.shape[:-1]) != seen.inputs[0].size:
+        return "other"
+    is_forwards = is_a(event.module, torch.nn.RNNBase) and not attributes(event.module).get("bidirectional")
+    return "recurrent" if is_forwards else "each position"
+
+
+def _self_attention(graph: Graph, ids: Ints) -> tuple[Ints, list[attention.Attention]]:
+    """The ids with a row for each sequence, and the layers over them. A model may put a class token in front."""
+    for rows, added in ((ids, 0), (ids, 1), (ids.T, 0)):
+        if layers := attention.attention_layers(graph, rows.shape[1] + added):
+            return rows, layers
+    return ids, []
 
 
 def _named_fields(given: dict[str, Any]) -> dict[str, Ints]:
