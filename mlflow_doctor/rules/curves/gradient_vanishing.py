@@ -33,7 +33,7 @@ class GradientVanishing(Detector):
     With no gradient the weights stand still: activations are saturated or dead, the graph is cut, or the loss
     has no signal. The norm must be exactly zero, or ten thousand times smaller than it was at first even after
     allowing for the fall of the loss. A norm that shrinks with the loss is healthy, and so is that of
-    full-batch training at its minimum.
+    a loss that has reached 0, or of full-batch training at its minimum.
 
     Bad:
 
@@ -62,7 +62,7 @@ class GradientVanishing(Detector):
         if norms.values[-1] > limit or (streak := trailing(norms.values <= limit)) < needed:
             return
         step, now = int(norms.steps[-streak]), median(norms.values[-needed:])
-        if self.min_norm is None and now > 0 and _is_at_minimum(run):
+        if self.min_norm is None and (_has_converged(run, step) or (now > 0 and _is_at_minimum(run))):
             return
         before = f", from {number(norms.head(_LEVEL_POINTS).median())} at the start" if streak < len(norms) else ""
         yield self.diagnose(
@@ -100,6 +100,14 @@ def _advice(run: Run, never_had_any: bool) -> list[str]:
     if advice.has_own_loop(run):
         tips.append("If you compute the norm yourself, do so after backward() and before zero_grad().")
     return tips
+
+
+def _has_converged(run: Run, since: int) -> bool:
+    """A loss of nearly 0 has no gradient. The loss of a policy is about 0 whether or not it learns."""
+    loss = run.series("loss").finite()
+    if not (later := loss.between(since)) or run.derive(setup).is_policy:
+        return False
+    return bool(0 <= later.tail(_LEVEL_POINTS).median() < _VANISHED * loss.values[0])
 
 
 def _is_at_minimum(run: Run) -> bool:

@@ -67,6 +67,7 @@ class LossCollapse(Detector):
         sudden = not len(before) or (
             zero[: len(loss) - streak].mean() < _RARE_ZEROS
             and median(before[-_LEVEL_POINTS:]) > _NEAR_ZERO * median(before[:_LEVEL_POINTS])
+            and not _gradient_fades(run)
         )
         needed = self.points * (_POLICY_PATIENCE if known.is_policy else 1 if len(before) else _PATIENCE_FROM_START)
         if streak and sudden and (streak >= needed or (run.finished and not len(before) and not known.is_policy)):
@@ -116,6 +117,12 @@ class LossCollapse(Detector):
                 f"If the task is just easy, stop near step {step}.",
             ],
         )
+
+
+def _gradient_fades(run: Run) -> bool:
+    """A loss that is only rounded to 0 has a gradient that varies. Masked labels and a hidden NaN leave none."""
+    latest = run.derive(gradient_norms).tail(_LEVEL_POINTS).values
+    return bool(len(set(latest)) == _LEVEL_POINTS and (latest > 0).all() and np.isfinite(latest).all())
 
 
 def _gradient_lives(run: Run, since: int) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mlflow_doctor.rules.curves import NotLearning
+from mlflow_doctor.rules.curves import GradientVanishing, LossCollapse, NotLearning
 from mlflow_doctor.testing import assert_fires, make_run
 from tests.curves import changed, every, falling, flat, follow, noisy
 
@@ -125,3 +125,9 @@ def test_a_name_may_say_so_but_frozen_weights_overrule_it():
     assert_fires(NotLearning, run("bert-fine_tune-3"), severity="info")
     assert_fires(NotLearning, run("exploratory-flora-3"))
     assert_fires(NotLearning, run("bert-fine_tune-3", val_loss=every(100, [0.4] * 6)))
+
+
+def test_a_loss_that_converged_between_two_points_has_neither_vanished_nor_lost_its_labels():
+    run = make_run(loss=np.r_[0.05, np.zeros(29)], grad_norm=np.r_[flat(1.0, 10), flat(1e-9, 20, 0.3)])
+    assert not list(GradientVanishing().detect(run))
+    assert [found.severity for found in LossCollapse().detect(run)] == ["warning"]
