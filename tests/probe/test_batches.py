@@ -1,5 +1,6 @@
 """Mistakes in the order, the scale and the values of batches, and what only looks like one."""
 
+import copy
 import math
 
 import pytest
@@ -34,6 +35,21 @@ class SortedByClass(StoredByClass):
 class SortedWithoutALoader(Sliced):
     batch_size = 16
     make_data = StoredByClass.make_data
+
+
+@bug("data-not-shuffled", by=None)
+class SortedInBatchesOfFour(SortedByClass):
+    epochs, batch_size = 1, 4
+
+
+@bug("data-not-shuffled", by=None)
+class ClassesLastUnderTwoBatches(SortedByClass):
+    batch_size = 128
+
+
+@bug("data-not-shuffled")
+class ShortClassesWithoutALoader(SortedWithoutALoader):
+    batch_size = 64
 
 
 @bug("data-not-shuffled")
@@ -126,6 +142,108 @@ class ValidatesOnRawColumnsWithoutALoader(Loop):
     @torch.no_grad()
     def validate(self):
         self.model(5 * self.x[:64] + 20)
+
+
+@bug("preprocessing-mismatch")
+class CentresOnlyTraining(Images):
+    """One batch of training is near those of evaluation."""
+
+    def train_step(self, x, y):
+        return super().train_step(2 * x - (0.7 if self.step == 3 else 1.05), y)
+
+    validate = NormalisesBothSplits.validate
+
+    def held_out(self, x):
+        return x
+
+
+@bug("preprocessing-mismatch")
+class TurnsGradientsOffForEachSmallBatch(NormalisesOnlyTraining):
+    def validate(self):
+        for x, y in DataLoader(TensorDataset(self.x[:64], self.y[:64]), 8):
+            with torch.no_grad():
+                self.loss(x, y)
+
+
+class FrozenBackbone(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = nn.Conv2d(1, 2, 3).requires_grad_(False), nn.Linear(32, 3)
+
+    def forward(self, x):
+        with torch.no_grad():
+            features = self.backbone(x).flatten(1)
+        return self.head(features)
+
+
+@bug("preprocessing-mismatch", names="the input of backbone")
+class NormalisesOnlyTrainingForAFrozenBackbone(NormalisesOnlyTraining):
+    def make_model(self):
+        return FrozenBackbone()
+
+
+@healthy
+class MasksMostPixelsInTraining(CentresOnlyTraining):
+    def train_step(self, x, y):
+        return Images.train_step(self, x * (torch.rand(x.shape) < 0.2), y)
+
+
+@healthy
+class ForecastsASeriesWithATrend(Regression):
+    def make_data(self):
+        self.windows = (torch.arange(800) / 200).exp().div(50).unfold(0, 9, 1)
+        return self.windows[:640, :8], self.windows[:640, 8]
+
+    def batches(self):
+        return self.loader(shuffle=False)
+
+    @torch.no_grad()
+    def validate(self):
+        self.model(self.windows[640:, :8])
+
+
+@healthy
+class ShufflesASeriesWithATrend(ForecastsASeriesWithATrend):
+    batches = Loop.batches
+
+
+@bug("training-on-validation", by=45)
+class StepsInItsValidationLoop(Loop):
+    def prepare(self):
+        self.training_set = self.loader()
+
+    def batches(self):
+        return self.training_set
+
+    def make_model(self):
+        return nn.Linear(8, 3)
+
+    def validate(self):
+        for x, y in DataLoader(TensorDataset(*data(96)), 32):
+            self.train_step(x, y)
+
+
+@healthy
+class AlternatesTwoTrainingSets(StepsInItsValidationLoop):
+    def end_epoch(self):
+        self.validate()
+        self.model.eval()
+
+
+@healthy
+class AdaptsToTheTestSetLast(StepsInItsValidationLoop):
+    def validate(self):
+        if self.epoch == self.epochs - 1:
+            super().validate()
+            self.model.eval()
+
+
+@healthy
+class AdaptsAndGoesBack(StepsInItsValidationLoop):
+    def validate(self):
+        saved = copy.deepcopy(self.model.state_dict())
+        super().validate()
+        self.model.load_state_dict(saved)
 
 
 @bug("non-finite-input", names="Row 123 of the dataset")

@@ -74,7 +74,7 @@ class TokenBatches(Measurement):
     """These begin with an ignored prompt, and fill the whole length with no end token."""
     end_labels: int = 0
     rows_with_ignored_end: int = 0
-    """Their last token is the end token, and is not a label though the one before it is."""
+    """They hold an end token that is not a label, though the token before it is."""
     rows_padded_with_end: int = 0
     """They have labels up to their padding, which is the end token."""
     has_closing_token: bool = False
@@ -131,6 +131,22 @@ class EpochOrder(Measurement):
 
 
 @dataclass
+class HeldOutSteps(Measurement):
+    """The first steps that the training optimizer took in eval mode, on another dataset than its own."""
+
+    kind = "held-out-steps"
+
+    step: int
+    location: str
+    in_a_row: int = 0
+    """Of those that were sampled."""
+    training_went_on: bool = False
+    """That optimizer was back on its own dataset when `eval()` was next called."""
+    was_undone: bool = False
+    """A state dict was loaded before then."""
+
+
+@dataclass
 class SplitInputs(Measurement):
     """The mean and the standard deviation of what enters a model, for a few batches of training and of evaluation."""
 
@@ -142,3 +158,6 @@ class SplitInputs(Measurement):
     evaluation: list[tuple[float, float]] = field(default_factory=list)
     step: int = 0
     location: str = ""
+    training_range: tuple[float, float] | None = None
+    evaluation_range: tuple[float, float] | None = None
+    """The lowest and the highest value that was read."""

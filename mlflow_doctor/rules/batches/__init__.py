@@ -9,6 +9,7 @@ from mlflow_doctor.rules.batches.missing_attention_mask import MissingAttentionM
 from mlflow_doctor.rules.batches.non_finite_input import NonFiniteInput
 from mlflow_doctor.rules.batches.padding_in_loss import PaddingInLoss
 from mlflow_doctor.rules.batches.preprocessing_mismatch import PreprocessingMismatch
+from mlflow_doctor.rules.batches.training_on_validation import TrainingOnValidation
 
 RULES: list[type[Detector]] = [
     LabelsMisaligned,
@@ -19,4 +20,5 @@ RULES: list[type[Detector]] = [
     DataNotShuffled,
     PreprocessingMismatch,
     NonFiniteInput,
+    TrainingOnValidation,
 ]

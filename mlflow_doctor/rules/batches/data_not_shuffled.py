@@ -13,11 +13,13 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
 _FEWEST_ROWS = 8
-"""A smaller batch may well hold one class."""
+"""A smaller batch may well hold one class, so stretches are measured in batches of at least this many rows."""
 _SHARE_OF_A_CLASS = 1 / 4
 """The first class must last this much of its even share of an epoch. A regime in a series is usually shorter."""
 _BATCHES_WITHOUT_A_LOADER = 8
 """With no epoch to measure it by, the first class must last this many batches."""
+_RISING_CLASSES = 3
+"""Or this many classes must come in rising order."""
 _SMALL_CLASSES = 12
 """With fewer rows to a class than to a batch, this many classes must come in rising order."""
 
@@ -29,8 +31,8 @@ class DataNotShuffled(Detector):
     The model forgets each class as it meets the next, and BatchNorm learns the statistics of one class.
 
     Fires when a second class follows a long stretch of the first and no class has come back, or when a sampler that
-    shuffles begins two epochs with the same rows. A rare class, class-balanced batches and tiny batches are quiet. For
-    a model that reads a series, it waits to see that no class comes back in a whole epoch.
+    shuffles begins two epochs with the same rows. A rare class, class-balanced batches and a batch of one are quiet.
+    For a model that reads a series, it waits to see that no class comes back in a whole epoch.
 
     Bad:
 
@@ -96,13 +98,17 @@ class DataNotShuffled(Detector):
 
 
 def _is_by_class(labels: ClassLabels, loop: LoopRecord) -> bool:
-    stretches, size = labels.stretches, labels.batch_size
-    if size < _FEWEST_ROWS or len(stretches) < 2 or (labels.takes_series and not loop.epochs):
+    stretches, size = labels.stretches, max(labels.batch_size, _FEWEST_ROWS)
+    if len(stretches) < 2 or (labels.takes_series and not loop.epochs):
         return False
     if labels.came_back and (labels.loader_length or labels.takes_series):  # With no loader, that may be a new epoch.
         return False
     if labels.is_sorted and len(stretches) >= _SMALL_CLASSES and sum(stretches) >= 2 * len(stretches):
         return not labels.came_back
+    if labels.is_whole_epoch and sum(rows >= size for rows in stretches) > max(1, len(stretches) / 2):
+        return True
+    if not labels.loader_length and labels.is_sorted and len(stretches) >= _RISING_CLASSES:
+        return min(stretches[:2]) >= 2 * size
     usual = (
         _SHARE_OF_A_CLASS * labels.loader_length / labels.classes if labels.loader_length else _BATCHES_WITHOUT_A_LOADER
     )

@@ -12,6 +12,7 @@ from mlflow_doctor.collect.torch.observers.evaluation_mode import EvaluationMode
 from mlflow_doctor.collect.torch.observers.gradient_norm import GradientNorm
 from mlflow_doctor.collect.torch.observers.gradient_reset import GradientReset
 from mlflow_doctor.collect.torch.observers.graph_lifetime import GraphLifetime
+from mlflow_doctor.collect.torch.observers.held_out_steps import StepsOnHeldOutData
 from mlflow_doctor.collect.torch.observers.ignored_labels import IgnoredLabels
 from mlflow_doctor.collect.torch.observers.input_scale import InputSize
 from mlflow_doctor.collect.torch.observers.loss_input import LossActivation
@@ -62,6 +63,7 @@ OBSERVERS: list[type[LoopObserver]] = [
     SchedulerCalls,
     SoftmaxDimension,
     StateLoads,
+    StepsOnHeldOutData,
     TimeSpent,
     TokenInputs,
     TrainMode,

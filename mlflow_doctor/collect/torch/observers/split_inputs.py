@@ -15,6 +15,7 @@ from mlflow_doctor.collect.torch.loop import TorchObserver
 from mlflow_doctor.collect.torch.tensors import readable, sample
 from mlflow_doctor.core.evidence.batches import SplitInputs
 from mlflow_doctor.core.evidence.measurement import Measurement
+from mlflow_doctor.core.series import Floats
 
 _ELEMENTS, _MOST_BATCHES, _MOST_INPUTS = 2048, 12, 4
 _FEWEST_ROWS = 16
@@ -27,20 +28,23 @@ class InputsBySplit(TorchObserver):
     def __init__(self) -> None:
         super().__init__()
         self._found: dict[str, SplitInputs] = {}
-        self._is_first_layer = self._is_held_out = False
+        self._is_first_layer = self._is_training = self._has_gradients = False
 
     @listen(events.ModuleCalled)
     def read_first_layer(self, event: events.ModuleCalled) -> None:
         """A model may scale its own input, so this reads what its first layer with weights is given."""
-        self._is_first_layer |= not event.depth
+        if not event.depth:  # A frozen backbone may run in eval mode and without gradients, inside a model that trains.
+            self._is_first_layer, self._has_gradients = True, event.for_training
+            self._is_training = event.for_training and event.module.training
         weights = own_parameters(event.module)
         if not (self._is_first_layer and weights and event.args):
             return
         self._is_first_layer, name = False, self.loop.name_of(weights[0][1]).rpartition(".")[0]
         if name and readable(data := event.args[0]) is not None and not data.requires_grad and data.dim():
-            is_training = event.for_training and event.module.training
-            if is_training or (not event.for_training and (self._is_held_out or len(data) >= _FEWEST_ROWS)):
-                self._measure(f"the input of {name}", data, is_training)
+            source = self.loop.loaders.fetching
+            is_held_out = source is not None and self.loop.loaders.is_held_out(source)
+            if self._is_training or (not self._has_gradients and (is_held_out or len(data) >= _FEWEST_ROWS)):
+                self._measure(f"the input of {name}", data, self._is_training)
 
     @listen(events.BatchFetched)
     def read_training_batch(self, event: events.BatchFetched) -> None:
@@ -49,7 +53,6 @@ class InputsBySplit(TorchObserver):
 
     @listen(events.EvaluationStarted)
     def read_held_out_batch(self, event: events.EvaluationStarted) -> None:
-        self._is_held_out = event.held_out
         if event.held_out and all(len(each.evaluation) < _MOST_BATCHES for each in self._found.values()):
             self._read_batch(is_training=False)
 
@@ -67,9 +70,18 @@ class InputsBySplit(TorchObserver):
         batches, values = found.training if is_training else found.evaluation, sample([data], _ELEMENTS)[0]
         if len(batches) < _MOST_BATCHES and math.isfinite(spread := values.std()):
             batches.append((rounded(values.mean()), rounded(spread)))
+            if is_training:
+                found.training_range = _widened(found.training_range, values)
+            else:
+                found.evaluation_range = _widened(found.evaluation_range, values)
             if not is_training and len(batches) == 1:
                 found.step, found.location = self.loop.step, self.loop.user_line()
                 self.loop.request_check()
 
     def measurements(self) -> Iterable[Measurement]:
         return [each for each in self._found.values() if each.training]
+
+
+def _widened(known: tuple[float, float] | None, values: Floats) -> tuple[float, float]:
+    ends = [*(known or ()), rounded(values.min()), rounded(values.max())]
+    return min(ends), max(ends)

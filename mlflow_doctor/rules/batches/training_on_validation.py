@@ -1,0 +1,64 @@
+"""The rule training-on-validation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.batches import HeldOutSteps
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.loop import reading
+
+_FEWEST_STEPS = 2
+"""A loop may alternate two datasets batch by batch, and keep BatchNorm's statistics from one of them."""
+
+
+@dataclass
+class TrainingOnValidation(Detector):
+    """The validation loop calls backward and steps the optimizer.
+
+    The model then learns the validation set, whose scores say nothing about new data.
+
+    Fires when the training optimizer steps in eval mode on another DataLoader's dataset, and training then goes on
+    from those weights for another epoch. A second stage, k-fold, adaptation that is undone or comes last, and a second
+    optimizer for the held-out data are quiet. A validation loop with no `eval()` looks like a second training set, and
+    is missed.
+
+    Bad:
+
+        model.eval()
+        for x, y in val_loader:
+            loss = train_step(x, y)
+
+    Mended:
+
+        model.eval()
+        with torch.no_grad():
+            for x, y in val_loader:
+                loss = criterion(model(x), y)
+    """
+
+    rule = "training-on-validation"
+    needs = ("loop",)
+    explains = ("training-in-eval-mode", "target-leak", "invariant-violated")
+
+    def detect(self, run: Run) -> Iterator[Diagnosis]:
+        loop = run.require_loop()
+        if not loop.epochs or loop.why_unobserved(HeldOutSteps.kind):
+            reading.skip(loop, "no whole epoch of a DataLoader was observed", HeldOutSteps.kind)
+        found = loop.first(HeldOutSteps)
+        if found and found.in_a_row >= _FEWEST_STEPS and found.training_went_on and not found.was_undone:
+            yield self.diagnose(
+                Severity.CRITICAL,
+                "The model is trained on its validation data",
+                explanation="The validation scores are those of data that the model has learned.",
+                confidence=0.85,
+                step=found.step,
+                evidence=[
+                    Evidence("optimizer", "stepped in eval mode on another dataset, between two epochs of training"),
+                    *reading.located(found.location, "the step is taken here"),
+                ],
+                suggestions=["Take backward() and optimizer.step() out of the validation loop, and train afresh."],
+            )
