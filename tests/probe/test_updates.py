@@ -12,8 +12,9 @@ from torch.nn.utils import clip_grad_norm_
 from transformers import Trainer, TrainingArguments, get_linear_schedule_with_warmup
 
 from mlflow_doctor import Doctor
+from mlflow_doctor.rules.curves.lr_anomaly import LrAnomaly
 from tests.probe.language import Llama
-from tests.probe.loops import Loop, Net, mlp, watch
+from tests.probe.loops import Loop, Net, data, mlp, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
@@ -78,6 +79,28 @@ class SoftmaxOverOneUnit(Loop):
 
     def loss(self, x, y):
         return F.binary_cross_entropy(self.model(x).softmax(1)[:, 0], (y > 0).float())
+
+
+@bug("softmax-wrong-dimension", names="dim=0")
+class DistilsOverTheBatch(Loop):
+    def loss(self, x, y):
+        return F.kl_div((self.model(x) / 2).log_softmax(0), x[:, :3].softmax(0), reduction="batchmean")
+
+
+@bug("softmax-wrong-dimension", names="dim=0")
+class AddsAConstantBeforeTheLogarithm(Loop):
+    def loss(self, x, y):
+        return F.nll_loss((self.model(x).softmax(0) + 1e-8).log(), y)
+
+
+@healthy
+class MixesOneComponent(Loop):
+    def make_model(self):
+        return nn.ModuleList([nn.Linear(8, 1), nn.Linear(8, 1)])
+
+    def loss(self, x, y):
+        weights, means = (each(x) for each in self.model)
+        return -(weights.log_softmax(1) - (means - x[:, :1]) ** 2).logsumexp(1).mean()
 
 
 @healthy
@@ -146,6 +169,21 @@ class UnscalesFirst(ClipsScaledGradients):
 
 
 @healthy
+class MeasuresAndThenUnscalesAndClips(UnscalesFirst):
+    def limit(self):
+        clip_grad_norm_(self.model.parameters(), float("inf"))
+        return super().limit()
+
+
+@healthy
+class ClipsOnlyTheFirstOfTwoLosses(Loop):
+    def zero(self):
+        super().zero()
+        self.loss(*data(32)).backward()
+        clip_grad_norm_(self.model.parameters(), 1.0)
+
+
+@healthy
 class TrainsInHalfPrecision(UnscalesFirst):
     epochs, growth = 2, 1
 
@@ -158,6 +196,23 @@ class TrainsInHalfPrecision(UnscalesFirst):
 @bug("precision-overflow", by=35, names="after stem")
 class OutgrowsHalfPrecision(TrainsInHalfPrecision):
     growth = 1.5
+
+
+@bug("precision-overflow", by=35, names="after stem")
+class OutgrowsHalfPrecisionInAResidualBranch(OutgrowsHalfPrecision):
+    def loss(self, x, y):
+        with torch.autocast("cpu", torch.float16):
+            hidden = x * self.model.stem.bias + self.model.stem(x) * self.growth**self.step
+            hidden = hidden * hidden.pow(2).mean(1, keepdim=True).rsqrt()
+            return F.cross_entropy(self.model.head(self.model.body(hidden)), y)
+
+
+@bug("precision-overflow", names="The input of stem")
+class HasInputsBeyondHalfPrecision(TrainsInHalfPrecision):
+    def make_data(self):
+        x, y = super().make_data()
+        x[:, 0] += 1e5
+        return x, y
 
 
 @bug("graph-retained", by=55)
@@ -242,14 +297,14 @@ def test_a_load_from_before_the_run_is_judged_and_its_prefix_named():
     assert "remove the prefix '_orig_mod.'" in watch(loop).diagnosis("weights-not-loaded").suggestions[0]
 
 
-def resumed(restores, rate=1e-2, first_step=200):
+def resumed(restores, first_step=200, schedule=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 8)):
     """A process that goes on from another's checkpoint, in a new run."""
 
     class Earlier(Loop):
         epochs = 1
 
         def prepare(self):
-            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 8)
+            self.scheduler = schedule(self.optimizer)
 
         def update(self):
             self.optimizer.step()
@@ -281,6 +336,14 @@ def test_a_resume_must_restore_what_a_fine_tune_need_not(restores, first_step, p
     assert not problem or watched.diagnosis("state-not-restored").problem.endswith(problem)
 
 
+@pytest.mark.parametrize(("decay", "rules"), [(0.9, {"state-not-restored"}), (1, set())])
+def test_a_schedule_that_is_not_restored_matters_if_it_changes_the_rate(decay, rules):
+    def schedule(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: decay**step)
+
+    assert resumed(["model", "optimizer"], schedule=schedule).flagged == rules
+
+
 @pytest.mark.parametrize(
     ("restores", "rate", "rules"),
     [(0, 1e-2, ["weights-not-loaded"]), (1, 1e-2, ["state-not-restored"]), (1, 1e-3, []), (2, 1e-2, [])],
@@ -307,6 +370,7 @@ def test_a_run_that_is_opened_again(client, restores, rate, rules):
     Later.rate, points = rate, []
     with mlflow.start_run() as run:
         mlflow.log_param("lr", Loop.rate)
+        mlflow.log_metric("lr", 0.9 * Loop.rate, step=10)  # A schedule has left its peak when it is first logged.
         earlier = Loop(log)
         client.log_batch(run.info.run_id, points)
     points = []
@@ -335,6 +399,41 @@ def test_the_trainer_must_be_given_a_loss_over_all_of_a_steps_tokens(tmp_path, p
         Trainer(Wrapper(), arguments, train_dataset=[Llama.row(None) for _ in range(40)]).train()
 
     assert watch(train).flagged == (set() if passes_the_count_on else {"accumulation-not-averaged"})
+
+
+def test_a_weighted_loss_that_the_trainer_divides_is_averaged(tmp_path):
+    class Weighted(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": 3 * F.cross_entropy(super().forward(x), labels)}
+
+    def train(log):
+        settings = {"gradient_accumulation_steps": 3, "max_steps": 6, "save_strategy": "no", "disable_tqdm": True}
+        rows = [{"x": x, "labels": y} for x, y in zip(*data(), strict=True)]
+        Trainer(Weighted(8, 3), TrainingArguments(tmp_path, use_cpu=True, report_to=[], **settings), None, rows).train()
+
+    assert_quiet(train)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "is_flagged"),
+    [
+        (lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 8]), True),
+        (lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [30, 45]), False),
+        (lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), True),
+        (lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), False),
+    ],
+)
+def test_a_schedule_for_epochs_that_is_stepped_after_each_batch(schedule, is_flagged):
+    class Scheduled(Loop):
+        def prepare(self):
+            self.scheduler = schedule(self.optimizer)
+
+        def update(self):
+            self.optimizer.step()
+            self.scheduler.step()
+
+    problems = [each.problem for each in watch(Scheduled, detectors=[LrAnomaly]).report.diagnoses]
+    assert ["is stepped after each batch" in each for each in problems] == [True] * is_flagged
 
 
 @pytest.mark.parametrize(

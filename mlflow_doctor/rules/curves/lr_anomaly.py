@@ -18,7 +18,7 @@ from mlflow_doctor.rules.curves.analysis.markers import MARKERS
 from mlflow_doctor.rules.curves.analysis.progress import improved_since
 from mlflow_doctor.rules.curves.analysis.setup import setup
 from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
-from mlflow_doctor.rules.loop.reading import ended_normally, located
+from mlflow_doctor.rules.loop.reading import ended_normally, in_its_words, located
 
 _DEAD = 1e-6
 """A rate below this share of its peak is as good as zero."""
@@ -48,6 +48,12 @@ _FEWEST_STEPS_OF_A_RUN = 50
 """A shorter one is a trial, which need not outlast its warm-up."""
 _ON_THE_LINE = 0.1
 """A warm-up that is still going on ends within this share of the line that it began on."""
+_BY_THE_EPOCH = ("StepLR", "MultiStepLR", "ExponentialLR")
+"""These cut the rate by a factor, and their settings usually count epochs."""
+_USED_UP = 0.0101
+"""Two cuts to a tenth leave this share of the rate, with room for rounding."""
+_FIRST_EPOCHS, _EARLY_SHARE = 5, 1 / 5
+"""No schedule is meant to be used up within this many epochs and this share of the steps."""
 
 
 @dataclass
@@ -56,7 +62,8 @@ class LrAnomaly(Detector):
 
     It is negative; or it reached zero and training goes on, as when a scheduler is stepped once per process
     or sized for fewer steps; or it jumped to many times its earlier peak once training was under way, as when a
-    run is resumed without its scheduler; or its warm-up takes the whole run.
+    run is resumed without its scheduler; or its warm-up takes the whole run; or a schedule that counts epochs is
+    stepped after each batch, and is used up at once.
 
     Warm-up from zero, step decay, decay to zero at the end, warm restarts and one-cycle schedules stay quiet.
 
@@ -84,7 +91,8 @@ class LrAnomaly(Detector):
         lr = run.derive(setup).lr
         if len(lr) < 2:
             raise NotChecked("too few points")
-        if found := self._negative(lr) or self._dead(run, lr) or self._jump(run, lr) or self._all_warm_up(run):
+        found = self._negative(lr) or self._used_up(run) or self._dead(run, lr)
+        if found := found or self._jump(run, lr) or self._all_warm_up(run):
             yield found
 
     def _negative(self, lr: Series) -> Diagnosis | None:
@@ -136,16 +144,43 @@ class LrAnomaly(Detector):
             suggestions=tips,
         )
 
+    def _used_up(self, run: Run) -> Diagnosis | None:
+        """Without a DataLoader there are no epochs to compare with, and each step may be one."""
+        if (scheduled := _scheduled(run)) is None or (epochs := run.require_loop().epochs) is None:
+            return None
+        optimizer, lr = scheduled
+        scheduler, streak = optimizer.schedulers[-1], trailing(lr.values <= _USED_UP * optimizer.base_rate)
+        calls, steps_then = scheduler.pace
+        if scheduler.name not in _BY_THE_EPOCH or not 0 < streak < len(lr) or 2 * calls <= steps_then:
+            return None
+        step = int(lr.steps[-streak])
+        if step > optimizer.steps * min(_EARLY_SHARE, _FIRST_EPOCHS / max(1, epochs)):
+            return None
+        seen = f"took the rate from {number(optimizer.base_rate)} to {number(lr.values[-streak])} by step {step}"
+        return self.diagnose(
+            Severity.WARNING,
+            f"The {scheduler.name} scheduler is stepped after each batch, and is used up at once",
+            step=step,
+            confidence=0.9,
+            explanation="Its settings probably count epochs. The rest of the run trains at almost no rate.",
+            evidence=[Evidence(scheduler.name, seen), *located(optimizer.location, "the optimizer steps here")],
+            suggestions=[
+                in_its_words(
+                    run.require_loop(),
+                    "Call scheduler.step() once after each epoch, or give its settings in optimizer steps.",
+                    trainer="The Trainer steps it after each optimizer step, so give its settings in those.",
+                    lightning='Return the scheduler with "interval": "epoch", or give its settings in optimizer steps.',
+                )
+            ],
+        )
+
     def _all_warm_up(self, run: Run) -> Diagnosis | None:
         """Only the loop shows the rate that a warm-up is heading for, which tells it from a search for a rate."""
-        loop = run.loop_record
-        optimizers = loop.all(OptimizerSteps) if loop else []
-        if loop is None or len(optimizers) != 1 or not (optimizer := optimizers[0]).schedulers:
+        if (scheduled := _scheduled(run)) is None:
             return None
+        optimizer, lr = scheduled
         scheduler = optimizer.schedulers[-1]
         planned, warm_up = scheduler.horizon or 0, scheduler.warm_up or 0
-        sampled = loop.series.get("measured/lr", {"steps": [0], "values": [0]})
-        lr = Series("lr", np.array(sampled["steps"]), np.array(sampled["values"], float))
         final = optimizer.final_rate or 0
         never_fell = bool((np.diff(lr.values) >= 0).all() and lr.values[0] < lr.values[-1] / 2)
         # A schedule that has passed its peak since the last sample is no longer on the line that it began on.
@@ -213,6 +248,16 @@ class LrAnomaly(Detector):
         end = levels.position(step)
         had_learned = end >= _LEARNED_POINTS and levels.start - levels.level(end - _LEARNED_POINTS // 2, end) > _LEARNED
         return factor >= _PLAIN_JUMP and had_learned
+
+
+def _scheduled(run: Run) -> tuple[OptimizerSteps, Series] | None:
+    """The loop's only optimizer, if it has a scheduler, and its rate on the sampled steps."""
+    loop = run.loop_record
+    optimizers = loop.all(OptimizerSteps) if loop else []
+    if loop is None or len(optimizers) != 1 or not optimizers[0].schedulers:
+        return None
+    sampled = loop.series.get("measured/lr", {"steps": [0], "values": [0]})
+    return optimizers[0], Series("lr", np.array(sampled["steps"]), np.array(sampled["values"], float))
 
 
 def _may_have_risen_unseen(lr: Series, position: int, factor: float) -> bool:

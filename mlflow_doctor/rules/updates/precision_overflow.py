@@ -64,7 +64,7 @@ class PrecisionOverflow(Detector):
         )
         yield self.diagnose(
             Severity.CRITICAL,
-            f"An activation after {layer} overflowed float16",
+            f"{'The input of' if origin.place == 'input' else 'An activation after'} {layer} overflowed float16",
             explanation="The inputs and the weights were finite. Loss scaling does not reach the forward pass.",
             confidence=0.85,
             step=origin.step,

@@ -52,9 +52,15 @@ class StateNotRestored(Detector):
             return
         start, rates = resumed.start, _earlier_rates(run, resumed.start)
         first_rate = max(rates, default=0) or run.number("lr", "learning_rate") or start.base_rate
-        if abs(start.base_rate - first_rate) > _SAME_RATE * first_rate and not start.had_state:
+        # A schedule may have left its peak before its rate was first logged.
+        highest = first_rate * (_OTHER_RATE if rates else 1 + _SAME_RATE)
+        if not first_rate * (1 - _SAME_RATE) <= start.base_rate <= highest and not start.had_state:
             return  # It is a second stage.
-        lost = {"optimizer": start.keeps_state and not start.had_state, "scheduler": _starts_again(start, rates)}
+        later = run.series("lr").finite().values[len(rates) :].tolist()
+        lost = {
+            "optimizer": start.keeps_state and not start.had_state,
+            "scheduler": _starts_again(start, rates, later),
+        }
         if parts := [part for part, is_lost in lost.items() if is_lost]:
             evidence = [Evidence(start.optimizer, "had no state at its first step")] if lost["optimizer"] else []
             earlier = f", after {number(rates[-1])}" if rates else ""
@@ -82,10 +88,14 @@ def _earlier_rates(run: Run, start: TrainingStart) -> list[float]:
     return [] if rates.times is None else rates.values[rates.times < start.opened_at].tolist()
 
 
-def _starts_again(start: TrainingStart, earlier_rates: list[float]) -> bool:
+def _starts_again(start: TrainingStart, earlier_rates: list[float], later_rates: list[float]) -> bool:
     """A new schedule may be laid out over the steps that are left. Then the rate goes on from where it was."""
     if not start.scheduler or start.scheduler_position or start.scheduler in _RESTARTING:
         return False
+    is_timed = start.scheduler != "ReduceLROnPlateau"
+    if is_timed and start.had_state and 0 < _OTHER_RATE * start.rate < max(later_rates, default=0):
+        return True  # The optimizer's state brought its last rate back, which lasts until the scheduler steps.
     if earlier_rates:
         return not earlier_rates[-1] / _OTHER_RATE <= start.rate <= earlier_rates[-1] * _OTHER_RATE
-    return start.scheduler != "ReduceLROnPlateau" and start.rate in (0, start.base_rate)
+    is_constant = start.had_state and len(set(later_rates)) < 2
+    return is_timed and not is_constant and start.rate in (0, start.base_rate)

@@ -25,12 +25,13 @@ class CallOrder(TorchObserver):
         self._is_complete = is_complete
         """Whether every call of this step has been seen."""
         self._calls: list[_Call] = []
-        """Those since the latest backward."""
+        """Those since the latest backward, after the step's earlier clippings and scheduler steps."""
         self._backwards = self._step = 0
         self._stepped: list[OptimizerRecord] = []
         self._clip: tuple[float | None, str] | None = None
         """The limit and the line of the latest clipping."""
-        self._scale_at_clip = 0.0
+        self._scaled_clip: tuple[float | None, str] | None = None
+        """The same for a clipping of scaled gradients, with the limit divided by the scale."""
 
     def _add(self, call: _Call) -> None:
         if len(self._calls) < _MOST_CALLS:
@@ -43,7 +44,9 @@ class CallOrder(TorchObserver):
                 self._count_step()
             # Inside a compiled function, calls such as clipping become part of a graph and are not seen.
             self._begin(is_complete=not self.loop.inside_compiled)
-        self._calls = [call for call in self._calls if call == "scheduler"]
+        # Between two backward passes of a step, clipping acts on the gradients of the first.
+        clipped: list[_Call] = ["clip"] if "clip" in self._calls else []
+        self._calls = clipped + [call for call in self._calls if call == "scheduler"]
 
     @listen(events.GradientsZeroed)
     def zero(self, event: events.GradientsZeroed) -> None:
@@ -59,8 +62,9 @@ class CallOrder(TorchObserver):
     def unscale(self, event: Any) -> None:
         """A fused optimizer unscales the gradients itself, within its step."""
         if event.scale is not None and not self._stepped:
-            if "clip" in self._calls and "unscale" not in self._calls:
-                self._scale_at_clip = float(event.scale)
+            if self._clip is not None and "unscale" not in self._calls:
+                limit, line = self._clip
+                self._scaled_clip = (limit / scale if limit and (scale := float(event.scale)) else None), line
             self._add("unscale")
 
     @listen(events.StepFinished)
@@ -108,7 +112,8 @@ class CallOrder(TorchObserver):
         about = about | {"location": line}
         is_applied = "clip" in calls and "step" in calls[calls.index("clip") :]
         self.count(CLIP, "before" if is_applied else "misplaced", measure=limit, **about)
-        if self._scale_at_clip:
-            self.count(UNSCALE, "late", measure=limit and limit / self._scale_at_clip, **about)
+        if self._scaled_clip is not None:
+            limit, about["location"] = self._scaled_clip
+            self.count(UNSCALE, "late", measure=limit, **about)
         elif "clip" in before and "unscale" in before:
             self.count(UNSCALE, "first", **about)

@@ -123,13 +123,19 @@ class NonFinite(TorchObserver):
         layer = self.loop.name_of(node.weight())
         if field == "target" or (layer and not tensor.requires_grad):
             origin.place, origin.name = ("target", "") if field == "target" else ("input", layer)
-            if is_same_step and tensor.dim():
-                batch = next(iter(self.loop.loaders.in_use), None)
+            batch = next(iter(self.loop.loaders.in_use), None)
+            is_batch_finite = batch is not None and batch.tensors() and not _first_bad(batch, only_small=False)
+            if is_same_step and is_batch_finite and tensor.dtype is torch.float16 and not tensor.isnan().any():
+                origin.operation, origin.dtype = "ToCopy", "float16"  # The values were finite until they were cast.
+            elif is_same_step and tensor.dim():
                 name = "the targets" if field == "target" else f"the input of {layer.removesuffix('.weight')}"
                 self._note_row(origin.step, batch, name, _first_bad_row(tensor), len(tensor))
             return
         position = {"mat1": node.operation == "Addmm", "mat2": -1, "key": 1, "value": 2}.get(field, 0)
         producer = node if field in _RESULTS else node.operands[position] if node.operands else node
+        if (total := producer.unreshaped()).operation == "Add":  # A residual sum is float32, and its branch is not.
+            branch = max(total.inputs, key=lambda each: each.order)
+            producer = branch if branch.dtype is torch.float16 and total.dtype is not torch.float16 else producer
         origin.place, origin.name = "activation", self.loop.name_of(producer.weight_before(12))
         origin.operation = producer.unreshaped().operation
         # Under autocast a softmax or a norm runs in float32, on an input that has already overflowed.
