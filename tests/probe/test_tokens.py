@@ -355,6 +355,21 @@ class MasksAfterTheSoftmax(EncoderIsGivenNoMask):
 
 
 @healthy
+class AttendsToOnePooledRow(EncoderIsGivenNoMask):
+    batch_size = 1
+
+    def loss(self, ids, _):
+        return F.cross_entropy(self.model.out(self.model.block(self.model.embed(ids).mean(1, True))[:, 0]), ids[:, 1])
+
+    def make_data(self):
+        return [self.row() for _ in range(12)], None
+
+    def make_optimizer(self):
+        del self.model.positions
+        return super().make_optimizer()
+
+
+@healthy
 class PaddedPositionsAttendEvenly(Bert):
     def make_model(self):
         return DebertaV2ForMaskedLM(DebertaV2Config(**SIZES))

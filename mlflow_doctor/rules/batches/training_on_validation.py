@@ -42,7 +42,7 @@ class TrainingOnValidation(Detector):
 
     rule = "training-on-validation"
     needs = ("loop",)
-    explains = ("training-in-eval-mode", "target-leak", "invariant-violated")
+    explains = ("training-in-eval-mode", "target-leak")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = run.require_loop()

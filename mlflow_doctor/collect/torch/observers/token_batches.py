@@ -111,8 +111,9 @@ class TokenInputs(TorchObserver):
             self._read_configs()
         found, mask = self._found, seen.fields.get("attention_mask")
         found.batches += 1
-        for node in [] if seen.targets else event.graph.of("Gather")[:1]:  # The loss is written out by hand.
-            self._add_targets(seen, node.saved("index"), IGNORED, is_plain=False)
+        if not seen.targets and "labels" not in seen.fields:  # The loss may be written out by hand.
+            for node in event.graph.of("Gather")[:1]:
+                self._add_targets(seen, node.saved("index"), IGNORED, is_plain=False)
         aligned, is_plain = self._align(seen)
         # The mask belongs to the first input, which is the encoder's if there is one.
         is_first = aligned is not None and np.shares_memory(aligned.ids, seen.inputs[0])
@@ -259,7 +260,7 @@ def _kind_of_layer(event: events.ModuleCalled, seen: _Pass) -> str:
 def _self_attention(graph: Graph, ids: Ints) -> tuple[Ints, list[attention.Attention]]:
     """The ids with a row for each sequence, and the layers over them. A model may put a class token in front."""
     for rows, added in ((ids, 0), (ids, 1), (ids.T, 0)):
-        if layers := attention.attention_layers(graph, rows.shape[1] + added):
+        if rows.shape[1] > 1 and (layers := attention.attention_layers(graph, rows.shape[1] + added)):
             return rows, layers
     return ids, []
 
