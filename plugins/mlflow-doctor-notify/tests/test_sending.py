@@ -1,5 +1,7 @@
+import os
 import socketserver
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from mlflow_doctor_notify.message import Notice
 from mlflow_doctor_notify.outbox import Outbox
@@ -97,6 +99,31 @@ worker.join()
     assert python("-c", script).returncode == 0
     assert [inbox.next()["message"].count("CRITICAL non-finite") for _ in range(2)] == [1, 1]
     assert inbox.messages.empty()
+
+
+def test_a_hang_is_sent_while_the_job_is_still_stuck(python, inbox, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DOCTOR_RULES", "hung.minutes=0.02")
+    os.mkfifo(tmp_path / "shard")
+    script = """
+import mlflow, torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+mlflow.set_tracking_uri("sqlite:///mlflow.db")
+with mlflow.start_run():
+    for step in range(40):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+    open("shard").read()
+"""
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(python, "-c", script)
+        try:
+            assert "hung" in inbox.next()["title"]
+        finally:
+            if not job.done():
+                (tmp_path / "shard").write_text("")
+    assert job.result().returncode == 0
 
 
 def test_watch_sends_too(python, inbox, tmp_path):
