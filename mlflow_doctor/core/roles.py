@@ -27,7 +27,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 _TRAIN = _words("train training tr trn learn")
-_EVAL = _words("val valid validation validate vali eval evaluation dev holdout heldout test testing")
+_EVAL = _words("va val valid validation validate vali eval evaluation dev holdout heldout test testing")
 _LOSS = _words("loss losses nll nloglik logloss mlogloss xent crossentropy")
 # These are the loss of a boosted model or a regression, but only a side metric when a "loss" is logged too.
 _ERROR = _words("mse rmse mae l1 l2 ce bce cost rmsle huber quantile")

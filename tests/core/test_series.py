@@ -51,7 +51,8 @@ def test_windows():
 
 ROLES = {
     "loss": "loss Loss train/loss train_loss_step Loss/train trainLoss train/box_loss training-l2 train-rmse nll errD",
-    "eval_loss": "eval_loss val_loss validation_loss Loss/test valid/loss val/box_loss validation_0-logloss valid_1-l2",
+    "eval_loss": "eval_loss val_loss va_loss validation_loss Loss/test valid/loss val/box_loss "
+    "validation_0-logloss valid_1-l2",
     "grad_norm": "grad_norm train/grad_norm gradient_norm gradNorm grad_2.0_norm_total gnorm total_norm",
     "lr": "lr learning_rate train/learning_rate lr-AdamW lr/pg0 train_lr charts/learning_rate LR",
     "step_time": "step_time time/step iter_time batch_time sec_per_step s/it step_time_ms time",

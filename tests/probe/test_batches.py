@@ -246,6 +246,27 @@ class AdaptsAndGoesBack(StepsInItsValidationLoop):
         self.model.load_state_dict(saved)
 
 
+@healthy
+class AdaptsACopyToEachTask(StepsInItsValidationLoop):
+    def validate(self):
+        learner = copy.deepcopy(self.model)
+        optimizer = torch.optim.SGD(learner.parameters(), 0.1)
+        for x, y in DataLoader(TensorDataset(*data(96)), 32):
+            optimizer.zero_grad()
+            F.cross_entropy(learner(x), y).backward()
+            optimizer.step()
+
+
+@healthy
+class TrainsOnEachFoldInTurn(StepsInItsValidationLoop):
+    def begin_epoch(self):
+        self.model = self.make_model()
+        self.optimizer = self.make_optimizer()
+        self.x, self.y = self.x.roll(64, 0), self.y.roll(64)
+
+    batches, validate = Loop.batches, Loop.validate
+
+
 @bug("non-finite-input", names="Row 123 of the dataset")
 class OneRowHoldsNan(Regression):
     epochs = 1
