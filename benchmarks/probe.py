@@ -92,7 +92,7 @@ def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any,
 
 
 def batch_size_for(build: Callable[[], Task]) -> int:
-    """One at which a step takes just over 20 ms here, the shortest for which the overhead is to be under 1%."""
+    """One at which a step takes about `STEP_SECONDS` here."""
     size = 32
     for repeats in (10, 10, 10, 10, 200):
         loop = training(build, size)
@@ -169,8 +169,7 @@ def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
     doubt = np.std(watched - unwatched) / np.sqrt(steps) / usual
     return (
         f"{usual * 1e3:.1f} ms a step, set-up {set_up:.2f} s, overhead {cost / usual:.2%}\n"
-        f"    recording {inside.mean() / usual:.2%} ({np.median(inside[:8]) * 1e3:.1f} ms a sampled step, "
-        f"{np.median(inside) * 1e6:.0f} us any other), "
+        f"    recording {inside.mean() / usual:.2%} ({np.median(inside[:8]) * 1e3:.1f} ms a sampled step), "
         f"wrappers {routine / usual:.2%} ({routine * 1e6:.0f} us a step), "
         f"judging {judging / usual:.2%}; plain ratio {(watched.mean() + judging) / usual - 1:.2%} +- {doubt:.2%}"
     )
