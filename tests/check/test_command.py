@@ -62,6 +62,18 @@ PROJECT = """
     finally:
         mark("ran-finally")
 """
+SLOW_MODEL = """
+    import time, torch
+
+    model = torch.nn.Linear(8, 2)
+    model.register_forward_pre_hook(lambda *_: time.sleep(0.2))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    while True:
+        x = torch.randn(16, 8)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), (x[:, 0] > 0).long()).backward()
+        optimizer.step()
+"""
 KEPT = ["latest", "model.safetensors", "opened.pt", "replaced.ckpt", "config.json", "removed.pth", "checkpoint-1/a.bin"]
 
 
@@ -126,6 +138,14 @@ def test_a_check_that_saw_no_training_says_why(source, says, tmp_path):
     done = cli("check", "--timeout", "2", "--fail-on", "never", "--format", "json", "--", *script(tmp_path, source))
     assert done.exit_code == 2 and json.loads(done.stdout)["runs"] == []
     assert all(words in done.stderr for words in says)
+
+
+def test_experiments_that_outlast_the_budget_are_not_applicable(tmp_path):
+    done = cli("check", "--steps", "3", "--budget", "0.1", "--format", "json", "--", *script(tmp_path, SLOW_MODEL))
+    (report,) = json.loads(done.stdout)["runs"]
+    unfinished = {each["rule"] for each in report["skipped"] if "--budget gives more" in each["reason"]}
+    assert {"samples-mixed", "input-ignored", "cannot-fit-one-batch", "checkpoint-incomplete"} <= unfinished
+    assert (flagged(report), done.exit_code) == (set(), 0)
 
 
 def test_a_command_that_cannot_start():

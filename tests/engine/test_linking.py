@@ -20,3 +20,9 @@ def test_each_broken_invariant_is_folded_only_under_a_fault_that_can_break_it():
 def test_every_rule_that_explains_invariants_says_which():
     assert {each.rule for each in DETECTORS if "invariant-violated" in each.explains} <= set(_BROKEN_BY)
     assert set().union(*_BROKEN_BY.values()) <= {kind.cause for kind in KINDS.values()}
+
+
+def test_a_memory_leak_is_folded_under_the_retained_graphs_that_cause_it():
+    found = [Diagnosis("memory-leak", "warning", ""), Diagnosis("graph-retained", "warning", "", step=50)]
+    causes = {each.rule: each.explained_by for each in link(found, DETECTORS)}
+    assert causes == {"memory-leak": "graph-retained", "graph-retained": None}
