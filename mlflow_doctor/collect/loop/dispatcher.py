@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,10 @@ class EventDispatcher:
         """Why each kind that a failed observer measures is missing."""
         self._loop, self._sampler, self._on_failure = loop, sampler, on_failure
         self._observers: list[LoopObserver] = []
-        self._failed: list[LoopObserver] = []
-        self._frequent: dict[type, list[_Listener]] = {}
+        self._failed: dict[int, LoopObserver] = {}
+        """By id, since a plugin's observer need not be hashable."""
+        self.frequent: dict[type, list[_Listener]] = {}
+        """It has only the events that someone listens to on unsampled steps."""
         self._sampled: dict[type, list[_Listener]] = {}
         self._heard: list[_Listener] = []
         self._current: LoopObserver | None = None
@@ -43,69 +46,56 @@ class EventDispatcher:
             for name, method in methods.items():
                 for event, every in getattr(method, "listens_to", ()):
                     every = 1 if event in ALWAYS_DELIVERED else every
-                    table = self._frequent if every else self._sampled
+                    table = self.frequent if every else self._sampled
                     table.setdefault(event, []).append((observer, getattr(observer, name), every or 1))
 
     def hear_every_step(self, method: Any, is_wanted: bool) -> None:
         """Have a listener of sampled steps called on the others too, or no longer. Each such call costs every step."""
-        source, target = (self._sampled, self._frequent) if is_wanted else (self._frequent, self._sampled)
+        source, target = (self._sampled, self.frequent) if is_wanted else (self.frequent, self._sampled)
         for event, _ in method.listens_to:
             if moved := [each for each in source.get(event, ()) if each[1] == method]:
-                source[event] = [each for each in source[event] if each not in moved]
+                _remove(source, event, moved)
                 target[event] = [*target.get(event, ()), *moved]
 
-    def wants_when_unsampled(self, event: type[Event]) -> bool:
-        return bool(self._frequent.get(event))
-
     def wants(self, event: type[Event]) -> bool:
-        """Whether anyone would hear the event on this step."""
-        if self._sampler.sampling:
-            return True
-        for _, _, every in self._frequent.get(event, ()):  # noqa: SIM110  (A generator costs each step more.)
-            if not self._loop.step % every:
-                return True
-        return False
+        """Whether anyone may hear the event on this step."""
+        return self._sampler.sampling or event in self.frequent
 
     def emit(self, event: Event, may_sample: bool = True) -> None:
         """`may_sample` is false for an event that is not to be examined even if its step is sampled."""
-        sampler, kind = self._sampler, type(event)
-        self._heard = self._frequent.get(kind, [])
-        for observer, method, every in self._heard:
-            if every == 1 or sampler.sampling or not self._loop.step % every:
-                self._current = observer
-                try:  # This repeats `_call`, to save a frame on the path that every step takes.
-                    method(event)
-                except _FAILURES as error:
-                    self._switch_off(observer, error)
+        self._heard = self.frequent.get(type(event), [])
+        if self._heard:
+            self._call(self._heard, event)
         # One of those may have asked for samples, which then begin with this very event.
-        if may_sample and sampler.sampling:
+        if may_sample and self._sampler.sampling:
             self.emit_sampled(event)
 
     def emit_sampled(self, event: Event) -> None:
         # A listener that has just stopped hearing every step has had this event already.
-        for observer, method, _ in [each for each in self._sampled.get(type(event), ()) if each not in self._heard]:
-            self._call(observer, method, event)
+        listeners = [each for each in self._sampled.get(type(event), ()) if each not in self._heard]
+        if listeners:
+            with np.errstate(all="ignore"):  # NumPy's warnings about a NaN would reach the user's console.
+                self._call(listeners, event)
 
     def guarded(self, callback: Callable[[Any], None]) -> Callable[[Any], None]:
         """A callback whose failure counts against the observer that is being called now."""
         observer = self._current
         assert observer is not None
-        return lambda value: self._call(observer, callback, value)
+        return np.errstate(all="ignore")(partial(self._call, [(observer, callback, 1)]))
 
-    def _call(self, observer: LoopObserver, method: Callable[[Any], None], argument: Any) -> None:
-        if not any(observer is each for each in self._failed):
-            self._current = observer
-            try:
-                with np.errstate(all="ignore"):  # NumPy's warnings about a NaN would reach the user's console.
+    def _call(self, listeners: list[_Listener], argument: Any) -> None:
+        for observer, method, every in listeners:
+            if (not self._loop.step % every or self._sampler.sampling) and id(observer) not in self._failed:
+                self._current = observer
+                try:
                     method(argument)
-            except _FAILURES as error:
-                self._switch_off(observer, error)
+                except _FAILURES as error:
+                    self._switch_off(observer, error)
 
     def _switch_off(self, observer: LoopObserver, error: BaseException) -> None:
-        self._failed.append(observer)
-        for table in (self._frequent, self._sampled):
-            for event, listeners in table.items():
-                table[event] = [each for each in listeners if each[0] is not observer]
+        self._failed[id(observer)] = observer
+        for event, listeners in list(self.frequent.items()):
+            _remove(self.frequent, event, [each for each in listeners if each[0] is observer])
         name = f"the loop observer {type(observer).__name__}"
         for kind in [getattr(each, "kind", str(each)) for each in observer.measures] or [type(observer).__name__]:
             self.unobserved.setdefault(kind, f"{name} failed: {describe(error)}")
@@ -130,6 +120,12 @@ class EventDispatcher:
                 else:
                     records.setdefault(key, []).append(data)
         return records, series
+
+
+def _remove(table: dict[type, list[_Listener]], event: type, listeners: list[_Listener]) -> None:
+    table[event] = [each for each in table[event] if each not in listeners]
+    if not table[event]:
+        del table[event]
 
 
 def _encoded(found: Measurement | Series) -> tuple[bool, str, Any]:

@@ -32,7 +32,7 @@ class Sampler:
         self.spent = 0.0
         """Seconds spent on sampled steps, which the caller adds to."""
         self.not_before = 0 if enabled else sys.maxsize
-        """`advance` need not be called for an unsampled step before this one."""
+        """The earliest step at which a pair may begin."""
         self.wants_another = False
         """Set by an observer that needs the next step too."""
         self._price = 0.0
@@ -71,8 +71,12 @@ class Sampler:
             self.not_before = step + _BUDGET_CHECK_STEPS
         return step >= self.not_before
 
+    def next_check(self, step: int) -> int:
+        """The first step, from this unsampled one, that has a light check or after which a pair may begin."""
+        return step if self.is_due(step + 1) else min(_next_light_check(step), self.not_before - 1)
+
     def has_light_check(self, step: int) -> bool:
-        return self.sampling or not step % (_EARLY_GAP if step < _EARLY_STEPS else _LATER_GAP)
+        return self.sampling or step == _next_light_check(step)
 
     def _can_afford(self, step: int) -> bool:
         elapsed = time.perf_counter() - self._began
@@ -86,3 +90,7 @@ class Sampler:
         if is_new and self._requests < _REQUESTS + step // _STEPS_TO_EARN_A_REQUEST:
             self._requests += 1
             self.sampling, self._until, self._check_at = True, step + OPENING_STEPS, step
+
+
+def _next_light_check(step: int) -> int:
+    return step + -step % (_EARLY_GAP if step < _EARLY_STEPS else _LATER_GAP)

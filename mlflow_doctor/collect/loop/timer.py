@@ -36,21 +36,22 @@ class PhaseTimer:
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.steps = -1
         """Those that were timed. The first is not, since it holds the job's start-up."""
-        self.marks = self.logging_calls = self.synchronous_calls = 0
+        self.logging_calls = self.synchronous_calls = 0
         self.longest_pause = 0.0
         self.device: DeviceClock | None = None
         self._thread: int | None = None
-        self._since, self._carried = perf_counter(), 0.0
+        self.since = perf_counter()
+        """When the loop last moved."""
+        self._carried = 0.0
         self._totals: list[_Totals] = []
         self._width = 1
 
     def mark(self, ended: str, begun: str) -> float:
         """Charge the time since the last mark to the phase `ended`, and return it."""
         now = perf_counter()
-        elapsed = now - self._since + self._carried
+        elapsed = now - self.since + self._carried
         self.seconds[ended] += elapsed
-        self.phase, self._since, self._carried = begun, now, 0.0
-        self.marks += 1
+        self.phase, self.since, self._carried = begun, now, 0.0
         if elapsed > self.longest_pause:
             self.longest_pause = elapsed
         if self.device is not None and self.device.is_timing:
@@ -67,7 +68,7 @@ class PhaseTimer:
 
     def skip(self) -> None:
         """Leave out the time since the last mark, because calls were missed in it."""
-        self.phase, self._since, self._carried = OTHER, perf_counter(), 0.0
+        self.phase, self.since, self._carried = OTHER, perf_counter(), 0.0
         if self.device is not None:
             self.device.discard()
 
@@ -76,7 +77,7 @@ class PhaseTimer:
         if not self.steps:
             self.seconds, self.longest_pause = dict.fromkeys(PHASES, 0.0), 0.0
         if self.device is not None:
-            self.device.end_step(self._since, self.seconds)
+            self.device.end_step(self.since, self.seconds)
         if not self.steps % self._width:
             totals = [*self._totals, (self.steps, dict(self.seconds))]
             if len(totals) > _MOST_STRETCHES:
@@ -89,7 +90,7 @@ class PhaseTimer:
         if self._thread != get_ident() or phase == LOGGING:
             return None
         now = perf_counter()
-        self.phase, self._since, self._carried = LOGGING, now, self._carried + now - self._since
+        self.phase, self.since, self._carried = LOGGING, now, self._carried + now - self.since
         if self.device is not None and self.device.is_timing:
             self.device.mark(None, now)
         return phase

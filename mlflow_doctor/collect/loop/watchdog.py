@@ -61,7 +61,7 @@ class Watchdog:
         self._loop, self._statuses, self._timeout, self._is_connected = loop, statuses, timeout, is_connected
         self._stall: tuple[tuple[int, int], Stall] | None = None
         self._in_store = threading.Lock()
-        self._marks, self._stack = -1, list[Frame]()
+        self._moved_at, self._stack = 0.0, list[Frame]()
         self._activity: Activity | None = None
         self._age = self._paused = self._still = 0.0
         """The seconds watched in all, since the loop moved, and since its stack changed or much was read or written."""
@@ -103,8 +103,8 @@ class Watchdog:
     def look(self, elapsed: float) -> None:
         timer = self._loop.timer
         self._age += elapsed
-        self._paused = self._paused + elapsed if timer.marks == self._marks else 0.0
-        self._marks = timer.marks
+        self._paused = self._paused + elapsed if timer.since == self._moved_at else 0.0
+        self._moved_at = timer.since
         if timer.phase == DATA and timer.seconds[DATA] > _DATA_TICKS * TICK and self.data_places.total() < _MOST_PLACES:
             stack = stack_of(self.trainer.ident or 0)
             self.data_places = self.data_places + Counter(_place_in_loader(stack))

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+
 from mlflow_doctor.collect.torch.graph import CLASSIFICATION, EMBEDDINGS, NORMS, PRODUCTS, RECURRENT, Graph, Node
+from mlflow_doctor.collect.torch.tensors import as_array
 
 _BLOCKED = -1000
 """An additive mask at or under this leaves no weight."""
@@ -57,10 +62,11 @@ def _of_mask(values: Any, blocked: float, is_causal: bool) -> Attention:
 
     A position that is itself padding may attend evenly to all, so neither the first nor the last row alone will do.
     """
-    later, own, earlier = (values.diagonal(offset, -2, -1) <= blocked for offset in (1, 0, -1))
-    is_causal = is_causal or float((later & ~earlier).sum(-1).float().mean()) > _EDGES
-    rows = [-1] if is_causal else [0, -1]
-    return Attention(is_causal, bool(own.any()) or any(bool((values[..., row, :] <= blocked).any()) for row in rows))
+    lines = [*(values.diagonal(offset, -2, -1) for offset in (1, -1, 0)), values[..., 0, :], values[..., -1, :]]
+    ends = list(itertools.accumulate(line.shape[-1] for line in lines[:-1]))
+    later, earlier, own, first, last = np.split(as_array(torch.cat(lines, -1)) <= blocked, ends, -1)
+    is_causal = is_causal or bool((later & ~earlier).sum(-1).mean() > _EDGES)
+    return Attention(is_causal, bool(own.any() or last.any() or (first.any() and not is_causal)))
 
 
 def reads_forwards(graph: Graph) -> bool:

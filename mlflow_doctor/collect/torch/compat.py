@@ -86,9 +86,8 @@ def remove_function_mode(mode: Any) -> None:
             torch.overrides._push_mode(each)
 
 
-def has_modes() -> bool:
-    """Whether a mode of the user's would see an operation on a tensor."""
-    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+count_function_modes = torch._C._len_torch_function_stack
+"""Such a mode of the user's sees each read of a tensor. A dispatch mode does not see `tolist` on the CPU."""
 
 
 def local_part(tensor: Any) -> Any:
@@ -265,15 +264,15 @@ def persists_and_pins(iterator: Any) -> tuple[bool, bool]:
 
 
 def batches_returned(iterator: Any) -> int:
-    return int(vars(iterator).get("_rcvd_idx", iterator._num_yielded))
+    return getattr(iterator, "_rcvd_idx", iterator._num_yielded)
 
 
 def batches_requested(iterator: Any) -> int:
-    return int(vars(iterator).get("_send_idx", iterator._num_yielded))
+    return getattr(iterator, "_send_idx", iterator._num_yielded)
 
 
 def is_in_order(iterator: Any) -> bool:
-    return bool(vars(iterator).get("_in_order", True))
+    return getattr(iterator, "_in_order", True)
 
 
 def sampler_of(iterator: Any) -> Any:

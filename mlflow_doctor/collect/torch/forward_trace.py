@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Iterator
+from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
@@ -41,7 +43,7 @@ class ForwardTracer:
     def resume(self) -> None:
         if self.is_wanted and sys.getprofile() is None:
             self._module_call = compat.module_call()
-            self._depth = len(self._modules_running(sys._getframe()))
+            self._depth = len(list(self._modules_running(sys._getframe())))
             sys.setprofile(self._callback)
 
     def pause(self) -> None:
@@ -53,12 +55,11 @@ class ForwardTracer:
         self.is_wanted, self._events_left = False, 0
         self.pause()
 
-    def _modules_running(self, frame: FrameType | None) -> list[FrameType]:
-        found = []
+    def _modules_running(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None:
-            found += [frame] if frame.f_code is self._module_call else []
+            if frame.f_code is self._module_call:
+                yield frame
             frame = frame.f_back
-        return found
 
     def _profile(self, frame: FrameType, event: str, result: Any) -> None:
         """An exception here would be raised in the user's code, so all that can fail is left to `tell`."""
@@ -70,7 +71,7 @@ class ForwardTracer:
                 self.saw_module, self._depth = True, self._depth + 1
                 tell("module_called", frame.f_locals, self._depth - 1)
             elif frame.f_globals is _FUNCTIONAL and frame.f_code in self._dropouts:
-                for caller in self._modules_running(frame)[:1]:
+                for caller in islice(self._modules_running(frame), 1):
                     tell("dropout_called", caller.f_locals, frame.f_locals)
         elif event == "return":
             if frame.f_code is self._module_call:

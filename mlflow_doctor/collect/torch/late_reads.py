@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from mlflow_doctor.collect.torch.tensors import readable
 
 _MOST_ELEMENTS = 4096
 _MOST_WAITING = 256
+
+is_at_hand = attrgetter("is_cpu")
+"""Whether a tensor can be read with no wait."""
 
 
 class LateReads:
@@ -38,10 +42,6 @@ class LateReads:
             if arrival is not None:
                 arrival.synchronize()
             callback(copy.tolist())
-
-
-def is_at_hand(tensor: Any) -> bool:
-    return bool(tensor.is_cpu)
 
 
 def begin_copy(tensor: Any) -> tuple[Any, Any]:

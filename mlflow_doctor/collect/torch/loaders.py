@@ -19,17 +19,24 @@ FIRST_ROWS = 12
 _MOST_DATASETS = 64
 _MOST_PENDING = 256
 
-_requested: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
-"""For each iterator, the indices that its sampler gave, by the number of the batch. Workers are sent them early."""
+_requested: dict[int, dict[int, Any]] = {}
+"""By each iterator's id, the indices that its sampler gave, by the number of the batch. Workers are sent them early."""
 
 
 def note_indices(args: Any, kwargs: Any, indices: Any) -> None:
     iterator = args[0]
-    if ROUTER.receivers and type(indices) in (list, int) and compat.is_in_order(iterator):
-        waiting = _requested.setdefault(iterator, {})
+    if ROUTER.receivers and type(indices) in (list, int):
+        if (waiting := _requested.get(id(iterator))) is None:
+            waiting = _requests_of(iterator)
         if len(waiting) >= _MOST_PENDING:  # Another thread is reading this loader, so nobody takes them.
             waiting.clear()
         waiting[compat.batches_requested(iterator)] = indices
+
+
+def _requests_of(iterator: Any) -> dict[int, Any]:
+    if id(iterator) not in _requested:
+        weakref.finalize(iterator, _requested.pop, id(iterator), None).atexit = False
+    return _requested.setdefault(id(iterator), {})
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +53,7 @@ class Batch:
         return {path: tensor for path, reference in self.fields.items() if (tensor := reference()) is not None}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LoaderPass:
     """One iterator of a DataLoader."""
 
@@ -93,9 +100,8 @@ class Loaders:
     def is_held_out(self, each: LoaderPass) -> bool:
         return self.feeding is not None and each.dataset != self.feeding.dataset
 
-    def note_batch(self, iterator: Any, batch: Any, with_gradients: bool) -> Batch:
-        each = self._pass_of(iterator)
-        indices = each.requested.pop(compat.batches_returned(iterator) - 1, None)
+    def note_batch(self, each: LoaderPass, batch: Any, with_gradients: bool) -> Batch:
+        self.fetching, indices = each, each.requested.pop(compat.batches_returned(each.iterator()) - 1, None)
         indices = [indices] if type(indices) is int else indices if indices and type(indices[0]) is int else None
         each.latest = Batch(indices, _tensors_of(batch))
         if each.taken < FIRST_ROWS and indices:
@@ -108,7 +114,7 @@ class Loaders:
         return each.latest
 
     def note_end(self, iterator: Any) -> None:
-        each = self._pass_of(iterator)
+        each = self.fetching = self.pass_of(iterator)
         self._count_epoch(each)
         if not each.fed and each.taken > 1:
             self._fresh = None
@@ -122,18 +128,17 @@ class Loaders:
         if each.fed and not each.is_counted:
             self.epochs, each.is_counted = (self.epochs or 0) + 1, True
 
-    def _pass_of(self, iterator: Any) -> LoaderPass:
-        each = self.fetching
-        if each is None or each.iterator() is not iterator:
-            each = self._passes.get(iterator)
-        if each is None:
+    def pass_of(self, iterator: Any) -> LoaderPass:
+        if (each := self._passes.get(iterator)) is None:
             dataset, length = self._number(compat.dataset_of(iterator)), compat.batches_in_pass(iterator)
-            workers, requested = compat.workers_of(iterator), _requested.setdefault(iterator, {})
+            workers, requested = (
+                compat.workers_of(iterator),
+                _requests_of(iterator) if compat.is_in_order(iterator) else {},
+            )
             each = LoaderPass(weakref.ref(iterator), dataset, length, workers, _lookahead(), requested)
             self._passes[iterator] = each
             if self.feeding is not None and self.feeding.dataset == dataset and self.feeding.length is None:
                 self._count_epoch(self.feeding if self.feeding.fed > 1 else each)
-        self.fetching = each
         return each
 
     def _number(self, dataset: Any) -> int:

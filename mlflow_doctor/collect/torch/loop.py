@@ -113,13 +113,6 @@ class TorchLoop:
         self.loaders.note_backward(self.step_lengths[-1] - self.backwards_in_step + 1)
         return self.backwards_in_step
 
-    def end_step(self, known: OptimizerRecord, leads: bool) -> None:
-        self.is_stepped = True
-        self.ranks.note_step(known)
-        if leads:
-            self.timing.end_step(known.reference())
-            self.step += 1
-
     def modules(self) -> list[Any]:
         return [model.root() for model in self.registry.living()]
 

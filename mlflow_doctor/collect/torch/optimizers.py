@@ -130,11 +130,13 @@ class Optimizers:
             if innermost_optimizer(vars(scheduler).get("optimizer")) is known.reference():
                 known.schedulers.of(scheduler)
 
+    def sole_leader(self) -> OptimizerRecord | None:
+        """The leader, if no other optimizer has stepped since it did."""
+        return None if self._followers else self.leader
+
     def leads(self, optimizer: OptimizerRecord) -> bool:
         """Called once for each step. One that steps twice while the leader does not takes over."""
         leader = self.leader
-        if leader is optimizer and not self._followers:
-            return True
         is_vacant = leader is None or leader.reference() is None
         if is_vacant or optimizer in self._followers or len(self._followers) > _MOST_FOLLOWERS:
             self.leader = optimizer

@@ -107,17 +107,16 @@ class Ranks:
         self.due: dict[_StepCount, OptimizerRecord] = {}
         """The optimizers that have just taken a step on which ranks exchange values."""
         self._emit, self._lock, self._on_standby = emit, lock, on_standby
-        self._is_active = self._has_answer = self._is_unaligned = False
+        self.is_active = self._has_answer = self._is_unaligned = False
         self._exchange: RankExchange | None = None
         self._count: _StepCount | None = None
         self._sent: dict[str, tuple[int, _StepCount]] = {}
         self._answered: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED * _MOST_RANKS)
 
-    def note_step(self, known: OptimizerRecord) -> None:
-        if not self._is_active and known.steps > 1:
-            return
-        self._is_active = has_process_group() and dist.get_world_size() > 1
-        if self._is_active:
+    def note_step(self, known: OptimizerRecord) -> bool:
+        """Returns whether an exchange is due."""
+        self.is_active = (self.is_active or known.steps <= 1) and has_process_group() and dist.get_world_size() > 1
+        if self.is_active:
             self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
             count = _current_group().count_of(known)
             count.steps += 1
@@ -125,9 +124,10 @@ class Ranks:
                 self._count = count
             if _is_exchange_step(count.steps) and self.rank in self.compared_ranks():
                 self.due[count] = known
+        return bool(self.due)
 
     def group(self) -> _ProcessGroup | None:
-        return _current_group() if self._is_active and has_process_group() else None
+        return _current_group() if self.is_active and has_process_group() else None
 
     def counted_steps(self) -> tuple[str, int] | None:
         """A name that is equal on ranks which count from the same step, and the steps of the busiest optimizer."""

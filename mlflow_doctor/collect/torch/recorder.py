@@ -17,13 +17,13 @@ from mlflow_doctor.collect.loop.values import attributes, is_a, items
 from mlflow_doctor.collect.torch import compat, late_reads
 from mlflow_doctor.collect.torch.batch_data import field_checksums
 from mlflow_doctor.collect.torch.compat import is_capturing, is_in_backward, unnoticed
+from mlflow_doctor.collect.torch.fast_path import FastPath
 from mlflow_doctor.collect.torch.graph import Graph
 from mlflow_doctor.collect.torch.loaders import Batch
 from mlflow_doctor.collect.torch.loop import SAMPLED_A_STEP, WALKED_A_STEP, LightCheck, TorchLoop
 from mlflow_doctor.collect.torch.models import Model
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.collect.torch.router import ROUTER
-from mlflow_doctor.collect.torch.shortcuts import Shortcuts
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.time import BACKWARD, DATA, EVALUATION, FORWARD, OPTIMIZER, OTHER
 
@@ -57,7 +57,7 @@ class Recorder:
         self._is_grad_enabled = True
         """For the user's code, at this call."""
         self._is_evaluating = False
-        self._shortcuts = Shortcuts(loop)
+        self._fast_path = FastPath(loop)
 
     def receive(self, call: str, details: tuple[Any, ...], inside_compiled: bool) -> None:
         loop, sampler = self.loop, self._sampler
@@ -70,7 +70,7 @@ class Recorder:
             sampler.spent += time.perf_counter() - began
         else:
             unnoticed(getattr(self, call), *details)
-        self._shortcuts.choose(call, bool(self._running), self._is_evaluating)
+        self._fast_path.choose(call, bool(self._running), self._is_evaluating)
         if loop.forward_tracer.is_wanted and not loop.is_fetching:
             loop.forward_tracer.resume()
 
@@ -102,8 +102,7 @@ class Recorder:
             if not enabled:
                 self._begin_evaluation(held_out=False)
             return
-        batch, source = loaders.note_batch(args[0], data, enabled), loaders.fetching
-        assert source is not None
+        batch = loaders.note_batch(source := loaders.pass_of(args[0]), data, enabled)
         held_out, for_training = loaders.is_held_out(source), enabled
         is_wanted = loop.dispatcher.wants(events.BatchFetched) or loop.ranks.due
         if enabled and (held_out or is_wanted) and (trained := loop.registry.trained()):
@@ -304,8 +303,11 @@ class Recorder:
             self._emit(LightCheck(optimizer))
         if loop.dispatcher.wants(events.StepFinished) and not is_capturing():
             self._emit(events.StepFinished(optimizer, step.leads))
-        loop.end_step(known, step.leads)
-        if step.leads and (self._sampler.sampling or loop.step >= self._sampler.not_before):
+        loop.is_stepped = True
+        loop.ranks.note_step(known)
+        if step.leads:
+            loop.timing.end_step(optimizer)
+            loop.step += 1
             self._advance()
 
     def _advance(self) -> None:

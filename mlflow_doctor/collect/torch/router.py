@@ -32,7 +32,7 @@ class Router:
         """Called when training goes on with no run. It opens a run that was resumed and has not been written to yet."""
         self.muted: frozenset[str] = frozenset()
         """The calls that nobody wants to hear of just now."""
-        self.shortcuts: dict[str, Callable[[Any], bool]] = {}
+        self.fast_path: dict[str, Callable[[Any], bool]] = {}
         """What may deal with a call at far less cost than the run would, and says whether it did."""
         self.has_one_thread = True
         """Whether one thread opened all the open runs. Otherwise no call may be muted."""
@@ -62,7 +62,7 @@ class Router:
 
     def _set(self, receivers: tuple[Receiver, ...]) -> None:
         self.has_one_thread = len({each.opener for each in receivers}) < 2
-        self.receivers, self.muted, self.shortcuts = receivers, frozenset(), {}
+        self.receivers, self.muted, self.fast_path = receivers, frozenset(), {}
 
     def current(self) -> Receiver | None:
         """The newest open run. Where threads each train in a run of their own, that of this thread."""

@@ -13,7 +13,7 @@ import torch
 
 from mlflow_doctor.collect.loop.values import WeakTensor, is_a
 from mlflow_doctor.collect.torch import compat
-from mlflow_doctor.core.series import Floats, Ints
+from mlflow_doctor.core.series import Floats
 
 ELEMENTS = 64
 """How many elements of a parameter are followed: one for each bit of a mask."""
@@ -46,26 +46,29 @@ _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 @lru_cache(maxsize=512)
-def _positions(size: int, count: int) -> Ints:
+def _positions(size: int, count: int) -> Any:
     """Spread over the tensor with no period, so that they do not all fall in one column."""
-    if size <= count:
-        return np.arange(count, dtype=np.int64) % size
-    return np.minimum((np.arange(count) * _GOLDEN % 1 * size).astype(np.int64), size - 1)
+    order = np.arange(count, dtype=np.int64)
+    spread = order % size if size <= count else np.minimum((order * _GOLDEN % 1 * size).astype(np.int64), size - 1)
+    return torch.from_numpy(spread)
 
 
 def sample(tensors: Sequence[Any], count: int = ELEMENTS) -> Floats:
     """A row of the same `count` elements of each readable tensor, with one transfer for each device and dtype."""
     rows = np.empty((len(tensors), count))
     for (device, _), members in _by_device_and_dtype(tensors).items():
-        positions: dict[int, Any] = {}
-        taken = []
-        for member in members:
-            size = tensors[member].numel()
-            if size not in positions:
-                positions[size] = torch.from_numpy(_positions(size, count)).to(device)
-            taken.append(torch.take(tensors[member], positions[size]))
-        rows[members] = torch.stack(taken).cpu().double().numpy()
+        sizes = [tensors[member].numel() for member in members]
+        positions = {size: _positions(size, count) for size in sizes}
+        if device is not _CPU:
+            positions = {size: each.to(device) for size, each in positions.items()}
+        taken = [torch.take(tensors[member], positions[size]) for member, size in zip(members, sizes, strict=True)]
+        rows[members] = as_array(torch.cat(taken) if len(taken) > 1 else taken[0]).reshape(-1, count)
     return rows
+
+
+def as_array(copy: Any) -> Any:
+    """Never give it a tensor of the user's, whose storage could then no longer be resized."""
+    return (copy.float() if copy.dtype is torch.bfloat16 else copy).numpy(force=True)
 
 
 def norms(tensors: Sequence[Any]) -> list[float]:

@@ -50,12 +50,13 @@ def find_padding(ids: Ints, mask: Bools | None, declared: Collection[int]) -> Pa
     found = Padding(np.zeros(ids.shape, bool))
     for direction in (1, -1):
         rows = ids[:, ::direction]
-        token = _commonest(rows[rows[:, -1] == rows[:, -2], -1])
+        if (token := _commonest(rows[rows[:, -1] == rows[:, -2], -1])) is None:
+            continue
         run = np.logical_and.accumulate(rows[:, ::-1] == token, axis=1)[:, ::-1]
         # A token that is not declared as padding must occur nowhere else, unlike a black pixel or a silence.
         is_padding = token in declared or (len(set(run.sum(1))) > 1 and not (rows[~run] == token).any())
         where = run & np.pad(run[:, :-1], ((0, 0), (1, 0)))
-        if token is not None and is_padding and where.sum() > found.where.sum():
+        if is_padding and where.sum() > found.where.sum():
             found = Padding(where[:, ::direction], token, direction < 0)
     return found
 
@@ -95,5 +96,7 @@ def _with_last(targets: Ints) -> Ints:
 
 
 def _commonest(tokens: Ints) -> int | None:
+    if not len(tokens):
+        return None
     values, counts = np.unique(tokens, return_counts=True)
-    return int(values[counts.argmax()]) if len(values) else None
+    return int(values[counts.argmax()])

@@ -42,27 +42,25 @@ def tell(call: str, *details: Any) -> None:
     """Pass a call to the run that owns it, if any."""
     compiler = set_frame_compiler(None)
     try:
-        if ((shortcut := ROUTER.shortcuts.get(call)) and shortcut(details)) or call in ROUTER.muted:
+        if ((handle := ROUTER.fast_path.get(call)) and handle(details)) or call in ROUTER.muted:
             return
         if not ROUTER.receivers and ROUTER.open_resumed and call in ("before_backward", "before_step"):
             ROUTER.open_resumed()
         if (receiver := ROUTER.current()) is not None:
             receiver.receive(call, details, compiler is not None)
     except Exception:  # A receiver records its own failures, so this one is elsewhere, and must not recur.
-        ROUTER.make_standby, ROUTER.open_resumed, ROUTER.shortcuts = None, None, {}
+        ROUTER.make_standby, ROUTER.open_resumed, ROUTER.fast_path = None, None, {}
     finally:
         set_frame_compiler(compiler)
 
 
 @never_compiled
 def _callee(original: Callable[..., Any]) -> Callable[..., Any]:
-    """What a wrapper is to call: `original`, in a frame of its own if the wrapper itself was given to `torch.compile`.
+    """What to call under Dynamo: `original`, in a frame of its own if the wrapper itself was given to `torch.compile`.
 
     Dynamo compiles none of torch's own frames, so `torch.compile` adds that frame to a function of torch's. It takes
     our wrapper for the user's and adds none, which would leave nothing compiled.
     """
-    if frame_compiler() is None:
-        return original
     caller = sys._getframe(1).f_back
     if caller is None or caller.f_code.co_name != COMPILE_WRAPPER:
         return original
@@ -87,7 +85,7 @@ def announce(owner: Any, name: str, call: str, restores: Callable[..., object] |
             is_running = not is_dynamo_compiling()
             if is_running and call not in ROUTER.muted:
                 tell(call, args, kwargs)
-            callee = _callee(original) if is_running else original
+            callee = _callee(original) if is_running and frame_compiler() is not None else original
         except BaseException:
             if restores is not None and restores(*args, **kwargs):
                 original(*args, **kwargs)
@@ -108,7 +106,7 @@ def surround(owner: Any, name: str, before: str | None, after: str) -> None:
         if before is not None and before not in ROUTER.muted:
             tell(before, args, kwargs)
         try:
-            result = _callee(original)(*args, **kwargs)
+            result = (original if frame_compiler() is None else _callee(original))(*args, **kwargs)
         except BaseException as error:
             tell(after, args, kwargs, None, type(error))
             raise
@@ -126,11 +124,14 @@ def remember(owner: Any, name: str, note: Callable[[Any, Any, Any], None]) -> No
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        result = _callee(original)(*args, **kwargs)
-        try:  # noqa: SIM105  (Dynamo would compile the frames of `contextlib.suppress`.)
-            eagerly(note, args, kwargs, result)
+        result = (original if frame_compiler() is None else _callee(original))(*args, **kwargs)
+        compiler = set_frame_compiler(None)
+        try:
+            note(args, kwargs, result)
         except Exception:  # What is not remembered is listed as not observed.
             pass
+        finally:
+            set_frame_compiler(compiler)
         return result
 
     _replace(owner, name, wrapper)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Hashable
+from typing import Any
 
 from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.torch.loop import LightCheck, TorchObserver
-from mlflow_doctor.collect.torch.models import Model, Parameter
+from mlflow_doctor.collect.torch.models import Parameter
 from mlflow_doctor.collect.torch.tensors import GradientMark
 
 _LOSS_JUMP = 10
@@ -20,7 +22,7 @@ class Changes(TorchObserver):
         super().__init__()
         self._states: set[Hashable] = set()
         self._usual_loss = math.inf
-        self._modes: list[tuple[Model, bool]] = []
+        self._modes: list[tuple[weakref.ref[Any], bool]] = []
         self._after_step: tuple[Parameter, GradientMark] | None = None
 
     def _notice(self, *state: Hashable) -> None:
@@ -37,8 +39,8 @@ class Changes(TorchObserver):
             self._usual_loss = size if usual == math.inf else 0.9 * usual + 0.1 * size
 
     def _has_same_modes(self) -> bool:
-        for model, was_training in self._modes:
-            if model.is_training() is not was_training:
+        for root, was_training in self._modes:
+            if (model := root()) is not None and model.training is not was_training:
                 self.loop.dispatcher.hear_every_step(self.modes, True)
                 return False
         return True
@@ -47,7 +49,7 @@ class Changes(TorchObserver):
     def modes(self, event: events.BackwardStarted) -> None:
         self.loop.dispatcher.hear_every_step(self.modes, False)
         models = self.loop.registry.models
-        self._modes = [(model, model.is_training()) for model in models]
+        self._modes = [(model.root, model.is_training()) for model in models]
         self._notice("modes", *[is_training for _, is_training in self._modes])
         if self._has_same_modes not in self.loop.expectations:
             self.loop.expectations.append(self._has_same_modes)

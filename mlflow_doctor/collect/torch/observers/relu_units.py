@@ -14,6 +14,7 @@ from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.loop.values import spread
 from mlflow_doctor.collect.torch.graph import BATCH_NORMS
 from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor.collect.torch.tensors import as_array
 from mlflow_doctor.core.evidence.forward import SilentUnits
 from mlflow_doctor.core.evidence.measurement import Measurement
 
@@ -74,4 +75,4 @@ def _fired(output: Any, axis: int) -> tuple[int, Any]:
     shape[axis] = min(shape[axis], _MOST_UNITS)
     shape[0] = min(shape[0], max(2, _MOST_ELEMENTS * shape[0] // math.prod(shape)))
     peaks = output.as_strided(shape, output.stride()).amax([each for each in range(len(shape)) if each != axis])
-    return shape[0] if axis == 1 else math.prod(shape[:-1]), ~(peaks.cpu().float().numpy() <= 0)
+    return shape[0] if axis == 1 else math.prod(shape[:-1]), ~(as_array(peaks) <= 0)

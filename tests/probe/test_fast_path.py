@@ -1,10 +1,10 @@
-"""The shortcuts only save time: the evidence is what the recorder would have found alone."""
+"""The fast path only saves time: the evidence is what the recorder would have found alone."""
 
 import pytest
 
 from mlflow_doctor.collect.loop.sampler import Sampler
+from mlflow_doctor.collect.torch.fast_path import FastPath
 from mlflow_doctor.collect.torch.recorder import Recorder
-from mlflow_doctor.collect.torch.shortcuts import Shortcuts
 from tests.probe import test_look_alikes as healthy
 from tests.probe.loops import Images, Loop, Sliced, Tokens, watch
 
@@ -34,10 +34,10 @@ def evidence(loop):
     "loop",
     [Spikes, Sliced, Images, Tokens, healthy.Gan, healthy.CheckpointedReentrant, healthy.PseudoLabelsEachStep],
 )
-def test_the_evidence_is_the_same_without_them(monkeypatch, loop):
-    with_shortcuts = evidence(loop)
-    monkeypatch.setattr(Shortcuts, "choose", lambda *_: None)
-    assert with_shortcuts == evidence(loop)
+def test_the_evidence_is_the_same_without_it(monkeypatch, loop):
+    with_fast_path = evidence(loop)
+    monkeypatch.setattr(FastPath, "choose", lambda *_: None)
+    assert with_fast_path == evidence(loop)
 
 
 def test_a_routine_step_does_not_reach_the_recorder(monkeypatch):
