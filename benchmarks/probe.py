@@ -5,10 +5,11 @@
 For the unwatched steps torch is put back as it was, so both kinds see the same machine and the same memory. Run it
 on a quiet machine. The overhead is the sum of three parts:
 
-- recording: timed directly, which is the sampled steps and every other event that is not routine;
+- recording: timed directly, which is the sampled steps, the counting of queued calls and every call that is not
+  routine. It includes the median slowing of the steps whose forward pass is traced;
 - routine: what every step pays. Each call that has a hook is timed apart from the forward pass and autograd's engine,
   which have none and whose noise is ten times the answer. This is the sum of their median differences;
-- judging: the threads that judge the observations and write the results.
+- judging: the threads that judge the observations, write the results and watch for a hang.
 
 The plain ratio of watched to unwatched time is given too. It is the same quantity, with the machine's noise left in.
 Set-up is the first step's time in the recorder, which finds the model.
@@ -48,6 +49,9 @@ Task = tuple[nn.Module, Callable[[int], torch.Tensor]]
 STEP_SECONDS = 0.022
 BATCHES = 201
 """In an epoch. Odd, so that watched and unwatched steps begin as many epochs."""
+THREAD_SHARES = {"mlflow-doctor-check": 1.0, "mlflow-doctor-write": 1.0, "mlflow-doctor-watchdog": 0.5}
+"""The watchdog runs by the clock, and half of the time goes to unwatched steps."""
+TRACED_STEPS = 9
 
 
 def mlp(width: int = 640) -> Task:
@@ -143,8 +147,10 @@ class Hooks:
 
 
 def time_judging() -> float:
-    threads = [each for each in threading.enumerate() if each.name in ("mlflow-doctor-check", "mlflow-doctor-write")]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads)
+    threads = [each for each in threading.enumerate() if each.name in THREAD_SHARES]
+    return sum(
+        THREAD_SHARES[each.name] * time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads
+    )
 
 
 def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
@@ -157,7 +163,8 @@ def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
         times: dict[bool, list[list[float]]] = {True: [], False: []}
         began = time_judging()
         for step in range(steps):
-            for on in (True, False) if step // 100 % 2 else (False, True):
+            # Two unwatched steps in a row would look like a validation that moves BatchNorm's statistics.
+            for on in (False, True) if step < steps // 2 else (True, False):
                 times[on].append(hooks.timed_step(loop, on))
             sampler._began += times[False][-1][0]  # or the unwatched steps would add to the budget for samples
         judging = (time_judging() - began) / steps
@@ -165,11 +172,13 @@ def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
     (watched, inside, *calls), (unwatched, _, *plain_calls) = np.transpose(times[True]), np.transpose(times[False])
     # The wrappers cost what the calls took more than unwatched ones, less what was spent in the recorder.
     routine, usual = np.median(np.sum(np.subtract(calls, plain_calls), axis=0) - inside), unwatched.mean()
-    cost = inside.mean() + routine + judging
+    tracing = max(0.0, np.median((watched - inside - unwatched)[:TRACED_STEPS]))
+    recording = inside.mean() + tracing * TRACED_STEPS / steps
+    cost, sampled = recording + routine + judging, np.median(inside[:TRACED_STEPS]) + tracing
     doubt = np.std(watched - unwatched) / np.sqrt(steps) / usual
     return (
-        f"{usual * 1e3:.1f} ms a step, set-up {set_up:.2f} s, overhead {cost / usual:.2%}\n"
-        f"    recording {inside.mean() / usual:.2%} ({np.median(inside[:8]) * 1e3:.1f} ms a sampled step), "
+        f"{usual * 1e3:.1f} ms a step, set-up {set_up:.2f} s, overhead {cost / usual:.2%} ({cost * 1e6:.0f} us)\n"
+        f"    recording {recording / usual:.2%} ({sampled * 1e3:.1f} ms a sampled step), "
         f"wrappers {routine / usual:.2%} ({routine * 1e6:.0f} us a step), "
         f"judging {judging / usual:.2%}; plain ratio {(watched.mean() + judging) / usual - 1:.2%} +- {doubt:.2%}"
     )

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -16,6 +17,19 @@ from tests.probe.loops import observed
 def test_a_change_in_place_raises_the_version():
     tensor = torch.ones(2)
     assert compat.version(tensor) + 1 == compat.version(tensor.mul_(2))
+
+
+def test_only_a_function_mode_sees_a_value_being_read():
+    loss = torch.ones((), requires_grad=True) * 2
+
+    class Refuses(TorchDispatchMode):
+        def __torch_dispatch__(self, *_, **__):
+            raise AssertionError
+
+    with Refuses():
+        assert (loss.ndim, loss.is_cpu, loss.tolist(), compat.count_function_modes()) == (0, True, 2, 0)
+    with torch.device("cpu"):
+        assert compat.count_function_modes() == 1
 
 
 def test_an_operation_tells_its_order_its_settings_and_its_shape():

@@ -172,7 +172,7 @@ def test_a_dataset_is_not_taken_for_a_freed_one_at_the_same_address():
     loaders, seen = Loaders(), {}
     for _ in range(20):
         iterator = iter(held_out(*data(4)))
-        loaders.note_batch(loaders.pass_of(iterator), None, True)
+        loaders.note_batch(loaders.pass_of(iterator), (None, {}), True)
         seen[loaders.fetching.dataset] = id(iterator._dataset)
         del iterator
     assert len(seen) == 20 > len(set(seen.values()))

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from mlflow_doctor.collect.loop import timer
+from mlflow_doctor.collect.torch import wrappers
 
 
 class Clock:
@@ -19,5 +20,6 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     made = Clock()
-    monkeypatch.setattr(timer, "perf_counter", lambda: made.now)
+    for module in (timer, wrappers):
+        monkeypatch.setattr(module, "perf_counter", lambda: made.now)
     return made

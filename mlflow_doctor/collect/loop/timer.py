@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
 from typing import Protocol
@@ -29,9 +30,9 @@ class DeviceClock(Protocol):
 
 
 class PhaseTimer:
-    """Only the training thread changes it. Any thread may read it."""
-
-    def __init__(self) -> None:
+    def __init__(self, catch_up: Callable[[], None] = lambda: None) -> None:
+        """`catch_up` makes the marks that have been put off."""
+        self._catch_up = catch_up
         self.phase = OTHER
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.steps = -1
@@ -39,16 +40,17 @@ class PhaseTimer:
         self.logging_calls = self.synchronous_calls = 0
         self.longest_pause = 0.0
         self.device: DeviceClock | None = None
-        self._thread: int | None = None
+        self.thread = get_ident()
+        """The one that trains."""
         self.since = perf_counter()
         """When the loop last moved."""
         self._carried = 0.0
         self._totals: list[_Totals] = []
         self._width = 1
 
-    def mark(self, ended: str, begun: str) -> float:
+    def mark(self, ended: str, begun: str, now: float | None = None) -> float:
         """Charge the time since the last mark to the phase `ended`, and return it."""
-        now = perf_counter()
+        now = now or perf_counter()
         elapsed = now - self.since + self._carried
         self.seconds[ended] += elapsed
         self.phase, self.since, self._carried = begun, now, 0.0
@@ -73,7 +75,7 @@ class PhaseTimer:
             self.device.discard()
 
     def end_step(self) -> None:
-        self.steps, self._thread = self.steps + 1, get_ident()
+        self.steps += 1
         if not self.steps:
             self.seconds, self.longest_pause = dict.fromkeys(PHASES, 0.0), 0.0
         if self.device is not None:
@@ -86,10 +88,10 @@ class PhaseTimer:
 
     def begin_logging(self) -> str | None:
         """Returns what to give to `end_logging`, or None if this call of MLflow's does not hold the loop up."""
-        phase = self.phase
-        if self._thread != get_ident() or phase == LOGGING:
+        if self.thread != get_ident() or self.phase == LOGGING:
             return None
-        now = perf_counter()
+        self._catch_up()
+        phase, now = self.phase, perf_counter()
         self.phase, self.since, self._carried = LOGGING, now, self._carried + now - self.since
         if self.device is not None and self.device.is_timing:
             self.device.mark(None, now)

@@ -1,6 +1,6 @@
 """Looks at a loop once a second from a thread of its own, to see it while it is stuck.
 
-It takes no lock of the loop's, and reads the stack only when the loop has stopped or spends long on its data.
+It never waits for the recorder, and reads the stack only when the loop has stopped or spends long on its data.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ class Watched(Protocol):
     timer: PhaseTimer
 
     def request_check(self) -> None: ...
+
+    def catch_up(self) -> None: ...
 
     def position(self) -> Position: ...
 
@@ -101,6 +103,7 @@ class Watchdog:
         self._in_store.acquire(timeout=_EXIT_SECONDS)
 
     def look(self, elapsed: float) -> None:
+        self._loop.catch_up()
         timer = self._loop.timer
         self._age += elapsed
         self._paused = self._paused + elapsed if timer.since == self._moved_at else 0.0

@@ -101,6 +101,10 @@ def version(tensor: Any) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+plain_version = operator.attrgetter("_version")
+"""The same, at less cost, for a local tensor that was not made in inference mode."""
+
+
 def each_norm(tensors: list[Any]) -> list[Any]:
     return list(torch._foreach_norm(tensors))
 

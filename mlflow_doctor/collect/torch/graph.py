@@ -176,6 +176,8 @@ class Graph:
         self.roots = self._walk([each.grad_fn for each in losses if is_a(each, torch.Tensor) and each.grad_fn])
         self.is_compiled = COMPILED in self.nodes
         self.is_partial = self._is_cut or self.is_compiled or "CheckpointFunction" in self.nodes
+        leaves = [(each.variable, each.consumer.order) for each in self.of(LEAF)]
+        self._parameters = [pair for pair in leaves if compat.is_parameter(pair[0])]
 
     def _walk(self, functions: list[Any]) -> list[Node]:
         """Visit the latest operation first, so that a node's depth is final before its operands are touched."""
@@ -201,10 +203,13 @@ class Graph:
                 continue
             node.operands = operands = []
             for function, _ in edges:
-                child = NO_NODE if function is None else known[function] if function in known else meet(function)
-                operands.append(child)
-                if function is not None:
-                    child.consumer, child.depth = node, max(child.depth, node.depth + 1)
+                if function is None:
+                    operands.append(NO_NODE)
+                    continue
+                operands.append(child := known[function] if function in known else meet(function))
+                child.consumer = node
+                if child.depth <= node.depth:
+                    child.depth = node.depth + 1
         self._is_cut |= bool(waiting)
         return roots
 
@@ -213,14 +218,14 @@ class Graph:
         for nodes in self.nodes.values():
             for node in nodes:
                 node._function, node.operands, node.consumer = None, (), NO_NODE
-        self.nodes, self.roots = {}, []
+        self.nodes, self.roots, self._parameters = {}, [], []
 
     def of(self, *operations: str) -> list[Node]:
         return [node for name in operations for node in self.nodes.get(name, ())]
 
     def parameters(self) -> list[tuple[Any, int]]:
         """The parameters reached, each with the order of its first use. Inputs that require a gradient are left out."""
-        return [(each.variable, each.consumer.order) for each in self.of(LEAF) if compat.is_parameter(each.variable)]
+        return list(self._parameters)
 
     def entries(self) -> Iterator[Entry]:
         """In the order of the forward pass."""

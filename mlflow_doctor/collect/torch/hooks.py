@@ -19,7 +19,7 @@ from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.loaders import note_indices
 from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.collect.torch.step_hooks import hook_steps
-from mlflow_doctor.collect.torch.wrappers import announce, remember, surround, tell
+from mlflow_doctor.collect.torch.wrappers import announce, announce_mode, remember, surround, tell
 from mlflow_doctor.core.errors import describe
 
 
@@ -79,10 +79,10 @@ def _hook_schedulers() -> None:
 
 def _hook_evaluation() -> None:
     # `no_grad` goes through this. Its own methods must stay as they are, since TorchScript compiles their source.
-    announce(torch.set_grad_enabled, "__init__", "grad_mode", restores=lambda self, mode: mode)
-    announce(torch.set_grad_enabled, "__exit__", "grad_mode_left", restores=lambda *_: True)
+    announce_mode(torch.set_grad_enabled, "__init__", "grad_mode", restores=lambda self, mode: mode)
+    announce_mode(torch.set_grad_enabled, "__exit__", "grad_mode_left", restores=lambda *_: True)
     announce(torch.inference_mode, "__enter__", "inference_entered")
-    announce(torch.inference_mode, "__exit__", "inference_left", restores=lambda *_: True)
+    announce_mode(torch.inference_mode, "__exit__", "inference_left", restores=lambda *_: True)
     announce(torch.nn.Module, "eval", "eval_called")
 
 

@@ -79,6 +79,14 @@ class LoaderPass:
     pending: deque[Batch] = field(default_factory=lambda: deque(maxlen=_MOST_PENDING))
     """Its batches that no backward has been for yet."""
 
+    def read_batch(self, iterator: Any, data: Any) -> tuple[Any, dict[str, WeakTensor]]:
+        """The indices and the tensors of the batch that it has just returned."""
+        indices = self.requested.pop(compat.batches_returned(iterator) - 1, None)
+        if type(data) is list and len(data) == 2 and type(data[0]) is type(data[1]) is torch.Tensor:  # It is common.
+            return indices, {"batch[0]": WeakTensor(data[0]), "batch[1]": WeakTensor(data[1])}
+        found = leaves("batch", tuple(data[:17]) if type(data) is list else data)
+        return indices, {path: WeakTensor(tensor) for path, tensor in found if is_a(tensor, torch.Tensor)}
+
 
 class Loaders:
     def __init__(self) -> None:
@@ -100,10 +108,11 @@ class Loaders:
     def is_held_out(self, each: LoaderPass) -> bool:
         return self.feeding is not None and each.dataset != self.feeding.dataset
 
-    def note_batch(self, each: LoaderPass, batch: Any, with_gradients: bool) -> Batch:
-        self.fetching, indices = each, each.requested.pop(compat.batches_returned(each.iterator()) - 1, None)
+    def note_batch(self, each: LoaderPass, contents: tuple[Any, dict[str, WeakTensor]], with_gradients: bool) -> Batch:
+        """`contents` is what `read_batch` returned."""
+        self.fetching, (indices, fields) = each, contents
         indices = [indices] if type(indices) is int else indices if indices and type(indices[0]) is int else None
-        each.latest = Batch(indices, _tensors_of(batch))
+        each.latest = Batch(indices, fields)
         if each.taken < FIRST_ROWS and indices:
             each.first_rows = [*(each.first_rows if each.taken else ()), *indices[:FIRST_ROWS]]
         each.taken, each.refusals = each.taken + 1, 0
@@ -163,13 +172,6 @@ class Loaders:
                 self.in_use = [each.pending.popleft() for _ in range(ready)]
             elif ready > 0:
                 self.in_use = [each.pending.popleft()]
-
-
-def _tensors_of(batch: Any) -> dict[str, WeakTensor]:
-    if type(batch) is list and len(batch) == 2 and type(batch[0]) is type(batch[1]) is torch.Tensor:  # It is common.
-        return {"batch[0]": WeakTensor(batch[0]), "batch[1]": WeakTensor(batch[1])}
-    found = leaves("batch", tuple(batch[:17]) if type(batch) is list else batch)
-    return {path: WeakTensor(tensor) for path, tensor in found if is_a(tensor, torch.Tensor)}
 
 
 def _lookahead() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from mlflow_doctor.collect.torch.ranks import Ranks
 from mlflow_doctor.collect.torch.registry import ModelRegistry
 from mlflow_doctor.collect.torch.timing import Timing
 from mlflow_doctor.core.evidence.loop import SCHEMA_VERSION, LoopRecord
-from mlflow_doctor.core.evidence.time import Position
+from mlflow_doctor.core.evidence.time import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, Position
 
 WALKED_A_STEP, SAMPLED_A_STEP = 2, 32
 """The backward passes of a sampled step whose graph is walked, and those whose start counts as sampled."""
@@ -60,7 +61,7 @@ class TorchLoop:
         """Cheap checks, made at each backward that no observer wants. One that fails asks to hear that backward."""
         self.is_stepped = self.was_zeroed = False
         """Since the latest backward."""
-        self.is_fetching = False
+        self.is_fetching = self.is_in_step = False
         self.discarded = 0
         """The backward passes whose gradients were zeroed with no step between."""
         self.has_training = self.inside_compiled = self.saw_compiled = False
@@ -75,7 +76,10 @@ class TorchLoop:
         self.gradients = GradientTracker(self.registry)
         self.ranks = Ranks(self.dispatcher.emit, lock, on_standby)
         self.late_reads, self.forward_tracer = LateReads(), ForwardTracer()
-        self.timer = PhaseTimer()
+        self.queue: deque[tuple[str, float, Any]] = deque()
+        """The routine calls that are still to be counted, each with its time and what `FastPath` read from it."""
+        self._counting = threading.RLock()
+        self.timer = PhaseTimer(self.catch_up)
         self.timing = Timing(self)
         self._request_check = request_check
         self.dispatcher.add([self.gradients])
@@ -112,6 +116,34 @@ class TorchLoop:
         self.has_training, self.is_fetching = True, False
         self.loaders.note_backward(self.step_lengths[-1] - self.backwards_in_step + 1)
         return self.backwards_in_step
+
+    def catch_up(self) -> None:
+        """Count the queued calls. Any thread may call this, and must before it reads the counts or the timer."""
+        timer, queue = self.timer, self.queue
+        with self._counting:
+            while queue:
+                call, then, found = queue.popleft()
+                if call == "before_batch":
+                    timer.mark(timer.phase, DATA, then)
+                    self.is_fetching = True
+                elif call == "after_batch":
+                    timer.mark(DATA, OTHER, then)
+                    self.loaders.note_batch(found[0], found[1], with_gradients=True)
+                    self.is_fetching = False
+                elif call == "before_backward":
+                    timer.mark(FORWARD, BACKWARD, then)
+                    self.count_backward()
+                    self.ordinary_losses.append((found, self.step, self.loaders.in_use))
+                    self.is_stepped = self.was_zeroed = False
+                elif call == "after_backward":
+                    timer.mark(BACKWARD, OPTIMIZER if self.is_in_step else OTHER, then)
+                elif call == "before_step":
+                    timer.mark(timer.phase, OPTIMIZER, then)
+                elif call == "after_step":
+                    timer.mark(OPTIMIZER, OTHER, then)
+                    timer.end_step()
+                    found.count_step(self.step, self.backwards)
+                    self.step, self.is_stepped = self.step + 1, True
 
     def modules(self) -> list[Any]:
         return [model.root() for model in self.registry.living()]

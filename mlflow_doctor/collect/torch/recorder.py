@@ -62,6 +62,7 @@ class Recorder:
     def receive(self, call: str, details: tuple[Any, ...], inside_compiled: bool) -> None:
         loop, sampler = self.loop, self._sampler
         self._is_grad_enabled, loop.inside_compiled = torch.is_grad_enabled(), inside_compiled
+        loop.catch_up()
         if self.missed_calls:
             unnoticed(self.interrupt)
         if sampler.sampling:
@@ -70,7 +71,8 @@ class Recorder:
             sampler.spent += time.perf_counter() - began
         else:
             unnoticed(getattr(self, call), *details)
-        self._fast_path.choose(call, bool(self._running), self._is_evaluating)
+        loop.is_in_step = bool(self._running)
+        self._fast_path.choose(call, self._is_evaluating)
         if loop.forward_tracer.is_wanted and not loop.is_fetching:
             loop.forward_tracer.resume()
 
@@ -102,7 +104,8 @@ class Recorder:
             if not enabled:
                 self._begin_evaluation(held_out=False)
             return
-        batch = loaders.note_batch(source := loaders.pass_of(args[0]), data, enabled)
+        source = loaders.pass_of(args[0])
+        batch = loaders.note_batch(source, source.read_batch(args[0], data), enabled)
         held_out, for_training = loaders.is_held_out(source), enabled
         is_wanted = loop.dispatcher.wants(events.BatchFetched) or loop.ranks.due
         if enabled and (held_out or is_wanted) and (trained := loop.registry.trained()):

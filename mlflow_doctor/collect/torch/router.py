@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -32,8 +32,12 @@ class Router:
         """Called when training goes on with no run. It opens a run that was resumed and has not been written to yet."""
         self.muted: frozenset[str] = frozenset()
         """The calls that nobody wants to hear of just now."""
-        self.fast_path: dict[str, Callable[[Any], bool]] = {}
-        """What may deal with a call at far less cost than the run would, and says whether it did."""
+        self.readers: Mapping[str, Callable[..., Any]] = {}
+        """Each returns what is needed to count a call later, or None if the call is not routine."""
+        self.queue: deque[tuple[str, float, Any]] = deque()
+        """The run's queue of routine calls, each with its time and what its reader returned."""
+        self.queueing_thread = 0
+        """Only this thread's calls are queued."""
         self.has_one_thread = True
         """Whether one thread opened all the open runs. Otherwise no call may be muted."""
         self.loads: deque[tuple[Any, ...]] = deque(maxlen=16)
@@ -62,7 +66,12 @@ class Router:
 
     def _set(self, receivers: tuple[Receiver, ...]) -> None:
         self.has_one_thread = len({each.opener for each in receivers}) < 2
-        self.receivers, self.muted, self.fast_path = receivers, frozenset(), {}
+        self.receivers = receivers
+        self.hear_all()
+
+    def hear_all(self) -> None:
+        """Mute and queue nothing, until a run's recorder next chooses to."""
+        self.muted, self.queueing_thread, self.readers = frozenset(), 0, {}
 
     def current(self) -> Receiver | None:
         """The newest open run. Where threads each train in a run of their own, that of this thread."""

@@ -91,6 +91,7 @@ class LoopSession:
 
     def _note_failure(self, call: str, error: Exception) -> None:
         self._failures += 1
+        ROUTER.hear_all()
         if self.recorder is None or self._failures >= _MOST_FAILURES:
             self.failure = f"the probe failed: {describe(error)}"
             self._on_failure("the probe", error)
@@ -103,6 +104,8 @@ class LoopSession:
         if recorder is not None and wait:
             recorder.loop.ranks.wait()
         with self._lock:
+            if recorder is not None:
+                recorder.loop.catch_up()
             if recorder is not None and recorder.loop.has_training:
                 record = recorder.loop.record()
             elif self._tracer.calls:

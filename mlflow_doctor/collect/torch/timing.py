@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -42,7 +43,7 @@ class Timing:
         if timer.steps < 0 and (device := _cuda_device(optimizer)) is not None:
             timer.device = self.cuda = CudaClock(device)
         timer.end_step()
-        ROUTER.timer = timer
+        ROUTER.timer, timer.thread = timer, get_ident()
         if watchdog is None or (watchdog.stopped.is_set() and watchdog.failure is None):
             self._watch()
 

@@ -10,6 +10,8 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
 from typing import Any, TypeVar
 
 import torch
@@ -39,17 +41,24 @@ def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @never_compiled
 def tell(call: str, *details: Any) -> None:
-    """Pass a call to the run that owns it, if any."""
+    """Pass a call to the run that owns it, if any. One that is muted or routine is only queued, with its time."""
+    may_queue = ROUTER.queueing_thread == get_ident()
+    if call in ROUTER.muted:
+        if may_queue:
+            ROUTER.queue.append((call, perf_counter(), None))
+        return
     compiler = set_frame_compiler(None)
     try:
-        if ((handle := ROUTER.fast_path.get(call)) and handle(details)) or call in ROUTER.muted:
+        if may_queue and call in ROUTER.readers and (found := ROUTER.readers[call](*details)) is not None:
+            ROUTER.queue.append((call, perf_counter(), found))
             return
         if not ROUTER.receivers and ROUTER.open_resumed and call in ("before_backward", "before_step"):
             ROUTER.open_resumed()
         if (receiver := ROUTER.current()) is not None:
             receiver.receive(call, details, compiler is not None)
     except Exception:  # A receiver records its own failures, so this one is elsewhere, and must not recur.
-        ROUTER.make_standby, ROUTER.open_resumed, ROUTER.fast_path = None, None, {}
+        ROUTER.make_standby = ROUTER.open_resumed = None
+        ROUTER.hear_all()
     finally:
         set_frame_compiler(compiler)
 
@@ -72,25 +81,35 @@ def _framed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def announce(owner: Any, name: str, call: str, restores: Callable[..., object] | None = None) -> None:
-    """Tell `call`, with the arguments, before each call of `owner.name`.
+def announce(owner: Any, name: str, call: str) -> None:
+    """Tell `call`, with the arguments, before each call of `owner.name`."""
+    original = getattr(owner, name)
 
-    A call for whose arguments `restores` is true is made even if Ctrl-C lands in our part.
-    """
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        if call not in ROUTER.muted:
+            tell(call, args, kwargs)
+        return (original if frame_compiler() is None else _callee(original))(*args, **kwargs)
+
+    _replace(owner, name, wrapper)
+
+
+def announce_mode(owner: Any, name: str, call: str, restores: Callable[..., object]) -> None:
+    """The same for a switch of gradients. One for whose arguments `restores` is true is made even after Ctrl-C."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
-            is_running = not is_dynamo_compiling()
-            if is_running and call not in ROUTER.muted:
+            if not is_dynamo_compiling() and call not in ROUTER.muted:
                 tell(call, args, kwargs)
-            callee = _callee(original) if is_running and frame_compiler() is not None else original
         except BaseException:
-            if restores is not None and restores(*args, **kwargs):
+            if restores(*args, **kwargs):
                 original(*args, **kwargs)
             raise
-        return callee(*args, **kwargs)
+        return original(*args, **kwargs)
 
     _replace(owner, name, wrapper)
 
@@ -103,7 +122,7 @@ def surround(owner: Any, name: str, before: str | None, after: str) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        if before is not None and before not in ROUTER.muted:
+        if before is not None:
             tell(before, args, kwargs)
         try:
             result = (original if frame_compiler() is None else _callee(original))(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from mlflow_doctor.core.evidence.measurement import Measurement
 
@@ -52,7 +53,7 @@ class TimeBudget(Measurement):
     """Of this process, in bytes."""
     peak_device_memory: int | None = None
 
-    @property
+    @cached_property
     def whole(self) -> Stretch:
         return Stretch.joined(self.stretches)
 

@@ -15,8 +15,7 @@ from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.facts import MOST_NAMES
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.loop.values import WeakTensor
-from mlflow_doctor.collect.torch.compat import children
-from mlflow_doctor.collect.torch.compat import version as version_of
+from mlflow_doctor.collect.torch.compat import children, local_part, plain_version
 from mlflow_doctor.collect.torch.graph import BATCH_NORMS
 from mlflow_doctor.collect.torch.loop import TorchObserver
 from mlflow_doctor.collect.torch.models import Model
@@ -76,7 +75,7 @@ class EvaluationMode(TorchObserver):
             usual is not None
             and usual == before_that
             and counter is not None
-            and version_of(counter) == version + usual
+            and plain_version(counter) == version + usual
         ):
             self._passes, self._began = (version + usual, usual, usual), time.time()
             return True
@@ -151,7 +150,7 @@ class EvaluationMode(TorchObserver):
         trained = self.loop.registry.trained()
         self._counted = trained[0] if len(trained) == 1 and trained[0].active_layers("BatchNorm") else None
         counter = self._counted.statistics_counter() if self._counted else None
-        self._counter = None if counter is None else WeakTensor(counter)
+        self._counter = None if counter is None else WeakTensor(local_part(counter))
         if self._counted is not None and self._keeps_pace not in self.loop.expectations:
             self.loop.expectations.append(self._keeps_pace)
 
