@@ -49,8 +49,7 @@ Task = tuple[nn.Module, Callable[[int], torch.Tensor]]
 STEP_SECONDS = 0.022
 BATCHES = 201
 """In an epoch. Odd, so that watched and unwatched steps begin as many epochs."""
-THREAD_SHARES = {"mlflow-doctor-check": 1.0, "mlflow-doctor-write": 1.0, "mlflow-doctor-watchdog": 0.5}
-"""The watchdog runs by the clock, and half of the time goes to unwatched steps."""
+THREADS = ("mlflow-doctor-check", "mlflow-doctor-write", "mlflow-doctor-watchdog")
 TRACED_STEPS = 9
 
 
@@ -147,10 +146,8 @@ class Hooks:
 
 
 def time_judging() -> float:
-    threads = [each for each in threading.enumerate() if each.name in THREAD_SHARES]
-    return sum(
-        THREAD_SHARES[each.name] * time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads
-    )
+    threads = [each for each in threading.enumerate() if each.name in THREADS]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads)
 
 
 def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
