@@ -152,9 +152,9 @@ def time_judging() -> float:
 
 def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
     next(loop)  # the first step also builds the model
-    gc.collect()  # or a collection that the imports have made due falls on one kind of step
     with mlflow.start_run():
         time.sleep(4)  # the checks of the machine are over by then
+        gc.collect()  # or a collection that the imports have made due falls on one kind of step
         set_up = hooks.timed_step(loop, on=True)[1]
         sampler = vars(ROUTER.receivers[0])["recorder"].loop.sampler
         times: dict[bool, list[list[float]]] = {True: [], False: []}

@@ -29,11 +29,11 @@ def sampled_steps(monkeypatch, seconds_a_step, steps):
 
 
 @pytest.mark.parametrize("seconds_a_step", [0.02, 0.1, 2.0])
-def test_later_samples_keep_within_their_share_of_the_time_and_never_stop(monkeypatch, seconds_a_step):
+def test_later_samples_keep_within_a_thousandth_of_the_time_and_never_stop(monkeypatch, seconds_a_step):
     sampled = sampled_steps(monkeypatch, seconds_a_step, 10_000)
     assert sampled[:10] == [*range(10)]
-    assert (len(sampled) - 10) * SAMPLE <= 10_000 * seconds_a_step / 2000
-    assert sampled[-1] > 9000
+    assert (len(sampled) - 10) * SAMPLE <= 10_000 * seconds_a_step / 1000
+    assert sampled[-1] > 9500
 
 
 def test_a_loop_of_quick_steps_is_still_sampled(monkeypatch):

@@ -17,7 +17,7 @@ _BUDGET_CHECK_STEPS = 13
 """Steps until the clock is read again. It is prime, so that samples do not keep falling on one batch of an epoch."""
 _EARLY_GAP, _EARLY_STEPS, _LATER_GAP = 13, 200, 53
 """Steps between light checks, which cost about half a millisecond each. These are prime too."""
-_SHARE_OF_TIME = 0.0004
+_SHARE_OF_TIME = 0.0008
 _QUICK_STEP, _ALLOWANCE, _ALLOWANCE_STEPS = 0.02, 0.03, 200
 """A loop of quicker steps would get next to no samples from that share. It gets up to this many seconds more over that
 many steps, and as much again each time its length doubles."""
