@@ -11,7 +11,7 @@ demo: $(DEMO_VENV)/.installed
 
 test: lint
 	scripts/install-test-programs
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -10,6 +11,20 @@ for variable in [name for name in os.environ if name.startswith(("MLFLOW_DOCTOR"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+SLOW_FILES = ("test_examples.py", "test_differential.py", "test_experiments.py", "test_sending.py")
+"""These go first, so that neither worker is left alone with one at the end."""
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imports_hidden_from_the_collector():
+    """Each watched run searches all objects for its model, and the libraries that the tests import make millions."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
