@@ -170,7 +170,7 @@ def test_a_run_that_has_ended_takes_no_steps_from_the_one_around_it():
     assert (collected(outer)["steps"], collected(inner)["steps"]) == (25, 45)
 
 
-def test_nothing_is_queued_once_the_probe_has_failed(monkeypatch):
+def test_nothing_is_queued_or_timed_once_the_probe_has_failed(monkeypatch):
     training, collector = Training(), started()
     try:
         training.steps(45)
@@ -179,6 +179,7 @@ def test_nothing_is_queued_once_the_probe_has_failed(monkeypatch):
         queued = len(ROUTER.queue)
         training.steps(20)
         assert len(ROUTER.queue) <= queued
+        assert ROUTER.timer is None and collector._session.recorder.loop.timing.watchdog.stopped.is_set()
     finally:
         collector.stop()
 

@@ -182,9 +182,10 @@ def test_the_time_in_which_the_machine_slept_does_not_count(monkeypatch):
     hours, looks = itertools.count(0, 3600), []
     monkeypatch.setattr(watchdog, "TICK", 0.01)
     monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: next(hours)))
-    monkeypatch.setattr(watchdog.Watchdog, "look", lambda _, elapsed: looks.append(elapsed))
+    monkeypatch.setattr(watchdog.Watchdog, "look", lambda self, elapsed: looks.append((self._loop.timer, elapsed)))
     with Doctor(probe=True, detectors=[]):
         jobs.plain(lambda _: None, lambda: None, None, epochs=1)
-        until(lambda: looks)
-    assert set(looks) == {0.02}
+        own = ROUTER.timer  # Another test may have left a run open.
+        until(lambda: any(timer is own for timer, _ in looks))
+    assert {elapsed for timer, elapsed in looks if timer is own} == {0.02}
     until(lambda: "mlflow-doctor-watchdog" not in [each.name for each in threading.enumerate()])

@@ -95,6 +95,9 @@ class LoopSession:
         if self.recorder is None or self._failures >= _MOST_FAILURES:
             self.failure = f"the probe failed: {describe(error)}"
             self._on_failure("the probe", error)
+            if self.recorder is not None:  # It will not be told when the run ends.
+                self.recorder.loop.timing.stop()
+                self.recorder.loop.forward_tracer.stop()
         else:
             self.recorder.loop.unobserved["probe"] = f"{call} failed: {describe(error)}"
             self.recorder.missed_calls = True
