@@ -5,6 +5,7 @@ import torch
 from torch.optim import lr_scheduler
 from transformers import get_linear_schedule_with_warmup
 
+from mlflow_doctor.collect.loop.sampler import Sampler
 from tests.probe.loops import Loop, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
@@ -205,6 +206,11 @@ def test_the_bug_is_found(loop, rule, by, names):
 @pytest.mark.parametrize("loop", healthy.cases)
 def test_it_stays_quiet(loop):
     assert_quiet(loop)
+
+
+def test_a_rate_that_no_sample_has_read_is_not_taken_for_zero(monkeypatch):
+    monkeypatch.setattr(Sampler, "_can_afford", lambda _, step: False)
+    assert_quiet(ShortStageEndsBeforeItsScheduleMatters)
 
 
 def test_a_call_that_is_never_reached_is_reported_when_the_run_is_over():

@@ -154,7 +154,8 @@ class SchedulerNotStepped(Detector):
         if any(each.name in _PER_BATCH and steps > 1 + epochs for each in schedulers):
             return True
         is_occasional = all(each.name in _NOW_AND_THEN for each in schedulers)
-        if epochs >= _FEW_EPOCHS and not optimizer.rate:
+        is_at_zero = optimizer.base_rate > 0 and not optimizer.rate  # Both are 0 until one of its steps is sampled.
+        if epochs >= _FEW_EPOCHS and is_at_zero:
             return True
         if epochs >= _WARM_UP_EPOCHS and any(each.name in _PER_EPOCH for each in schedulers):
             return True
@@ -163,7 +164,7 @@ class SchedulerNotStepped(Detector):
         if any(each.horizon == steps for each in schedulers):  # It was laid out for exactly these steps.
             return True
         if loop.epochs is not None:
-            return epochs > 0 or (steps >= self.steps and not optimizer.rate)
+            return epochs > 0 or (steps >= self.steps and is_at_zero)
         return steps >= self.steps or (loop.first(ForwardOnlyCounts) or ForwardOnlyCounts()).eval >= _FEW_EPOCHS
 
 
