@@ -18,7 +18,7 @@ _HOMES = {
     "Doctor": "doctor",
     "DoctorError": "core.errors",
     "Evidence": "core.diagnosis",
-    "Experiment": "collect.experiments.experiment",
+    "Experiment": "dry_run.experiments.experiment",
     "Log": "core.log",
     "LoopObserver": "collect.loop.observer",
     "Measurement": "core.evidence.measurement",
@@ -44,7 +44,6 @@ __all__ = [
 ]  # fmt: skip
 
 if TYPE_CHECKING:
-    from mlflow_doctor.collect.experiments.experiment import Experiment
     from mlflow_doctor.collect.loop.observer import LoopObserver, listen
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.config import Config
@@ -59,6 +58,7 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.series import Series
     from mlflow_doctor.core.switch import disable, enable
     from mlflow_doctor.doctor import Doctor
+    from mlflow_doctor.dry_run.experiments.experiment import Experiment
     from mlflow_doctor.engine.preflight import preflight
     from mlflow_doctor.hookspecs import hookimpl
     from mlflow_doctor.render.console import ConsoleReporter

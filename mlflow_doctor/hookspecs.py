@@ -17,7 +17,6 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
-    from mlflow_doctor.collect.experiments.experiment import Experiment
     from mlflow_doctor.collect.loop.observer import LoopObserver
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.detector import Detector
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.log import Log
     from mlflow_doctor.core.report import Report
     from mlflow_doctor.core.section import Section
+    from mlflow_doctor.dry_run.experiments.experiment import Experiment
 
 PROJECT = "mlflow_doctor"
 hookspec = pluggy.HookspecMarker(PROJECT)

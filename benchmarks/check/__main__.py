@@ -4,8 +4,8 @@ import sys
 
 from benchmarks.check import architectures
 from mlflow_doctor.rules import FAMILIES
-from tests.check import cases
-from tests.check.forking import reports_of
+from tests.dry_run import cases
+from tests.dry_run.forking import reports_of
 from tests.support import flagged
 
 RULES = {rule.rule for rule in FAMILIES["experiments"]}

@@ -49,14 +49,17 @@ def demo(folder: Path) -> None:
 
 
 def _check_a_script(console: Console) -> None:
-    from mlflow_doctor.check.verdict import Plan, run_check
     from mlflow_doctor.core.config import Config
+    from mlflow_doctor.dry_run.check.verdict import Effort, run_check
+    from mlflow_doctor.dry_run.isolation.session import IN_PLACE
+    from mlflow_doctor.dry_run.launch import Launch
     from mlflow_doctor.render.terminal import print_checklist
 
     arguments = ["-m", "mlflow_doctor.demo.language_model"]
     console.print("\nChecking a language model that can see the answer:", style="bold")
     console.print(f"  mlflow-doctor check -- python {shlex.join(arguments)}\n")
-    report, trouble = run_check(Plan([sys.executable, *arguments]), Config())
+    # Our own script writes nothing, so it needs no isolation, and the demo works where there is none.
+    report, trouble = run_check(Launch([sys.executable, *arguments], isolation=IN_PLACE), Effort(), Config())
     if report is None:
-        raise InputError(str(trouble))
+        raise InputError(trouble.for_terminal() if trouble else "The check saw no training.")
     print_checklist(console, report)

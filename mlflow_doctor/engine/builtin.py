@@ -1,10 +1,9 @@
-"""Our own rules, loop observers, experiments, log readers and report sections, as a plugin like any other."""
+"""Our own rules, loop observers, log readers and report sections, as a plugin like any other."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from mlflow_doctor import rules
-from mlflow_doctor.collect.experiments.experiment import Experiment
 from mlflow_doctor.collect.loop.observer import LoopObserver
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.log import Log
@@ -24,13 +23,6 @@ def doctor_loop_observers() -> list[LoopObserver]:
     from mlflow_doctor.collect.torch.observers import OBSERVERS
 
     return [observer() for observer in OBSERVERS]
-
-
-@hookimpl(trylast=True)
-def doctor_experiments() -> list[Experiment]:
-    from mlflow_doctor.collect.experiments.builtin import EXPERIMENTS
-
-    return [experiment() for experiment in EXPERIMENTS]
 
 
 @hookimpl(trylast=True)

@@ -8,7 +8,7 @@ from mlflow_doctor.core.evidence.experiments import TrainingCost
 from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
-from mlflow_doctor.core.text import counted, duration, listed
+from mlflow_doctor.core.text import counted, duration
 
 
 def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
@@ -32,6 +32,4 @@ def cost_section(cost: TrainingCost) -> Section:
         label = "Whole run" if cost.planned_steps else "Whole run, of unknown length"
         facts[label] = f"about {duration(steps * cost.seconds_a_step)} for {steps:,} steps, without evaluation"
     facts["Peak memory"] = f"{size(cost.peak_memory)} on the {cost.device}"
-    if cost.held_back:
-        facts["Left as they were"] = listed(cost.held_back)
     return Section("The first steps", facts=facts)

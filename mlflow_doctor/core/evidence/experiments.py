@@ -142,5 +142,3 @@ class TrainingCost:
     device: str
     planned_steps: int | None = None
     was_compiled: bool = False
-    held_back: list[str] = field(default_factory=list)
-    """The existing checkpoints that the script would have overwritten or removed."""

@@ -1,0 +1,79 @@
+"""The time and the memory that a step takes, and how many steps the script means to take."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import statistics
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+import torch
+
+from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
+from mlflow_doctor.core.evidence.experiments import TrainingCost
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.dry_run.check.observer import StepObserver
+
+
+def cost_of(observer: StepObserver, planned: int | None, params: Mapping[str, str]) -> TrainingCost:
+    loop = observer.loop
+    seconds = [later - earlier for earlier, later in itertools.pairwise(observer.times)]
+    seconds = seconds[OPENING_STEPS:] or seconds  # The probe slows the opening steps.
+    memory, device = _peak_memory()
+    planned = planned or _from_params(observer, Run(params=params))
+    typical = statistics.median(seconds) if seconds else None
+    return TrainingCost(observer.steps, typical, memory, device, planned, loop.saw_compiled)
+
+
+def _peak_memory() -> tuple[int, str]:
+    """Return the most bytes that were in use, and on which kind of device."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated(), "GPU"
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset, "CPU"
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "darwin":
+        return peak, "CPU"
+    return peak * 1024, "CPU"
+
+
+def planned_steps(observer: StepObserver) -> int | None:
+    """From the framework that is on the stack, or from a schedule that is stepped with each step."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # Another release may keep it elsewhere.
+        for frame, _ in traceback.walk_stack(None):
+            if steps := _from_framework(frame):
+                return int(steps) if math.isfinite(steps) else None
+    for scheduler in observer.schedulers:
+        if getattr(scheduler, "last_epoch", 0) >= observer.steps > 1:
+            given = [vars(scheduler), *(getattr(each, "keywords", {}) for each in getattr(scheduler, "lr_lambdas", ()))]
+            lengths = (each.get(key) for each in given for key in ("total_steps", "T_max", "num_training_steps"))
+            return next(filter(None, lengths), None)
+    return None
+
+
+def _from_framework(frame: Any) -> Any:
+    module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+    if (module, function) == ("transformers.trainer", "train"):
+        return frame.f_locals["self"].state.max_steps
+    if module.endswith(("lightning.pytorch.trainer.trainer", "lightning.trainer.trainer")) and function == "fit":
+        return frame.f_locals["self"].estimated_stepping_batches
+    if module.startswith("keras.") and function == "fit":
+        settings = frame.f_locals["self"].history.params
+        return settings["epochs"] * settings["steps"]
+    return None
+
+
+def _from_params(observer: StepObserver, run: Run) -> int | None:
+    if (steps := run.number("max_steps", "max_iters", "total_steps", "num_steps", "steps")) and steps > 0:
+        return int(steps)
+    epochs, feeding = run.number("epochs", "num_epochs", "max_epochs", "n_epochs"), observer.loop.loaders.feeding
+    if epochs and epochs > 0 and feeding and feeding.length:
+        return int(epochs * math.ceil(feeding.length / max(observer.loop.step_lengths)))
+    return None

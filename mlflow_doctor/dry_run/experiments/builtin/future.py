@@ -1,0 +1,57 @@
+"""Changes later tokens, or an earlier document, and watches the outputs that must not see them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.experiments import FutureInfluence, Leak
+from mlflow_doctor.dry_run.experiments import leaks
+from mlflow_doctor.dry_run.experiments.experiment import Experiment
+from mlflow_doctor.dry_run.experiments.language import NextTokens, changed_lookups, find_next_tokens
+from mlflow_doctor.dry_run.experiments.replay import Replay
+
+
+class ChangeLaterTokens(Experiment):
+    measures = (FutureInfluence,)
+
+    def run(self, replay: Replay) -> Iterator[FutureInfluence]:
+        if (text := find_next_tokens(replay)) is None:
+            raise NotChecked("the labels are not the next tokens of the input")
+        # A prefix may be read in both directions, so the cut comes among the labels. It is at one position in all the
+        # rows, so that a model which mixes its samples does not seem to read the future too.
+        positions = text.scored.nonzero()[:, 1].sort().values
+        middle = int(positions[len(positions) // 2])
+        found = []
+        for cut in (middle, max(middle - 1, 0)):  # Pooling over pairs of positions leaks across only one of these.
+            is_later = (torch.arange(text.scored.shape[1]) > cut).expand(text.scored.shape)
+            if leak := _measure(replay, text, is_later):
+                found.append(leak)
+        if not found:
+            raise NotChecked("the model has no output for each position")
+        yield FutureInfluence(leaks.worst(found), _across_documents(replay, text))
+
+
+def _measure(replay: Replay, text: NextTokens, where: Any, training: bool = False) -> Leak | None:
+    changes = changed_lookups(replay, text.lookup, where.T if text.is_sequence_first else where)
+    return leaks.measure(replay, changes, leaks.by_position(text.scored & ~where), training)
+
+
+def _across_documents(replay: Replay, text: NextTokens) -> Leak | None:
+    """Documents that are merely joined by an end token are meant to see each other, so position ids must mark them."""
+    for given in replay.inputs:
+        if given.value.shape != text.lookup.ids.shape or given.value.is_floating_point():
+            continue
+        positions = (given.value.T if text.is_sequence_first else given.value).cpu().long()
+        counts_up = positions.diff(dim=1) == 1
+        starts = (positions[:, 1:-1] == 0) & (positions[:, :-2] > 1) & counts_up[:, 1:]
+        if counts_up.float().mean() > 0.5 and starts.any():
+            is_first = (torch.nn.functional.pad(starts, (1, 1)).cumsum(1) == 0) & starts.any(1, keepdim=True)
+            # Hugging Face's models keep documents apart only without a cache, which some use only in eval mode.
+            in_training = _measure(replay, text, is_first, training=True)
+            is_leaking = in_training and in_training.difference > leaks.NOTICEABLE
+            return _measure(replay, text, is_first) if is_leaking else in_training
+    return None

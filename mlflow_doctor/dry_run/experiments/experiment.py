@@ -1,0 +1,21 @@
+"""The public base of an experiment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from mlflow_doctor.core.evidence.measurement import Measurement
+    from mlflow_doctor.dry_run.experiments.replay import Replay
+
+
+class Experiment:
+    """Runs the script's model on its first batch, and measures something. It should leave the weights as they were."""
+
+    measures: ClassVar[Sequence[Any]] = ()
+    """The classes of its measurements. If it raises, the rules that ask for them are skipped with the reason."""
+
+    def run(self, replay: Replay) -> Iterable[Measurement]:
+        """Raise `NotChecked` with the reason if the experiment does not apply to this model."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""What every dry run does inside each Python process of the command."""
