@@ -2,9 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 DEMO_VENV := .venv-demo
 OLD_MLFLOW := 2.17 2.22
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check
+.PHONY: demo test lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check \
+	test-versions
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/mlflow-doctor demo
@@ -30,6 +33,21 @@ test-mlflow-%:
 	.venv-mlflow-$*/bin/pip install --quiet -e . "mlflow==$*.*" "setuptools<81" "sqlalchemy<2.1" \
 		pytest hypothesis psycopg2-binary distributed
 	.venv-mlflow-$*/bin/pytest tests/tracking
+
+test-versions: .venv-oldest .venv-newest
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile tests/probe tests/dry_run
+	.venv-newest/bin/pytest --numprocesses 2 --dist loadfile tests/probe tests/dry_run
+
+VERSION_TEST_PACKAGES := -e . accelerate dill hypothesis lightning peft pytest pytest-xdist
+
+# Transformers 5 needs a newer torch.
+.venv-oldest:
+	$(OLDEST_PYTHON) -m venv $@
+	$@/bin/pip install --quiet $(VERSION_TEST_PACKAGES) "torch==2.4.*" "transformers<5"
+
+.venv-newest:
+	$(NEWEST_PYTHON) -m venv $@
+	$@/bin/pip install --quiet $(VERSION_TEST_PACKAGES) "torch==2.14.*" transformers
 
 test-differential: $(VENV)/.installed
 	DIFFERENTIAL_PROGRAMS=48 $(VENV)/bin/pytest tests/differential
