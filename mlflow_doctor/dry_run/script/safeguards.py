@@ -28,9 +28,9 @@ def by_module(plan: Mapping[str, Any]) -> dict[str, Callable[[], None]]:
 
 
 def _hold_back_mlflow(folder: Path) -> None:
-    from mlflow_doctor.tracking.scratch import use_only
+    from mlflow_doctor.tracking.scratch import hold_back_writes
 
-    use_only(folder.as_uri())
+    hold_back_writes(folder)
 
 
 def _let_mlflow_write() -> None:
