@@ -166,6 +166,7 @@ def pretrained(is_reset):
         ):
             weight.data -= 0.3 * gradient
     torch.save(model.state_dict(), file)
+    model = mlp(nn.LayerNorm(64))
     model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     if is_reset:
         nn.init.normal_(model[-1].weight, std=0.002)

@@ -30,13 +30,20 @@ def install() -> None:
 
     @functools.wraps(load_state)
     def load_state_dict(module: Any, *args: Any, **kwargs: Any) -> Any:
+        before = _first_values(module)
         result = load_state(module, *args, **kwargs)
-        if _has_read_file:  # Otherwise one new model is being copied into another.
+        # Otherwise one new model is being copied into another, or a model is given its own weights back.
+        if _has_read_file and _first_values(module) != before:
             _note_load(module, result.missing_keys)
         return result
 
     torch.nn.Module.__new__, torch.nn.Module.load_state_dict = staticmethod(new), load_state_dict
     _note_reads(torch, "load")
+
+
+def _first_values(module: Any) -> list[float]:
+    weights = [compat.local_part(each) for each in module.parameters() if not is_lazy(each) and not each.is_meta]
+    return [float(each.detach().flatten()[0].real) for each in weights if each.numel() and each.is_floating_point()]
 
 
 def watch_safetensors() -> None:
