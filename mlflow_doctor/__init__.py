@@ -36,11 +36,13 @@ _HOMES = {
     "hookimpl": "hookspecs",
     "listen": "collect.loop.observer",
     "preflight": "engine.preflight",
+    "reraise_if_from_signal": "core.signals",
 }
 __all__ = [
     "Collector", "Config", "ConsoleReporter", "Detector", "Diagnosis", "Doctor", "DoctorError", "Evidence",
     "Experiment", "Log", "LoopObserver", "Measurement", "NotChecked", "PreflightFailed", "Report", "Run", "RunContext",
     "Section", "Series", "Severity", "TrainingStopped", "disable", "enable", "hookimpl", "listen", "preflight",
+    "reraise_if_from_signal",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.run import Run
     from mlflow_doctor.core.section import Section
     from mlflow_doctor.core.series import Series
+    from mlflow_doctor.core.signals import reraise_if_from_signal
     from mlflow_doctor.core.switch import disable, enable
     from mlflow_doctor.doctor import Doctor
     from mlflow_doctor.dry_run.experiments.experiment import Experiment

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -62,6 +63,14 @@ def store(empty_database, tmp_path, monkeypatch):
 def switched_off(monkeypatch):
     """Runs are logged as if we were not installed."""
     monkeypatch.setenv("MLFLOW_DOCTOR", "off")
+
+
+@pytest.fixture
+def on_signal():
+    """Installs a handler of SIGUSR1 until the test ends."""
+    before = signal.getsignal(signal.SIGUSR1)
+    yield lambda handler: signal.signal(signal.SIGUSR1, handler)
+    signal.signal(signal.SIGUSR1, before)
 
 
 @pytest.fixture

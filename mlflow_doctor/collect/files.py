@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 HEAD_CHARACTERS = 1 << 18
 """The layout of a text file is told from this much of it."""
@@ -20,6 +21,7 @@ def reading(path: Path) -> Iterator[None]:
     except FileNotFoundError as error:
         raise InputError(f"{error.filename or path} does not exist.") from error
     except OSError as error:
+        reraise_if_from_signal()
         raise InputError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from error
 
 

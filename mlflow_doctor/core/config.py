@@ -12,6 +12,7 @@ from typing import Any
 
 from mlflow_doctor.core.errors import SettingsError, did_you_mean
 from mlflow_doctor.core.roles import NO_ROLE, ROLES
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -151,12 +152,14 @@ def _from_pyproject() -> Mapping[str, Any]:
     try:
         here = Path.cwd()
     except OSError:  # The working directory was deleted.
+        reraise_if_from_signal()
         return {}
     for folder in (here, *here.parents):
         path = folder / "pyproject.toml"
         try:
             text = path.read_text(encoding="utf-8-sig", errors="replace")
         except OSError:
+            reraise_if_from_signal()
             continue
         if "mlflow-doctor" not in text and "mlflow_doctor" not in text:
             continue

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from mlflow_doctor.core.signals import reraise_if_from_signal
+
 HIDDEN = "***"
 
 _SECRET_WORD = re.compile(
@@ -96,6 +98,7 @@ def error_text(error: BaseException) -> str:
     try:
         text = str(error)
     except Exception:
+        reraise_if_from_signal()
         return ""
     for name, value in dict(os.environ).items():
         if len(value) >= _SHORTEST_VARIABLE and value in text and name != "PWD" and is_secret(name, value):

@@ -6,6 +6,8 @@ import contextvars
 import threading
 from collections.abc import Callable
 
+from mlflow_doctor.core.signals import reraise_if_from_signal
+
 
 class UnjoinableThread(threading.Thread):
     """For a thread that lasts as long as a run. A script that joins every thread would wait for it for ever."""
@@ -22,6 +24,7 @@ def start_thread(
     try:
         thread.start()
     except RuntimeError:
+        reraise_if_from_signal()
         return None
     return thread
 

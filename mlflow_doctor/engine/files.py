@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -13,6 +12,7 @@ from mlflow_doctor.core.errors import DoctorError, InputError, describe, did_you
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import matches, recognise
+from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.engine.notices import FAILURES
 from mlflow_doctor.engine.record import RunRecord
@@ -51,7 +51,7 @@ def _plugins_logs(root: Path) -> Iterator[Path]:
         if registry().plugin_reads(path):
             yield path
         elif path.is_dir() and (path is root or not path.is_symlink()):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 waiting += sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
 
 
@@ -62,6 +62,7 @@ def read_training_log(path: Path, rules: RuleSet) -> Log:
     except DoctorError:
         raise
     except FAILURES as error:
+        reraise_if_from_signal()
         raise InputError(f"{path} could not be read: {describe(error)}") from error
     names = list(dict.fromkeys(series.name for run in log.each_run() for series in run.series if len(series)))
     for pattern in rules.config.roles.get("loss", ()):

@@ -16,6 +16,7 @@ from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.section import Section
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.core.sweep import is_pruned
 from mlflow_doctor.engine.compare.answer import against_references
@@ -169,6 +170,7 @@ def _apply(detector: Detector, run: Run) -> list[Diagnosis] | str:
     except NotChecked as reason:
         return without_secrets(" ".join(str(reason).split()))
     except FAILURES as error:
+        reraise_if_from_signal()
         say_once(f"the rule {detector.rule} failed, and is skipped: {describe(error)}", f"rule {detector.rule}")
         return f"the rule failed: {describe(error)}"
     return found

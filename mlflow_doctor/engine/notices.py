@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.core.text import printable
 
 # A plugin that calls `sys.exit` must not end the user's training either.
@@ -16,7 +17,7 @@ _said: set[str] = set()
 
 def say(message: str) -> None:
     # Not `warnings.warn`, which the user may have turned into errors. And stderr may be closed or missing.
-    with contextlib.suppress(Exception):
+    with ignoring(Exception):
         sys.stderr.write(f"mlflow-doctor: {printable(without_secrets(message))}\n")
         sys.stderr.flush()
 
@@ -37,4 +38,5 @@ def harmless(what: str) -> Iterator[None]:
     try:
         yield
     except FAILURES as error:
+        reraise_if_from_signal()
         say_failed(what, error)

@@ -18,6 +18,7 @@ from mlflow_doctor.core.invariants.references import Reference, as_evidence, fro
 from mlflow_doctor.core.log import only_run
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.secrets import params_without_secrets
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.compare.profile import BASELINES, RunProfile, profile_of
 from mlflow_doctor.engine.notices import FAILURES
 from mlflow_doctor.engine.registry import registry
@@ -75,6 +76,7 @@ def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
     except DoctorError:
         raise
     except FAILURES as error:
+        reraise_if_from_signal()
         raise InputError(f"The reference {entry} could not be read: {describe(error)}") from error
     run = Run(entry, curves=Curves(log.series, config.roles), params=params_without_secrets(log.params))
     reference = reference_from(run, entry, diagnoses=None)

@@ -17,6 +17,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.errors import DoctorError, describe
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Skip
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine import builtin
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
 
@@ -45,6 +46,7 @@ class Registry:
             try:
                 self.add(entry.load(), f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.name)
             except FAILURES as error:
+                reraise_if_from_signal()
                 self.failures.append(Skip(f"plugin:{entry.name}", f"it failed to load: {describe(error)}"))
                 say_once(f"the plugin {entry.name} failed to load, and is skipped: {describe(error)}")
 
@@ -116,6 +118,7 @@ class Registry:
         try:
             return self._manager.subset_hook_caller("doctor_read_log", [builtin])(path=path) is not None
         except FAILURES as error:  # A DoctorError means that the file is the plugin's, and is unusable.
+            reraise_if_from_signal()
             return isinstance(error, DoctorError)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import threading
 import time
@@ -10,6 +9,7 @@ from collections.abc import Callable
 
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.core.threads import UnjoinableThread, start_thread
 from mlflow_doctor.engine.store import RunStore
 
@@ -80,6 +80,7 @@ class StoreWriter:
                 self._store.write(self._closing, closing=True)
                 self._trouble = None
             except Exception as error:
+                reraise_if_from_signal()
                 self._trouble = describe(error)
             finally:
                 self._closed.set()
@@ -90,7 +91,7 @@ class StoreWriter:
 
     def finish_closing(self, deadline: float, judge: Callable[[], Report]) -> Report:
         def write_tags() -> None:
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 if self._closing is None:
                     self._read_store(False)
                 report = self._closing or judge()
@@ -124,7 +125,7 @@ class StoreWriter:
             self._run(job)
 
     def _run(self, job: Callable[[], None]) -> None:
-        with contextlib.suppress(Exception):  # It is tried again later, and reported once if the last try fails.
+        with ignoring(Exception):  # It is tried again later, and reported once if the last try fails.
             job()
 
     def _read_past(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import TextIO
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.core.text import printable
 
 _COLOURS = {Severity.CRITICAL: "1;31", Severity.WARNING: "1;33", Severity.INFO: "1;36"}
@@ -25,7 +25,7 @@ class ConsoleReporter:
 
     def __call__(self, diagnosis: Diagnosis, run_name: str = "") -> None:
         stream = self.stream or sys.stderr
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # The stream may be closed or missing.
+        with ignoring(OSError, ValueError, AttributeError):  # The stream may be closed or missing.
             color = stream.isatty() and not os.environ.get("NO_COLOR") if self.color is None else self.color
             where = f" [{printable(run_name)}]" if run_name else ""
             text = describe(diagnosis, color, prefix=f"mlflow-doctor{where}: ", brief=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import os
 import re
@@ -16,6 +15,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
 from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
+
+from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 
 FOLDER = "doctor"
 _LARGEST_OTHER_FILE = 16 << 20
@@ -65,11 +66,13 @@ class DoctorFolder:
         try:
             present = self.names()
         except Exception:  # Some credentials allow uploads and no listing.
+            reraise_if_from_signal()
             present = set()
         newest = max((version for name in files for version in _versions(name, present)), default=0)
         try:
             return self._upload(files, newest or 1)
         except Exception:
+            reraise_if_from_signal()
             if not newest:
                 raise
             return self._upload(files, newest + 1)
@@ -87,7 +90,7 @@ class DoctorFolder:
         present = self.names()
         ours = {found for name in names for found in _versions(name, present).values()}
         for path in [FOLDER] if ours and ours == present else [f"{FOLDER}/{name}" for name in ours]:
-            with contextlib.suppress(Exception):  # Some stores raise, and others silently do nothing.
+            with ignoring(Exception):  # Some stores raise, and others silently do nothing.
                 self._repository.delete_artifacts(path)
         return sorted(f"{FOLDER}/{name}" for name in ours & self.names())
 

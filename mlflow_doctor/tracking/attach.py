@@ -15,6 +15,7 @@ from importlib import import_module
 from typing import Any
 
 from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
 
 _OBSERVED = ("create_run", "log_metric", "log_batch", "log_param", "set_tag", "set_terminated")
@@ -80,6 +81,7 @@ def _tell(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: di
         try:
             calls = import_module(_CALLS)
         except Exception as error:
+            reraise_if_from_signal()
             _broken = True
             print(f"mlflow-doctor: failed to load, so runs are not checked: {error!r}", file=sys.stderr)
             return

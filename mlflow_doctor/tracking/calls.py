@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
 from mlflow_doctor.engine import live_run
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_failed
@@ -17,7 +18,7 @@ from mlflow_doctor.tracking import autolog, endings, open_runs
 
 
 def observe(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Only the stops that the user asked for get out of here."""
+    """Only the stops that the user asked for, and what their signal handlers raise, get out of here."""
     asked_for = None
     try:
         if is_enabled():
@@ -28,6 +29,7 @@ def observe(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: 
         asked_for = stop
         autolog.let_stops_through()
     except FAILURES as error:  # `harmless` would cost each `log_metric` a generator
+        reraise_if_from_signal()
         say_failed(f"following MLflow's {name}", error)
     if asked_for is not None:
         raise asked_for.with_traceback(None)
@@ -84,6 +86,7 @@ def _record(client: Any, run_id: str, points: list[tuple[str, Any, Any, Any]]) -
             number = float(value.item() if hasattr(value, "item") else value)
             plain.append((key, int(step or 0), number, now if timestamp is None else int(timestamp) / 1000))
         except (TypeError, ValueError, RuntimeError):
+            reraise_if_from_signal()
             continue  # An asynchronous call accepts anything, and MLflow reports the bad value later.
     opened = open_runs.find(run_id) if from_monitor else open_runs.find_or_adopt(client.tracking_uri, run_id)
     if opened is None:

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from mlflow_doctor.core.errors import InputError, describe, did_you_mean
 from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.tracking.dialects import is_azure, is_hosted
 
@@ -41,6 +42,7 @@ def connect(uri: str | None) -> Any:
             client.search_experiments(max_results=1)
             outcome.append(client)
         except Exception as error:
+            reraise_if_from_signal()
             outcome.append(error)
 
     thread = threading.Thread(target=first_contact, daemon=True)
@@ -104,6 +106,7 @@ def active_run(client: Any, run_id: str) -> Any:
     try:
         run = client.get_run(run_id)
     except Exception as error:
+        reraise_if_from_signal()
         unknown = getattr(error, "error_code", "") in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
         raise InputError(f"There is no run with the id {run_id}." if unknown else describe(error)) from error
     if run.info.lifecycle_stage != "active":

@@ -25,6 +25,7 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.dataset import Data
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.threads import run_in_background
 from mlflow_doctor.engine.notices import harmless
 
@@ -135,6 +136,7 @@ class DatasetCollector(Collector):
             self._data = self._inspector.evidence()
             del self._unchecked[job.name]
         except Exception as error:
+            reraise_if_from_signal()
             if job and not self._cancelled:
                 self._unchecked[job.name] = f"could not be checked: {describe(error)}"
 

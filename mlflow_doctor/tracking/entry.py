@@ -5,6 +5,8 @@ An exception here would break `import mlflow`, and every import here is paid for
 
 import sys
 
+from mlflow_doctor.core.signals import reraise_if_from_signal
+
 
 class AttachOnImport:
     """Poses as a provider of the default experiment, and never provides one."""
@@ -15,6 +17,7 @@ class AttachOnImport:
 
             attach()
         except Exception as error:
+            reraise_if_from_signal()
             if sys.stderr is not None:
                 print(
                     f"mlflow-doctor: cannot attach to this MLflow ({type(error).__name__}: {error}), so runs are "

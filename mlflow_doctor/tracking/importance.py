@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlflow_doctor.core.collector import Collector
+from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.tracking.artifacts import DoctorFolder
 from mlflow_doctor.tracking.client import TrackedRun
 
@@ -37,7 +37,7 @@ class ImportanceCollector(Collector):
         return self._found
 
     def _read(self) -> None:
-        with contextlib.suppress(Exception):  # A store that is down is reported by the writing of the report.
+        with ignoring(Exception):  # A store that is down is reported by the writing of the report.
             self._found = top_feature(self._tracked.tracking_uri, self._tracked.client.get_run(self._tracked.run_id))
 
 
@@ -45,7 +45,7 @@ def top_feature(tracking_uri: str, run: Any) -> dict[str, Any]:
     """The evidence of kind "importance". It is empty if the run has no such file that can be read."""
     if "num_boost_round" not in run.data.params:
         return {}
-    with contextlib.suppress(Exception):
+    with ignoring(Exception):
         root = DoctorFolder(tracking_uri, run.info.artifact_uri)
         for measure in _MEASURES:
             if text := root.read_beside(f"feature_importance_{measure}.json"):

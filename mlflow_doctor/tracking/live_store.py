@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import tempfile
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from mlflow import MlflowClient
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.engine.notices import harmless, say
 from mlflow_doctor.engine.probe import loop_collector
 from mlflow_doctor.engine.record import Saved
@@ -90,7 +90,7 @@ class LiveStore:
             run = self._client.get_run(self._run_id)
             report = replace(report, name=run.info.run_name or "")
             if closing and files and not report.judged:
-                with contextlib.suppress(Exception):  # This user may not be allowed to search.
+                with ignoring(Exception):  # This user may not be allowed to search.
                     report = sweeps.with_sweep(report, sweeps.sweep_under(self._client, run))
             self._our_state = tags.CLOSED if closing else tags.LIVE
             stored.write(self._client, run, report, self._our_state, with_evidence=True, files=files and may_replace)
@@ -107,7 +107,7 @@ class LiveStore:
         failure = f"the report could not be written to run {self._run_id} ({trouble})."
         files = stored.files_of(report, with_evidence=True)
         for parent in (Path(), Path(tempfile.gettempdir())):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 folder = (parent / "mlflow-doctor-reports" / self._run_id).absolute()
                 for name, text in files.items():
                     replace_file(folder / name, text)

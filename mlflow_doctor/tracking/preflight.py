@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +15,7 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.machine import Machine, Place
 from mlflow_doctor.core.run import Run, unavailable
+from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.tracking import earlier_machines
 from mlflow_doctor.tracking.client import TrackedRun
 from mlflow_doctor.tracking.datasets import DatasetCollector
@@ -82,15 +82,16 @@ class MachineCollector(Collector):
                 self._destinations = replace(self._destinations, artifact_uri=self._tracked.artifact_uri)
             self._machine = machine = take_snapshot(self._destinations, asked=self._context.config.strict)
         except Exception as error:
+            reraise_if_from_signal()
             self._why_not = f"the inspection of the machine failed: {describe(error)}"
         else:
             self._taken.set()
             # Other runs may be unreadable or forbidden to this user. The rules then do without them.
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 self._update(
                     already_raised=earlier_machines.already_raised(self._tracked, machine, self._context.config)
                 )
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 self._update(baseline=earlier_machines.baseline(self._tracked, machine))
         self._taken.set()
         self._compared.set()
@@ -102,7 +103,7 @@ class MachineCollector(Collector):
         self._settling = True
         ticker.remove(self._settle)
         places = self._machine["places"]
-        with contextlib.suppress(Exception):  # Without the store, the working folder stands for the output folder.
+        with ignoring(Exception):  # Without the store, the working folder stands for the output folder.
             stored = self._tracked.client.get_run(self._tracked.run_id)
             output = Run(params=stored.data.params).param(*_OUTPUT_PARAMS)
             if output and "://" in output:

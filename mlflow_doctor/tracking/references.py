@@ -17,6 +17,7 @@ from mlflow_doctor.core.invariants.references import COMPARED_ROLES, Reference
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.run import Run, unavailable
 from mlflow_doctor.core.secrets import params_without_secrets
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.references import is_run_id, read_file, reference_from, references_evidence
 from mlflow_doctor.tracking import dialects, reading, stored
 from mlflow_doctor.tracking.client import TrackedRun
@@ -49,6 +50,7 @@ class References(Collector):
         try:
             found = finder.evidence_for(tracked.run_id, tracked.experiment_id, self._context.config)
         except Exception as error:
+            reraise_if_from_signal()
             found = {"references": unavailable(f"the references could not be looked up: {describe(error)}")}
         self._evidence = found or {"references": unavailable("no reference run was named")}
         if found:
@@ -93,6 +95,7 @@ class ReferenceFinder:
                 except InputError as error:
                     self._read[key] = Reference(problem=str(error).removesuffix("."))
                 except Exception as error:
+                    reraise_if_from_signal()
                     self._read[key] = Reference(problem=f"The reference {entry} could not be read: {describe(error)}")
             return self._read[key]
 
@@ -117,6 +120,7 @@ class ReferenceFinder:
                 try:
                     self._runs[run_id] = self._client.get_run(run_id)
                 except Exception as error:
+                    reraise_if_from_signal()
                     if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
                         raise
                     self._runs[run_id] = None
@@ -129,6 +133,7 @@ class ReferenceFinder:
         try:
             status = (self._folder / Path(entry).expanduser()).stat()
         except OSError:
+            reraise_if_from_signal()
             return "missing"
         return f"{status.st_size} {status.st_mtime_ns}"
 

@@ -12,6 +12,7 @@ from mlflow_doctor.core.errors import InputError, NewerFormat, describe
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.secrets import data_without_secrets
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.compare.profile import BASELINES
 from mlflow_doctor.engine.record import Saved
 from mlflow_doctor.tracking import tags
@@ -57,6 +58,7 @@ def read_saved(client: Any, run: Any, refuse_newer: bool = False) -> Saved:
         try:
             return read(client, run)
         except Exception as error:
+            reraise_if_from_signal()
             if refuse_newer and isinstance(error, NewerFormat):
                 raise
             troubles.append(error)

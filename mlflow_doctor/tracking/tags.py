@@ -9,6 +9,7 @@ from mlflow.entities import RunTag
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 
 from mlflow_doctor.core.report import WENT_WRONG, Report
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.sweep import PRUNED_TAG
 from mlflow_doctor.core.text import printable
 from mlflow_doctor.render import markdown
@@ -90,6 +91,7 @@ def _delete_tag(client: Any, run_id: str, key: str) -> None:
     try:
         client.delete_tag(run_id, key)
     except Exception:
+        reraise_if_from_signal()
         if key in client.get_run(run_id).data.tags:  # Otherwise another scan got there first.
             raise
 

@@ -1,7 +1,9 @@
-"""Ctrl-C may land anywhere inside the probe, and a notebook then trains on with the traceback still held."""
+"""A signal may land anywhere inside the probe, and the user may then train on with the traceback still held."""
 
+import inspect
 import os
 import random
+import signal
 import sys
 
 import pytest
@@ -11,10 +13,11 @@ from mlflow_doctor import collect
 from tests.probe.loops import Images, watch
 
 OURS = os.path.dirname(collect.__file__)
+RAISED = [KeyboardInterrupt, SystemExit, TimeoutError, RuntimeError]
 
 
-class CtrlC:
-    """Raises at the given place, counted among those where Python looks for signals: as a call begins or returns."""
+class Sender:
+    """Signals at the given place, counted among those where Python looks for signals: as a call begins or returns."""
 
     def __init__(self, place):
         self.left = place
@@ -22,10 +25,12 @@ class CtrlC:
     def __call__(self, frame, event, argument):
         if event == "call" and frame.f_code.co_name == "wrapper":
             return  # that is where torch's own function would have begun
+        if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return  # it may be a generator that is being closed, where Python does not look
         if event in ("call", "c_return") and is_ours(frame):
             self.left -= 1
             if self.left < 0:
-                raise KeyboardInterrupt
+                signal.raise_signal(signal.SIGUSR1)
 
 
 def is_ours(frame):
@@ -43,22 +48,30 @@ def modes():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_torch_is_left_as_it_was_and_a_healthy_loop_stays_quiet(seed):
+def test_the_exception_arrives_torch_is_left_as_it_was_and_a_healthy_loop_stays_quiet(seed, on_signal):
+    def handler(number, frame):
+        sent.append(number)
+        raise kind
+
     class Interrupted(Images):
         def train_step(self, x, y):
             before = modes()
             if self.step and chance.random() < 0.5:
-                sys.setprofile(CtrlC(int(2000 ** chance.random())))
+                sys.setprofile(Sender(int(2000 ** chance.random())))
             try:
                 return super().train_step(x, y)
-            except KeyboardInterrupt as error:
+            except kind as error:
                 held.append(error)
                 assert modes() == before
                 return super().train_step(x, y)
             finally:
                 sys.setprofile(None)
 
-    chance, held = random.Random(seed), []
+    kind = RAISED[seed % len(RAISED)]
+    chance = random.Random(seed)
+    sent, held = [], []
+    on_signal(handler)
     watched = watch(Interrupted)
+    assert len(held) == len(sent)
     assert len(held) > 3 and watched.loop["steps"] > 40
     assert not watched.flagged and not watched.live

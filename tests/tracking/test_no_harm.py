@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sqlite3
+import sys
 from pathlib import Path
 
 import mlflow
@@ -37,6 +38,26 @@ def test_mlflows_errors_and_results_are_unchanged(client):
     assert stored_json(client, run.info.run_id)["metrics"]["loss"]["count"] == 2
     with pytest.raises(MlflowException):
         client.set_terminated("0" * 32)
+
+
+@pytest.mark.parametrize("kind", [SystemExit, RuntimeError])
+def test_a_signal_that_lands_while_we_follow_a_call_reaches_the_script(client, on_signal, capfd, kind):
+    class Signalling(float):
+        def item(self):
+            if sys._getframe(1).f_globals["__name__"].startswith("mlflow_doctor."):
+                signal.raise_signal(signal.SIGUSR1)
+            return float(self)
+
+    def handler(number, frame):
+        raise kind("pre-empted")
+
+    on_signal(handler)
+    with mlflow.start_run() as run:
+        with pytest.raises(kind, match="pre-empted"):
+            client.log_metric(run.info.run_id, "loss", Signalling(1.0))
+        log_curve(client, run.info.run_id, BROKEN, first=1)
+    assert tags_of(client, run.info.run_id)["doctor.rules"] == "non-finite"
+    assert "failed" not in capfd.readouterr().err
 
 
 def test_an_artifact_store_that_refuses(client, tmp_path, capfd):

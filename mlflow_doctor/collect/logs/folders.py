@@ -14,6 +14,7 @@ from mlflow_doctor.collect.logs.json_logs import is_json
 from mlflow_doctor.collect.logs.tensorboard import files_of_same_writer, is_event_file
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.roles import recognise
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _TRAINER_STATE = "trainer_state.json"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
@@ -116,6 +117,7 @@ def _is_log(path: Path) -> bool:
             has_numbers = any(cell[:1].isdigit() and " " not in cell for row in dialect.sample[:5] for cell in row)
             columns = list(dialect.names) if has_numbers and len(dialect.names) > 1 else []
     except (InputError, OSError):
+        reraise_if_from_signal()
         return path.name in _TWINS_OF_EVENTS and path.name != "log.txt"  # reading it will say what is wrong
     losses = [name for name in columns if names.is_known(name) and recognise(name, {}).role in ("loss", "eval_loss")]
     return any("loss" in name.lower() for name in losses) or (any(map(names.is_axis, columns)) and bool(losses))

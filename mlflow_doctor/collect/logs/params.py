@@ -7,6 +7,7 @@ from typing import Any
 
 from mlflow_doctor.collect.files import open_text
 from mlflow_doctor.collect.logs import limits
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 # Ultralytics, YOLOv5 and Lightning.
 _SETTINGS_FILES = ("args.yaml", "opt.yaml", "hparams.yaml")
@@ -43,6 +44,7 @@ def params_in(folder: Path, notes: list[str]) -> dict[str, str]:
                     # This loader makes only text, lists and tables, and passes over Lightning's Python tags.
                     found = as_params(yaml.load(file, yaml.BaseLoader))
             except (yaml.YAMLError, RecursionError, OSError):
+                reraise_if_from_signal()
                 notes.append(f"{path.name} could not be read as YAML, so its settings were not used.")
             else:
                 params |= {name: value for name, value in found.items() if value not in ("null", "~", "")}

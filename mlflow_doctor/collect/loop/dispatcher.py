@@ -14,6 +14,7 @@ from mlflow_doctor.collect.loop.sampler import Sampler
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.measurement import Measurement, encode
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _Listener = tuple[LoopObserver, Callable[[Any], None], int]
 """An observer, its method, and every how many steps it is called."""
@@ -90,6 +91,7 @@ class EventDispatcher:
                 try:
                     method(argument)
                 except _FAILURES as error:
+                    reraise_if_from_signal()
                     self._switch_off(observer, error)
 
     def _switch_off(self, observer: LoopObserver, error: BaseException) -> None:
@@ -111,6 +113,7 @@ class EventDispatcher:
                 if len(found) > _MOST_RECORDS:
                     raise ValueError(f"an observer may return at most {_MOST_RECORDS:,} measurements")
             except _FAILURES as error:
+                reraise_if_from_signal()
                 self._switch_off(observer, error)
                 self._observers = [each for each in self._observers if each is not observer]
                 continue

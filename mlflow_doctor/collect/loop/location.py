@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import sysconfig
 import traceback
 from functools import cache
+
+from mlflow_doctor.core.signals import ignoring
 
 _FRAMEWORKS = {
     "trl": "trl", "transformers": "trainer", "lightning": "lightning", "pytorch_lightning": "lightning",
@@ -41,6 +42,6 @@ def shown_path(path: str) -> str:
     ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
     if path.startswith((ours, sysconfig.get_path("stdlib"), "<frozen")) or "-packages" + os.sep in path:
         return ""
-    with contextlib.suppress(OSError):  # The working directory may have been deleted.
+    with ignoring(OSError):  # The working directory may have been deleted.
         return path.removeprefix(os.getcwd() + os.sep)
     return path

@@ -6,6 +6,8 @@ import ctypes
 import sys
 import threading
 
+from mlflow_doctor.core.signals import reraise_if_from_signal
+
 _SMALL = 128 * 1024
 """Assumed where the system does not say. It is musl's size for a thread, the smallest in common use."""
 _ATTRIBUTES_BYTES = 256
@@ -17,6 +19,7 @@ def stack_bytes() -> int:
         try:
             _thread.size = _ask_the_system() or _SMALL
         except (AttributeError, OSError, TypeError):
+            reraise_if_from_signal()
             _thread.size = _SMALL
     return int(_thread.size)
 

@@ -12,6 +12,7 @@ import psutil
 
 from mlflow_doctor.collect.machine.software import hugging_face_home
 from mlflow_doctor.core.machine import Place, Provider
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 _USUAL_VOLUMES = ("/workspace", "/runpod-volume", "/data")
@@ -123,6 +124,7 @@ def free_space(path: PurePath) -> tuple[int, int] | None:
         try:
             usage = shutil.disk_usage(folder)
         except OSError:
+            reraise_if_from_signal()
             continue
         return (usage.free, usage.total) if usage.total else None  # some network filesystems report zeros
     return None

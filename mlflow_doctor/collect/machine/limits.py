@@ -9,6 +9,7 @@ import psutil
 
 from mlflow_doctor.collect.machine.disks import free_space
 from mlflow_doctor.core.machine import Limits
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -77,6 +78,7 @@ def _words(path: Path) -> list[str]:
     try:
         return path.read_text("utf-8", "replace").split()
     except OSError:
+        reraise_if_from_signal()
         return []
 
 

@@ -6,6 +6,8 @@ from typing import Literal
 
 import psutil
 
+from mlflow_doctor.core.signals import reraise_if_from_signal
+
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO in the Linux kernel
 _PARENTS_OF_UNRELATED_JOBS = ("sh", "bash", "zsh", "fish", "dash", "systemd", "init", "cmd.exe", "powershell.exe")
 
@@ -18,6 +20,7 @@ def owner_of(pid: int) -> Literal["self", "family", "other", "unknown"]:
     try:
         return "family" if _is_family(psutil.Process(), psutil.Process(pid)) else "other"
     except (psutil.Error, OSError):
+        reraise_if_from_signal()
         return "unknown"
 
 
@@ -26,6 +29,7 @@ def sees_host_pids() -> bool:
     try:
         return sys.platform != "linux" or os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
     except OSError:
+        reraise_if_from_signal()
         return False
 
 

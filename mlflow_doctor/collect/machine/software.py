@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_doctor.core.machine import Accelerate, CudaTest, Torch
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "huggingface_hub", "deepspeed")
 _DISTRIBUTION = re.compile(r"(.+?)-(\d[^-]*?)(-py[\d.]+)?\.(dist|egg)-info")
@@ -41,6 +42,7 @@ def packages() -> dict[str, str]:
         try:
             entries = os.listdir(folder)
         except OSError:
+            reraise_if_from_signal()
             continue
         for match in filter(None, map(_DISTRIBUTION.fullmatch, entries)):
             found.setdefault(re.sub(r"[_.]+", "-", match[1].lower()), match[2])
@@ -73,6 +75,7 @@ def _call(module: str, function: str) -> Any:
     try:
         return getattr(sys.modules[module], function)()
     except (KeyError, AttributeError, NameError, RuntimeError, ValueError):
+        reraise_if_from_signal()
         return None
 
 
@@ -83,6 +86,7 @@ def _installed_build() -> dict[str, str]:
     try:
         text = Path(spec.origin).with_name("version.py").read_text("utf-8") if spec and spec.origin else ""
     except OSError:
+        reraise_if_from_signal()
         return {}
     return dict(re.findall(r"""^(__version__|cuda|hip)\b[^=\n]*= *['"]([^'"]+)""", text, re.MULTILINE))
 
@@ -95,6 +99,7 @@ def try_cuda() -> CudaTest | None:
     except subprocess.TimeoutExpired:
         return CudaTest(error=f"no answer in {_CUDA_TEST_SECONDS} s", architectures=None)
     except OSError:
+        reraise_if_from_signal()
         return None
     try:
         return json.loads(done.stdout.splitlines()[-1])
@@ -127,4 +132,5 @@ def read_accelerate(path: Path | None = None) -> Accelerate | None:
             found["gpu_ids"] = ",".join(map(str, ids)) if isinstance(ids, list) else str(ids).strip("[]")
         return found
     except (OSError, yaml.YAMLError, TypeError, ValueError, ZeroDivisionError, RecursionError):
+        reraise_if_from_signal()
         return None

@@ -13,6 +13,7 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _is_installed = False
 
@@ -50,6 +51,7 @@ def wake(make_observers: MakeObservers, on_failure: OnFailure) -> None:
     try:
         is_wanted = switch.is_enabled() and Config.load().probe
     except Exception:  # Bad settings are reported when a run opens.
+        reraise_if_from_signal()
         is_wanted = False
     ROUTER.make_standby = make_standby if is_wanted else None
     if is_wanted:
@@ -61,9 +63,15 @@ def _install() -> None:
     if _is_installed:
         return
     _is_installed, ROUTER.woke_before_ranks = True, not has_process_group()
+    # With half of the hooks, the probe would miss calls and then blame the loop for not making them.
+    failure: str | None = "a signal interrupted the setting up of the probe"
     try:
         from mlflow_doctor.collect.torch import hooks
 
         hooks.install()
+        failure = None
     except Exception as error:
-        ROUTER.failure = f"the probe does not work with this torch: {describe(error)}"
+        reraise_if_from_signal()
+        failure = f"the probe does not work with this torch: {describe(error)}"
+    finally:
+        ROUTER.failure = failure

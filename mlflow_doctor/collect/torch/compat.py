@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from mlflow_doctor.collect.loop.values import attributes, is_a
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 # Dynamo. None of this imports `torch._dynamo`, which takes seconds.
 
@@ -158,6 +159,7 @@ def saved_tensor(node: Any, name: str) -> Any:
     try:
         return getattr(node, f"_saved_{name}") if getattr(node, f"_raw_saved_{name}").unpack_hook is None else None
     except (AttributeError, RuntimeError):  # It was freed or changed in place, which backward is about to report.
+        reraise_if_from_signal()
         return None
 
 
@@ -319,6 +321,7 @@ def collectives_so_far() -> int:
     try:
         return int(dist.group.WORLD._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):  # Not every backend counts them.
+        reraise_if_from_signal()
         return 0
 
 
@@ -327,6 +330,7 @@ def collective_timeout() -> float | None:
         world = dist.group.WORLD
         return max(world._get_backend(each).options._timeout.total_seconds() for each in world._device_types)
     except (AttributeError, RuntimeError, ValueError):  # Not every backend shows its options.
+        reraise_if_from_signal()
         return None
 
 

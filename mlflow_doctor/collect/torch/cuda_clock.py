@@ -15,6 +15,7 @@ import torch
 from mlflow_doctor.collect.torch.compat import is_capturing
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.time import LOGGING
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _SLOW_STEP = 0.1
 """Every step is timed while steps take this many seconds, which makes the cost of the events negligible."""
@@ -47,6 +48,7 @@ class CudaClock:
                 event.record(torch.cuda.current_stream(self.device))
                 self._marks.append((ended, now, event))
         except Exception as error:
+            reraise_if_from_signal()
             self._fail(error)
 
     def discard(self) -> None:
@@ -61,6 +63,7 @@ class CudaClock:
                 _correct(seconds, *self._waiting.popleft())
                 self.timed_steps += 1
         except Exception as error:
+            reraise_if_from_signal()
             self._fail(error)
         self._began = self._began or now
         is_slow = now - self._began >= _SLOW_STEP * self._steps

@@ -22,6 +22,7 @@ from mlflow_doctor.collect.loop.values import WeakTensor
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence import questions
 from mlflow_doctor.core.evidence.questions import Match
+from mlflow_doctor.core.signals import dropper, reraise_if_from_signal
 
 _ALWAYS_SUMMARISED = 64
 """Later calls are summarised ever more rarely, and each is still counted."""
@@ -57,6 +58,7 @@ class FunctionTracer(CountingObserver):
                 _listeners[name] = [*(other for other in _listeners.get(name, ()) if other is not self), self]
                 self.problems.pop(f"trace {name}", None)
             except Exception as error:
+                reraise_if_from_signal()
                 self.problems[f"trace {name}"] = f"{name} could not be traced: {describe(error)}"
         self._unattached = [name for name in self._names if f"trace {name}" in self.problems]
 
@@ -80,7 +82,7 @@ class FunctionTracer(CountingObserver):
             if (target := call_summaries.target(arguments)) is not None:
                 given, key = self._given.setdefault(name, {}), id(target)
                 again = key in given
-                given[key] = WeakTensor(target, lambda _: given.pop(key, None))
+                given[key] = WeakTensor(target, dropper(given, key))
                 self.count(questions.TRACE_REPEAT, "again" if again else "once", name, location=user_line())
             count = self.calls[name]
             if count <= _ALWAYS_SUMMARISED or count % (1 << (count // _ALWAYS_SUMMARISED).bit_length()) == 0:
@@ -99,6 +101,7 @@ class FunctionTracer(CountingObserver):
             try:
                 yield
             except Exception as error:
+                reraise_if_from_signal()
                 self.problems[f"calls of {name}"] = f"the probe could not read the calls of {name}: {describe(error)}"
 
     @listen(events.BackwardStarted, every=1)

@@ -21,6 +21,7 @@ from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.collect.torch.step_hooks import hook_steps
 from mlflow_doctor.collect.torch.wrappers import announce, announce_mode, remember, surround, tell
 from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 
 def install() -> None:
@@ -38,6 +39,7 @@ def install_optional() -> None:
         try:
             hook()
         except Exception as error:
+            reraise_if_from_signal()
             ROUTER.unobserved[feature] = f"this torch does not let the probe see {feature}: {describe(error)}"
 
 

@@ -14,13 +14,22 @@ import torch
 from mlflow_doctor.collect.loop.values import WeakTensor, is_a, leaves
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.core.signals import dropper
 
 FIRST_ROWS = 12
 _MOST_DATASETS = 64
 _MOST_PENDING = 256
 
-_requested: dict[int, dict[int, Any]] = {}
-"""By each iterator's id, the indices that its sampler gave, by the number of the batch. Workers are sent them early."""
+
+class _Requests(dict[int, Any]):
+    """The indices that an iterator's sampler gave, by the number of the batch. Workers are sent them early."""
+
+    def __init__(self, iterator: object) -> None:
+        self._iterator = weakref.ref(iterator, dropper(_requested, id(iterator)))
+
+
+_requested: dict[int, _Requests] = {}
+"""By the id of each living iterator."""
 
 
 def note_indices(args: Any, kwargs: Any, indices: Any) -> None:
@@ -33,10 +42,10 @@ def note_indices(args: Any, kwargs: Any, indices: Any) -> None:
         waiting[compat.batches_requested(iterator)] = indices
 
 
-def _requests_of(iterator: Any) -> dict[int, Any]:
+def _requests_of(iterator: Any) -> _Requests:
     if id(iterator) not in _requested:
-        weakref.finalize(iterator, _requested.pop, id(iterator), None).atexit = False
-    return _requested.setdefault(id(iterator), {})
+        _requested[id(iterator)] = _Requests(iterator)
+    return _requested[id(iterator)]
 
 
 @dataclass(eq=False, slots=True)
@@ -100,7 +109,8 @@ class Loaders:
         self._fresh: LoaderPass | None = None
         self._datasets: list[tuple[weakref.ref[Any], int]] = []
         self._numbers = itertools.count(1)
-        self._passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
+        self._passes: dict[int, LoaderPass] = {}
+        """By the id of each living iterator."""
 
     def latest_checksums(self) -> dict[str, int] | None:
         return self.feeding.latest.checksums if self.feeding and self.feeding.latest else None
@@ -138,14 +148,15 @@ class Loaders:
             self.epochs, each.is_counted = (self.epochs or 0) + 1, True
 
     def pass_of(self, iterator: Any) -> LoaderPass:
-        if (each := self._passes.get(iterator)) is None:
+        if (each := self._passes.get(id(iterator))) is None:
             dataset, length = self._number(compat.dataset_of(iterator)), compat.batches_in_pass(iterator)
             workers, requested = (
                 compat.workers_of(iterator),
                 _requests_of(iterator) if compat.is_in_order(iterator) else {},
             )
-            each = LoaderPass(weakref.ref(iterator), dataset, length, workers, _lookahead(), requested)
-            self._passes[iterator] = each
+            reference = weakref.ref(iterator, dropper(self._passes, id(iterator)))
+            each = LoaderPass(reference, dataset, length, workers, _lookahead(), requested)
+            self._passes[id(iterator)] = each
             if self.feeding is not None and self.feeding.dataset == dataset and self.feeding.length is None:
                 self._count_epoch(self.feeding if self.feeding.fed > 1 else each)
         return each

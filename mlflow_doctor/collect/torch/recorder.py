@@ -26,6 +26,7 @@ from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.time import BACKWARD, DATA, EVALUATION, FORWARD, OPTIMIZER, OTHER
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _WALKED_WITHOUT_STEPS = 10
 _TRACED_AN_EVALUATION, _TRACED_IN_EVALUATION = 4, 8
@@ -207,6 +208,7 @@ class Recorder:
             try:
                 self._graph = Graph(losses)
             except Exception as error:
+                reraise_if_from_signal()
                 loop.unobserved["graph"] = f"the probe could not read the graph: {describe(error)}"
                 self._graph = Graph([])
                 self._graph.is_partial = True

@@ -12,6 +12,7 @@ from mlflow_doctor.collect.torch.compat import is_compiled, is_parameter, lets_r
 from mlflow_doctor.collect.torch.instances import Instances, descendants
 from mlflow_doctor.collect.torch.models import MOST_FOLLOWED, Model, Parameter, unwrapped
 from mlflow_doctor.collect.torch.tensors import checksum, readable, sample
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _MOST_MODELS = 64
 _MOST_DEAD_MODELS = 4
@@ -159,4 +160,5 @@ def _ranks(group: Any) -> list[int]:
     try:
         return list(torch.distributed.get_process_group_ranks(group))
     except (KeyError, ValueError, RuntimeError):  # The group has been destroyed.
+        reraise_if_from_signal()
         return []

@@ -15,6 +15,7 @@ from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.measurement import encode
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 if TYPE_CHECKING:
     from mlflow_doctor.collect.torch.recorder import Recorder
@@ -57,7 +58,7 @@ class LoopSession:
             self.receive("finish", ())
 
     def receive(self, call: str, details: tuple[Any, ...], inside_compiled: bool = False) -> None:
-        """Call the recorder's method of that name. Only Ctrl-C gets out of here."""
+        """Call the recorder's method of that name. Only what a signal handler raises gets out of here."""
         if self._trainer_id != threading.get_ident():
             if self._trainer is not None and self._trainer.is_alive():
                 return
@@ -69,12 +70,13 @@ class LoopSession:
             try:
                 self._is_busy = True
                 (self.recorder or self._new_recorder()).receive(call, details, inside_compiled)
-            except Exception as error:
-                self._note_failure(call, error)
-            except BaseException:  # After Ctrl-C a notebook may well train on.
-                if self.recorder is not None:
+            except BaseException as error:
+                if self.recorder is not None:  # After Ctrl-C or an alarm, the user may well train on.
                     self.recorder.missed_calls = True
-                raise
+                reraise_if_from_signal()
+                if not isinstance(error, Exception):
+                    raise
+                self._note_failure(call, error)
             finally:
                 self._is_busy = False
 
@@ -100,7 +102,6 @@ class LoopSession:
                 self.recorder.loop.forward_tracer.stop()
         else:
             self.recorder.loop.unobserved["probe"] = f"{call} failed: {describe(error)}"
-            self.recorder.missed_calls = True
 
     def evidence(self, wait: bool) -> dict[str, Any] | None:
         recorder = self.recorder

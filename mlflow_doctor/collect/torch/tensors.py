@@ -14,6 +14,7 @@ import torch
 from mlflow_doctor.collect.loop.values import WeakTensor, is_a
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.core.series import Floats
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 ELEMENTS = 64
 """How many elements of a parameter are followed: one for each bit of a mask."""
@@ -39,6 +40,7 @@ def readable(tensor: Any) -> Any:
     try:
         return tensor if tensor.untyped_storage().nbytes() else None  # FSDP frees storage under a live tensor.
     except (RuntimeError, NotImplementedError):  # A functorch wrapper has none.
+        reraise_if_from_signal()
         return None
 
 

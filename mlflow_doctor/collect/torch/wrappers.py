@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mlflow_doctor.collect.torch.compat import COMPILE_WRAPPER, frame_compiler, set_frame_compiler, skip_compiling
 from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.core.signals import reraise_if_from_signal
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,6 +58,7 @@ def tell(call: str, *details: Any) -> None:
         if (receiver := ROUTER.current()) is not None:
             receiver.receive(call, details, compiler is not None)
     except Exception:  # A receiver records its own failures, so this one is elsewhere, and must not recur.
+        reraise_if_from_signal()
         ROUTER.make_standby = ROUTER.open_resumed = None
         ROUTER.hear_all()
     finally:
@@ -148,7 +150,7 @@ def remember(owner: Any, name: str, note: Callable[[Any, Any, Any], None]) -> No
         try:
             note(args, kwargs, result)
         except Exception:  # What is not remembered is listed as not observed.
-            pass
+            reraise_if_from_signal()
         finally:
             set_frame_compiler(compiler)
         return result

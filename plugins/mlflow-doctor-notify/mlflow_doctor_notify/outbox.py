@@ -1,6 +1,5 @@
 """Gathers diagnoses into messages, spaces those out, and sees the last one off before the process ends."""
 
-import contextlib
 import json
 import math
 import subprocess
@@ -9,6 +8,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+from mlflow_doctor import reraise_if_from_signal
 from mlflow_doctor_notify import deliver
 from mlflow_doctor_notify.message import MOST_SHOWN, Notice, compose
 from mlflow_doctor_notify.settings import Settings
@@ -47,9 +47,11 @@ class Outbox:
             if self._timer is None:
                 timer = threading.Timer(max(_GATHER_SECONDS, self._quiet_until - time.monotonic()), self._when_due)
                 timer.name, timer.daemon = "mlflow-doctor-notify", True
-                with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit; `flush` follows
+                try:
                     timer.start()
                     self._timer = timer
+                except RuntimeError:  # Python 3.12 starts no thread at exit; `flush` follows
+                    reraise_if_from_signal()
 
     def flush(self, rationed: bool) -> None:
         """Send what is waiting, and wait a little for it. A delivery that takes longer goes on without us."""
@@ -85,6 +87,7 @@ class Outbox:
                 try:
                     self._under_way[_start_delivery(url, message)] = name
                 except OSError as error:
+                    reraise_if_from_signal()
                     self._say_once(f"no process could be started to send to {name} ({error.strerror}).")
 
     def _await_deliveries(self, seconds: float | None) -> bool:
@@ -105,8 +108,10 @@ class Outbox:
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            with contextlib.suppress(Exception):  # stderr may be closed or missing
+            try:
                 sys.stderr.write(f"mlflow-doctor-notify: {text}\n")
+            except Exception:  # stderr may be closed or missing
+                reraise_if_from_signal()
 
 
 def _start_delivery(url: str, message: dict[str, str]) -> "subprocess.Popen[bytes]":
