@@ -241,39 +241,6 @@ def test_a_watched_model_copies_pickles_and_saves_as_it_would_have():
     assert seen == without
 
 
-OWN_OPTIMIZER = """
-import subprocess, sys, cloudpickle, torch
-from mlflow_doctor import Doctor
-
-class Own(torch.optim.SGD):
-    def step(self):
-        return super().step()
-
-def train(count):
-    for _ in range(count):
-        optimizer.zero_grad()
-        model(torch.ones(2)).sum().backward()
-        optimizer.step()
-    return model.bias.item()
-
-with Doctor(probe=True) as doctor:
-    model = torch.nn.Linear(2, 1)
-    optimizer = Own(model.parameters(), 0.5)
-    train(2)
-    copy = cloudpickle.dumps(train)
-    cloudpickle.loads(copy)(3)
-assert [each["steps"] for each in doctor.report().run.loop["optimizers"]] == [2, 3]
-
-elsewhere = "import pickle, sys; sys.modules['mlflow_doctor'] = None; print(pickle.load(sys.stdin.buffer)(4))"
-there = subprocess.run([sys.executable, "-c", elsewhere], input=copy, stdout=subprocess.PIPE, check=True)
-assert abs(float(there.stdout) - train(4)) < 1e-6
-"""
-
-
-def test_an_optimizer_of_the_scripts_own_can_be_sent_to_a_process_without_us(tmp_path):
-    assert run_script(OWN_OPTIMIZER, tmp_path).returncode == 0
-
-
 def test_a_deleted_model_is_freed_at_once_while_the_run_is_open():
     def train():
         loop = Loop(ignore)

@@ -17,6 +17,7 @@ from mlflow_doctor.collect.loop import call_summaries, events
 from mlflow_doctor.collect.loop.facts import CountingObserver
 from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.loop.observer import listen
+from mlflow_doctor.collect.loop.portable import Link, portable
 from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
 from mlflow_doctor.collect.loop.values import WeakTensor
 from mlflow_doctor.core.errors import describe
@@ -174,20 +175,34 @@ def _wrapper(name: str, original: Any) -> Any:
     except (TypeError, ValueError):  # A built-in function has none.
         signature = None
     has_torch = "torch" in sys.modules
+    call: Callable[..., Any] = _call
     if has_torch:
         from torch.compiler import is_dynamo_compiling
 
         from mlflow_doctor.collect.torch.wrappers import eagerly, never_compiled
 
+        call = eagerly
+    probe = Link(f"trace {name}", listeners=_listeners, call=call)
+
     @functools.wraps(original)
+    @portable()
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if (has_torch and is_dynamo_compiling()) or not (listeners := _listeners.get(name)):
+        if (has_torch and is_dynamo_compiling()) or probe is None:
             return original(*args, **kwargs)
-        tracer, details = listeners[-1], (name, signature, args, kwargs)
-        summary = eagerly(tracer.before, *details) if has_torch else tracer.before(*details)
+        listeners = probe.listeners.get(name)
+        if not listeners:
+            return original(*args, **kwargs)
+        tracer = listeners[-1]
+        summary = probe.call(tracer.before, name, signature, args, kwargs)
         result = original(*args, **kwargs)
         if summary is not None:
-            eagerly(tracer.after, name, summary, result) if has_torch else tracer.after(name, summary, result)
+            probe.call(tracer.after, name, summary, result)
         return result
 
-    return never_compiled(wrapper) if has_torch else wrapper
+    if has_torch:
+        never_compiled(wrapper)
+    return wrapper
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)

@@ -52,10 +52,6 @@ class Router:
         self._standby: Receiver | None = None
         self._last: Receiver | None = None
 
-    def __reduce__(self) -> str:
-        """Pickle it by name, since dill copies torch's optimizer classes, with our wrappers and what those refer to."""
-        return "ROUTER"
-
     def open(self, receiver: Receiver) -> None:
         self._set((receiver, *(other for other in self.receivers if other is not receiver)))
 

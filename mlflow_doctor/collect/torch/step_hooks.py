@@ -4,8 +4,8 @@ Torch calls step hooks from a wrapper around each class's `step`. Compiling that
 releases any pre-hook changes how the graph breaks. The graph breaks inside the step in any case, so a wrapper of ours
 between the two really runs and adds no break.
 
-cloudpickle copies the step of a class in `__main__`, with every global that it names. So our wrapper names only
-torch, and finds us through it: the copy loads where we are not installed.
+Our wrapper is portable. It looks for us at each call, and not through a link: a worker may load a pickled optimizer
+before it imports mlflow, and a loop whose steps went unseen would be told that it takes none.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from torch import optim
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
+from mlflow_doctor.collect.loop.portable import Link, portable
 from mlflow_doctor.collect.torch.instances import subclasses
 from mlflow_doctor.collect.torch.wrappers import never_compiled, tell
 
@@ -40,10 +41,20 @@ def hook_steps() -> None:
     for wrapper in set(filter(is_torchs_wrapper, steps)):
         cell = wrapper.__closure__[position]
         cell.cell_contents = _watched(cell.cell_contents)
-    Optimizer.profile_hook_step = staticmethod(lambda func: add_hooks(_watched(func)))
+    probe = Link("steps", watched=_watched)
+
+    @functools.wraps(add_hooks)
+    @portable()
+    def profile_hook_step(func: Callable[..., Any]) -> Any:
+        if probe is None:
+            return add_hooks(func)
+        return add_hooks(probe.watched(func))
+
+    Optimizer.profile_hook_step = staticmethod(profile_hook_step)
 
 
 def _watched(step: Callable[..., Any]) -> Callable[..., Any]:
+    @portable(is_dynamo_compiling=is_dynamo_compiling, optim=optim)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (notify := getattr(optim, "_tell_mlflow_doctor", None)) is None:
             return step(*args, **kwargs)

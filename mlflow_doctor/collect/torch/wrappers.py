@@ -2,6 +2,8 @@
 
 While Dynamo traces, a wrapper is only a call of the original, so it adds no graph break and no guard that can fail.
 When it really runs, its frames are marked as not to be compiled, so it adds no graph.
+
+Only `announce` and `remember` may go on an optimizer's class, which dill copies: their wrappers are portable.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from mlflow_doctor.collect.loop.portable import Link, portable
 from mlflow_doctor.collect.torch.compat import COMPILE_WRAPPER, frame_compiler, set_frame_compiler, skip_compiling
 from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.signals import reraise_if_from_signal
@@ -83,17 +86,23 @@ def _framed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+_PROBE = Link("probe", router=ROUTER, tell=tell, frame_compiler=frame_compiler, callee=_callee)
+
+
 def announce(owner: Any, name: str, call: str) -> None:
     """Tell `call`, with the arguments, before each call of `owner.name`."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
+    @portable(is_dynamo_compiling=is_dynamo_compiling, _PROBE=_PROBE)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or _PROBE is None:
             return original(*args, **kwargs)
-        if call not in ROUTER.muted:
-            tell(call, args, kwargs)
-        return (original if frame_compiler() is None else _callee(original))(*args, **kwargs)
+        if call not in _PROBE.router.muted:
+            _PROBE.tell(call, args, kwargs)
+        if _PROBE.frame_compiler() is None:
+            return original(*args, **kwargs)
+        return _PROBE.callee(original)(*args, **kwargs)
 
     _replace(owner, name, wrapper)
 
@@ -141,11 +150,8 @@ def remember(owner: Any, name: str, note: Callable[[Any, Any, Any], None]) -> No
     """Call `note(args, kwargs, result)` after each call of `owner.name`, whether or not a run is open."""
     original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(*args, **kwargs)
-        result = (original if frame_compiler() is None else _callee(original))(*args, **kwargs)
+    @never_compiled
+    def note_safely(args: Any, kwargs: Any, result: Any) -> None:
         compiler = set_frame_compiler(None)
         try:
             note(args, kwargs, result)
@@ -153,6 +159,19 @@ def remember(owner: Any, name: str, note: Callable[[Any, Any, Any], None]) -> No
             reraise_if_from_signal()
         finally:
             set_frame_compiler(compiler)
+
+    probe = Link(f"{owner.__name__}.{name}", note=note_safely, frame_compiler=frame_compiler, callee=_callee)
+
+    @functools.wraps(original)
+    @portable(is_dynamo_compiling=is_dynamo_compiling)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or probe is None:
+            return original(*args, **kwargs)
+        if probe.frame_compiler() is None:
+            result = original(*args, **kwargs)
+        else:
+            result = probe.callee(original)(*args, **kwargs)
+        probe.note(args, kwargs, result)
         return result
 
     _replace(owner, name, wrapper)
