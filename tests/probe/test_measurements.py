@@ -166,6 +166,16 @@ def test_a_sample_does_not_depend_on_memory_layout(rows, columns):
     assert (plain == transposed).all() and len(set(plain)) >= min(rows * columns, 64) * 0.8
 
 
+@given(st.permutations(range(3)), st.integers(0, 3), st.integers(1, 3), st.booleans())
+def test_a_sample_of_any_view_is_that_of_its_copy(axes, start, step, is_expanded):
+    view = torch.arange(4 * 5 * 6).view(4, 5, 6).permute(axes)[start:, ::step]
+    if is_expanded:
+        view = view[:, :1].expand(-1, 7, -1)
+    sampled, copied = sample([view, view.clone(memory_format=torch.contiguous_format)])
+    assert (sampled == copied).all()
+    assert sampled[0] == view[0, 0, 0]
+
+
 def test_patterns_leave_only_layer_numbers_open():
     names = ["layers.12.fc1.weight", "0.weight", "rnn.weight_ih_l3", "h.0.ln_2.bias"]
     assert list(map(pattern_of, names)) == ["layers.*.fc1.weight", "*.weight", "rnn.weight_ih_l*", "h.*.ln_2.bias"]

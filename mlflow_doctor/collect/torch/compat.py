@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import inspect
 import operator
+import os
 import sys
 from collections.abc import Callable
+from datetime import timedelta
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
@@ -305,10 +307,23 @@ def batches_in_pass(iterator: Any) -> int | None:
 
 # Distributed training
 
+_CONNECTING = timedelta(seconds=30)
+
 
 def own_store(prefix: str) -> Any:
-    """A connection of our own to the process group's store, so that we never wait in line with the user's calls."""
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store().clone())
+    """A connection of our own to the process group's store, so that we never wait in line with the user's calls.
+
+    `Store.clone` would do this, but torch has it only from 2.8.
+    """
+    shared = dist.distributed_c10d._get_default_store()
+    server = getattr(shared, "_underlying_non_prefix_store", shared)
+    if not isinstance(server, dist.TCPStore):  # No other kind holds a lock while it waits.
+        return dist.PrefixStore(prefix, shared)
+    # A new connection lacks the prefixes that part jobs on one server, so the ranks of this job agree on a name.
+    job = shared.compare_set(f"{prefix}/job", "", os.urandom(8).hex()).decode()
+    connection = dist.TCPStore(server.host, server.port, timeout=_CONNECTING, wait_for_workers=False)
+    connection.set_timeout(server.timeout)
+    return dist.PrefixStore(f"{prefix}/{job}", connection)
 
 
 def store_port() -> int | None:

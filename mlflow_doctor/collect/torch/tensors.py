@@ -48,22 +48,46 @@ _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 @lru_cache(maxsize=512)
-def _positions(size: int, count: int) -> Any:
-    """Spread over the tensor with no period, so that they do not all fall in one column."""
-    order = np.arange(count, dtype=np.int64)
-    spread = order % size if size <= count else np.minimum((order * _GOLDEN % 1 * size).astype(np.int64), size - 1)
-    return torch.from_numpy(spread)
+def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], count: int) -> tuple[torch.Tensor, int]:
+    """Return where the sampled elements lie in memory after the tensor's first, and the length that holds them all.
+
+    They are spread over the tensor with no period, so that they do not all fall in one column.
+    """
+    size = math.prod(shape)
+    positions = np.arange(count, dtype=np.int64)
+    if size > count:
+        shares = positions * _GOLDEN % 1
+        positions = np.minimum((shares * size).astype(np.int64), size - 1)
+    positions %= size
+    offsets = np.zeros(count, np.int64)
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        positions, index = np.divmod(positions, length)
+        offsets += index * stride
+    return torch.from_numpy(offsets), int(offsets.max()) + 1
+
+
+def _take(tensors: Sequence[torch.Tensor], count: int) -> list[torch.Tensor]:
+    """Return the sampled elements of tensors that share a device.
+
+    MPS has no `torch.take`, and `flatten` would copy a tensor that is not contiguous.
+    """
+    on_device: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[torch.Tensor, int]] = {}
+    taken = []
+    for tensor in tensors:
+        layout = tensor.shape, tensor.stride()
+        if layout not in on_device:
+            offsets, span = _offsets(*layout, count)
+            on_device[layout] = offsets.to(tensor.device), span
+        offsets, span = on_device[layout]
+        taken.append(tensor.as_strided((span,), (1,)).index_select(0, offsets))
+    return taken
 
 
 def sample(tensors: Sequence[Any], count: int = ELEMENTS) -> Floats:
     """A row of the same `count` elements of each readable tensor, with one transfer for each device and dtype."""
     rows = np.empty((len(tensors), count))
-    for (device, _), members in _by_device_and_dtype(tensors).items():
-        sizes = [tensors[member].numel() for member in members]
-        positions = {size: _positions(size, count) for size in sizes}
-        if device is not _CPU:
-            positions = {size: each.to(device) for size, each in positions.items()}
-        taken = [torch.take(tensors[member], positions[size]) for member, size in zip(members, sizes, strict=True)]
+    for members in _by_device_and_dtype(tensors).values():
+        taken = _take([tensors[member] for member in members], count)
         rows[members] = as_array(torch.cat(taken) if len(taken) > 1 else taken[0]).reshape(-1, count)
     return rows
 
