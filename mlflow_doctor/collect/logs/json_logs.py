@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -122,11 +121,17 @@ def _read_document(table: Table, start: int) -> dict[str, str]:
 def _rows_of(lists: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
     """As in Keras's `history.history`. A shorter list, such as a loss per epoch, is spread over the longest."""
     length = max(map(len, lists.values()))
-    spread = []
-    for values in lists.values():
-        every = length // len(values)
-        spread.append([each for value in values for each in (*[None] * (every - 1), value)])
-    return (dict(zip(lists, row, strict=True)) for row in zip_longest(*spread))
+    by_gap: dict[int, list[str]] = {}
+    for name, values in lists.items():
+        by_gap.setdefault(length // len(values), []).append(name)
+    # Only the cells that hold something are made. Padding each list would take memory for lists times rows.
+    for row in range(length):
+        record: dict[str, Any] = {}
+        for gap, names in by_gap.items():
+            position, rest = divmod(row + 1, gap)
+            if not rest:
+                record |= {name: lists[name][position - 1] for name in names if position <= len(lists[name])}
+        yield record
 
 
 def _salvage(table: Table, text: str, start: int, error: json.JSONDecodeError) -> None:

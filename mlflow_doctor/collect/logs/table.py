@@ -52,6 +52,9 @@ class Table:
     def part(self, rows: Ints, renamed: Mapping[str, str]) -> Table:
         """These rows, which are in order, of these columns under new names."""
 
+        def overlaps(others: array[int]) -> bool:
+            return bool(len(rows) and others[0] <= rows[-1] and rows[0] <= others[-1])
+
         def within(others: array[int]) -> tuple[array[int], Ints]:
             positions = np.minimum(np.searchsorted(np.asarray(others), rows), len(others) - 1)
             is_there = np.asarray(others)[positions] == rows
@@ -60,10 +63,13 @@ class Table:
         part = Table(self.path, self.decimal_mark)
         part.length, part.notes = len(rows), list(self.notes)
         for old, new in renamed.items():
-            whole, column = self.columns[old], part.column(new)
-            if len(whole.rows) > whole.texts:
-                column.rows, positions = within(whole.rows)
-                column.values.frombytes(np.asarray(whole.values)[positions].tobytes())
+            whole = self.columns[old]
+            if len(whole.rows) > whole.texts and overlaps(whole.rows):
+                own_rows, positions = within(whole.rows)
+                if own_rows:  # Empty columns would take memory for runs times fields.
+                    column = part.column(new)
+                    column.rows = own_rows
+                    column.values.frombytes(np.asarray(whole.values)[positions].tobytes())
             if old in self.labels and names.plain(old) not in (*names.RUN_IDS, *names.RUN_NAMES):
                 part.labels[new] = {text: own for text, each in self.labels[old].items() if (own := within(each)[0])}
         return part

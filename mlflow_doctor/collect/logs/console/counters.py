@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlflow_doctor.collect.logs import names
+from mlflow_doctor.collect.logs.console.columns import ABSENT
 from mlflow_doctor.collect.logs.console.lines import EPOCH, STEP, TOTAL, UNNAMED
-from mlflow_doctor.collect.logs.console.streams import ABSENT, Stream
+from mlflow_doctor.collect.logs.console.streams import Stream
 from mlflow_doctor.core import timeline
 from mlflow_doctor.core.series import Floats, Ints, Series
 
@@ -39,7 +40,7 @@ class Counted:
 
 
 def own_counters(stream: Stream) -> Counted:
-    counters = {name: values for name, values in stream.columns.items() if name[0] == "#"}
+    counters = {name: stream.columns[name] for name in stream.columns if name[0] == "#"}
     steps = [name for name in counters if name.startswith(STEP)]
     steps.sort(key=lambda name: (*names.STEPS, plain := names.plain(name[len(STEP) :])).index(plain))
     unnamed = [name for name in counters if name.startswith(UNNAMED) and _counts(counters[name])]
@@ -142,10 +143,15 @@ def _is_running_sum(stream: Stream, restarts: NDArray[np.bool_]) -> bool:
 
 def _first_of_each(found: Counted, firsts: Ints) -> Counted:
     """Every rank may print the same step, and a further line may add fields to it, such as those of an evaluation."""
-    kept, columns = found[firsts], {}
-    for name, values in found.stream.columns.items():
+
+    def first_present(values: Floats) -> Floats:
         present = np.minimum.reduceat(np.where(values == ABSENT, len(values), np.arange(len(values))), firsts)
-        columns[name] = np.append(values, ABSENT)[present]
+        return np.append(values, ABSENT)[present]
+
+    if len(firsts) == len(found):
+        return found
+    kept = found[firsts]
+    columns = found.stream.columns.reduced(len(firsts), first_present)
     return replace(kept, stream=replace(kept.stream, columns=columns))
 
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlflow_doctor.collect.logs.console.columns import ABSENT
 from mlflow_doctor.collect.logs.console.counters import FEWEST_ROWS, Counted, counted, own_counters, trainings
 from mlflow_doctor.collect.logs.console.ending import ending
 from mlflow_doctor.collect.logs.console.lines import SPLITS, TOTAL, UNNAMED
 from mlflow_doctor.collect.logs.console.scanning import Scan
-from mlflow_doctor.collect.logs.console.streams import ABSENT, Stream, streams_of
+from mlflow_doctor.collect.logs.console.streams import Stream, streams_of
 from mlflow_doctor.collect.logs.limits import check_runs
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.log import Log
@@ -205,7 +206,7 @@ def _on_steps(other: Counted, training: Training) -> tuple[Stream, Ints]:
     kept = stream[lasts]
     is_of_batches = not stream.layout.redraw or (stream.layout.redraw == "step" and stream.layout.label)
     if batch is not None and is_of_batches:
-        kept = replace(kept, columns={name: _means(values, lasts) for name, values in stream.columns.items()})
+        kept = replace(kept, columns=stream.columns.reduced(len(lasts), lambda values: _means(values, lasts)))
     return kept, before[lasts]
 
 

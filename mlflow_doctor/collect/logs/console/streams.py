@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from mlflow_doctor.collect.logs.console.columns import Columns, Selection
 from mlflow_doctor.collect.logs.console.lines import RANK, TOTAL, UNNAMED, Layout, counter_name
 from mlflow_doctor.collect.logs.console.scanning import Rows
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.series import Floats
 
-ABSENT = float(np.finfo(np.float64).min)
-"""The value of a field in a line that lacks it. NaN would not do, since a log may print that."""
 _MOST_STREAMS, _MOST_LAYOUTS, _MOST_COLUMNS = 40, 200, 200
 _FEWEST_EVALUATIONS = 2
 """One short pass may be anything, such as a second training on less data."""
@@ -30,15 +28,14 @@ class Stream:
     order: Floats
     """The place of each row among all lines and redraws of the file."""
     lines: Floats
-    columns: Mapping[str, Floats]
+    columns: Columns
     stride: int = 1
 
     def __len__(self) -> int:
         return len(self.order)
 
-    def __getitem__(self, rows: Any) -> Stream:
-        columns = {name: values[rows] for name, values in self.columns.items()}
-        return replace(self, order=self.order[rows], lines=self.lines[rows], columns=columns)
+    def __getitem__(self, rows: Selection) -> Stream:
+        return replace(self, order=self.order[rows], lines=self.lines[rows], columns=self.columns.take(rows))
 
     @cached_property
     def roles(self) -> dict[str, str | None]:
@@ -62,8 +59,9 @@ def streams_of(rows: Mapping[Layout, Rows]) -> list[Stream]:
 
 
 def _stream(layout: Layout, rows: Rows) -> Stream:
-    order, lines, *columns = rows.whole().T
-    return Stream(layout, order, lines, dict(zip(layout.names, columns, strict=True)), rows.stride)
+    order, lines, *values = rows.whole().T
+    columns = Columns(len(order), dict(zip(layout.names, values, strict=True)))
+    return Stream(layout, order, lines, columns, rows.stride)
 
 
 def _under_headers(rows: Mapping[Layout, Rows]) -> Iterator[Stream]:
@@ -82,8 +80,8 @@ def _under_headers(rows: Mapping[Layout, Rows]) -> Iterator[Stream]:
             cells = cells if len(cells) == int(width) else tuple(" ".join(cells).split())
             if len(cells) == int(width):
                 part = stream[above == owner]
-                named = {_column_name(cells[int(position)]): values for position, values in part.columns.items()}
-                yield replace(part, layout=layout._replace(label=label), columns=named)
+                names = {position: _column_name(cells[int(position)]) for position in part.columns}
+                yield replace(part, layout=layout._replace(label=label), columns=part.columns.renamed(names))
 
 
 def _column_name(cell: str) -> str:
@@ -106,11 +104,16 @@ def _joined(parts: list[Stream]) -> Stream:
     if len(parts) == 1:
         return parts[0]
     names = list(dict.fromkeys(name for part in parts for name in part.columns))[:_MOST_COLUMNS]
-    columns = {
-        name: np.concatenate([part.columns.get(name, np.full(len(part), ABSENT)) for part in parts]) for name in names
-    }
-    order, lines = np.concatenate([part.order for part in parts]), np.concatenate([part.lines for part in parts])
-    return Stream(parts[0].layout, order, lines, columns, max(part.stride for part in parts))[order.argsort()]
+    order = np.concatenate([part.order for part in parts])
+    lines = np.concatenate([part.lines for part in parts])
+    as_in_file = order.argsort()
+    return Stream(
+        layout=parts[0].layout,
+        order=order[as_in_file],
+        lines=lines[as_in_file],
+        columns=Columns.merged([part.columns for part in parts], names, as_in_file),
+        stride=max(part.stride for part in parts),
+    )
 
 
 def _apart_from_evaluations(stream: Stream) -> list[Stream]:
@@ -119,25 +122,26 @@ def _apart_from_evaluations(stream: Stream) -> list[Stream]:
     if totals is None or stream.layout.label or not any(stream.roles.values()):
         return [stream]
     is_short = (totals > 0) & (totals <= _LONGEST_EVALUATION * totals.max())
-    counters = (values for name, values in stream.columns.items() if name.startswith(UNNAMED))
+    counters = (stream.columns[name] for name in stream.columns if name.startswith(UNNAMED))
     follows_itself = any((np.diff(values) < 0)[is_short[1:] & is_short[:-1]].any() for values in counters)
     passes = (is_short[1:] > is_short[:-1]).sum()
     if follows_itself or not _FEWEST_EVALUATIONS <= passes < is_short.sum() or np.ptp(totals[is_short]):
         return [stream]
     short = stream[is_short]
-    columns = {name if name[0] == "#" else f"val/{name}": values for name, values in short.columns.items()}
+    names = {name: name for name in short.columns} | {field: f"val/{field}" for field in short.roles}
+    columns = short.columns.renamed(names)
     return [stream[~is_short], replace(short, layout=short.layout._replace(label="val"), columns=columns)]
 
 
 def _of_first_rank(stream: Stream) -> Stream:
     if RANK not in stream.columns:
         return stream
-    ranks, counts = np.unique(stream.columns[RANK], return_counts=True)
+    row_ranks = stream.columns[RANK]
+    ranks, counts = np.unique(row_ranks, return_counts=True)
     usual = ranks[2 * counts >= counts.max()]
     # In a pipeline only the last stage has the loss, and the others print a constant in its place.
-    losses = [stream.columns[name] for name, role in stream.roles.items() if role == "loss"][:1]
-    varied = (rank for rank in usual for loss in losses if np.ptp(loss[stream.columns[RANK] == rank]) != 0)
+    losses = [name for name, role in stream.roles.items() if role == "loss"][:1]
+    varied = (rank for rank in usual for loss in losses if np.ptp(stream.columns[loss][row_ranks == rank]) != 0)
     first = next(varied, usual[0])
-    return replace(stream, columns={name: each for name, each in stream.columns.items() if name != RANK})[
-        stream.columns[RANK] == first
-    ]
+    columns = stream.columns.renamed({name: name for name in stream.columns if name != RANK})
+    return replace(stream, columns=columns)[row_ranks == first]
