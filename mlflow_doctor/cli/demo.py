@@ -30,8 +30,9 @@ def demo(folder: Path) -> None:
     from mlflow_doctor.core.experiment import Overview
     from mlflow_doctor.render import terminal
     from mlflow_doctor.render.html import LOCAL_UI
-    from mlflow_doctor.tracking.demo import save_view, train_all
+    from mlflow_doctor.tracking.demo import check_store, save_view, train_all
 
+    check_store(folder / "mlflow.db")
     console, overview = terminal.make_console(), Overview()
     uri = f"sqlite:///{folder.resolve() / 'mlflow.db'}"
     for outcome in train_all(uri, folder.resolve(), lambda text: console.print(f"\n{text}", style="bold")):

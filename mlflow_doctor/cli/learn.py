@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from mlflow_doctor.cli.options import tracking_uri_option
+from mlflow_doctor.cli.output_file import INVARIANTS, OutputFile
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.invariants import file
@@ -25,6 +26,8 @@ def learn(runs: tuple[str, ...], output: Path | None, tracking_uri: str | None) 
 
     Later runs are held to the file through the `reference` setting, or with `scan --reference FILE`.
     """
+    destination = output and OutputFile(output, INVARIANTS)
+
     from mlflow_doctor.tracking.connect import connect
     from mlflow_doctor.tracking.references import ReferenceFinder
 
@@ -39,11 +42,9 @@ def learn(runs: tuple[str, ...], output: Path | None, tracking_uri: str | None) 
     if not invariants:
         raise InputError("Nothing held often enough to be learned. A reference needs about ten optimizer steps.")
     text = file.to_text(invariants, runs)
-    if output is None:
+    if destination is None:
         click.echo(text, nl=False)
         return
-    try:
-        output.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}.") from error
+    with destination.open() as opened:
+        opened.write(text)
     click.echo(f"Wrote {counted(len(invariants), 'invariant')} from {counted(len(runs), 'run')} to {output}.", err=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
 import tempfile
@@ -12,8 +11,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 from mlflow_doctor.cli.main import complain
+from mlflow_doctor.cli.output_file import PAGE, REPORTS, OutputFile
 from mlflow_doctor.core import storage
-from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.secrets import without_secrets
 
@@ -27,12 +26,10 @@ class Output:
     """Call `show` or `add` with each report, `error` for each unreadable input, and `finish` last."""
 
     def __init__(self, output_format: str, json_out: Path | None, html: Path | None, fail_on: str) -> None:
-        for path in filter(None, (json_out, html)):  # This fails before a long scan, and not after it.
-            if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-                raise InputError(f"Cannot write {path}: its folder is missing or read-only.")
         self.is_text = output_format == "text"
-        self.html = html
-        self._json_out, self._fail_on = json_out, fail_on
+        self.html = html and OutputFile(html, PAGE)
+        self._json_out = json_out and OutputFile(json_out, REPORTS)
+        self._fail_on = fail_on
         self.errors: list[dict[str, str]] = []
         self._shown: list[Report] = []
         self._failed = False
@@ -73,17 +70,15 @@ class Output:
     def finish(self, page: str | None = None, **more_json: Any) -> NoReturn:
         if not self.is_text:
             self._write_json(sys.stdout, more_json)
-        try:
-            if self._json_out:
-                with self._json_out.open("w", encoding="utf-8") as file:
-                    self._write_json(file, more_json)
-            if self.html:
-                from mlflow_doctor.render import html
+        if self._json_out:
+            with self._json_out.open() as file:
+                self._write_json(file, more_json)
+        if self.html:
+            from mlflow_doctor.render import html
 
-                page = page or html.page(*self._shown, errors=self.errors)
-                self.html.write_text(page, encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise InputError(f"Cannot write {error.filename or 'the output'}: {error.strerror}.") from error
+            page = page or html.page(*self._shown, errors=self.errors)
+            with self.html.open() as file:
+                file.write(page)
         sys.exit(2 if self.errors else int(self._failed))
 
     def _write_json(self, file: IO[str], more: Mapping[str, Any]) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import logging
+import sqlite3
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +21,21 @@ from mlflow_doctor.tracking.sweeps import trial_of
 
 EXPERIMENT = "mlflow-doctor-demo"
 _VIEW = "doctor"
+
+
+def check_store(path: Path) -> None:
+    """Raise InputError if the file is someone else's store or database, which the demo would add its runs to."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
+            has_demo = database.execute("SELECT 1 FROM experiments WHERE name = ?", [EXPERIMENT]).fetchone()
+            has_runs = database.execute("SELECT 1 FROM runs").fetchone()
+        if has_demo or not has_runs:
+            return
+    except sqlite3.Error:
+        pass  # It is no MLflow store at all.
+    raise InputError(f"{path} is not the demo's store, so it is left as it is. Give another --folder.")
 
 
 def save_view(uri: str, experiment_id: str) -> str | None:
