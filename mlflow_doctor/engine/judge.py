@@ -112,9 +112,11 @@ def _comparison(run: Run, report: Report) -> Comparison | None:
 
 
 def _went_unchecked(kind: str, run: Run, applied: Sequence[Detector], concluded: set[str]) -> bool:
-    """Whether evidence was expected, and either could not be gathered or let no rule reach a conclusion."""
+    """Whether evidence was expected, and either could not all be gathered or let no rule reach a conclusion."""
     if reason := run.lacks(kind):
         return reason != EVIDENCE_KINDS[kind]
+    if kind == "data" and run.evidence[kind].get("unchecked"):  # Only some of the run's datasets were checked.
+        return True
     readers = {detector.rule for detector in applied if kind in detector.needs}
     has_failed = kind == "loop" and (run.loop_record is None or "probe" in run.loop_record.unobserved)
     return bool(readers) and (has_failed or not readers & concluded)

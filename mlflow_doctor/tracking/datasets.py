@@ -27,7 +27,7 @@ from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.run import unavailable
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.threads import run_in_background
-from mlflow_doctor.engine.notices import harmless
+from mlflow_doctor.engine.notices import harmless, say_once
 
 if TYPE_CHECKING:
     from mlflow_doctor.collect.dataset.inspector import Inspector
@@ -79,7 +79,8 @@ class DatasetCollector(Collector):
                 self.cancel()
         unchecked = dict(self._unchecked)
         if self._data:
-            return {"data": self._data | {"facts": self._data["facts"] | unchecked}}
+            facts = self._data["facts"] | unchecked
+            return {"data": {**self._data, "facts": facts, "unchecked": list(unchecked)}}
         return {"data": unavailable("; ".join(f"{name} {why}" for name, why in unchecked.items()))} if unchecked else {}
 
     def cancel(self) -> None:
@@ -139,6 +140,7 @@ class DatasetCollector(Collector):
             reraise_if_from_signal()
             if job and not self._cancelled:
                 self._unchecked[job.name] = f"could not be checked: {describe(error)}"
+                say_once(f"the dataset {job.name} {self._unchecked[job.name]}")
 
     def _close(self) -> None:
         inspector, self._inspector = self._inspector, None

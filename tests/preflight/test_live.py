@@ -58,6 +58,39 @@ def test_the_snapshot_is_stored_and_no_thread_is_left(client):
     eventually(lambda: ours.isdisjoint(thread.name for thread in threading.enumerate()))
 
 
+def test_a_dataset_that_could_not_be_checked_is_said_and_limits_the_verdict(client, capsys):
+    def log_both():
+        mlflow.log_input(mlflow.data.from_pandas(pd.DataFrame({"x": range(50)}), name="whole"), "training")
+        mlflow.log_input(MetaDataset(LocalArtifactDatasetSource("vanished.csv"), name="vanished"), "validation")
+
+    report = stored_json(client, train(log_both))
+    assert "duplicate-rows" in report["passed"]
+    assert report["unchecked"] == ["data"] and "the data could not be checked" in report["summary"]
+    assert "the dataset vanished (validation) could not be checked" in capsys.readouterr().err
+
+
+NOTEBOOK = """
+import sys, types
+# DuckDB takes this for a Jupyter kernel that has no ipywidgets.
+kernel = types.SimpleNamespace(config={"IPKernelApp": {}})
+sys.modules["IPython"] = types.SimpleNamespace(get_ipython=lambda: kernel)
+sys.modules["ipywidgets"] = None
+del __file__
+
+import duckdb, mlflow_doctor
+try:
+    duckdb.connect().execute("SET enable_progress_bar = true")
+except duckdb.InvalidInputException:
+    print("refused")
+print(*mlflow_doctor.preflight("rows.csv", config={"select": "duplicate-rows"}).flagged_rules)
+"""
+
+
+def test_data_is_checked_in_a_notebook_without_ipywidgets(tmp_path):
+    reviews().loc[[*range(90), *range(60)]].to_csv(tmp_path / "rows.csv", index=False)
+    assert run_script(NOTEBOOK, tmp_path).stdout.split() == ["refused", "duplicate-rows"]
+
+
 def test_in_a_sweep_a_warning_is_raised_once(client, pod, capsys, monkeypatch):
     first, second = train(), train()
     earlier_machines._raised.clear()  # as in the next process of the sweep

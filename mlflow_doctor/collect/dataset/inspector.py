@@ -48,8 +48,10 @@ class Inspector:
                 "threads": threads,
             }
         )
-        # Progress is tracked, for `progress`, but DuckDB must not draw its own bar on stdout.
-        self._connection.execute("SET enable_progress_bar = true; SET enable_progress_bar_print = false")
+        # Progress is tracked, for `progress`, but DuckDB must not draw its own bar on stdout or in a notebook.
+        # In a notebook without ipywidgets it refuses both settings, and then draws nothing anyway.
+        with contextlib.suppress(duckdb.InvalidInputException):
+            self._connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
         self._scanner = Scanner(self._connection, Path(self._scratch.name), self._before_query)
         self._scanned: list[tuple[Scanned, Split]] = []
         self._profiles: list[Profile] = []
