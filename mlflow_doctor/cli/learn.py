@@ -18,7 +18,10 @@ from mlflow_doctor.core.text import counted
 @click.command()
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
 @click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The file to write. Default: stdout."
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The file to write. Only an invariants file is replaced. Default: stdout.",
 )
 @tracking_uri_option
 def learn(runs: tuple[str, ...], output: Path | None, tracking_uri: str | None) -> None:

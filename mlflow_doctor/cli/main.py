@@ -10,7 +10,6 @@ import click
 
 from mlflow_doctor import __version__
 from mlflow_doctor.core.errors import DoctorError, did_you_mean
-from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.text import printable
 
 _COMMANDS = {
@@ -62,7 +61,7 @@ def _plugins_commands() -> dict[str, click.Command]:
 
 
 def complain(message: str) -> None:
-    click.echo(f"mlflow-doctor: {printable(without_secrets(message))}", err=True)
+    click.echo(f"mlflow-doctor: {printable(message)}", err=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

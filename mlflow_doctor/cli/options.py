@@ -64,8 +64,10 @@ def output_options(command: Command) -> Command:
             click.option(
                 "--format", "output_format", type=click.Choice(["text", "json"]), default="text", help="Default: text."
             ),
-            click.option("--json-out", type=_FILE, help="Also save the JSON output to this file."),
-            click.option("--html", type=_FILE, help="Also save a self-contained page to this file."),
+            click.option("--json-out", type=_FILE, help="Also save the JSON, never over another kind of file."),
+            click.option(
+                "--html", type=_FILE, help="Also save a self-contained page, never over another kind of file."
+            ),
             click.option(
                 "--fail-on",
                 type=click.Choice(["warning", "critical", "never"]),

@@ -14,7 +14,6 @@ from mlflow_doctor.cli.main import complain
 from mlflow_doctor.cli.output_file import PAGE, REPORTS, OutputFile
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.core.secrets import without_secrets
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -63,7 +62,7 @@ class Output:
             print_report(self.console, report, checks)
 
     def error(self, source: str, message: str, say: bool = True) -> None:
-        self.errors.append({"source": without_secrets(source), "error": without_secrets(message)})
+        self.errors.append({"source": source, "error": message})
         if say:
             complain(message if source in message else f"{source}: {message}")
 

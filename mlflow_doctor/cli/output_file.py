@@ -36,7 +36,7 @@ _VERSIONED = r'\s*\{\s*"schema_version":\s*\d+,\s*'
 PAGE = Kind(
     "a page", r"<!doctype html>\s*<html [^>]*>\s*<head>(\s*<meta [^>]*>)*\s*<title>[^<]* · mlflow-doctor</title>"
 )
-REPORTS = Kind("a JSON report", rf'{_VERSIONED}"runs":\s*\[({_VERSIONED}"source":|\s*\],\s*"errors":)')
+REPORTS = Kind("a list of reports", rf'{_VERSIONED}"runs":\s*\[({_VERSIONED}"source":|\s*\],\s*"errors":)')
 INVARIANTS = Kind("an invariants file", rf'{_VERSIONED}"learned_from":')
 
 

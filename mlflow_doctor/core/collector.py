@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.secrets import without_secrets
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class RunContext:
     """The released name of `request_check`."""
     end_by: float | None = None
     """In `doctor_run_end` of an MLflow run: the `time.monotonic()` after which nobody should keep the user waiting."""
+
+    def __post_init__(self) -> None:
+        self.__dict__.update(source=without_secrets(self.source), name=without_secrets(self.name))
 
     def request_check(self) -> None:
         """Ask for the run to be judged soon, because there is new evidence. It is cheap, and safe in any thread."""

@@ -73,6 +73,8 @@ class Overlap(TypedDict):
 
 
 class Data(TypedDict):
+    """The evidence of kind "data". That of a run also has `unchecked`, the logged datasets that it does not cover."""
+
     schema_version: int
     facts: dict[str, str]
     asked: bool

@@ -11,7 +11,7 @@ from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.secrets import data_without_secrets, without_secrets
+from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.core.text import counted, listed
@@ -88,6 +88,7 @@ class Report:
             source=without_secrets(self.source),
             name=without_secrets(self.name),
             notes=[without_secrets(note) for note in self.notes],
+            skipped=[Skip(skip.rule, without_secrets(skip.reason)) for skip in self.skipped],
         )
 
     @property
@@ -173,7 +174,7 @@ class Report:
         return " ".join(self.diagnoses[0].problem.split()) + (f" (+{others} more)" if others else "")
 
     def to_dict(self) -> dict[str, Any]:
-        return storage.strict(
+        return storage.for_output(
             {
                 "schema_version": SCHEMA_VERSION,
                 "source": self.source,
@@ -185,8 +186,8 @@ class Report:
                 "skipped": [asdict(skip) for skip in self.skipped],
                 "passed": self.passed,
                 "metrics": {name: summary.to_dict() for name, summary in self.metrics.items()},
-                "settings": data_without_secrets(self.settings),
-                "own_settings": data_without_secrets(self.own_settings),
+                "settings": self.settings,
+                "own_settings": self.own_settings,
                 "set_aside": [found.to_dict() for found in self.set_aside],
                 "notes": self.notes,
                 "finished": self.finished,

@@ -13,6 +13,7 @@ from mlflow_doctor.core.evidence import loop_v1
 from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.roles import ROLES
+from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.core.series import Series, empty
 from mlflow_doctor.core.summary import Summary
 
@@ -57,6 +58,9 @@ class Run:
     observed_at: float | None = None
     """When the evidence was gathered, in seconds since the epoch. Rules never read the clock."""
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.__dict__.update(params=params_without_secrets(self.params))
 
     def series(self, role_or_name: str) -> Series:
         """The main series of that role or name. It is empty when there is none."""

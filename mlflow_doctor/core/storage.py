@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlflow_doctor.core.errors import InputError, NewerFormat
+from mlflow_doctor.core.secrets import data_without_secrets
 
 
 def strict(value: Any) -> Any:
@@ -21,8 +22,19 @@ def strict(value: Any) -> Any:
     return value
 
 
+def for_output(value: Any) -> Any:
+    """Return `value` as strict JSON-ready data, without secrets."""
+    return data_without_secrets(strict(value))
+
+
 def dumps(value: Any, indent: int | None = 2) -> str:
-    return json.dumps(strict(value), indent=indent, allow_nan=False, separators=None if indent else (",", ":"))
+    """Return `value` as JSON without secrets. All JSON that is printed or stored passes through here."""
+    return json.dumps(for_output(value), indent=indent, allow_nan=False, separators=None if indent else (",", ":"))
+
+
+def dumps_verbatim(value: Any) -> str:
+    """Return `value` as JSON with its secrets, for our own use only: a checksum, or the orders of a worker."""
+    return json.dumps(strict(value), allow_nan=False, separators=(",", ":"))
 
 
 def loads(text: str | bytes, what: str) -> Any:

@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
+from mlflow_doctor.core.secrets import without_secrets
+
 # Control characters and direction overrides: in a user's text they could redraw a terminal or reorder a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -37,5 +39,8 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with whatever a terminal would obey spelled out."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Return `text` on one line, without secrets, and with whatever a terminal would obey spelled out.
+
+    All text for people passes through here: the console, pages, tags and descriptions.
+    """
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], without_secrets(text))

@@ -29,7 +29,8 @@ class CollectorGroup:
             with harmless(type(collector).__name__):
                 found = collector.collect(wait)
                 if not type(collector).__module__.startswith("mlflow_doctor."):
-                    storage.dumps(found)  # A plugin's evidence that cannot be stored must not cost the whole report.
+                    # A plugin's evidence that cannot be stored must not cost the whole report.
+                    storage.dumps_verbatim(found)
                 evidence.update(found)
         return evidence
 

@@ -14,7 +14,6 @@ from mlflow_doctor.core.errors import NotChecked, describe
 from mlflow_doctor.core.report import CHECKED_KINDS, Report, Skip
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
-from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.summary import Summary
@@ -165,12 +164,12 @@ def _apply(detector: Detector, run: Run) -> list[Diagnosis] | str:
     try:
         for need in detector.needs:
             if reason := run.lacks(need):
-                return without_secrets(str(reason))
+                return str(reason)
         found = list(detector.detect(run) or ())
         if not all(isinstance(each, Diagnosis) for each in found):
             raise TypeError("detect() must yield Diagnosis objects")
     except NotChecked as reason:
-        return without_secrets(" ".join(str(reason).split()))
+        return " ".join(str(reason).split())
     except FAILURES as error:
         reraise_if_from_signal()
         say_once(f"the rule {detector.rule} failed, and is skipped: {describe(error)}", f"rule {detector.rule}")

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.core.text import printable
 
@@ -18,7 +17,7 @@ _said: set[str] = set()
 def say(message: str) -> None:
     # Not `warnings.warn`, which the user may have turned into errors. And stderr may be closed or missing.
     with ignoring(Exception):
-        sys.stderr.write(f"mlflow-doctor: {printable(without_secrets(message))}\n")
+        sys.stderr.write(f"mlflow-doctor: {printable(message)}\n")
         sys.stderr.flush()
 
 

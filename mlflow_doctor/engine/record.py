@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlflow_doctor.core.curves import Curves, measured_series
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.history import History
 from mlflow_doctor.engine.judge import judge
@@ -74,8 +73,8 @@ class Snapshot:
         for kind, found in raw.evidence.items():
             with harmless(f"reading the series of the evidence {kind!r}"):
                 measured += list(measured_series({kind: found}))
-        curves, params = Curves(self.series, self.rules.config.roles, measured), params_without_secrets(raw.params)
-        return Run(raw.source, raw.name, curves, raw.metrics, params, raw.tags, raw.evidence, finished, time.time())
+        curves = Curves(self.series, self.rules.config.roles, measured)
+        return replace(raw, curves=curves, finished=finished, observed_at=time.time())
 
     def judge(self, finished: bool) -> Report:
         return judge(self.run(finished), self.rules, self.notes, self.saved.report, self.saved.lost)

@@ -17,7 +17,6 @@ from mlflow_doctor.core.invariants.infer import as_facts
 from mlflow_doctor.core.invariants.references import Reference, as_evidence, from_run
 from mlflow_doctor.core.log import only_run
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.compare.profile import BASELINES, RunProfile, profile_of
 from mlflow_doctor.engine.notices import FAILURES
@@ -78,7 +77,7 @@ def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
     except FAILURES as error:
         reraise_if_from_signal()
         raise InputError(f"The reference {entry} could not be read: {describe(error)}") from error
-    run = Run(entry, curves=Curves(log.series, config.roles), params=params_without_secrets(log.params))
+    run = Run(entry, curves=Curves(log.series, config.roles), params=log.params)
     reference = reference_from(run, entry, diagnoses=None)
     if reference.run is None or not reference.run["curves"]:
         raise InputError(f"The reference {entry} holds no loss or score. Name it with --role loss=COLUMN.")

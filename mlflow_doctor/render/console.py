@@ -44,13 +44,15 @@ def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: boo
     title = paint(f"{found.severity.value.upper()} {printable(found.rule)}", _COLOURS[found.severity], color)
     lines = [f"{prefix}{title}{when} " + paint(f"(confidence {found.confidence:.0%}{times})", _DIM, color)]
     lines.append("  " + paint(printable(found.problem), _BOLD, color))
-    rows = [("why", found.explanation)] if found.explanation and not brief else []
-    rows += [("cause", f"probably {found.explained_by}")] if found.explained_by else []
+    rows = [("why", printable(found.explanation))] if found.explanation and not brief else []
+    rows += [("cause", f"probably {printable(found.explained_by)}")] if found.explained_by else []
     most = 1 if brief and found.explained_by else None  # Its cause has already been printed in full.
-    rows += [("evidence", f"{item.metric}: {item.observation}") for item in found.evidence[:most]]
-    rows += [("try", suggestion) for suggestion in found.suggestions[:most]]
+    for item in found.evidence[:most]:
+        # Joined first, a column named `token` and what was seen of it would pass for a name and its secret.
+        rows.append(("evidence", f"{printable(item.metric)}: {printable(item.observation)}"))
+    rows += [("try", printable(suggestion)) for suggestion in found.suggestions[:most]]
     # Lines are not wrapped here, so that a suggested command can be copied whole.
-    lines += ["  " + paint(f"{label:<9}", _DIM, color) + printable(text) for label, text in rows]
+    lines += ["  " + paint(f"{label:<9}", _DIM, color) + text for label, text in rows]
     return "\n".join(lines)
 
 

@@ -46,7 +46,11 @@ class _Finding:
 @cache
 def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters.update(number=text.number, counted=text.counted, duration=text.duration, short=_short)
     environment.globals.update(version=__version__, labels=LABELS, verdicts=VERDICTS, most_rows=_MOST_ROWS)
@@ -55,8 +59,15 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
+def _shown(value: object) -> object:
+    """Return what a template shows for any expression. Markup is ours, and what is in it has been through here."""
+    if isinstance(value, int | float) or hasattr(value, "__html__"):
+        return value
+    return without_secrets(str(value))
+
+
 def _short(value: object) -> str:
-    shown = text.printable(without_secrets(str(value)))
+    shown = text.printable(str(value))
     return shown if len(shown) <= _LONGEST_CELL else f"{shown[:_LONGEST_CELL]}…"
 
 

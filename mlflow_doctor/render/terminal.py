@@ -134,7 +134,7 @@ def print_comparison(console: Console, comparison: Comparison, note: str = "") -
     verdict = VERDICTS[comparison.verdict].upper(), STATUS_STYLES[comparison.verdict]
     console.print(Text.assemble(verdict, "  ", (printable(comparison.summary), "bold")), soft_wrap=True)
     if remarks := " ".join(filter(None, (describe_parting(comparison), note))):
-        console.print(remarks, soft_wrap=True)
+        console.print(printable(remarks), soft_wrap=True)
     names = printable(comparison.run), printable(comparison.baseline)
     results = table("result", "", f">{names[0]}", f">{names[1]}", ">noise", "taken as")
     for each in comparison.measures:

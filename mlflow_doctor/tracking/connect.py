@@ -11,7 +11,6 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from mlflow_doctor.core.errors import InputError, describe, did_you_mean
-from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.tracking.dialects import is_azure, is_hosted
@@ -50,7 +49,7 @@ def connect(uri: str | None) -> Any:
     thread.join(None if uri.startswith("sqlite") else _FIRST_ANSWER_SECONDS * (1 if uri.startswith("http") else 3))
     if not outcome or isinstance(outcome[0], Exception):
         why = _innermost(outcome[0]) if outcome else "it did not answer"
-        raise InputError(without_secrets(f"Cannot open the tracking store {uri}: {why}"))
+        raise InputError(f"Cannot open the tracking store {uri}: {why}")
     return outcome[0]
 
 

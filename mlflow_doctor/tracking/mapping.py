@@ -44,7 +44,7 @@ def on_dask(scanner: Scanner, runs: Iterable[Any], address: str) -> Iterator[Sca
     with cluster:
         if not (threads := sum(cluster.nthreads().values())):
             raise InputError(f"The Dask cluster at {address} has no workers.")
-        text = storage.dumps(plan)
+        text = storage.dumps_verbatim(plan)
         yield from _bounded(lambda run: cluster.submit(_scan_there, text, run.info.run_id), runs, 4 * threads)
 
 

@@ -16,7 +16,6 @@ from mlflow_doctor.core.errors import InputError, describe
 from mlflow_doctor.core.invariants.references import COMPARED_ROLES, Reference
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.run import Run, unavailable
-from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.references import is_run_id, read_file, reference_from, references_evidence
 from mlflow_doctor.tracking import dialects, reading, stored
@@ -147,7 +146,7 @@ class ReferenceFinder:
         losses = [key for key in run.data.metrics if recognise(key, config.roles).role in COMPARED_ROLES]
         losses.sort(key=lambda key: recognise(key, config.roles).rank)
         series = [reading.read_series(client, run_id, key) for key in losses[:_MOST_CURVES]]
-        params = params_without_secrets(run.data.params)
+        params = run.data.params
         last = reading.summaries_of_unread(reading.latest_metrics(run), (), {})
         evidence = stored.read_evidence(client, run)
         diagnoses = None

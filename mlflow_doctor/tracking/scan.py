@@ -108,7 +108,7 @@ class Scanner:
             sorted(reading.latest_metrics(run).items()),
             sorted(run.data.params.items()),
         ]
-        return hashlib.sha256(storage.dumps(parts, indent=None).encode()).hexdigest()[:16]
+        return hashlib.sha256(storage.dumps_verbatim(parts).encode()).hexdigest()[:16]
 
     def record_for(self, run: Any, rules: RuleSet, saved: Saved) -> RunRecord:
         record = RunRecord(rules, run.info.run_id, run.info.run_name or "")

@@ -11,7 +11,6 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError, NewerFormat, describe
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import EVIDENCE_KINDS
-from mlflow_doctor.core.secrets import data_without_secrets
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.compare.profile import BASELINES
 from mlflow_doctor.engine.record import Saved
@@ -134,7 +133,6 @@ def files_of(report: Report, with_evidence: bool) -> dict[str, str]:
     files = {}
     if with_evidence and report.run:
         evidence = {kind: found for kind, found in report.run.evidence.items() if kind not in _NOT_STORED}
-        evidence = data_without_secrets(storage.strict(evidence))
         files[_EVIDENCE] = storage.dumps({"schema_version": EVIDENCE_VERSION, "evidence": evidence}, indent=None)
     return {**files, _REPORT: storage.dumps(report.to_dict()), _PAGE: page(report)}
 

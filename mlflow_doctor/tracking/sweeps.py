@@ -8,7 +8,7 @@ from typing import Any
 
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import recognise
-from mlflow_doctor.core.secrets import params_without_secrets, without_secrets
+from mlflow_doctor.core.secrets import params_without_secrets
 from mlflow_doctor.core.sweep import MOST_TRIALS, Objective, Sweep, Trial, is_pruned, summarise
 from mlflow_doctor.render.sections import sweep_section
 from mlflow_doctor.rules.reference.params import is_incidental
@@ -24,9 +24,9 @@ def trial_of(run: Any, was_pruned: bool = False) -> Trial:
     )
     direction = {"maximize": 1, "minimize": -1}.get(run.data.tags.get("direction", "").lower().rpartition(".")[2], 0)
     metrics = {name: value for name, value in run.data.metrics.items() if not name.startswith("system/")}
-    name, params = without_secrets(run.info.run_name or ""), params_without_secrets(run.data.params)
+    params = params_without_secrets(run.data.params)
     params = {param: value for param, value in params.items() if not is_incidental(param, value)}
-    return Trial(run.info.run_id, name, state, params, metrics, direction)
+    return Trial(run.info.run_id, run.info.run_name or "", state, params, metrics, direction)
 
 
 def sweep_under(client: Any, run: Any, objective: Objective | None = None) -> Sweep | None:

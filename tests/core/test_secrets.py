@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlflow_doctor import Diagnosis, Evidence, Report
+from mlflow_doctor.core import storage
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.secrets import data_without_secrets, error_text, params_without_secrets, without_secrets
 
@@ -41,6 +42,17 @@ FORMS = [
     f"Incorrect key hf_{LONG}, sk-proj-{LONG} or eyJ{LONG}.{LONG}.{LONG}",
     "https://hooks.slack.com/services/T0/B0/SEKRET",
     "-----BEGIN RSA PRIVATE KEY-----\nSEKRET\n-----END RSA PRIVATE KEY-----",
+    f"loaded:\n  SEKRET\n  {LONG}\n  SEKRET==\n  -----END PRIVATE KEY-----",
+    f"[rank0]: {LONG}\r\n[rank0]: SEKRET\r\n[rank0]: -----END EC PRIVATE KEY-----",
+    repr(f"{LONG}\nSEKRET\n-----END PRIVATE KEY-----"),
+    "a key with both ends cut off\n" + "MIIEvQSEKRETqhki" * 4 + "\n",
+    "\x1b[36mapi_key\x1b[0m=\x1b[35mSEKRET\x1b[0m",
+    repr("\x1b[1;36mpassword\x1b[m: SEKRET"),
+    "auth_header=SEKRET, api_key_value: SEKRET",
+    "headers=[('Accept', 'json'), ('X-Api-Key', 'SEKRET'), (b'Authorization', b'Basic SEKRET')]",
+    '[["X-Auth-Token", "SEKRET"], ["Accept", "json"], ["Cookie", "id=SEKRET"]]',
+    "env=[{'name': 'HF_TOKEN', 'value': 'SEKRET'}]",
+    "get(url, auth=('me', 'SEKRET'))",
 ]
 
 
@@ -64,6 +76,8 @@ def test_the_text_around_a_secret_stays():
         "KeyError: 'labels'. Missing key: model.fc.weight, in the forward pass: layer 3",
         "abfss://container@account.invalid/data and http://localhost:5000/models/a@champion",
         "Model signature: inputs [double]; exit code=137; password_file=/run/db",
+        "['token', 'label'] not in index; ('pad_token', '<pad>'); secret_loss=nan, secret_loss: 1.2e-05",
+        "\x1b[31mcommit\x1b[0m\n" + "0123456789abcdef" * 4,
         "Tried to allocate 2.00 GiB at /data/task-0123456789-0123456789/train.py:12 in main",
     ],
 )
@@ -104,6 +118,35 @@ def test_the_value_of_a_secret_variable_is_hidden_wherever_it_stands(monkeypatch
     monkeypatch.setenv("VENDOR_API_KEY", "plain-SEKRET")
     monkeypatch.setenv("PWD", "/home/me/project")
     assert error_text(OSError("plain-SEKRET was refused in /home/me/project")) == "*** was refused in /home/me/project"
+
+
+def test_a_variable_counts_from_when_it_is_set_and_a_plain_word_only_in_a_sentence(monkeypatch, tmp_path):
+    assert without_secrets("401 for x9SEKRET4") == "401 for x9SEKRET4"
+    monkeypatch.setenv("VENDOR_TOKEN", "x9SEKRET4")
+    monkeypatch.setenv("DB_PASSWORD", "training")
+    monkeypatch.setenv("VENDOR_CREDENTIALS", str(tmp_path))
+    assert without_secrets("401 for x9SEKRET4") == "401 for ***"
+    assert without_secrets("training was refused") == "*** was refused"
+    for text in ("training", "see training-in-eval-mode", f"cannot read {tmp_path}"):
+        assert without_secrets(text) == text
+
+
+def test_the_lines_above_a_cut_key_stay():
+    text = f"step 3 failed\n{LONG}\n-----END PRIVATE KEY-----\ndone"
+    assert without_secrets(text) == "step 3 failed\n***-----END PRIVATE KEY-----\ndone"
+
+
+def test_json_hides_pairs_and_keys_and_loses_no_entry():
+    data = {"headers": [("Accept", "json"), ("X-Api-Key", "SEKRET")], f"hf_{LONG}": 1, f"hf_{LONG}2": 2}
+    stored = json.loads(storage.dumps(data))
+    assert stored == {"headers": [["Accept", "json"], ["X-Api-Key", "***"]], "hf_***": 1, "hf_*** (3)": 2}
+
+
+@given(st.lists(st.sampled_from(FORMS), min_size=1, max_size=4))
+def test_secrets_stay_hidden_among_others_and_hiding_again_changes_nothing(texts):
+    hidden = without_secrets("\n".join(texts))
+    assert "SEKRET" not in hidden
+    assert without_secrets(hidden) == hidden
 
 
 def test_a_report_holds_no_secret_that_a_rule_quoted():

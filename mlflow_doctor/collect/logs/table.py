@@ -14,6 +14,7 @@ from mlflow_doctor.collect.dialect import MOST_COLUMNS
 from mlflow_doctor.collect.logs import limits, names
 from mlflow_doctor.collect.logs.numbers import AmbiguousNumber, parse_moment, parse_number
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.secrets import data_without_secrets
 from mlflow_doctor.core.series import Floats, Ints
 from mlflow_doctor.core.text import counted
 
@@ -115,7 +116,7 @@ class Table:
             ) from None
         except ValueError:
             if not column.texts:
-                column.first_text = (row, text)
+                column.first_text = (row, data_without_secrets(text, name))  # A note quotes its beginning.
             column.texts += 1
             return
         if value is not None:

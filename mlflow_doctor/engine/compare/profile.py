@@ -61,20 +61,20 @@ def profile_of(
 ) -> RunProfile:
     """`datasets` describes each dataset that was logged to the run, by its context."""
     settings = {("param", key): value for key, value in run.params.items()}
-    settings |= {key: without_secrets(run.tags[tag]) for tag, key in _TAGS.items() if tag in run.tags}
-    settings |= {("data", context): without_secrets(text) for context, text in (datasets or {}).items()}
+    settings |= {key: run.tags[tag] for tag, key in _TAGS.items() if tag in run.tags}
+    settings |= {("data", context): text for context, text in (datasets or {}).items()}
     settings |= dict(_machine(run.machine)) | dict(_data(run.observed("data"))) | dict(_loop(run.loop_record))
     if rates := run.series("lr").finite():
         settings["loop", "highest learning rate"] = number(float(rates.values.max()))
     warnings = None if diagnoses is None else [each for each in diagnoses if each.severity > Severity.INFO]
     return RunProfile(
-        without_secrets(name),
+        name,
         run.finished,
         _losses(run, warnings or ()),
         _scores(run),
         run.series("loss") or run.series("eval_loss"),
         run.series("step_time"),
-        settings,
+        {key: without_secrets(value) for key, value in settings.items()},  # A difference is cut short.
         dict(_amounts(run)),
         warnings,
         next((each.whole for each in run.measurements(TimeBudget, required=False)), None),

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from mlflow_doctor.collect.logs import names
 from mlflow_doctor.core.roles import recognise, words_of
+from mlflow_doctor.core.secrets.finding import secret_spans
 
 EPOCH, RANK, STEP, UNNAMED, TOTAL = "#epoch", "#rank", "#step ", "#unnamed ", "#total"
 """The names of counters begin with these. No field of the user's can, since `#` ends a name."""
@@ -52,6 +53,8 @@ _TASK = re.compile(r"^ *\d+: ", re.ASCII)
 """Before a row of a table this is a rank. Before named fields it may also be the step."""
 _BAR = re.compile(r":? {0,3}\d{1,3}% ?(?:\|[^|]*\||[━─╸╺]+)", re.ASCII)
 _MEAN_BAR = re.compile(r"\s*(?:\d+: +)?\d+/(?:Unknown |\d+ (?:[━─]|\[[=>.]|- ))", re.ASCII)
+_MEASURED = re.compile(r"(?:tensor\()?[-+]?\d{1,5}(?:\.\d+)?%?(?:[,;|/].*)?", re.ASCII)
+"""After a name such as `secret_acc`, this is a metric and no secret."""
 _WRAPPER = re.compile(r"\b(?:tensor|(?:tf\.)?Tensor|array|Array|np\.float\d+)\($|\[$")
 _UNIT = re.compile(r" ?\([^()]{0,20}\)$")
 _BEFORE_NAME = re.compile(r"[^\w@./' -]|  | -+ |(?<!\w)'|\. |(?<=[\u3040-\u9fff])(?=[A-Za-z])")
@@ -107,7 +110,7 @@ def parse(line: str) -> Template | None:
     found: dict[str, Place | str] = {}
     if rank := _RANK.search(line):
         found[RANK] = _place(rank[1], rank.start(1), runs)
-    text = _DURATION_CELL.sub(lambda cell: "-".ljust(len(cell[0])), line)
+    text = _DURATION_CELL.sub(lambda cell: "-".ljust(len(cell[0])), _with_secrets_blanked(line))
     text = _blanked(_NOISE, _blanked(_RANK, without_prefix(text).rjust(len(line))))
     bar = _BAR.search(text)
     if bar and (end := text.find("]", bar.end())) > 0 and re.search("[{:=].*[0-9]", text[end : end + 200]):
@@ -130,6 +133,14 @@ def without_prefix(line: str) -> str:
 def _blanked(pattern: re.Pattern[str], text: str) -> str:
     """The text keeps its length, so that a position in it is also one in the line."""
     return pattern.sub(lambda found: "|".ljust(len(found[0])), text)
+
+
+def _with_secrets_blanked(line: str) -> str:
+    """Blank each secret, which would become part of the next field's name, without the name that gave it away."""
+    for start, end in secret_spans(line):
+        if not _MEASURED.fullmatch(line, start, end):
+            line = line[:start] + "|".ljust(end - start) + line[end:]
+    return line
 
 
 def _place(number: str, start: int, runs: list[int]) -> Place | str:
