@@ -375,7 +375,7 @@ def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu():
     finally:
         sys.setprofile(None)
         collector.stop()
-    assert len(idle) > 10 and "take" in sampled[1]
+    assert len(idle) > 10 and "index_select" in sampled[1]
     assert {name for step in idle for name in step} <= {
         "tolist",
         "is_inference",

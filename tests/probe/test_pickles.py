@@ -86,6 +86,8 @@ load_state_dict(state_dict())
 zero_grad()
 for copy in saved["functions"]:
     assert abs(dill.loads(copy)(4) - saved["bias"]) < 1e-6
+compiled = torch.compile(dill.loads(saved["functions"][0]), backend="eager")
+assert abs(compiled(4) - saved["bias"]) < 1e-6
 print("loaded")
 """
 

@@ -6,6 +6,7 @@ copied too, with its globals and its closure. So it must reach our code only thr
 
 from __future__ import annotations
 
+import builtins
 import sys
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
@@ -30,11 +31,10 @@ class Link(SimpleNamespace):
         return getattr, (sys, self._attribute, None)
 
 
-def portable(**own_globals: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Return a decorator that leaves a function only these globals. dill saves a module's as an import of it."""
+def portable(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function without its module's globals, so it may name only builtins and what it closes over.
 
-    def decorate(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        namespace = {"__name__": wrapper.__module__, **own_globals}
-        return FunctionType(wrapper.__code__, namespace, closure=wrapper.__closure__)
-
-    return decorate
+    dill saves a module's globals as an import of that module, and Dynamo imports it to guard a global of a copy.
+    """
+    namespace = {"__name__": wrapper.__module__, "__builtins__": vars(builtins)}
+    return FunctionType(wrapper.__code__, namespace, closure=wrapper.__closure__)

@@ -185,7 +185,7 @@ def _wrapper(name: str, original: Any) -> Any:
     probe = Link(f"trace {name}", listeners=_listeners, call=call)
 
     @functools.wraps(original)
-    @portable()
+    @portable
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (has_torch and is_dynamo_compiling()) or probe is None:
             return original(*args, **kwargs)

@@ -44,7 +44,7 @@ def hook_steps() -> None:
     probe = Link("steps", watched=_watched)
 
     @functools.wraps(add_hooks)
-    @portable()
+    @portable
     def profile_hook_step(func: Callable[..., Any]) -> Any:
         if probe is None:
             return add_hooks(func)
@@ -54,9 +54,12 @@ def hook_steps() -> None:
 
 
 def _watched(step: Callable[..., Any]) -> Callable[..., Any]:
-    @portable(is_dynamo_compiling=is_dynamo_compiling, optim=optim)
+    is_compiling = is_dynamo_compiling
+    torch_optim = optim
+
+    @portable
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (notify := getattr(optim, "_tell_mlflow_doctor", None)) is None:
+        if is_compiling() or (notify := getattr(torch_optim, "_tell_mlflow_doctor", None)) is None:
             return step(*args, **kwargs)
         notify("before_step", args[0], args, kwargs)
         result = step(*args, **kwargs)

@@ -92,17 +92,19 @@ _PROBE = Link("probe", router=ROUTER, tell=tell, frame_compiler=frame_compiler, 
 def announce(owner: Any, name: str, call: str) -> None:
     """Tell `call`, with the arguments, before each call of `owner.name`."""
     original = getattr(owner, name)
+    is_compiling = is_dynamo_compiling
+    probe = _PROBE
 
     @functools.wraps(original)
-    @portable(is_dynamo_compiling=is_dynamo_compiling, _PROBE=_PROBE)
+    @portable
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _PROBE is None:
+        if is_compiling() or probe is None:
             return original(*args, **kwargs)
-        if call not in _PROBE.router.muted:
-            _PROBE.tell(call, args, kwargs)
-        if _PROBE.frame_compiler() is None:
+        if call not in probe.router.muted:
+            probe.tell(call, args, kwargs)
+        if probe.frame_compiler() is None:
             return original(*args, **kwargs)
-        return _PROBE.callee(original)(*args, **kwargs)
+        return probe.callee(original)(*args, **kwargs)
 
     _replace(owner, name, wrapper)
 
@@ -161,11 +163,12 @@ def remember(owner: Any, name: str, note: Callable[[Any, Any, Any], None]) -> No
             set_frame_compiler(compiler)
 
     probe = Link(f"{owner.__name__}.{name}", note=note_safely, frame_compiler=frame_compiler, callee=_callee)
+    is_compiling = is_dynamo_compiling
 
     @functools.wraps(original)
-    @portable(is_dynamo_compiling=is_dynamo_compiling)
+    @portable
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or probe is None:
+        if is_compiling() or probe is None:
             return original(*args, **kwargs)
         if probe.frame_compiler() is None:
             result = original(*args, **kwargs)
