@@ -165,6 +165,7 @@ ONLY_IN_OUR_COMMANDS_OR_THREADS = (
     "render/manual.py",
     "tracking/mapping.py",
     "tracking/scan.py",
+    "tracking/scratch/",
     "tracking/watch.py",
 )
 

@@ -1,5 +1,8 @@
 """What a user pickles under the probe loads and works in a process that cannot import us."""
 
+import pytest
+import torch
+
 from tests.support import run_script
 
 SAVING = """
@@ -92,6 +95,9 @@ print("loaded")
 """
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.5", reason="dill cannot copy the optimizers of torch 2.4, with or without us"
+)
 def test_models_optimizers_their_methods_and_traced_functions_load_without_us(tmp_path):
     (tmp_path / "loading.py").write_text(LOADING)
     assert run_script(SAVING, tmp_path).stdout.split() == ["loaded"]

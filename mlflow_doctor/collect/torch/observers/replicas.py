@@ -10,6 +10,8 @@ from mlflow_doctor.collect.loop import events
 from mlflow_doctor.collect.loop.observer import listen
 from mlflow_doctor.collect.loop.values import spread
 from mlflow_doctor.collect.torch.batch_data import GraphBatch
+from mlflow_doctor.collect.torch.compat import SHOWS_SAVED_HOOKS
+from mlflow_doctor.collect.torch.graph import Graph
 from mlflow_doctor.collect.torch.loop import TorchObserver
 from mlflow_doctor.collect.torch.models import Parameter, by_pattern, weights_checksum
 from mlflow_doctor.collect.torch.tensors import readable
@@ -57,7 +59,9 @@ class Replicas(TorchObserver):
         keys = {f"{zlib.crc32(pattern.encode()):x}": pattern for pattern in spread(list(patterns), _MOST_PATTERNS)}
         chosen = {key: _comparable(patterns[pattern]) for key, pattern in keys.items()}
         event.share("weights", {key: weights_checksum(records) for key, records in chosen.items() if records})
-        event.share("batch", GraphBatch(event.graph(), self.loop.loaders.latest_checksums()).checksum)
+        # Where torch does not show what the graph saved, the batch is known only from the DataLoader.
+        graph = event.graph() if SHOWS_SAVED_HOOKS else Graph([])
+        event.share("batch", GraphBatch(graph, self.loop.loaders.latest_checksums()).checksum)
         sent = _Sent(
             frozenset(rank for model in models for rank in model.peers), keys, replicated, self.loop.user_line()
         )
