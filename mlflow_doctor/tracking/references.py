@@ -35,14 +35,16 @@ class References(Collector):
     def __init__(self, context: RunContext, tracked: TrackedRun) -> None:
         self._context, self._tracked = context, tracked
         self._evidence: Mapping[str, Any] = {"references": unavailable("the references had not been read yet")}
-        self._thread: threading.Thread | None = None
+        # A thread that was kept here would be freed by the garbage collector, in the user's thread. Its finaliser would
+        # then discard the exception of any signal that came during the collection.
+        self._is_read = threading.Event()
         self._is_started = False
 
     def start(self) -> None:
         if not self._is_started:
-            self._is_started = True
             finder = ReferenceFinder(self._tracked.client)
-            self._thread = self._tracked.in_background(lambda: self._look_up(finder), "mlflow-doctor-references")
+            self._is_started = True
+            self._tracked.in_background(lambda: self._look_up(finder), "mlflow-doctor-references")
 
     def _look_up(self, finder: ReferenceFinder) -> None:
         tracked = self._tracked
@@ -52,12 +54,13 @@ class References(Collector):
             reraise_if_from_signal()
             found = {"references": unavailable(f"the references could not be looked up: {describe(error)}")}
         self._evidence = found or {"references": unavailable("no reference run was named")}
+        self._is_read.set()
         if found:
             self._context.request_check()
 
     def collect(self, wait: bool) -> Mapping[str, Any]:
-        if wait and self._thread is not None:
-            self._thread.join(_CLOSING_WAIT)
+        if wait and self._is_started:
+            self._is_read.wait(_CLOSING_WAIT)
         return self._evidence
 
 
