@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import contextvars
+import sys
 import threading
 from collections.abc import Callable
+from importlib import import_module
 
-from mlflow_doctor.core.signals import reraise_if_from_signal
+from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
+
+_IMPORT_SECONDS = 5.0
+"""The wait has an end, since the caller may itself be halfway through importing something that the thread needs."""
 
 
 class UnjoinableThread(threading.Thread):
@@ -35,6 +40,26 @@ def run_in_background(work: Callable[[], None], name: str) -> threading.Thread |
     if thread is None:
         work()
     return thread
+
+
+def import_aside(*modules: str) -> None:
+    """Import the modules in another thread and wait for it, so that no signal handler runs in the middle of that.
+
+    Python's import machinery can swallow a handler's exception, and even leave its lock held for good. A module that
+    fails here fails again in the caller's own import statement.
+    """
+
+    def work() -> None:
+        with ignoring(Exception):
+            for name in missing:
+                import_module(name)
+
+    missing = [name for name in modules if name not in sys.modules]
+    if not missing:
+        return
+    thread = start_thread(work, "mlflow-doctor-import")
+    if thread is not None:
+        thread.join(_IMPORT_SECONDS)
 
 
 def is_our_thread() -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from mlflow_doctor import collect
 from tests.probe.loops import Images, watch
+from tests.support import run_script
 
 OURS = os.path.dirname(collect.__file__)
 RAISED = [KeyboardInterrupt, SystemExit, TimeoutError, RuntimeError]
@@ -75,3 +76,22 @@ def test_the_exception_arrives_torch_is_left_as_it_was_and_a_healthy_loop_stays_
     assert len(held) == len(sent)
     assert len(held) > 3 and watched.loop["steps"] > 40
     assert not watched.flagged and not watched.live
+
+
+FIRST_STEPS = """
+import sys, threading, torch
+from mlflow_doctor import Doctor
+
+class Noting:
+    def find_spec(self, name, path=None, target=None):
+        if name.startswith("mlflow_doctor.collect"):
+            print(threading.current_thread().name)
+
+with Doctor(probe=True):
+    sys.meta_path.insert(0, Noting())
+    torch.ones(2, requires_grad=True).sum().backward()
+"""
+
+
+def test_the_first_step_imports_the_probe_where_no_handler_can_run(tmp_path):
+    assert set(run_script(FIRST_STEPS, tmp_path).stdout.split()) == {"mlflow-doctor-import"}

@@ -95,9 +95,7 @@ print("loaded")
 """
 
 
-@pytest.mark.skipif(
-    torch.__version__ < "2.5", reason="dill cannot copy the optimizers of torch 2.4 at all"
-)
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="dill cannot copy the optimizers of torch 2.4 at all")
 def test_models_optimizers_their_methods_and_traced_functions_load_without_us(tmp_path):
     (tmp_path / "loading.py").write_text(LOADING)
     assert run_script(SAVING, tmp_path).stdout.split() == ["loaded"]

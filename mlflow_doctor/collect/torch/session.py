@@ -16,6 +16,7 @@ from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.measurement import encode
 from mlflow_doctor.core.signals import reraise_if_from_signal
+from mlflow_doctor.core.threads import import_aside
 
 if TYPE_CHECKING:
     from mlflow_doctor.collect.torch.recorder import Recorder
@@ -81,6 +82,7 @@ class LoopSession:
                 self._is_busy = False
 
     def _new_recorder(self) -> Recorder:
+        import_aside("mlflow_doctor.collect.torch.recorder", "mlflow_doctor.collect.torch.observers")
         from mlflow_doctor.collect.torch.loop import TorchLoop
         from mlflow_doctor.collect.torch.recorder import Recorder
 
