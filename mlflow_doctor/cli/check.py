@@ -21,7 +21,9 @@ from mlflow_doctor.render.terminal import print_checklist
 @click.option(
     "--steps", type=click.IntRange(1), metavar="N", help="Optimizer steps to watch. Default: 50, or down to 12 if slow."
 )
-@click.option("--budget", type=SECONDS, default=Effort.budget, metavar="SECONDS", help="For experiments. Default: 30.")
+@click.option(
+    "--budget", type=SECONDS, metavar="SECONDS", help="For experiments. Default: 30, or up to 300 if a step is slow."
+)
 @click.option("--log", is_flag=True, help="Let the script log to its own MLflow store and to W&B.")
 @click.option("--dataset", multiple=True, metavar="PATH", help="Also check this dataset, as preflight does.")
 @click.option("--eval-dataset", multiple=True, metavar="PATH", help="Look for its rows in the dataset.")
@@ -31,7 +33,7 @@ from mlflow_doctor.render.terminal import print_checklist
 def check(
     launch: Launch,
     steps: int | None,
-    budget: float,
+    budget: float | None,
     dataset: tuple[str, ...],
     eval_dataset: tuple[str, ...],
     settings: dict[str, Any],

@@ -70,6 +70,8 @@ class Diagnosis:
     """The rule that is this one's likely cause. The engine sets it."""
     lost_seconds: float | None = None
     """The time that it has cost so far, for a finding about speed. `scan` adds these up."""
+    location: str = ""
+    """The line of the user's code to look at, as in "train.py:12"."""
 
     def __post_init__(self) -> None:
         # Rules hand us NumPy scalars and lists. Whatever cannot be stored must fail here, inside the rule.

@@ -25,7 +25,8 @@ class Follower:
     """Reads the `progress` that the watcher writes.
 
     It holds the `activity`, which ends as "done". When the watcher takes a process over, it also holds that process's
-    id as `alone`, and the `seconds` that it may take.
+    id as `alone`, and the `seconds` that it may take. With `may_end`, the command may also just end. After the message
+    `enough`, it may even crash, as one can whose epochs are cut short.
     """
 
     def __init__(self, process: IsolatedProcess, workspace: Workspace, timeout: float) -> None:
@@ -45,11 +46,17 @@ class Follower:
                 if progress.get("has_crashed"):
                     return Trouble("The script crashed during its first steps.", has_crashed=True)
                 return None
+            if status is not None and self._may_end(status, progress):
+                return None
             trouble = self._find_trouble(status, progress)
             if trouble is not None:
                 return trouble
             show(progress.get("activity", "starting"))
             time.sleep(_POLL_SECONDS)
+
+    def _may_end(self, status: int, progress: dict[str, Any]) -> bool:
+        """Whether the command has ended as it may: by itself, or in any way once the watcher had seen enough."""
+        return bool((status == 0 and progress.get("may_end")) or self._workspace.read("enough"))
 
     def _find_trouble(self, status: int | None, progress: dict[str, Any]) -> Trouble | None:
         when = "before any training"

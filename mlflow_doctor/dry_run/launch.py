@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.dry_run.follow import Follower
 from mlflow_doctor.dry_run.isolation.session import IN_PLACE, Isolation, isolate, working_ways
 from mlflow_doctor.dry_run.trouble import Trouble, read_output
@@ -43,10 +44,28 @@ class DryRun:
         self._show = show
         self._began = time.time()
 
-    def watch(self, watcher: str | None, plan: Mapping[str, Any]) -> tuple[Workspace, Trouble | None]:
+    def prepare(self, command: Sequence[str]) -> None:
+        """Run a command of our own that changes files for the commands that follow."""
+        if self._isolation.way.name == IN_PLACE:
+            raise InputError("This would change your files, so it cannot be done with --in-place.")
+        output = self._isolation.mailbox / "preparing.txt"
+        with self._isolation.run(command, os.environ, output) as process:
+            while process.poll() is None:
+                time.sleep(0.01)
+            if process.poll():
+                raise InputError(f"{command[0]} failed inside the isolation: {read_output(output).strip()[-300:]}")
+
+    def watch(
+        self,
+        watcher: str | None,
+        plan: Mapping[str, Any],
+        defaults: Mapping[str, str] | None = None,
+        arguments: Sequence[str] = (),
+    ) -> tuple[Workspace, Trouble | None]:
         """Run the command until the watcher is done, and return what that wrote and what went wrong.
 
-        `watcher` names a module with a function `watch`, which can read `plan` from the workspace.
+        `watcher` names a module with a function `watch`, which can read `plan` from the workspace. `defaults` are
+        environment variables, and `arguments` are added to the command.
         """
         workspace = Workspace(tempfile.mkdtemp(dir=self._isolation.mailbox))
         common = {
@@ -57,11 +76,11 @@ class DryRun:
             "began": self._began,
         }
         workspace.write("plan", {**plan, **common})
-        output = workspace.folder / "output.txt"
-        with self._isolation.run(self.launch.command, self._environment(workspace), output) as process:
+        environment = {**(defaults or {}), **self._environment(workspace)}
+        with self._isolation.run([*self.launch.command, *arguments], environment, workspace.output) as process:
             trouble = Follower(process, workspace, self.launch.timeout).follow(self._show)
         if trouble is not None:
-            trouble = replace(trouble, output=read_output(output))
+            trouble = replace(trouble, output=read_output(workspace.output))
         return workspace, trouble
 
     def _environment(self, workspace: Workspace) -> dict[str, str]:

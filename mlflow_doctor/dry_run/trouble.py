@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mlflow_doctor.core.errors import DoctorError
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.text import printable
 
@@ -52,6 +53,9 @@ class Trouble:
                 return "".join(found.groups("")) if found else ""
         return None
 
+    def after(self, sentence: str) -> Trouble:
+        return replace(self, summary=f"{sentence} {self.summary}")
+
     def adding(self, sentence: str) -> Trouble:
         return replace(self, summary=f"{self.summary} {sentence}")
 
@@ -64,6 +68,15 @@ class Trouble:
             return self.summary
         shown = [f"  {_shortened(line)}" for line in lines[-_SHOWN_LINES:]]
         return "\n".join([self.summary, "Its output ends:", *shown])
+
+
+class ScriptFailed(DoctorError):
+    """A command went wrong, and there is nothing to report but that."""
+
+    def __init__(self, command: str, trouble: Trouble) -> None:
+        super().__init__(trouble.for_report())
+        self.command = command
+        self.trouble = trouble
 
 
 def read_output(path: Path) -> str:

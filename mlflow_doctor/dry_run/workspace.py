@@ -16,6 +16,8 @@ class Workspace:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
+        self.output = self.folder / "output.txt"
+        """What the command prints."""
 
     def write(self, name: str, message: dict[str, Any]) -> None:
         partial = self.folder / f"{name}.{os.getpid()}"

@@ -1,11 +1,13 @@
 """Small trainings, each with one mistake or with something that only looks like one."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 MISTAKES, LOOK_ALIKES = {}, {}
@@ -242,13 +244,14 @@ def autoencoder():
 
 def diffusion(uses_time=True):
     def compute(model, x, time):
-        return model.net(x + model.time(time[:, None]) if uses_time else x)
+        with_time = x + model.time(time[:, None])
+        return model.net(with_time if uses_time else x)
 
     def loss(model, x, _):
         time, noise = torch.rand(len(x)), torch.randn_like(x)
         return F.mse_loss(model(torch.lerp(x, noise, time[:, None]), time), noise)
 
-    model = Net(compute, net=mlp(outputs=WIDTH), **({"time": nn.Linear(1, WIDTH)} if uses_time else {}))
+    model = Net(compute, net=mlp(outputs=WIDTH), time=nn.Linear(1, WIDTH))
     nn.init.zeros_(model.net[-1].weight)
     train(model, points(), loss, warm_up=100_000 * uses_time)
 
@@ -378,7 +381,7 @@ case(
     lambda: train(over_tokens(attend_to_real(pool=plain_mean), 4, block=layer()), padded()[::2]),
     "padding-changes-output",
 )
-case("time is not used", partial(diffusion, False), "input-ignored", "ignores extra")
+case("time is not used", partial(diffusion, False), "input-ignored", "computes with extra")
 case(
     "norm over one value",
     lambda: train(nn.Sequential(mlp(outputs=1), nn.LayerNorm(1), nn.Linear(1, 4)), points()),
@@ -492,3 +495,194 @@ class TwoReplicas(nn.DataParallel):
 
 
 case("DataParallel on two devices", lambda: train(TwoReplicas(mlp()), points()))
+
+
+class Padded:
+    def __init__(self, values, mask):
+        self.values, self.mask = values, mask
+
+
+def in_a_plain_object(pool):
+    def compute(model, batch):
+        return model.head(pool(model.first(batch.values).tanh(), batch.mask))
+
+    ids, mask, labels = padded()
+    values = torch.randn(TOKENS, WIDTH)[ids] * mask[..., None]
+    model = Net(compute, first=nn.Linear(WIDTH, WIDTH), head=nn.Linear(WIDTH, 4))
+    train(model, [values, mask, labels], lambda m, x, mask, y: F.cross_entropy(m(Padded(x, mask)), y))
+
+
+def by_forward(compute):
+    train(Net(compute, net=mlp()), points(), lambda m, x, y: F.cross_entropy(m.forward(x), y))
+
+
+def cross_entropy_by_hand(scale):
+    def loss(model, x, labels):
+        mixed = F.one_hot(labels, 4).float().lerp(F.one_hot(labels.roll(1), 4).float(), 0.1)
+        return (mixed * -model(x).log_softmax(1)).sum(1).mean()
+
+    model = mlp()
+    model[-1].weight.data *= scale
+    train(model, points(), loss)
+
+
+def margin_loss():
+    def compute(model, x, labels):
+        cosines = F.normalize(model.net(x)) @ F.normalize(model.centres.weight).T
+        return 64 * (cosines - 0.35 * F.one_hot(labels, 4))
+
+    model = Net(compute, net=mlp(outputs=8), centres=nn.Linear(8, 4, bias=False))
+    train(model, points(), lambda m, x, y: F.cross_entropy(m(x, y), y))
+
+
+def episodes():
+    policy = mlp(outputs=2)
+    optimizer = torch.optim.Adam(policy.parameters(), 1e-2)
+    while True:
+        terms = []
+        for seen in torch.randn(12, WIDTH):
+            choice = torch.distributions.Categorical(logits=policy(seen))
+            action = choice.sample()
+            terms.append(choice.log_prob(action) * (1.0 if action != (seen[0] > 0) else -1.0))
+        optimizer.zero_grad()
+        torch.stack(terms).sum().backward()
+        optimizer.step()
+
+
+def actor_and_critic(actor):
+    critic, states = nn.Sequential(nn.Linear(WIDTH + 4, 32), nn.GELU(), nn.Linear(32, 1)), points()[0]
+    optimizers = [torch.optim.Adam(each.parameters(), 1e-3) for each in (critic, actor)]
+    for step in itertools.count():
+        x, actions = states[torch.randint(ROWS, (24,))], torch.randn(24, 4)
+        optimizers[0].zero_grad()
+        F.mse_loss(critic(torch.cat([x, actions], 1)), actions[:, :1] * x[:, :1]).backward()
+        optimizers[0].step()
+        if step % 2:
+            optimizers[1].zero_grad()
+            (-critic(torch.cat([x, actor(x).tanh()], 1)).mean()).backward()
+            optimizers[1].step()
+
+
+def with_a_collective():
+    def loss(model, x, labels):
+        scores = model(x)
+        everyone = torch.cat(torch.distributed.nn.all_gather(scores))
+        return F.cross_entropy(scores - 0.01 * everyone.mean(0), labels)
+
+    import torch.distributed.nn
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    train(mlp(), points(), loss)
+
+
+def auxiliary_loss():
+    def compute(model, x):
+        model.penalty = model.first(x).square().mean()
+        return model.net(x + model.first(x))
+
+    model = Net(compute, net=mlp(), first=nn.Linear(WIDTH, WIDTH))
+    train(model, points(), lambda m, x, y: F.cross_entropy(m(x), y) + 0.01 * m.penalty)
+
+
+def function(forward, backward):
+    def save(context, x):
+        context.save_for_backward(x)
+        return forward(x)
+
+    def load(context, gradient):
+        return backward(*context.saved_tensors, gradient)
+
+    return type("Custom", (torch.autograd.Function,), {"forward": staticmethod(save), "backward": staticmethod(load)})
+
+
+def through(forward, backward):
+    apply = function(forward, backward).apply
+    classify(lambda m, x: m.net(apply(m.first(x))), first=nn.Linear(WIDTH, WIDTH))
+
+
+def checkpointed(has_input_gradient=True, **options):
+    def compute(model, x):
+        hidden = model.first(x) if has_input_gradient else x
+        return model.net(checkpoint(model.block, hidden, **options))
+
+    parts = {"first": nn.Linear(WIDTH, WIDTH)} if has_input_gradient else {}
+    classify(compute, block=nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.3)), **parts)
+
+
+class KahanSGD(torch.optim.Optimizer):
+    """Takes steps of one size, and carries what rounding took from each on to the next."""
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for weight in (each for each in group["params"] if each.grad is not None):
+                wanted = weight.float() + self.state[weight].get("rest", 0.0) - group["lr"] * weight.grad.sign().float()
+                weight.copy_(wanted)
+                self.state[weight]["rest"] = wanted - weight.float()
+
+
+def weights_in_bfloat16(**options):
+    train(mlp().bfloat16(), points(), lambda m, x, y: F.cross_entropy(m(x.bfloat16()).float(), y), **options)
+
+
+def positions_in(dtype):
+    def compute(model, x):
+        waves = (torch.arange(3000, 3000 + WIDTH).to(dtype) * 0.7).cos()
+        return model.net(x * waves.float())
+
+    def loss(model, x, labels):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.cross_entropy(model(x), labels)
+
+    train(Net(compute, net=mlp()), points(), loss)
+
+
+case("mean over padding in an object", partial(in_a_plain_object, plain_mean), "padding-changes-output", "mean at")
+case("forward mixes", partial(by_forward, lambda m, x: m.net(x.softmax(0))), "samples-mixed", "softmax at")
+case("large scores, loss by hand", partial(cross_entropy_by_hand, 100), "initial-loss-off", "far above")
+case(
+    "actor drops out",
+    lambda: actor_and_critic(Net(lambda m, x: m.net(F.dropout(x, 0.3)), net=mlp())),
+    "evaluation-not-repeatable",
+    "drops out",
+)
+case("square with half a slope", partial(through, torch.square, lambda x, g: g * x), "wrong-gradients", "first.")
+case(
+    "checkpoint of a plain input", partial(checkpointed, False, use_reentrant=True), "wrong-gradients", "block.0.weight"
+)
+case(
+    "checkpoint draws again",
+    partial(checkpointed, use_reentrant=False, preserve_rng_state=False),
+    "wrong-gradients",
+    "away from that without",
+)
+case("small steps in bfloat16", partial(weights_in_bfloat16, lr=2e-5), "precision-loss", "rounded away")
+case("positions in bfloat16", partial(positions_in, torch.bfloat16), "precision-loss", "cos at tests/dry_run/cases.py")
+
+case("masked mean in an object", partial(in_a_plain_object, masked_mean))
+case("forward by name", partial(by_forward, lambda m, x: m.net(F.dropout(x, 0.1, m.training))))
+case("loss by hand", partial(cross_entropy_by_hand, 1))
+case("margin loss", margin_loss)
+case("episodes", episodes)
+case("actor and critic", lambda: actor_and_critic(mlp()))
+case("collective in the loss", with_a_collective)
+case("auxiliary loss in an attribute", auxiliary_loss)
+case("argument that is never used", lambda: train(Net(lambda m, x, _: m.net(x), net=mlp()), [points()[0], *points()]))
+case(
+    "input from NumPy",
+    lambda: train(
+        Net(lambda m, x: m.net(torch.tensor(x)), net=mlp()), points(), lambda m, x, y: F.cross_entropy(m(x.numpy()), y)
+    ),
+)
+case("right custom function", partial(through, torch.square, lambda x, g: 2 * g * x))
+case("straight through", partial(through, lambda x: (4 * x).round() / 4, lambda x, g: g))
+case("clamp that passes its gradient", partial(through, lambda x: x.clamp(-1, 1), lambda x, g: g))
+case("reversed gradient", partial(through, torch.clone, lambda x, g: -0.1 * g))
+case("reentrant checkpoint", partial(checkpointed, use_reentrant=True))
+case("checkpoint", partial(checkpointed, use_reentrant=False))
+case("large steps in bfloat16", partial(weights_in_bfloat16, lr=3e-3))
+case("compensated steps in bfloat16", partial(weights_in_bfloat16, lr=2e-5, make_optimizer=KahanSGD))
+case("positions in float32", partial(positions_in, torch.float32))

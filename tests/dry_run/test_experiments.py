@@ -21,15 +21,18 @@ def reports():
 @pytest.mark.parametrize("name", cases.MISTAKES)
 def test_a_mistake_is_named(name, reports):
     _, rule, words = cases.MISTAKES[name]
-    assert flagged(reports[name]) & RULES == {rule}
-    assert words in json.dumps([found for found in reports[name]["diagnoses"] if found["rule"] == rule])
+    (found,) = [each for each in reports[name]["diagnoses"] if each["rule"] == rule]
+    symptoms = {each["rule"] for each in reports[name]["diagnoses"] if each["explained_by"] == rule}
+    assert flagged(reports[name]) & RULES - symptoms == {rule}
+    assert words in json.dumps(found)
+    assert found["location"].startswith("tests/dry_run/cases.py:")
 
 
 @pytest.mark.parametrize("name", cases.LOOK_ALIKES)
 def test_a_look_alike_is_replayed_and_not_flagged(name, reports):
     assert not flagged(reports[name])
     assert len(RULES.intersection(reports[name]["passed"])) >= 4
-    assert "could not be replayed" not in json.dumps(reports[name]["skipped"])
+    assert "mlflow-doctor" not in json.dumps(reports[name]["skipped"])
 
 
 def test_an_ordinary_run_does_not_list_the_experiments():

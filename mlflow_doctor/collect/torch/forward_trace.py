@@ -1,83 +1,62 @@
-"""Sees the modules, losses and dropout of a forward pass through `sys.setprofile`, without touching the model.
-
-A forward hook would disturb compiled code, and would be copied and pickled with the model. The profile function is set
-only for a few passes, never over a profiler of the user's, and never once compiled code has been seen.
-"""
+"""Tells the probe of the modules, losses and dropout of a few forward passes, but never once compiled code was seen."""
 
 from __future__ import annotations
 
-import inspect
-import sys
-from collections.abc import Iterator
-from itertools import islice
-from types import CodeType, FrameType
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from mlflow_doctor.collect.torch import compat
-from mlflow_doctor.collect.torch.wrappers import never_compiled, tell
+from mlflow_doctor.collect.torch import call_tracer
+from mlflow_doctor.collect.torch.call_tracer import CallListener, ModuleCall
+from mlflow_doctor.collect.torch.wrappers import tell
 
 _MOST_EVENTS = 150_000
 """Of Python's calls and returns in one trace, which bounds its cost to about 50 ms."""
+_LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
-def _functions(*endings: str) -> frozenset[CodeType]:
-    found = [inspect.unwrap(each) for name, each in vars(torch.nn.functional).items() if name.endswith(endings)]
-    return frozenset(each.__code__ for each in found if inspect.isfunction(each))
+class ForwardTracer(CallListener):
+    """An exception here would be raised in the user's code, so all that can fail is left to `tell`."""
 
-
-class ForwardTracer:
     def __init__(self) -> None:
-        self.is_wanted = False
+        self.events_left = -1
         self.saw_module = False
-        self._events_left = self._depth = 0
-        self._losses = _functions("_loss", "cross_entropy", "_with_logits", "kl_div")
-        self._dropouts = _functions("dropout", "dropout1d", "dropout2d", "dropout3d")
-        self._module_call: CodeType | None = None
-        self._callback = never_compiled(self._profile, with_callees=True)
+        self._depth = 0
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.events_left >= 0
 
     def want(self) -> None:
-        self.is_wanted, self.saw_module, self._events_left = True, False, _MOST_EVENTS
+        self.events_left = _MOST_EVENTS
+        self.saw_module = False
 
     def resume(self) -> None:
-        if self.is_wanted and sys.getprofile() is None:
-            self._module_call = compat.module_call()
-            self._depth = len(list(self._modules_running(sys._getframe())))
-            sys.setprofile(self._callback)
+        if self.is_wanted:
+            self._depth = len(call_tracer.running_modules())
+            call_tracer.start_listening(self)
 
     def pause(self) -> None:
-        if sys.getprofile() is self._callback:
-            sys.setprofile(None)
+        call_tracer.stop_listening(self)
 
     def stop(self) -> None:
-        """From another thread this cannot remove the profile function, which then removes itself."""
-        self.is_wanted, self._events_left = False, 0
+        """Stop listening. From another thread, that happens at the traced thread's next call."""
+        self.events_left = -1
         self.pause()
 
-    def _modules_running(self, frame: FrameType | None) -> Iterator[FrameType]:
-        while frame is not None:
-            if frame.f_code is self._module_call:
-                yield frame
-            frame = frame.f_back
+    def module_entered(self, call: ModuleCall) -> None:
+        if not call.is_direct:
+            self.saw_module = True
+            self._depth += 1
+            tell("module_called", call, self._depth - 1)
 
-    def _profile(self, frame: FrameType, event: str, result: Any) -> None:
-        """An exception here would be raised in the user's code, so all that can fail is left to `tell`."""
-        self._events_left -= 1
-        if self._events_left < 0:
-            self.stop()
-        elif event == "call":
-            if frame.f_code is self._module_call:
-                self.saw_module, self._depth = True, self._depth + 1
-                tell("module_called", frame.f_locals, self._depth - 1)
-            elif frame.f_globals is _FUNCTIONAL and frame.f_code in self._dropouts:
-                for caller in islice(self._modules_running(frame), 1):
-                    tell("dropout_called", caller.f_locals, frame.f_locals)
-        elif event == "return":
-            if frame.f_code is self._module_call:
-                self._depth -= 1
-            elif frame.f_globals is _FUNCTIONAL and result is not None and frame.f_code in self._losses:
-                tell("loss_computed", frame.f_code.co_name, frame.f_locals, result)
+    def module_left(self, call: ModuleCall, result: Any) -> None:
+        if not call.is_direct:
+            self._depth -= 1
 
-
-_FUNCTIONAL = vars(torch.nn.functional)
+    def function_left(self, name: str, arguments: Mapping[str, Any], result: Any) -> None:
+        if name.endswith(_LOSSES):
+            tell("loss_computed", name, arguments, result)
+        elif name.endswith(_DROPOUTS):
+            for module in call_tracer.running_modules()[-1:]:
+                tell("dropout_called", module, arguments)

@@ -127,11 +127,11 @@ class Recorder:
             self.loop.saw_compiled |= self.loop.inside_compiled
             self.loop.forward_tracer.stop()
         else:
-            self._emit(events.ModuleCalled(call["self"], call["args"], call["kwargs"], depth, self._is_grad_enabled))
+            self._emit(events.ModuleCalled(call.module, call.args, call.kwargs, depth, self._is_grad_enabled))
 
-    def dropout_called(self, caller: Any, call: Any) -> None:
+    def dropout_called(self, module: Any, call: Any) -> None:
         if type(call["p"]) is float and call["p"] > 0:
-            self._emit(events.DropoutCalled(caller["self"], call["training"] is True))
+            self._emit(events.DropoutCalled(module, call["training"] is True))
 
     def loss_computed(self, function: str, arguments: Any, result: Any) -> None:
         if not (self.loop.inside_compiled or is_capturing()):

@@ -8,6 +8,23 @@ from mlflow_doctor.core.evidence.measurement import Measurement
 
 
 @dataclass
+class Place:
+    """Where an operation was computed."""
+
+    lines: list[str] = field(default_factory=list)
+    """The user's files and lines on the stack, as in "train.py:12", the innermost first."""
+    library_line: str = ""
+    """The innermost line of a library other than torch, if the user's code did not compute it itself."""
+    module: str = ""
+    is_in_model: bool = False
+    """Whether a module with weights was running."""
+
+    @property
+    def line(self) -> str:
+        return next(iter(self.lines), "")
+
+
+@dataclass
 class Leak:
     """What a change of one part of the input did to a part of the output that should not depend on it."""
 
@@ -15,12 +32,13 @@ class Leak:
     """The largest."""
     share: float = 0.0
     """Of those outputs, the share that changed."""
-    gradient: float = 0.0
-    """The largest gradient from those outputs to the changed part, as a share of the largest to any part."""
+    gradient: float | None = 0.0
+    """The largest from those outputs to the changed part, as a share of the largest to any part. None is unknown."""
     precision: float = 0.0
     """The rounding error of one operation."""
-    module: str = ""
-    """The first in which the difference appears."""
+    operation: str = ""
+    """The first that passes the change on to those outputs."""
+    place: Place = field(default_factory=Place)
 
 
 @dataclass
@@ -32,6 +50,8 @@ class SampleInfluence(Measurement):
     dimension: int
     """The one that holds the samples."""
     leak: Leak
+    is_adversary: bool = False
+    """Whether the model takes part in several losses, as a GAN's discriminator does."""
 
 
 @dataclass
@@ -66,6 +86,11 @@ class InputEffect(Measurement):
     changes_output: bool
     """It changes the model's main output, and not only a loss, as labels do."""
     is_mask: bool
+    model: str = ""
+    reaches_output: bool = False
+    """Whether operations lead from it to the main output. It is looked at only if the input does not change that."""
+    last_use: Place | None = None
+    """Likewise, the last operation on it that involves weights."""
 
 
 @dataclass
@@ -76,8 +101,8 @@ class RepeatedEvaluation(Measurement):
     precision: float
     keeps_state: bool = False
     """The passes are equal if the model's attributes are put back in between."""
-    draws: dict[str, str] = field(default_factory=dict)
-    """Each function of torch that drew random numbers, with the first module that called it."""
+    draws: dict[str, Place] = field(default_factory=dict)
+    """Each function of torch that drew random numbers, with the place of its first call."""
 
 
 @dataclass
@@ -91,7 +116,11 @@ class InitialLoss(Measurement):
     labels: int
     output_layer: str
     was_loaded: bool
-    """The output layer was given weights from a checkpoint."""
+    """Whether the output layer was given weights from a checkpoint."""
+    value_when_shrunk: float | None = None
+    """With the output layer's weights made a thousand times smaller."""
+    line: str = ""
+    """Where the output layer was built."""
 
 
 @dataclass
@@ -102,6 +131,8 @@ class ReloadedOutput(Measurement):
     precision: float
     not_restored: list[str] = field(default_factory=list)
     """Some tensors that had another value after loading."""
+    line: str = ""
+    """Where the module that holds the first of them was built."""
 
 
 @dataclass
@@ -111,7 +142,7 @@ class FitAttempt:
     first_loss: float
     last_loss: float
     has_fitted: bool = False
-    """The loss fell by 30%, which ends an attempt."""
+    """Whether the loss fell far enough to end the attempt: by 10% at the script's own rate, and by 30% at another."""
     was_cut_short: bool = False
 
 
@@ -130,6 +161,79 @@ class BatchFit(Measurement):
     frozen_values: int
     with_adam: list[FitAttempt] = field(default_factory=list)
     """Tried if another optimizer failed at every rate, since it may only be slow."""
+    line: str = ""
+    """Where backward is called on this loss."""
+
+
+@dataclass
+class FunctionSlope:
+    """A custom autograd function, and one of its arguments."""
+
+    function: str
+    ratio: float
+    """The slope that its backward pass gives, over the slope that its forward pass has."""
+    parameter: str
+    """The first that this gradient goes on to."""
+    place: Place
+    backward_line: str = ""
+
+
+@dataclass
+class CheckpointedGradient:
+    """How far one parameter's gradient is from what it is without checkpointing."""
+
+    parameter: str
+    module: str
+    difference: float
+    is_missing: bool = False
+
+
+@dataclass
+class GradientCheck(Measurement):
+    """Whatever the gradients of one loss owe to something other than torch's own derivatives."""
+
+    kind = "gradient-check"
+
+    precision: float
+    slopes: list[FunctionSlope] = field(default_factory=list)
+    checkpoint: Place | None = None
+    weights: list[CheckpointedGradient] = field(default_factory=list)
+    """In the order of the model."""
+
+
+@dataclass
+class UpdatePrecision:
+    """What weights of 16 bits keep of their optimizer's updates."""
+
+    kept_share: float
+    """Of the movement that the same steps give in float32."""
+    rate: float
+    optimizer: str
+    parameter: str
+    line: str = ""
+    """Where the weights were given their type."""
+
+
+@dataclass
+class OutputPrecision:
+    """How far the output is from that in float32. Both numbers are medians."""
+
+    difference: float
+    explained: float
+    """The difference that comes from only rounding the result of each layer."""
+    operation: str = ""
+    place: Place = field(default_factory=Place)
+
+
+@dataclass
+class PrecisionCheck(Measurement):
+    """What one loss's model loses by computing in 16 bits."""
+
+    kind = "precision-check"
+
+    dtype: str
+    updates: UpdatePrecision | None = None
+    output: OutputPrecision | None = None
 
 
 @dataclass

@@ -9,7 +9,6 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -17,16 +16,23 @@ import torch
 from mlflow_doctor.collect.machine.snapshot import with_job_now
 from mlflow_doctor.core.collector import Collector
 from mlflow_doctor.core.errors import NotChecked, describe
+from mlflow_doctor.core.evidence.experiments import TrainingCost
 from mlflow_doctor.core.evidence.measurement import encode
 from mlflow_doctor.dry_run.check.cost import cost_of
 from mlflow_doctor.dry_run.check.observer import StepObserver
+from mlflow_doctor.dry_run.experiments.bench import Bench, CannotReplay
 from mlflow_doctor.dry_run.experiments.builtin import EXPERIMENTS
+from mlflow_doctor.dry_run.experiments.collectives import keep_collectives_local
 from mlflow_doctor.dry_run.experiments.replay import Replay
+from mlflow_doctor.dry_run.experiments.running import Outcome, run_experiment
 from mlflow_doctor.dry_run.workspace import Workspace
 from mlflow_doctor.engine.notices import harmless
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.tracking.scratch import end_runs
 
+_SHORTEST_BUDGET = 30.0
+_LONGEST_BUDGET = 300.0
+_STEPS_IN_THE_BUDGET = 400
 _WAIT_TO_BE_KILLED = 10.0
 """If this process left first, a launcher or a shell script would carry on."""
 
@@ -35,7 +41,7 @@ def experiment_and_exit(
     workspace: Workspace,
     probe: Collector,
     observer: StepObserver,
-    make_replay: Callable[[], Replay],
+    bench: Bench,
     ending: str,
     planned_steps: int | None,
 ) -> NoReturn:
@@ -49,11 +55,15 @@ def experiment_and_exit(
             with harmless("ending the script's MLflow runs"):
                 params = end_runs()
         evidence["machine"], evidence["ending"] = with_job_now(plan["machine"]), {"kind": ending}
-        evidence["experiments"] = encode(cost_of(observer, planned_steps, params))
+        cost = cost_of(observer, planned_steps, params)
+        evidence["experiments"] = encode(cost)
         result = {"evidence": evidence, "params": params, "losses": sorted(observer.losses.items())}
         workspace.write("result", result)
         _finish_device_work()
-        _run_experiments(workspace, make_replay, plan["budget"])
+        bench.steps.batch_size = observer.batch_size
+        bench.steps.clip_norm = observer.clip_norm
+        bench.steps.backwards_a_step = min(observer.loop.step_lengths)
+        _run_experiments(workspace, bench, _budget(plan, cost), has_crashed=ending == "crash")
         workspace.write("progress", {"activity": "done", "has_crashed": ending == "crash"})
     except BaseException as error:
         traceback.print_exc()
@@ -79,26 +89,41 @@ def _finish_device_work() -> None:
         torch.cuda.synchronize()
 
 
-def _run_experiments(workspace: Workspace, make_replay: Callable[[], Replay], budget: float) -> None:
-    """Each outcome is handed in by itself, so an experiment that hangs or runs out of memory costs no earlier one."""
-    deadline, replay = time.monotonic() + budget, None
+def _run_experiments(workspace: Workspace, bench: Bench, budget: float, has_crashed: bool) -> None:
+    """Hand in each outcome by itself, so that an experiment that hangs or runs out of memory costs no earlier one."""
     warnings.simplefilter("ignore")
-    if torch.distributed.is_available():
-        torch.distributed.group.WORLD = None  # The other ranks take no part, so a collective must fail and not wait.
+    keep_collectives_local()
+    bench.steps.deadline = time.monotonic() + budget
     experiments = [each for offered in registry().call("doctor_experiments") for each in offered]
     experiments += [experiment() for experiment in EXPERIMENTS]
+
+    replays: list[list[Replay]] = []
+    for_all: Outcome | None = None
+    try:
+        if has_crashed:
+            raise CannotReplay("the script crashed")
+        replays = bench.replays()
+    except NotChecked as error:
+        for_all = Outcome(not_applicable=str(error))
+    except CannotReplay as error:
+        for_all = Outcome(unfinished=str(error))
+
     for number, experiment in enumerate(experiments):
         activity = f"experiment {number + 1} of {len(experiments)}"
         # A pass that began within the budget may finish after it.
         workspace.write("progress", {"activity": activity, "alone": os.getpid(), "seconds": 2 * budget + 30})
-        outcome: dict[str, Any] = {"measurements": [], "unobserved": {}}
-        try:
-            replay = replay or make_replay()
-            replay.deadline = deadline
-            outcome["measurements"] = [[each.kind, encode(each)] for each in experiment.run(replay)]
-        except Exception as error:
-            reason = (
-                describe(error) if isinstance(error, NotChecked) else f"it could not be replayed: {describe(error)}"
-            )
-            outcome["unobserved"] = {kind.kind: reason for kind in experiment.measures}
-        workspace.add("outcomes", outcome)
+        outcome = for_all or run_experiment(experiment, replays)
+        message = {
+            "kinds": [kind.kind for kind in experiment.measures],
+            "measurements": [[each.kind, encode(each)] for each in outcome.measurements],
+            "not_applicable": outcome.not_applicable,
+            "unfinished": outcome.unfinished,
+        }
+        workspace.add("outcomes", message)
+
+
+def _budget(plan: dict[str, Any], cost: TrainingCost) -> float:
+    """Return the seconds for the experiments. Unless the user set them, they grow with the time that a step takes."""
+    if plan["budget"] is not None:
+        return float(plan["budget"])
+    return min(max(_SHORTEST_BUDGET, _STEPS_IN_THE_BUDGET * (cost.seconds_a_step or 0)), _LONGEST_BUDGET)

@@ -1,118 +1,108 @@
-"""Follows the script's first steps, records the first of them, and takes over after the last."""
+"""Follows the script's first steps, records some of them, and takes over after the last."""
 
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
-from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.collector import LoopCollector
 from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.errors import NotChecked, describe
 from mlflow_doctor.dry_run.check.cost import planned_steps
 from mlflow_doctor.dry_run.check.ending import experiment_and_exit
 from mlflow_doctor.dry_run.check.observer import StepObserver
-from mlflow_doctor.dry_run.experiments import origins
-from mlflow_doctor.dry_run.experiments.recording import Recording
-from mlflow_doctor.dry_run.experiments.replay import Replay
-from mlflow_doctor.dry_run.experiments.state import FirstState, is_sharded
+from mlflow_doctor.dry_run.experiments.bench import Bench
+from mlflow_doctor.dry_run.experiments.origins import Origins
+from mlflow_doctor.dry_run.script.backward import BackwardHooks, local_rank
 from mlflow_doctor.dry_run.workspace import Workspace
 from mlflow_doctor.engine.notices import say_failed
 from mlflow_doctor.engine.probe import loop_observers
 
-USUAL_STEPS, FEWEST_STEPS, TRAINING_SECONDS = 50, 12, 10.0
-"""Without --steps, a slow script takes only as many of the usual steps as fit in that time."""
+USUAL_STEPS = 50
+FEWEST_STEPS = 12
+TRAINING_SECONDS = 10.0
+"""Without --steps, a slow script takes only as many of the usual steps as fit in this time."""
 _LONGEST_STEP = 512
 """In backward passes. If gradients are kept for longer, no step is coming."""
 _SECONDS_BETWEEN_UPDATES = 0.2
 
 
 class FirstSteps:
+    """Every process that imports torch has one. The first to train on the first rank reports."""
+
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._plan = workspace, workspace.read("plan")
-        self._recording = Recording()
-        self._first_state: FirstState | str = "no backward pass was recorded"
-        self._is_recording, self._reports, self._is_over = True, False, False
+        self.origins = Origins()
+        self._workspace = workspace
+        self._plan = workspace.read("plan")
+        self._bench: Bench | None = None
+        """Only the process that reports has one."""
+        self._has_trained = False
+        self._backward_hooks = BackwardHooks(self._before_backward, self._after_backward)
         self._updated_at = 0.0
         self._exit_status: object = None
         self._planned: int | None = None
 
     def install(self) -> None:
         self._open_probe()
-        origins.install()
-        self._recording.start()
-        # A function mode cannot be removed from inside a call that it is handling, as it does `Tensor.backward`.
-        torch.Tensor.backward = self._after_recording(torch.Tensor.backward, lambda: None)
-        torch.autograd.backward = self._after_recording(torch.autograd.backward, self._after_backward)
-        compat.script_as_backward(torch.autograd.backward)
+        self.origins.watch_torch()
+        self._backward_hooks.install()
         sys.exit = self._exit
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def _open_probe(self) -> None:
-        observer = self._observer = StepObserver()
+        observer = self._observer = StepObserver(self._note_step)
         config = Config().updated(self._plan["settings"])
         self._probe = LoopCollector(RunContext("", config), lambda run: [*loop_observers(run), observer], say_failed)
         self._probe.start()
 
     def _after_fork(self) -> None:
-        """A forked process may be a rank."""
-        self._reports = False
-        if self._is_recording:
+        """A process that is forked before any training may be a rank. After it, one is a DataLoader's worker."""
+        if self._bench is not None:
+            self._bench.stop_recording()
+            self._bench = None
+        if not self._has_trained:
             self._open_probe()
 
-    def _after_recording(self, backward: Callable[..., Any], then: Callable[[], None]) -> Callable[..., Any]:
-        @functools.wraps(backward)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._is_over or compat.is_in_backward():
-                return backward(*args, **kwargs)
-            if self._is_recording:
-                self._stop_recording(args[0] if args else kwargs.get("tensors"))
-            result = backward(*args, **kwargs)
-            then()
-            return result
+    def _before_backward(self, loss: object) -> None:
+        if not self._has_trained:
+            self._has_trained = True
+            if local_rank() <= 0 and self._workspace.claim():
+                self._bench = Bench(self.origins)
+                atexit.register(self._at_exit)
+        if self._bench is not None:
+            self._bench.before_backward(loss)
 
-        return wrapper
-
-    def _stop_recording(self, loss: Any) -> None:
-        self._is_recording = False
-        self._recording.stop(loss)
-        rank = (
-            torch.distributed.get_rank()
-            if torch.distributed.is_available() and torch.distributed.is_initialized()
-            else 0
-        )
-        self._reports = int(os.environ.get("LOCAL_RANK", rank)) <= 0 and self._workspace.claim()
-        if not self._reports:
-            return
-        atexit.register(self._at_exit)
-        try:
-            models = [call.function for call in self._recording.calls if call.is_model]
-            self._first_state = "the weights are sharded between ranks" if is_sharded(models) else FirstState(models)
-        except Exception as error:
-            self._first_state = f"the model could not be copied: {describe(error)}"
+    def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._bench is not None:
+            self._bench.note_step(optimizer)
 
     def _after_backward(self) -> None:
-        observer = self._observer
-        if not self._reports or not observer.times:
+        if self._bench is None or not self._observer.times:
             return
-        loop, now, asked = observer.loop, time.monotonic(), self._plan["steps"]
-        steps, wanted = observer.steps, asked or USUAL_STEPS
-        if now - self._updated_at > _SECONDS_BETWEEN_UPDATES:
-            self._updated_at, self._planned = now, self._planned or planned_steps(observer)
-            self._workspace.write("progress", {"activity": f"step {steps + 1} of {wanted}", "steps": steps})
-        is_slow = not asked and steps >= FEWEST_STEPS and now - observer.times[0] > TRAINING_SECONDS
-        if steps >= wanted or is_slow or loop.backwards_in_step > max(wanted, _LONGEST_STEP):
-            self._planned = self._planned or planned_steps(observer)
+        steps = self._observer.steps
+        if time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES:
+            self._updated_at = time.monotonic()
+            self._planned = self._planned or planned_steps(self._observer)
+            wanted = self._plan["steps"] or USUAL_STEPS
+            self._workspace.write("progress", {"activity": f"step {steps + 1} of {wanted}"})
+        if self._has_seen_enough():
+            self._planned = self._planned or planned_steps(self._observer)
             self._take_over("stopped")
+        self._bench.after_backward()
+
+    def _has_seen_enough(self) -> bool:
+        steps = self._observer.steps
+        wanted = self._plan["steps"] or USUAL_STEPS
+        seconds = time.monotonic() - self._observer.times[0]
+        is_slow = not self._plan["steps"] and steps >= FEWEST_STEPS and seconds > TRAINING_SECONDS
+        never_steps = self._observer.loop.backwards_in_step > max(wanted, _LONGEST_STEP)
+        return steps >= wanted or is_slow or never_steps
 
     def _exit(self, status: object = None) -> NoReturn:
         """Hydra and Click turn a crash into such a call, and `atexit` is not told the status."""
@@ -120,19 +110,12 @@ class FirstSteps:
         raise SystemExit(status)
 
     def _at_exit(self) -> None:
-        if self._reports and self._observer.times:
-            self._take_over("crash" if hasattr(sys, "last_value") or self._exit_status else "ended")
+        if self._bench is not None and self._observer.times:
+            has_crashed = hasattr(sys, "last_value") or self._exit_status
+            self._take_over("crash" if has_crashed else "ended")
 
     def _take_over(self, ending: str) -> None:
-        self._is_over = True
-
-        def make_replay() -> Replay:
-            if ending == "crash" or isinstance(self._first_state, str):
-                raise NotChecked("the script crashed" if ending == "crash" else self._first_state)
-            training = self._observer.training()
-            for optimizer in training.optimizers:  # This leaves room for the experiments on a full GPU.
-                optimizer.zero_grad()
-                optimizer.state.clear()
-            return Replay(self._recording, self._first_state, training)
-
-        experiment_and_exit(self._workspace, self._probe, self._observer, make_replay, ending, self._planned)
+        assert self._bench is not None
+        self._backward_hooks.is_inside = True  # From here on, a backward pass is an experiment's.
+        self._bench.stop_recording()
+        experiment_and_exit(self._workspace, self._probe, self._observer, self._bench, ending, self._planned)

@@ -33,7 +33,7 @@ class Effort:
     """How much of the script to check."""
 
     steps: int | None = None
-    budget: float = 30.0
+    budget: float | None = None
     """The seconds that the experiments share."""
 
 
@@ -81,7 +81,8 @@ def judge_workspace(workspace: Workspace, source: str, rules: RuleSet, data: Dat
     if data:
         evidence["data"] = data
     for outcome in workspace.lines("outcomes"):
-        evidence["loop"]["unobserved"] |= outcome["unobserved"]
+        if reason := outcome["unfinished"] or outcome["not_applicable"]:
+            evidence["loop"]["unobserved"] |= dict.fromkeys(outcome["kinds"], reason)
         for kind, measurement in outcome["measurements"]:
             evidence["loop"]["measurements"].setdefault(kind, []).append(measurement)
     record = RunRecord(rules, source)

@@ -2,53 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from mlflow_doctor.core.evidence.experiments import Leak
+from mlflow_doctor.dry_run.experiments.layouts import Watch
+from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Changes, Pass, difference, differences
 from mlflow_doctor.dry_run.experiments.recording import Input
-from mlflow_doctor.dry_run.experiments.replay import Changes, OutOfTime, Pass, Replay, difference, differences
+from mlflow_doctor.dry_run.experiments.replay import OutOfTime, Replay
+from mlflow_doctor.dry_run.trace.fingerprint import Fingerprint, distance
+from mlflow_doctor.dry_run.trace.graph import Node, departure, twins_in
+from mlflow_doctor.dry_run.trace.operations import OperationGraph
+from mlflow_doctor.dry_run.trace.tensors import fingerprint
 
-Watch = Callable[[Sequence[int]], list[Any]]
-"""For a tensor of this shape: the places that must not change, as a mask for each way in which it may be laid out."""
-NOTICEABLE = 1e-5
-"""Rounding in float32 stays below this."""
-
-
-def by_position(watched: Any) -> Watch:
-    """`watched` has a row for each sequence. The batch may come first or second, and the two may be flattened."""
-
-    def watch(shape: Sequence[int]) -> list[Any]:
-        masks = [watched, watched.T, watched[:, :-1], watched.T[:-1]]
-        found = [mask for mask in masks if mask.shape == tuple(shape[:2])]
-        found += [mask.flatten() for mask in masks if mask.numel() == shape[0]]
-        return found or [watched[:, None]] * (tuple(shape[::2]) == watched.shape and len(shape) == 3)
-
-    return watch
-
-
-def other_tokens(ids: Any, where: Any, vocabulary: int) -> Any:
-    return torch.where(where.to(ids.device), (ids + 1) % vocabulary, ids)
+Watched = list[Fingerprint | None]
+"""The fingerprint of a whole tensor, and then that of its watched places under each layout."""
 
 
 def measure(replay: Replay, changes: Changes, watch: Watch, training: bool = False) -> Leak | None:
-    """None if the output has no known layout. The layout with the least difference is taken to be the true one."""
-    before = replay.run(training=True, with_loss=False) if training else replay.baseline
+    """Return None if the output has no known layout. The layout with the least difference is taken as the true one."""
+    before = replay.baseline
+    if training:
+        before = replay.run(training=True, with_loss=False)
     after = replay.run(changes, training=training, with_loss=False)
     if after.output.shape != before.output.shape:
         return None
+
     changed = differences(before.output, after.output)
-    masks = [_spread(mask, changed) for mask in watch(changed.shape) if mask.any()]
+    masks = [mask.to(changed.device).expand(changed.shape) for mask in watch(changed.shape) if mask.any()]
     if not masks:
         return None
     mask = min(masks, key=lambda each: float((changed * each).max()))
-    share = float(((changed > NOTICEABLE) & mask).sum() / mask.sum())
-    leak = Leak(float((changed * mask).max()), share, precision=replay.precision)
+    leak = Leak(
+        difference=float((changed * mask).max()),
+        share=float(((changed > NOTICEABLE) & mask).sum() / mask.sum()),
+        precision=replay.precision,
+    )
     if leak.difference > NOTICEABLE and not training:
         leak.gradient = _gradient(replay, changes, after, mask)
-        leak.module = _first_module(replay, changes, watch)
+        with contextlib.suppress(OutOfTime):  # The leak is known even without its place.
+            _locate(leak, replay, changes, watch)
     return leak
 
 
@@ -57,58 +53,91 @@ def changes_output(replay: Replay, changes: Changes) -> bool:
 
 
 def worst(leaks: Sequence[Leak]) -> Leak:
-    return max(leaks, key=lambda leak: (leak.gradient, leak.difference))
+    return max(leaks, key=lambda leak: (leak.gradient or 0.0, leak.difference))
 
 
-def _spread(mask: Any, tensor: Any) -> Any:
-    return mask.to(tensor.device).reshape(*mask.shape, *[1] * (tensor.dim() - mask.dim())).expand(tensor.shape)
+def _gradient(replay: Replay, changes: Changes, after: Pass, mask: Tensor) -> float | None:
+    """Return the gradient from the watched outputs to the changed part, or None if it cannot be computed.
 
-
-def _gradient(replay: Replay, changes: Changes, after: Pass, mask: Any) -> float:
-    """Rounding, and experts with a limited capacity, change an output without giving it a gradient."""
+    Rounding, and experts with a limited capacity, change an output without giving it a gradient.
+    """
     try:
-        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # Its RNNs have no backward in eval mode.
+        with _for_gradients_of_inputs(replay):
             found = replay.run(gradients=True, with_loss=False)
-            direction = torch.randn_like(found.output) * mask
-            gradients = torch.autograd.grad(found.output, list(found.sources.values()), direction, allow_unused=True)
-    except (RuntimeError, ValueError):  # The output has no gradient, or there is no memory for one.
-        return 0.0
-    shares = [0.0]
-    for key, gradient in zip(found.sources, gradients, strict=True):
-        if isinstance(key, Input):
-            where = changes.get(key, key.value) != key.value
-        elif key < len(after.lookups) and after.lookups[key].ids.shape == found.lookups[key].ids.shape:
-            where = after.lookups[key].ids != found.lookups[key].ids
-        else:
-            continue
-        if gradient is not None and where.any() and (sizes := gradient.nan_to_num(0.0, 0.0, 0.0).abs()).any():
-            shares.append(float(sizes[where].max() / sizes.max()))
-    return max(shares)
+            if not found.output.requires_grad:
+                return None
+            # `torch.autograd.grad` cannot pass through a reentrant checkpoint.
+            found.output.backward(torch.randn_like(found.output) * mask)
+    except (RuntimeError, ValueError):  # There is no memory for it, or an operation has no derivative.
+        return None
+
+    shares = []
+    for key, source in found.sources.items():
+        where = _changed_places(key, changes, found, after)
+        if source.grad is not None and where is not None and where.any():
+            sizes = source.grad.nan_to_num(0.0, 0.0, 0.0).abs()
+            shares.append(float(sizes[where].max() / sizes.max().clamp(min=1e-30)))
+    return max(shares, default=None)
 
 
-def _first_module(replay: Replay, changes: Changes, watch: Watch) -> str:
+@contextlib.contextmanager
+def _for_gradients_of_inputs(replay: Replay) -> Iterator[None]:
+    trained = [each for each in replay.recording.weights if each.requires_grad]
+    used_cudnn = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False  # Its recurrent layers have no backward pass in eval mode.
     try:
-        before, after = _activations(replay, {}, watch), _activations(replay, changes, watch)
-    except OutOfTime:
-        return ""
-    for (module, old, masks), (_, new, _) in zip(before, after, strict=False):
-        changed = differences(old, new) if old.shape == new.shape else None
-        if changed is not None and all((changed * _spread(mask, changed)).max() > NOTICEABLE for mask in masks):
-            return "" if module is None else replay.name_of(module)
-    return replay.name_of(replay.models[-1])
+        for weight in trained:
+            weight.requires_grad_(False)
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.backends.cudnn.enabled = used_cudnn
+        for weight in trained:
+            weight.requires_grad_(True)
 
 
-def _activations(replay: Replay, changes: Changes, watch: Watch) -> list[tuple[Any, Any, list[Any]]]:
-    """Each is reduced to its first two dimensions, so that those of a large model fit in memory."""
-    found = []
+def _changed_places(key: Input | int, changes: Changes, before: Pass, after: Pass) -> Tensor | None:
+    if isinstance(key, Input):
+        return changes.get(key, key.value) != key.value
+    if key < len(after.lookups) and after.lookups[key].ids.shape == before.lookups[key].ids.shape:
+        return after.lookups[key].ids != before.lookups[key].ids
+    return None
 
-    def visit(tensor: Any, module: Any) -> None:
-        masks = watch(tensor.shape) if tensor.is_floating_point() and tensor.dim() and tensor.numel() else []
-        if masks and all(mask.dim() <= 2 for mask in masks):
-            values = tensor.float().reshape(*tensor.shape[:2], -1)
-            weights = torch.arange(values.shape[-1], device=values.device).cos()
-            found.append((module, (values * weights).sum(-1), masks))
 
-    with replay.tracing_modules(visit):
-        replay.run(changes, with_loss=False)
-    return found
+def _locate(leak: Leak, replay: Replay, changes: Changes, watch: Watch) -> None:
+    """Note the first operation that passes the change on to watched places, however its result is laid out."""
+    before, _ = _watched_graph(replay, {}, watch)
+    after, output = _watched_graph(replay, changes, watch)
+    if output is None:
+        return
+    twins = twins_in(before, after)
+
+    def has_leaked(number: int) -> bool | None:
+        node = after[number]
+        twin = twins[number]
+        if not node.parents:
+            return False
+        if twin is None or node.summary is None:
+            return None
+        whole, *layouts = [distance(*pair) > NOTICEABLE for pair in zip(node.summary, twin, strict=True)]
+        if not whole:
+            return False
+        if not layouts:
+            return None
+        return all(layouts)
+
+    first = after[next(iter(departure(after, output, has_leaked)), output)]
+    leak.operation = first.name
+    leak.place = first.place
+
+
+def _watched_graph(replay: Replay, changes: Changes, watch: Watch) -> tuple[list[Node[Watched]], int | None]:
+    def summarise(tensor: Tensor) -> Watched | None:
+        if tensor.layout != torch.strided or not tensor.dim() or not tensor.numel():
+            return None
+        masks = [mask.to(tensor.device) for mask in watch(tensor.shape)]
+        return [fingerprint(tensor), *(fingerprint(tensor.where(mask, 0)) for mask in masks)]
+
+    graph = OperationGraph(replay.steps.places, summarise)
+    found = replay.run(changes, with_loss=False, mode=graph)
+    return graph.nodes, found.output_node

@@ -1,52 +1,111 @@
-"""Finds and replaces values inside the containers that models take and return."""
+"""Finds and replaces values inside the containers and objects that models take and return."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import is_dataclass
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-_DEEPEST = 5
+from mlflow_doctor.collect.loop.values import attributes
+
+Kinds = type | tuple[type, ...]
+_DEEPEST = 6
+_MOST_PARTS = 1024
+"""A container with more is a table or a dataset, and not a part of a batch."""
+_NEVER_OPENED = (
+    Tensor,
+    nn.Module,
+    torch.optim.Optimizer,
+    torch.utils.data.Dataset,
+    torch.utils.data.DataLoader,
+    type,
+)
 
 
-def leaves(value: Any, kind: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each instance of `kind` in the value, with the path to it."""
-    if isinstance(value, kind):
-        yield path, value
-    elif depth < _DEEPEST:
-        for key, each in _parts(value):
-            yield from leaves(each, kind, f"{path}[{key!r}]", depth + 1)
+def leaves(value: Any, kinds: Kinds, path: str = "", opens_objects: bool = True) -> Iterator[tuple[str, Any]]:
+    """Yield each instance of those kinds in the value, with the path to it."""
+    opened: dict[int, Any] = {}
+
+    def walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, kinds):
+            yield path, value
+        elif depth < _DEEPEST and id(value) not in opened and (opens_objects or _is_container(value)):
+            opened[id(value)] = value
+            for key, part in _parts(value):
+                step = f"[{key!r}]" if _is_container(value) else f".{key}"
+                yield from walk(part, path + step, depth + 1)
+
+    return walk(value, path, 0)
 
 
-def tensors(value: Any) -> list[Any]:
-    return [each for _, each in leaves(value, torch.Tensor)]
+def tensors(value: Any) -> list[Tensor]:
+    return [each for _, each in leaves(value, Tensor)]
 
 
-def replaced(value: Any, kind: Any, replace: Callable[[Any], Any], depth: int = 0) -> Any:
-    """A copy with each instance of `kind` replaced. A container that holds none is not copied."""
-    if isinstance(value, kind):
-        return replace(value)
-    old = dict(_parts(value)) if depth < _DEEPEST else {}
-    new = {key: replaced(each, kind, replace, depth + 1) for key, each in old.items()}
-    if all(new[key] is old[key] for key in old):
-        return value
+def replaced(value: Any, kinds: Kinds, replace: Callable[[Any], Any]) -> Any:
+    """Return a copy with each instance of those kinds replaced. A container that holds none is not copied."""
+    copies: dict[int, tuple[Any, Any]] = {}
+    """Each copy, beside its original, which keeps the id taken."""
+
+    def walk(value: Any, depth: int) -> Any:
+        if isinstance(value, kinds):
+            return replace(value)
+        if depth >= _DEEPEST:
+            return value
+        if id(value) not in copies:
+            copies[id(value)] = value, value  # A part that refers back to the whole gets the original.
+            old = dict(_parts(value))
+            new = {key: walk(part, depth + 1) for key, part in old.items()}
+            if any(new[key] is not old[key] for key in old):
+                copies[id(value)] = value, _with_parts(value, new)
+        return copies[id(value)][1]
+
+    return walk(value, 0)
+
+
+def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return tuple.__new__(type(value), new.values())
+        return tuple.__new__(type(value), parts.values())
     if isinstance(value, list | tuple):
-        return type(value)(list(new.values()))
-    made = copy.copy(value)
-    for key, each in new.items():
-        (made if isinstance(made, MutableMapping) else vars(made))[key] = each
+        return type(value)(list(parts.values()))
+    if _is_container(value):
+        mapping = copy.copy(value)
+        for key, part in parts.items():
+            mapping[key] = part
+        return mapping
+    if isinstance(value, SimpleNamespace):
+        return type(value)(**parts)
+    # A class's own `__copy__` may expect tensors where our placeholders are.
+    made = object.__new__(type(value))
+    attributes(made).update(parts)
     return made
 
 
+def _is_container(value: Any) -> bool:
+    """Whether the items are its contents. A mapping that is written in Python keeps them in its attributes."""
+    return isinstance(value, dict | list | tuple) or (isinstance(value, Mapping) and not attributes(value))
+
+
 def _parts(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, _NEVER_OPENED) or inspect.ismodule(value) or inspect.isroutine(value):
+        return []
+    if not _is_container(value):
+        # An object of a native class could not be made again from its attributes.
+        if not _is_plain_class(type(value)):
+            return []
+        return list(attributes(value).items())
+    if len(value) > _MOST_PARTS:
+        return []
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, list | tuple):
-        return list(enumerate(value))
-    is_record = is_dataclass(value) or isinstance(value, torch.distributions.Distribution)
-    return list(getattr(value, "__dict__", {}).items()) if is_record and not isinstance(value, type) else []
+    return list(enumerate(value))
+
+
+def _is_plain_class(kind: type) -> bool:
+    bases = [base for base in kind.__mro__ if base not in (object, SimpleNamespace)]
+    return not any(inspect.isbuiltin(vars(base).get("__new__")) for base in bases)

@@ -1,4 +1,4 @@
-"""The script's optimizer, made to start again at a chosen rate."""
+"""The script's optimizers, made to start again at a chosen rate."""
 
 from __future__ import annotations
 
@@ -6,77 +6,107 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from mlflow_doctor.collect.loop.values import has_base
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.dry_run.experiments.replay import Replay
 
+_LOSS_SCALE = 256.0
 
-class TorchOptimizer:
-    def __init__(self, optimizer: Any, replay: Replay) -> None:
-        self.name = type(optimizer).__name__
-        self.parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        self._optimizer, self._clip_norm = optimizer, replay.training.clip_norm
-        self._rates = [_peak_rate(group) for group in optimizer.param_groups]
-        rates = replay.training.rates
-        if len(rates) > 1 and rates[-1] > rates[-2] and "initial_lr" not in optimizer.param_groups[0]:
-            # A warm-up that is written by hand usually heads for the rate that the optimizer was made with.
-            self._rates = [max(each, float(optimizer.defaults["lr"])) for each in self._rates]
+
+class TorchOptimizers:
+    """Those that step on one loss. Their rates keep their proportions, and `rate` is the highest."""
+
+    def __init__(self, optimizers: list[Optimizer], replay: Replay) -> None:
+        self.name = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
+        self.parameters = [each for optimizer in optimizers for each in parameters_of(optimizer)]
+        self.is_warming_up = _is_warming_up(optimizers[0], replay)
+        self._optimizers = list(optimizers)
+        self._rates = [_peak_rate(group, each, replay) for each in optimizers for group in each.param_groups]
         self.rate = max(self._rates)
+        self._clip_norm = replay.steps.clip_norm
         self._has_half = any(torch.float16 in call.autocast.values() for call in replay.recording.calls)
 
     def reset(self, rate: float) -> None:
-        for group, own in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * (own / self.rate if self.rate else 1.0)
-        self._optimizer.state.clear()
-        if isinstance(self._optimizer, torch.optim.Adagrad):  # It makes its state only in its constructor.
-            self._optimizer = torch.optim.Adagrad(self._optimizer.param_groups)
-        self._scaler = torch.amp.GradScaler(self.parameters[0].device.type, 256.0, enabled=self._has_half)
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        for group, own_rate in zip(groups, self._rates, strict=True):
+            group["lr"] = rate * own_rate / self.rate if self.rate else rate
+        for number, optimizer in enumerate(self._optimizers):
+            optimizer.state.clear()
+            if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state only in its constructor.
+                self._optimizers[number] = torch.optim.Adagrad(optimizer.param_groups)
+        self._scaler = torch.amp.GradScaler(self.parameters[0].device.type, _LOSS_SCALE, enabled=self._has_half)
 
-    def step(self, compute_loss: Callable[[], Any]) -> None:
-        def closure() -> Any:
-            self._optimizer.zero_grad()
+    def step(self, compute_loss: Callable[[], Tensor]) -> None:
+        def closure() -> Tensor:
+            for optimizer in self._optimizers:
+                optimizer.zero_grad()
             loss = compute_loss()
             self._scaler.scale(loss).backward()
-            self._scaler.unscale_(self._optimizer)
+            for optimizer in self._optimizers:
+                self._scaler.unscale_(optimizer)
             if self._clip_norm:
                 torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
             return loss
 
-        if self._has_half:
-            closure()
-            self._scaler.step(self._optimizer)
-            self._scaler.update()
-        else:
-            self._optimizer.step(closure)
+        if isinstance(self._optimizers[0], torch.optim.LBFGS):
+            self._optimizers[0].step(closure)
+            return
+        closure()
+        for optimizer in self._optimizers:
+            self._scaler.step(optimizer)
+        self._scaler.update()
+
+    def step_on_present_gradients(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.step()
 
 
 class KerasOptimizer:
+    """The same for a Keras model, which has an optimizer of its own."""
+
     def __init__(self, model: Any) -> None:
-        self.name, self.rate = type(model.optimizer).__name__, float(model.optimizer.learning_rate)
+        self.name = type(model.optimizer).__name__
         self.parameters = [each.value for each in model.trainable_weights]
+        self.is_warming_up = False
+        self.rate = float(model.optimizer.learning_rate)
         self._model = model
 
     def reset(self, rate: float) -> None:
         own = self._model.optimizer
         self._optimizer = type(own).from_config({**own.get_config(), "learning_rate": rate})
 
-    def step(self, compute_loss: Callable[[], Any]) -> None:
+    def step(self, compute_loss: Callable[[], Tensor]) -> None:
         gradients = torch.autograd.grad(compute_loss(), self.parameters, allow_unused=True)
         with torch.no_grad():
             self._optimizer.apply(list(gradients), self._model.trainable_weights)
 
 
-def optimizer_of(replay: Replay) -> TorchOptimizer | KerasOptimizer:
-    optimizers, model = replay.training.optimizers, replay.models[0]
-    if not optimizers and has_base(model, "TorchLayer") and getattr(model, "optimizer", None) is not None:
-        return KerasOptimizer(model)
-    if len(optimizers) != 1:
-        raise NotChecked("several optimizers take turns" if optimizers else "no optimizer took a step")
-    return TorchOptimizer(optimizers[0], replay)
+def optimizers_of(replay: Replay) -> TorchOptimizers | KerasOptimizer:
+    if replay.recording.optimizers:
+        return TorchOptimizers(replay.recording.optimizers, replay)
+    for model in replay.recording.modules:
+        if has_base(model, "TorchLayer") and getattr(model, "optimizer", None) is not None:
+            return KerasOptimizer(model)
+    raise NotChecked("no optimizer took a step")
 
 
-def _peak_rate(group: dict[str, Any]) -> float:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _is_warming_up(optimizer: Optimizer, replay: Replay) -> bool:
+    rates = replay.steps.rates.get(optimizer, [])
+    return len(rates) > 1 and rates[-1] > rates[-2]
+
+
+def _peak_rate(group: dict[str, Any], optimizer: Optimizer, replay: Replay) -> float:
     if group.get("lr") is None:
         raise NotChecked("the optimizer chooses its own rate")
-    return max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))
+    rates = [float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr")]
+    if _is_warming_up(optimizer, replay) and "initial_lr" not in group:
+        # A warm-up that is written by hand usually heads for the rate that the optimizer was made with.
+        rates.append(float(optimizer.defaults["lr"]))
+    return max(rates)

@@ -4,84 +4,126 @@ from __future__ import annotations
 
 import functools
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.torch import compat
 
-ARGUMENTS = WeakIdKeyDictionary()
-"""Of each module's constructor."""
-LOADED = WeakIdKeyDictionary()
-"""Its keys are the modules whose own weights were all loaded from a checkpoint that had been trained."""
-_has_read_file = False
+
+@dataclass
+class Origin:
+    """How a module came to be."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    line: str
+    is_loaded: bool = False
+    """Whether its own weights all came from a checkpoint that had been trained."""
 
 
-def install() -> None:
-    load_state = torch.nn.Module.load_state_dict
+class Origins:
+    """Patches torch and the libraries that load weights, for as long as the process lives."""
 
-    def new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inherited = super(torch.nn.Module, cls).__new__
-        module = inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
-        ARGUMENTS[module] = args, kwargs
-        return module
+    def __init__(self) -> None:
+        self._by_module = WeakIdKeyDictionary()
+        self._has_read_file = False
+        self.cast_line = ""
+        """Where the user's code first gave a model's weights 16 bits."""
 
-    @functools.wraps(load_state)
-    def load_state_dict(module: Any, *args: Any, **kwargs: Any) -> Any:
-        before = _first_values(module)
-        result = load_state(module, *args, **kwargs)
-        # Otherwise one new model is being copied into another, or a model is given its own weights back.
-        if _has_read_file and _first_values(module) != before:
-            _note_load(module, result.missing_keys)
-        return result
+    def of(self, module: nn.Module | None) -> Origin:
+        if module is None or module not in self._by_module:
+            return Origin((), {}, "")
+        return self._by_module[module]
 
-    torch.nn.Module.__new__, torch.nn.Module.load_state_dict = staticmethod(new), load_state_dict
-    _note_reads(torch, "load")
+    def modules(self) -> list[nn.Module]:
+        """Return every module that is alive and whole."""
+        return [module for module in list(self._by_module.keys()) if "_modules" in vars(module)]
+
+    def watch_torch(self) -> None:
+        load_state = nn.Module.load_state_dict
+
+        def new(cls: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
+            inherited = super(nn.Module, cls).__new__
+            module = inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
+            self._by_module[module] = Origin(args, kwargs, user_line())
+            return module
+
+        @functools.wraps(load_state)
+        def load_state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            before = _first_values(module)
+            result = load_state(module, *args, **kwargs)
+            # Otherwise one new model is being copied into another, or a model is given its own weights back.
+            if self._has_read_file and _first_values(module) != before:
+                self._note_load(module, result.missing_keys)
+            return result
+
+        nn.Module.__new__ = staticmethod(new)
+        nn.Module.load_state_dict = load_state_dict
+        self._note_reads(torch, "load")
+        for name in ("to", "half", "bfloat16"):
+            self._note_casts(name)
+
+    def watch_safetensors(self) -> None:
+        self._note_reads(sys.modules["safetensors.torch"], "load_file")
+
+    def watch_transformers(self) -> None:
+        base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+        load = base.from_pretrained.__func__
+
+        @functools.wraps(load)
+        def from_pretrained(*args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+            model, info = load(*args, output_loading_info=True, **kwargs)
+            mismatched = [each if isinstance(each, str) else each[0] for each in info["mismatched_keys"]]
+            self._note_load(model, [*info["missing_keys"], *mismatched])
+            if output_loading_info:
+                return model, info
+            return model
+
+        base.from_pretrained = classmethod(from_pretrained)
+
+    def _note_reads(self, owner: Any, name: str) -> None:
+        read = getattr(owner, name)
+
+        @functools.wraps(read)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self._has_read_file = True
+            return read(*args, **kwargs)
+
+        setattr(owner, name, noted)
+
+    def _note_casts(self, name: str) -> None:
+        cast = getattr(nn.Module, name)
+
+        @functools.wraps(cast)
+        def noted(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+            before = [each.element_size() for each in module.parameters()]
+            result = cast(module, *args, **kwargs)
+            after = [each.element_size() for each in module.parameters()]
+            if after != before and 2 in after:
+                self.cast_line = self.cast_line or user_line()
+            return result
+
+        setattr(nn.Module, name, noted)
+
+    def _note_load(self, model: nn.Module, missing: list[str]) -> None:
+        without_value = {key.rpartition(".")[0] for key in missing}
+        loaded = [module for name, module in model.named_modules() if name not in without_value]
+        vectors = [each for module in loaded for each in _readable_weights(module) if each.dim() == 1]
+        # Scales and biases start as a constant, so a checkpoint in which they all still are one was never trained.
+        if not vectors or any(each.float().min() != each.float().max() for each in vectors):
+            for module in loaded:
+                self.of(module).is_loaded = True
 
 
-def _first_values(module: Any) -> list[float]:
-    weights = [compat.local_part(each) for each in module.parameters() if not is_lazy(each) and not each.is_meta]
-    return [float(each.detach().flatten()[0].real) for each in weights if each.numel() and each.is_floating_point()]
+def _readable_weights(module: nn.Module) -> list[Tensor]:
+    weights = [compat.local_part(each) for _, each in compat.own_parameters(module) if not nn.parameter.is_lazy(each)]
+    return [each.detach() for each in weights if each.is_floating_point() and each.numel() and not each.is_meta]
 
 
-def watch_safetensors() -> None:
-    _note_reads(sys.modules["safetensors.torch"], "load_file")
-
-
-def _note_reads(owner: Any, name: str) -> None:
-    read = getattr(owner, name)
-
-    @functools.wraps(read)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        global _has_read_file
-        _has_read_file = True
-        return read(*args, **kwargs)
-
-    setattr(owner, name, noted)
-
-
-def watch_transformers() -> None:
-    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
-    load = base.from_pretrained.__func__
-
-    @functools.wraps(load)
-    def from_pretrained(*args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        model, info = load(*args, output_loading_info=True, **kwargs)
-        mismatched = [each if isinstance(each, str) else each[0] for each in info["mismatched_keys"]]
-        _note_load(model, [*info["missing_keys"], *mismatched])
-        return (model, info) if output_loading_info else model
-
-    base.from_pretrained = classmethod(from_pretrained)
-
-
-def _note_load(model: Any, missing: list[str]) -> None:
-    without_value = {key.rpartition(".")[0] for key in missing}
-    loaded = [module for name, module in model.named_modules() if name not in without_value]
-    weights = [each for module in loaded for each in module.parameters(recurse=False) if not is_lazy(each)]
-    vectors = [compat.local_part(each) for each in weights if each.dim() == 1 and not each.is_meta]
-    vectors = [each for each in vectors if each.numel() and each.is_floating_point()]
-    # Scales and biases start as a constant, so a checkpoint in which they all still are one was never trained.
-    if not vectors or any(each.float().min() != each.float().max() for each in vectors):
-        LOADED.update(dict.fromkeys(loaded))
+def _first_values(model: nn.Module) -> list[float]:
+    return [float(each[(0,) * each.dim()]) for module in model.modules() for each in _readable_weights(module)]

@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import torch
+from torch import Tensor, nn
 
 from mlflow_doctor.collect.loop.values import has_base
 from mlflow_doctor.collect.torch import compat
+from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.dry_run.experiments.nested import leaves
 
 _LARGEST_BUFFER = 1 << 22
 """In values. A larger one is a table or a mask, which does not change."""
 _SHARE_OF_FREE_MEMORY = 0.2
 _SHARDING_CLASSES = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine")
-_TORCHS_TABLES = frozenset(vars(torch.nn.Module())) - {"_buffers"}
+_TORCHS_TABLES = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
 class ModuleState:
     """The attributes and buffers, which a forward pass may change. It holds no weight."""
 
-    def __init__(self, modules: Sequence[Any]) -> None:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
         tables = [table for each in modules for table in (vars(each), each._buffers) if isinstance(table, dict)]
         self._tables = [(table, dict(table)) for table in tables]
-        held = (each for table in tables for each in table.values() if isinstance(each, torch.Tensor))
+        held = (each for table in tables for each in table.values() if isinstance(each, Tensor))
         self._values = [(each, each.detach().clone()) for each in held if _is_small(each) and not each.requires_grad]
 
     def restore(self) -> None:
         for table, saved in self._tables:
             table.update(saved)
         for tensor, value in self._values:
-            tensor.data.copy_(value)
+            if tensor.shape == value.shape:
+                tensor.data.copy_(value)
 
 
 @dataclass
@@ -41,66 +44,101 @@ class Held:
     """A tensor that a module holds in any way other than as a registered parameter."""
 
     name: str
-    owner: Any
+    owner: nn.Module
     path: str
     """From the owner."""
-    tensor: Any
+    tensor: Tensor
 
 
-def held_by(module: Any) -> Iterator[tuple[str, Any]]:
-    """The module's buffers and plain tensors, and all the tensors of modules that it keeps in a plain container."""
-    registered = {id(each) for each in module.modules()}
-    for name, value in vars(module).items():
-        if name not in _TORCHS_TABLES:
-            named = value.items() if name == "_buffers" else [(name, value)]
-            for path, each in (
-                found for key, item in named for found in leaves(item, (torch.Tensor, torch.nn.Module), key)
-            ):
-                if isinstance(each, torch.Tensor):
-                    yield path, each
-                elif id(each) not in registered and not any(module is inner for inner in each.modules()):
-                    yield from ((f"{path}.{key}", tensor) for key, tensor in each.state_dict(keep_vars=True).items())
+def held_by(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the module's buffers and plain tensors, and all the tensors of modules that it keeps in a plain list."""
+    fields = {name: value for name, value in vars(module).items() if name not in _TORCHS_TABLES}
+    buffers = dict(fields.pop("_buffers", {}).items())
+    for name, value in {**buffers, **fields}.items():
+        for path, each in leaves(value, (Tensor, nn.Module), name, opens_objects=False):
+            if isinstance(each, Tensor):
+                yield path, each
+            elif each not in set(module.modules()) and module not in set(each.modules()):
+                for key, tensor in each.state_dict(keep_vars=True).items():
+                    yield f"{path}.{key}", tensor
 
 
-def held_tensors(models: Sequence[Any]) -> list[Held]:
-    weights = {id(each) for model in models for each in model.parameters()}
-    return [
-        Held(f"{prefix or type(module).__name__}.{path}", module, path, tensor)
-        for model in models
-        for prefix, module in model.named_modules()
-        for path, tensor in held_by(module)
-        if isinstance(tensor, torch.Tensor) and id(tensor) not in weights and _is_small(tensor)
-    ]
+def held_tensors(models: Sequence[nn.Module]) -> list[Held]:
+    weights = {each for model in models for each in model.parameters()}
+    found = []
+    for model in models:
+        for prefix, module in model.named_modules():
+            for path, tensor in held_by(module):
+                if isinstance(tensor, Tensor) and tensor not in weights and _is_small(tensor):
+                    found.append(Held(f"{prefix or type(module).__name__}.{path}", module, path, tensor))
+    return found
 
 
 class FirstState:
-    """The model as it was before the first optimizer step, on the CPU."""
+    """The models as they were before their first optimizer step, on the CPU."""
 
-    def __init__(self, models: Sequence[Any]) -> None:
-        self.held = {(id(each.owner), each.path): _copy(each.tensor) for each in held_tensors(models)}
-        trained = list(
-            {id(each): each for model in models for each in model.parameters() if each.requires_grad}.values()
-        )
-        fits = sum(each.nbytes for each in trained) < _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
-        self.weights = [(each, _copy(each)) for each in trained] if fits else []
+    def __init__(self) -> None:
+        self.held: dict[tuple[int, str], Tensor] = {}
+        """By the id of the owner, and the path from it."""
+        self.weights: dict[Tensor, Tensor] = {}
+        self._left_out: set[Tensor] = set()
+
+    def keep_held(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for path, tensor in held_by(module):
+                if isinstance(tensor, Tensor) and _is_small(tensor):
+                    self.held[id(module), path] = copy_on_cpu(tensor)
+
+    def keep_weights(self, weights: Iterable[Tensor]) -> None:
+        """Copy those that are new, if they leave enough memory free."""
+        new = [each for each in weights if each not in self.weights and each not in self._left_out]
+        size = sum(each.numel() * each.element_size() for each in new)
+        if new and size > _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available:
+            self._left_out.update(new)
+        else:
+            self.weights.update({each: copy_on_cpu(each) for each in new})
+
+    def has_all_of(self, weights: Iterable[Tensor]) -> bool:
+        return self._left_out.isdisjoint(weights)
+
+    def require_all_of(self, weights: Iterable[Tensor]) -> None:
+        if not self.has_all_of(weights):
+            raise NotChecked("there was no room in memory for a copy of the first weights")
 
     def restore_weights(self) -> None:
-        for weight, value in self.weights:
+        for weight, value in self.weights.items():
+            weight.data.copy_(value)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Within the block, the models have their first weights. It needs no room for a second copy."""
+        self._exchange()
+        try:
+            yield
+        finally:
+            self._exchange()
+
+    def _exchange(self) -> None:
+        for weight, value in self.weights.items():
+            self.weights[weight] = copy_on_cpu(weight)
             weight.data.copy_(value)
 
 
-def is_sharded(models: Sequence[Any]) -> bool:
+def is_sharded(modules: Iterable[nn.Module]) -> bool:
     """Whether the ranks share the weights between them. FSDP may have gathered them for the moment."""
-    has_shards = any(compat.local_part(each) is not each for model in models for each in model.parameters())
-    modules = [module for model in models for module in model.modules()]
-    return has_shards or any(has_base(module, *_SHARDING_CLASSES) for module in modules)
+    for module in modules:
+        has_shards = any(compat.local_part(each) is not each for _, each in compat.own_parameters(module))
+        if has_shards or has_base(module, *_SHARDING_CLASSES):
+            return True
+    return False
 
 
-def _copy(tensor: Any) -> Any:
+def copy_on_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def _is_small(tensor: Any) -> bool:
-    is_plain = tensor.layout == torch.strided and not tensor.is_meta and not tensor.is_inference()
+def _is_small(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_inference():
+        return False
     # An expanded tensor cannot be written to.
-    return bool(is_plain and tensor.numel() <= _LARGEST_BUFFER and 0 not in tensor.stride())
+    return bool(tensor.numel() <= _LARGEST_BUFFER and 0 not in tensor.stride())

@@ -8,7 +8,9 @@ from mlflow_doctor.rules.experiments.future_leak import FutureLeak
 from mlflow_doctor.rules.experiments.initial_loss_off import InitialLossOff
 from mlflow_doctor.rules.experiments.input_ignored import InputIgnored
 from mlflow_doctor.rules.experiments.padding_changes_output import PaddingChangesOutput
+from mlflow_doctor.rules.experiments.precision_loss import PrecisionLoss
 from mlflow_doctor.rules.experiments.samples_mixed import SamplesMixed
+from mlflow_doctor.rules.experiments.wrong_gradients import WrongGradients
 
 RULES: list[type[Detector]] = [
     SamplesMixed,
@@ -19,4 +21,6 @@ RULES: list[type[Detector]] = [
     InitialLossOff,
     EvaluationNotRepeatable,
     CheckpointIncomplete,
+    WrongGradients,
+    PrecisionLoss,
 ]

@@ -25,7 +25,7 @@ _ALREADY_FITTED = 1e-3
 class CannotFitOneBatch(Detector):
     """The model, loss and optimizer do not drive the loss down even on a single batch.
 
-    The first batch is replayed from the first weights for up to 100 steps, at the script's rate or the peak of its
+    One batch is replayed from the first weights for up to 100 steps, at the script's rate or the peak of its
     schedule. If the loss does not fall, rates from 1e-6 to 1 are tried, and those that work are named.
 
     Fires when only a lower rate works, when the loss hardly moves and only a far higher rate works, or when no rate
@@ -50,39 +50,56 @@ class CannotFitOneBatch(Detector):
     """One that falls by this share has been driven down, if slowly."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = run.measurements(BatchFit)[0]
+        fits = run.measurements(BatchFit)
+        undecided = []
+        for found in fits:
+            try:
+                diagnosis = self._judge(found)
+            except NotChecked as reason:
+                undecided.append(reason)
+                continue
+            if diagnosis is not None:
+                yield diagnosis
+                return
+        if len(undecided) == len(fits):
+            raise undecided[0]
+
+    def _judge(self, found: BatchFit) -> Diagnosis | None:
         own, *others = found.attempts
-        if own.has_fitted:
-            return
+        if own.has_fitted or _fall(own) >= self.clearly:
+            return None
+        if own.was_cut_short:
+            raise NotChecked("the time for experiments ran out; --budget gives more")
         if not math.isfinite(own.first_loss):
-            raise NotChecked("the first loss is not finite" if own.steps else "the time for experiments ran out")
-        working = sorted(each.rate for each in others if each.has_fitted)
+            raise NotChecked("the first loss is not finite")
+
         tried = [*found.attempts, *found.with_adam]
-        is_complete = not any(each.was_cut_short for each in tried)
-        if max(map(_fall, tried)) < self.clearly and is_complete and others and not _has_floor(found):
+        is_complete = bool(others) and not any(each.was_cut_short for each in tried)
+        if is_complete and max(map(_fall, tried)) < self.clearly and not _floor(found):
             fix = "Look for an activation that keeps the output from the targets, or a detach on the way to the loss."
-            yield self._diagnose(Severity.CRITICAL, "The model cannot fit one batch at any learning rate", found, fix)
-        elif _fall(own) >= self.clearly:
-            return
-        elif not working or own.was_cut_short or own.first_loss <= 0:
-            floor = _has_floor(found) or ("it may only be slow" if others else "no other rate could be tried")
-            why = floor if is_complete else "the time for experiments ran out; --budget gives more"
-            raise NotChecked(f"the loss {_course(own)}, but {why}")
-        else:
-            is_high = own.rate > working[-1]
-            is_far_lower = own.rate < min(_USUAL_RATE, working[0] / _FAR_LOWER)
-            is_low = _fall(own) < self.hardly and is_far_lower and not found.is_warming_up
-            span = " to ".join(map(number, sorted({working[0], working[-1]})))
-            problem = f"The model does not fit one batch at a learning rate of {number(own.rate)}, but does at {span}"
-            severity = Severity.WARNING if is_high or is_low else Severity.INFO
-            yield self._diagnose(severity, problem, found, f"Try a rate of {number(working[(len(working) - 1) // 2])}.")
+            return self._diagnose(Severity.CRITICAL, "The model cannot fit one batch at any learning rate", found, fix)
+
+        working = sorted(each.rate for each in others if each.has_fitted)
+        if not working or own.first_loss <= 0:
+            raise NotChecked(f"the loss {_course(own)}, but {_floor(found) or 'it may only be slow'}")
+        is_high = own.rate > working[-1]
+        is_far_lower = own.rate < min(_USUAL_RATE, working[0] / _FAR_LOWER)
+        is_low = _fall(own) < self.hardly and is_far_lower and not found.is_warming_up
+        if not is_high and not is_low:
+            return None  # It falls at a higher rate, and is only slow at its own.
+        span = " to ".join(map(number, sorted({working[0], working[-1]})))
+        problem = f"The model does not fit one batch at a learning rate of {number(own.rate)}, but does at {span}"
+        fix = f"Try a rate of {number(working[(len(working) - 1) // 2])}."
+        return self._diagnose(Severity.WARNING, problem, found, fix)
 
     def _diagnose(self, severity: Severity, problem: str, found: BatchFit, fix: str) -> Diagnosis:
         own, *others = found.attempts
-        best = max(others, key=lambda each: (_fall(each) if not each.has_fitted else 1, -each.steps))
+        fitted = sorted((each for each in others if each.has_fitted), key=lambda each: each.steps)
+        best = next(iter(fitted), max(others, key=_fall))
         return self.diagnose(
             severity,
             problem,
+            location=found.line,
             explanation="A model that cannot learn one batch by heart will not learn the dataset.",
             evidence=[
                 Evidence(f"{found.optimizer} at {number(each.rate)}", f"the loss {_course(each)}")
@@ -101,7 +118,8 @@ def _course(attempt: FitAttempt) -> str:
     return f"went from {number(attempt.first_loss)} to {number(attempt.last_loss)} in {counted(attempt.steps, 'step')}"
 
 
-def _has_floor(found: BatchFit) -> str | None:
+def _floor(found: BatchFit) -> str | None:
+    """Return why the loss may be unable to fall, even in a sound model."""
     if not found.is_plain_loss or found.attempts[0].first_loss < _ALREADY_FITTED:
         return "this loss may have a floor"
     if found.frozen_values or found.trained_values < 2 * found.targets:

@@ -33,14 +33,16 @@ class CheckpointIncomplete(Detector):
     needs = ("experiments",)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = run.measurements(ReloadedOutput)[0]
-        if found.not_restored and differences.exceeds_rounding(found.difference, found.precision):
-            seen = f"after loading, the output differs {differences.by(found.difference)}"
-            yield self.diagnose(
-                Severity.WARNING,
-                f"The state dict does not restore {listed(found.not_restored)}",
-                explanation="A model that is loaded from a checkpoint will not be the one that was trained.",
-                confidence=0.9,
-                evidence=[Evidence(found.not_restored[0], seen)],
-                suggestions=["Make each a Parameter or a persistent buffer, and keep layers in an nn.ModuleList."],
-            )
+        for found in run.measurements(ReloadedOutput):
+            if found.not_restored and differences.exceeds_rounding(found.difference, found.precision):
+                seen = f"after loading, the output differs {differences.by(found.difference)}"
+                yield self.diagnose(
+                    Severity.WARNING,
+                    f"The state dict does not restore {listed(found.not_restored)}",
+                    location=found.line,
+                    explanation="A model that is loaded from a checkpoint will not be the one that was trained.",
+                    confidence=0.9,
+                    evidence=[Evidence(found.not_restored[0], seen)],
+                    suggestions=["Make each a Parameter or a persistent buffer, and keep layers in an nn.ModuleList."],
+                )
+                return

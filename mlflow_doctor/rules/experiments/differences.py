@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from mlflow_doctor.core.diagnosis import Evidence
-from mlflow_doctor.core.evidence.experiments import Leak
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.experiments import Leak, Place
 from mlflow_doctor.core.text import number
 
 SMALLEST = 1e-5
@@ -23,18 +26,36 @@ def exceeds_rounding(difference: float, precision: float) -> bool:
 
 
 def is_real(leak: Leak) -> bool:
-    """Rounding has no gradient. Nor has a full expert, which drops only some tokens."""
+    """Whether the outputs depend on the change. Rounding has no gradient, nor has an expert that drops some tokens."""
     is_everywhere = leak.share >= _NEARLY_ALL and exceeds_rounding(leak.difference, leak.precision)
-    return (leak.difference > SMALLEST and leak.gradient > _SMALLEST_GRADIENT) or is_everywhere
+    has_gradient = leak.difference > SMALLEST and (leak.gradient or 0.0) > _SMALLEST_GRADIENT
+    return has_gradient or is_everywhere
+
+
+def require_decided(leaks: Iterable[Leak]) -> None:
+    """Raise if some outputs changed, and it is not known whether they have a gradient to the change."""
+    for leak in leaks:
+        if leak.gradient is None and exceeds_rounding(leak.difference, leak.precision):
+            raise NotChecked("some outputs changed, and no gradient could be computed to tell why")
 
 
 def by(difference: float) -> str:
     return f"by up to {number(_PERCENT * difference)}% of the output's typical size"
 
 
-def where(leak: Leak) -> str:
-    return f", first in {leak.module}" if leak.module else ""
+def where(place: Place) -> str:
+    if not place.module:
+        return ""
+    return f", first in {place.module}"
+
+
+def operation_at(operation: str, place: Place) -> str:
+    """Return a phrase such as "view at model.py:12"."""
+    line = place.library_line or place.line
+    if not line:
+        return operation
+    return f"{operation} at {line}"
 
 
 def evidence(leak: Leak, what: str) -> list[Evidence]:
-    return [Evidence(leak.module or "the model", f"{what} {by(leak.difference)}")]
+    return [Evidence(operation_at(leak.operation, leak.place) or "the model", f"{what} {by(leak.difference)}")]

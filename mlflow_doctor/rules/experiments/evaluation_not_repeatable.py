@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.experiments import RepeatedEvaluation
+from mlflow_doctor.core.evidence.experiments import Place, RepeatedEvaluation
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.rules.experiments import differences
 
-_DROPOUT = ("dropout", "attention", "bernoulli", "lstm", "gru", "rnn", "rrelu")
+_DROPOUT = ("dropout", "attention", "lstm", "gru", "rnn", "rrelu")
 _INITIALISERS = ("kaiming_uniform_",)
 
 
@@ -37,24 +37,32 @@ class EvaluationNotRepeatable(Detector):
     needs = ("experiments",)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = run.measurements(RepeatedEvaluation)[0]
-        function = next((name for name in found.draws if any(word in name for word in _DROPOUT + _INITIALISERS)), None)
-        if function is None:
-            if not differences.exceeds_rounding(found.difference, found.precision):
-                return
-            if found.keeps_state:
-                raise NotChecked("the model carries a state from one pass to the next")
-            raise NotChecked(f"the model draws noise{f' with {listed(list(found.draws))}' if found.draws else ''}")
-        module, is_built = found.draws[function] or "the model", function in _INITIALISERS
-        yield self.diagnose(
+        evaluations = run.measurements(RepeatedEvaluation)
+        for found in evaluations:
+            for function, place in found.draws.items():
+                if any(word in function for word in _DROPOUT + _INITIALISERS):
+                    yield self._diagnose(found, function, place)
+                    return
+
+        if any(not differences.exceeds_rounding(each.difference, each.precision) for each in evaluations):
+            return
+        if evaluations[0].keeps_state:
+            raise NotChecked("the model carries a state from one pass to the next")
+        raise NotChecked(f"the model draws noise with {listed(list(evaluations[0].draws)) or 'NumPy or Python'}")
+
+    def _diagnose(self, found: RepeatedEvaluation, function: str, place: Place) -> Diagnosis:
+        what = "still drops out"
+        fix = "Pass training=self.training, or dropout_p=0 in eval mode. Keep layers in an nn.ModuleList."
+        if function in _INITIALISERS:
+            what = "builds a new layer"
+            fix = "Build the layer in __init__, so that it is trained and saved."
+        changed = f"it changed the output {differences.by(found.difference)}"
+        return self.diagnose(
             Severity.WARNING,
-            f"Two passes in eval mode differ: {module} {'builds a new layer' if is_built else 'still drops out'}",
+            f"Two passes in eval mode differ: {place.module or 'the model'} {what}",
+            location=place.line,
             explanation="Validation scores and predictions are noisy, and worse than the model deserves.",
             confidence=0.9,
-            evidence=[Evidence(module, f"{function} changed the output {differences.by(found.difference)}")],
-            suggestions=[
-                "Build the layer in __init__, so that it is trained and saved."
-                if is_built
-                else "Pass training=self.training, or dropout_p=0 in eval mode. Keep layers in an nn.ModuleList."
-            ],
+            evidence=[Evidence(differences.operation_at(function, place), changed)],
+            suggestions=[fix],
         )

@@ -37,30 +37,35 @@ class FutureLeak(Detector):
     explains = ("target-leak", "padding-changes-output")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = run.measurements(FutureInfluence)[0]
-        if differences.is_real(found.leak):
+        influences = run.measurements(FutureInfluence)
+        ahead = [each.leak for each in influences]
+        across = [each.across_documents for each in influences if each.across_documents]
+        if leak := next(filter(differences.is_real, ahead), None):
             yield self.diagnose(
                 Severity.CRITICAL,
-                f"The model sees the tokens that it must predict{differences.where(found.leak)}",
+                f"The model sees the tokens that it must predict{differences.where(leak.place)}",
+                location=leak.place.line,
                 explanation="It learns to copy them, so the loss will be low and the generated text useless.",
                 confidence=0.95,
-                evidence=differences.evidence(found.leak, "changing later tokens changed earlier outputs"),
+                evidence=differences.evidence(leak, "changing later tokens changed earlier outputs"),
                 suggestions=[
                     "Give attention a causal mask, or is_causal=True.",
                     "Pad a convolution on the left only. Do not pool, normalise or read backwards over time.",
                 ],
             )
-        elif (leak := found.across_documents) and differences.is_real(leak):
+        elif leak := next(filter(differences.is_real, across), None):
+            changed = "changing a row's first document changed the outputs of later ones"
             yield self.diagnose(
                 Severity.WARNING,
-                f"Documents that are packed in a row see each other{differences.where(leak)}",
+                f"Documents that are packed in a row see each other{differences.where(leak.place)}",
+                location=leak.place.line,
                 explanation="The position ids start again with each document, but attention does not.",
                 confidence=0.9,
-                evidence=differences.evidence(
-                    leak, "changing a row's first document changed the outputs of later ones"
-                ),
+                evidence=differences.evidence(leak, changed),
                 suggestions=[
                     "Use a block-diagonal mask, or an attention kernel that is told the documents' lengths.",
                     "With a Hugging Face model, pass position_ids with no attention_mask, and use_cache=False.",
                 ],
             )
+        else:
+            differences.require_decided(ahead)

@@ -24,8 +24,9 @@ class InitialLossOff(Detector):
     A new classifier should start near the logarithm of the number of classes. Far above that, its scores are too large,
     and the first steps only shrink them. A pretrained one, output layer and all, should start well below it.
 
-    Fires on a cross-entropy over hard labels. Weights count as pretrained if they came through `from_pretrained`, or
-    through `load_state_dict` after a file was read.
+    Fires on a cross-entropy, torch's or one that is written by hand. Weights count as pretrained if they came through
+    `from_pretrained`, or through `load_state_dict` after a file was read. A head whose scores are scaled cosines, as
+    ArcFace's are, starts high by design, and is not applicable.
 
     Bad:
 
@@ -46,26 +47,47 @@ class InitialLossOff(Detector):
     """Within this share of chance, a loss is at chance."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = run.measurements(InitialLoss)[0]
-        if found.labels < _FEWEST_LABELS or found.classes < 2 or not math.isfinite(found.value):
-            raise NotChecked("the first batch has too few labels or classes, or its loss is not finite")
+        losses = [each for each in run.measurements(InitialLoss) if each.labels >= _FEWEST_LABELS and each.classes > 1]
+        losses = [each for each in losses if math.isfinite(each.value)]
+        if not losses:
+            raise NotChecked("the batch has too few labels or classes, or its loss is not finite")
+
+        for found in losses:
+            if self._is_far_above_chance(found, found.value):
+                if self._is_far_above_chance(found, found.value_when_shrunk or 0.0):
+                    raise NotChecked("the scores do not shrink with the output layer's weights, as under a margin loss")
+                yield self._diagnose(
+                    found,
+                    "The first loss is far above chance",
+                    why="The model starts out sure of wrong answers.",
+                    fix=f"Start {found.output_layer} with smaller weights, and normalise the inputs.",
+                )
+                return
+            if found.was_loaded and found.value > (1 - self.near) * math.log(found.classes):
+                yield self._diagnose(
+                    found,
+                    "The first loss is no better than chance, although trained weights were loaded",
+                    why="Either the weights were lost after loading, or the data is not what they were trained on.",
+                    fix="Check that nothing initialises the model after the load.",
+                )
+                return
+
+    def _is_far_above_chance(self, found: InitialLoss, value: float) -> bool:
         chance = math.log(found.classes)
-        if found.value > chance + max(self.excess, chance / 2):
-            problem, why = "The first loss is far above chance", "The model starts out sure of wrong answers."
-            fix = f"Start {found.output_layer} with smaller weights, and normalise the inputs."
-        elif found.was_loaded and found.value > (1 - self.near) * chance:
-            problem = "The first loss is no better than chance, although trained weights were loaded"
-            why = "Either the weights were lost after loading, or the data is not what they were trained on."
-            fix = "Check that nothing initialises the model after the load."
-        else:
-            return
-        mismatch = "Check that the tokenizer, the preprocessing and the order of the classes are the checkpoint's."
-        seen = f"{number(found.value)}, where a guess among {found.classes:,} classes gives {number(chance)}"
-        yield self.diagnose(
+        return value > chance + max(self.excess, chance / 2)
+
+    def _diagnose(self, found: InitialLoss, problem: str, why: str, fix: str) -> Diagnosis:
+        suggestions = [fix]
+        if found.was_loaded:
+            mismatch = "Check that the tokenizer, the preprocessing and the order of the classes are the checkpoint's."
+            suggestions.insert(0, mismatch)
+        guess = f"a guess among {found.classes:,} classes gives {number(math.log(found.classes))}"
+        return self.diagnose(
             Severity.WARNING,
             problem,
+            location=found.line,
             explanation=why,
             step=0,
-            evidence=[Evidence(found.function, seen)],
-            suggestions=[mismatch, fix] if found.was_loaded else [fix],
+            evidence=[Evidence(found.function, f"{number(found.value)} on one batch with the first weights; {guess}")],
+            suggestions=suggestions,
         )

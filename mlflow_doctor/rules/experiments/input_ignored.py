@@ -18,18 +18,23 @@ class InputIgnored(Detector):
     """The output is the same for any input, or one of the model's inputs has no effect.
 
     The values of each input are shuffled in turn. Fires when neither the outputs nor the loss change, in eval mode or
-    in training, even after weights that are still zero have been given values. An unused field of a batch is quiet,
-    and so is an unused mask where the padding does no harm.
+    in training, even after weights that are still zero have been given values. That is a warning if layers compute
+    with the input, and only info if nothing does, as a library may call all its models alike. An unused field of a
+    batch is quiet, and so is an unused mask where the padding does no harm.
 
     Bad:
 
         def forward(self, image, text):
-            return self.head(self.see(image) + self.see(image))
+            hidden = self.read(text)
+            hidden = self.see(image)
+            return self.head(hidden)
 
     Mended:
 
         def forward(self, image, text):
-            return self.head(self.see(image) + self.read(text))
+            hidden = self.read(text)
+            hidden = hidden + self.see(image)
+            return self.head(hidden)
     """
 
     rule = "input-ignored"
@@ -38,26 +43,42 @@ class InputIgnored(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         effects = run.measurements(InputEffect)
+        for model in dict.fromkeys(each.model for each in effects):
+            found = self._judge(run, [each for each in effects if each.model == model])
+            if found is not None:
+                yield found
+                return
+
+    def _judge(self, run: Run, effects: list[InputEffect]) -> Diagnosis | None:
         ignored = [each for each in effects if each.difference <= differences.SMALLEST]
-        if not any(each.changes_output for each in effects):
-            ignored, severity, problem = effects, Severity.CRITICAL, "The output is the same for any input"
+        is_on_the_way = any(each.reaches_output for each in effects) or ignored == effects
+        if is_on_the_way and not any(each.changes_output for each in effects):
             fix = "Look for a layer whose units are all dead or saturated, or for a softmax or a norm over one value."
-        elif ignored := [each for each in ignored if each.is_declared and not (each.is_mask and _pads_safely(run))]:
-            severity, problem = Severity.WARNING, f"The model ignores {listed([each.input for each in ignored])}"
-            fix = "Follow it through forward: its result may be overwritten, or never passed on."
-        else:
-            return
-        yield self.diagnose(
+            return self._diagnose(Severity.CRITICAL, "The output is the same for any input", effects, fix)
+
+        ignored = [each for each in ignored if each.is_declared and not (each.is_mask and _pads_safely(run))]
+        if lost := [each for each in ignored if each.last_use and not each.is_mask]:
+            problem = f"The model computes with {listed([each.input for each in lost])}, and loses the result"
+            return self._diagnose(Severity.WARNING, problem, lost, "Pass that result on. It may be overwritten.")
+        if ignored:
+            problem = f"The model makes no use of {listed([each.input for each in ignored])}"
+            return self._diagnose(Severity.INFO, problem, ignored, "If that is not meant, use it in forward.")
+        return None
+
+    def _diagnose(self, severity: Severity, problem: str, effects: list[InputEffect], fix: str) -> Diagnosis:
+        last_use = effects[0].last_use
+        return self.diagnose(
             severity,
             problem,
+            location=last_use.line if last_use else "",
             explanation="The model cannot learn from what does not reach its output.",
             confidence=0.9,
-            evidence=[Evidence(each.input, f"shuffling it (shape {each.shape}) changed no output") for each in ignored],
+            evidence=[Evidence(each.input, f"shuffling it (shape {each.shape}) changed no output") for each in effects],
             suggestions=[fix],
         )
 
 
 def _pads_safely(run: Run) -> bool:
     """A model that reads from left to right needs no mask for padding on the right."""
-    found = run.require_loop().first(PaddingInfluence)
-    return found is not None and not differences.is_real(found.leak)
+    found = run.measurements(PaddingInfluence, required=False)
+    return bool(found) and not any(differences.is_real(each.leak) for each in found)

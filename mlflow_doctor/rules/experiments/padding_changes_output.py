@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,18 +35,27 @@ class PaddingChangesOutput(Detector):
     needs = ("experiments",)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = run.measurements(PaddingInfluence)[0]
-        when_cut = math.inf if found.difference_when_cut is None else found.difference_when_cut
-        if differences.is_real(found.leak) and differences.exceeds_rounding(when_cut, found.leak.precision):
-            changed = f"changing the padding, {found.padded_share:.0%} of the batch, changed the real outputs"
-            yield self.diagnose(
-                Severity.WARNING,
-                f"Padding changes the output{differences.where(found.leak)}",
-                explanation="A prediction depends on how far its sample was padded, so it will differ in use.",
-                confidence=0.9,
-                evidence=differences.evidence(found.leak, changed),
-                suggestions=[
-                    "Apply the mask in every attention layer, and when pooling over positions.",
-                    "Check its sense: True is padding in key_padding_mask, and a real token in attention_mask.",
-                ],
-            )
+        influences = [each for each in run.measurements(PaddingInfluence) if not _is_same_when_cut(each)]
+        found = next((each for each in influences if differences.is_real(each.leak)), None)
+        if found is None:
+            differences.require_decided(each.leak for each in influences)
+            return
+
+        changed = f"changing the padding, {found.padded_share:.0%} of the batch, changed the real outputs"
+        yield self.diagnose(
+            Severity.WARNING,
+            f"Padding changes the output{differences.where(found.leak.place)}",
+            location=found.leak.place.line,
+            explanation="A prediction depends on how far its sample was padded, so it will differ in use.",
+            confidence=0.9,
+            evidence=differences.evidence(found.leak, changed),
+            suggestions=[
+                "Apply the mask in every attention layer, and when pooling over positions.",
+                "Check its sense: True is padding in key_padding_mask, and a real token in attention_mask.",
+            ],
+        )
+
+
+def _is_same_when_cut(found: PaddingInfluence) -> bool:
+    when_cut = found.difference_when_cut
+    return when_cut is not None and not differences.exceeds_rounding(when_cut, found.leak.precision)

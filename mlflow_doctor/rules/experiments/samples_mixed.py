@@ -11,6 +11,15 @@ from mlflow_doctor.core.evidence.experiments import SampleInfluence
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.experiments import differences
 
+_USUAL_ADVICE = "Check each dim= there, and that no view or reshape stands where a transpose should."
+_ADVICE = {
+    **dict.fromkeys(
+        ("multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+        "Build the layer with batch_first=True. Torch's attention and recurrent layers take the sequence first.",
+    ),
+    "batch_norm": "Let the layer keep running statistics, unless it is meant to use those of the batch.",
+}
+
 
 @dataclass
 class SamplesMixed(Detector):
@@ -20,7 +29,8 @@ class SamplesMixed(Detector):
     prediction changes with whatever else is in the batch.
 
     One sample is replaced by another. Fires when the other outputs change, and either have a gradient to that sample or
-    nearly all change. BatchNorm, matrices of pairs, experts with a capacity, and batched graphs are quiet.
+    nearly all change. BatchNorm, matrices of pairs, experts with a capacity, and batched graphs are quiet. A GAN's
+    discriminator, and a BatchNorm that keeps no statistics, may mix samples on purpose, and are only info.
 
     Bad:
 
@@ -36,16 +46,25 @@ class SamplesMixed(Detector):
     explains = ("future-leak", "padding-changes-output", "cannot-fit-one-batch")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        for found in [each for each in run.measurements(SampleInfluence) if differences.is_real(each.leak)][:1]:
-            changed = f"one sample of {found.input} (shape {found.shape}, dimension {found.dimension})"
-            yield self.diagnose(
-                Severity.CRITICAL,
-                f"The samples of a batch are mixed{differences.where(found.leak)}",
-                explanation="A prediction depends on what else is in its batch, so it will differ in use.",
-                confidence=0.95,
-                evidence=differences.evidence(found.leak, f"replacing {changed} changed the others' outputs"),
-                suggestions=[
-                    "Torch's attention and recurrent layers take the sequence first, unless given batch_first=True.",
-                    "Check each dim= there, and that no view or reshape stands where a transpose should.",
-                ],
-            )
+        influences = run.measurements(SampleInfluence)
+        mixed = sorted((each for each in influences if differences.is_real(each.leak)), key=_may_be_meant)
+        if not mixed:
+            differences.require_decided(each.leak for each in influences)
+            return
+
+        found = mixed[0]
+        changed = f"one sample of {found.input} (shape {found.shape}, dimension {found.dimension})"
+        yield self.diagnose(
+            Severity.INFO if _may_be_meant(found) else Severity.CRITICAL,
+            f"The samples of a batch are mixed{differences.where(found.leak.place)}",
+            location=found.leak.place.line,
+            explanation="A prediction depends on what else is in its batch, so it will differ in use.",
+            confidence=0.95,
+            evidence=differences.evidence(found.leak, f"replacing {changed} changed the others' outputs"),
+            suggestions=[_ADVICE.get(found.leak.operation, _USUAL_ADVICE)],
+        )
+
+
+def _may_be_meant(found: SampleInfluence) -> bool:
+    """A discriminator may look at its whole batch, and a BatchNorm may have been told to keep no statistics."""
+    return found.is_adversary or found.leak.operation == "batch_norm"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 
 def hold_back_writes(folder: Path) -> None:
@@ -20,6 +23,30 @@ def write_for_real(real_root: Path) -> None:
     from mlflow_doctor.tracking.scratch import for_real
 
     for_real.install(real_root.absolute())
+
+
+def watch_metrics(note: Callable[[str, float], None]) -> None:
+    """Call `note` with the name and the value of each metric that the script logs."""
+    from mlflow.tracking._tracking_service.client import TrackingServiceClient
+
+    log_metric = TrackingServiceClient.log_metric
+    log_batch = TrackingServiceClient.log_batch
+
+    @functools.wraps(log_metric)
+    def noting_metric(client: Any, run_id: str, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        result = log_metric(client, run_id, key, value, *args, **kwargs)
+        note(key, float(value))
+        return result
+
+    @functools.wraps(log_batch)
+    def noting_batch(client: Any, run_id: str, metrics: Any = (), *args: Any, **kwargs: Any) -> Any:
+        result = log_batch(client, run_id, metrics, *args, **kwargs)
+        for metric in metrics:
+            note(metric.key, float(metric.value))
+        return result
+
+    TrackingServiceClient.log_metric = noting_metric
+    TrackingServiceClient.log_batch = noting_batch
 
 
 def end_runs() -> dict[str, str]:

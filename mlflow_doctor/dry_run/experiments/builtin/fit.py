@@ -1,106 +1,123 @@
-"""Trains on the first batch alone, from the first weights, with the script's loss and optimizer."""
+"""Trains on one batch alone, from the first weights, with the script's loss and optimizer."""
 
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import BatchFit, FitAttempt
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
-from mlflow_doctor.dry_run.experiments.optimizers import KerasOptimizer, TorchOptimizer, optimizer_of
-from mlflow_doctor.dry_run.experiments.replay import OutOfTime, Pass, Replay
+from mlflow_doctor.dry_run.experiments.optimizers import KerasOptimizer, TorchOptimizers, optimizers_of
+from mlflow_doctor.dry_run.experiments.passes import Pass
+from mlflow_doctor.dry_run.experiments.replay import OutOfTime, Replay
 
 _STEPS = 100
-_FITTED = 0.7
-"""An attempt ends once the loss is under this share of its first value."""
+_FITTED = 0.3
+"""An attempt ends once the loss has fallen by this share."""
+_FALLING = 0.1
+"""A loss that falls by this share at the script's own rate needs no other rate."""
 _RATES = (1e-3, 1e-2, 1e-4, 1e-1, 1e-5, 1.0, 1e-6)
+_RATES_FOR_ADAM = (1e-3, 1e-2)
 _LAST_LOSSES = 5
 """A loss that swings may dip for one step, so an attempt is judged by the median of this many."""
 
 
 class FitOneBatch(Experiment):
+    """Measures how far the loss falls at the script's rate and, if it does not, at others."""
+
     measures = (BatchFit,)
+    for_each = "loss"
 
     def run(self, replay: Replay) -> Iterator[BatchFit]:
-        if not replay.has_loss:
-            raise NotChecked("the way from the model to the loss could not be replayed")
-        optimizer, ratios, losses = optimizer_of(replay), list[float](), replay.run().losses
-        attempts = [_attempt(replay, optimizer, optimizer.rate, ratios)]
-        if not attempts[0].has_fitted and replay.first_state.weights:
+        replay.require_loss()
+        optimizers = optimizers_of(replay)
+        fitter = _Fitter(replay)
+        targets = sum(loss.arguments["target"].numel() for loss in replay.run().losses)
+
+        attempts = [fitter.attempt(optimizers, optimizers.rate, enough=_FALLING)]
+        if not attempts[0].has_fitted and replay.steps.first_state.has_all_of(replay.recording.weights):
             for rate in _RATES:
-                if not attempts[-1].was_cut_short and not math.isclose(rate, optimizer.rate):
-                    attempts.append(_attempt(replay, optimizer, rate, ratios))
+                if not attempts[-1].was_cut_short and not math.isclose(rate, optimizers.rate):
+                    attempts.append(fitter.attempt(optimizers, rate, enough=_FITTED))
+
         with_adam = []
-        if "Adam" not in optimizer.name and not any(each.has_fitted or each.was_cut_short for each in attempts):
-            adam = TorchOptimizer(torch.optim.Adam(optimizer.parameters), replay)
-            with_adam = [_attempt(replay, adam, rate, ratios) for rate in _RATES[:2]]
-        weights, rates = {each for model in replay.models for each in model.parameters()}, replay.training.rates
-        trained = sum(each.numel() for each in optimizer.parameters if each.requires_grad)
+        if "Adam" not in optimizers.name and not any(each.has_fitted or each.was_cut_short for each in attempts):
+            adam = TorchOptimizers([torch.optim.Adam(dict.fromkeys(optimizers.parameters))], replay)
+            with_adam = [fitter.attempt(adam, rate, enough=_FITTED) for rate in _RATES_FOR_ADAM]
+
+        trained = {each for each in optimizers.parameters if each.requires_grad}
         yield BatchFit(
-            optimizer.name,
-            attempts,
-            is_warming_up=len(rates) > 1 and rates[-1] > rates[-2],
-            is_plain_loss=bool(ratios) and all(math.isclose(each, ratios[0], rel_tol=0.02) for each in ratios),
-            targets=sum(loss.arguments["target"].numel() for loss in losses),
-            trained_values=trained,
-            frozen_values=sum(each.numel() for each in weights if not each.requires_grad),
+            optimizer=optimizers.name,
+            attempts=attempts,
+            is_warming_up=optimizers.is_warming_up,
+            is_plain_loss=fitter.has_plain_loss(),
+            targets=targets,
+            trained_values=sum(each.numel() for each in trained),
+            frozen_values=sum(each.numel() for each in replay.recording.weights if each not in trained),
             with_adam=with_adam,
+            line=replay.recording.place.line,
         )
 
 
-def _attempt(
-    replay: Replay, optimizer: TorchOptimizer | KerasOptimizer, rate: float, ratios: list[float]
-) -> FitAttempt:
-    replay.first_state.restore_weights()
-    optimizer.reset(rate)
-    losses: list[float] = []
+class _Fitter:
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self._ratios: list[float] = []
+        """Of the loss to torch's loss function, at the start and at the end of each attempt."""
 
-    def compute_loss() -> Any:
-        found = replay.run(training=True, gradients=True)
-        if not losses:
+    def has_plain_loss(self) -> bool:
+        """Whether the script only scales one loss function, whose least value is 0."""
+        return bool(self._ratios) and all(math.isclose(each, self._ratios[0], rel_tol=0.02) for each in self._ratios)
+
+    def attempt(self, optimizers: TorchOptimizers | KerasOptimizer, rate: float, enough: float) -> FitAttempt:
+        replay = self._replay
+        replay.steps.first_state.restore_weights()
+        optimizers.reset(rate)
+        losses: list[float] = []
+        ratios: list[float] = []
+
+        def compute_loss() -> Tensor:
+            found = replay.run(training=True, gradients=True)
+            losses.append(float(found.loss.detach()))
             ratios.append(_ratio_to_plain_loss(found))
-        latest[:] = [found]
-        losses.append(float(found.loss.detach()))
-        return found.loss * replay.training.backwards_a_step
+            return found.loss * replay.steps.backwards_a_step
 
-    latest: list[Pass] = []
-    was_cut_short = False
-    try:
-        with torch.enable_grad():
-            while len(losses) < _STEPS:
-                optimizer.step(compute_loss)
-                if not math.isfinite(losses[-1]) or _has_fitted(losses[0], _level(losses)):
-                    break
-    except OutOfTime:
-        was_cut_short = True
-    except RuntimeError:
-        if len(losses) < 2:
-            raise
-        losses.append(math.nan)  # Some losses refuse a NaN, where others return one.
-    if not losses:
-        return FitAttempt(rate, 0, math.nan, math.nan, was_cut_short=True)
-    if math.isfinite(losses[-1]):
-        ratios.append(_ratio_to_plain_loss(latest[0]))
-    return FitAttempt(
-        rate, len(losses), losses[0], _level(losses), _has_fitted(losses[0], _level(losses)), was_cut_short
-    )
+        was_cut_short = False
+        try:
+            with torch.enable_grad():
+                optimizers.step(compute_loss)
+                while len(losses) < _STEPS and math.isfinite(losses[-1]) and not _has_fallen(losses, enough):
+                    optimizers.step(compute_loss)
+        except OutOfTime:
+            was_cut_short = True
+        except (RuntimeError, ValueError):
+            if len(losses) < 2:
+                raise
+            losses.append(math.nan)  # Some losses and distributions refuse a NaN, where others return one.
+
+        if not losses:
+            return FitAttempt(rate, 0, math.nan, math.nan, was_cut_short=True)
+        self._ratios.append(ratios[0])
+        if math.isfinite(losses[-1]):
+            self._ratios.append(ratios[-1])
+        return FitAttempt(rate, len(losses), losses[0], _level(losses), _has_fallen(losses, enough), was_cut_short)
 
 
 def _level(losses: list[float]) -> float:
-    recent = sorted(([losses[0]] * _LAST_LOSSES + losses)[-_LAST_LOSSES:])
-    return recent[_LAST_LOSSES // 2] if math.isfinite(losses[-1]) else math.nan
+    if not math.isfinite(losses[-1]):
+        return math.nan
+    return statistics.median(([losses[0]] * _LAST_LOSSES + losses)[-_LAST_LOSSES:])
 
 
-def _has_fitted(first: float, last: float) -> bool:
-    return last < first - (1 - _FITTED) * abs(first)
+def _has_fallen(losses: list[float], share: float) -> bool:
+    return _level(losses) < losses[0] - share * abs(losses[0])
 
 
 def _ratio_to_plain_loss(found: Pass) -> float:
-    """It is the same at every step if the script only scales one loss function."""
     if len(found.losses) != 1 or not found.losses[0].can_reach_zero:
         return math.nan
     return float(found.loss.detach() / found.losses[0].result.detach().float().mean())

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import FutureInfluence, Leak
 from mlflow_doctor.dry_run.experiments import leaks
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
 from mlflow_doctor.dry_run.experiments.language import NextTokens, changed_lookups, find_next_tokens
+from mlflow_doctor.dry_run.experiments.layouts import by_position
+from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE
 from mlflow_doctor.dry_run.experiments.replay import Replay
 
 
 class ChangeLaterTokens(Experiment):
+    """Measures how much a language model's predictions depend on what they should not see."""
+
     measures = (FutureInfluence,)
 
     def run(self, replay: Replay) -> Iterator[FutureInfluence]:
-        if (text := find_next_tokens(replay)) is None:
+        text = find_next_tokens(replay)
+        if text is None:
             raise NotChecked("the labels are not the next tokens of the input")
         # A prefix may be read in both directions, so the cut comes among the labels. It is at one position in all the
         # rows, so that a model which mixes its samples does not seem to read the future too.
@@ -35,9 +40,9 @@ class ChangeLaterTokens(Experiment):
         yield FutureInfluence(leaks.worst(found), _across_documents(replay, text))
 
 
-def _measure(replay: Replay, text: NextTokens, where: Any, training: bool = False) -> Leak | None:
-    changes = changed_lookups(replay, text.lookup, where.T if text.is_sequence_first else where)
-    return leaks.measure(replay, changes, leaks.by_position(text.scored & ~where), training)
+def _measure(replay: Replay, text: NextTokens, where: Tensor, training: bool = False) -> Leak | None:
+    changes = changed_lookups(replay, text.lookup, text.as_rows(where))
+    return leaks.measure(replay, changes, by_position(text.scored & ~where), training)
 
 
 def _across_documents(replay: Replay, text: NextTokens) -> Leak | None:
@@ -45,13 +50,21 @@ def _across_documents(replay: Replay, text: NextTokens) -> Leak | None:
     for given in replay.inputs:
         if given.value.shape != text.lookup.ids.shape or given.value.is_floating_point():
             continue
-        positions = (given.value.T if text.is_sequence_first else given.value).cpu().long()
-        counts_up = positions.diff(dim=1) == 1
-        starts = (positions[:, 1:-1] == 0) & (positions[:, :-2] > 1) & counts_up[:, 1:]
-        if counts_up.float().mean() > 0.5 and starts.any():
-            is_first = (torch.nn.functional.pad(starts, (1, 1)).cumsum(1) == 0) & starts.any(1, keepdim=True)
-            # Hugging Face's models keep documents apart only without a cache, which some use only in eval mode.
-            in_training = _measure(replay, text, is_first, training=True)
-            is_leaking = in_training and in_training.difference > leaks.NOTICEABLE
-            return _measure(replay, text, is_first) if is_leaking else in_training
+        is_first = _first_documents(text.as_rows(given.value).cpu().long())
+        if is_first is None:
+            continue
+        # Hugging Face's models keep documents apart only without a cache, which some use only in eval mode.
+        in_training = _measure(replay, text, is_first, training=True)
+        if in_training and in_training.difference > NOTICEABLE:
+            return _measure(replay, text, is_first)
+        return in_training
     return None
+
+
+def _first_documents(positions: Tensor) -> Tensor | None:
+    """Return where the first document of each packed row is, if these are position ids that start again."""
+    counts_up = positions.diff(dim=1) == 1
+    starts = (positions[:, 1:-1] == 0) & (positions[:, :-2] > 1) & counts_up[:, 1:]
+    if counts_up.float().mean() <= 0.5 or not starts.any():
+        return None
+    return (torch.nn.functional.pad(starts, (1, 1)).cumsum(1) == 0) & starts.any(1, keepdim=True)

@@ -3,68 +3,107 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import InputEffect
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
-from mlflow_doctor.dry_run.experiments.leaks import NOTICEABLE
+from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Pass, difference
 from mlflow_doctor.dry_run.experiments.recording import Input
-from mlflow_doctor.dry_run.experiments.replay import Pass, Replay, difference
+from mlflow_doctor.dry_run.experiments.replay import Replay
+from mlflow_doctor.dry_run.trace.operations import OperationGraph
 
 _MOST_INPUTS = 8
-_NEARLY_ZERO, _SMALL_WEIGHT = 1e-3, 0.1
+_NEARLY_ZERO = 1e-3
+_SMALL_WEIGHT = 0.1
+_READ_ONLY_THE_SHAPE = ("_like", "_as", "new_")
 
 
 class ChangeEachInput(Experiment):
+    """Measures the effect of each input. For one that has none, it looks at what the model does with it."""
+
     measures = (InputEffect,)
 
     def run(self, replay: Replay) -> Iterator[InputEffect]:
-        found, before = list[InputEffect](), replay.baseline
+        found: list[InputEffect] = []
         for given in replay.inputs[:_MOST_INPUTS]:
-            if (changed := _other_values(given.value)) is None:
+            changed = _other_values(given.value)
+            if changed is None:
                 continue
-            effects = _effects(replay, before, given, changed, training=False)
-            is_seen = any(each.changes_output for each in found)
-            if (max(effects) if is_seen else effects[0]) <= NOTICEABLE:
+            on_output, on_any = _effects(replay, replay.baseline, given, changed, training=False)
+            is_explained = on_any > NOTICEABLE and any(each.changes_output for each in found)
+            if on_output <= NOTICEABLE and not is_explained:
                 # An input may be used only in training, and a new BatchNorm can make every output alike in eval mode.
                 with _without_zero_weights(replay):
-                    effects = _effects(replay, replay.run(training=True), given, changed, training=True)
-            shape, is_mask = list(given.value.shape), bool(((changed == 0) | (changed == 1)).all())
-            found.append(
-                InputEffect(given.name, shape, given.is_declared, max(effects), effects[0] > NOTICEABLE, is_mask)
+                    on_output, on_any = _effects(replay, replay.run(training=True), given, changed, training=True)
+
+            effect = InputEffect(
+                input=given.name,
+                shape=list(given.value.shape),
+                is_declared=given.is_declared,
+                difference=on_any,
+                changes_output=on_output > NOTICEABLE,
+                is_mask=bool(((changed == 0) | (changed == 1)).all()),
+                model=replay.name,
             )
+            if not effect.changes_output and not is_explained:
+                _follow(replay, given, effect)
+            found.append(effect)
         if not found:
             raise NotChecked("the model was given no tensor whose values vary")
         yield from found
 
 
-def _other_values(value: Any) -> Any:
-    """The same values in another order, so that they stay valid. None if they are all alike."""
-    if value.layout != torch.strided or not value.numel() or (value == value.flatten()[0]).all():
+def _other_values(value: Tensor) -> Tensor | None:
+    """Return the same values in another order, so that they stay valid, or None if they are all alike."""
+    if value.layout != torch.strided or not value.numel():
         return None
-    shuffled = value.flatten()[torch.randperm(value.numel())].reshape(value.shape)
-    return value.flatten().roll(1).reshape(value.shape) if torch.equal(shuffled, value) else shuffled
+    flat = value.flatten()
+    if (flat == flat[0]).all():
+        return None
+    shuffled = flat[torch.randperm(len(flat))]
+    if torch.equal(shuffled, flat):
+        shuffled = flat.roll(1)
+    return shuffled.reshape(value.shape)
 
 
-def _effects(replay: Replay, before: Pass, given: Input, changed: Any, training: bool) -> list[float]:
-    """The first is that on the main output."""
+def _effects(replay: Replay, before: Pass, given: Input, changed: Tensor, training: bool) -> tuple[float, float]:
+    """Return the difference in the main output, and the largest in any output or in the loss."""
     try:
         after = replay.run({given: changed}, training=training)
     except (RuntimeError, IndexError, ValueError, AssertionError):  # The model read the input, and refused it.
-        return [float("inf")]
+        return math.inf, math.inf
     pairs = zip([before.output, before.loss, *before.outputs], [after.output, after.loss, *after.outputs], strict=False)
-    return [difference(old, new) for old, new in pairs if old is not None]
+    found = [difference(old, new) for old, new in pairs if old is not None]
+    return found[0], max(found)
+
+
+def _follow(replay: Replay, given: Input, effect: InputEffect) -> None:
+    """Note whether the input is on the way to the output, and the last place where weights are applied to it."""
+    graph: OperationGraph[None] = OperationGraph(replay.steps.places, summarise=lambda tensor: None)
+    found = replay.run(training=True, with_loss=False, mode=graph)
+    start = graph.number_of(found.given[given]) if given in found.given else None
+    if start is None:
+        return
+
+    reached = {start}
+    for number, node in enumerate(graph.nodes):
+        if reached.intersection(node.parents) and not any(part in node.name for part in _READ_ONLY_THE_SHAPE):
+            reached.add(number)
+            if node.is_from_weights:
+                effect.last_use = node.place
+    effect.reaches_output = found.output_node in reached
 
 
 @contextlib.contextmanager
 def _without_zero_weights(replay: Replay) -> Iterator[None]:
     """Adapters, gates and some output layers start at zero, and ignore their input until they have been trained."""
-    trained = {each for model in replay.models for each in model.parameters() if each.requires_grad and each.numel()}
-    saved = [(each.data, each.data.clone()) for each in trained if each.data.abs().max() < _NEARLY_ZERO]
+    trained = [each.data for each in replay.recording.weights if each.requires_grad and each.numel()]
+    saved = [(each, each.clone()) for each in trained if each.abs().max() < _NEARLY_ZERO]
     try:
         for weight, _ in saved:
             weight.normal_(std=_SMALL_WEIGHT)

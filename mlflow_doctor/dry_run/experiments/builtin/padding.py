@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlflow_doctor.collect.torch import tokens
 from mlflow_doctor.core.errors import NotChecked
@@ -13,23 +13,31 @@ from mlflow_doctor.core.evidence.experiments import PaddingInfluence
 from mlflow_doctor.dry_run.experiments import leaks
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
 from mlflow_doctor.dry_run.experiments.language import changed_lookups
-from mlflow_doctor.dry_run.experiments.replay import Changes, Replay, difference
+from mlflow_doctor.dry_run.experiments.layouts import Watch, along, by_position
+from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Changes, difference
+from mlflow_doctor.dry_run.experiments.replay import Replay
 
 
 class ChangePadding(Experiment):
+    """Measures how much the real outputs depend on the padding."""
+
     measures = (PaddingInfluence,)
 
     def run(self, replay: Replay) -> Iterator[PaddingInfluence]:
         for padding, changes in _padded(replay):
-            if leak := leaks.measure(replay, changes, _real_positions(padding, replay.baseline.output.shape)):
-                when_cut = _difference_when_cut(replay, padding) if leak.module else None
-                yield PaddingInfluence(float(padding.float().mean()), leak, when_cut)
-                return
-        raise NotChecked("the first batch has no padding with a mask")
+            leak = leaks.measure(replay, changes, _real_positions(padding, replay.baseline.output.shape))
+            if leak is None:
+                continue
+            found = PaddingInfluence(float(padding.float().mean()), leak)
+            if leak.difference > NOTICEABLE:
+                found.difference_when_cut = _difference_when_cut(replay, padding)
+            yield found
+            return
+        raise NotChecked("the batch has no padded sequences with a mask")
 
 
-def _padded(replay: Replay) -> Iterator[tuple[Any, Changes]]:
-    """Each padding, with a row for each sequence, and a change of what lies under it."""
+def _padded(replay: Replay) -> Iterator[tuple[Tensor, Changes]]:
+    """Yield each padding, with a row for each sequence, and a change of what lies under it."""
     lookups = [each for each in replay.baseline.lookups if each.ids.dim() == 2]
     lookups = [each for each in lookups if tokens.are_tokens(each.ids.cpu().numpy())]
     features = [each for each in replay.inputs if each.value.is_floating_point() and each.value.dim() == 3]
@@ -44,49 +52,64 @@ def _padded(replay: Replay) -> Iterator[tuple[Any, Changes]]:
                     yield padding, {given: torch.where(where[..., None].to(noise.device), noise, given.value)}
 
 
-def _paddings(replay: Replay) -> Iterator[Any]:
+def _paddings(replay: Replay) -> Iterator[Tensor]:
     """A mask is given to the model, or made by it from the ids. Either of its values may stand for padding."""
     ids = [each.ids for each in replay.baseline.lookups]
+    given = [each.value.squeeze() for each in replay.inputs if each.value.layout == torch.strided]
     made = [mask for source, mask in replay.baseline.comparisons if any(_is_same(source, each) for each in ids)]
-    for mask in [*(each.value.squeeze() for each in replay.inputs if each.value.layout == torch.strided), *made]:
-        if mask.dim() == 2 and len(values := mask.unique()) == 2 and (values == 0).any():
-            for padding in (each.cpu() for where in (mask == 0, mask != 0) for each in (where, where.T)):
-                steps = padding.int().diff(dim=1)
-                if ((steps >= 0).all() or (steps <= 0).all()) and not padding.all(1).any():
-                    yield padding
+    for mask in filter(_is_mask, [*given, *made]):
+        is_zero = (mask == 0).cpu()
+        yield from filter(_is_at_one_end, (is_zero, is_zero.T, ~is_zero, ~is_zero.T))
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def _is_mask(values: Tensor) -> bool:
+    return values.dim() == 2 and len(values.unique()) == 2 and bool((values == 0).any())
+
+
+def _is_at_one_end(padding: Tensor) -> bool:
+    steps = padding.int().diff(dim=1)
+    return bool(((steps >= 0).all() or (steps <= 0).all()) and not padding.all(1).any())
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
     return second.dim() == 2 and any(torch.equal(first.to(second), each) for each in (second, second.T))
 
 
-def _is_filler(values: Any, where: Any) -> bool:
+def _is_filler(values: Tensor, where: Tensor) -> bool:
     """Padding is one value throughout, unlike the second sentence of a pair."""
     return values.shape[:2] == where.shape and len(values[where.to(values.device)].unique()) == 1
 
 
-def _real_positions(padding: Any, output_shape: Sequence[int]) -> leaks.Watch:
-    by_position, rows = leaks.by_position(~padding), torch.ones(len(padding), dtype=torch.bool)
+def _real_positions(padding: Tensor, output_shape: Sequence[int]) -> Watch:
+    at_real_positions = by_position(~padding)
+    all_rows = torch.ones(len(padding), dtype=torch.bool)
 
-    def watch(shape: Sequence[int]) -> list[Any]:
-        if (masks := by_position(shape)) or shape[0] != len(rows):
+    def watch(shape: Sequence[int]) -> list[Tensor]:
+        masks = at_real_positions(shape)
+        if masks or shape[0] != len(padding):
             return masks
         if len(shape) <= 2:  # The positions have been pooled.
-            return [rows]
-        # Of a sequence of another length, such as a decoder's, only the first position is sure to be real.
-        is_known = shape == output_shape and not padding[:, 0].any()
-        return [rows[:, None] & (torch.arange(shape[1]) == 0)] * is_known
+            return [along(all_rows, [0], shape)]
+        if shape == output_shape and not padding[:, 0].any():
+            # Of a sequence of another length, such as a decoder's, only the first position is sure to be real.
+            return [along(torch.arange(shape[1]) == 0, [1], shape)]
+        return []
 
     return watch
 
 
-def _difference_when_cut(replay: Replay, padding: Any) -> float | None:
+def _difference_when_cut(replay: Replay, padding: Tensor) -> float | None:
     """A model may count on the padding being zeros, as a sum of embeddings does. Then a cut changes nothing."""
     row = int(padding.sum(1).argmax())
-    real, before = ~padding[row], replay.baseline.output[row]
+    real = ~padding[row]
     cut = {each: each.value[:, real] for each in replay.inputs if each.value.shape[:2] == padding.shape}
+    if not cut:
+        return None
     try:
+        before = replay.baseline.output[row]
         after = replay.run(cut, with_loss=False).output[row]
-        return difference(before if before.shape == after.shape else before[real], after) if cut else None
+        if before.shape != after.shape:
+            before = before[real]
     except (RuntimeError, IndexError, ValueError):  # The model takes only one length.
         return None
+    return difference(before, after)

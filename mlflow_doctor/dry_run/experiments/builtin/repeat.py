@@ -6,14 +6,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from mlflow_doctor.core.evidence.experiments import RepeatedEvaluation
+from mlflow_doctor.core.evidence.experiments import Place, RepeatedEvaluation
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
-from mlflow_doctor.dry_run.experiments.leaks import NOTICEABLE
-from mlflow_doctor.dry_run.experiments.replay import Replay, difference
+from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, difference
+from mlflow_doctor.dry_run.experiments.replay import Replay
+from mlflow_doctor.dry_run.trace.operations import name_of
+from mlflow_doctor.dry_run.trace.places import Places
 
 
 class RepeatEvaluation(Experiment):
+    """Measures how far two passes differ, and finds what draws random numbers."""
+
     measures = (RepeatedEvaluation,)
 
     def run(self, replay: Replay) -> Iterator[RepeatedEvaluation]:
@@ -23,24 +29,30 @@ class RepeatEvaluation(Experiment):
         found = RepeatedEvaluation(difference(first, second), replay.precision)
         if found.difference > NOTICEABLE:
             found.keeps_state = difference(first, replay.run(with_loss=False, seed=1).output) <= NOTICEABLE
-            found.draws = _draws(replay, first.device)
+            draws = _Draws(replay.steps.places, first.device)
+            replay.run(with_loss=False, mode=draws)
+            found.draws = draws.places
         yield found
 
 
-def _draws(replay: Replay, device: Any) -> dict[str, str]:
-    def generators() -> list[Any]:
-        on_device = [] if device.type == "cpu" else [getattr(torch, device.type).get_rng_state(device)]
-        return [torch.get_rng_state(), *on_device]
+class _Draws(TorchFunctionMode):
+    """Notes where each function first moves a random generator."""
 
-    draws: dict[str, str] = {}
-    torch.manual_seed(0)
-    states = generators()
+    def __init__(self, places: Places, device: torch.device) -> None:
+        super().__init__()
+        self.places: dict[str, Place] = {}
+        self._here = places.here
+        self._device = device
 
-    def note(function: Any) -> None:
-        before, states[:] = list(states), generators()
-        if not all(map(torch.equal, before, states)):
-            draws.setdefault(function.__name__, replay.name_of(running[-1]) if running else "")
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self._generators()
+        result = func(*args, **(kwargs or {}))
+        if not all(map(torch.equal, before, self._generators())):
+            self.places.setdefault(name_of(func), self._here())
+        return result
 
-    with replay.tracing_modules(lambda tensor, module: None) as running:
-        replay.run(with_loss=False, after_function=note)
-    return draws
+    def _generators(self) -> list[Tensor]:
+        states = [torch.get_rng_state()]
+        if self._device.type != "cpu":
+            states.append(getattr(torch, self._device.type).get_rng_state(self._device))
+        return states

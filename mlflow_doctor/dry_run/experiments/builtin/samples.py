@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -13,81 +12,100 @@ from mlflow_doctor.core.evidence.experiments import Leak, SampleInfluence
 from mlflow_doctor.dry_run.experiments import leaks
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
 from mlflow_doctor.dry_run.experiments.language import find_next_tokens
+from mlflow_doctor.dry_run.experiments.layouts import by_row
+from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE
 from mlflow_doctor.dry_run.experiments.recording import Input
 from mlflow_doctor.dry_run.experiments.replay import Replay
 
 _MOST_INPUTS = 3
+_VALUES_FOR_VARIETY = 100_000
 
 
 class ChangeOneSample(Experiment):
+    """Measures how much a sample's output depends on the others in its batch."""
+
     measures = (SampleInfluence,)
 
     def run(self, replay: Replay) -> Iterator[SampleInfluence]:
-        found = []
-        for given in _data_inputs(replay):
-            tried = {each: leak for each in _dimensions(replay, given) if (leak := _leak(replay, given, each))}
-            if tried:
-                # Where either dimension may hold the samples, the model gets the benefit of the doubt.
-                dimension = min(tried, key=lambda each: (tried[each].gradient, tried[each].difference))
-                if tried[dimension].module and not replay.training.batch_size:
-                    _require_separate_rows(replay, given.value.shape[dimension], dimension)
-                found.append(SampleInfluence(given.name, list(given.value.shape), dimension, tried[dimension]))
+        found = [influence for given in _data_inputs(replay) if (influence := _influence(replay, given))]
         if not found:
             raise NotChecked("no input and output with a row for each of several samples was found")
         yield from found
 
 
+def _influence(replay: Replay, given: Input) -> SampleInfluence | None:
+    tried = {dimension: _leak(replay, given, dimension) for dimension in _dimensions(replay, given)}
+    found = {dimension: leak for dimension, leak in tried.items() if leak}
+    if not found:
+        return None
+    # Where either dimension may hold the samples, the model gets the benefit of the doubt.
+    dimension = min(found, key=lambda each: (bool(found[each].gradient), found[each].difference > NOTICEABLE, each))
+    leak = found[dimension]
+    if leak.difference > NOTICEABLE and not replay.steps.batch_size:
+        _require_separate_rows(replay, given.value.shape[dimension], dimension)
+
+    losses_with_head = sum(replay.models[-1] in each.modules for each in replay.steps.recordings)
+    return SampleInfluence(
+        input=given.name,
+        shape=list(given.value.shape),
+        dimension=dimension,
+        leak=leak,
+        is_adversary=losses_with_head > 1,
+    )
+
+
 def _data_inputs(replay: Replay) -> list[Input]:
-    """Those with the most distinct values. Masks, lengths and class labels have few, or one dimension."""
+    """Return those with the most distinct values. Masks, lengths and class labels have few, or one dimension."""
     dense = [each for each in replay.inputs if each.value.layout == torch.strided and each.value.dim()]
-    variety = {each: len(each.value.flatten()[:100_000].unique()) for each in dense}
+    dense = [each for each in dense if not each.value.is_complex()]
+    variety = {each: len(each.value.flatten()[:_VALUES_FOR_VARIETY].unique()) for each in dense}
     data = [each for each in dense if each.value.dim() > 1 and variety[each] > 2] or dense[:1]
     return sorted(data, key=variety.__getitem__, reverse=True)[:_MOST_INPUTS]
 
 
 def _dimensions(replay: Replay, given: Input) -> list[int]:
-    """Those that may hold the samples."""
-    shape, batch_size = given.value.shape, replay.training.batch_size
-    if not given.value.is_floating_point() and (text := find_next_tokens(replay)):
-        rows = text.lookup.ids.T if text.is_sequence_first else text.lookup.ids
-        for dimension in range(2 * (len(shape) == 2)):
+    """Return those that may hold the samples."""
+    shape = given.value.shape
+    if len(shape) == 2 and not given.value.is_floating_point() and (text := find_next_tokens(replay)):
+        rows = text.as_rows(text.lookup.ids)
+        for dimension in (0, 1):
             if torch.equal(given.value.movedim(dimension, 0).to(rows), rows):
                 return [dimension]
+
+    batch_size = replay.steps.batch_size
     if batch_size:
         found = [dimension for dimension, size in enumerate(shape[:2]) if size == batch_size]
         # Features or channels may happen to be as many as the samples, where each sample has several rows.
         is_sequence = len(shape) == (3 if given.value.is_floating_point() else 2)
-        return [0, 1] if found == [1] and not is_sequence else found
-    may_be_one_sequence = shape[0] == 1 or (len(shape) <= 3 and 1 in shape[:2] and given.value.numel() > shape[0])
-    return [] if may_be_one_sequence else list(range(min(2, len(shape))))
+        if found == [1] and not is_sequence:
+            return [0, 1]
+        has_several_views = not found and shape[0] % batch_size == 0 and len(shape) > 3
+        return [0] if has_several_views else found
+
+    has_one_among_few = len(shape) <= 3 and 1 in shape[:2] and given.value.numel() > shape[0]
+    if shape[0] == 1 or has_one_among_few:  # It may be a single sequence.
+        return []
+    return list(range(min(2, len(shape))))
 
 
 def _leak(replay: Replay, given: Input, dimension: int) -> Leak | None:
-    rows, found = given.value.movedim(dimension, 0), list[Leak]()
+    rows = given.value.movedim(dimension, 0)
+    found: list[Leak] = []
     for row in (0, len(rows) - 1):
         other = next((each for each in rows if not torch.equal(each, rows[row])), None)
         if other is None:
             return None
         changed = given.value.clone()
         changed.movedim(dimension, 0)[row] = other
-        leak = leaks.measure(replay, {given: changed}, _other_rows(len(rows), row))
-        if leak and (found or leak.module or leaks.changes_output(replay, {given: changed})):
+        leak = leaks.measure(replay, {given: changed}, by_row(torch.arange(len(rows)) != row))
+        if leak is None:
+            continue
+        # An input that changes no output at all could not have shown a leak.
+        if found or leak.difference > NOTICEABLE or leaks.changes_output(replay, {given: changed}):
             found.append(leak)
-    return replace(leaks.worst(found), share=min(leak.share for leak in found)) if found else None
-
-
-def _other_rows(count: int, row: int) -> leaks.Watch:
-    others = torch.arange(count) != row
-
-    def watch(shape: Sequence[int]) -> list[Any]:
-        masks = [others[None]] if shape[1:2] == (count,) else []
-        if tuple(shape[:2]) == (count, count):  # It may be a matrix of pairs.
-            masks.append(others[:, None] & others)
-        if shape[0] % count == 0:  # Each sample may have several rows.
-            masks += [others.repeat_interleave(shape[0] // count), others.repeat(shape[0] // count)]
-        return masks
-
-    return watch
+    if not found:
+        return None
+    return replace(leaks.worst(found), share=min(leak.share for leak in found))
 
 
 def _require_separate_rows(replay: Replay, count: int, dimension: int) -> None:

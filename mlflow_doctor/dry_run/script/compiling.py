@@ -1,4 +1,4 @@
-"""Runs compiled code eagerly, so that its modules and operations can be seen."""
+"""Runs compiled code eagerly, so that its modules and operations can be seen. It imports torch for nobody."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
 
-from mlflow_doctor.collect.torch import compat
+def run_eagerly(after_import: Callable[[str, Callable[[], None]], None]) -> None:
+    after_import("torch._dynamo", _stop_compiling)
+    after_import("torch.nn.attention.flex_attention", _keep_compiling_flex_attention)
 
 
-def stop_compiling() -> None:
-    """Call this once `torch._dynamo` has been imported."""
+def _stop_compiling() -> None:
+    torch = sys.modules["torch"]
     if hasattr(torch.compiler, "set_stance"):
         torch.compiler.set_stance("force_eager")
     else:
         sys.modules["torch._dynamo"].config.disable = True
 
 
-def keep_compiling_flex_attention() -> None:
-    """Call this once `torch.nn.attention.flex_attention` has been imported.
+def _keep_compiling_flex_attention() -> None:
+    """Let `flex_attention` alone be compiled.
 
     Without the compiler, it loses the gradient of whatever its `score_mod` captures, and on a GPU it holds all the
     scores in memory.
@@ -33,10 +33,10 @@ def keep_compiling_flex_attention() -> None:
 
     @functools.cache
     def fused() -> Callable[..., Any]:
-        return torch.compile(attend)
+        return sys.modules["torch"].compile(attend)
 
     @functools.wraps(attend)
-    def flex_attention(query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def flex_attention(query: Any, *args: Any, **kwargs: Any) -> Any:
         with _compiling(), _without_our_modes():
             if query.is_cuda:
                 return fused()(query, *args, **kwargs)
@@ -48,7 +48,9 @@ def keep_compiling_flex_attention() -> None:
 @contextlib.contextmanager
 def _without_our_modes() -> Iterator[None]:
     """Take off the function modes with which a step is watched, as the compiler would trace them."""
-    modes = torch.overrides._get_current_function_mode_stack()
+    from mlflow_doctor.collect.torch import compat
+
+    modes = sys.modules["torch"].overrides._get_current_function_mode_stack()
     ours = [mode for mode in modes if type(mode).__module__.startswith("mlflow_doctor.")]
     for mode in ours:
         compat.remove_function_mode(mode)
@@ -60,6 +62,7 @@ def _without_our_modes() -> Iterator[None]:
 
 
 def _compiling() -> Any:
+    torch = sys.modules["torch"]
     if hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("default")
     return torch._dynamo.config.patch(disable=False)

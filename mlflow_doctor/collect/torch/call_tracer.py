@@ -1,0 +1,142 @@
+"""Sees the calls of modules, and of torch's losses and dropout, through `sys.setprofile`, without touching the model.
+
+A forward hook would disturb compiled code, would be copied and pickled with the model, and would miss a direct call of
+`forward`. A thread has one profile function, so all who listen share one tracer. The user's profiler is left alone.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from mlflow_doctor.collect.torch import compat
+
+_FUNCTIONAL = vars(nn.functional)
+
+
+@dataclass(eq=False)
+class ModuleCall:
+    """A call of a module, with the arguments that it was given."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_direct: bool = False
+    """Whether `forward` was called by name, which runs no hook."""
+
+
+class CallListener:
+    """Hears of the calls in one thread. An exception in a method is raised in the traced code."""
+
+    events_left = math.inf
+    """After this many of Python's calls and returns, the listener is dropped. Any thread may set it to 0."""
+
+    def module_entered(self, call: ModuleCall) -> None: ...
+
+    def module_left(self, call: ModuleCall, result: Any) -> None:
+        """The call may have begun before this listener did. After an exception, the result is None."""
+
+    def function_left(self, name: str, arguments: Mapping[str, Any], result: Any) -> None:
+        """A function of `torch.nn.functional` has returned."""
+
+
+def start_listening(listener: CallListener) -> bool:
+    """Tell the listener of this thread's calls. Return False if a profiler of the user's is in the way."""
+    tracer = sys.getprofile()
+    if tracer is None:
+        tracer = _CallTracer()
+        sys.setprofile(tracer)
+    if not isinstance(tracer, _CallTracer):
+        return False
+    if listener not in tracer.listeners:
+        tracer.listeners = (*tracer.listeners, listener)
+    return True
+
+
+def stop_listening(listener: CallListener) -> None:
+    tracer = sys.getprofile()
+    if isinstance(tracer, _CallTracer):
+        tracer.listeners = tuple(each for each in tracer.listeners if each is not listener)
+        if not tracer.listeners:
+            sys.setprofile(None)
+
+
+class _CallTracer:
+    def __init__(self) -> None:
+        self.listeners: tuple[CallListener, ...] = ()
+        self._module_call = compat.module_call()
+        self._running: list[tuple[FrameType, ModuleCall]] = []
+
+    def __call__(self, frame: FrameType, event: str, result: Any) -> None:
+        for listener in self.listeners:
+            listener.events_left -= 1
+            if listener.events_left < 0:
+                stop_listening(listener)
+
+        if event == "call":
+            call = self._module_call_in(frame)
+            if call is not None:
+                self._running.append((frame, call))
+                for listener in self.listeners:
+                    listener.module_entered(call)
+        elif event != "return":
+            return
+        elif self._running and self._running[-1][0] is frame:
+            _, call = self._running.pop()
+            for listener in self.listeners:
+                listener.module_left(call, result)
+        elif frame.f_globals is _FUNCTIONAL and result is not None:
+            for listener in self.listeners:
+                listener.function_left(frame.f_code.co_name, frame.f_locals, result)
+
+    def _module_call_in(self, frame: FrameType) -> ModuleCall | None:
+        code = frame.f_code
+        if code is self._module_call:
+            values = frame.f_locals
+            return ModuleCall(values["self"], values["args"], values["kwargs"])
+        if code.co_name != "forward" or not code.co_argcount or self._is_own_forward(frame):
+            return None
+        return _direct_call(frame)
+
+    def _is_own_forward(self, frame: FrameType) -> bool:
+        """Whether the running module's call has reached its `forward`.
+
+        The usual case is told without reading the frame's variables, which would keep a copy of them alive.
+        """
+        if not self._running:
+            return False
+        module_frame, call = self._running[-1]
+        return frame.f_back is module_frame or frame.f_locals.get(frame.f_code.co_varnames[0]) is call.module
+
+
+compat.skip_compiling(_CallTracer.__call__.__code__, with_callees=True)
+
+
+def running_modules() -> list[nn.Module]:
+    """Return the modules that this thread is calling, the outermost first."""
+    module_call = compat.module_call()
+    running = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is module_call:
+            running.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return running[::-1]
+
+
+def _direct_call(frame: FrameType) -> ModuleCall | None:
+    names, rest_name, keywords_name, values = inspect.getargvalues(frame)
+    module = values.get(names[0])
+    if not issubclass(type(module), nn.Module):
+        return None
+    positional = frame.f_code.co_argcount
+    args = (*(values[name] for name in names[1:positional]), *values.get(rest_name or "", ()))
+    kwargs = {**{name: values[name] for name in names[positional:]}, **values.get(keywords_name or "", {})}
+    return ModuleCall(module, args, kwargs, is_direct=True)
