@@ -1,0 +1,70 @@
+"""Traces one side of a comparison: a command, perhaps with an older revision laid over the working tree."""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.dry_run.diff.evaluation import printed_metrics
+from mlflow_doctor.dry_run.launch import DryRun, Launch, dry_run
+from mlflow_doctor.dry_run.script.seeds import ENVIRONMENT
+from mlflow_doctor.dry_run.trace.plan import TracePlan
+from mlflow_doctor.dry_run.trace.reading import Trace, read_trace
+from mlflow_doctor.dry_run.trouble import ScriptFailed, Trouble
+
+
+@dataclass
+class Command:
+    """One of the two things that are compared."""
+
+    name: str
+    """What messages call it."""
+    launch: Launch
+    commit: str | None = None
+    show: Callable[[str], None] = lambda activity: None
+
+    def trace(self, plan: TracePlan) -> Trace:
+        """Run the command in a new isolation. Raise ScriptFailed if it crashes or never trains."""
+
+        def work(run: DryRun) -> tuple[Trace, Trouble | None]:
+            if self.commit is not None:
+                # Only tracked files change, so the old code finds the data, and an editable install finds the old code.
+                run.prepare(["git", "restore", f"--source={self.commit}", "--worktree", "--", ":/"])
+            return trace_in(run, plan)
+
+        trace, trouble = dry_run(self.launch, work, lambda activity: self.show(f"{self.name}, {activity}"))
+        if trouble is not None:
+            raise ScriptFailed(shlex.join(self.launch.command), trouble.after(f"{self.name.capitalize()} failed."))
+        return trace
+
+
+def trace_in(run: DryRun, plan: TracePlan) -> tuple[Trace, Trouble | None]:
+    workspace, trouble = run.watch("mlflow_doctor.dry_run.trace.watcher", {"trace": asdict(plan)}, ENVIRONMENT)
+    trace = read_trace(workspace.folder)
+    trace.has_ended = workspace.read("progress").get("activity") != "done"
+    if not trace.metrics:
+        trace.metrics = printed_metrics(workspace.output, trace.steps)
+    if trouble is None and not trace.updates:
+        trouble = Trouble("The script never updated a weight.")
+    return trace, trouble
+
+
+def commit_of(revision: str) -> str:
+    """Return the commit that a revision names in the repository of the working folder."""
+    if _git("rev-parse", "--show-toplevel") is None:
+        raise InputError("--against needs a git repository, and the working folder is in none. Try --baseline.")
+    commit = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+    if commit is None:
+        raise InputError(f"The repository has no revision {revision!r}. A shallow clone may need `git fetch` first.")
+    return commit
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        done = subprocess.run(["git", *arguments], capture_output=True, text=True)
+    except OSError as error:
+        raise InputError(f"--against needs git, which cannot be started: {error.strerror}.") from error
+    return done.stdout.strip() if done.returncode == 0 else None

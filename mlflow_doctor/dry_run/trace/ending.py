@@ -1,0 +1,90 @@
+"""Decides when a trace is long enough, and stops the script there."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import NoReturn
+
+import torch
+
+from mlflow_doctor.dry_run.script.backward import local_rank
+from mlflow_doctor.dry_run.script.epochs import Epochs
+from mlflow_doctor.dry_run.trace.plan import TracePlan
+from mlflow_doctor.dry_run.trace.records import Closing
+from mlflow_doctor.dry_run.trace.stream import TraceWriter
+from mlflow_doctor.dry_run.workspace import Workspace
+
+_LIMITS = ((12, 10.0), (50, 2.0), (2000, 0.0))
+"""A trace is long enough once it has both the steps and the seconds of one of these pairs."""
+_CLOSING_SECONDS = 1.0
+"""How long to go on through epochs that are cut short, for a script that evaluates only after many."""
+_LONGEST_EVALUATION = 10.0
+_SECONDS_FOR_OTHER_RANKS = 0.5
+_SECONDS_BETWEEN_UPDATES = 0.2
+
+
+class Ending:
+    """Only the first rank decides. The others are killed with it."""
+
+    def __init__(self, workspace: Workspace, writer: TraceWriter, plan: TracePlan, epochs: Epochs) -> None:
+        self.has_checkpoint = False
+        self._workspace = workspace
+        self._writer = writer
+        self._plan = plan
+        self._epochs = epochs
+        self._decides: bool | None = None
+        self._began = 0.0
+        self._updated_at = 0.0
+        self._closing_since: float | None = None
+
+    def before_backward(self, step: int) -> None:
+        if self._decides is None:
+            self._decides = local_rank() <= 0 and self._workspace.claim()
+            self._began = time.monotonic()
+        if not self._decides:
+            return
+        if self._closing_since is not None and self._has_closed(step, time.monotonic() - self._closing_since):
+            self._stop()
+        if time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES:
+            self._updated_at = time.monotonic()
+            self._workspace.write("progress", {"activity": f"step {step + 1}", "may_end": True})
+
+    def after_step(self, steps: int) -> None:
+        if not self._decides or self._closing_since is not None or not self._is_long_enough(steps):
+            return
+        # Ranks that were cut at different batches would wait for each other.
+        may_cut = self._epochs.current is not None and not torch.distributed.is_initialized()
+        if self._plan.stops_at_checkpoint or self._plan.last_step == steps - 1 or not may_cut:
+            self._stop()
+
+        self._writer.write(Closing(steps))
+        self._workspace.write("enough", {"steps": steps})
+        self._epochs.is_cutting = True
+        self._closing_since = time.monotonic()
+        # A run that follows another's plan may be slower, and must get as far.
+        patience = _LONGEST_EVALUATION if self._plan.last_step is None else 3 * _LONGEST_EVALUATION
+        timer = threading.Timer(patience, self._stop)
+        timer.daemon = True
+        timer.start()
+
+    def _is_long_enough(self, steps: int) -> bool:
+        if self._plan.stops_at_checkpoint:
+            return self.has_checkpoint
+        if self._plan.steps is not None:
+            return steps >= self._plan.steps
+        seconds = time.monotonic() - self._began
+        return any(steps >= least_steps and seconds >= least_seconds for least_steps, least_seconds in _LIMITS)
+
+    def _has_closed(self, step: int, seconds: float) -> bool:
+        if self._plan.last_step is not None:
+            return step > self._plan.last_step
+        return seconds > _CLOSING_SECONDS
+
+    def _stop(self) -> NoReturn:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            time.sleep(_SECONDS_FOR_OTHER_RANKS)
+        self._workspace.write("progress", {"activity": "done"})
+        time.sleep(10)  # If this process left first, a launcher or a shell script would carry on.
+        os._exit(0)
