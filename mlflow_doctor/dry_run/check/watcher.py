@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from mlflow_doctor.dry_run.script import compiling
 from mlflow_doctor.dry_run.workspace import Workspace
 
+if TYPE_CHECKING:
+    from mlflow_doctor.dry_run.check.steps import FirstSteps
+
 
 def watch(workspace: Workspace, after_import: Callable[[str, Callable[[], None]], None]) -> None:
-    def watch_training() -> None:
+    @functools.cache
+    def steps() -> FirstSteps:
         from mlflow_doctor.dry_run.check.steps import FirstSteps
 
-        steps = FirstSteps(workspace)
-        steps.install()
-        after_import("safetensors.torch", steps.origins.watch_safetensors)
-        after_import("transformers.modeling_utils", steps.origins.watch_transformers)
+        return FirstSteps(workspace)
 
-    after_import("torch", watch_training)
+    after_import("torch", lambda: steps().install())
+    after_import("safetensors.torch", lambda: steps().origins.watch_safetensors())
+    after_import("transformers.modeling_utils", lambda: steps().origins.watch_transformers())
     compiling.run_eagerly(after_import)

@@ -78,8 +78,8 @@ class PrecisionLoss(Detector):
 
     def _of_output(self, dtype: str, output: OutputPrecision) -> Diagnosis:
         seen = (
-            f"the median output differs by {number(100 * output.difference)}% of its typical size, where rounding each "
-            f"layer's result gives {number(100 * output.explained)}%"
+            f"the median output differs by {output.difference:.1%} of its typical size, where rounding each "
+            f"layer's result gives {output.explained:.2%}"
         )
         return self.diagnose(
             Severity.WARNING,

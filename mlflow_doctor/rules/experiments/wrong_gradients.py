@@ -14,6 +14,7 @@ from mlflow_doctor.core.text import counted, number
 _ROUNDINGS = 20
 """Two ways to compute one gradient may differ by this many times the precision."""
 _SMALLEST_DIFFERENCE = 0.01
+"""A gradient that is closer than this share trains the same model."""
 
 
 @dataclass
