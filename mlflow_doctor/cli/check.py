@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -51,5 +52,5 @@ def check(
         if output.is_text:
             print_checklist(output.console, report)
     if trouble:
-        report_trouble(output, launch, trouble)
+        report_trouble(output, shlex.join(launch.command), trouble)
     output.finish()

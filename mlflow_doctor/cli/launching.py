@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -71,9 +70,9 @@ def launch_options(command: Command) -> Command:
     )
 
 
-def report_trouble(output: Output, launch: Launch, trouble: Trouble) -> None:
+def report_trouble(output: Output, command: str, trouble: Trouble) -> None:
     """Make the trouble an error of the command's, and show the end of the script's output on the terminal alone."""
-    output.error(shlex.join(launch.command), trouble.for_report(), say=False)
+    output.error(command, trouble.for_report(), say=False)
     click.echo(f"mlflow-doctor: {trouble.for_terminal()}", err=True)
 
 

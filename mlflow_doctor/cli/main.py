@@ -14,6 +14,7 @@ from mlflow_doctor.core.text import printable
 
 _COMMANDS = {
     "check": "check",
+    "diff": "diff",
     "scan": "scan",
     "analyze": "analyze",
     "compare": "compare",

@@ -52,7 +52,12 @@ def settings_options(command: Command) -> Command:
     )
 
 
-def output_options(command: Command) -> Command:
+def output_options_failing_on(severity: str) -> Callable[[Command], Command]:
+    """Return `output_options` with another default for --fail-on."""
+    return functools.partial(output_options, fail_on=severity)
+
+
+def output_options(command: Command, fail_on: str = "critical") -> Command:
     @functools.wraps(command)
     def with_output(**options: Any) -> Any:
         chosen = [options.pop(name) for name in ("output_format", "json_out", "html", "fail_on")]
@@ -71,8 +76,8 @@ def output_options(command: Command) -> Command:
             click.option(
                 "--fail-on",
                 type=click.Choice(["warning", "critical", "never"]),
-                default="critical",
-                help="The severity that makes the exit status 1. Default: critical.",
+                default=fail_on,
+                help=f"The severity that makes the exit status 1. Default: {fail_on}.",
             ),
         ],
     )

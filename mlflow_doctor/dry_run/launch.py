@@ -44,10 +44,13 @@ class DryRun:
         self._show = show
         self._began = time.time()
 
+    def require_isolation(self) -> None:
+        if self._isolation.way.name == IN_PLACE:
+            raise InputError("This needs the files to be put back between runs, so it cannot be done with --in-place.")
+
     def prepare(self, command: Sequence[str]) -> None:
         """Run a command of our own that changes files for the commands that follow."""
-        if self._isolation.way.name == IN_PLACE:
-            raise InputError("This would change your files, so it cannot be done with --in-place.")
+        self.require_isolation()
         output = self._isolation.mailbox / "preparing.txt"
         with self._isolation.run(command, os.environ, output) as process:
             while process.poll() is None:

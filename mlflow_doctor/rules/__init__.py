@@ -6,7 +6,20 @@ Each can be imported from here by its class name, as in `from mlflow_doctor.rule
 from collections.abc import Sequence
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.rules import batches, curves, data, experiments, loop, machine, reference, run, time, updates, usage
+from mlflow_doctor.rules import (
+    batches,
+    curves,
+    data,
+    differences,
+    experiments,
+    loop,
+    machine,
+    reference,
+    run,
+    time,
+    updates,
+    usage,
+)
 
 FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "curves": curves.RULES,
@@ -19,6 +32,7 @@ FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "updates": updates.RULES,
     "time": time.RULES,
     "experiments": experiments.RULES,
+    "differences": differences.RULES,
     "reference": reference.RULES,
 }
 

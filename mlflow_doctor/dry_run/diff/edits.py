@@ -1,121 +1,88 @@
-"""Finds the edits between two runs' sources, and which of them made the difference.
+"""Tells which of the edits between two runs made the difference.
 
-An edit that changes nothing leaves values that the other run has too. So the suspects are those that ran in time and
-left new values, above all where the first differing operation was computed.
+An edit that changes nothing leaves values that the other run has too. So the first suspect is the earliest edit that
+left new numbers behind, and the next is one at the line where the runs part.
 """
 
 from __future__ import annotations
 
-import difflib
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from enum import IntEnum
 
 from mlflow_doctor.core.evidence.differences import Edit, Parting, Side
+from mlflow_doctor.dry_run.diff.hunks import Half, Hunk, Line, hunks_between
 from mlflow_doctor.dry_run.diff.operations import Matcher
+from mlflow_doctor.dry_run.trace.fingerprint import Fingerprint
 from mlflow_doctor.dry_run.trace.reading import Trace
-from mlflow_doctor.dry_run.trace.records import Execution, Source
-from mlflow_doctor.dry_run.trace.statements import statements_of
+from mlflow_doctor.dry_run.trace.records import Execution, Value
 
-_MOST_EDITS = 2
 _ROUNDING = 1e-5
 
 
-@dataclass
-class _Line:
-    """A statement of Python, or a line of a configuration."""
+class _Suspicion(IntEnum):
+    """Why an edit may be the cause, the strongest reason first."""
 
-    first: int
-    last: int
-    meaning: str
-    executions: list[Execution]
-
-
-@dataclass
-class _Half:
-    """One side of an edit."""
-
-    path: str
-    lines: list[_Line]
-    gap: int
-    """The number of the line at which it stands, even if it has none."""
-
-    def ran(self, step: int) -> list[_Line]:
-        return [line for line in self.lines if any(each.step <= step for each in line.executions)]
-
-    def line_among(self, places: list[str]) -> _Line | None:
-        for place in places:
-            path, _, number = place.rpartition(":")
-            for line in self.lines if os.path.abspath(path) == self.path else ():
-                if line.first <= int(number) <= line.last:
-                    return line
-        return None
-
-    def distance_to(self, places: list[str]) -> float:
-        numbers = [
-            int(each.rpartition(":")[2]) for each in places if os.path.abspath(each.rpartition(":")[0]) == self.path
-        ]
-        return min((abs(number - self.gap) for number in numbers), default=math.inf)
-
-
-@dataclass
-class _Hunk:
-    baseline: _Half
-    run: _Half
-    is_configuration: bool
+    NEW_NUMBERS = 0
+    AT_THE_LINE = 1
+    NEW_OPTIONS = 2
+    """It left another string, or an object with other attributes."""
+    CONFIGURATION = 3
+    RAN = 4
+    SAME_VALUES = 5
 
 
 def likely_edits(baseline: Trace, run: Trace, parting: Parting) -> list[Edit]:
-    """Return the edits that touch the place where the runs part, the likeliest first."""
-    hunks = list(_hunks(baseline, run))
+    """Return the edit that touches the place where the runs part, and a second if that is about as likely."""
+    hunks = hunks_between(baseline, run)
     judge = _Judge(baseline, run, hunks, parting)
-    ranked = sorted((rank, number) for number, hunk in enumerate(hunks) if (rank := judge.rank(hunk)) is not None)
-    if not ranked:
-        return []
-    # A second is given only where the first is no more than a guess, or the second left new values before it.
-    kept = [
-        each
-        for each in ranked[:_MOST_EDITS]
-        if each is ranked[0] or judge.is_rival(hunks[each[1]], hunks[ranked[0][1]])
-    ]
-    return [judge.edit_of(hunks[number]) for _, number in kept]
+    suspects = [hunk for hunk in hunks if hunk.is_configuration or judge.has_run(hunk)]
+    suspects.sort(key=judge.rank)
+    kept = suspects[:1]
+    if len(suspects) > 1:
+        best, second = (judge.suspicion(hunk) for hunk in suspects[:2])
+        if second <= max(best, _Suspicion.NEW_OPTIONS):
+            kept.append(suspects[1])
+    return [judge.edit_of(hunk) for hunk in kept]
 
 
 class _Judge:
-    def __init__(self, baseline: Trace, run: Trace, hunks: list[_Hunk], parting: Parting) -> None:
+    def __init__(self, baseline: Trace, run: Trace, hunks: list[Hunk], parting: Parting) -> None:
         self._parting = parting
         self._step = parting.step
         self._baselines_values = _values_of(baseline, [hunk.baseline for hunk in hunks])
         self._runs_values = _values_of(run, [hunk.run for hunk in hunks])
 
-    def rank(self, hunk: _Hunk) -> tuple[int, float] | None:
-        """Return a key by which likelier edits sort first, or None for one that cannot be the cause."""
-        ours = hunk.baseline.ran(self._step)
-        theirs = hunk.run.ran(self._step)
-        if not (ours or theirs or hunk.is_configuration):
-            return None
-        if self._is_at(hunk, depth=1):
-            return 0, self._time(hunk)
-        if self._changes_values(hunk):
-            return 1, self._time(hunk)
+    def has_run(self, hunk: Hunk) -> bool:
+        return bool(hunk.baseline.ran_by(self._step) or hunk.run.ran_by(self._step))
+
+    def suspicion(self, hunk: Hunk) -> _Suspicion:
+        ours = self._last_values(hunk.baseline.lines)
+        theirs = self._last_values(hunk.run.lines)
+        lost = _unknown(ours, self._runs_values)
+        new = _unknown(theirs, self._baselines_values)
+        if any(each.size for each in lost) and any(each.size for each in new):
+            return _Suspicion.NEW_NUMBERS
+        if hunk.run.line_at(self._parting.run.place.line) or hunk.baseline.line_at(self._parting.baseline.place.line):
+            return _Suspicion.AT_THE_LINE
+        if lost and new:
+            return _Suspicion.NEW_OPTIONS
         if hunk.is_configuration:
-            return 2, hunk.run.gap
-        nearness = min(
-            hunk.run.distance_to(_lines(self._parting.run)), hunk.baseline.distance_to(_lines(self._parting.baseline))
-        )
-        keeps_values = (
-            self._is_new(ours, self._runs_values) is False and self._is_new(theirs, self._baselines_values) is False
-        )
-        return (4 if keeps_values else 3), nearness
+            return _Suspicion.CONFIGURATION
+        if (ours or theirs) and not lost and not new:
+            return _Suspicion.SAME_VALUES
+        return _Suspicion.RAN
 
-    def is_rival(self, hunk: _Hunk, best: _Hunk) -> bool:
-        if self._is_at(best, depth=1) or self._changes_values(best):
-            return self._changes_values(hunk) and self._time(hunk) < self._time(best)
-        return True
+    def rank(self, hunk: Hunk) -> tuple[_Suspicion, float]:
+        """Return a key by which likelier edits sort first: the earliest of those with new values, else the nearest."""
+        suspicion = self.suspicion(hunk)
+        if suspicion <= _Suspicion.NEW_OPTIONS:
+            times = (each.time for line in hunk.run.lines for each in line.executions)
+            return suspicion, min(times, default=math.inf)
+        numbers = hunk.run.numbers_among(self._parting.run.place.lines)
+        return suspicion, min((abs(number - hunk.run.gap) for number in numbers), default=math.inf)
 
-    def edit_of(self, hunk: _Hunk) -> Edit:
+    def edit_of(self, hunk: Hunk) -> Edit:
         return Edit(
             line=self._line_of(hunk.run, self._parting.run, self._baselines_values),
             baseline_line=self._line_of(hunk.baseline, self._parting.baseline, self._runs_values),
@@ -123,45 +90,32 @@ class _Judge:
             is_removed=not hunk.run.lines,
         )
 
-    def _line_of(self, half: _Half, side: Side, others: Matcher) -> str:
-        ran = half.ran(self._step)
-        with_news = (line for line in ran if self._is_new([line], others))
-        line = half.line_among(_lines(side)[:1]) or next(with_news, None) or next(iter(ran), None)
+    def _line_of(self, half: Half, side: Side, others: Matcher) -> str:
+        ran = half.ran_by(self._step)
+        with_news = [line for line in ran if _unknown(self._last_values([line]), others)]
+        line = half.line_at(side.place.line) or next(iter(with_news + ran), None)
         path = half.path.removeprefix(os.getcwd() + os.sep)
         return f"{path}:{line.first if line else half.gap}"
 
-    def _is_at(self, hunk: _Hunk, depth: int) -> bool:
-        parting = self._parting
-        return bool(
-            hunk.run.line_among(_lines(parting.run)[:depth])
-            or hunk.baseline.line_among(_lines(parting.baseline)[:depth])
-        )
-
-    def _changes_values(self, hunk: _Hunk) -> bool:
-        """Whether the edit replaced lines, and what they leave behind is new on both sides."""
-        ours = self._is_new(hunk.baseline.ran(self._step), self._runs_values)
-        theirs = self._is_new(hunk.run.ran(self._step), self._baselines_values)
-        return bool(ours and theirs)
-
-    def _is_new(self, lines: list[_Line], others: Matcher) -> bool | None:
-        """Whether the last of the lines that made values made one that the other run lacks. None if none made any."""
+    def _last_values(self, lines: list[Line]) -> list[Fingerprint]:
+        """Return what the last of the lines that made values made, until the runs parted."""
         for line in reversed(lines):
-            executions = [each for each in line.executions if each.step <= self._step]
-            made = [value.fingerprint for each in executions for value in each.values if value.fingerprint]
-            if made:
-                return not all(others.has(each, _ROUNDING) for each in made)
-        return None
+            values = [value for each in line.executions for value in each.values if self._matters(each, value)]
+            if made := [value.fingerprint for value in values if value.fingerprint]:
+                return made
+        return []
 
-    def _time(self, hunk: _Hunk) -> float:
-        return min((each.time for line in hunk.run.lines for each in line.executions), default=math.inf)
-
-
-def _lines(side: Side) -> list[str]:
-    return side.place.lines
+    def _matters(self, execution: Execution, value: Value) -> bool:
+        """What the model computed in a step that ended alike has done no harm."""
+        return execution.step == self._step or (execution.step < self._step and not value.is_from_weights)
 
 
-def _values_of(trace: Trace, edited: list[_Half]) -> Matcher:
-    """Return a matcher of every array that the run made. A plain number counts only if an edited line made it."""
+def _unknown(values: list[Fingerprint], others: Matcher) -> list[Fingerprint]:
+    return [each for each in values if not others.has(each, _ROUNDING)]
+
+
+def _values_of(trace: Trace, edited: list[Half]) -> Matcher:
+    """Return a matcher of every array that the run made. A plain value counts only if an edited line made it."""
     at_edits = {id(each) for half in edited for line in half.lines for each in line.executions}
     found = [
         [value.fingerprint]
@@ -170,63 +124,3 @@ def _values_of(trace: Trace, edited: list[_Half]) -> Matcher:
         if value.fingerprint and (value.fingerprint.size > 1 or id(execution) in at_edits)
     ]
     return Matcher(found, [0.0] * len(found))
-
-
-def _hunks(baseline: Trace, run: Trace) -> Iterator[_Hunk]:
-    for ours, theirs in _paired_sources(baseline, run):
-        if ours.text == theirs.text:
-            continue
-        old = _lines_of(ours, baseline)
-        new = _lines_of(theirs, run)
-        matcher = difflib.SequenceMatcher(None, [each.meaning for each in old], [each.meaning for each in new], False)
-        for kind, old_start, old_end, new_start, new_end in matcher.get_opcodes():
-            if kind == "equal":
-                continue
-            spans = [(old_start, old_end, new_start, new_end)]
-            if (
-                old_end - old_start == new_end - new_start
-            ):  # Each line was probably changed by itself, as by a renaming.
-                spans = [
-                    (old_start + at, old_start + at + 1, new_start + at, new_start + at + 1)
-                    for at in range(old_end - old_start)
-                ]
-            for span in spans:
-                yield _Hunk(_half(ours, old, *span[:2]), _half(theirs, new, *span[2:]), not theirs.path.endswith(".py"))
-
-
-def _half(source: Source, lines: list[_Line], start: int, end: int) -> _Half:
-    gap = lines[min(start, len(lines) - 1)].first if lines else 1
-    return _Half(source.path, lines[start:end], gap)
-
-
-def _paired_sources(baseline: Trace, run: Trace) -> Iterator[tuple[Source, Source]]:
-    """Pair files by their paths. One that only a single run read is paired with its likeness, or with nothing."""
-    only_ours = [each for path, each in baseline.sources.items() if path not in run.sources]
-    for path, theirs in run.sources.items():
-        ours = baseline.sources.get(path)
-        if ours is None:
-            alike = [each for each in only_ours if os.path.splitext(each.path)[1] == os.path.splitext(path)[1]]
-            ours = max(alike, key=lambda each: _likeness(each, theirs), default=Source(path, ""))
-            if ours in only_ours:
-                only_ours.remove(ours)
-        yield ours, theirs
-
-
-def _likeness(first: Source, second: Source) -> int:
-    return len(set(first.text.splitlines()) & set(second.text.splitlines()))
-
-
-def _lines_of(source: Source, trace: Trace) -> list[_Line]:
-    if not source.path.endswith(".py"):
-        texts = enumerate((line.strip() for line in source.text.splitlines()), 1)
-        return [_Line(number, number, text, []) for number, text in texts if text and not text.startswith("#")]
-
-    executions: defaultdict[int, list[Execution]] = defaultdict(list)
-    for _, each in trace.executions:
-        if each.path == source.path:
-            executions[each.line].append(each)
-    return [
-        _Line(each.first, each.last, f"{len(list(each.ancestors()))} {each.meaning()}", executions[each.first])
-        for each in statements_of(source.text)
-        if each.is_function or not each.is_idle
-    ]

@@ -75,14 +75,14 @@ class Matcher:
     """Says whether a result is one that a graph has too."""
 
     def __init__(self, fingerprints: Sequence[Sequence[Fingerprint]], roundings: Sequence[float]) -> None:
-        by_size: defaultdict[int, list[tuple[float, ...]]] = defaultdict(list)
+        by_shape: defaultdict[tuple[int, ...], list[tuple[float, ...]]] = defaultdict(list)
         for own, rounding in zip(fingerprints, roundings, strict=False):
             for each in own:
-                by_size[each.size].append((*each.projections, rounding))
-        self._by_size = {size: np.array(rows) for size, rows in by_size.items()}
+                by_shape[each.shape].append((*each.projections, rounding))
+        self._by_shape = {shape: np.array(rows) for shape, rows in by_shape.items()}
 
     def has(self, fingerprint: Fingerprint, rounding: float) -> bool:
-        rows = self._by_size.get(fingerprint.size)
+        rows = self._by_shape.get(fingerprint.shape)
         if rows is None:
             return False
         known = rows[:, :-1]

@@ -83,7 +83,8 @@ class Outcomes:
     def __post_init__(self) -> None:
         self.pairs = pair_weights(self.baseline.weights, self.run.weights)
         self._noisy: dict[int, np.ndarray[tuple[int], np.dtype[np.bool_]]] = {}
-        self._kinks: dict[int, float] = {}
+        self._passed: dict[int, float] = {}
+        """The largest difference that has been let pass in each weight's gradient."""
 
     @property
     def is_split_differently(self) -> bool:
@@ -143,21 +144,17 @@ class Outcomes:
         return [_Weight(each, ours[each], theirs[self.pairs[each]], third[each]) for each in paired]
 
     def _trained_on_one_side(self, number: int) -> list[int]:
-        ours = _moved(self.baseline.updates[number].weights)
-        theirs = _moved(self.run.updates[number].weights)
-        in_ours = self.baseline.updates[number].weights
-        in_theirs = self.run.updates[number].weights
-        return [
-            each
-            for each, twin in self.pairs.items()
-            if (each in ours and twin not in in_theirs) or (twin in theirs and each not in in_ours)
-        ]
+        """Return the weights that one run's optimizer moves, and the other's does not even hold."""
+        ours = self.baseline.updates[number].weights
+        theirs = self.run.updates[number].weights
+        held_by_one = [(each, ours.get(each), theirs.get(twin)) for each, twin in self.pairs.items()]
+        return [each for each, our, their in held_by_one if (not our and _moves(their)) or (not their and _moves(our))]
 
     def _growth(self, weights: list[_Weight]) -> float:
         """Return how much further than the nudged run the run has drifted, by differences that were let pass."""
         drift = _median(_rms(np.subtract(each.baseline.before, each.run.before)) for each in weights)
         nudged_drift = _median(_rms(np.subtract(each.baseline.before, each.nudged.before)) for each in weights)
-        if not nudged_drift or not self._kinks:
+        if not nudged_drift:
             return 1.0
         return max(1.0, drift / nudged_drift)
 
@@ -178,7 +175,7 @@ class Outcomes:
             noise = max(each.noise, usual_noise)
             size = max(_size(each.baseline.gradient), _size(each.run.gradient))
             is_negligible = size * min(each.difference, 1.0) <= allowance * usual_noise * usual_size
-            self._kinks[each.number] = max(self._kinks.get(each.number, 1.0), min(each.difference, 1.0) / noise)
+            self._passed[each.number] = max(self._passed.get(each.number, 0.0), min(each.difference, 1.0))
             if each.difference <= allowance * noise or is_negligible:
                 continue
             if each.difference > _KINK or is_loss_different or had_same_forward:
@@ -201,7 +198,7 @@ class Outcomes:
 
             size = max(_rms(ours), _rms(theirs))
             rounding_error = max(self.baseline.weights[each.number].rounding_error, self._run_error(each.number))
-            rounding = by_nudge * self._kinks.get(each.number, 1.0) * allowance / MARGIN
+            rounding = max(by_nudge * allowance / MARGIN, size * self._passed.get(each.number, 0.0))
             rounding += 2 * rounding_error * (_rms(before) + 10 * size)
             if _rms(ours - theirs) > MARGIN * rounding:
                 return Mismatch(number, False, each.number, _rms(ours - theirs) / size, rounding / size)
@@ -229,8 +226,8 @@ def _ends(change: WeightUpdate, other: WeightUpdate) -> list[float]:
     return change.after
 
 
-def _moved(weights: dict[int, WeightUpdate]) -> set[int]:
-    return {number for number, each in weights.items() if each.before != each.after}
+def _moves(change: WeightUpdate | None) -> bool:
+    return change is not None and not _equal(change.before, change.after)
 
 
 def _equal(first: list[float], second: list[float]) -> bool:

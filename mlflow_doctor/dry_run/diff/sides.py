@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 from mlflow_doctor.core.errors import InputError
@@ -14,6 +14,7 @@ from mlflow_doctor.dry_run.script.seeds import ENVIRONMENT
 from mlflow_doctor.dry_run.trace.plan import TracePlan
 from mlflow_doctor.dry_run.trace.reading import Trace, read_trace
 from mlflow_doctor.dry_run.trouble import ScriptFailed, Trouble
+from mlflow_doctor.dry_run.workspace import Workspace
 
 
 @dataclass
@@ -41,15 +42,22 @@ class Command:
         return trace
 
 
-def trace_in(run: DryRun, plan: TracePlan) -> tuple[Trace, Trouble | None]:
-    workspace, trouble = run.watch("mlflow_doctor.dry_run.trace.watcher", {"trace": asdict(plan)}, ENVIRONMENT)
+def trace_in(run: DryRun, plan: TracePlan, arguments: Sequence[str] = ()) -> tuple[Trace, Trouble | None]:
+    workspace, trouble = run.watch(
+        "mlflow_doctor.dry_run.trace.watcher", {"trace": asdict(plan)}, ENVIRONMENT, arguments
+    )
+    trace = trace_of(workspace)
+    if trouble is None and not trace.updates:
+        trouble = Trouble("The script never updated a weight.")
+    return trace, trouble
+
+
+def trace_of(workspace: Workspace) -> Trace:
     trace = read_trace(workspace.folder)
     trace.has_ended = workspace.read("progress").get("activity") != "done"
     if not trace.metrics:
         trace.metrics = printed_metrics(workspace.output, trace.steps)
-    if trouble is None and not trace.updates:
-        trouble = Trouble("The script never updated a weight.")
-    return trace, trouble
+    return trace
 
 
 def commit_of(revision: str) -> str:

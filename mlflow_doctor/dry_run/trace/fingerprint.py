@@ -15,11 +15,16 @@ PERIOD = 8191
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Random projections of a tensor's values, in their order. Its shape does not count, but its size does."""
+    """Random projections of a tensor's values, in their order."""
 
-    size: int
+    shape: tuple[int, ...]
+    """Without its dimensions of size 1."""
     projections: tuple[float, ...]
     has_nan: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def norm(self) -> float:
@@ -27,12 +32,12 @@ class Fingerprint:
         return math.hypot(*self.projections) / math.sqrt(WIDTH)
 
     def scaled(self, factor: float) -> Fingerprint:
-        return Fingerprint(self.size, tuple(factor * each for each in self.projections), self.has_nan)
+        return Fingerprint(self.shape, tuple(factor * each for each in self.projections), self.has_nan)
 
     def __add__(self, other: Fingerprint) -> Fingerprint:
         """Return the fingerprint of the sum of the two tensors."""
         sums = tuple(ours + theirs for ours, theirs in zip(self.projections, other.projections, strict=True))
-        return Fingerprint(self.size, sums, self.has_nan or other.has_nan)
+        return Fingerprint(self.shape, sums, self.has_nan or other.has_nan)
 
 
 def distance(first: Fingerprint | None, second: Fingerprint | None) -> float:

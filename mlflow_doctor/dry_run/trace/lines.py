@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import atexit
 import contextlib
 import importlib._bootstrap
 import linecache
@@ -52,6 +53,7 @@ class LineTracer:
     def start(self) -> None:
         self._hide_imports_of_libraries()
         sys.addaudithook(self._note_configuration)
+        atexit.register(self.stop)  # Python takes our modules apart as it shuts down.
         threading.settrace(self._called)
         sys.settrace(self._called)
 

@@ -12,6 +12,7 @@ from mlflow_doctor.dry_run.trace.records import (
     Closing,
     Evaluation,
     Execution,
+    Load,
     Metric,
     Role,
     Settings,
@@ -39,6 +40,8 @@ class Trace:
     settings: list[Settings] = field(default_factory=list)
     closing_step: int | None = None
     checkpoint: Checkpoint | None = None
+    load_line: str = ""
+    """Where the script last loaded a state dict before it trained."""
     has_ended: bool = False
     """Whether the script came to its own end, and was not stopped."""
 
@@ -86,6 +89,7 @@ def read_trace(folder: Path) -> Trace:
     trace.other_ranks = [_rounds(_all(Update, records)) for records in others]
     trace.evaluations = _all(Evaluation, first)
     trace.closing_step = next((each.step for each in _all(Closing, first)), None)
+    trace.load_line = next((each.line for each in reversed(_all(Load, first))), "")
     trace.checkpoint = next(iter(_all(Checkpoint, first)), None)
     return trace
 

@@ -176,6 +176,13 @@ class Checkpoint:
 
 
 @dataclass
+class Load:
+    """The script has loaded a model's state dict, before its first update."""
+
+    line: str
+
+
+@dataclass
 class Closing:
     """From this step on, each epoch was cut short, so that the script would get to its evaluation."""
 

@@ -41,12 +41,9 @@ class Statement:
             yield parent
             parent = parent.parent
 
-    def meaning(self) -> str:
-        """Return a text that is the same for the same code, however it is laid out or commented."""
-        fields = {name: value for name, value in ast.iter_fields(self.node) if name not in _BLOCKS}
-        parts = [each for value in fields.values() for each in (value if isinstance(value, list) else [value])]
-        dumped = [ast.dump(each) if isinstance(each, ast.AST) else repr(each) for each in parts]
-        return " ".join([type(self.node).__name__, *dumped])
+    def words(self) -> list[str]:
+        """Return words that are the same for the same code, however it is laid out or commented."""
+        return list(_words_of(self.node, skipped=_BLOCKS))
 
 
 def statements_of(text: str) -> list[Statement]:
@@ -61,6 +58,27 @@ def statements_of(text: str) -> list[Statement]:
 def by_line(statements: list[Statement]) -> dict[int, Statement]:
     """Return the statement that each line belongs to. Of several on one line, the last counts."""
     return {line: each for each in statements for line in range(each.first, each.last + 1)}
+
+
+def bound_names(statements: list[Statement]) -> set[str]:
+    """Return the variables, attributes, functions and classes that the statements give a value to."""
+    assigned = {path[-1] for each in statements for path in each.targets}
+    return assigned | {each.node.name for each in statements if isinstance(each.node, (*_FUNCTIONS, ast.ClassDef))}
+
+
+def _words_of(value: object, skipped: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(value, ast.Constant):
+        yield repr(value.value)
+    elif isinstance(value, ast.AST):
+        yield f"<{type(value).__name__}>"
+        for name, part in ast.iter_fields(value):
+            if name not in skipped:
+                yield from _words_of(part)
+    elif isinstance(value, list):
+        yield from (word for each in value for word in _words_of(each))
+        yield "<end>"
+    elif value is not None:
+        yield str(value)
 
 
 def _inside(node: ast.AST, parent: Statement | None) -> Iterator[Statement]:

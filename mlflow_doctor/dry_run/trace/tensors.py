@@ -28,7 +28,7 @@ def fingerprint(tensor: Tensor) -> Fingerprint | None:
     """Return None for a tensor whose values cannot be read, as on the meta device or inside `vmap`."""
     with unseen():
         try:
-            return _project(_plain(tensor).reshape(-1))
+            return _project(_plain(tensor))
         except (RuntimeError, TypeError, NotImplementedError):
             return None
 
@@ -39,12 +39,12 @@ def pooled_fingerprint(tensor: Tensor) -> Fingerprint | None:
         try:
             rows = _plain(tensor)
             if not rows.dim():
-                return _project(rows.reshape(1))
+                return _project(rows)
             # The plain sum of a normalised batch is 0, so the sum of the sizes is added.
             total = rows.sum(0, dtype=torch.float32)
             if rows.is_floating_point():
                 total += torch.linalg.vector_norm(rows, 1, dim=0).float()
-            return _project(total.reshape(-1))
+            return _project(total)
         except (RuntimeError, TypeError, NotImplementedError):
             return None
 
@@ -80,13 +80,14 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _project(values: Tensor) -> Fingerprint:
+def _project(tensor: Tensor) -> Fingerprint:
+    values = tensor.reshape(-1)
     total = _projections(values, is_cleaned=False)
     has_nan = False
     if not all(abs(each) < _HUGE for each in total):
         has_nan = bool(values.isnan().any())
         total = _projections(values, is_cleaned=True)
-    return Fingerprint(len(values), tuple(total), has_nan)
+    return Fingerprint(tuple(size for size in tensor.shape if size != 1), tuple(total), has_nan)
 
 
 def _projections(values: Tensor, is_cleaned: bool) -> list[float]:

@@ -25,7 +25,7 @@ from mlflow_doctor.dry_run.trace.mode import TraceMode
 from mlflow_doctor.dry_run.trace.operations import tensors_in
 from mlflow_doctor.dry_run.trace.places import Places
 from mlflow_doctor.dry_run.trace.plan import TracePlan
-from mlflow_doctor.dry_run.trace.records import Backward, Update, WeightUpdate
+from mlflow_doctor.dry_run.trace.records import Backward, Load, Update, WeightUpdate
 from mlflow_doctor.dry_run.trace.stream import TraceWriter
 from mlflow_doctor.dry_run.trace.tensors import fingerprint, sample
 from mlflow_doctor.dry_run.trace.weights import Weights, whole
@@ -53,6 +53,7 @@ class TrainingTracer:
         self._first_optimizer: Optimizer | None = None
         self._backwards: list[Backward] = []
         self._gradients_after_backward: dict[Tensor, Fingerprint | None] = {}
+        self._weight_nodes: list[tuple[Tensor, int]] = []
         self._open: tuple[Update, dict[Tensor, int]] | None = None
         """The update that has begun, with the numbers of its weights."""
         self._steps_running = 0
@@ -66,6 +67,7 @@ class TrainingTracer:
         _after(Optimizer, "__init__", self._note_built)
         _after(torch.optim.lr_scheduler.LRScheduler, "__init__", lambda each: self._note_built(each.optimizer))
         _after(torch.amp.GradScaler, "scale", lambda scaler: setattr(self, "_scaler", scaler))
+        _after(torch.nn.Module, "load_state_dict", self._note_load)
         self._epochs.install()
         if self._plan.stops_at_checkpoint:
             self._checkpoints.install()
@@ -81,6 +83,10 @@ class TrainingTracer:
 
     def _note_built(self, optimizer: Optimizer) -> None:
         self._built_at.setdefault(optimizer, []).append(user_line())
+
+    def _note_load(self, model: torch.nn.Module) -> None:
+        if not self._step:
+            self._writer.write(Load(user_line()))
 
     def _begin_step(self) -> None:
         self._lines.step = self._mode.step = self._step
@@ -102,6 +108,7 @@ class TrainingTracer:
         backward = Backward(value, self._places.here(), rows=len(batch) if batch is not None and batch.dim() else 0)
         if self._mode.graph is not None and loss is not None:
             backward.node = self._mode.graph.number_of(loss)
+            self._weight_nodes = self._mode.graph.weights()
         self._backwards.append(backward)
         self._epochs.note_backward()
 
@@ -117,22 +124,25 @@ class TrainingTracer:
             self._take_gradients(*self._open)
         elif not self._built_at:
             self._begin_update([each for each in used if each.grad is not None], None)
-        self._mode.is_paused = False
+        self._mode.is_paused = bool(self._steps_running)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._steps_running += 1
         if self._steps_running == 1:  # An optimizer may call its base class's step, or another optimizer's.
             self._mode.end_evaluation()
-            with self._mode.paused():
-                self._begin_update([each for group in optimizer.param_groups for each in group["params"]], optimizer)
+            self._mode.is_paused = True
+            self._begin_update([each for group in optimizer.param_groups for each in group["params"]], optimizer)
+            has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
+            self._mode.is_paused = not has_closure
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._steps_running = max(0, self._steps_running - 1)
         if self._steps_running or self._open is None:
             return
         self._first_optimizer = self._first_optimizer or optimizer
-        with self._mode.paused():
-            self._end_update(is_a_step=optimizer is self._first_optimizer)
+        self._mode.is_paused = True
+        self._end_update(is_a_step=optimizer is self._first_optimizer)
+        self._mode.is_paused = False
 
     def _begin_update(self, weights: list[Tensor], optimizer: Optimizer | None) -> None:
         self._weights.numbers_of(each for each in self._weights.used() if each.is_leaf)
@@ -183,7 +193,7 @@ class TrainingTracer:
         graph = self._mode.take_graph() if update.backwards else None
         if graph is not None:
             update.graph = graph.nodes
-            update.weight_nodes = {numbers[each]: node for each, node in graph.weights() if each in numbers}
+            update.weight_nodes = {numbers[each]: node for each, node in self._weight_nodes if each in numbers}
         self._writer.write(role_of_this_process())
         self._writer.write(update)
         self._epochs.note_step()

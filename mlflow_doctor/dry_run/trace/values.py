@@ -145,7 +145,7 @@ def _read_range(found: Value, values: Any, is_nan: Any) -> None:
 def _of_number(number: float) -> Fingerprint | None:
     if abs(number) > sys.float_info.max or math.isnan(number):
         return None
-    return Fingerprint(1, (float(number),) * WIDTH)
+    return Fingerprint((), (float(number),) * WIDTH)
 
 
 def _of_plain_parts(value: Any) -> Fingerprint | None:
@@ -153,7 +153,9 @@ def _of_plain_parts(value: Any) -> Fingerprint | None:
     text = _plain_text(value, depth=3)
     if not text:
         return None
-    return Fingerprint(0, tuple(float(zlib.crc32(f"{seed}{text}".encode(errors="replace"))) for seed in range(WIDTH)))
+    return Fingerprint(
+        (0,), tuple(float(zlib.crc32(f"{seed}{text}".encode(errors="replace"))) for seed in range(WIDTH))
+    )
 
 
 def _plain_text(value: Any, depth: int) -> str:

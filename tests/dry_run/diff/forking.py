@@ -1,0 +1,69 @@
+"""Compares many pairs of scripts with one import of torch: each run is a fork, where `diff` would start a new Python.
+
+    python -m tests.dry_run.diff.forking [NAME...]
+
+prints, for each of the cases' PAIRS, its report as JSON.
+"""
+
+import gc
+import json
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch._dynamo  # Each optimizer imports it.
+
+import mlflow_doctor.dry_run.trace.training  # noqa: F401
+from mlflow_doctor import Config
+from mlflow_doctor.collect.torch.waking import when_imported
+from mlflow_doctor.core.evidence.measurement import encode
+from mlflow_doctor.dry_run.diff.comparison import compare_runs
+from mlflow_doctor.dry_run.diff.sides import trace_of
+from mlflow_doctor.dry_run.diff.verdict import judge_comparison
+from mlflow_doctor.dry_run.trace.watcher import watch
+from mlflow_doctor.dry_run.workspace import Workspace
+from tests.dry_run.diff import cases
+from tests.support import ROOT
+
+
+def results():
+    printed = subprocess.run([sys.executable, "-m", __name__], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    return {line["name"]: line for line in map(json.loads, printed.splitlines())}
+
+
+def traced(source, plan):
+    def run():
+        os.dup2(os.open(workspace.output, os.O_WRONLY | os.O_CREAT), 1)
+        watch(workspace, when_imported)
+        runpy.run_path(os.path.abspath("train.py"), run_name="__main__")
+
+    Path("train.py").write_text(source)
+    workspace = Workspace(tempfile.mkdtemp(dir="."))
+    workspace.write("plan", {"trace": asdict(plan)})
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    while process.is_alive() and workspace.read("progress").get("activity") != "done":
+        time.sleep(0.005)
+    assert not process.exitcode
+    process.kill()
+    return trace_of(workspace)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    gc.freeze()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name, (baseline, run) in cases.PAIRS.items():
+            if name in sys.argv[1:] or not sys.argv[1:]:
+                found = compare_runs(partial(traced, baseline), partial(traced, run))
+                report = judge_comparison(found, name, Config()).to_dict()
+                print(json.dumps({"name": name, "found": encode(found), "report": report}), flush=True)
