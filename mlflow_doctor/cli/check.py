@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from mlflow_doctor.cli.launching import SECONDS, launch_options, progress, report_trouble
+from mlflow_doctor.cli.launching import SECONDS, launch_options, progress, report_trouble, words_of
 from mlflow_doctor.cli.options import output_options, settings_options
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
@@ -25,6 +25,12 @@ from mlflow_doctor.render.terminal import print_checklist
 @click.option(
     "--budget", type=SECONDS, metavar="SECONDS", help="For experiments. Default: 30, or up to 300 if a step is slow."
 )
+@click.option("--resume", is_flag=True, help="Also stop the script at its first checkpoint, resume it, and compare.")
+@click.option(
+    "--resume-with",
+    metavar='"ARGUMENTS"',
+    help="The same, with these added to resume. {checkpoint} and {folder} stand for the checkpoint and its folder.",
+)
 @click.option("--log", is_flag=True, help="Let the script log to its own MLflow store and to W&B.")
 @click.option("--dataset", multiple=True, metavar="PATH", help="Also check this dataset, as preflight does.")
 @click.option("--eval-dataset", multiple=True, metavar="PATH", help="Look for its rows in the dataset.")
@@ -35,6 +41,8 @@ def check(
     launch: Launch,
     steps: int | None,
     budget: float | None,
+    resume: bool,
+    resume_with: str | None,
     dataset: tuple[str, ...],
     eval_dataset: tuple[str, ...],
     settings: dict[str, Any],
@@ -43,8 +51,11 @@ def check(
     """Run a training script's first steps, experiment on its model, and end it. No file is changed."""
     config = Config.load(settings)
     data = inspect_data(dataset or None, eval_dataset or None, None, ())
+    resume_arguments: list[str] | None = [] if resume else None
+    if resume_with is not None:
+        resume_arguments = words_of(resume_with, "--resume-with")
     with progress("Checking") as show:
-        report, trouble = run_check(launch, Effort(steps, budget), config, data, show)
+        report, trouble = run_check(launch, Effort(steps, budget, resume_arguments), config, data, show)
     if report:
         if trouble:
             report = replace(report, judged=False, why_unjudged=trouble.summary)

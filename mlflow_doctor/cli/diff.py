@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from mlflow_doctor.cli.launching import launch_options, progress, report_trouble
+from mlflow_doctor.cli.launching import launch_options, progress, report_trouble, words_of
 from mlflow_doctor.cli.options import output_options_failing_on, settings_options
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.dry_run.diff.comparison import compare_runs
-from mlflow_doctor.dry_run.diff.sides import Command, commit_of
+from mlflow_doctor.dry_run.diff.sides import Command, at_commit, commit_of
 from mlflow_doctor.dry_run.diff.verdict import judge_comparison
 from mlflow_doctor.dry_run.launch import Launch
 from mlflow_doctor.dry_run.trouble import ScriptFailed
@@ -43,26 +43,19 @@ def diff(
     if against is None and baseline is None:
         raise click.UsageError('Say what to compare with: --against REVISION, or --baseline "COMMAND".')
     config = Config.load(settings)
-    commit = None if against is None else commit_of(against)
-    old = launch if baseline is None else replace(launch, command=_words_of(baseline))
+    old = launch
+    if baseline is not None:
+        old = replace(old, command=words_of(baseline, "--baseline"))
+    if against is not None:
+        old = at_commit(old, commit_of(against))
 
     try:
         with progress("Comparing") as show:
-            sides = Command("the baseline", old, commit, show), Command("this run", launch, show=show)
-            found = compare_runs(sides[0].trace, sides[1].trace, steps)
+            found = compare_runs(
+                Command("the baseline", old, show).trace, Command("this run", launch, show).trace, steps
+            )
     except ScriptFailed as failure:
         report_trouble(output, failure.command, failure.trouble)
     else:
         output.show(judge_comparison(found, shlex.join(launch.command), config))
     output.finish()
-
-
-def _words_of(command: str) -> list[str]:
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--baseline") from error
-    if not words:
-        raise click.BadParameter("It is empty.", param_hint="--baseline")
-    # `env` gives a leading NAME=VALUE the meaning that it has in a shell.
-    return ["env", *words] if "=" in words[0] else words

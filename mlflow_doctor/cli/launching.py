@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -97,3 +98,16 @@ def progress(verb: str) -> Iterator[Callable[[str], None]]:
             yield lambda activity: status.update(describe(activity))
     else:
         yield print_now_and_then
+
+
+def words_of(command: str, option: str) -> list[str]:
+    """Split a command that was given as one option, as a shell would."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=option) from error
+    if not words:
+        raise click.BadParameter("It is empty.", param_hint=option)
+    if words[0].partition("=")[0].isupper() and "=" in words[0]:  # It sets a variable, as in a shell.
+        return ["env", *words]
+    return words

@@ -15,6 +15,7 @@ from mlflow_doctor.core.text import printable
 _COMMANDS = {
     "check": "check",
     "diff": "diff",
+    "review": "review",
     "scan": "scan",
     "analyze": "analyze",
     "compare": "compare",
@@ -24,6 +25,7 @@ _COMMANDS = {
     "show": "show",
     "rules": "rules",
     "explain": "rules",
+    "skill": "skill",
     "demo": "demo",
 }
 

@@ -37,6 +37,7 @@ PAGE = Kind(
     "a page", r"<!doctype html>\s*<html [^>]*>\s*<head>(\s*<meta [^>]*>)*\s*<title>[^<]* · mlflow-doctor</title>"
 )
 REPORTS = Kind("a list of reports", rf'{_VERSIONED}"runs":\s*\[({_VERSIONED}"source":|\s*\],\s*"errors":)')
+LISTING = Kind("a listing", "# The code that ran, listed by mlflow-doctor")
 INVARIANTS = Kind("an invariants file", rf'{_VERSIONED}"learned_from":')
 
 

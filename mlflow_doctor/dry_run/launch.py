@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.dry_run.follow import Follower
+from mlflow_doctor.dry_run.isolation.runner import WAYS
 from mlflow_doctor.dry_run.isolation.session import IN_PLACE, Isolation, isolate, working_ways
 from mlflow_doctor.dry_run.trouble import Trouble, read_output
 from mlflow_doctor.dry_run.workspace import VARIABLE, Workspace
@@ -33,6 +35,8 @@ class Launch:
     isolation: str | None = None
     """The name of a way to isolate, or None for the best that works."""
     allow_write: Sequence[Path] = ()
+    first: Sequence[str] = ()
+    """A command of ours that changes files before the script starts. Nothing of the project is then really written."""
 
 
 class DryRun:
@@ -113,12 +117,12 @@ def dry_run(
     """
     for way in working_ways(launch.isolation):
         began = time.monotonic()
-        with isolate(way, launch.allow_write, has_real_root=launch.log) as isolation:
-            result, trouble = work(DryRun(launch, isolation, show))
+        with _prepared(launch, way, show) as run:
+            result, trouble = work(run)
         if trouble is None:
             break
 
-        refused = trouble.refused_path(isolation.way.refusals)
+        refused = trouble.refused_path(WAYS[way].refusals)
         if refused is not None:
             trouble = trouble.adding(_advice_on_refusal(refused))
             continue  # The next way may allow it.
@@ -131,6 +135,16 @@ def dry_run(
     return result, trouble
 
 
+@contextlib.contextmanager
+def _prepared(launch: Launch, way: str, show: Callable[[str], None]) -> Iterator[DryRun]:
+    writable = () if launch.first else launch.allow_write
+    with isolate(way, writable, has_real_root=launch.log) as isolation:
+        run = DryRun(launch, isolation, show)
+        if launch.first:
+            run.prepare(launch.first)
+        yield run
+
+
 def _advice_on_refusal(path: str) -> str:
     if not path:
         return "The isolation may have refused a write. --allow-write PATH lets the script write there for real."
@@ -138,7 +152,6 @@ def _advice_on_refusal(path: str) -> str:
 
 
 def _runs_unwatched(launch: Launch, way: str, show: Callable[[str], None]) -> bool:
-    with isolate(way, launch.allow_write) as isolation:
-        again = DryRun(launch, isolation, lambda activity: show("running it again, to see whose fault the crash is"))
+    with _prepared(launch, way, lambda activity: show("running it again, to see whose fault the crash is")) as again:
         _, trouble = again.watch(None, {})
     return trouble is None or not trouble.has_crashed

@@ -15,6 +15,7 @@ from mlflow_doctor.rules import (
     loop,
     machine,
     reference,
+    review,
     run,
     time,
     updates,
@@ -33,6 +34,7 @@ FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "time": time.RULES,
     "experiments": experiments.RULES,
     "differences": differences.RULES,
+    "review": review.RULES,
     "reference": reference.RULES,
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +14,13 @@ from mlflow_doctor.collect.machine.snapshot import take_snapshot
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.dataset import Data
 from mlflow_doctor.core.evidence.experiments import TrainingCost
-from mlflow_doctor.core.evidence.measurement import decode
+from mlflow_doctor.core.evidence.measurement import decode, encode
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.dry_run.diff.resume import compare_resume
 from mlflow_doctor.dry_run.launch import DryRun, Launch, dry_run
-from mlflow_doctor.dry_run.trouble import Trouble
+from mlflow_doctor.dry_run.trouble import ScriptFailed, Trouble
 from mlflow_doctor.dry_run.workspace import Workspace
 from mlflow_doctor.engine.record import RunRecord
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -35,6 +36,8 @@ class Effort:
     steps: int | None = None
     budget: float | None = None
     """The seconds that the experiments share."""
+    resume_arguments: Sequence[str] | None = None
+    """What is added to the command to resume it. With None, no resume is tried."""
 
 
 def run_check(
@@ -49,6 +52,20 @@ def run_check(
 
     def check(run: DryRun) -> tuple[Report | None, Trouble | None]:
         workspace, trouble = run.watch("mlflow_doctor.dry_run.check.watcher", plan_for(effort, config))
+        if trouble is None and effort.resume_arguments is not None:
+            try:
+                resume = compare_resume(launch, effort.resume_arguments, effort.steps, show)
+                workspace.add(
+                    "outcomes",
+                    {
+                        "kinds": [],
+                        "measurements": [[resume.kind, encode(resume)]],
+                        "unfinished": None,
+                        "not_applicable": None,
+                    },
+                )
+            except ScriptFailed as failure:
+                trouble = failure.trouble
         return judge_workspace(workspace, shlex.join(launch.command), rules, data), trouble
 
     return dry_run(launch, check, show)

@@ -64,11 +64,14 @@ def compare_runs(trace_baseline: Tracer, trace_run: Tracer, steps: int | None = 
 
 def plan_to_follow(trace: Trace) -> TracePlan:
     """Return the plan by which another run takes the same steps, whatever its speed."""
-    if trace.closing_step is not None:
-        return TracePlan(steps=trace.closing_step, last_step=trace.steps - 1 + trace.has_ended)
-    # A script that ended by itself may evaluate after its last step.
-    steps = trace.steps + trace.has_ended
-    return TracePlan(steps=steps, last_step=steps - 1)
+    # The script may evaluate after its last step, and is stopped only by a backward pass after that.
+    steps = trace.closing_step or trace.steps + 1
+    return TracePlan(
+        steps,
+        last_step=trace.steps - 1,
+        may_cut_epochs=trace.closing_step is not None,
+        awaits_optimizer=bool(trace.updates[0].optimizer_lines),
+    )
 
 
 def nudge_for(*traces: Trace) -> float:
@@ -101,7 +104,8 @@ def _explain(
     outcomes: Outcomes, nudged: Trace, mismatch: Mismatch, plan: TracePlan, trace_baseline: Tracer, trace_run: Tracer
 ) -> Parting:
     step = outcomes.baseline.updates[mismatch.number].step
-    if mismatch.is_in_gradient and step not in plan.detailed_steps:
+    has_graphs = all(each.updates[mismatch.number].graph for each in (outcomes.baseline, outcomes.run))
+    if mismatch.is_in_gradient and not has_graphs:
         finer = replace(_until(plan, step + 1), detailed_steps=[step])
         again = Outcomes(trace_baseline(finer), trace_run(finer))
         if again.length > mismatch.number:

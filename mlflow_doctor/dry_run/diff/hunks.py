@@ -21,6 +21,8 @@ class Line:
     last: int
     words: tuple[str, ...]
     executions: list[Execution] = field(default_factory=list)
+    is_always_run: bool = False
+    """Whether it runs when its file is imported, which was not traced."""
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Half:
     """The number of the line at which it stands, even if it has none."""
 
     def ran_by(self, step: int) -> list[Line]:
-        return [line for line in self.lines if any(each.step <= step for each in line.executions)]
+        return [line for line in self.lines if line.is_always_run or any(each.step <= step for each in line.executions)]
 
     def numbers_among(self, places: list[str]) -> list[int]:
         """Return the line numbers of those places, such as "train.py:12", that are in this file."""
@@ -146,11 +148,13 @@ def _lines_of(source: Source, trace: Trace) -> list[Line]:
     for _, each in trace.executions:
         if each.path == source.path:
             executions[each.line].append(each)
+    statements = _statements(source)
+    is_traced_at_top = any(executions[each.first] for each in statements if not each.parent and not each.is_function)
     lines = []
-    for statement in _statements(source):
+    for statement in statements:
         if statement.is_function or not statement.is_idle:
             depth = str(len(list(statement.ancestors())))  # A statement that leaves a loop has been edited.
-            lines.append(
-                Line(statement.first, statement.last, (depth, *statement.words()), executions[statement.first])
-            )
+            line = Line(statement.first, statement.last, (depth, *statement.words()), executions[statement.first])
+            line.is_always_run = statement.parent is None and not statement.is_function and not is_traced_at_top
+            lines.append(line)
     return lines

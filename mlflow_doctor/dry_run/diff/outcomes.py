@@ -197,7 +197,8 @@ class Outcomes:
             by_nudge = _rms(np.subtract(each.baseline.after, each.baseline.before)[steady] - third)
 
             size = max(_rms(ours), _rms(theirs))
-            rounding_error = max(self.baseline.weights[each.number].rounding_error, self._run_error(each.number))
+            # Weights that one side keeps in a coarser type lose updates that the other side makes.
+            rounding_error = min(self.baseline.weights[each.number].rounding_error, self._run_error(each.number))
             rounding = max(by_nudge * allowance / MARGIN, size * self._passed.get(each.number, 0.0))
             rounding += 2 * rounding_error * (_rms(before) + 10 * size)
             if _rms(ours - theirs) > MARGIN * rounding:

@@ -31,7 +31,9 @@ _STARTS_AFRESH = (
 )
 
 
-def compare_resume(launch: Launch, arguments: str, least_steps: int | None, show: Callable[[str], None]) -> Resume:
+def compare_resume(
+    launch: Launch, arguments: Sequence[str], least_steps: int | None, show: Callable[[str], None]
+) -> Resume:
     """Raise ScriptFailed if the script writes no checkpoint, crashes, or does not resume."""
     launch = replace(launch, log=False)
     broken, resumed = _break_and_resume(launch, arguments, least_steps, show)
@@ -40,7 +42,8 @@ def compare_resume(launch: Launch, arguments: str, least_steps: int | None, show
 
     last_step = step + _STEPS_AFTER - 1
     plan = TracePlan(last_step + 1, last_step, detailed_steps=[step, step + 1], steps_with_state=[step - 1, step])
-    command = Command("the unbroken run", launch, show=show)
+    plan = replace(plan, awaits_optimizer=bool(broken.updates[0].optimizer_lines))
+    command = Command("the unbroken run", launch, show)
     whole = command.trace(plan)
     outcomes = Outcomes(_from_step(whole, step), resumed)
     found = Resume(step, compared_steps=outcomes.length, line=resumed.load_line)
@@ -71,7 +74,7 @@ def compare_resume(launch: Launch, arguments: str, least_steps: int | None, show
 
 
 def _break_and_resume(
-    launch: Launch, arguments: str, least_steps: int | None, show: Callable[[str], None]
+    launch: Launch, arguments: Sequence[str], least_steps: int | None, show: Callable[[str], None]
 ) -> tuple[Trace, Trace]:
     def work(run: DryRun) -> tuple[list[Trace], Trouble | None]:
         run.require_isolation()
@@ -96,8 +99,8 @@ def _break_and_resume(
     return traces[0], traces[1]
 
 
-def _filled_in(arguments: str, checkpoint: str) -> Sequence[str]:
-    words = [each.replace("{checkpoint}", checkpoint) for each in shlex.split(arguments)]
+def _filled_in(arguments: Sequence[str], checkpoint: str) -> Sequence[str]:
+    words = [each.replace("{checkpoint}", checkpoint) for each in arguments]
     return [each.replace("{folder}", os.path.dirname(checkpoint)) for each in words]
 
 

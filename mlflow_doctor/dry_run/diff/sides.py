@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import subprocess
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.dry_run.diff.evaluation import printed_metrics
@@ -24,22 +24,22 @@ class Command:
     name: str
     """What messages call it."""
     launch: Launch
-    commit: str | None = None
-    show: Callable[[str], None] = lambda activity: None
+    show: Callable[[str], None]
 
     def trace(self, plan: TracePlan) -> Trace:
         """Run the command in a new isolation. Raise ScriptFailed if it crashes or never trains."""
-
-        def work(run: DryRun) -> tuple[Trace, Trouble | None]:
-            if self.commit is not None:
-                # Only tracked files change, so the old code finds the data, and an editable install finds the old code.
-                run.prepare(["git", "restore", f"--source={self.commit}", "--worktree", "--", ":/"])
-            return trace_in(run, plan)
-
-        trace, trouble = dry_run(self.launch, work, lambda activity: self.show(f"{self.name}, {activity}"))
+        trace, trouble = dry_run(self.launch, lambda run: trace_in(run, plan), self._show)
         if trouble is not None:
             raise ScriptFailed(shlex.join(self.launch.command), trouble.after(f"{self.name.capitalize()} failed."))
         return trace
+
+    def _show(self, activity: str) -> None:
+        self.show(f"{self.name}, {activity}")
+
+
+def at_commit(launch: Launch, commit: str) -> Launch:
+    """Only tracked files change, so the old code finds the data, and an editable install finds the old code."""
+    return replace(launch, first=["git", "restore", f"--source={commit}", "--worktree", "--", ":/"])
 
 
 def trace_in(run: DryRun, plan: TracePlan, arguments: Sequence[str] = ()) -> tuple[Trace, Trouble | None]:
@@ -47,7 +47,7 @@ def trace_in(run: DryRun, plan: TracePlan, arguments: Sequence[str] = ()) -> tup
         "mlflow_doctor.dry_run.trace.watcher", {"trace": asdict(plan)}, ENVIRONMENT, arguments
     )
     trace = trace_of(workspace)
-    if trouble is None and not trace.updates:
+    if trouble is None and not trace.updates and not plan.is_for_listing:
         trouble = Trouble("The script never updated a weight.")
     return trace, trouble
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
+import traceback
 from typing import NoReturn
 
 import torch
@@ -12,7 +14,7 @@ import torch
 from mlflow_doctor.dry_run.script.backward import local_rank
 from mlflow_doctor.dry_run.script.epochs import Epochs
 from mlflow_doctor.dry_run.trace.plan import TracePlan
-from mlflow_doctor.dry_run.trace.records import Closing
+from mlflow_doctor.dry_run.trace.records import Closing, Stop
 from mlflow_doctor.dry_run.trace.stream import TraceWriter
 from mlflow_doctor.dry_run.workspace import Workspace
 
@@ -20,6 +22,8 @@ _LIMITS = ((12, 10.0), (50, 2.0), (2000, 0.0))
 """A trace is long enough once it has both the steps and the seconds of one of these pairs."""
 _CLOSING_SECONDS = 1.0
 """How long to go on through epochs that are cut short, for a script that evaluates only after many."""
+_CLOSING_SECONDS_OF_A_LISTING = 3.0
+_BATCHES_OF_A_LISTED_EVALUATION = 3
 _LONGEST_EVALUATION = 10.0
 _SECONDS_FOR_OTHER_RANKS = 0.5
 _SECONDS_BETWEEN_UPDATES = 0.2
@@ -45,24 +49,30 @@ class Ending:
             self._began = time.monotonic()
         if not self._decides:
             return
-        if self._closing_since is not None and self._has_closed(step, time.monotonic() - self._closing_since):
+        if self._has_closed(step):
             self._stop()
         if time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES:
             self._updated_at = time.monotonic()
             self._workspace.write("progress", {"activity": f"step {step + 1}", "may_end": True})
 
     def after_step(self, steps: int) -> None:
-        if not self._decides or self._closing_since is not None or not self._is_long_enough(steps):
+        if self._closing_since is not None or not self._is_long_enough(steps):
             return
-        # Ranks that were cut at different batches would wait for each other.
-        may_cut = self._epochs.current is not None and not torch.distributed.is_initialized()
-        if self._plan.stops_at_checkpoint or self._plan.last_step == steps - 1 or not may_cut:
+        if self._decides and (self._plan.stops_at_checkpoint or self._plan.last_step == steps - 1):
             self._stop()
 
-        self._writer.write(Closing(steps))
-        self._workspace.write("enough", {"steps": steps})
-        self._epochs.is_cutting = True
         self._closing_since = time.monotonic()
+        # Ranks that each went by their own clock would be cut at different batches, and wait for each other.
+        is_cut_alike = self._plan.steps is not None or not torch.distributed.is_initialized()
+        self._epochs.is_cutting = is_cut_alike and self._plan.may_cut_epochs
+        if self._plan.is_for_listing:
+            self._epochs.most_other_batches = _BATCHES_OF_A_LISTED_EVALUATION
+        if self._decides:
+            self._begin_closing(steps)
+
+    def _begin_closing(self, steps: int) -> None:
+        self._writer.write(Closing(steps, self._epochs.is_cutting))
+        self._workspace.write("enough", {"steps": steps})
         # A run that follows another's plan may be slower, and must get as far.
         patience = _LONGEST_EVALUATION if self._plan.last_step is None else 3 * _LONGEST_EVALUATION
         timer = threading.Timer(patience, self._stop)
@@ -77,12 +87,17 @@ class Ending:
         seconds = time.monotonic() - self._began
         return any(steps >= least_steps and seconds >= least_seconds for least_steps, least_seconds in _LIMITS)
 
-    def _has_closed(self, step: int, seconds: float) -> bool:
+    def _has_closed(self, step: int) -> bool:
         if self._plan.last_step is not None:
             return step > self._plan.last_step
-        return seconds > _CLOSING_SECONDS
+        if self._closing_since is None:
+            return False
+        seconds = time.monotonic() - self._closing_since
+        return seconds > (_CLOSING_SECONDS_OF_A_LISTING if self._plan.is_for_listing else _CLOSING_SECONDS)
 
     def _stop(self) -> NoReturn:
+        frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+        self._writer.write(Stop([(os.path.abspath(frame.f_code.co_filename), line) for frame, line in frames]))
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             time.sleep(_SECONDS_FOR_OTHER_RANKS)
         self._workspace.write("progress", {"activity": "done"})

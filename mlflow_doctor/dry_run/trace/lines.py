@@ -14,7 +14,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -30,17 +29,19 @@ _CALLS_WITHOUT_NEWS = 30
 """A function is left to run at full speed after this many calls, until some statement runs for the first time."""
 _CONFIGURATION = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
 _LARGEST_CONFIGURATION = 100_000
+_MOST_TRACED_IMPORTS = 60
+"""Of the user's own files. A project with more is a library, whose imports only define things."""
+_MOST_SETTINGS = 20
 _MISSING = object()
 
 
 class LineTracer:
     """Follows every thread of one process through `sys.settrace`."""
 
-    def __init__(self, writer: TraceWriter, with_fingerprints: bool) -> None:
+    def __init__(self, writer: TraceWriter) -> None:
         self.step = 0
         """The optimizer steps so far. Whoever counts them sets this."""
         self._writer = writer
-        self._with_fingerprints = with_fingerprints
         self._files: dict[str, dict[int, Statement]] = {}
         self._executions: Counter[tuple[Statement, bool]] = Counter()
         self._calls: Counter[CodeType] = Counter()
@@ -48,7 +49,8 @@ class LineTracer:
         """The user's modules that are being imported."""
         self._role: tuple[int, Role] | None = None
         self._project = os.getcwd() + os.sep
-        self._configurations: set[str] = set()
+        self._sources: set[str] = set()
+        self._settings: list[Settings] = []
 
     def start(self) -> None:
         self._hide_imports_of_libraries()
@@ -72,8 +74,10 @@ class LineTracer:
 
         def load_module(spec: ModuleSpec) -> Any:
             tracer = sys.gettrace()
-            is_users = bool(spec.has_location and spec.origin and shown_path(spec.origin))
-            if not is_users:
+            is_users = bool(spec.origin and spec.origin.endswith(".py") and shown_path(spec.origin))
+            if is_users:
+                self._keep_source(str(spec.origin))
+            if not is_users or len(self._sources) > _MOST_TRACED_IMPORTS:
                 sys.settrace(None)
             self._imports += is_users
             try:
@@ -102,15 +106,14 @@ class LineTracer:
 
     def _read(self, frame: FrameType) -> dict[int, Statement]:
         path = frame.f_code.co_filename
-        text = "".join(linecache.getlines(path)) if shown_path(path) else ""
-        if text:
-            is_main = frame.f_globals.get("__name__") == "__main__"
-            self._writer.write(Source(os.path.abspath(path), text, is_main))
-        return by_line(statements_of(text))
+        if not shown_path(path) or not os.path.isfile(path):
+            return {}
+        self._keep_source(path)
+        return by_line(statements_of("".join(linecache.getlines(path))))
 
     def note(self, frame: FrameType, statement: Statement, began: float, returned: object = _MISSING) -> None:
         """Write down a statement that has just ended, unless it has run often enough."""
-        is_at_import = self._imports > 0 or (frame.f_globals.get("__name__") == "__mp_main__" and _is_top(frame))
+        is_at_import = self._imports > 0 or _is_main_in_a_worker(frame)
         key = (statement, is_at_import)
         if self._executions[key] >= _EXECUTIONS:
             return
@@ -126,9 +129,11 @@ class LineTracer:
             # Whatever the user's objects do when they are looked at must not reach the script.
             with contextlib.suppress(Exception):
                 if value is not _MISSING:
-                    values += values_of(name, value, self._with_fingerprints)
-                if not statement.is_function and (settings := settings_in(value)):
-                    self._writer.write(Settings(settings))
+                    values += values_of(name, value)
+                settings = settings_in(value)
+                if settings is not None and settings not in self._settings and len(self._settings) < _MOST_SETTINGS:
+                    self._settings.append(settings)
+                    self._writer.write(settings)
 
         self._note_role()
         path = os.path.abspath(frame.f_code.co_filename)
@@ -144,12 +149,15 @@ class LineTracer:
         if event != "open" or not isinstance(arguments[0], str | os.PathLike) or arguments[2] & os.O_ACCMODE:
             return
         path = os.path.abspath(os.fsdecode(arguments[0]))
-        is_new = path not in self._configurations and path.endswith(_CONFIGURATION)
-        if is_new and path.startswith(self._project) and shown_path(path):
-            self._configurations.add(path)
-            with contextlib.suppress(OSError, ValueError):
+        if path.endswith(_CONFIGURATION) and path.startswith(self._project) and shown_path(path):
+            with contextlib.suppress(OSError):
                 if os.path.getsize(path) <= _LARGEST_CONFIGURATION:
-                    self._writer.write(Source(path, Path(path).read_text(encoding="utf-8")))
+                    self._keep_source(path)
+
+    def _keep_source(self, path: str) -> None:
+        if path not in self._sources:
+            self._sources.add(path)
+            self._writer.write(Source(os.path.abspath(path), "".join(linecache.getlines(path))))
 
 
 class _Frame:
@@ -185,8 +193,8 @@ def _may_never_end(statement: Statement) -> bool:
     return not statement.targets and not isinstance(statement.node, ast.Return)
 
 
-def _is_top(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "<module>"
+def _is_main_in_a_worker(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__mp_main__"
 
 
 def _look_up(frame: FrameType, path: list[str]) -> object:

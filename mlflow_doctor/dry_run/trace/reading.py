@@ -17,6 +17,7 @@ from mlflow_doctor.dry_run.trace.records import (
     Role,
     Settings,
     Source,
+    Stop,
     Update,
     Weight,
 )
@@ -39,9 +40,11 @@ class Trace:
     sources: dict[str, Source] = field(default_factory=dict)
     settings: list[Settings] = field(default_factory=list)
     closing_step: int | None = None
+    """From this step on, each epoch was cut short."""
     checkpoint: Checkpoint | None = None
     load_line: str = ""
     """Where the script last loaded a state dict before it trained."""
+    stop: Stop | None = None
     has_ended: bool = False
     """Whether the script came to its own end, and was not stopped."""
 
@@ -88,8 +91,9 @@ def read_trace(folder: Path) -> Trace:
     trace.updates = _rounds(_all(Update, first))
     trace.other_ranks = [_rounds(_all(Update, records)) for records in others]
     trace.evaluations = _all(Evaluation, first)
-    trace.closing_step = next((each.step for each in _all(Closing, first)), None)
+    trace.closing_step = next((each.step for each in _all(Closing, first) if each.cuts_epochs), None)
     trace.load_line = next((each.line for each in reversed(_all(Load, first))), "")
+    trace.stop = next(iter(_all(Stop, first)), None)
     trace.checkpoint = next(iter(_all(Checkpoint, first)), None)
     return trace
 

@@ -23,7 +23,6 @@ class Source:
 
     path: str
     text: str
-    is_main: bool = False
 
 
 @dataclass
@@ -62,6 +61,8 @@ class Settings:
     """Named options, such as the script's parsed arguments."""
 
     values: dict[str, bool | int | float | str | None]
+    may_be_data: list[str] = field(default_factory=list)
+    """The names whose values came from neither a command line, a configuration nor a default."""
 
 
 @dataclass
@@ -69,6 +70,8 @@ class Weight:
     """A parameter, as it was before its first update."""
 
     name: str
+    model: str
+    """The class of the outermost module that holds it."""
     shape: tuple[int, ...]
     initial: Fingerprint | None
     rounding_error: float
@@ -107,8 +110,6 @@ class Backward:
 
     loss: float
     place: Place
-    rows: int
-    """Those of the last batch that a DataLoader gave, or 0."""
     node: int | None = None
     """That of the loss, in a step that is traced in detail."""
 
@@ -138,6 +139,7 @@ class Update:
     place: Place
     optimizer_lines: list[str] = field(default_factory=list)
     """Where the optimizer and its schedulers were built."""
+    schedulers: list[str] = field(default_factory=list)
     batch: Fingerprint | None = None
     """Of the last batch that a DataLoader gave."""
     batch_number: int = 0
@@ -183,7 +185,16 @@ class Load:
 
 
 @dataclass
+class Stop:
+    """The script was stopped here."""
+
+    stack: list[tuple[str, int]]
+    """The path and the line of each frame."""
+
+
+@dataclass
 class Closing:
-    """From this step on, each epoch was cut short, so that the script would get to its evaluation."""
+    """From this step on, the script ran only so that it would get to its evaluation."""
 
     step: int
+    cuts_epochs: bool

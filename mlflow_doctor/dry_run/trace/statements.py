@@ -41,6 +41,11 @@ class Statement:
             yield parent
             parent = parent.parent
 
+    def parts(self) -> Iterator[ast.AST]:
+        """Yield every node of its own, and none of the statements that it holds."""
+        for part in _head_of(self.node):
+            yield from ast.walk(part)
+
     def words(self) -> list[str]:
         """Return words that are the same for the same code, however it is laid out or commented."""
         return list(_words_of(self.node, skipped=_BLOCKS))
@@ -77,7 +82,7 @@ def _words_of(value: object, skipped: tuple[str, ...] = ()) -> Iterator[str]:
     elif isinstance(value, list):
         yield from (word for each in value for word in _words_of(each))
         yield "<end>"
-    elif value is not None:
+    else:
         yield str(value)
 
 
@@ -95,12 +100,16 @@ def _first_line(node: ast.AST) -> int:
     return int(min(each.lineno for each in [node, *getattr(node, "decorator_list", ())]))  # type: ignore[union-attr]
 
 
+def _head_of(node: ast.AST) -> list[ast.AST]:
+    fields = [value for name, value in ast.iter_fields(node) if name not in _BLOCKS]
+    parts = [each for value in fields for each in (value if isinstance(value, list) else [value])]
+    return [each for each in parts if isinstance(each, ast.AST)]
+
+
 def _last_line(node: ast.AST) -> int:
-    heads = [value for name, value in ast.iter_fields(node) if name not in _BLOCKS]
-    if len(heads) == len(node._fields):
+    if not any(block in node._fields for block in _BLOCKS):
         return int(node.end_lineno)  # type: ignore[attr-defined]
-    parts = [each for value in heads for each in (value if isinstance(value, list) else [value])]
-    inner = [each for part in parts if isinstance(part, ast.AST) for each in ast.walk(part)]
+    inner = [each for part in _head_of(node) for each in ast.walk(part)]
     return max([getattr(node, "lineno", 0), *(getattr(each, "end_lineno", 0) or 0 for each in inner)])
 
 

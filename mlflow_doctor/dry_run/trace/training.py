@@ -58,6 +58,7 @@ class TrainingTracer:
         """The update that has begun, with the numbers of its weights."""
         self._steps_running = 0
         self._built_at = WeakIdKeyDictionary()
+        self._schedulers: list[str] = []
         self._scaler: torch.amp.GradScaler | None = None
 
     def install(self) -> None:
@@ -65,7 +66,7 @@ class TrainingTracer:
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         _after(Optimizer, "__init__", self._note_built)
-        _after(torch.optim.lr_scheduler.LRScheduler, "__init__", lambda each: self._note_built(each.optimizer))
+        _after(torch.optim.lr_scheduler.LRScheduler, "__init__", self._note_scheduler)
         _after(torch.amp.GradScaler, "scale", lambda scaler: setattr(self, "_scaler", scaler))
         _after(torch.nn.Module, "load_state_dict", self._note_load)
         self._epochs.install()
@@ -83,6 +84,11 @@ class TrainingTracer:
 
     def _note_built(self, optimizer: Optimizer) -> None:
         self._built_at.setdefault(optimizer, []).append(user_line())
+        self._begin_step()
+
+    def _note_scheduler(self, scheduler: torch.optim.lr_scheduler.LRScheduler) -> None:
+        self._note_built(scheduler.optimizer)
+        self._schedulers.append(type(scheduler).__name__)
 
     def _note_load(self, model: torch.nn.Module) -> None:
         if not self._step:
@@ -90,6 +96,8 @@ class TrainingTracer:
 
     def _begin_step(self) -> None:
         self._lines.step = self._mode.step = self._step
+        if self._plan.awaits_optimizer and not self._built_at:
+            return
         self._mode.is_detailed = self._step in self._plan.detailed_steps
         if self._step >= self._plan.first_nudged_step:
             self._mode.nudge = self._plan.nudge
@@ -104,8 +112,7 @@ class TrainingTracer:
         loss = next(tensors_in(given), None)
         scale = self._scaler.get_scale() if self._scaler else 1.0
         value = float(whole(loss).detach().sum()) / scale if loss is not None else float("nan")
-        batch = next(tensors_in(_as_list(self._epochs.last_batch)), None)
-        backward = Backward(value, self._places.here(), rows=len(batch) if batch is not None and batch.dim() else 0)
+        backward = Backward(value, self._places.here())
         if self._mode.graph is not None and loss is not None:
             backward.node = self._mode.graph.number_of(loss)
             self._weight_nodes = self._mode.graph.weights()
@@ -152,7 +159,7 @@ class TrainingTracer:
             number: WeightUpdate(None, [], sample(whole(weight)), settings=settings.get(weight, {}))
             for weight, number in numbers.items()
         }
-        update = Update(self._step, [], changes, self._places.here())
+        update = Update(self._step, [], changes, self._places.here(), schedulers=list(self._schedulers))
         if optimizer is not None:
             update.optimizer_lines = list(self._built_at.get(optimizer, []))
         self._open = update, numbers
@@ -221,7 +228,8 @@ def _settings_by_weight(optimizer: Optimizer) -> dict[Tensor, dict[str, str]]:
         for name, value in group.items():
             if name not in _HOW_IT_RUNS and isinstance(value, bool | int | float | tuple | Tensor):
                 settings[name] = f"{float(value):.6g}" if isinstance(value, float | Tensor) else str(value)
-        found.update(dict.fromkeys(group["params"], settings))
+        for weight in group["params"]:
+            found[weight] = {**settings, "dtype": str(weight.dtype).removeprefix("torch.")}
     return found
 
 

@@ -14,32 +14,49 @@ from typing import Any
 
 from mlflow_doctor.collect.loop.values import attributes, has_base, is_a
 from mlflow_doctor.dry_run.trace.fingerprint import WIDTH, Fingerprint
-from mlflow_doctor.dry_run.trace.records import Value
+from mlflow_doctor.dry_run.trace.records import Settings, Value
 
 _MOST_PARTS = 6
+_DEEPEST_OPTION = 4
 _MOST_READ = 1 << 21
 """Of a larger array, only the leading rows that hold this many values are read."""
 _SCALARS = (bool, int, float, str, type(None))
 
 
-def values_of(name: str, value: Any, with_fingerprint: bool) -> list[Value]:
+def values_of(name: str, value: Any) -> list[Value]:
     """Return a description of the value, or of each array in a short tuple or dictionary of them."""
     parts = list(islice(_parts(name, value), _MOST_PARTS + 1))
     if len(parts) <= _MOST_PARTS and any(_is_array(each) for _, each in parts):
-        return [_describe(path, each, with_fingerprint) for path, each in parts]
-    return [_describe(name, value, with_fingerprint)]
+        return [_describe(path, each) for path, each in parts]
+    return [_describe(name, value)]
 
 
-def settings_in(value: Any) -> dict[str, Any]:
-    """Return the options that the value holds, if it is parsed arguments or a dataclass with a default for each."""
-    options: dict[str, Any] = {}
+def settings_in(value: Any) -> Settings | None:
+    """Return the options in parsed arguments, in Hydra's configuration, or in a dataclass with a default for each."""
     if is_a(value, argparse.Namespace):
-        options = attributes(value)
-    elif "__dataclass_fields__" in dir(type(value)) and not is_a(value, type):
-        fields = dataclasses.fields(value)
-        if all(each.default is not dataclasses.MISSING or callable(each.default_factory) for each in fields):
-            options = attributes(value)
-    return {name: each for name, each in options.items() if type(each) in _SCALARS and not name.startswith("_")}
+        return Settings(
+            _plain_options({name: each for name, each in attributes(value).items() if type(each) is not dict})
+        )
+    if _is_of("omegaconf", "DictConfig", value):
+        return Settings(_plain_options(sys.modules["omegaconf"].OmegaConf.to_container(value)))
+    if not dataclasses.is_dataclass(type(value)):
+        return None
+    fields = dataclasses.fields(value)
+    if any(each.default is dataclasses.MISSING and each.default_factory is dataclasses.MISSING for each in fields):
+        return None
+    options = _plain_options(attributes(value))
+    defaults = {each.name: each.default for each in fields if type(each.default) in _SCALARS}
+    return Settings(options, may_be_data=[name for name in options if options[name] != defaults.get(name)])
+
+
+def _plain_options(options: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, each in options.items():
+        if type(each) is dict and prefix.count(".") < _DEEPEST_OPTION:
+            found |= _plain_options(each, f"{prefix}{name}.")
+        elif type(each) in _SCALARS and not str(name).startswith("_"):
+            found[f"{prefix}{name}"] = each
+    return found
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -72,32 +89,31 @@ def _is_of(module: str, name: str, value: Any) -> bool:
     return kind is not None and is_a(value, kind)
 
 
-def _describe(name: str, value: Any, with_fingerprint: bool) -> Value:
+def _describe(name: str, value: Any) -> Value:
     if _is_of("numpy", "number", value) or _is_of("numpy", "bool_", value):
         value = value.item()
     found = Value(name, type(value).__name__)
     if _is_tensor(value):
-        _read_tensor(found, value, with_fingerprint)
+        _read_tensor(found, value)
     elif _is_table(value):
         found.shape = tuple(value.shape)
         if _is_of("pandas", "Series", value):
-            _read_array(found, value.to_numpy(), with_fingerprint)
+            _read_array(found, value.to_numpy())
             found.kind = f"Series of {value.dtype}"
     elif _is_of("numpy", "ndarray", value):
-        _read_array(found, value, with_fingerprint)
+        _read_array(found, value)
     elif type(value) in (bool, int, float):
         found.scalar = value
         found.fingerprint = _of_number(value)
     elif type(value) in (list, tuple, dict, set, str, range):
         found.shape = (len(value),)
-        if with_fingerprint:
-            found.fingerprint = _of_plain_parts(value)
-    elif with_fingerprint:
+        found.fingerprint = _of_plain_parts(value)
+    else:
         found.fingerprint = _of_plain_parts(attributes(value))
     return found
 
 
-def _read_tensor(found: Value, tensor: Any, with_fingerprint: bool) -> None:
+def _read_tensor(found: Value, tensor: Any) -> None:
     from mlflow_doctor.dry_run.trace import tensors
 
     with tensors.unseen():
@@ -109,11 +125,10 @@ def _read_tensor(found: Value, tensor: Any, with_fingerprint: bool) -> None:
         part = _leading_rows(tensor.detach())
         if part.numel() and not part.is_complex():
             _read_range(found, part, part.isnan())
-        if with_fingerprint:
-            found.fingerprint = tensors.fingerprint(part)
+        found.fingerprint = tensors.fingerprint(part)
 
 
-def _read_array(found: Value, array: Any, with_fingerprint: bool) -> None:
+def _read_array(found: Value, array: Any) -> None:
     numpy = sys.modules["numpy"]
     found.kind = array.dtype.name if array.dtype.kind in "biuf" else "object"
     found.shape = tuple(array.shape)
@@ -121,7 +136,7 @@ def _read_array(found: Value, array: Any, with_fingerprint: bool) -> None:
         return
     part = numpy.asarray(_leading_rows(array))
     _read_range(found, part, numpy.isnan(part))
-    if with_fingerprint and hasattr(sys.modules.get("torch"), "compile"):
+    if hasattr(sys.modules.get("torch"), "compile"):  # torch has been imported to its end.
         from mlflow_doctor.dry_run.trace import tensors
 
         found.fingerprint = tensors.fingerprint(sys.modules["torch"].from_numpy(part.astype("float32")))

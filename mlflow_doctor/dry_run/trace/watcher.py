@@ -16,7 +16,7 @@ from mlflow_doctor.tracking.scratch import watch_metrics
 
 def watch(workspace: Workspace, after_import: Callable[[str, Callable[[], None]], None]) -> None:
     writer = TraceWriter(workspace.folder)
-    lines = LineTracer(writer, with_fingerprints=True)
+    lines = LineTracer(writer)
 
     def watch_training() -> None:
         from mlflow_doctor.dry_run.trace.training import TrainingTracer
@@ -26,6 +26,8 @@ def watch(workspace: Workspace, after_import: Callable[[str, Callable[[], None]]
     def note_metric(name: str, value: float) -> None:
         writer.write(Metric(name, value, lines.step, user_line()))
 
+    if workspace.read("plan")["trace"]["is_for_listing"] and not workspace.read("progress"):
+        workspace.write("progress", {"activity": "its start", "may_end": True})
     seed_everything(after_import)
     compiling.run_eagerly(after_import)
     after_import("torch", watch_training)

@@ -35,8 +35,9 @@ class Weights:
 
     def note_use(self, weight: Tensor) -> None:
         if weight not in self._used:
-            self._used[weight] = True
+            self._used[weight] = ""
             for model in running_modules()[:1]:
+                self._used[weight] = type(model).__name__
                 self._places.learn(model)
                 self.models.add(model)
 
@@ -58,6 +59,7 @@ class Weights:
     def _describe(self, weight: Tensor) -> Weight:
         return Weight(
             name=self._places.path_of(weight),
+            model=self._used.get(weight, ""),
             shape=tuple(weight.shape),
             initial=fingerprint(whole(weight)),
             rounding_error=rounding_error(weight.dtype),

@@ -69,7 +69,7 @@ def _did(side: Side) -> str:
 
 
 def _size(parting: Parting, baseline: str) -> str:
-    if parting.ratio:
+    if parting.ratio and number(parting.ratio) != "1":
         return f"the values are {number(parting.ratio)} times those of {baseline}"
     if parting.difference is None:
         return ""

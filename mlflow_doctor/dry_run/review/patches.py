@@ -1,0 +1,67 @@
+"""Turns a proposed fix into the new text of its file, and into a patch."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import textwrap
+from dataclasses import dataclass
+
+from mlflow_doctor.core.evidence.review import Suspicion
+from mlflow_doctor.dry_run.review.listing import Listing
+from mlflow_doctor.dry_run.review.replies import squeezed
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One file, before and after a fix."""
+
+    path: str
+    name: str
+    before: str
+    after: str
+
+    def as_diff(self) -> list[str]:
+        lines = difflib.unified_diff(
+            self.before.splitlines(), self.after.splitlines(), f"a/{self.name}", f"b/{self.name}", n=1, lineterm=""
+        )
+        return list(lines)
+
+
+def patch_for(suspicion: Suspicion, listing: Listing) -> Patch | None:
+    """Return None if there is no fix, or if the file would then not be Python."""
+    listed = listing.statements[suspicion.file, suspicion.line]
+    lines = listed.file.lines
+    first, last = _quoted_lines(suspicion, lines, listed.statement.first, listed.statement.last)
+    for replacement in _replacements(suspicion, lines[first - 1 : last]) if suspicion.fix else ():
+        after = "\n".join([*lines[: first - 1], replacement, *lines[last:]])
+        if _is_python(after):
+            return Patch(listed.file.path, suspicion.file, listed.file.text, after)
+    return None
+
+
+def _quoted_lines(suspicion: Suspicion, lines: list[str], first: int, last: int) -> tuple[int, int]:
+    """Return the fewest of the statement's lines that hold the quoted code, the nearest to the line that was named."""
+    spans = [(start, end) for start in range(first, last + 1) for end in range(start, last + 1)]
+    spans.sort(key=lambda span: (span[1] - span[0], abs(span[0] - suspicion.line)))
+    holding = (span for span in spans if squeezed(suspicion.code) in squeezed("".join(lines[span[0] - 1 : span[1]])))
+    return next(holding, (suspicion.line, suspicion.line))
+
+
+def _replacements(suspicion: Suspicion, quoted: list[str]) -> list[str]:
+    """Return the ways to read the fix, the likeliest first. Models differ in how they indent its later lines."""
+    old = "\n".join(quoted)
+    indentation = old[: len(old) - len(old.lstrip())]
+    whole_lines = [textwrap.indent(textwrap.dedent(suspicion.fix), indentation), indentation + suspicion.fix.lstrip()]
+    is_a_part = squeezed(suspicion.code) != squeezed(old.partition("  #")[0]) and suspicion.code in old
+    if is_a_part and not squeezed(suspicion.fix).startswith(squeezed(old.partition(suspicion.code)[0]) or "\0"):
+        return [old.replace(suspicion.code, suspicion.fix.strip(), 1), *whole_lines]
+    return whole_lines
+
+
+def _is_python(text: str) -> bool:
+    try:
+        ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    return True
