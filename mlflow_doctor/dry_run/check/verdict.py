@@ -18,7 +18,7 @@ from mlflow_doctor.core.evidence.measurement import decode, encode
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
-from mlflow_doctor.dry_run.diff.resume import compare_resume
+from mlflow_doctor.dry_run.diff.breaking import try_resume
 from mlflow_doctor.dry_run.launch import DryRun, Launch, dry_run
 from mlflow_doctor.dry_run.trouble import ScriptFailed, Trouble
 from mlflow_doctor.dry_run.workspace import Workspace
@@ -54,7 +54,7 @@ def run_check(
         workspace, trouble = run.watch("mlflow_doctor.dry_run.check.watcher", plan_for(effort, config))
         if trouble is None and effort.resume_arguments is not None:
             try:
-                resume = compare_resume(launch, effort.resume_arguments, effort.steps, show)
+                resume = try_resume(launch, effort.resume_arguments, effort.steps, show)
                 workspace.add(
                     "outcomes",
                     {

@@ -2,49 +2,32 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mlflow_doctor.core.evidence.differences import Resume, Stage
-from mlflow_doctor.dry_run.diff.comparison import nudge_for
-from mlflow_doctor.dry_run.diff.explaining import Explainer, differing_settings, initial_differences
+from mlflow_doctor.dry_run.diff.comparison import Tracer, nudge_for
+from mlflow_doctor.dry_run.diff.explaining import Explainer, differing_settings
 from mlflow_doctor.dry_run.diff.outcomes import Outcomes
-from mlflow_doctor.dry_run.diff.sides import Command, trace_in
-from mlflow_doctor.dry_run.launch import DryRun, Launch, dry_run
 from mlflow_doctor.dry_run.trace.fingerprint import Fingerprint, distance
 from mlflow_doctor.dry_run.trace.plan import TracePlan
 from mlflow_doctor.dry_run.trace.reading import Trace
 from mlflow_doctor.dry_run.trace.records import State
-from mlflow_doctor.dry_run.trouble import ScriptFailed, Trouble
 
 _STEPS_AFTER = 6
 _SAME = 1e-6
 """A state is saved and loaded, and not computed, so it comes back exactly or not at all."""
-_NO_CHECKPOINT = (
-    "--resume needs a checkpoint with a step after it, and the script wrote none. Make it save early, as after 5 steps."
-)
-_STARTS_AFRESH = (
-    "Started again, the script began from its first weights and not from {path}. "
-    "Give the arguments that resume, as in --resume-with '--resume {{checkpoint}}'."
-)
+RESUMED_PLAN = TracePlan(_STEPS_AFTER, last_step=_STEPS_AFTER - 1, steps_with_state=[0])
 
 
-def compare_resume(
-    launch: Launch, arguments: Sequence[str], least_steps: int | None, show: Callable[[str], None]
-) -> Resume:
-    """Raise ScriptFailed if the script writes no checkpoint, crashes, or does not resume."""
-    launch = replace(launch, log=False)
-    broken, resumed = _break_and_resume(launch, arguments, least_steps, show)
+def compare_resume(broken: Trace, resumed: Trace, trace_unbroken: Tracer) -> Resume:
+    """`broken` ends with the first update after its checkpoint, and `resumed` was started on what it left."""
     assert broken.checkpoint is not None
     step = broken.checkpoint.step
 
     last_step = step + _STEPS_AFTER - 1
     plan = TracePlan(last_step + 1, last_step, detailed_steps=[step, step + 1], steps_with_state=[step - 1, step])
     plan = replace(plan, awaits_optimizer=bool(broken.updates[0].optimizer_lines))
-    command = Command("the unbroken run", launch, show)
-    whole = command.trace(plan)
+    whole = trace_unbroken(plan)
     outcomes = Outcomes(_from_step(whole, step), resumed)
     found = Resume(step, compared_steps=outcomes.length, line=resumed.load_line)
 
@@ -61,7 +44,7 @@ def compare_resume(
     )
     if is_repeatable and outcomes.first_inexact() is not None and not _has_losses(found):
         nudge = nudge_for(whole)
-        nudged = _from_step(command.trace(replace(plan, nudge=nudge, first_nudged_step=step)), step)
+        nudged = _from_step(trace_unbroken(replace(plan, nudge=nudge, first_nudged_step=step)), step)
         mismatch = outcomes.compare(nudged, nudge).mismatch
         if mismatch is not None:
             found.parting = Explainer(outcomes, nudged, mismatch).explain()
@@ -71,37 +54,6 @@ def compare_resume(
         # The first forward pass has already moved the buffers, so they can be compared only after the same batch.
         found.buffers = [name for name, each in saved.buffers.items() if not _is_same(each, loaded.buffers.get(name))]
     return found
-
-
-def _break_and_resume(
-    launch: Launch, arguments: Sequence[str], least_steps: int | None, show: Callable[[str], None]
-) -> tuple[Trace, Trace]:
-    def work(run: DryRun) -> tuple[list[Trace], Trouble | None]:
-        run.require_isolation()
-        broken, trouble = trace_in(run, TracePlan(least_steps, detailed_steps=[], stops_at_checkpoint=True))
-        if trouble is not None and (trouble.has_crashed or not broken.updates):
-            return [], trouble
-        if broken.checkpoint is None:
-            return [], Trouble(_NO_CHECKPOINT)
-
-        path = broken.checkpoint.path
-        plan = TracePlan(_STEPS_AFTER, _STEPS_AFTER - 1, steps_with_state=[0])
-        resumed, trouble = trace_in(run, plan, _filled_in(arguments, path))
-        if trouble is not None:
-            return [], trouble.after("The resumed run failed.")
-        if not initial_differences(Outcomes(broken, resumed)) and resumed.load_line == broken.load_line:
-            return [], Trouble(_STARTS_AFRESH.format(path=path.removeprefix(os.getcwd() + os.sep)))
-        return [broken, resumed], None
-
-    traces, trouble = dry_run(launch, work, lambda activity: show(f"resuming, {activity}"))
-    if trouble is not None:
-        raise ScriptFailed(shlex.join(launch.command), trouble)
-    return traces[0], traces[1]
-
-
-def _filled_in(arguments: Sequence[str], checkpoint: str) -> Sequence[str]:
-    words = [each.replace("{checkpoint}", checkpoint) for each in arguments]
-    return [each.replace("{folder}", os.path.dirname(checkpoint)) for each in words]
 
 
 def _from_step(trace: Trace, step: int) -> Trace:

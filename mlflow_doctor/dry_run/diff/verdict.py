@@ -14,7 +14,12 @@ from mlflow_doctor.testing import loop_evidence
 
 def judge_comparison(found: RunComparison, source: str, config: Config) -> Report:
     rules = RuleSet(config)
-    rules.detectors = [each for each in rules.detectors if each.rule in ("runs-differ", "run-not-repeatable")]
+    rules.detectors = [
+        each
+        for each in rules.detectors
+        if each.rule
+        in (("runs-differ", "run-not-repeatable") if isinstance(found, RunComparison) else ("resume-differs",))
+    ]
     record = RunRecord(rules, source)
     record.evidence = {**loop_evidence(found), "experiments": {}}
-    return replace(record.judge(finished=True), unseen=(), notes=[str(replace(found, parting=None, from_itself=None))])
+    return replace(record.judge(finished=True), unseen=())

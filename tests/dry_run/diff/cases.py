@@ -149,3 +149,72 @@ PAIRS |= {
     "autocast": (SCRIPT, IN_BFLOAT16),
     "another rate by hand": (BY_HAND, edited(["0.1 * each", "0.2 * each"], BY_HAND)),
 }
+
+RESUMABLE = """\
+import copy, itertools, os
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+x = torch.randn(320, 8)
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, x[:, :3].argmax(1)), 16)
+model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 3))
+average = copy.deepcopy(model)
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+start = seen = 0
+if os.path.exists("last.pt"):
+    saved = torch.load("last.pt")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    schedule.load_state_dict(saved["schedule"])
+    scaler.load_state_dict(saved["scaler"])
+    average.load_state_dict(saved["average"])
+    start = saved["step"]
+    seen = saved["step"]
+batches = itertools.islice(iter(loader), start, None)
+if os.path.exists("last.pt"):
+    torch.set_rng_state(saved["random"])
+for inputs, targets in batches:
+    optimizer.zero_grad()
+    scores = model(inputs) * (1 + seen / 10)
+    scaler.scale(F.cross_entropy(scores, targets)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    schedule.step()
+    for mean, weight in zip(average.parameters(), model.parameters()):
+        mean.data.lerp_(weight.data, 0.1)
+    seen += 1
+    if seen == 5:
+        parts = dict(model=model, optimizer=optimizer, schedule=schedule, scaler=scaler, average=average)
+        state = {name: part.state_dict() for name, part in parts.items()}
+        torch.save({**state, "step": seen, "random": torch.get_rng_state()}, "last.pt")
+"""
+
+
+def without(line):
+    return edited([line, "pass"], RESUMABLE)
+
+
+ONLY_PARAMETERS = 'model.load_state_dict({name: saved["model"][name] for name, _ in model.named_parameters()}, False)'
+RESUMES = {
+    "whole resume": (RESUMABLE, None),
+    "resume with other random numbers": (without('torch.set_rng_state(saved["random"])'), "[info]"),
+    "resume without a layer": (
+        edited(['    start = saved["step"]', '    start = saved["step"]\n    model[4].reset_parameters()'], RESUMABLE),
+        "4.weight and 4.bias had other values",
+    ),
+    "resume without buffers": (
+        edited(['model.load_state_dict(saved["model"])', ONLY_PARAMETERS], RESUMABLE),
+        "back the buffers",
+    ),
+    "resume without moments": (without('optimizer.load_state_dict(saved["optimizer"])'), "exp_avg"),
+    "resume without the schedule": (without('schedule.load_state_dict(saved["schedule"])'), "back the learning rate"),
+    "resume without the scaler": (without('scaler.load_state_dict(saved["scaler"])'), "back the loss scale"),
+    "resume without the average": (without('average.load_state_dict(saved["average"])'), "back the average"),
+    "resume from the first batch": (without('start = saved["step"]'), "back the position in the data"),
+    "resume without a counter": (without('seen = saved["step"]'), "mul at train.py:29"),
+}
+"""By name: the script, and some words of its finding."""

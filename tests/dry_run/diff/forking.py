@@ -2,7 +2,7 @@
 
     python -m tests.dry_run.diff.forking [NAME...]
 
-prints, for each of the cases' PAIRS, its report as JSON.
+prints, for each of the cases' PAIRS and RESUMES, what was found and its report as JSON.
 """
 
 import gc
@@ -26,8 +26,10 @@ from mlflow_doctor import Config
 from mlflow_doctor.collect.torch.waking import when_imported
 from mlflow_doctor.core.evidence.measurement import encode
 from mlflow_doctor.dry_run.diff.comparison import compare_runs
+from mlflow_doctor.dry_run.diff.resume import RESUMED_PLAN, compare_resume
 from mlflow_doctor.dry_run.diff.sides import trace_of
 from mlflow_doctor.dry_run.diff.verdict import judge_comparison
+from mlflow_doctor.dry_run.trace.plan import TracePlan
 from mlflow_doctor.dry_run.trace.watcher import watch
 from mlflow_doctor.dry_run.workspace import Workspace
 from tests.dry_run.diff import cases
@@ -57,13 +59,27 @@ def traced(source, plan):
     return trace_of(workspace)
 
 
+def compared(baseline, run):
+    return compare_runs(partial(traced, baseline), partial(traced, run))
+
+
+def resumed(source):
+    def afresh(plan):
+        Path("last.pt").unlink(missing_ok=True)
+        return traced(source, plan)
+
+    broken = afresh(TracePlan(detailed_steps=[], stops_at_checkpoint=True))
+    return compare_resume(broken, traced(source, RESUMED_PLAN), afresh)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     gc.freeze()
+    work = {name: partial(compared, *pair) for name, pair in cases.PAIRS.items()}
+    work |= {name: partial(resumed, source) for name, (source, _) in cases.RESUMES.items()}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name, (baseline, run) in cases.PAIRS.items():
-            if name in sys.argv[1:] or not sys.argv[1:]:
-                found = compare_runs(partial(traced, baseline), partial(traced, run))
-                report = judge_comparison(found, name, Config()).to_dict()
-                print(json.dumps({"name": name, "found": encode(found), "report": report}), flush=True)
+        for name in sys.argv[1:] or work:
+            found = work[name]()
+            report = judge_comparison(found, name, Config()).to_dict()
+            print(json.dumps({"name": name, "found": encode(found), "report": report}), flush=True)
