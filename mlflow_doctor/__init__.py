@@ -7,7 +7,7 @@ Each public name is therefore loaded on first use.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from mlflow_doctor.core.version import __version__ as __version__
 
 _HOMES = {
     "Collector": "core.collector",

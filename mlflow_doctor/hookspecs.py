@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.log import Log
     from mlflow_doctor.core.report import Report
     from mlflow_doctor.core.section import Section
-    from mlflow_doctor.dry_run.experiments.experiment import Experiment
 
 PROJECT = "mlflow_doctor"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -62,8 +61,8 @@ def doctor_loop_observers(context: RunContext) -> Iterable[LoopObserver] | None:
 
 
 @hookspec
-def doctor_experiments() -> Iterable[Experiment] | None:
-    """Return experiments for `mlflow-doctor check`. Called in the script's process, which is then thrown away.
+def doctor_experiments() -> Iterable[object] | None:
+    """Return `Experiment` objects for `mlflow-doctor check`. Called in the script's process, which is then discarded.
 
     A rule that has "experiments" in its `needs` reads what they measure with `run.measurements`.
     """

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from mlflow_doctor import Config, Report, RunContext
+from mlflow_doctor.analysis.invariants.references import as_evidence, from_run
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.curves import Curves
-from mlflow_doctor.core.invariants.references import as_evidence, from_run
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.probe import loop_collector
 from mlflow_doctor.engine.ruleset import RuleSet

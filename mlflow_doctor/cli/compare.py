@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from mlflow_doctor.analysis.compare import answer
+from mlflow_doctor.analysis.compare.profile import RunProfile, profile_of
 from mlflow_doctor.cli.options import output_options, settings_options, tracking_uri_option
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import DoctorError, InputError
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.engine.compare import answer
-from mlflow_doctor.engine.compare.profile import RunProfile, profile_of
 from mlflow_doctor.engine.files import judge_file, only_log_in
 from mlflow_doctor.engine.references import is_run_id
+from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def compare(
             replace(profile, name=f"{profile.name} ({each.source[:8]})")
             for profile, each in ((ours, report), (theirs, other))
         )
-    comparison = answer.compare(ours, theirs, tolerance)
+    comparison = answer.compare(ours, theirs, tolerance, registry().direct_rules)
     output.add(report)
     output.add(other, counts=False)
     if comparison.verdict == "worse":

@@ -27,7 +27,7 @@ def demo(folder: Path) -> None:
         raise InputError(f"Cannot create {folder}: {error.strerror}.") from error
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
-    from mlflow_doctor.core.experiment import Overview
+    from mlflow_doctor.analysis.overview import Overview
     from mlflow_doctor.render import terminal
     from mlflow_doctor.render.html import LOCAL_UI
     from mlflow_doctor.tracking.demo import check_store, save_view, train_all

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
+from mlflow_doctor.analysis.invariants import file
+from mlflow_doctor.analysis.invariants.infer import infer
 from mlflow_doctor.cli.options import tracking_uri_option
 from mlflow_doctor.cli.output_file import INVARIANTS, OutputFile
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
-from mlflow_doctor.core.invariants import file
-from mlflow_doctor.core.invariants.infer import infer
 from mlflow_doctor.core.text import counted
 
 

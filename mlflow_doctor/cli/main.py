@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from mlflow_doctor import __version__
 from mlflow_doctor.core.errors import DoctorError, did_you_mean
 from mlflow_doctor.core.text import printable
+from mlflow_doctor.core.version import __version__
 
 _COMMANDS = {
     "check": "check",

@@ -9,14 +9,14 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from mlflow_doctor.analysis.overview import Overview
+from mlflow_doctor.analysis.sweep import named_objective
 from mlflow_doctor.cli.main import complain
 from mlflow_doctor.cli.options import output_options, settings_options
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.cli.selection import Selection, selection_options
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.experiment import Overview
-from mlflow_doctor.core.sweep import named_objective
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render import terminal
@@ -81,9 +81,9 @@ def scan(
         click.echo(f"{counted(unchanged, 'run')} had not changed since the last scan. --force judges again.", err=True)
     page = None
     if output.html and not in_full:
-        from mlflow_doctor.render.html import experiment_page
+        from mlflow_doctor.render.html import overview_page
 
-        page = experiment_page(overview, selection.title(client), ui_url, output.errors)
+        page = overview_page(overview, selection.title(client), ui_url, output.errors)
     output.finish(page, overview=overview.to_dict())
 
 

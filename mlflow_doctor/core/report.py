@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -82,6 +82,8 @@ class Report:
     """With the reference, if the run is worse than that."""
     sweep: Mapping[str, Any] | None = None
     """What the runs that are nested under this one say together."""
+    display: Callable[[Report], str] | None = field(default=None, compare=False, repr=False)
+    """Gives the HTML that a notebook shows. The engine sets it."""
 
     def __post_init__(self) -> None:
         self.__dict__.update(
@@ -239,7 +241,7 @@ class Report:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{what} is not a whole report ({type(error).__name__}: {error}).") from error
 
-    def _repr_html_(self) -> str:
-        from mlflow_doctor.render.html import notebook_frame
-
-        return notebook_frame(self)
+    def _repr_html_(self) -> str | None:
+        if self.display is None:
+            return None
+        return self.display(self)

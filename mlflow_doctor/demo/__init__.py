@@ -7,7 +7,7 @@ Log = Callable[[Mapping[str, float], int], None]
 
 
 @dataclass(frozen=True)
-class Training:
+class DemoRun:
     name: str
     story: str
     params: Mapping[str, object]

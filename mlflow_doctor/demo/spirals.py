@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from mlflow_doctor.core.series import Floats, Ints
-from mlflow_doctor.demo import Log, Training
+from mlflow_doctor.demo import DemoRun, Log
 
 STEPS, CLASSES = 1500, 3
 
@@ -53,9 +53,9 @@ def _train(log: Log, lr: float, rows: int, fault: str = "") -> None:
                 log({"loss": loss, "grad_norm": norm, "lr": rate, **validation}, step)
 
 
-def _training(name: str, story: str, lr: float = 0.02, rows: int = 5000, fault: str = "") -> Training:
+def _training(name: str, story: str, lr: float = 0.02, rows: int = 5000, fault: str = "") -> DemoRun:
     params = {"lr": lr, "train_rows": rows, "num_classes": CLASSES, "max_steps": STEPS}
-    return Training(name, story, params, partial(_train, lr=lr, rows=rows, fault=fault))
+    return DemoRun(name, story, params, partial(_train, lr=lr, rows=rows, fault=fault))
 
 
 TRAININGS = [

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from mlflow_doctor.demo import Log, Training
+from mlflow_doctor.demo import DemoRun, Log
 from mlflow_doctor.demo.spirals import CLASSES, spirals
 
 
@@ -32,7 +32,7 @@ def _train(log: Log, bug: str = "") -> None:
 
 
 TRAININGS = [
-    Training(name, story, {"lr": 3e-3, "num_classes": CLASSES}, partial(_train, bug=bug))
+    DemoRun(name, story, {"lr": 3e-3, "num_classes": CLASSES}, partial(_train, bug=bug))
     for name, story, bug in (
         ("torch-baseline", "nothing is wrong", ""),
         ("torch-new-head", "the last layer was replaced after the optimizer was made", "new-head"),

@@ -7,6 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlflow_doctor.analysis.compare.answer import against_references
+from mlflow_doctor.analysis.compare.profile import BASELINES, profile_of
+from mlflow_doctor.analysis.sweep import is_pruned
 from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
@@ -17,9 +20,6 @@ from mlflow_doctor.core.run import EVIDENCE_KINDS, Run
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.summary import Summary
-from mlflow_doctor.core.sweep import is_pruned
-from mlflow_doctor.engine.compare.answer import against_references
-from mlflow_doctor.engine.compare.profile import BASELINES, profile_of
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -84,6 +84,7 @@ def judge(
         lost_evidence=lost,
         run_status=_run_status(run),
         ending=_ending(run),
+        display=_notebook_frame,
     )
     with harmless("comparing with the reference"):
         if run.evidence.get(BASELINES) and rules.allows(_WORSE) and _WORSE not in ignored:
@@ -91,6 +92,12 @@ def judge(
     with harmless("listing what was not seen"), np.errstate(all="ignore"):
         report = replace(report, unseen=unseen(run), notes=[*report.notes, *plugin_notes(run, registry().rules)])
     return replace(report, sections=_sections(report))
+
+
+def _notebook_frame(report: Report) -> str:
+    from mlflow_doctor.render.html import notebook_frame  # Jinja is loaded only when a page is wanted.
+
+    return notebook_frame(report)
 
 
 def _run_status(run: Run) -> str | None:
@@ -107,7 +114,9 @@ def _comparison(run: Run, report: Report) -> Comparison | None:
     """Early on, seeds differ a great deal, so a running job is compared only once the rule has spoken."""
     if not run.finished and all(found.rule != _WORSE for found in report.diagnoses):
         return None
-    return against_references(profile_of(run, "This run", report.diagnoses), run.evidence[BASELINES])
+    return against_references(
+        profile_of(run, "This run", report.diagnoses), run.evidence[BASELINES], registry().direct_rules
+    )
 
 
 def _went_unchecked(kind: str, run: Run, applied: Sequence[Detector], concluded: set[str]) -> bool:

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlflow_doctor.analysis.compare.profile import BASELINES, RunProfile, profile_of
+from mlflow_doctor.analysis.invariants import file
+from mlflow_doctor.analysis.invariants.infer import as_facts
+from mlflow_doctor.analysis.invariants.references import Reference, as_evidence, from_run
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.errors import DoctorError, InputError, describe
-from mlflow_doctor.core.invariants import file
-from mlflow_doctor.core.invariants.infer import as_facts
-from mlflow_doctor.core.invariants.references import Reference, as_evidence, from_run
 from mlflow_doctor.core.log import only_run
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.signals import reraise_if_from_signal
-from mlflow_doctor.engine.compare.profile import BASELINES, RunProfile, profile_of
 from mlflow_doctor.engine.notices import FAILURES
 from mlflow_doctor.engine.registry import registry
 

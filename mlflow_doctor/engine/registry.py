@@ -17,6 +17,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.errors import DoctorError, describe
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Skip
+from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine import builtin
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
@@ -96,6 +97,11 @@ class Registry:
         for each in self._offered:
             rules.setdefault(each.detector.rule, each)
         return rules
+
+    @property
+    def direct_rules(self) -> set[str]:
+        """The rules that judge evidence other than curves."""
+        return {name for name, each in self.rules.items() if EVIDENCE_KINDS.keys() & set(each.detector.needs)}
 
     @property
     def clashes(self) -> list[str]:

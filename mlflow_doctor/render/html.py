@@ -12,14 +12,14 @@ from typing import Any
 
 import jinja2
 
-from mlflow_doctor import __version__
+from mlflow_doctor.analysis.overview import Outcome, Overview
 from mlflow_doctor.core import text
 from mlflow_doctor.core.comparison import VERDICTS, Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis
-from mlflow_doctor.core.experiment import Outcome, Overview
 from mlflow_doctor.core.report import LABELS, WENT_WRONG, Report
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.version import __version__
 from mlflow_doctor.render.plot import Plot, plot, shared_span
 from mlflow_doctor.render.wording import SCORED, describe_parting, describe_ranking, notes_of
 
@@ -100,13 +100,13 @@ def notebook_frame(report: Report) -> str:
     )
 
 
-def experiment_page(overview: Overview, title: str, ui_url: str | None, errors: Errors = ()) -> str:
+def overview_page(overview: Overview, title: str, ui_url: str | None, errors: Errors = ()) -> str:
     def link(run: Outcome) -> str:
         base = (ui_url or LOCAL_UI).rstrip("/")
         by_store = run.url if ui_url is None else None
         return by_store or f"{base}/#/experiments/{run.experiment_id}/runs/{run.trial.run_id}"
 
-    return _templates().get_template("experiment.html").render(overview=overview, title=title, link=link, errors=errors)
+    return _templates().get_template("overview.html").render(overview=overview, title=title, link=link, errors=errors)
 
 
 def _view(report: Report) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mlflow_doctor.analysis.sweep import Sweep
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
-from mlflow_doctor.core.sweep import Sweep
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.render.time_sections import time_sections
 

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from mlflow_doctor.analysis.overview import Overview
 from mlflow_doctor.core.comparison import VERDICTS, Comparison
-from mlflow_doctor.core.experiment import Overview
 from mlflow_doctor.core.report import LABELS, Report
 from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.series import Series

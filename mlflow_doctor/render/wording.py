@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from mlflow_doctor.analysis.overview import Group
 from mlflow_doctor.core.comparison import Comparison
-from mlflow_doctor.core.experiment import Group
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import listed
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.setup import planned_steps
 from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.machine import SCHEMA_VERSION
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats
-from mlflow_doctor.rules.curves.analysis.setup import planned_steps
 
 MINUTE, HOUR = 60.0, 3600.0
 """In seconds."""

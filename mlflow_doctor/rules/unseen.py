@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from mlflow_doctor.analysis.curves.objective import is_preference_tuning
+from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.rules.curves.analysis.objective import is_preference_tuning
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
 
 
 def unseen(run: Run) -> list[str]:

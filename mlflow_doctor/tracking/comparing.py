@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import PureWindowsPath
 from typing import Any
 
+from mlflow_doctor.analysis.compare.profile import RunProfile, profile_of
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import counted, listed
-from mlflow_doctor.engine.compare.profile import RunProfile, profile_of
 from mlflow_doctor.engine.references import is_run_id
 from mlflow_doctor.tracking import dialects, stored, tags
 from mlflow_doctor.tracking.connect import active_run, find_experiments, find_runs

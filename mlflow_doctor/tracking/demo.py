@@ -12,8 +12,8 @@ from pathlib import Path
 
 import mlflow
 
+from mlflow_doctor.analysis.overview import Outcome
 from mlflow_doctor.core.errors import InputError
-from mlflow_doctor.core.experiment import Outcome
 from mlflow_doctor.core.switch import enable
 from mlflow_doctor.demo import spirals
 from mlflow_doctor.tracking import dialects, stored, tags

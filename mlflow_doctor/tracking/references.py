@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mlflow_doctor.analysis.invariants.references import COMPARED_ROLES, Reference
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.errors import InputError, describe
-from mlflow_doctor.core.invariants.references import COMPARED_ROLES, Reference
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.run import Run, unavailable
 from mlflow_doctor.core.signals import reraise_if_from_signal

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlflow_doctor import __version__
+from mlflow_doctor.analysis.overview import Outcome
+from mlflow_doctor.analysis.sweep import Sweep, is_pruned, named_objective
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.experiment import Outcome
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
-from mlflow_doctor.core.sweep import Sweep, is_pruned, named_objective
+from mlflow_doctor.core.version import __version__
 from mlflow_doctor.engine.judge import IGNORE_TAG
 from mlflow_doctor.engine.record import RunRecord, Saved
 from mlflow_doctor.engine.registry import registry

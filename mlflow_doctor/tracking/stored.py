@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from mlflow_doctor.analysis.compare.profile import BASELINES
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError, NewerFormat, describe
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.signals import reraise_if_from_signal
-from mlflow_doctor.engine.compare.profile import BASELINES
 from mlflow_doctor.engine.record import Saved
 from mlflow_doctor.tracking import tags
 from mlflow_doctor.tracking.artifacts import FOLDER, DoctorFolder

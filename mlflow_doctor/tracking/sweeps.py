@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from mlflow_doctor.analysis.compare.params import is_incidental
+from mlflow_doctor.analysis.sweep import MOST_TRIALS, Objective, Sweep, Trial, is_pruned, summarise
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.secrets import params_without_secrets
-from mlflow_doctor.core.sweep import MOST_TRIALS, Objective, Sweep, Trial, is_pruned, summarise
 from mlflow_doctor.render.sections import sweep_section
-from mlflow_doctor.rules.reference.params import is_incidental
 from mlflow_doctor.tracking import reading
 from mlflow_doctor.tracking.connect import find_runs
 

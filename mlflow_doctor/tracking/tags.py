@@ -8,9 +8,9 @@ from typing import Any
 from mlflow.entities import RunTag
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 
+from mlflow_doctor.analysis.sweep import PRUNED_TAG
 from mlflow_doctor.core.report import WENT_WRONG, Report
 from mlflow_doctor.core.signals import reraise_if_from_signal
-from mlflow_doctor.core.sweep import PRUNED_TAG
 from mlflow_doctor.core.text import printable
 from mlflow_doctor.render import markdown
 from mlflow_doctor.tracking import dialects

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlflow_doctor import Report, Series
-from mlflow_doctor.engine.compare.answer import compare
-from mlflow_doctor.engine.compare.profile import profile_of
+from mlflow_doctor.analysis.compare.answer import compare
+from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.testing import make_run
 from tests.curves import changed, every, falling
 from tests.support import cli, cli_json, stored_json

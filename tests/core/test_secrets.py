@@ -10,6 +10,7 @@ from mlflow_doctor import Diagnosis, Evidence, Report
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.secrets import data_without_secrets, error_text, params_without_secrets, without_secrets
+from mlflow_doctor.render.html import notebook_frame
 
 LONG = "SEKRET0123456789abcdefghij"
 FORMS = [
@@ -153,7 +154,7 @@ def test_a_report_holds_no_secret_that_a_rule_quoted():
     text = "password=SEKRET"
     found = Diagnosis("a", "warning", text, text, evidence=[Evidence(text, text)], suggestions=[text], subject=text)
     report = Report(text, text, [found], notes=[text], settings={"rules": {"a": {"api_key": "SEKRET"}}})
-    assert "SEKRET" not in json.dumps(report.to_dict()) + report._repr_html_()
+    assert "SEKRET" not in json.dumps(report.to_dict()) + notebook_frame(report)
 
 
 def test_the_version_of_a_package_that_is_named_like_a_secret_is_kept():

@@ -1,8 +1,8 @@
 """Which findings are folded under which."""
 
 from mlflow_doctor import Diagnosis
+from mlflow_doctor.analysis.invariants.kinds import KINDS
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.invariants.kinds import KINDS
 from mlflow_doctor.engine.judge import link
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules.reference.invariant_violated import _BROKEN_BY

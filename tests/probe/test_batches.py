@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.collect.torch import late_reads
 from mlflow_doctor.core.evidence.batches import BadRow, LossJump
-from mlflow_doctor.rules.curves.analysis.task import task
 from tests.probe.loops import Images, Loop, Net, Regression, Sliced, data, watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 

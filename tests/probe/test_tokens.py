@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 from transformers import DebertaV2Config, DebertaV2ForMaskedLM, T5Config, T5ForConditionalGeneration
 
+from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.collect.torch import tokens
-from mlflow_doctor.rules.curves.analysis.task import task
 from tests.probe.language import END, LENGTH, PAD, SIZES, WORDS, Bert, Decoder, Llama, Plain, padded, some, words
 from tests.probe.loops import watch
 from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet

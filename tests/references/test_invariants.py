@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlflow_doctor.analysis.invariants import file
+from mlflow_doctor.analysis.invariants.check import check
+from mlflow_doctor.analysis.invariants.infer import ReferenceFacts, as_facts, infer
+from mlflow_doctor.analysis.invariants.kinds import ANY, KINDS
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.evidence.facts import Fact, Tally
-from mlflow_doctor.core.invariants import file
-from mlflow_doctor.core.invariants.check import check
-from mlflow_doctor.core.invariants.infer import ReferenceFacts, as_facts, infer
-from mlflow_doctor.core.invariants.kinds import ANY, KINDS
 
 SAMPLE = Path(__file__).with_name("invariants-v1.json")
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlflow_doctor import Doctor
+from mlflow_doctor.analysis.invariants.references import as_evidence, from_run
 from mlflow_doctor.core.errors import InputError
-from mlflow_doctor.core.invariants.references import as_evidence, from_run
 from mlflow_doctor.rules.reference import WorseThanReference
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
 from tests.support import cli, cli_json

@@ -7,8 +7,9 @@ import pytest
 
 from tests.support import ROOT
 
-RULES = ROOT / "mlflow_doctor" / "rules"
-FILES = [path for path in RULES.rglob("*.py") if path.parent.name != "loop" and path.stem != "invariant_violated"]
+SOURCE = ROOT / "mlflow_doctor"
+RULES = [path for path in SOURCE.glob("rules/**/*.py") if path.parent.name != "loop"]
+FILES = [path for path in [*RULES, *SOURCE.glob("analysis/curves/*.py")] if path.stem != "invariant_violated"]
 STRUCTURAL = (0, 1, 2)
 """An index, a neighbour, a half or a square."""
 
@@ -34,6 +35,6 @@ def test_the_check_finds_inline_numbers_and_missing_reasons():
     assert unexplained(source) == [3, 6]
 
 
-@pytest.mark.parametrize("path", FILES, ids=[str(path.relative_to(RULES)) for path in FILES])
+@pytest.mark.parametrize("path", FILES, ids=[str(path.relative_to(SOURCE)) for path in FILES])
 def test_each_number_has_a_name_and_a_reason(path):
     assert unexplained(path.read_text()) == []

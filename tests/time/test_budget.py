@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 from mlflow_doctor import Doctor, Report
+from mlflow_doctor.analysis.compare.answer import compare
+from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.collect.loop.timer import PhaseTimer, between
 from mlflow_doctor.core.evidence.measurement import encode
 from mlflow_doctor.core.evidence.time import PHASES, Recompilations, TimeBudget, TrainingLoader
-from mlflow_doctor.engine.compare.answer import compare
-from mlflow_doctor.engine.compare.profile import profile_of
 from mlflow_doctor.rules import FAMILIES, GpuIdle, InputBound, Recompiling, SlowSteps
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, make_run
 from tests.probe.loops import watch

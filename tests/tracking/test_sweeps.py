@@ -8,7 +8,7 @@ import mlflow
 import optuna
 import pytest
 
-from mlflow_doctor.core.sweep import Trial, summarise
+from mlflow_doctor.analysis.sweep import Trial, summarise
 from tests.curves import falling
 from tests.support import cli, cli_json
 from tests.tracking.helpers import HEALTHY, log_curve, stored_run, tags_of

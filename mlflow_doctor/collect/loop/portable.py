@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from mlflow_doctor import __version__
+from mlflow_doctor.core.version import __version__
 
 
 class Link(SimpleNamespace):

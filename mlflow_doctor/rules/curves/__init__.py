@@ -1,4 +1,4 @@
-"""Rules about logged curves. What several of them need to know is worked out once, in `analysis`."""
+"""Rules about logged curves. What several of them need to know is worked out once, in `analysis.curves`."""
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.rules.curves.divergence import Divergence

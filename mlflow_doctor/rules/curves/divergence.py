@@ -2,24 +2,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.text import counted, number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import (
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.climbs import (
     CLEAR_RATIO,
     FEWEST_POINTS,
     current_loss_climb,
     is_setback,
     is_validation_wrecked,
 )
-from mlflow_doctor.rules.curves.analysis.levels import loss_levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.rate import climbs_steadily
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
+from mlflow_doctor.analysis.curves.levels import loss_levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.rate import climbs_steadily
+from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.analysis.curves.trainings import in_each_training
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import counted, number
 
 _LONG_POINTS, _LONG_SHARE = 25, 1 / 3
 """A rise is long after this many points, or this share of a finished run."""

@@ -4,20 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.climbs import FEWEST_POINTS, Climb, current_climb, loss_suffered
+from mlflow_doctor.analysis.curves.levels import Levels, gradient_levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.progress import improved_since
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.spikes import SMALLEST_RATIO, find_spikes
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import median
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import FEWEST_POINTS, Climb, current_climb, loss_suffered
-from mlflow_doctor.rules.curves.analysis.levels import Levels, gradient_levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.progress import improved_since
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.spikes import SMALLEST_RATIO, find_spikes
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _LARGE = math.log(10)
 """A norm that fell with the loss may come back by any factor. It is large only this far above its start."""

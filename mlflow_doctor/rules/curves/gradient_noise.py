@@ -2,18 +2,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.climbs import current_loss_climb, is_setback
+from mlflow_doctor.analysis.curves.levels import gradient_levels, loss_levels, scatter
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.progress import is_stuck
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb, is_setback
-from mlflow_doctor.rules.curves.analysis.levels import gradient_levels, loss_levels, scatter
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.progress import is_stuck
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _WINDOW = 50
 """This many points give the noise of the norm to within about a fifth."""

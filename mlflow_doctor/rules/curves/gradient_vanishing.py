@@ -2,17 +2,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.gradients import gradient_norms
+from mlflow_doctor.analysis.curves.levels import loss_levels
+from mlflow_doctor.analysis.curves.progress import improved_since, is_stuck
+from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median, trailing
 from mlflow_doctor.core.text import counted, number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
-from mlflow_doctor.rules.curves.analysis.levels import loss_levels
-from mlflow_doctor.rules.curves.analysis.progress import improved_since, is_stuck
-from mlflow_doctor.rules.curves.analysis.setup import setup
 
 _NEGLIGIBLE = 1e-7
 """Adam's epsilon is 1e-8 by default, so whole-model norms below this move nothing at any scale of the loss."""

@@ -3,14 +3,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.gradients import gradient_norms
+from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median, trailing
 from mlflow_doctor.core.text import counted, number
-from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
-from mlflow_doctor.rules.curves.analysis.setup import setup
 
 _RECENT_POINTS = 20
 """A loss with no zero among this many latest points has not collapsed."""

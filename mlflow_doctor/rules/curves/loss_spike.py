@@ -2,18 +2,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.text import counted, listed, number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb, highest_loss_climb, is_setback
-from mlflow_doctor.rules.curves.analysis.levels import Levels, loss_levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.restarts import restarts
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.spikes import (
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.climbs import current_loss_climb, highest_loss_climb, is_setback
+from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.restarts import restarts
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.spikes import (
     BAD_BATCH_POINTS,
     FEWEST_POINTS,
     SIGMAS,
@@ -23,7 +18,12 @@ from mlflow_doctor.rules.curves.analysis.spikes import (
     find_spikes,
     loss_spikes,
 )
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
+from mlflow_doctor.analysis.curves.trainings import in_each_training
+from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import counted, listed, number
 
 _MOST_LISTED = 4
 """This many steps are named in a sentence."""

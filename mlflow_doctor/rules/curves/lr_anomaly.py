@@ -4,6 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.climbs import loss_suffered
+from mlflow_doctor.analysis.curves.levels import loss_levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.progress import improved_since
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -11,13 +18,6 @@ from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import loss_suffered
-from mlflow_doctor.rules.curves.analysis.levels import loss_levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.progress import improved_since
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 from mlflow_doctor.rules.loop.reading import ended_normally, in_its_words, located
 
 _DEAD = 1e-6

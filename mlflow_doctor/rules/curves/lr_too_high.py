@@ -1,18 +1,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.climbs import FEWEST_POINTS
+from mlflow_doctor.analysis.curves.levels import loss_levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.rate import too_high
+from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import FEWEST_POINTS
-from mlflow_doctor.rules.curves.analysis.levels import loss_levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.rate import too_high
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 
 @dataclass

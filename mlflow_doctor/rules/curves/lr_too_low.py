@@ -1,16 +1,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.progress import usual_flatness
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.progress import usual_flatness
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _TINY_RATE = 1e-6
 """No usual optimizer trains a model at this rate, so it is blamed even if the loss does not creep."""

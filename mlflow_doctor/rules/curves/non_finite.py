@@ -4,6 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.climbs import loss_suffered
+from mlflow_doctor.analysis.curves.gradients import gradient_norms
+from mlflow_doctor.analysis.curves.progress import improved_since
+from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -11,11 +16,6 @@ from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, listed, number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import loss_suffered
-from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
-from mlflow_doctor.rules.curves.analysis.progress import improved_since
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
 
 _SCALER_STEPS = 25
 """A gradient scaler overflows on its first steps by design, until it has found its scale."""

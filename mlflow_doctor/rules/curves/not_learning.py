@@ -2,21 +2,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.chance import beats_chance, chance, now
+from mlflow_doctor.analysis.curves.guessing import Guessing, no_better_than_guess
+from mlflow_doctor.analysis.curves.levels import loss_levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.progress import MIN_GAIN, PATIENCE, Flatness, flatness, usual_flatness
+from mlflow_doctor.analysis.curves.rate import too_high
+from mlflow_doctor.analysis.curves.setup import Framework, setup, weights_change
+from mlflow_doctor.analysis.curves.splits import SCORES, training, validation
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.chance import beats_chance, chance, now
-from mlflow_doctor.rules.curves.analysis.guessing import Guessing, no_better_than_guess
-from mlflow_doctor.rules.curves.analysis.levels import loss_levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.progress import MIN_GAIN, PATIENCE, Flatness, flatness, usual_flatness
-from mlflow_doctor.rules.curves.analysis.rate import too_high
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup, weights_change
-from mlflow_doctor.rules.curves.analysis.splits import SCORES, training, validation
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _LARGE_RATE = 3e-3
 """From this rate upwards, a lower one is worth a try."""

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.chance import beats_chance, chance
+from mlflow_doctor.analysis.curves.climbs import is_validation_wrecked
+from mlflow_doctor.analysis.curves.guessing import learns_nothing, only_validation_guesses
+from mlflow_doctor.analysis.curves.levels import Levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.analysis.curves.splits import SCORES, Split, training, validation
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
-from mlflow_doctor.rules.curves.analysis.chance import beats_chance, chance
-from mlflow_doctor.rules.curves.analysis.climbs import is_validation_wrecked
-from mlflow_doctor.rules.curves.analysis.guessing import learns_nothing, only_validation_guesses
-from mlflow_doctor.rules.curves.analysis.levels import Levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
-from mlflow_doctor.rules.curves.analysis.splits import SCORES, Split, training, validation
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _FEWEST_POINTS = 3
 """A best evaluation and two worse ones are the least that shows a turn."""

@@ -3,20 +3,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.climbs import current_loss_climb
+from mlflow_doctor.analysis.curves.guessing import no_better_than_guess
+from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.progress import fall_of, improved_since, usual_flatness
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.splits import validation
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb
-from mlflow_doctor.rules.curves.analysis.guessing import no_better_than_guess
-from mlflow_doctor.rules.curves.analysis.levels import Levels, loss_levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.progress import fall_of, improved_since, usual_flatness
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.splits import validation
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _FEWEST_POINTS = 20
 """A shorter flat stretch may be noise."""

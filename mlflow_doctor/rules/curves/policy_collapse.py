@@ -3,16 +3,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.rewards import course
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.splits import SCORES
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.rewards import course
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.splits import SCORES
 
 # stable-baselines3, CleanRL, and TRL's GRPO and PPO.
 _ENTROPY = ("entropy_loss", "losses/entropy", "entropy", "policy/entropy_avg")

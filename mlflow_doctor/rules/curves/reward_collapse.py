@@ -1,15 +1,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.rewards import course
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.splits import SCORES
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis import advice
-from mlflow_doctor.rules.curves.analysis.rewards import course
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.splits import SCORES
 
 _SIGMAS = 5
 """The fall must be this many standard errors, because the best level is picked from many."""

@@ -1,17 +1,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves.chance import beats_chance, chance
+from mlflow_doctor.analysis.curves.guessing import only_validation_guesses
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.splits import SCORES, training, validation
+from mlflow_doctor.analysis.curves.task import task
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.rules.curves.analysis.chance import beats_chance, chance
-from mlflow_doctor.rules.curves.analysis.guessing import only_validation_guesses
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.splits import SCORES, training, validation
-from mlflow_doctor.rules.curves.analysis.task import task
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 
 @dataclass

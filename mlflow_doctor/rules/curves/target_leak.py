@@ -1,16 +1,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves.chance import is_language_model, now
+from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.analysis.curves.splits import SCORES, Split, training, validation
+from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.core.dataset import Profile
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed, number
-from mlflow_doctor.rules.curves.analysis.chance import is_language_model, now
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
-from mlflow_doctor.rules.curves.analysis.splits import SCORES, Split, training, validation
-from mlflow_doctor.rules.curves.analysis.task import task
 
 _FEWEST_POINTS = 3
 """Fewer evaluations may be luck."""

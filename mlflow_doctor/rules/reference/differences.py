@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from mlflow_doctor.core.invariants.references import GoodRun, measured, packages
+from mlflow_doctor.analysis.compare.params import is_equal, kind_of_param
+from mlflow_doctor.analysis.invariants.references import GoodRun, measured, packages
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.rules.reference.params import is_equal, kind_of_param
 
 Changes = dict[str, tuple[str, str]]
 """By name: the reference's value, and this run's."""

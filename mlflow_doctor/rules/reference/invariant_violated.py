@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.invariants.check import Violation, check
+from mlflow_doctor.analysis.invariants.references import References
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.facts import Fact
-from mlflow_doctor.core.invariants.check import Violation, check
-from mlflow_doctor.core.invariants.references import References
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, listed
 from mlflow_doctor.rules.loop import reading

@@ -9,17 +9,17 @@ from itertools import pairwise
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.scores import Score, score_of
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.splits import SCORES
+from mlflow_doctor.analysis.invariants.references import COMPARED_ROLES, GoodRun, References
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.invariants.references import COMPARED_ROLES, GoodRun, References
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import OTHER, REWARD
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import listed, number
-from mlflow_doctor.rules.curves.analysis.scores import Score, score_of
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.splits import SCORES
 from mlflow_doctor.rules.reference.differences import (
     Changes,
     differing_hyperparameters,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mlflow_doctor as md
+from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.roles import recognise
-from mlflow_doctor.rules.curves.analysis.setup import setup
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, make_run
 from tests.curves import changed, falling, flat, follow
 

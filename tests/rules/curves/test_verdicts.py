@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from mlflow_doctor import Report, Series
+from mlflow_doctor.analysis.curves.task import Task, task
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
-from mlflow_doctor.rules.curves.analysis.task import Task, task
 from mlflow_doctor.rules.unseen import plugin_notes
 from mlflow_doctor.testing import make_run
 from tests.curves import changed, every, falling, flat, follow, noisy

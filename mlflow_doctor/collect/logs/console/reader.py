@@ -37,7 +37,7 @@ _STANDARD_ERRORS, _PLAIN_TREND = 3, 0.9
 """Values improve if their rank correlation with time is beyond chance or, for the few that cannot show that, plain."""
 
 
-class Training(NamedTuple):
+class LoggedTraining(NamedTuple):
     main: Counted
     steps: Ints
     source: Stream
@@ -76,9 +76,9 @@ def _ending(scan: Scan, after_line: int) -> dict[str, str] | None:
     return ending([piece for line in lines[-(scan.lines + 2 - after_line) :] for piece in line.split("\r")])
 
 
-def _trainings(streams: Sequence[Stream], path: Path) -> list[Training]:
+def _trainings(streams: Sequence[Stream], path: Path) -> list[LoggedTraining]:
     """In the order of the file. The longest stream with a loss comes first, and others may fill the gaps."""
-    found: list[Training] = []
+    found: list[LoggedTraining] = []
     for role in (*_CURVES, None):
         for stream in (each for each in streams if role in each.roles.values() and len(each) >= FEWEST_ROWS):
             if any(stream is each.source for each in found):
@@ -90,7 +90,7 @@ def _trainings(streams: Sequence[Stream], path: Path) -> list[Training]:
             for part, steps in trainings(main, curve):
                 first, last = part.stream.order[[0, -1]]
                 if not any(first <= end and begin <= last for begin, end in taken):
-                    found.append(Training(part, steps, stream))
+                    found.append(LoggedTraining(part, steps, stream))
                     check_runs(path, len(found))
     return sorted(found, key=lambda each: each.main.stream.order[0])
 
@@ -143,7 +143,7 @@ def _improves(values: Floats, curve: str) -> bool:
     return bool(trend >= min(_PLAIN_TREND, _STANDARD_ERRORS / math.sqrt(len(ranks))))
 
 
-def _shared_out(found: Sequence[Training], streams: Sequence[Stream]) -> Iterator[list[Counted]]:
+def _shared_out(found: Sequence[LoggedTraining], streams: Sequence[Stream]) -> Iterator[list[Counted]]:
     """The rows of the other streams, such as evaluations, that belong to each training."""
     unknown = [each for each in streams if not any(each.roles.values()) and _is_curve(each)][:_MOST_UNKNOWN_STREAMS]
     has_roles = any(found[0].source.roles.values())  # If not, the streams with a role have proved to be no training.
@@ -168,7 +168,7 @@ def _is_curve(stream: Stream) -> bool:
     return any(2 * len(np.unique(values)) > len(values) and (values != np.floor(values)).any() for values in columns)
 
 
-def _log(training: Training, others: Sequence[Counted]) -> Log:
+def _log(training: LoggedTraining, others: Sequence[Counted]) -> Log:
     main, series = training.main, dict[str, Series]()
     names = _add(series, main.stream, training.steps, "")
     if main.epoch is not None:
@@ -190,7 +190,7 @@ def _log(training: Training, others: Sequence[Counted]) -> Log:
     return Log(list(series.values()), notes=notes)
 
 
-def _on_steps(other: Counted, training: Training) -> tuple[Stream, Ints]:
+def _on_steps(other: Counted, training: LoggedTraining) -> tuple[Stream, Ints]:
     """One row for each place between the training's steps, and the step that each belongs to."""
     stream, steps = other.stream, training.steps
     following = training.main.stream.order.searchsorted(stream.order)

@@ -6,16 +6,16 @@ import math
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves import rate
+from mlflow_doctor.analysis.curves.climbs import CLEAR_RATIO, current_loss_climb
+from mlflow_doctor.analysis.curves.levels import loss_levels
+from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.core.diagnosis import Evidence
 from mlflow_doctor.core.evidence.batches import LossJump
 from mlflow_doctor.core.evidence.updates import NonFiniteOrigin
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import trailing
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis import rate
-from mlflow_doctor.rules.curves.analysis.climbs import CLEAR_RATIO, current_loss_climb
-from mlflow_doctor.rules.curves.analysis.levels import loss_levels
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
 
 _RECENT_NORMS = 200
 """The usual gradient norm is taken from this many points before the trouble."""

@@ -8,11 +8,11 @@ from enum import Enum, auto
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.levels import Levels, factor, loss_levels, scatter
+from mlflow_doctor.analysis.curves.markers import declared, hinted
+from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats, Series, median
-from mlflow_doctor.rules.curves.analysis.levels import Levels, factor, loss_levels, scatter
-from mlflow_doctor.rules.curves.analysis.markers import declared, hinted
-from mlflow_doctor.rules.curves.analysis.setup import setup
 
 _FEWEST_POINTS = 5
 """A shorter training cannot be told from a spike."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.invariants.infer import Invariant, span
+from mlflow_doctor.analysis.invariants.kinds import KINDS, Kind, clause
 from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.evidence.questions import detail, precondition
-from mlflow_doctor.core.invariants.infer import Invariant, span
-from mlflow_doctor.core.invariants.kinds import KINDS, Kind, clause
 from mlflow_doctor.core.text import listed
 
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from enum import IntEnum, auto
 
+from mlflow_doctor.analysis.compare.params import ParamKind, as_number, is_equal, kind_of_param
+from mlflow_doctor.analysis.compare.profile import RunProfile
 from mlflow_doctor.core.comparison import Difference
-from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.text import number
-from mlflow_doctor.engine.compare.profile import RunProfile
-from mlflow_doctor.engine.registry import registry
-from mlflow_doctor.rules.reference.params import ParamKind, as_number, is_equal, kind_of_param
 
 
 class Rank(IntEnum):
@@ -63,9 +61,15 @@ Ranked = tuple[Rank, float, Difference]
 """With the size of the change, which orders those of one rank."""
 
 
-def differences(run: RunProfile, baseline: RunProfile, about_speed: bool) -> list[Difference]:
+def differences(
+    run: RunProfile, baseline: RunProfile, about_speed: bool, direct_rules: Container[str]
+) -> list[Difference]:
     """With `about_speed`, the runs differ in speed alone, which has other causes than a worse result has."""
-    found = [*_settings(run, baseline, about_speed), *_amounts(run, baseline, about_speed), *_diagnoses(run, baseline)]
+    found = [
+        *_settings(run, baseline, about_speed),
+        *_amounts(run, baseline, about_speed),
+        *_diagnoses(run, baseline, direct_rules),
+    ]
     set_values = {_values(each) for _, _, each in found if each.kind == "param"}
     kept = []
     for _, _, each in sorted(found, key=lambda ranked: (ranked[0], -ranked[1], ranked[2].name)):
@@ -123,14 +127,14 @@ def _amounts(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterat
             yield Rank.TIME if key[0] == "time" else Rank.DATA, _size(*shown), Difference(*key, *shown)
 
 
-def _diagnoses(run: RunProfile, baseline: RunProfile) -> Iterator[Ranked]:
+def _diagnoses(run: RunProfile, baseline: RunProfile, direct_rules: Container[str]) -> Iterator[Ranked]:
     if run.diagnoses is None or baseline.diagnoses is None:
         return
     ours, theirs = ({found.rule: found for found in reversed(each)} for each in (run.diagnoses, baseline.diagnoses))
     for rule in (ours.keys() ^ theirs.keys()).difference(_ABOUT_OTHER_RUNS):
-        found, known = ours.get(rule) or theirs[rule], registry().rules.get(rule)
+        found = ours.get(rule) or theirs[rule]
         # A finding on the curves is the gap itself in other words. One in the loop or the data may be its cause.
-        is_direct = known is not None and any(need in EVIDENCE_KINDS for need in known.detector.needs)
+        is_direct = rule in direct_rules
         rank = Rank.DIRECT_DIAGNOSIS if is_direct and not found.explained_by else Rank.CURVE_DIAGNOSIS
         texts = (found.problem, "not found") if rule in ours else ("not found", found.problem)
         yield rank, found.severity.rank - bool(found.explained_by), Difference("diagnosis", rule, *texts)

@@ -9,13 +9,13 @@ from enum import Enum, auto
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves import objective
 from mlflow_doctor.core.curves import ADVERSARIES
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.summary import Summary
-from mlflow_doctor.rules.curves.analysis import objective
 
 _DIFFUSION_PARAMS = ("num_train_timesteps", "timesteps", "diffusion_steps", "prediction_type", "beta_schedule")
 _PRETRAINED_PARAMS = (

@@ -6,10 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import Any, cast
 
+from mlflow_doctor.analysis.invariants.infer import Invariant
+from mlflow_doctor.analysis.invariants.kinds import KINDS
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.errors import InputError, did_you_mean
-from mlflow_doctor.core.invariants.infer import Invariant
-from mlflow_doctor.core.invariants.kinds import KINDS
 
 SCHEMA_VERSION = 1
 _FIELDS = {"says": str, "kind": str, "subject": str, "when": str, "value": str, "observed": int, "references": list}

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from mlflow_doctor.analysis.compare.differences import may_differ_in_speed
+from mlflow_doctor.analysis.compare.profile import RunProfile
+from mlflow_doctor.analysis.curves.levels import scatter
 from mlflow_doctor.core.comparison import Measure, Verdict
 from mlflow_doctor.core.roles import is_of_validation, words_of
 from mlflow_doctor.core.scores import score_direction
 from mlflow_doctor.core.series import Floats, Series
-from mlflow_doctor.engine.compare.differences import may_differ_in_speed
-from mlflow_doctor.engine.compare.profile import RunProfile
-from mlflow_doctor.rules.curves.analysis.levels import scatter
 
 _END_SHARE = 1 / 10
 """A result is the mean of this last share of a curve's points."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.dataset import Class
 from mlflow_doctor.core.evidence.batches import ClassLabels, TokenBatches
 from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.rules.curves.analysis.setup import setup
 
 _DISTINCT_PHRASES, _EVENNESS_OF_TEXT = 0.7, 0.9
 """Text seldom repeats six tokens, and has common and rare ones. A toy task draws its tokens evenly."""

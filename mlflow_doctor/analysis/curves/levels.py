@@ -8,9 +8,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.gradients import gradient_norms
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats, Ints, Series, median, noise
-from mlflow_doctor.rules.curves.analysis.gradients import gradient_norms
 
 MEDIAN_ERROR = 1.25
 """The standard error of a median is this many times that of a mean."""

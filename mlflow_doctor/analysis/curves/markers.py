@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
+from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Ints, Series
-from mlflow_doctor.rules.curves.analysis.levels import Levels, loss_levels
-from mlflow_doctor.rules.curves.analysis.setup import setup
 
 _COUNTERS = ("fold", "member", "stage", "phase", "round", "task", "trial")
 MARKERS = ("epoch", *_COUNTERS)

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.series import median
-from mlflow_doctor.rules.curves.analysis.levels import (
+from mlflow_doctor.analysis.curves.levels import (
     FEWEST_TO_GROUP,
     MEDIAN_ERROR,
     Levels,
@@ -17,8 +15,10 @@ from mlflow_doctor.rules.curves.analysis.levels import (
     loss_levels,
     scatter,
 )
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
-from mlflow_doctor.rules.curves.analysis.spikes import loss_spikes
+from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.analysis.curves.spikes import loss_spikes
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import median
 
 FEWEST_POINTS = 4
 """A climb needs a floor, two points above it, and one to tell the noise."""

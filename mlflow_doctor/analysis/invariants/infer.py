@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
+from mlflow_doctor.analysis.invariants.kinds import ANY, KINDS, Kind, clause
 from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.evidence.questions import precondition
-from mlflow_doctor.core.invariants.kinds import ANY, KINDS, Kind, clause
 from mlflow_doctor.core.text import number
 
 

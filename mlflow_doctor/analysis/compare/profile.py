@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.objective import is_reinforcement_learning
+from mlflow_doctor.analysis.invariants.kinds import ANY, KINDS, clause
+from mlflow_doctor.analysis.invariants.references import measured
 from mlflow_doctor.core.curves import ADVERSARIES
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.forward import ForwardOnlyPass, InputScale
 from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.time import Stretch, TimeBudget
-from mlflow_doctor.core.invariants.kinds import ANY, KINDS, clause
-from mlflow_doctor.core.invariants.references import measured
 from mlflow_doctor.core.roles import is_of_validation, words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import score_direction
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis.objective import is_reinforcement_learning
 
 BASELINES = "baselines"
 """The kind of evidence that holds the profile of each reference run."""

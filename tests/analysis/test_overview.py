@@ -3,8 +3,8 @@ import random
 import pytest
 from scipy.stats import fisher_exact
 
-from mlflow_doctor.core.experiment import MOST_ROWS, Outcome, Overview, _fisher
-from mlflow_doctor.core.sweep import Trial
+from mlflow_doctor.analysis.overview import MOST_ROWS, Outcome, Overview, _fisher
+from mlflow_doctor.analysis.sweep import Trial
 
 
 def overview_of(runs):

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from mlflow_doctor.analysis.curves.levels import Levels
+from mlflow_doctor.analysis.curves.scores import Score
+from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.analysis.curves.splits import Split, training, validation
+from mlflow_doctor.analysis.curves.task import Task, task
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import ACCURACY, AUC, ERROR
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis.levels import Levels
-from mlflow_doctor.rules.curves.analysis.scores import Score
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
-from mlflow_doctor.rules.curves.analysis.splits import Split, training, validation
-from mlflow_doctor.rules.curves.analysis.task import Task, task
 
 TOLERANCE = 0.03
 """A loss within this share of a guess's is no better than it."""

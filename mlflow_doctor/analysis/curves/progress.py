@@ -7,10 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.series import median
-from mlflow_doctor.rules.curves.analysis.levels import (
+from mlflow_doctor.analysis.curves.levels import (
     MEDIAN_ERROR,
     MOST_LEVEL_POINTS,
     Levels,
@@ -18,7 +15,10 @@ from mlflow_doctor.rules.curves.analysis.levels import (
     loss_levels,
     scatter,
 )
-from mlflow_doctor.rules.curves.analysis.setup import setup
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import median
 
 MIN_GAIN = 0.04
 """A loss that has fallen by less than this share has not really moved."""

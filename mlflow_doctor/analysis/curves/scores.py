@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.levels import Levels, as_trained, levels_of
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import PERPLEXITY, ScoreKind, kind_of
 from mlflow_doctor.core.series import Floats, Series, median
-from mlflow_doctor.rules.curves.analysis.levels import Levels, as_trained, levels_of
 
 _PERCENT = 100
 """A share that goes above 1 is logged out of this."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves.levels import Levels, eval_levels, loss_levels
+from mlflow_doctor.analysis.curves.scores import Score, eval_score, train_score
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import OTHER, PERPLEXITY, REWARD
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis.levels import Levels, eval_levels, loss_levels
-from mlflow_doctor.rules.curves.analysis.scores import Score, eval_score, train_score
 
 SCORES = ("train_score", "eval_score")
 

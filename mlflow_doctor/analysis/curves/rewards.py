@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves.levels import MEDIAN_ERROR
+from mlflow_doctor.analysis.curves.scores import score_of
+from mlflow_doctor.analysis.curves.splits import SCORES
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import REWARD
 from mlflow_doctor.core.series import Series, median, noise
-from mlflow_doctor.rules.curves.analysis.levels import MEDIAN_ERROR
-from mlflow_doctor.rules.curves.analysis.scores import score_of
-from mlflow_doctor.rules.curves.analysis.splits import SCORES
 
 _BLOCKS = 24
 """The return is read as the medians of about this many blocks, since single episodes vary widely."""

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+from mlflow_doctor.analysis.curves.levels import loss_levels
+from mlflow_doctor.analysis.curves.markers import is_on_steps_of
+from mlflow_doctor.analysis.curves.restarts import restarts
 from mlflow_doctor.core import timeline
 from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
-from mlflow_doctor.rules.curves.analysis.levels import loss_levels
-from mlflow_doctor.rules.curves.analysis.markers import is_on_steps_of
-from mlflow_doctor.rules.curves.analysis.restarts import restarts
 
 Rule = TypeVar("Rule")
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.levels import Levels, factor, loss_levels
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Ints, median, noise
-from mlflow_doctor.rules.curves.analysis.levels import Levels, factor, loss_levels
 
 WINDOW = 50
 """This many earlier points show what is usual."""

@@ -5,12 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from mlflow_doctor.core.diagnosis import Evidence
-from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.scores import ACCURACY
-from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis.chance import (
+from mlflow_doctor.analysis.curves.chance import (
     TOLERANCE,
     Chance,
     beats_chance,
@@ -19,11 +14,16 @@ from mlflow_doctor.rules.curves.analysis.chance import (
     never_rose,
     now,
 )
-from mlflow_doctor.rules.curves.analysis.climbs import current_loss_climb
-from mlflow_doctor.rules.curves.analysis.levels import Levels
-from mlflow_doctor.rules.curves.analysis.progress import FEWEST_POINTS, PATIENCE, evident_at, fall_of, is_stuck
-from mlflow_doctor.rules.curves.analysis.setup import setup
-from mlflow_doctor.rules.curves.analysis.splits import Split, training, validation
+from mlflow_doctor.analysis.curves.climbs import current_loss_climb
+from mlflow_doctor.analysis.curves.levels import Levels
+from mlflow_doctor.analysis.curves.progress import FEWEST_POINTS, PATIENCE, evident_at, fall_of, is_stuck
+from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.splits import Split, training, validation
+from mlflow_doctor.core.diagnosis import Evidence
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.scores import ACCURACY
+from mlflow_doctor.core.text import number
 
 _FAR_BETTER_LOSS, _FAR_BETTER_SCORE = 0.7, 0.3
 """Training is far better than a guess at this share of its loss, or with a score that is this much higher."""

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.climbs import FEWEST_POINTS, current_loss_climb, highest_loss_climb, is_setback
+from mlflow_doctor.analysis.curves.guessing import learns_nothing
+from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
+from mlflow_doctor.analysis.curves.setup import Framework, setup, weights_change
+from mlflow_doctor.analysis.curves.spikes import BAD_BATCH_POINTS, loss_spikes
 from mlflow_doctor.core.diagnosis import Evidence
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.curves.analysis.climbs import FEWEST_POINTS, current_loss_climb, highest_loss_climb, is_setback
-from mlflow_doctor.rules.curves.analysis.guessing import learns_nothing
-from mlflow_doctor.rules.curves.analysis.levels import Levels, loss_levels
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup, weights_change
-from mlflow_doctor.rules.curves.analysis.spikes import BAD_BATCH_POINTS, loss_spikes
 
 USUAL_CUT, DEEP_CUT = 3, 10
 """The factors by which people lower a learning rate, for a setback and for a wreck."""

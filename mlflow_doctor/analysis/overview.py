@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mlflow_doctor.analysis.sweep import MOST_TRIALS, Objective, Sweep, Trial, summarise
 from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.report import LABELS, STATUSES, WENT_WRONG, Report
-from mlflow_doctor.core.sweep import MOST_TRIALS, Objective, Sweep, Trial, summarise
 from mlflow_doctor.core.text import number
 
 MOST_ROWS = 200

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
+from mlflow_doctor.analysis.compare.differences import differences
+from mlflow_doctor.analysis.compare.profile import RunProfile
+from mlflow_doctor.analysis.compare.results import measures, parting_step
 from mlflow_doctor.core.comparison import Comparison, Measure, Verdict
 from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES, Stretch
 from mlflow_doctor.core.roles import is_of_validation
-from mlflow_doctor.engine.compare.differences import differences
-from mlflow_doctor.engine.compare.profile import RunProfile
-from mlflow_doctor.engine.compare.results import measures, parting_step
 
 
-def compare(run: RunProfile, baseline: RunProfile, tolerance: float | None = None) -> Comparison:
+def compare(
+    run: RunProfile, baseline: RunProfile, tolerance: float | None = None, direct_rules: Container[str] = ()
+) -> Comparison:
     with np.errstate(all="ignore"):  # Curves hold NaN and infinity.
         found = list(measures(run, baseline, tolerance))
         deciding = _deciding(found)
@@ -25,12 +27,20 @@ def compare(run: RunProfile, baseline: RunProfile, tolerance: float | None = Non
     verdict: Verdict = deciding.verdict if deciding else "same" if found else "unknown"
     about_speed = deciding is not None and deciding.kind == "speed"
     summary = _summary(run, baseline, verdict, deciding)
-    return Comparison(run.name, baseline.name, verdict, summary, step, found, differences(run, baseline, about_speed))
+    return Comparison(
+        run.name, baseline.name, verdict, summary, step, found, differences(run, baseline, about_speed, direct_rules)
+    )
 
 
-def against_references(run: RunProfile, references: Sequence[RunProfile]) -> Comparison | None:
+def against_references(
+    run: RunProfile, references: Sequence[RunProfile], direct_rules: Container[str]
+) -> Comparison | None:
     """The comparison with the most similar reference, if the run is worse than every one."""
-    found = [each for each in (compare(run, reference) for reference in references) if each.verdict != "unknown"]
+    found = [
+        each
+        for each in (compare(run, reference, None, direct_rules) for reference in references)
+        if each.verdict != "unknown"
+    ]
     is_worse = bool(found) and all(each.verdict == "worse" for each in found)
     return min(found, key=lambda each: len(each.differences)) if is_worse else None
 

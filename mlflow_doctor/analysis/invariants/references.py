@@ -8,12 +8,12 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from mlflow_doctor.analysis.invariants.infer import Invariant, ReferenceFacts, infer
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.evidence import loop_v1
 from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
-from mlflow_doctor.core.invariants.infer import Invariant, ReferenceFacts, infer
 from mlflow_doctor.core.run import unavailable
 
 COMPARED_ROLES = ("eval_loss", "eval_score", "loss", "train_score")

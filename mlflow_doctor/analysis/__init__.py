@@ -1,0 +1,1 @@
+"""Pure computation that rules and commands share: curves, the comparison of two runs, invariants and sweeps."""
