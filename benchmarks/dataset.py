@@ -17,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from mlflow_doctor.core.evidence.data import Data
+
 Counts = dict[str, int]
 
 
@@ -45,13 +47,13 @@ def with_doctor(path: str, memory: int | None) -> Counts:
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     run = preflight(path).run
     assert run is not None
-    found = run.observed("data")["datasets"][0]
+    found = run.evidence[Data].datasets[0]
     return {
-        "exact": found["duplicates"]["exact"],
-        "near": found["duplicates"]["near"],
-        "missing": sum(gap["count"] for gap in found["missing"].values()),
-        "conflicts": found["conflicts"]["inputs"],
-        "smallest class": found["classes"][-1]["count"],
+        "exact": found.duplicates.exact,
+        "near": found.duplicates.near,
+        "missing": sum(gap.count for gap in found.missing.values()),
+        "conflicts": found.conflicts.inputs,
+        "smallest class": found.classes[-1].count,
     }
 
 

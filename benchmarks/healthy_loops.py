@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
-import json
 import os
 import re
 import sys
@@ -29,6 +28,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.verdicts.language import TEXT
 from mlflow_doctor import Doctor
+from mlflow_doctor.core.evidence.file import to_text
+from mlflow_doctor.core.evidence.measurement import Missing
 from mlflow_doctor.rules import FAMILIES
 
 RECORDED = Path(__file__).resolve().parents[1] / "tests" / "rules" / "loop" / "recorded"
@@ -261,19 +262,20 @@ def main() -> int:
             torch.manual_seed(0)
             with contextlib.redirect_stdout(io.StringIO()), Doctor(probe=True, detectors=RULES) as doctor:
                 CASES[name]()
-            report, loop = doctor.report(), doctor.report().run.evidence["loop"]
-            quiet += (is_quiet := not report.flagged_rules and not loop["unobserved"])
+            report = doctor.report()
+            unobserved = [each.reason for each in report.run.evidence.all(Missing)]
+            quiet += (is_quiet := not report.flagged_rules and not unobserved)
             found = [f"{each.rule} ({each.severity.value}): {each.problem}" for each in report.diagnoses]
             print(
                 f"{'ok   ' if is_quiet else 'WRONG'} {name}: {len(report.passed)} passed",
                 *found,
-                *loop["unobserved"].values(),
+                *unobserved,
                 sep="; ",
                 flush=True,
             )
             if options.record:
                 RECORDED.mkdir(exist_ok=True)
-                text = json.dumps(loop, separators=(",", ":"))
+                text = to_text(report.run.evidence)
                 (RECORDED / f"{name}.json").write_text(re.sub(r'"location":"[^"]*"', '"location":""', text) + "\n")
     print(f"{quiet} of {len(names)} healthy loops were quiet")
     return quiet < len(names)

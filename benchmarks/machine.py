@@ -15,6 +15,9 @@ import time
 
 import psutil
 
+from mlflow_doctor.core.evidence.machine import Machine
+from mlflow_doctor.core.evidence.store import EvidenceStore
+
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DOCTOR": "off"}
 
 
@@ -48,8 +51,8 @@ def main() -> None:
             started = time.perf_counter()
             for collector in active:
                 collector.stop()
-            evidence = {kind: found for collector in active for kind, found in collector.collect(wait=True).items()}
-            assert "packages" in evidence["machine"], evidence["machine"]
+            evidence = EvidenceStore(each for collector in active for each in collector.collect(wait=True))
+            assert evidence[Machine].packages
             creating.append(created - began)
             starting.append(started - created)
             finishing.append(time.perf_counter() - started)

@@ -28,7 +28,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from mlflow_doctor.collect.loop.statuses import RankStatuses, Status
-from mlflow_doctor.core.evidence.measurement import decode
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.evidence.time import PHASES, Frame, Position, TimeBudget
 
 jobs: Any = import_module("tests.time.jobs")
@@ -73,7 +73,7 @@ def shares() -> None:
         with mlflow.start_run() as run:
             job(delays, partial(delays.time, "logging", partial(mlflow.log_metric, "count", 1)), ".", epochs=6)
         stored = mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/doctor/evidence.json")
-        budget = decode(TimeBudget, stored["evidence"]["loop"]["measurements"][TimeBudget.kind][0])
+        budget = EvidenceStore.from_dict(stored["evidence"])[TimeBudget]
         truth, found = in_percent(delays.spent), in_percent(budget.whole.seconds)
         worst = max(abs(truth[phase] - found.get(phase, 0)) for phase in truth)
         print(f"{job.__name__}: planted {truth}\n  found {found}\n  largest error {worst:.1f} points")

@@ -22,6 +22,7 @@ _HOMES = {
     "Log": "core.log",
     "LoopObserver": "collect.loop.observer",
     "Measurement": "core.evidence.measurement",
+    "Missing": "core.evidence.measurement",
     "NotChecked": "core.errors",
     "PreflightFailed": "core.errors",
     "Report": "core.report",
@@ -39,11 +40,35 @@ _HOMES = {
     "reraise_if_from_signal": "core.signals",
 }
 __all__ = [
-    "Collector", "Config", "ConsoleReporter", "Detector", "Diagnosis", "Doctor", "DoctorError", "Evidence",
-    "Experiment", "Log", "LoopObserver", "Measurement", "NotChecked", "PreflightFailed", "Report", "Run", "RunContext",
-    "Section", "Series", "Severity", "TrainingStopped", "disable", "enable", "hookimpl", "listen", "preflight",
+    "Collector",
+    "Config",
+    "ConsoleReporter",
+    "Detector",
+    "Diagnosis",
+    "Doctor",
+    "DoctorError",
+    "Evidence",
+    "Experiment",
+    "Log",
+    "LoopObserver",
+    "Measurement",
+    "Missing",
+    "NotChecked",
+    "PreflightFailed",
+    "Report",
+    "Run",
+    "RunContext",
+    "Section",
+    "Series",
+    "Severity",
+    "TrainingStopped",
+    "disable",
+    "enable",
+    "hookimpl",
+    "listen",
+    "preflight",
     "reraise_if_from_signal",
-]  # fmt: skip
+]
 
 if TYPE_CHECKING:
     from mlflow_doctor.collect.loop.observer import LoopObserver, listen
@@ -52,7 +77,7 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.detector import Detector
     from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
     from mlflow_doctor.core.errors import DoctorError, NotChecked, PreflightFailed, TrainingStopped
-    from mlflow_doctor.core.evidence.measurement import Measurement
+    from mlflow_doctor.core.evidence.measurement import Measurement, Missing
     from mlflow_doctor.core.log import Log
     from mlflow_doctor.core.report import Report
     from mlflow_doctor.core.run import Run

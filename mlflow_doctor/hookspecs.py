@@ -48,7 +48,7 @@ def doctor_read_log(path: Path) -> Log | None:
 def doctor_collectors(context: RunContext) -> Iterable[Collector] | None:
     """Return collectors for a live run that is starting.
 
-    What they collect is stored with the run, so a rule that names its kind in `needs` also works in `scan`.
+    What they collect is stored with the run, so a rule that has its class in `needs` also works in `scan`.
     """
 
 

@@ -8,20 +8,19 @@ assert_quiet(RewardStuck(), make_run(reward=range(60)))
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from mlflow_doctor.core import storage
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.curves import Curves, measured_series
-from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.detector import Detector, unmet_need
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.loop import LoopRecord
-from mlflow_doctor.core.evidence.measurement import Measurement, encode
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.measurement import Measurement
+from mlflow_doctor.core.evidence.store import EvidenceStore, Gathered
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.history import History
@@ -45,46 +44,55 @@ def make_run(
     *,
     params: Mapping[str, Any] | None = None,
     tags: Mapping[str, str] | None = None,
-    evidence: Mapping[str, Any] | None = None,
+    evidence: Iterable[Gathered] | EvidenceStore = (),
     finished: bool = True,
     observed_at: float | None = None,
     **named: Points,
 ) -> Run:
-    """A Run from plain values. A metric is a sequence (at steps 0, 1, 2...), a `{step: value}` mapping or a Series.
+    """Return a Run made of plain values.
 
-    Evidence goes through JSON, as it does on its way to `scan`.
+    A metric is a sequence (at steps 0, 1, 2...), a `{step: value}` mapping or a Series. `evidence` is what collectors
+    would return. It is encoded and decoded, as it is on its way to `scan`.
     """
     history = History(_KeepEverything(Config(), []))
     for name, points in {**(metrics or {}), **named}.items():
         history.extend(_series(name, points))
     series, summaries = history.snapshot()
-    stored = json.loads(storage.dumps(evidence or {}))
-    texts = {key: str(value) for key, value in (params or {}).items()}
-    curves = Curves(series, measured=measured_series(stored))
-    return Run("test", "", curves, summaries, texts, dict(tags or {}), stored, finished, observed_at)
+    if not isinstance(evidence, EvidenceStore):
+        evidence = EvidenceStore(evidence)
+    return Run(
+        source="test",
+        curves=Curves(series, measured=evidence.series()),
+        metrics=summaries,
+        params={key: str(value) for key, value in (params or {}).items()},
+        tags=dict(tags or {}),
+        evidence=evidence,
+        finished=finished,
+        observed_at=observed_at,
+    )
 
 
 def _series(name: str, points: Points) -> Series:
     if isinstance(points, Series):
         return Series(name, points.steps, points.values, points.times)
-    by_step = points if isinstance(points, Mapping) else dict(enumerate(points))
+    if isinstance(points, Mapping):
+        by_step = points
+    else:
+        by_step = dict(enumerate(points))
     return Series(name, np.array(list(by_step), np.int64), np.array(list(by_step.values()), np.float64))
 
 
-def loop_evidence(*measurements: Measurement) -> dict[str, Any]:
-    """For `make_run(evidence=...)`: a loop whose observers returned these."""
-    stored: dict[str, list[Any]] = {}
-    for each in measurements:
-        stored.setdefault(each.kind, []).append(encode(each))
-    return {"loop": encode(LoopRecord.of_no_steps(stored))}
+def loop_evidence(*measurements: Measurement) -> list[Measurement]:
+    """Return the evidence of a loop whose observers measured these, for `make_run(evidence=...)`."""
+    return [LoopCounts(), *measurements]
 
 
 def diagnose(rule: Rule, run: Run) -> list[Diagnosis]:
-    """What the rule finds. Unlike in training, its exceptions get through, and so does `NotChecked`."""
+    """Return what the rule finds. Unlike in training, its exceptions get through, and so does `NotChecked`."""
     detector = as_detector(rule)
-    for need in detector.needs:
-        if reason := run.lacks(need):
-            raise NotChecked(reason)
+    reason = unmet_need(detector, run)
+    if reason:
+        raise NotChecked(reason)
     with np.errstate(all="ignore"):
         return list(detector.detect(run) or ())
 

@@ -6,7 +6,6 @@ Each error and its healthy twin are judged against one narrower, shallower ten-s
 random width, depth, batch size, rate, length and seed are judged against such a reference of their pipeline.
 """
 
-import json
 import os
 import random
 import time
@@ -45,8 +44,8 @@ def main() -> None:
 
     references = [observe(healthy.language, FULL)] * 10
     began = time.perf_counter()
-    count = len(as_references(references)["references"]["invariants"])
-    elapsed, size_in_kb = time.perf_counter() - began, len(json.dumps(references[0]["evidence"])) // 1000
+    count = len(as_references(references)[0].invariants)
+    elapsed, size_in_kb = time.perf_counter() - began, len(references[0]["evidence"]) // 1000
     print(f"{count} invariants from 10 references of {size_in_kb} KB each in {elapsed * 1e3:.0f} ms")
 
 

@@ -1,6 +1,5 @@
 """Observes a training function, and judges it as `scan` would: from what is stored."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +7,13 @@ from typing import Any
 import torch
 
 from mlflow_doctor import Config, Report, RunContext
-from mlflow_doctor.analysis.invariants.references import as_evidence, from_run
-from mlflow_doctor.core import storage
-from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.evidence import file
+from mlflow_doctor.core.evidence.measurement import Measurement
+from mlflow_doctor.core.evidence.store import EvidenceStore
+from mlflow_doctor.core.run import Run
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.probe import loop_collector
+from mlflow_doctor.engine.references import as_evidence, reference_from
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import make_run
 
@@ -45,16 +46,18 @@ def observe(training: Training, size: Size, broken: bool = False, trace: Sequenc
         losses = list(training(size, broken))
     finally:
         collector.stop()
-    return json.loads(storage.dumps({"loss": losses, "evidence": collector.collect(wait=True)}))
+    return {"loss": losses, "evidence": file.to_text(EvidenceStore(collector.collect(wait=True)))}
 
 
-def as_references(observed: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    curves: list[Curves] = [make_run(loss=each["loss"]).curves for each in observed]
-    return as_evidence(
-        [from_run(f"run {at + 1}", curves[at], {}, each["evidence"]) for at, each in enumerate(observed)]
-    )
+def as_run(observed: dict[str, Any], references: Sequence[Measurement] = ()) -> Run:
+    evidence = file.from_text(observed["evidence"], "the evidence")
+    evidence.put("references", references)
+    return make_run(loss=observed["loss"], evidence=evidence)
+
+
+def as_references(observed: Sequence[dict[str, Any]]) -> list[Measurement]:
+    return as_evidence([reference_from(as_run(each), f"run {at + 1}") for at, each in enumerate(observed)])
 
 
 def verdict(observed: dict[str, Any], references: Sequence[dict[str, Any]]) -> Report:
-    run = make_run(loss=observed["loss"], evidence=observed["evidence"] | as_references(references))
-    return judge(run, RuleSet(Config()))
+    return judge(as_run(observed, as_references(references)), RuleSet(Config()))

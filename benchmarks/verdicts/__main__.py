@@ -51,7 +51,7 @@ def record(name: str, case: Case, run: Any) -> None:
         "says": case.says,
         "params": {key: value for key, value in run.data.params.items() if value != "None" and "/" not in value},
         "metrics": {key: points(key) for key in sorted(run.data.metrics)},
-        "evidence": {kind: evidence[kind] for kind in ("importance", "ending") if kind in evidence},
+        "evidence": {origin: evidence[origin] for origin in ("importance", "ending") if origin in evidence},
     }
     RECORDED.mkdir(exist_ok=True)
     (RECORDED / f"{name}.json").write_text(json.dumps(found, separators=(",", ":")) + "\n")

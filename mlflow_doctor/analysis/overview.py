@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mlflow_doctor.analysis.compare.params import as_number
+from mlflow_doctor.analysis.significance import Split, is_telling
 from mlflow_doctor.analysis.sweep import MOST_TRIALS, Objective, Sweep, Trial, summarise
 from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.report import LABELS, STATUSES, WENT_WRONG, Report
@@ -18,9 +18,12 @@ MOST_ROWS = 200
 """The worst runs are kept for the table. The counts cover all."""
 _MOST_VALUES = 64
 """A param with more values than this, such as a path or a seed, is kept only if it is a number."""
-_SIGNIFICANCE = 0.05
-_MOST_GROUPS, _DEEPEST = 10, 8
-"""This many sweeps are described in words, and runs are shown nested to this depth."""
+_MOST_NUMBERS = 6400
+_MOST_PATTERNS = 5
+_MOST_GROUPS = 10
+"""This many sweeps are described in words."""
+_DEEPEST = 8
+"""Runs are shown nested to this depth."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,27 @@ class Outcome:
     def of(
         cls, report: Report, experiment_id: str, trial: Trial, parent: str | None = None, url: str | None = None
     ) -> Outcome:
-        verdict = (report.status, report.label, report.health_score, report.summary, report.flagged_rules)
         causes = [each for each in report.diagnoses if each.severity > Severity.INFO and not each.explained_by]
-        lost = [(each.rule, each.lost_seconds) for each in causes if each.lost_seconds]
-        return cls(trial, experiment_id, *verdict, report.doomed_seconds or 0.0, parent, url, lost)
+        return cls(
+            trial=trial,
+            experiment_id=experiment_id,
+            status=report.status,
+            label=report.label,
+            score=report.health_score,
+            summary=report.summary,
+            rules=report.flagged_rules,
+            doomed_seconds=report.doomed_seconds or 0.0,
+            parent=parent,
+            url=url,
+            lost_seconds=[(each.rule, each.lost_seconds) for each in causes if each.lost_seconds],
+        )
 
     @property
     def badness(self) -> tuple[int, float]:
-        """The worst is lowest."""
-        return LABELS.index(self.label), self.score if self.rules else 1.0
+        """The key that sorts the worst run first."""
+        if self.rules:
+            return LABELS.index(self.label), self.score
+        return LABELS.index(self.label), 1.0
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the table of runs."""
+
     run: Outcome
     depth: int = 0
     result: str = ""
@@ -76,24 +93,36 @@ class Row:
 
 @dataclass(frozen=True)
 class Pattern:
-    """Such as: 5 of 5 runs with lr of 0.01 or more had divergence; 0 of 12 below."""
+    """Values of a param that go with failure: 5 of 5 runs with lr of 0.01 or more had divergence; 0 of 12 below."""
 
     experiment_id: str
     param: str
     condition: str
     otherwise: str
     rule: str | None
-    failed: int
-    runs: int
-    failed_otherwise: int
-    runs_otherwise: int
-    p_value: float
+    split: Split
 
     def __str__(self) -> str:
+        split = self.split
         return (
-            f"{self.failed} of {self.runs} runs with {self.param} {self.condition} had "
-            f"{self.rule or 'a problem'}; {self.failed_otherwise} of {self.runs_otherwise} {self.otherwise}"
+            f"{split.hits} of {split.runs} runs with {self.param} {self.condition} had "
+            f"{self.rule or 'a problem'}; {split.other_hits} of {split.other_runs} {self.otherwise}"
         )
+
+    def to_dict(self) -> dict[str, object]:
+        return {
+            "text": str(self),
+            "experiment_id": self.experiment_id,
+            "param": self.param,
+            "condition": self.condition,
+            "otherwise": self.otherwise,
+            "rule": self.rule,
+            "failed": self.split.hits,
+            "runs": self.split.runs,
+            "failed_otherwise": self.split.other_hits,
+            "runs_otherwise": self.split.other_runs,
+            "p_value": self.split.p_value,
+        }
 
 
 @dataclass
@@ -110,14 +139,15 @@ class _Tally:
 
 
 class Overview:
-    """Beyond `MOST_TRIALS` runs it keeps only counts and the worst runs, so its memory is bounded."""
+    """Sums up the runs of a scan. Beyond `MOST_TRIALS` it keeps only counts and the worst, so its memory is bounded."""
 
     def __init__(self, objective: Objective | None = None) -> None:
         self.statuses: Counter[str] = Counter()
         self.labels: Counter[str] = Counter()
         self.states: Counter[str] = Counter()
         self.rules: Counter[str] = Counter()
-        self.doomed_seconds, self.doomed_runs = 0.0, 0
+        self.doomed_seconds = 0.0
+        self.doomed_runs = 0
         self.lost_seconds: dict[str, float] = {}
         self._objective = objective
         self._runs: list[Outcome] = []
@@ -125,7 +155,7 @@ class Overview:
         self._tallies: dict[tuple[str, str], dict[str, _Tally] | None] = {}
 
     def time_lost(self) -> list[tuple[str, float]]:
-        """The seconds by rule, most first."""
+        """Return the seconds by rule, most first."""
         return sorted(self.lost_seconds.items(), key=lambda each: -each[1])
 
     def add(self, outcome: Outcome) -> None:
@@ -136,12 +166,15 @@ class Overview:
         self.states[outcome.trial.state] += 1
         self.rules.update(outcome.rules)
         self.doomed_seconds += outcome.doomed_seconds
-        self.doomed_runs += outcome.doomed_seconds > 0
+        if outcome.doomed_seconds > 0:
+            self.doomed_runs += 1
         self._runs.append(outcome)
         self._groups = None
         if len(self._runs) > MOST_TRIALS:
             self._runs = self.worst()
-        failures = outcome.rules or [f"the status {outcome.label.upper()}"] * (outcome.label in WENT_WRONG)
+        failures = outcome.rules
+        if not failures and outcome.label in WENT_WRONG:
+            failures = [f"the status {outcome.label.upper()}"]
         if outcome.status != "unknown" or failures:
             one = _Tally(1, int(bool(failures)), Counter(failures))
             for param, value in outcome.trial.params.items():
@@ -149,11 +182,16 @@ class Overview:
 
     def _count(self, key: tuple[str, str], value: str, one: _Tally) -> None:
         tallies = self._tallies.setdefault(key, {})
-        if tallies is not None:
-            numeric = _as_number(value)
-            tallies.setdefault(value if numeric is None else repr(numeric).removesuffix(".0"), _Tally()).add(one)
-            if len(tallies) > _MOST_VALUES * (1 if numeric is None else 100):
-                self._tallies[key] = None
+        if tallies is None:
+            return
+        most = _MOST_VALUES
+        numeric = as_number(value)
+        if numeric is not None:
+            value = repr(numeric).removesuffix(".0")
+            most = _MOST_NUMBERS
+        tallies.setdefault(value, _Tally()).add(one)
+        if len(tallies) > most:
+            self._tallies[key] = None
 
     @property
     def went_wrong(self) -> int:
@@ -164,7 +202,9 @@ class Overview:
 
     def groups(self) -> list[Group]:
         if self._groups is None:
-            self._groups = list(self._find_groups()) if len(self._runs) == self.statuses.total() else []
+            self._groups = []
+            if len(self._runs) == self.statuses.total():
+                self._groups += self._find_groups()
         return self._groups
 
     def _find_groups(self) -> Iterator[Group]:
@@ -172,36 +212,38 @@ class Overview:
         parents = {run.parent for run in self._runs if run.parent != run.trial.run_id} & by_id.keys()
         members: dict[tuple[str, str], list[Trial]] = {}
         for run in self._runs:
-            if run.parent in parents or run.trial.run_id not in parents:
-                key = run.experiment_id, run.parent if run.parent and run.parent in parents else ""
-                members.setdefault(key, []).append(run.trial)
+            if run.parent and run.parent in parents:
+                members.setdefault((run.experiment_id, run.parent), []).append(run.trial)
+            elif run.trial.run_id not in parents:
+                members.setdefault((run.experiment_id, ""), []).append(run.trial)
         for (experiment_id, parent_id), trials in members.items():
             parent = by_id.get(parent_id)
-            hints = list(parent.trial.metrics) if parent else []
+            hints: list[str] = []
+            if parent:
+                hints += parent.trial.metrics
             yield Group(parent, experiment_id, summarise(trials, self._objective, hints))
 
     def rankings(self) -> list[Group]:
-        """The groups in which a best run means something."""
+        """Return the groups in which a best run means something."""
         ranked = [group for group in self.groups() if group.sweep.best and len(group.sweep.trials) > 1]
         return sorted(ranked, key=lambda group: -len(group.sweep.trials))[:_MOST_GROUPS]
 
     def rows(self) -> list[Row]:
-        """The worst runs, worst first, each followed by its nested runs, best first. Parents and best runs are kept."""
+        """Return the worst runs, each followed by its nested runs, best first. Parents and best runs are kept."""
         rows = {run.trial.run_id: Row(run) for run in self._runs}
         places: dict[str, int] = {}
         under: dict[str, list[str]] = {}
         for group in self.groups():
-            sweep, objective = group.sweep, group.sweep.objective
+            sweep = group.sweep
             for place, trial in enumerate(sweep.trials):
-                value = trial.metrics.get(objective.metric) if objective else None
-                result = f"{objective.metric} {number(value)}" if objective and value is not None else ""
-                is_behind = group.parent and sweep.best and trial.state == "finished" and place >= sweep.near_best
-                standing = "best" if trial is sweep.best and len(sweep.trials) > 1 else "far behind" * bool(is_behind)
-                rows[trial.run_id], places[trial.run_id] = Row(rows[trial.run_id].run, 0, result, standing), place
+                places[trial.run_id] = place
+                rows[trial.run_id] = Row(
+                    rows[trial.run_id].run, result=_result(trial, sweep.objective), standing=_standing(group, place)
+                )
             if group.parent:
                 under.setdefault(group.parent.trial.run_id, []).extend(trial.run_id for trial in sweep.trials)
 
-        def order(run_id: str) -> tuple[Any, ...]:
+        def order(run_id: str) -> tuple[object, ...]:
             return rows[run_id].run.badness, places.get(run_id, 0), rows[run_id].run.trial.name
 
         kept = set(sorted(rows, key=order)[:MOST_ROWS]) | {each.sweep.trials[0].run_id for each in self.rankings()}
@@ -212,7 +254,9 @@ class Overview:
                 return []
             seen.add(run_id)
             below = [row for child in under.get(run_id, ()) if depth < _DEEPEST for row in family(child, depth + 1)]
-            return [replace(rows[run_id], depth=depth), *below] if below or run_id in kept else []
+            if below or run_id in kept:
+                return [replace(rows[run_id], depth=depth), *below]
+            return []
 
         # Nested runs come last, and are listed here only if their parents form a circle or are too deep.
         nested = {child for children in under.values() for child in children}
@@ -221,20 +265,17 @@ class Overview:
         return [row for each in ordered for row in each]
 
     def patterns(self) -> list[Pattern]:
-        """For each param the clearest split, if it would rarely arise by chance among all that were tried."""
-        tried = {key: list(_splits(*key, tallies)) for key, tallies in self._tallies.items() if tallies}
-        tries: Counter[str] = Counter()
-        for (experiment_id, _), splits in tried.items():
-            tries[experiment_id] += len(splits)
-        best = [min(splits, key=lambda split: split.p_value) for splits in tried.values() if splits]
-        clear = [
-            split
-            for split in best
-            if split.failed >= 3
-            and split.failed / split.runs - split.failed_otherwise / split.runs_otherwise >= 0.5
-            and split.p_value * tries[split.experiment_id] / 2 <= _SIGNIFICANCE  # each split is tried both ways
-        ]
-        return sorted(clear, key=lambda split: split.p_value)[:5]
+        """Return for each param its clearest split, if that would rarely arise by chance."""
+        tried = [list(_splits(*key, tallies)) for key, tallies in self._tallies.items() if tallies]
+        tried = list(filter(None, tried))
+        params = Counter(patterns[0].experiment_id for patterns in tried)
+        telling = []
+        for patterns in tried:
+            clearest = min(patterns, key=lambda each: each.split.p_value)
+            sizes = Counter(each.split.runs for each in patterns)
+            if is_telling(clearest.split, sizes, params[clearest.experiment_id]):
+                telling.append(clearest)
+        return sorted(telling, key=lambda each: each.split.p_value)[:_MOST_PATTERNS]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -249,55 +290,47 @@ class Overview:
             "rules": dict(self.rules.most_common()),
             "doomed_hours": round(self.doomed_seconds / 3600, 4),
             "lost_hours": {rule: round(seconds / 3600, 4) for rule, seconds in self.time_lost()},
-            "patterns": [{"text": str(pattern), **vars(pattern)} for pattern in self.patterns()],
+            "patterns": [pattern.to_dict() for pattern in self.patterns()],
         }
 
 
-def _as_number(text: str) -> float | None:
-    try:
-        value = float(text)
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
+def _result(trial: Trial, objective: Objective | None) -> str:
+    if objective is None or objective.metric not in trial.metrics:
+        return ""
+    return f"{objective.metric} {number(trial.metrics[objective.metric])}"
+
+
+def _standing(group: Group, place: int) -> str:
+    sweep = group.sweep
+    trial = sweep.trials[place]
+    if trial is sweep.best and len(sweep.trials) > 1:
+        return "best"
+    if group.parent and sweep.best and trial.state == "finished" and place >= sweep.near_best:
+        return "far behind"
+    return ""
 
 
 def _splits(experiment_id: str, param: str, tallies: Mapping[str, _Tally]) -> Iterator[Pattern]:
     total = _Tally()
     for tally in tallies.values():
         total.add(tally)
-    if all(_as_number(value) is not None for value in tallies):
-        ordered = sorted(tallies, key=float)
-        sides = [(ordered[::-1], "of {} or more", "below"), (ordered, "of {} or less", "above")]
-        groups = (
-            (running.add(tallies[value]), wording.format(value), otherwise)
-            for values, wording, otherwise in sides
-            for running in [_Tally()]
-            for value in values
-        )
-    else:
-        groups = ((tally, f"= {value}", "with another value") for value, tally in tallies.items())
-    for group, condition, otherwise in groups:
-        if min(group.runs, total.runs - group.runs) >= 3:
-            # A rule is named if it accounts for every failure on both sides, so the counts hold for it too.
-            rule = next((name for name, count in total.rules.most_common(1) if count == total.failed), None)
-            counts = (group.failed, group.runs, total.failed - group.failed, total.runs - group.runs)
-            yield Pattern(experiment_id, param, condition, otherwise, rule, *counts, _fisher(*counts))
+    # A rule is named if it accounts for every failure on both sides, so the counts hold for it too.
+    rule = next((name for name, count in total.rules.most_common(1) if count == total.failed), None)
+    for group, condition, otherwise in _groups_of_values(tallies):
+        split = Split(group.failed, group.runs, total.failed - group.failed, total.runs - group.runs)
+        if split.is_large_enough:
+            yield Pattern(experiment_id, param, condition, otherwise, rule, split)
 
 
-def _fisher(failed: int, runs: int, failed_otherwise: int, runs_otherwise: int) -> float:
-    """The chance of at least this many of the failures falling in the group, if the param made no difference."""
-    if failed * runs_otherwise <= failed_otherwise * runs:
-        return 1.0
-    failures = failed + failed_otherwise
-    whole = _log_choose(runs + runs_otherwise, failures)
-    chance = 0.0
-    for count in range(failed, min(runs, failures) + 1):
-        term = math.exp(_log_choose(runs, count) + _log_choose(runs_otherwise, failures - count) - whole)
-        chance += term
-        if term <= chance * sys.float_info.epsilon:
-            break
-    return chance
-
-
-def _log_choose(n: int, k: int) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+def _groups_of_values(tallies: Mapping[str, _Tally]) -> Iterator[tuple[_Tally, str, str]]:
+    """Yield the runs of each choice, or of each number and all beyond it, with words for them and for the rest."""
+    if any(as_number(value) is None for value in tallies):
+        for value, tally in tallies.items():
+            yield tally, f"= {value}", "with another value"
+        return
+    so_far = _Tally()
+    for value in sorted(tallies, key=float, reverse=True):
+        yield so_far.add(tallies[value]), f"of {value} or more", "below"
+    so_far = _Tally()
+    for value in sorted(tallies, key=float):
+        yield so_far.add(tallies[value]), f"of {value} or less", "above"

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
+from mlflow_doctor.analysis.significance import Split, is_telling
 from mlflow_doctor.core.roles import is_of_validation, recognise, words_of
 from mlflow_doctor.core.scores import score_direction
 from mlflow_doctor.core.text import counted, listed, number
@@ -20,18 +22,18 @@ _OBJECTIVE_NAMES = ("objective", "value", "objective_value")
 """Optuna's MLflow callback logs `value`, and tags the run with the `direction`."""
 _NEAR_SHARE = 0.25
 """A trial is near the best within this share of the way from the best to the start of the worst quarter."""
-_LEAST_LOSS_SHARE, _LEAST_SCORE_SHARE = 0.25, 0.05
-"""It is also near within these shares of the best value, so that alike trials are not told apart by noise."""
-_FEWEST_RUNS = 3
-"""A range, and what lies outside it, need this many runs each."""
-_LEAST_CONTRAST = 0.5
-"""The share of trials near the best must be this much higher inside a range than outside it."""
-_SHUFFLES, _SIGNIFICANCE = 2000, 0.05
+_LEAST_LOSS_SHARE = 0.25
+"""It is also near within this share of the best loss, so that alike trials are not told apart by noise."""
+_LEAST_SCORE_SHARE = 0.05
+_MOST_SPLITS = 1e300
+"""A count of splits stops here, short of overflowing."""
 _MOST_RANGES = 5
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a sweep."""
+
     run_id: str
     name: str
     state: str
@@ -45,23 +47,29 @@ class Trial:
 
 @dataclass(frozen=True)
 class Objective:
+    """The metric that trials are ranked by."""
+
     metric: str
     direction: int
     """1 if higher is better, and -1 if lower is."""
 
     def of(self, trial: Trial) -> float | None:
-        """A trial that did not finish has a last value, but no result."""
+        """Return a trial's result. One that did not finish has a last value, but no result."""
         value = trial.metrics.get(self.metric, math.nan)
-        return value if trial.state == "finished" and abs(value) < 1e300 else None
+        if trial.state == "finished" and abs(value) < 1e300:
+            return value
+        return None
 
     def sort_key(self, trial: Trial) -> tuple[bool, float, str]:
-        """The best comes first."""
+        """Return the key that sorts the best trial first."""
         value = self.of(trial)
         return value is None, -self.direction * (value or 0), trial.name
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The trials of a sweep, ranked, and what decides between them."""
+
     states: Mapping[str, int]
     objective: Objective | None = None
     best: Trial | None = None
@@ -78,48 +86,59 @@ class Sweep:
     def result(self) -> str:
         if self.best is None or self.objective is None:
             return "none has a result to rank by"
-        extreme = "highest" if self.objective.direction > 0 else "lowest"
+        extreme = {1: "highest", -1: "lowest"}[self.objective.direction]
         value = number(self.best.metrics[self.objective.metric])
         return f"{self.best.name or self.best.run_id} has the {extreme} final {self.objective.metric}, {value}"
 
     @property
     def summary(self) -> str:
         others = ", ".join(f"{count:,} {state}" for state, count in self.states.items() if state != "finished")
-        return f"{counted(len(self.trials), 'run')}{f' ({others})' * bool(others)}: {self.result}"
+        runs = counted(len(self.trials), "run")
+        if others:
+            runs += f" ({others})"
+        return f"{runs}: {self.result}"
 
     def to_dict(self) -> dict[str, object]:
-        best, objective = self.best, self.objective
+        objective = self.objective
+        best = None
+        if self.best and objective:
+            best = {
+                "run_id": self.best.run_id,
+                "name": self.best.name,
+                "value": objective.of(self.best),
+                "params": self.best_params,
+            }
         return {
             "summary": self.summary,
             "states": self.states,
             "objective": objective and objective.metric,
-            "direction": objective and ("maximize" if objective.direction > 0 else "minimize"),
-            "best": best
-            and objective
-            and {"run_id": best.run_id, "name": best.name, "value": objective.of(best), "params": self.best_params},
+            "direction": objective and {1: "maximize", -1: "minimize"}[objective.direction],
+            "best": best,
             "ranges": self.ranges,
         }
 
     @property
     def best_params(self) -> dict[str, str]:
-        return {name: value for name, value in self.best.params.items() if name in self.varied} if self.best else {}
+        if self.best is None:
+            return {}
+        return {name: value for name, value in self.best.params.items() if name in self.varied}
 
 
 def is_pruned(tags: Mapping[str, str]) -> bool:
-    """Optuna's MLflow callback sets the tag `state`."""
+    """Return whether a run was pruned. Optuna's MLflow callback says so in the tag `state`."""
     return tags.get(PRUNED_TAG) == "true" or tags.get("state", "").upper().endswith("PRUNED")
 
 
 def named_objective(text: str) -> Objective:
-    """From `METRIC`, `METRIC:max` or `METRIC:min`."""
+    """Return the objective that is written as `METRIC`, `METRIC:max` or `METRIC:min`."""
     metric, _, way = text.rpartition(":")
     if metric and way in ("max", "min"):
-        return Objective(metric, 1 if way == "max" else -1)
+        return Objective(metric, {"max": 1, "min": -1}[way])
     return Objective(text, score_direction(words_of(text)) or -1)
 
 
 def summarise(trials: Sequence[Trial], wanted: Objective | None = None, hints: Sequence[str] = ()) -> Sweep:
-    """`hints` are the parent's metrics, of which one such as `best_val_loss` names the objective."""
+    """Rank the trials. `hints` are the parent's metrics, of which one such as `best_val_loss` names the objective."""
     states = dict(Counter(trial.state for trial in trials).most_common())
     names = sorted({name for trial in trials for name in trial.params})
     varied = [name for name in names if len({t.params[name] for t in trials if name in t.params}) > 1]
@@ -133,9 +152,9 @@ def summarise(trials: Sequence[Trial], wanted: Objective | None = None, hints: S
     near = _near_best(results, objective)
     ended = [trial for trial in ordered if trial.state != "running"]
     bound = f"{objective.metric} of {number(results[near - 1])} or better"
-    found = sorted(each for param in varied for each in _range(param, ended, np.arange(len(ended)) < near, bound))
-    ranges = [text for chance, text in found if chance * len(varied) <= _SIGNIFICANCE][:_MOST_RANGES]
-    return Sweep(states, objective, ordered[0], varied, ranges, ordered, near)
+    found = sorted(each for param in varied for each in _range(param, ended, near, bound, params=len(varied)))
+    ranges = [text for _, text in found[:_MOST_RANGES]]
+    return Sweep(states, objective, best=ordered[0], varied=varied, ranges=ranges, trials=ordered, near_best=near)
 
 
 def _objective(trials: Sequence[Trial], hints: Sequence[str]) -> Objective | None:
@@ -148,7 +167,9 @@ def _objective(trials: Sequence[Trial], hints: Sequence[str]) -> Objective | Non
         words = " ".join(word for word in words_of(name) if word not in ("best", "final"))
         if name in _OBJECTIVE_NAMES or (tagged and len(usual) == 1):
             return tagged or -1
-        return -1 if recognise(words, {}).role in ("loss", "eval_loss") else score_direction(words_of(words))
+        if recognise(words, {}).role in ("loss", "eval_loss"):
+            return -1
+        return score_direction(words_of(words))
 
     def preference(name: str) -> tuple[object, ...]:
         is_named = name in _OBJECTIVE_NAMES or words_of(name) in hinted
@@ -157,62 +178,118 @@ def _objective(trials: Sequence[Trial], hints: Sequence[str]) -> Objective | Non
         return not is_named, is_opposed, not is_of_validation(name), is_training, -direction(name), len(name), name
 
     name = min(filter(direction, usual), key=preference, default=None)
-    return None if name is None else Objective(name, direction(name))
+    if name is None:
+        return None
+    return Objective(name, direction(name))
 
 
 def _near_best(results: Sequence[float], objective: Objective) -> int:
     gaps = np.abs(np.array(results) - results[0])
-    least = (_LEAST_SCORE_SHARE if objective.direction > 0 else _LEAST_LOSS_SHARE) * abs(results[0])
+    if objective.direction > 0:
+        least = _LEAST_SCORE_SHARE * abs(results[0])
+    else:
+        least = _LEAST_LOSS_SHARE * abs(results[0])
     # The worst trials may have diverged to any height, so the reach is at most the median gap.
     reach = max(least, min(_NEAR_SHARE * float(np.quantile(gaps, 0.75)), float(np.median(gaps))))
     return int((gaps <= reach).sum())
 
 
-def _range(param: str, trials: Sequence[Trial], is_near: np.ndarray, bound: str) -> Iterator[tuple[float, str]]:
-    """The values with the most trials near the best, and how often shuffled results give so clear a range."""
-    is_near = is_near[[param in trial.params for trial in trials]]
-    texts = [trial.params[param] for trial in trials if param in trial.params]
-    if len(texts) < 2 * _FEWEST_RUNS:
-        return
-    try:
-        keys, is_numeric = np.array([float(text) for text in texts]), True
-    except ValueError:
-        keys, is_numeric = np.array(texts), False
-    order = np.argsort(keys, kind="stable")
-    _, starts, groups = np.unique(keys[order], return_index=True, return_inverse=True)
-    is_near, texts = is_near[order], [texts[position] for position in order]
-    surplus = np.add.reduceat(is_near - is_near.mean(), starts)
-    chosen = surplus > 0
-    if is_numeric:
-        sums = np.r_[0, surplus.cumsum()]
-        end = int((sums - np.minimum.accumulate(sums)).argmax())
-        chosen = (np.arange(len(starts)) >= sums[: end + 1].argmin()) & (np.arange(len(starts)) < end)
-    inside = chosen[groups]
-    if min(inside.sum(), (~inside).sum()) < _FEWEST_RUNS:
-        return
-    if is_near[inside].mean() - is_near[~inside].mean() < _LEAST_CONTRAST:
-        return
-    shuffled = np.random.default_rng(0).permuted(np.tile(is_near, (_SHUFFLES, 1)), axis=1)
-    by_chance = np.add.reduceat(shuffled - is_near.mean(), starts, axis=1)
-    if is_numeric:
-        sums = np.pad(by_chance.cumsum(axis=1), ((0, 0), (1, 0)))
-        clearest = (sums - np.minimum.accumulate(sums, axis=1)).max(axis=1)
-    else:
-        clearest = by_chance.clip(0).sum(axis=1)
-    chance = float((1 + (clearest >= surplus[chosen].sum() - 1e-9).sum()) / (1 + _SHUFFLES))
+@dataclass(frozen=True)
+class _Values:
+    """The distinct values of a param, in order, with the trials of each and how many of those ended near the best."""
 
-    def share(which: np.ndarray) -> str:
-        return f"{is_near[which].sum()} of {which.sum()}"
+    texts: list[str]
+    runs: NDArray[np.int64]
+    hits: NDArray[np.int64]
+    are_numbers: bool
 
-    first, last = np.flatnonzero(inside)[[0, -1]]
-    if is_numeric:
-        values = (
-            f"at {texts[first]}" if keys[order[first]] == keys[order[last]] else f"from {texts[first]} to {texts[last]}"
+    @property
+    def surplus(self) -> NDArray[np.float64]:
+        """How many more hits each value has than its share of all."""
+        return self.hits - self.runs * self.hits.sum() / self.runs.sum()
+
+    def split(self, chosen: NDArray[np.bool_]) -> Split:
+        return Split(
+            hits=int(self.hits[chosen].sum()),
+            runs=int(self.runs[chosen].sum()),
+            other_hits=int(self.hits[~chosen].sum()),
+            other_runs=int(self.runs[~chosen].sum()),
         )
-        positions = np.arange(len(texts))
-        sides = {"below": positions < first, "above": positions > last}
-        rest = " and ".join(f"{side} ({share(which)})" for side, which in sides.items() if which.any())
+
+    def share(self, which: NDArray[np.bool_]) -> str:
+        return f"{self.hits[which].sum()} of {self.runs[which].sum()}"
+
+
+def _values(param: str, trials: Sequence[Trial], near: int) -> _Values:
+    """Tally a param over trials that come best first, and of which the first `near` are near the best."""
+    places = np.array([place for place, trial in enumerate(trials) if param in trial.params], np.int64)
+    texts = [trials[place].params[param] for place in places]
+    try:
+        keys = np.array([float(text) for text in texts])
+    except ValueError:
+        keys = np.array(texts)
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    return _Values(
+        texts=[texts[first] for first in firsts],
+        runs=np.bincount(groups),
+        hits=np.bincount(groups[places < near], minlength=len(firsts)),
+        are_numbers=keys.dtype == np.float64,
+    )
+
+
+def _range(param: str, trials: Sequence[Trial], near: int, bound: str, params: int) -> Iterator[tuple[float, str]]:
+    """Yield the values with the most trials near the best, in words and with their p-value, if they are telling."""
+    values = _values(param, trials, near)
+    if len(values.texts) < 2:
+        return
+    if values.are_numbers:
+        chosen = _best_stretch(values.surplus)
+        tried = _stretches_by_size(values.runs)
     else:
-        values = f"as {listed([texts[start] for start in starts[chosen]], 4)}"
-        rest = f"as {listed([texts[start] for start in starts[~chosen]], 4)} ({share(~inside)})"
-    yield chance, f"{param} works {values} ({share(inside)} runs reached {bound}), and fails {rest}"
+        chosen = values.surplus > 0
+        tried = _subsets_by_size(values.runs)
+    split = values.split(chosen)
+    if is_telling(split, {size: float(count) for size, count in enumerate(tried) if count}, params):
+        works, fails = _in_words(values, chosen)
+        yield split.p_value, f"{param} works {works} ({values.share(chosen)} runs reached {bound}), and fails {fails}"
+
+
+def _best_stretch(surplus: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Return the neighbouring values that together have the largest surplus."""
+    sums = np.concatenate(([0], surplus.cumsum()))
+    end = (sums - np.minimum.accumulate(sums)).argmax()
+    start = sums[: end + 1].argmin()
+    positions = np.arange(len(surplus))
+    return (positions >= start) & (positions < end)
+
+
+def _stretches_by_size(runs: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Return how many stretches of neighbouring values hold 0, 1, 2... trials."""
+    edges = np.concatenate(([0], runs.cumsum()))
+    counts = np.zeros(edges[-1] + 1)
+    for position, start in enumerate(edges):
+        counts[edges[position + 1 :] - start] += 1
+    return counts
+
+
+def _subsets_by_size(runs: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Return how many sets of values hold 0, 1, 2... trials."""
+    counts = np.zeros(runs.sum() + 1)
+    counts[0] = 1
+    for size in runs:
+        counts[size:] = np.minimum(counts[size:] + counts[:-size], _MOST_SPLITS)
+    return counts
+
+
+def _in_words(values: _Values, chosen: NDArray[np.bool_]) -> tuple[str, str]:
+    """Return where a param works, and where it fails."""
+    working = [values.texts[position] for position in np.flatnonzero(chosen)]
+    if not values.are_numbers:
+        failing = [values.texts[position] for position in np.flatnonzero(~chosen)]
+        return f"as {listed(working, 4)}", f"as {listed(failing, 4)} ({values.share(~chosen)})"
+    below = chosen.cumsum() == 0
+    sides = {"below": below, "above": ~below & ~chosen}
+    fails = " and ".join(f"{side} ({values.share(which)})" for side, which in sides.items() if which.any())
+    if len(working) == 1:
+        return f"at {working[0]}", fails
+    return f"from {working[0]} to {working[-1]}", fails

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlflow_doctor.analysis.compare import answer
-from mlflow_doctor.analysis.compare.profile import RunProfile, profile_of
+from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.cli.options import output_options, settings_options, tracking_uri_option
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import DoctorError, InputError
+from mlflow_doctor.core.evidence.references import RunProfile
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.engine.files import judge_file, only_log_in
 from mlflow_doctor.engine.references import is_run_id

@@ -15,8 +15,7 @@ from mlflow_doctor.cli.options import output_options, settings_options, tracking
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
-from mlflow_doctor.core.machine import size
-from mlflow_doctor.core.text import printable
+from mlflow_doctor.core.text import printable, size
 from mlflow_doctor.engine.preflight import inspect_data, inspect_machine, rules_for_preflight, verdict
 
 if TYPE_CHECKING:

@@ -1,10 +1,10 @@
 """The contract between a live run and whatever gathers evidence about it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.evidence.store import Gathered
 from mlflow_doctor.core.secrets import without_secrets
 
 
@@ -18,32 +18,34 @@ class RunContext:
     name: str = ""
     url: str | None = None
     """The run's page in the MLflow UI, if it is logged to a server."""
-    request_look: Callable[[], None] = lambda: None
-    """The released name of `request_check`."""
+    request_check: Callable[[], None] = lambda: None
+    """Asks for the run to be judged soon, because there is new evidence. It is cheap, and safe in any thread."""
     end_by: float | None = None
     """In `doctor_run_end` of an MLflow run: the `time.monotonic()` after which nobody should keep the user waiting."""
 
     def __post_init__(self) -> None:
         self.__dict__.update(source=without_secrets(self.source), name=without_secrets(self.name))
 
-    def request_check(self) -> None:
-        """Ask for the run to be judged soon, because there is new evidence. It is cheap, and safe in any thread."""
-        self.request_look()
-
 
 class Collector:
     """Gathers evidence about one live run. An exception in any method is reported once and never reaches the user."""
 
+    name: str = ""
+    """The name under which its evidence is stored, if not that of its class.
+
+    When a run is resumed, what a collector gathers replaces all that was stored under this name.
+    """
+
     def start(self) -> None:
-        """Called once, in the thread that opens the run. Slow work belongs in a thread of your own."""
+        """Begin to gather. Called once, in the thread that opens the run, so slow work belongs in a thread."""
 
-    def collect(self, wait: bool) -> Mapping[str, Any]:
-        """The evidence so far, as JSON-ready data by kind. Called before each check, from any thread.
+    def collect(self, wait: bool) -> Iterable[Gathered]:
+        """Return all that has been found so far, as `Measurement` and `Series` objects.
 
-        Return at once with what there is, unless `wait` is true: then a verdict depends on the answer,
-        and a few seconds may be spent on finishing. It may be called again after `stop`.
+        It is called before each check, from any thread, and may be called again after `stop`. Return at once with what
+        there is, unless `wait` is true: then a verdict depends on the answer, and a few seconds may be spent on it.
         """
-        return {}
+        return ()
 
     def stop(self) -> None:
-        """Called once when the run ends, before the closing `collect`. Let go of everything but the evidence."""
+        """Let go of everything but the evidence. Called once when the run ends, before the closing `collect`."""

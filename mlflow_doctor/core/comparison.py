@@ -10,6 +10,8 @@ from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import duration, number
 
 Verdict = Literal["better", "worse", "same", "unknown"]
+MeasureKind = Literal["loss", "eval_loss", "score", "speed"]
+LAST_VALUE = "last value"
 VERDICTS = {"better": "better", "worse": "worse", "same": "within noise", "unknown": "not comparable"}
 
 
@@ -17,7 +19,7 @@ VERDICTS = {"better": "better", "worse": "worse", "same": "within noise", "unkno
 class Measure:
     """One result of both runs. That of kind `speed` is in seconds for each step."""
 
-    kind: Literal["loss", "eval_loss", "score", "speed"]
+    kind: MeasureKind
     name: str
     verdict: Verdict
     value: float
@@ -27,14 +29,42 @@ class Measure:
     basis: str
     """What the two values are, such as "last value"."""
     curves: Sequence[Series] = field(default=(), compare=False, repr=False)
-    """This run's and the baseline's, for the plot. They are not stored."""
+    """This run's and the baseline's, as far as they were compared. They are not stored."""
+
+    @property
+    def is_last_value(self) -> bool:
+        return self.basis == LAST_VALUE
+
+    @property
+    def has_curves(self) -> bool:
+        """Whether both runs have more than one point of it."""
+        return min(map(len, self.curves), default=0) > 1
 
     def shown(self, value: float) -> str:
-        return duration(value) if self.kind == "speed" else number(value)
+        if self.kind == "speed":
+            return duration(value)
+        return number(value)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "curves"}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Measure:
+        return cls(
+            kind=data["kind"],
+            name=data["name"],
+            verdict=data["verdict"],
+            value=float(data["value"]),
+            baseline=float(data["baseline"]),
+            tolerance=float(data["tolerance"]),
+            basis=data["basis"],
+        )
 
 
 @dataclass(frozen=True)
 class Difference:
+    """Something that was set or seen otherwise in one run than in the other."""
+
     kind: str
     """`param`, `commit`, `package`, `hardware`, `data`, `loop`, `time` or `diagnosis`."""
     name: str
@@ -44,6 +74,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The answer to "is this run worse than that one?", with its results and the differences behind them."""
+
     run: str
     baseline: str
     """The names of the two runs, as they are shown."""
@@ -55,23 +87,22 @@ class Comparison:
     """The likeliest cause comes first."""
 
     def to_dict(self) -> dict[str, Any]:
-        measures = [{key: value for key, value in vars(each).items() if key != "curves"} for each in self.measures]
-        return {**vars(self), "measures": measures, "differences": [asdict(each) for each in self.differences]}
+        return {
+            **vars(self),
+            "measures": [each.to_dict() for each in self.measures],
+            "differences": [asdict(each) for each in self.differences],
+        }
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Comparison:
-        measures = [
-            Measure(
-                each["kind"],
-                each["name"],
-                each["verdict"],
-                float(each["value"]),
-                float(each["baseline"]),
-                float(each["tolerance"]),
-                each["basis"],
-            )
-            for each in data["measures"]
-        ]
-        differences = [Difference(d["kind"], d["name"], d["value"], d["baseline"]) for d in data["differences"]]
-        answer = (data[key] for key in ("run", "baseline", "verdict", "summary", "parts_at_step"))
-        return cls(*answer, measures, differences)  # type: ignore[call-arg]
+        return cls(
+            run=data["run"],
+            baseline=data["baseline"],
+            verdict=data["verdict"],
+            summary=data["summary"],
+            parts_at_step=data["parts_at_step"],
+            measures=[Measure.from_dict(each) for each in data["measures"]],
+            differences=[
+                Difference(each["kind"], each["name"], each["value"], each["baseline"]) for each in data["differences"]
+            ],
+        )

@@ -45,17 +45,17 @@ class Config:
 
     @classmethod
     def load(cls, arguments: Mapping[str, Any] | None = None) -> Config:
-        """The settings in force here, with `arguments` on top."""
+        """Return the settings in force here, with `arguments` on top."""
         return cls().updated(_from_pyproject()).updated(_from_environment()).updated(arguments or {})
 
     @staticmethod
     def overrides(arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """What was asked for this time, by arguments or the environment. It overrules a run's stored settings."""
+        """Return what arguments or the environment ask for this time. It overrules a run's stored settings."""
         asked = Config().updated(_from_environment()).updated(arguments)
         return {name: getattr(asked, name) for name in _JUDGING if name in {*_from_environment(), *arguments}}
 
     def updated(self, changes: Mapping[str, Any]) -> Config:
-        """A copy with `changes` on top. Tables are merged, and lists are replaced."""
+        """Return a copy with `changes` on top. Tables are merged, and lists are replaced."""
         merged = {each.name: getattr(self, each.name) for each in fields(self)}
         for key, value in changes.items():
             name = str(key).replace("-", "_")
@@ -74,7 +74,7 @@ def _merge(old: Any, new: Any) -> Any:
     return new
 
 
-def _names(setting: str, value: Any) -> tuple[str, ...]:
+def _names(setting: str, value: object) -> tuple[str, ...]:
     if value is None:
         return ()
     if isinstance(value, os.PathLike):
@@ -86,14 +86,16 @@ def _names(setting: str, value: Any) -> tuple[str, ...]:
     raise SettingsError(f"The setting {setting!r} takes a list of names, not {value!r}.")
 
 
-def parse_switch(setting: str, value: Any) -> bool:
+def parse_switch(setting: str, value: object) -> bool:
     text = str(value).strip().lower()
-    if text not in ("true", "on", "yes", "1", "false", "off", "no", "0"):
-        raise SettingsError(f"The setting {setting!r} takes true or false, not {value!r}.")
-    return text in ("true", "on", "yes", "1")
+    if text in ("true", "on", "yes", "1"):
+        return True
+    if text in ("false", "off", "no", "0"):
+        return False
+    raise SettingsError(f"The setting {setting!r} takes true or false, not {value!r}.")
 
 
-def _pairs(setting: str, value: Any, example: str) -> list[tuple[str, Any]]:
+def _pairs(setting: str, value: object, example: str) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
     if not isinstance(value, str | list | tuple) or not all(isinstance(item, str) for item in value):
@@ -104,7 +106,7 @@ def _pairs(setting: str, value: Any, example: str) -> list[tuple[str, Any]]:
     return [(key.strip(), text.strip()) for key, _, text in pairs]
 
 
-def _roles(setting: str, value: Any) -> dict[str, tuple[str, ...]]:
+def _roles(setting: str, value: object) -> dict[str, tuple[str, ...]]:
     roles: dict[str, tuple[str, ...]] = {}
     for role, names in _pairs(setting, value, "loss=my_metric"):
         if role not in (*ROLES, NO_ROLE) and names in (*ROLES, NO_ROLE):  # The pair was written in reverse.
@@ -112,15 +114,19 @@ def _roles(setting: str, value: Any) -> dict[str, tuple[str, ...]]:
         if role not in ROLES and role != NO_ROLE:
             hint = did_you_mean(role, ROLES) or f" Write ROLE=METRIC, with one of {', '.join(ROLES)} or {NO_ROLE}."
             raise SettingsError(f"There is no metric role {role!r}.{hint}")
-        roles[role] = roles.get(role, ()) + ((names,) if isinstance(names, str) else _names(setting, names))
+        if isinstance(names, str):  # A metric's name may hold a comma.
+            names = [names]
+        roles[role] = roles.get(role, ()) + _names(setting, names)
     return roles
 
 
-def _tables(setting: str, value: Any) -> dict[str, dict[str, Any]]:
+def _tables(setting: str, value: object) -> dict[str, dict[str, Any]]:
     tables: dict[str, dict[str, Any]] = {}
     for key, entry in _pairs(setting, value, "loss-spike.window=100"):
         name, dot, option = key.partition(".")
-        table = {option: entry} if dot else entry
+        table = entry
+        if dot:
+            table = {option: entry}
         if not isinstance(table, Mapping):
             raise SettingsError(f"{setting}.{key} needs the name of an option, as in {key}.OPTION=VALUE.")
         tables.setdefault(name, {}).update({option.replace("-", "_"): item for option, item in table.items()})
@@ -142,13 +148,15 @@ def _from_environment() -> dict[str, str]:
         if name in _PARSERS:
             if os.environ[variable].strip():
                 found[name] = os.environ[variable]
-        elif close := get_close_matches(name, _PARSERS, n=1, cutoff=0.75):  # Any other name may be a plugin's.
+            continue
+        close = get_close_matches(name, _PARSERS, n=1, cutoff=0.75)
+        if close:  # Any other name may be a plugin's.
             raise SettingsError(f"There is no setting {variable}. Did you mean {_PREFIX}{close[0].upper()}?")
     return found
 
 
 def _from_pyproject() -> Mapping[str, Any]:
-    """The table in the nearest pyproject.toml that has one, from the working directory upwards."""
+    """Return the table in the nearest pyproject.toml that has one, from the working directory upwards."""
     try:
         here = Path.cwd()
     except OSError:  # The working directory was deleted.

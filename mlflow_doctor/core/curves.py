@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ ADVERSARIES = frozenset(
 
 
 class Curves:
-    """`logged` are the user's series as they arrived. `measured` are ours, and fill the roles left empty."""
+    """The series of a run. `logged` are the user's, as they arrived. `measured` are ours, and fill the empty roles."""
 
     is_part = False
     """These are the curves of one of a run's several trainings."""
@@ -34,86 +33,110 @@ class Curves:
     ) -> None:
         logged = [series for series in logged if len(series)]
         self._guesses = {series.name: recognise(series.name, roles or {}) for series in logged}
-        for fitted_role, held_out in (("loss", "eval_loss"), ("train_score", "eval_score")):
-            if not any(guess.role == fitted_role for guess in self._guesses.values()):
-                fitted = self._training_sets(logged, held_out)
-                self._guesses |= {name: self._guesses[name]._replace(role=fitted_role) for name in fitted}
+        self._find_training_sets(logged, held_out_role="eval_loss", fitted_role="loss")
+        self._find_training_sets(logged, held_out_role="eval_score", fitted_role="train_score")
         logged.sort(key=self._rank)
-        self._raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
-        self._per_epoch = self._raw_loss is not None and timeline.counts_per_epoch(self._raw_loss)
-        loss = None if self._raw_loss is None else timeline.in_order(self._raw_loss, self._per_epoch)
 
-        self._series: list[Series] = []
-        for raw in logged:
-            series = loss if loss is not None and raw is self._raw_loss else timeline.in_order(raw, self._per_epoch)
-            if loss is not None and len(raw) != len(loss) and timeline.has_no_steps(raw):
-                series = timeline.on_steps_of(series, loss)
-            role = self._guesses[raw.name].role
-            self._series.append(Series(raw.name, series.steps, series.values, series.times, role))
-        taken = {series.role for series in self._series} - {None}
-        for series in sorted(measured, key=lambda each: (each.times is not None, recognise(each.name, {}).rank)):
-            if len(series) and series.role not in taken:
-                self._series.append(timeline.on_steps_of(series, loss) if loss is not None and series.role else series)
+        self._raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
+        self._per_epoch = False
+        loss = None
+        if self._raw_loss is not None:
+            self._per_epoch = timeline.counts_per_epoch(self._raw_loss)
+            loss = timeline.in_order(self._raw_loss, self._per_epoch)
+
+        self._series = [self._in_order(series, loss) for series in logged]
+        self._add_measured(measured, loss)
         self._main: dict[str, Series | None] = {}
 
-    def _training_sets(self, logged: list[Series], role: str) -> list[str]:
-        """XGBoost numbers its evaluation sets `validation_N`, and LightGBM `valid_N`. The first is often for training.
+    def _find_training_sets(self, logged: list[Series], held_out_role: str, fitted_role: str) -> None:
+        """Give the fitted role to a set that only looks held out, if nothing else has that role.
 
+        XGBoost numbers its evaluation sets `validation_N`, and LightGBM `valid_N`. The first is often for training.
         Boosting lowers the loss of its training set with every round, so one that has turned up is held out.
         """
+        if any(guess.role == fitted_role for guess in self._guesses.values()):
+            return
         by_name = {series.name: series for series in logged}
-        return [
-            name
-            for name, first in by_name.items()
-            if name.startswith(("validation_0", "valid_0"))
-            and self._guesses[name].role == role
-            and self._guesses[name].rank[:1] != (-1,)
-            and (second := by_name.get(name.replace("_0", "_1", 1))) is not None
-            and _is_fitted(first, second, role == "eval_score" and kind_of(words_of(name)).higher_is_better)
-        ]
+        for name, first in by_name.items():
+            guess = self._guesses[name]
+            if not name.startswith(("validation_0", "valid_0")) or guess.role != held_out_role or guess.is_assigned:
+                continue
+            second = by_name.get(name.replace("_0", "_1", 1))
+            higher_is_better = held_out_role == "eval_score" and kind_of(words_of(name)).higher_is_better
+            if second is not None and _is_fitted(first, second, higher_is_better):
+                self._guesses[name] = guess._replace(role=fitted_role)
 
-    def _rank(self, series: Series) -> tuple[Any, ...]:
-        rank = self._guesses[series.name].rank
-        assigned = rank[:1] == (-1,)
+    def _rank(self, series: Series) -> tuple[object, ...]:
+        """Return the key that sorts the main series of each role first."""
+        guess = self._guesses[series.name]
         # A single point is a closing average, such as the Trainer's `train_loss`, and not a curve.
+        is_one_point = len(series) < 2
         # Keras logs `val_loss` by the epoch, and `validation_loss` with no step for any evaluation, also the test.
-        return not assigned, len(series) < 2, rank, timeline.has_no_steps(series), -len(series), series.name
+        has_no_steps = timeline.has_no_steps(series)
+        return not guess.is_assigned, is_one_point, guess.rank, has_no_steps, -len(series), series.name
+
+    def _in_order(self, raw: Series, loss: Series | None) -> Series:
+        """Return a logged series with its role, and with steps that never go back."""
+        if loss is not None and raw is self._raw_loss:
+            series = loss
+        else:
+            series = timeline.in_order(raw, self._per_epoch)
+        if loss is not None and len(raw) != len(loss) and timeline.has_no_steps(raw):
+            series = timeline.on_steps_of(series, loss)
+        return Series(raw.name, series.steps, series.values, series.times, self._guesses[raw.name].role)
+
+    def _add_measured(self, measured: Iterable[Series], loss: Series | None) -> None:
+        taken = {series.role for series in self._series} - {None}
+        for series in sorted(measured, key=lambda each: (each.times is not None, recognise(each.name, {}).rank)):
+            if not len(series) or series.role in taken:
+                continue
+            if loss is not None and series.role:
+                series = timeline.on_steps_of(series, loss)
+            self._series.append(series)
 
     def __iter__(self) -> Iterator[Series]:
         return iter(self._series)
 
     def narrowed(self, cut: Callable[[Series], Series]) -> Curves:
-        """The same series in the same roles, each reduced to the points that `cut` leaves."""
+        """Return the same series in the same roles, each reduced to the points that `cut` leaves."""
         part = copy.copy(self)
         part.is_part = True
         part._series = [cut(series) for series in self._series]
-        part._main = {role: cut(main) if (main := self.main(role)) else None for role in ROLES}
+        part._main = dict.fromkeys(ROLES)
+        for role in ROLES:
+            main = self.main(role)
+            if main:
+                part._main[role] = cut(main)
         return part
 
     def all(self, key: str) -> list[Series]:
+        """Return each series of that role, name or `*` pattern, the main one first."""
         if key in ROLES:
             return [series for series in self._series if series.role == key]
         return sorted((series for series in self._series if matches(series.name, key)), key=lambda s: s.name != key)
 
     def main(self, key: str) -> Series | None:
+        """Return the main series of that role or name. For losses that were logged only in parts, it is their sum."""
         if key not in self._main:
             found = self.all(key)
-            total = self._total(found) if key in ("loss", "eval_loss") and len(found) > 1 else None
+            total = None
+            if key in ("loss", "eval_loss") and len(found) > 1:
+                total = self._total(found)
             self._main[key] = total or next(iter(found), None)
         return self._main[key]
 
     def part(self, series: Series) -> frozenset[str]:
-        """The words that make a loss one component of a total."""
+        """Return the words that make a loss one component of a total."""
         return self._guesses.get(series.name, Guess(None)).part
 
     def _total(self, losses: list[Series]) -> Series | None:
-        """The sum of component losses that were logged with no total."""
+        """Return the sum of component losses that were logged with no total."""
         first = losses[0]
         if not self.part(first) or any(self.part(series) & ADVERSARIES for series in losses):
             return None
         parts = {self.part(first): first}
         for series in losses[1:]:
-            shared = min(len(first), len(series))  # a live run may be halfway through a row
+            shared = min(len(first), len(series))  # A live run may be halfway through a row.
             in_step = abs(len(first) - len(series)) <= 1 and np.array_equal(first.steps[:shared], series.steps[:shared])
             if in_step and self.part(series):
                 parts.setdefault(self.part(series), series)
@@ -125,27 +148,20 @@ class Curves:
         return replace(first[:length], name=" + ".join(series.name for series in parts.values()), values=values)
 
     def notes(self) -> list[str]:
-        note = None if self._raw_loss is None else timeline.describe_restarts(self._raw_loss, self._per_epoch)
-        return [note] if note else []
+        """Return what the user should know of how the loss was put in order."""
+        if self._raw_loss is None:
+            return []
+        note = timeline.describe_restarts(self._raw_loss, self._per_epoch)
+        return list(filter(None, [note]))
 
 
 def _is_fitted(first: Series, second: Series, higher_is_better: bool) -> bool:
     # After early stopping, autologging adds the best round's scores as a last point.
-    sign = -1 if higher_is_better else 1
-    ours, theirs = sign * first.values[:-1], sign * second.values[:-1]
+    ours = first.values[:-1]
+    theirs = second.values[:-1]
+    if higher_is_better:
+        ours = -ours
+        theirs = -theirs
     if not len(ours) or not len(theirs):
         return False
     return bool(ours[-1] < theirs[-1] and ours[-1] <= ours.min() + 0.01 * np.ptp(ours))
-
-
-def measured_series(evidence: Mapping[str, Any]) -> Iterator[Series]:
-    """The series that collectors measured themselves.
-
-    Any kind of evidence may hold `"series": {name: {"role", "steps", "values", "times"}}`; role and times are optional.
-    """
-    for found in evidence.values():
-        if isinstance(found, Mapping):
-            for name, points in found.get("series", {}).items():
-                times = np.asarray(points["times"], np.float64) if points.get("times") is not None else None
-                values = np.asarray(points["values"], np.float64)  # also reads "nan" and "inf"
-                yield Series(name, np.asarray(points["steps"], np.int64), values, times, points.get("role"))

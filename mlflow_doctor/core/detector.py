@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.evidence.measurement import Measurement, class_of
+from mlflow_doctor.core.run import Input, Run
 
 
 @dataclass
@@ -16,9 +17,9 @@ class Detector:
 
     rule: ClassVar[str]
     """The problem's name, in kebab case."""
-    needs: ClassVar[Sequence[str]] = ()
-    """Roles, metric names or kinds of evidence. Without any one of them the rule is listed as skipped."""
-    uses: ClassVar[Sequence[str]] = ()
+    needs: ClassVar[Sequence[Input]] = ()
+    """Roles, metric names or classes of records. Without any one of them the rule is listed as skipped."""
+    uses: ClassVar[Sequence[Input]] = ()
     """Inputs that are welcome but not required. A metric that no rule names keeps only a summary."""
     explains: ClassVar[Sequence[str]] = ()
     """The rules whose findings are symptoms of this one's."""
@@ -31,9 +32,45 @@ class Detector:
         raise NotImplementedError
 
     def may_follow_from(self, found: Diagnosis, cause: Diagnosis) -> bool:
-        """Whether this finding of ours can be a symptom of `cause`, whose rule lists ours in `explains`."""
+        """Return whether this finding of ours can be a symptom of `cause`, whose rule lists ours in `explains`."""
         return True
 
     def diagnose(self, severity: Severity, problem: str, **details: Any) -> Diagnosis:
-        """A Diagnosis under this rule's name."""
+        """Return a Diagnosis under this rule's name."""
         return Diagnosis(self.rule, severity, problem, **details)
+
+
+def resolved(inputs: Iterable[Input]) -> list[Input]:
+    """Return a rule's `needs` or `uses`, with each kind of evidence that is given by name, as "loop" is, as its class.
+
+    Only a class with `when_missing` can be named so. Any other name is a metric's.
+    """
+    return [_resolve(each) for each in inputs]
+
+
+def _resolve(named: Input) -> Input:
+    if isinstance(named, str):
+        record_class = class_of(named)
+        if record_class and record_class.when_missing:
+            return record_class
+    return named
+
+
+def records_among(inputs: Iterable[Input]) -> list[type[Measurement]]:
+    """Return the classes of records among a rule's `needs` or `uses`."""
+    return [each for each in resolved(inputs) if not isinstance(each, str)]
+
+
+def metrics_among(inputs: Iterable[Input]) -> list[str]:
+    """Return the roles and the names of metrics among a rule's `needs` or `uses`."""
+    return [each for each in resolved(inputs) if isinstance(each, str)]
+
+
+def needs_only(detector: Detector, record_classes: Collection[type[Measurement]]) -> bool:
+    """Return whether a rule needs one of these classes of records, and nothing besides them."""
+    return bool(detector.needs) and all(need in record_classes for need in resolved(detector.needs))
+
+
+def unmet_need(detector: Detector, run: Run) -> str | None:
+    """Return why the run lacks the first of a rule's `needs` that it lacks, or None if it has them all."""
+    return next(filter(None, map(run.lacks, resolved(detector.needs))), None)

@@ -11,7 +11,7 @@ from mlflow_doctor.core.secrets import without_secrets
 
 
 class Severity(str, Enum):
-    """`warning` is worth interrupting an engineer for. `info` is never printed during training."""
+    """How bad a finding is. A `warning` is worth interrupting an engineer for, and `info` is never printed live."""
 
     INFO = "info"
     WARNING = "warning"
@@ -76,37 +76,51 @@ class Diagnosis:
     def __post_init__(self) -> None:
         # Rules hand us NumPy scalars and lists. Whatever cannot be stored must fail here, inside the rule.
         # Rules also quote users' text, and every display and notification takes it from here.
-        suggestions = [self.suggestions] if isinstance(self.suggestions, str) else self.suggestions
+        suggestions = self.suggestions
+        if isinstance(suggestions, str):
+            suggestions = [suggestions]
         plain = {
             "rule": str(self.rule),
             "severity": Severity(self.severity),
             "problem": _text(self.problem),
             "explanation": _text(self.explanation),
             "confidence": round(min(1.0, max(0.0, float(self.confidence))), 2),
-            "step": None if self.step is None else int(self.step),
+            "step": _optional_int(self.step),
             "evidence": tuple(Evidence(_text(item.metric), _text(item.observation)) for item in self.evidence),
             "suggestions": tuple(map(_text, suggestions)),
             "count": int(self.count),
-            "last_good_step": None if self.last_good_step is None else int(self.last_good_step),
+            "last_good_step": _optional_int(self.last_good_step),
             "subject": _text(self.subject),
-            "lost_seconds": None if self.lost_seconds is None else round(float(self.lost_seconds), 1),
         }
+        if self.lost_seconds is not None:
+            plain["lost_seconds"] = round(float(self.lost_seconds), 1)
         self.__dict__.update(plain)
 
     def __str__(self) -> str:
-        when = "" if self.step is None else f" at step {self.step}"
-        return f"[{self.severity}] {self.rule}{when}: {self.problem}"
+        if self.step is None:
+            return f"[{self.severity}] {self.rule}: {self.problem}"
+        return f"[{self.severity}] {self.rule} at step {self.step}: {self.problem}"
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {"evidence": [asdict(item) for item in self.evidence], "suggestions": list(self.suggestions)}
-        found = {**asdict(self), **lists, "severity": self.severity.value}
-        return {name: value for name, value in found.items() if name != "lost_seconds" or value is not None}
+        data = asdict(self)
+        data["severity"] = self.severity.value
+        data["evidence"] = list(data["evidence"])
+        data["suggestions"] = list(self.suggestions)
+        if self.lost_seconds is None:
+            del data["lost_seconds"]
+        return data
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Diagnosis:
         known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
         known["evidence"] = [Evidence(item["metric"], item["observation"]) for item in data.get("evidence", ())]
         return cls(**known)
+
+
+def _optional_int(value: int | None) -> int | None:
+    if value is None:
+        return None
+    return int(value)
 
 
 def _text(value: object) -> str:

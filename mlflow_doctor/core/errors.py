@@ -49,16 +49,20 @@ class PreflightFailed(_DiagnosisError):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to an error message, or nothing when no choice is close."""
+    """Return a sentence to append to an error message, or nothing when no choice is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+    if not close:
+        return ""
+    return f" Did you mean {by_lower_case[close[0]]!r}?"
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one short line, without secrets."""
+    """Return an exception as one short line, without secrets."""
     text = " ".join(error_text(error).split())
-    if not isinstance(error, DoctorError):
-        text = f"{type(error).__name__}: {text}".removesuffix(": ")
-        return text if len(text) <= _LONGEST_DESCRIPTION else f"{text[:_LONGEST_DESCRIPTION]}..."
+    if isinstance(error, DoctorError):
+        return text
+    text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    if len(text) > _LONGEST_DESCRIPTION:
+        return f"{text[:_LONGEST_DESCRIPTION]}..."
     return text

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import listed
 
 
 @dataclass(frozen=True)
 class Log:
+    """The contents of a log file or folder."""
+
     series: Sequence[Series]
     """Each metric, under the user's name, in the order of the file. The engine deals with restarts and repeats."""
     params: Mapping[str, str] = field(default_factory=dict)
@@ -20,8 +22,8 @@ class Log:
     """What the user should know about the reading, such as a last line that was cut off."""
     name: str = ""
     """The run's name, if the file gives one."""
-    evidence: Mapping[str, Any] = field(default_factory=dict)
-    """Further evidence by kind, such as how the run ended."""
+    evidence: Sequence[Measurement] = ()
+    """Whatever else the file tells, such as how the run ended."""
     runs: Sequence[Log] = ()
     """If the file holds several runs, each of them. The other fields are then not used."""
 
@@ -30,6 +32,7 @@ class Log:
 
 
 def only_run(log: Log, source: object) -> Log:
+    """Return the log, or raise InputError if it holds several runs."""
     if log.runs:
         raise InputError(f"{source} holds {len(log.runs):,} runs: {listed([run.name for run in log.runs])}. Split it.")
     return log

@@ -10,6 +10,7 @@ from mlflow_doctor.core import storage
 from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.measurement import class_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.section import Section
@@ -24,21 +25,22 @@ LABELS = ("critical", "warning", "failed", "killed", "healthy", "pruned", "sweep
 WENT_WRONG = LABELS[:4]
 _NO_TRAINING = "No training to judge"
 
-CHECKED_KINDS = {"loop": "the loop", "machine": "the machine", "data": "the data", "references": "the reference"}
-"""The kinds of evidence whose failure the summary mentions."""
-
 _PENALTY = {Severity.CRITICAL: 0.15, Severity.WARNING: 0.05, Severity.INFO: 0.01}
 _CEILING = {Severity.CRITICAL: 0.5, Severity.WARNING: 0.8, Severity.INFO: 1.0}
 
 
 @dataclass(frozen=True)
 class Skip:
+    """A rule that could not judge, and why."""
+
     rule: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Report:
+    """What the rules found in one run, which of them passed, and which could not judge."""
+
     source: str = ""
     name: str = ""
     diagnoses: Sequence[Diagnosis] = ()
@@ -107,7 +109,9 @@ class Report:
             return "critical"
         if self.n_warnings:
             return "warning"
-        return "healthy" if self.judged else "unknown"
+        if self.judged:
+            return "healthy"
+        return "unknown"
 
     @property
     def label(self) -> str:
@@ -118,17 +122,21 @@ class Report:
             return "pruned"
         if self.run_status in ("FAILED", "KILLED") and self.ending != "exited":  # MLflow fails `sys.exit(0)` too.
             return self.run_status.lower()
-        return "sweep" if self.sweep and not self.judged else self.status
+        if self.sweep and not self.judged:
+            return "sweep"
+        return self.status
 
     @property
     def is_healthy(self) -> bool:
-        """Unchecked is not healthy, so this is false for an `unknown` run."""
+        """Whether the status is `healthy`. Unchecked is not healthy, so this is false for an `unknown` run."""
         return self.status == "healthy"
 
     @property
     def health_score(self) -> float:
+        """A score from 0 to 1. Each cause lowers it, and the worst finding puts a ceiling on it."""
         score = 1 - sum(_PENALTY[found.severity] for found in self.causes)
-        return round(max(0.0, min([score, *(_CEILING[found.severity] for found in self.diagnoses)])), 2)
+        ceiling = min((_CEILING[found.severity] for found in self.diagnoses), default=score)
+        return round(max(0.0, min(score, ceiling)), 2)
 
     @property
     def causes(self) -> list[Diagnosis]:
@@ -136,8 +144,9 @@ class Report:
         return [found for found in self.diagnoses if found.explained_by is None]
 
     def symptoms_of(self, cause: Diagnosis) -> list[Diagnosis]:
-        """What is folded under `cause`, directly or through another symptom."""
-        if cause is not next((found for found in self.diagnoses if found.rule == cause.rule), None):
+        """Return what is folded under `cause`, directly or through another symptom."""
+        first_of_its_rule = next((found for found in self.diagnoses if found.rule == cause.rule), None)
+        if cause is not first_of_its_rule:
             return []
         direct = [found for found in self.diagnoses if found.explained_by == cause.rule]
         return [each for found in direct for each in (found, *self.symptoms_of(found))]
@@ -156,26 +165,55 @@ class Report:
     def summary(self) -> str:
         """The verdict in one line."""
         if self.label in ("failed", "killed"):
-            how = (
-                "The run was interrupted, and MLflow lists it"
-                if self.ending == "interrupted"
-                else "MLflow lists the run"
-            )
-            checks = f"{counted(len(self.passed), 'check')} found nothing wrong before that"
-            found = self.sweep["summary"] if self.sweep else checks if self.judged else "it logged no training"
-            return f"{how} as {self.run_status}; {found}"
+            return self._summary_of_failure()
         if self.status == "unknown":
-            return self.sweep["summary"] if self.sweep else self.why_unjudged
+            if self.sweep:
+                return self.sweep["summary"]
+            return self.why_unjudged
         if self.is_healthy:
-            found = f"No problem found {'' if self.finished else 'so far '}by {counted(len(self.passed), 'check')}"
-            gaps = [CHECKED_KINDS.get(kind, kind) for kind in self.unchecked]
-            gaps += ["the stored evidence"] * bool(self.lost_evidence)
-            limits = [f"{listed(gaps, 5)} could not be checked"] * bool(gaps) + list(self.unseen)
-            return "Pruned. " * (self.label == "pruned") + found + f", but {listed(limits)}" * bool(limits)
+            return self._summary_of_health()
+        summary = " ".join(self.diagnoses[0].problem.split())
         others = len(self.flagged_rules) - 1
-        return " ".join(self.diagnoses[0].problem.split()) + (f" (+{others} more)" if others else "")
+        if others:
+            summary += f" (+{others} more)"
+        return summary
+
+    def _summary_of_failure(self) -> str:
+        """Return the summary of a run that MLflow lists as failed or killed, though no rule warned."""
+        if self.sweep:
+            found = self.sweep["summary"]
+        elif self.judged:
+            found = f"{counted(len(self.passed), 'check')} found nothing wrong before that"
+        else:
+            found = "it logged no training"
+        if self.ending == "interrupted":
+            return f"The run was interrupted, and MLflow lists it as {self.run_status}; {found}"
+        return f"MLflow lists the run as {self.run_status}; {found}"
+
+    def _summary_of_health(self) -> str:
+        """Return the summary of a healthy run, with all that its verdict does not cover."""
+        checks = counted(len(self.passed), "check")
+        if self.finished:
+            summary = f"No problem found by {checks}"
+        else:
+            summary = f"No problem found so far by {checks}"
+        if self.label == "pruned":
+            summary = f"Pruned. {summary}"
+
+        gaps = [_name_in_summary(kind) for kind in self.unchecked]
+        if self.lost_evidence:
+            gaps.append("the stored evidence")
+        limits = list(self.unseen)
+        if gaps:
+            limits.insert(0, f"{listed(gaps, 5)} could not be checked")
+        if limits:
+            summary += f", but {listed(limits)}"
+        return summary
 
     def to_dict(self) -> dict[str, Any]:
+        why_unjudged = None
+        if not self.judged:
+            why_unjudged = self.why_unjudged
         return storage.for_output(
             {
                 "schema_version": SCHEMA_VERSION,
@@ -202,7 +240,7 @@ class Report:
                 "sections": [section.to_dict() for section in self.sections],
                 "run_status": self.run_status,
                 "ending": self.ending,
-                "why_unjudged": None if self.judged else self.why_unjudged,
+                "why_unjudged": why_unjudged,
                 "comparison": self.comparison and self.comparison.to_dict(),
                 "sweep": self.sweep,
             }
@@ -212,6 +250,9 @@ class Report:
     def from_dict(cls, data: Any, what: str = "The report") -> Report:
         data = storage.check_version(data, SCHEMA_VERSION, what)
         try:
+            comparison = None
+            if data.get("comparison"):
+                comparison = Comparison.from_dict(data["comparison"])
             return cls(
                 source=data["source"],
                 name=data.get("name", ""),
@@ -235,7 +276,7 @@ class Report:
                 run_status=data.get("run_status"),
                 ending=data.get("ending"),
                 why_unjudged=data.get("why_unjudged") or _NO_TRAINING,
-                comparison=Comparison.from_dict(data["comparison"]) if data.get("comparison") else None,
+                comparison=comparison,
                 sweep=data.get("sweep"),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -245,3 +286,10 @@ class Report:
         if self.display is None:
             return None
         return self.display(self)
+
+
+def _name_in_summary(kind: str) -> str:
+    record_class = class_of(kind)
+    if record_class is None:
+        return kind
+    return record_class.name_in_summary or kind

@@ -20,6 +20,8 @@ ROLES = {
     "step_time": "step time",
 }
 NO_ROLE = "none"
+_ASSIGNED = -1
+"""A role that the user assigned ranks before any guess."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -43,24 +45,38 @@ _GRADIENT = _words("grad grads gradient gradients")
 _TIME = _words("time timing duration sec secs seconds ms s")
 _UNIT = _words("step iter iteration it batch epoch update")
 _JOINED = {
-    "trainloss": "train loss", "valloss": "val loss", "testloss": "test loss", "evalloss": "eval loss",
-    "gradnorm": "grad norm", "gnorm": "grad norm", "learningrate": "lr", "steptime": "step time",
-}  # fmt: skip
+    "trainloss": "train loss",
+    "valloss": "val loss",
+    "testloss": "test loss",
+    "evalloss": "eval loss",
+    "gradnorm": "grad norm",
+    "gnorm": "grad norm",
+    "learningrate": "lr",
+    "steptime": "step time",
+}
 _PHRASES = {"learning rate": "lr", "cross entropy": "xent", "err d": "d loss", "err g": "g loss"}
 # Lightning names a group's rate `lr-AdamW/<group>`, and a group may be called anything, such as "no_decay".
 _GROUP_RATE = re.compile(r"(^|[/-])lr-[A-Z]\w*(-\d+)?/.*(?<!-momentum)(?<!-weight_decay)$")
 
 
 class Guess(NamedTuple):
+    """What a metric's name says of it."""
+
     role: str | None
     rank: tuple[int, ...] = ()
     """Among series of one role, the lowest rank is the main one."""
     part: frozenset[str] = frozenset()
     """The words that make a loss one component of a total, such as "box" in `train/box_loss`."""
 
+    @property
+    def is_assigned(self) -> bool:
+        """Whether the user gave it this role."""
+        return self.rank[:1] == (_ASSIGNED,)
+
 
 @lru_cache(maxsize=8192)
 def words_of(name: str) -> tuple[str, ...]:
+    """Return the words of a name in lower case, with other spellings of one thing made alike."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     text = " ".join(_JOINED.get(word, word) for word in re.findall(r"[^\W_]+", spaced))
     for phrase, meaning in _PHRASES.items():
@@ -69,17 +85,21 @@ def words_of(name: str) -> tuple[str, ...]:
 
 
 def recognise(name: str, assigned: Mapping[str, Sequence[str]]) -> Guess:
-    """The role of a metric. `assigned` maps roles to names or patterns, and overrules the guess."""
+    """Return the role of a metric. `assigned` maps roles to names or patterns, and overrules the guess."""
     for role, patterns in assigned.items():
         for position, pattern in enumerate(patterns):
-            if matches(name, pattern):
-                return Guess(None if role == NO_ROLE else role, (-1, position))
+            if not matches(name, pattern):
+                continue
+            if role == NO_ROLE:
+                return Guess(None, (_ASSIGNED, position))
+            return Guess(role, (_ASSIGNED, position))
     return _guess(name)
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether `pattern` names this metric. Letter case and a leading `train/` do not count, and `*` is a wildcard."""
-    name, pattern = name.lower(), pattern.lower()
+    """Return whether `pattern` names this metric. Case and a leading `train/` do not count, and `*` is a wildcard."""
+    name = name.lower()
+    pattern = pattern.lower()
     if pattern in (name, name.removeprefix("train/")):
         return True
     return "*" in pattern and fnmatchcase(name, pattern)
@@ -93,17 +113,29 @@ def _guess(name: str) -> Guess:
     if _GROUP_RATE.search(name):
         return Guess("lr", (0, len(words)))
     if "lr" in words:
-        about_something_else = words & (_ABOUT | _LOSS | _EVAL | {"momentum", "decay", "acc", "accuracy", "auc"})
-        return Guess(None) if about_something_else - {"max"} else Guess("lr", (0, len(words - _TRAIN)))
+        return _guess_rate(words)
     if "norm" in words and (words & _GRADIENT or words - _TRAIN == {"total", "norm"}):
-        rest = words - _GRADIENT - _TRAIN - _FILLER - _TOTAL - {"norm", "2", "0", "l2"}
-        one_layer_or_limit = len(rest) > 2 or rest & (_EVAL | {"weight", "bias", "max", "min", "std", "layer"})
-        return Guess(None) if one_layer_or_limit else Guess("grad_norm", (0, len(rest), "epoch" in words))
+        return _guess_gradient_norm(words)
     if _is_step_time(words_of(name)):
         return Guess("step_time", (0, "epoch" in words, not words & _UNIT))
     if words & (_LOSS | _ERROR) and not words & _ABOUT:
         return _guess_loss(name)
     return _guess_score(name)
+
+
+def _guess_rate(words: frozenset[str]) -> Guess:
+    about_something_else = words & (_ABOUT | _LOSS | _EVAL | {"momentum", "decay", "acc", "accuracy", "auc"})
+    if about_something_else - {"max"}:
+        return Guess(None)
+    return Guess("lr", (0, len(words - _TRAIN)))
+
+
+def _guess_gradient_norm(words: frozenset[str]) -> Guess:
+    rest = words - _GRADIENT - _TRAIN - _FILLER - _TOTAL - {"norm", "2", "0", "l2"}
+    is_one_layer_or_limit = len(rest) > 2 or rest & (_EVAL | {"weight", "bias", "max", "min", "std", "layer"})
+    if is_one_layer_or_limit:
+        return Guess(None)
+    return Guess("grad_norm", (0, len(rest), "epoch" in words))
 
 
 def _guess_score(name: str) -> Guess:
@@ -115,8 +147,11 @@ def _guess_score(name: str) -> Guess:
     kind = scores.KINDS.index(scores.kind_of(rest))
     if is_of_validation(name):
         numbered = re.match(r"valid(?:ation)?_(\d{1,9})-", name)
-        number = int(numbered[1]) if numbered else 0
-        return Guess("eval_score", (kind, bool(words & {"step", "batch"}), "test" in words, -number, len(rest)))
+        number = 0
+        if numbered:
+            number = int(numbered[1])
+        per_batch = bool(words & {"step", "batch"})
+        return Guess("eval_score", (kind, per_batch, "test" in words, -number, len(rest)))
     return Guess("train_score", (kind, len(rest), "epoch" not in words))
 
 
@@ -127,11 +162,14 @@ def _is_step_time(ordered: tuple[str, ...]) -> bool:
     if words - _TRAIN == {"time"}:
         return True
     is_rate = ordered[-1] in _TIME - {"time", "timing", "duration"} and not words & {"time", "timing", "duration"}
-    return bool(words & _UNIT) and not is_rate  # `it/s` is a rate, `s/it` a time
+    return bool(words & _UNIT) and not is_rate  # `it/s` is a rate, and `s/it` a time.
 
 
 def is_of_validation(name: str) -> bool:
-    """The last split that a name mentions is its own, as in `Training vs. Validation Loss/Training`."""
+    """Return whether a metric is of held-out data.
+
+    The last split that a name mentions is its own, as in `Training vs. Validation Loss/Training`.
+    """
     return next((word in _EVAL for word in reversed(words_of(name)) if word in _EVAL | _TRAIN), False)
 
 

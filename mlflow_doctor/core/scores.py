@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class ScoreKind(NamedTuple):
+    """A family of scores that are read alike."""
+
     name: str
     pattern: str
     """One word of a metric's name must match this."""
@@ -43,29 +45,37 @@ _STATISTICS = frozenset(
 
 
 def kind_of(words: Iterable[str]) -> ScoreKind:
-    """A score of no known kind is taken to be better when higher, as in scikit-learn."""
+    """Return the kind of score that the words name. An unknown one is better when higher, as in scikit-learn."""
     words = set(words)
     kinds = [kind for kind in KINDS if any(re.fullmatch(kind.pattern, word) for word in words)]
-    if ERROR in kinds:  # as in `top1_error`
+    if ERROR in kinds:  # As in `top1_error`.
         return ERROR
     if ACCURACY in kinds and (TOP_K in kinds or ("top" in words and "1" not in words) or "5" in words):
         return TOP_K
-    return MAP if AUC in kinds and "pr" in words else next(iter(kinds), OTHER)
+    if AUC in kinds and "pr" in words:
+        return MAP
+    return next(iter(kinds), OTHER)
 
 
 def score_direction(words: Iterable[str]) -> int:
-    """1 if higher is better, -1 if lower is, and 0 if the name holds no score. It knows more names than have a role."""
+    """Return 1 if higher is better, -1 if lower is, and 0 for no score. It knows more names than have a role."""
     words = set(words)
     if words & _STATISTICS:
         return 0
     if words & _OTHER_ERRORS and "neg" not in words:
         return -1
-    if any(re.fullmatch(kind.pattern, word) for kind in KINDS for word in words) or words & _OTHER_SCORES:
-        return 1 if "neg" in words or kind_of(words).higher_is_better else -1
-    return 0
+    if not (any(map(_names_a_kind, words)) or words & _OTHER_SCORES):
+        return 0
+    if "neg" in words or kind_of(words).higher_is_better:
+        return 1
+    return -1
 
 
 def names_a_score(words: Iterable[str]) -> bool:
-    """Whether these words, which are a name without its split, name a score and nothing more."""
+    """Return whether these words, which are a name without its split, name a score and nothing more."""
     telling = [word for word in words if not _QUALIFIER.fullmatch(word)]
-    return bool(telling) and all(any(re.fullmatch(kind.pattern, word) for kind in KINDS) for word in telling)
+    return bool(telling) and all(map(_names_a_kind, telling))
+
+
+def _names_a_kind(word: str) -> bool:
+    return any(re.fullmatch(kind.pattern, word) for kind in KINDS)

@@ -18,7 +18,7 @@ MOST_SHARES = 8
 
 @dataclass(frozen=True)
 class Section:
-    """Shown in the order of the fields. Numbers may be given as they are, and get the page's format."""
+    """A titled part of the page, shown in the order of the fields. Numbers get the page's format."""
 
     title: str
     text: str = ""
@@ -64,5 +64,9 @@ def _share(value: float) -> float:
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return number(value)
-    text = f"{value:,}" if type(value) is int else without_secrets(str(value))
-    return text if len(text) <= LONGEST_CELL else f"{text[: LONGEST_CELL - 1]}…"
+    text = without_secrets(str(value))
+    if type(value) is int:
+        text = f"{value:,}"
+    if len(text) > LONGEST_CELL:
+        return f"{text[: LONGEST_CELL - 1]}…"
+    return text

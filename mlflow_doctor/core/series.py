@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ _NEIGHBOUR_TO_SIGMA = 1.048
 
 
 def median(values: Floats) -> float:
-    """`np.median` of finite values, several times quicker on short arrays, and NaN without a warning when empty."""
+    """Return the median of finite values, or NaN for none. On short arrays it is much quicker than `np.median`."""
     count = len(values)
     if count == 0:
         return math.nan
@@ -27,15 +27,19 @@ def median(values: Floats) -> float:
 
 
 def noise(values: Floats) -> float:
-    """The standard deviation of the point-to-point scatter. Trends and rare spikes do not move it."""
-    return _NEIGHBOUR_TO_SIGMA * median(np.abs(values[1:] - values[:-1])) if len(values) > 1 else 0.0
+    """Return the standard deviation of the point-to-point scatter. Trends and rare spikes do not move it."""
+    if len(values) < 2:
+        return 0.0
+    return _NEIGHBOUR_TO_SIGMA * median(np.abs(values[1:] - values[:-1]))
 
 
 def trailing(mask: NDArray[np.bool_]) -> int:
-    """How many points at the end satisfy the mask."""
+    """Return how many points at the end satisfy the mask."""
     if not len(mask) or not mask[-1]:
         return 0
-    return len(mask) if mask.all() else int(mask[::-1].argmin())
+    if mask.all():
+        return len(mask)
+    return int(mask[::-1].argmin())
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,19 +56,26 @@ class Series:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, which: Any) -> Series:
-        """The points picked by a slice, a mask or an array of positions."""
-        times = None if self.times is None else self.times[which]
+    def __getitem__(self, which: slice | NDArray[np.bool_] | NDArray[np.integer[Any]]) -> Series:
+        """Return the points picked by a slice, a mask or an array of positions."""
+        times = None
+        if self.times is not None:
+            times = self.times[which]
         return Series(self.name, self.steps[which], self.values[which], times, self.role)
 
     @cached_property
     def _finite(self) -> Series | None:
+        """The finite points, or None if all are. A series that kept itself here would be a reference cycle."""
         mask = np.isfinite(self.values)
-        return None if mask.all() else self[mask]
+        if mask.all():
+            return None
+        return self[mask]
 
     def finite(self) -> Series:
-        """Without NaN and infinity."""
-        return self if self._finite is None else self._finite
+        """Return the series without NaN and infinity."""
+        if self._finite is None:
+            return self
+        return self._finite
 
     def head(self, count: int) -> Series:
         return self[:count]
@@ -73,30 +84,36 @@ class Series:
         return self[max(0, len(self) - count) :]
 
     def between(self, first: float, last: float = math.inf) -> Series:
-        """The points from step `first` to step `last`, both included."""
+        """Return the points from step `first` to step `last`, both included."""
         return self[self._position(first, "left") : self._position(last, "right")]
 
     def at(self, step: float) -> float:
-        """The last value logged at or before `step`, or NaN."""
+        """Return the last value logged at or before `step`, or NaN."""
         position = self._position(step, "right")
-        return float(self.values[position - 1]) if position else math.nan
+        if not position:
+            return math.nan
+        return float(self.values[position - 1])
 
-    def _position(self, step: float, side: Any) -> int:
-        if math.isinf(step):
-            return len(self) if step > 0 else 0
+    def _position(self, step: float, side: Literal["left", "right"]) -> int:
+        if step == math.inf:
+            return len(self)
+        if step == -math.inf:
+            return 0
         # A float would make NumPy convert every step before searching.
-        return int(self.steps.searchsorted(math.ceil(step) if side == "left" else math.floor(step), side))
+        if side == "left":
+            return int(self.steps.searchsorted(math.ceil(step), side))
+        return int(self.steps.searchsorted(math.floor(step), side))
 
     def median(self) -> float:
-        """The median of the finite values, or NaN."""
+        """Return the median of the finite values, or NaN."""
         return median(self.finite().values)
 
     def noise(self) -> float:
-        """The standard deviation of the point-to-point scatter. Trends and rare spikes do not move it."""
+        """Return the standard deviation of the point-to-point scatter. Trends and rare spikes do not move it."""
         return noise(self.finite().values)
 
     def blocks(self, count: int) -> Series:
-        """The medians of about `count` equal blocks of finite points, each at the step where it ends.
+        """Return the medians of about `count` equal blocks of finite points, each at the step where it ends.
 
         Blocks are counted from the end, so the newest point is always in one.
         """

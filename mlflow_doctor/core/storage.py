@@ -9,30 +9,34 @@ from mlflow_doctor.core.errors import InputError, NewerFormat
 from mlflow_doctor.core.secrets import data_without_secrets
 
 
-def strict(value: Any) -> Any:
-    """`value` with each non-finite number as "nan", "inf" or "-inf". `float()` reads those back."""
+def strict(value: object) -> Any:
+    """Return `value` with each non-finite number as "nan", "inf" or "-inf". `float()` reads those back."""
     if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(float(value))
+        if math.isfinite(value):
+            return float(value)
+        return str(float(value))
     if isinstance(value, Mapping):
         return {str(key): strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
-    if hasattr(value, "tolist"):  # NumPy arrays and scalars
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars have this.
         return strict(value.tolist())
     return value
 
 
-def for_output(value: Any) -> Any:
+def for_output(value: object) -> Any:
     """Return `value` as strict JSON-ready data, without secrets."""
     return data_without_secrets(strict(value))
 
 
-def dumps(value: Any, indent: int | None = 2) -> str:
+def dumps(value: object, indent: int | None = 2) -> str:
     """Return `value` as JSON without secrets. All JSON that is printed or stored passes through here."""
-    return json.dumps(for_output(value), indent=indent, allow_nan=False, separators=None if indent else (",", ":"))
+    if indent:
+        return json.dumps(for_output(value), indent=indent, allow_nan=False)
+    return json.dumps(for_output(value), allow_nan=False, separators=(",", ":"))
 
 
-def dumps_verbatim(value: Any) -> str:
+def dumps_verbatim(value: object) -> str:
     """Return `value` as JSON with its secrets, for our own use only: a checksum, or the orders of a worker."""
     return json.dumps(strict(value), allow_nan=False, separators=(",", ":"))
 
@@ -44,11 +48,11 @@ def loads(text: str | bytes, what: str) -> Any:
         raise InputError(f"{what} is not valid JSON: {error}") from error
 
 
-def check_version(data: Any, newest: int, what: str) -> dict[str, Any]:
-    """`data`, if it is a document whose `schema_version` this release can read."""
-    version = data.get("schema_version") if isinstance(data, dict) else None
-    if not isinstance(version, int):
+def check_version(data: object, newest: int, what: str) -> dict[str, Any]:
+    """Return `data`, if it is a document whose `schema_version` this release can read."""
+    if not isinstance(data, dict) or not isinstance(data.get("schema_version"), int):
         raise InputError(f"{what} has no schema_version, so mlflow-doctor did not write it.")
+    version = data["schema_version"]
     if version > newest:
         raise NewerFormat(f"{what} has schema_version {version}; this release reads up to {newest}. Upgrade it.")
     return data

@@ -14,7 +14,7 @@ from mlflow_doctor.core.series import Floats, Ints
 
 @dataclass(slots=True)
 class Summary:
-    """`min`, `max` and `mean` are over the finite values; `count` and `last` are over all."""
+    """A metric in a few numbers. `min`, `max` and `mean` are over the finite values, `count` and `last` over all."""
 
     role: str | None = None
     count: int = 0
@@ -52,9 +52,12 @@ class Summary:
     def _merge(self, count: int, low: float, high: float, mean: float) -> None:
         total = self.count - self.non_finite
         if total == count:
-            self.min, self.max, self.mean = low, high, mean
+            self.min = low
+            self.max = high
+            self.mean = mean
         else:
-            self.min, self.max = min(self.min, low), max(self.max, high)
+            self.min = min(self.min, low)
+            self.max = max(self.max, high)
             self.mean += (mean - self.mean) * count / total
 
     def _note_non_finite(self, count: int, step: int) -> None:
@@ -63,15 +66,18 @@ class Summary:
             self.first_non_finite_step = step
 
     def to_dict(self) -> dict[str, Any]:
-        known = ("role", "last") if self.only_last else _FIELDS
-        return {name: getattr(self, name) if name in known else None for name in _FIELDS}
+        if self.only_last:
+            return dict.fromkeys(_FIELDS) | {"role": self.role, "last": self.last}
+        return {name: getattr(self, name) for name in _FIELDS}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Summary:
         if data["count"] is None:
             return cls(data["role"], last=float(data["last"]), only_last=True)
-        numbers: dict[str, Any] = {name: float(data[name]) for name in ("min", "max", "mean", "last")}
-        return cls(**{name: data[name] for name in _FIELDS if name in data} | numbers)
+        values = {name: data[name] for name in _FIELDS if name in data}
+        for name in ("min", "max", "mean", "last"):
+            values[name] = float(data[name])
+        return cls(**values)
 
 
 _FIELDS = tuple(field.name for field in fields(Summary) if field.name != "only_last")

@@ -11,31 +11,49 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u
 
 
 def number(value: float) -> str:
-    """Three significant digits, without an exponent where people would not write one."""
+    """Return three significant digits, without an exponent where people would not write one."""
     if math.isfinite(value) and 1000 <= abs(value) < 1e6:
         return f"{value:,.0f}"
     return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", f"{value:.3g}")
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Return a count with its noun, as in "1 step" or "1,200 steps"."""
+    if count == 1:
+        return f"{count:,} {noun}"
+    return f"{count:,} {noun}s"
 
 
 def ordinal(count: int) -> str:
-    return f"{count:,}{'th' if count % 100 in (11, 12, 13) else {1: 'st', 2: 'nd', 3: 'rd'}.get(count % 10, 'th')}"
+    if count % 100 in (11, 12, 13):
+        return f"{count:,}th"
+    suffix = {1: "st", 2: "nd", 3: "rd"}.get(count % 10, "th")
+    return f"{count:,}{suffix}"
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
-    """As in "a, b and c", or "a, b, c and 4 more"."""
-    shown = [*names[:most], f"{len(names) - most:,} more"] if len(names) > most else list(names)
-    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+    """Return the names as in "a, b and c", or "a, b, c and 4 more"."""
+    shown = list(names[:most])
+    if len(names) > most:
+        shown.append(f"{len(names) - most:,} more")
+    all_but_the_last = ", ".join(shown[:-1])
+    return " and ".join(filter(None, [all_but_the_last, *shown[-1:]]))
 
 
 def duration(seconds: float) -> str:
-    for limit, size, unit in ((1, 1e-3, "ms"), (120, 1, "s"), (7200, 60, "min"), (172800, 3600, "h")):
+    """Return a time in the unit that people would choose, from milliseconds to days."""
+    for limit, length, unit in ((1, 1e-3, "ms"), (120, 1, "s"), (7200, 60, "min"), (172800, 3600, "h")):
         if seconds < limit:
-            return f"{number(seconds / size)} {unit}"
+            return f"{number(seconds / length)} {unit}"
     return f"{number(seconds / 86400)} days"
+
+
+def size(count: float) -> str:
+    """Return a number of bytes in MiB, GiB or TiB."""
+    for unit, scale in (("TiB", 1 << 40), ("GiB", 1 << 30)):
+        if count >= scale:
+            return f"{count / scale:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{count / (1 << 20):.0f} MiB"
 
 
 def printable(text: str) -> str:

@@ -15,7 +15,7 @@ _IMPORT_SECONDS = 5.0
 
 
 class UnjoinableThread(threading.Thread):
-    """For a thread that lasts as long as a run. A script that joins every thread would wait for it for ever."""
+    """A thread that lasts as long as a run. `join` returns at once, for scripts that join every thread."""
 
     def join(self, timeout: float | None = None) -> None:
         pass
@@ -24,7 +24,7 @@ class UnjoinableThread(threading.Thread):
 def start_thread(
     work: Callable[[], None], name: str, kind: type[threading.Thread] = threading.Thread
 ) -> threading.Thread | None:
-    """Start `work` with the caller's context variables. Returns None if no thread can be started, as at exit."""
+    """Start `work` with the caller's context variables. Return None if no thread can be started, as at exit."""
     thread = kind(target=contextvars.copy_context().run, args=(work,), name=name, daemon=True)
     try:
         thread.start()
@@ -35,7 +35,7 @@ def start_thread(
 
 
 def run_in_background(work: Callable[[], None], name: str) -> threading.Thread | None:
-    """For work that comes to an end. It is done in this thread if no other can be started."""
+    """Start work that comes to an end. It is done in this thread if no other can be started."""
     thread = start_thread(work, name)
     if thread is None:
         work()

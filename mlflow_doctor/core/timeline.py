@@ -11,17 +11,17 @@ _SHORTEST_RESTART = 3
 
 
 def has_no_steps(series: Series) -> bool:
-    """MLflow gives step 0 to every point that is logged without one."""
+    """Return whether a series was logged without steps. MLflow then gives step 0 to every point."""
     return len(series) > 1 and not series.steps[-1] and not series.steps.any()
 
 
 def steps_back(series: Series) -> Ints:
-    """The positions at which the step is lower than the one before."""
+    """Return the positions at which the step is lower than the one before."""
     return np.flatnonzero(series.steps[1:] < series.steps[:-1]) + 1
 
 
 def counts_per_epoch(loss: Series) -> bool:
-    """Whether the step begins again with each epoch, as `step=batch_index` does, rather than with each run.
+    """Return whether the step begins again with each epoch, as `step=batch_index` does, rather than with each run.
 
     A new run goes back to the loss of an untrained model. A new epoch goes on where the last one ended.
     """
@@ -29,16 +29,19 @@ def counts_per_epoch(loss: Series) -> bool:
     if not len(cuts) or (loss.steps[cuts] > loss.steps[0]).any():
         return False
     first = loss[: cuts[0]].finite().values
-    second = loss[cuts[0] : cuts[1] if len(cuts) > 1 else None].finite().values
+    ends = [*cuts, len(loss)]
+    second = loss[ends[0] : ends[1]].finite().values
     if len(first) < cuts[0] or not len(second):
         return False
     width = max(1, min(len(first) // 10, len(second)))
-    start, end, again = median(first[:width]), median(first[-width:]), median(second[:width])
+    start = median(first[:width])
+    end = median(first[-width:])
+    again = median(second[:width])
     return abs(again - end) <= abs(again - start) / 2
 
 
 def in_order(series: Series, per_epoch: bool) -> Series:
-    """The series with steps that never decrease. After a restart, the newer points replace the older."""
+    """Return the series with steps that never decrease. After a restart, the newer points replace the older."""
     if has_no_steps(series):
         return replace(series, steps=np.arange(len(series), dtype=np.int64))
     if (series.steps[1:] > series.steps[:-1]).all():
@@ -48,15 +51,18 @@ def in_order(series: Series, per_epoch: bool) -> Series:
         offsets = np.zeros(len(series), np.int64)
         offsets[cuts] = series.steps[cuts - 1] - series.steps[cuts] + 1
         series = replace(series, steps=series.steps + offsets.cumsum())
-    elif len(cuts) and len(np.unique(series.steps)) == len(series):  # several threads, no step twice
+    elif len(cuts) and len(np.unique(series.steps)) == len(series):  # Several threads logged, and no step twice.
         series = series[np.argsort(series.steps, kind="stable")]
     elif len(cuts):
         series = without_superseded(series)
     repeated = (series.steps[1:] == series.steps[:-1]) & (series.values[1:] == series.values[:-1])
-    return series[np.concatenate(([True], ~repeated))] if repeated.any() else series
+    if repeated.any():
+        return series[np.concatenate(([True], ~repeated))]
+    return series
 
 
 def without_superseded(series: Series) -> Series:
+    """Return the series without strays, and without the points whose steps were logged again after a restart."""
     cuts = steps_back(series)
     lengths = np.diff(cuts, prepend=0, append=len(series))
     if lengths.max() < _SHORTEST_RESTART:
@@ -74,7 +80,7 @@ def without_superseded(series: Series) -> Series:
 
 
 def describe_restarts(loss: Series, per_epoch: bool) -> str | None:
-    """What `in_order` did to the loss, for the report's notes."""
+    """Return what `in_order` did to the loss, for the report's notes."""
     if has_no_steps(loss):
         return f"{loss.name} was logged without a step, so the steps here count its points, from 0."
     cuts = steps_back(loss)
@@ -94,7 +100,7 @@ def describe_restarts(loss: Series, per_epoch: bool) -> str | None:
 
 
 def on_steps_of(series: Series, loss: Series) -> Series:
-    """A series that has a clock but no step of the user's, given the step of the loss that was logged next."""
+    """Return a series that has times but no steps of the user's, with each point at the step of the next loss."""
     if series.times is None or loss.times is None or len(loss) < 2 or loss.times[0] == loss.times[-1]:
         return series
     following = np.searchsorted(np.maximum.accumulate(loss.times), np.maximum.accumulate(series.times))

@@ -7,18 +7,22 @@ from typing import Any
 
 
 def as_number(name: str, value: Any) -> float:
+    """Return a logged value as a float, or raise TypeError with advice."""
     plain = value
     if hasattr(value, "shape") and not isinstance(value, Real):
         if math.prod(value.shape) != 1:
             raise TypeError(f"{name} must be one number, but has shape {tuple(value.shape)}. Log its mean instead.")
         # `item` does not warn about a tensor that requires gradients, as `float` does.
-        plain = value.item() if hasattr(value, "item") else float(value)
+        if hasattr(value, "item"):
+            plain = value.item()
+        else:
+            plain = float(value)
     if not isinstance(plain, Real | Decimal):
         raise TypeError(f"{name} must be a number, a tensor of one element or None, not {type(plain).__name__}.")
     return float(plain)
 
 
-def as_step(step: Any) -> int:
+def as_step(step: object) -> int:
     try:
         value = as_number("step", step)
     except TypeError:

@@ -13,19 +13,23 @@ from mlflow_doctor.engine.ruleset import RuleSet
 
 
 class Announcer:
+    """Tells which diagnoses of one run are news."""
+
     def __init__(self) -> None:
         self._announced: dict[tuple[str, str], tuple[Diagnosis, int]] = {}
         self._inherited: dict[tuple[str, str, int | None], Severity] = {}
 
     def inherit(self, earlier: Report | None) -> None:
-        """Another process has announced these. The same finding at another step, such as a second crash, is news."""
-        diagnoses = earlier.diagnoses if earlier else ()
-        self._inherited = {(found.rule, found.subject, found.step): found.severity for found in diagnoses}
+        """Note what another process has announced. The same finding at another step, as a second crash is, is news."""
+        self._inherited = {}
+        if earlier:
+            self._inherited = {(found.rule, found.subject, found.step): found.severity for found in earlier.diagnoses}
 
     def news(self, report: Report, rules: RuleSet) -> list[Diagnosis]:
-        """The diagnoses that are new or have got worse."""
-        loss = report.run.series("loss") if report.run else None
-        step = int(loss.steps[-1]) if loss else 0
+        """Return the diagnoses that are new or have got worse."""
+        step = 0
+        if report.run and report.run.series("loss"):
+            step = int(report.run.series("loss").steps[-1])
         fresh = []
         for found in report.diagnoses:
             if self._is_news(found, step, rules):

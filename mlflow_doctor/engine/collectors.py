@@ -3,39 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
-from mlflow_doctor.core import storage
 from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.evidence.store import EvidenceStore, Gathered, checked
 from mlflow_doctor.engine.notices import harmless
 from mlflow_doctor.engine.registry import registry
 
 
 class CollectorGroup:
+    """Starts, asks and stops collectors."""
+
     def __init__(self) -> None:
-        self._started: list[Collector] = []
+        self._by_name: dict[str, list[Collector]] = {}
         self._running: list[Collector] = []
 
     def start(self, collectors: Iterable[Collector]) -> None:
+        """Start these. They take the place of any earlier ones of their names, as a second trainer's callback does."""
+        started: dict[str, list[Collector]] = {}
         for collector in collectors:
             with harmless(f"starting {type(collector).__name__}"):
+                name = collector.name or type(collector).__name__
                 collector.start()
-                self._started.append(collector)
                 self._running.append(collector)
+                started.setdefault(name, []).append(collector)
+        self._by_name = self._by_name | started
 
-    def collect(self, wait: bool) -> dict[str, Any]:
-        evidence: dict[str, Any] = {}
-        for collector in self._started:
-            with harmless(type(collector).__name__):
-                found = collector.collect(wait)
-                if not type(collector).__module__.startswith("mlflow_doctor."):
-                    # A plugin's evidence that cannot be stored must not cost the whole report.
-                    storage.dumps_verbatim(found)
-                evidence.update(found)
+    def collect(self, wait: bool) -> EvidenceStore:
+        evidence = EvidenceStore()
+        for name, collectors in self._by_name.items():
+            gathered: list[Gathered] = []
+            for collector in collectors:
+                with harmless(type(collector).__name__):
+                    gathered += checked(collector.collect(wait))
+            evidence.put(name, gathered)
         return evidence
 
     def stop(self) -> None:
-        running, self._running = self._running, []
+        running = self._running
+        self._running = []
         for collector in running:
             with harmless(f"stopping {type(collector).__name__}"):
                 collector.stop()

@@ -1,4 +1,4 @@
-"""Judging log files."""
+"""Finds, reads and judges log files."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from pathlib import Path
 
 from mlflow_doctor.collect.files import reading
 from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.detector import metrics_among
 from mlflow_doctor.core.errors import DoctorError, InputError, describe, did_you_mean
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import matches, recognise
 from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.core.text import listed
+from mlflow_doctor.engine.builder import RunBuilder
 from mlflow_doctor.engine.notices import FAILURES
-from mlflow_doctor.engine.record import RunRecord
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 
@@ -23,16 +25,21 @@ _CURVES = ("loss", "eval_loss", "train_score", "eval_score")
 
 
 def logs_in(path: Path) -> list[Path]:
-    """One path for each run in a file or folder."""
+    """Return one path for each run in a file or folder."""
     from mlflow_doctor.collect.logs import find_logs
     from mlflow_doctor.collect.logs.folders import runs_in
 
-    theirs = list(_plugins_logs(path)) if registry().has_plugin("doctor_read_log") and path.is_dir() else []
+    theirs: list[Path] = []
+    if registry().has_plugin("doctor_read_log") and path.is_dir():
+        theirs = list(_plugins_logs(path))
     if not theirs:
         return find_logs(path) or [path]
+    if theirs == [path]:
+        return theirs
     with reading(path):
-        ours = [] if theirs == [path] else [run.path for run in runs_in(path)]
-    return sorted({*theirs, *(log for log in ours if not any(log.is_relative_to(each) for each in theirs))})
+        found = [run.path for run in runs_in(path)]
+    ours = [log for log in found if not any(log.is_relative_to(each) for each in theirs)]
+    return sorted({*theirs, *ours})
 
 
 def only_log_in(path: Path) -> Path:
@@ -43,7 +50,7 @@ def only_log_in(path: Path) -> Path:
 
 
 def _plugins_logs(root: Path) -> Iterator[Path]:
-    """The files and folders that a plugin reads. A folder that one reads is not searched further."""
+    """Yield the files and folders that a plugin reads. A folder that one reads is not searched further."""
     from mlflow_doctor.collect.logs import limits
 
     waiting = [root]
@@ -56,7 +63,7 @@ def _plugins_logs(root: Path) -> Iterator[Path]:
 
 
 def read_training_log(path: Path, rules: RuleSet) -> Log:
-    """The log, if it holds something that the rules can judge."""
+    """Return the log, or raise InputError if it holds nothing that the rules can judge."""
     try:
         log = registry().read_log(path)
     except DoctorError:
@@ -68,7 +75,7 @@ def read_training_log(path: Path, rules: RuleSet) -> Log:
     for pattern in rules.config.roles.get("loss", ()):
         if not any(matches(name, pattern) for name in names) and not _has_loss(names, rules):
             raise InputError(f"{path} has no column {pattern!r}.{did_you_mean(pattern, names)} {_seen(names)}")
-    needs = [need for detector in rules.detectors for need in detector.needs]
+    needs = [need for detector in rules.detectors for need in metrics_among(detector.needs)]
     by_name = (name for name in names if recognise(name, rules.config.roles).role is None)
     if not _has_loss(names, rules) and not any(matches(name, need) for name in by_name for need in needs):
         raise InputError(
@@ -83,7 +90,9 @@ def _has_loss(names: list[str], rules: RuleSet) -> bool:
 
 
 def _seen(names: list[str]) -> str:
-    return f"Columns seen: {listed(names, 20)}." if names else "No column holds numbers."
+    if not names:
+        return "No column holds numbers."
+    return f"Columns seen: {listed(names, 20)}."
 
 
 def reference_collectors(context: RunContext) -> list[Collector]:
@@ -97,10 +106,12 @@ def reference_collectors(context: RunContext) -> list[Collector]:
 def judge_file(
     path: Path, source: str, rules: RuleSet, references: Sequence[Collector], finished: bool = True
 ) -> Iterator[Report]:
-    """A report for each run in the file. The source of the second is `source#2`, so the first keeps its own."""
+    """Yield a report for each run in the file. The source of the second is `source#2`, so the first keeps its own."""
     for number, log in enumerate(read_training_log(path, rules).each_run(), 1):
-        record = RunRecord(rules, source if number == 1 else f"{source}#{number}", log.name)
-        record.add_log(log)
+        builder = RunBuilder(rules, source, log.name)
+        if number > 1:
+            builder.source = f"{source}#{number}"
+        builder.add_log(log)
         for collector in references:
-            record.evidence.update(collector.collect(wait=True))
-        yield record.judge(finished or "ending" in log.evidence)
+            builder.evidence.put(collector.name, collector.collect(wait=True))
+        yield builder.judge(finished or Ending in builder.evidence)

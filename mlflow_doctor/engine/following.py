@@ -26,10 +26,11 @@ class Update:
 
 
 class FileWatcher:
-    """A log is read again, whole, only when it has changed. One that is missing or still empty is waited for."""
+    """Reads a log again, whole, each time that it has changed. One that is missing or still empty is waited for."""
 
     def __init__(self, paths: Sequence[str], rules: RuleSet) -> None:
-        self._paths, self._rules = paths, rules
+        self._paths = paths
+        self._rules = rules
         self._references = reference_collectors(RunContext("", rules.config))
         self._announcers: dict[str, Announcer] = {}
         self._stamps: dict[Path, object] = {}
@@ -42,15 +43,16 @@ class FileWatcher:
                 yield Update(typed, error=str(error))
                 continue
             for log in logs:
-                source = typed if log == Path(typed) else str(log)
+                source = str(log)
+                if log == Path(typed):
+                    source = typed
                 try:
                     yield from self._check(log, source)
                 except (DoctorError, OSError) as error:
                     yield Update(source, error=describe(error))
 
     def _check(self, log: Path, source: str) -> Iterator[Update]:
-        files = sorted(log.rglob("*")) if log.is_dir() else [log]
-        stamp = [(stat.st_size, stat.st_mtime_ns) for stat in (file.stat() for file in files if file.is_file())]
+        stamp = _stamp(log)
         if stamp and stamp == self._stamps.get(log):
             return
         for report in judge_file(log, source, self._rules, self._references, finished=False):
@@ -58,3 +60,12 @@ class FileWatcher:
             tell_plugins(RunContext(report.source, self._rules.config, report.source), news)
             yield Update(report.source, replace(report, run=None), news)
         self._stamps[log] = stamp
+
+
+def _stamp(log: Path) -> list[tuple[int, int]]:
+    """Return the size and the time of the last change of each file of a log."""
+    files = [log]
+    if log.is_dir():
+        files = sorted(log.rglob("*"))
+    statuses = [file.stat() for file in files if file.is_file()]
+    return [(status.st_size, status.st_mtime_ns) for status in statuses]

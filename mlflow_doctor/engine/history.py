@@ -15,13 +15,19 @@ from mlflow_doctor.engine.ruleset import RuleSet
 
 _BAND_POINTS = 48
 """The running spread is that of this many recent points, and is renewed as often."""
+_LEAST_RISE = {"loss": 0.5, "grad_norm": 4.0, "lr": 1.0, "step_time": 2.0}
+"""By role, the share of its usual level by which a value may rise and still be usual."""
 _MOST_ALARMS = 6
 """Checks that odd values may force. One is earned back with each interval, which keeps a wild run linear."""
 
 
 def _interval(count: int) -> int:
-    """The points until the next check: a share of the history, so that all checks together cost O(n)."""
-    return max(1, count // 10) if count < 1000 else count // 3 if count < 100_000 else count
+    """Return the points until the next check. It is a share of the history, so all checks together cost O(n)."""
+    if count < 1000:
+        return max(1, count // 10)
+    if count < 100_000:
+        return count // 3
+    return count
 
 
 class Track:
@@ -45,17 +51,24 @@ class Track:
     )
 
     def __init__(self, name: str, role: str | None, kept: bool) -> None:
-        self.name, self.kept = name, kept
-        self.steps, self.values, self.times = array("q"), array("d"), array("d")
+        self.name = name
+        self.kept = kept
+        self.steps = array("q")
+        self.values = array("d")
+        self.times = array("d")
         self.summary = Summary(role)
         self.summarised = 0
-        self.low, self.high = -math.inf, math.inf
-        self.state, self.states_seen = "usual", {"usual"}
-        self.check_at = self.renew_at = 1
+        self.low = -math.inf
+        self.high = math.inf
+        self.state = "usual"
+        self.states_seen = {"usual"}
+        self.check_at = 1
+        self.renew_at = 1
         self.gap = math.inf
+        """The points until the next check, while an odd value is being followed up."""
 
     def renew_band(self) -> None:
-        """Values strictly inside the band are usual. NaN and infinity never are, nor is zero after other values."""
+        """Set the band of usual values. NaN and infinity are never inside it, nor is zero after other values."""
         recent = sorted(filter(math.isfinite, self.values[-_BAND_POINTS:]))
         self.renew_at = min(self.check_at, len(self.values) + _BAND_POINTS)
         if len(recent) < 5 or self.summary.role is None:
@@ -63,34 +76,57 @@ class Track:
         middle = recent[len(recent) // 2]
         # A second-largest value, so that one spike does not hide the next.
         reach = 3 * (recent[-2] - middle)
-        least = {"grad_norm": 4.0, "lr": 1.0, "step_time": 2.0}.get(self.summary.role, 0.5) * abs(middle)
+        least = _LEAST_RISE.get(self.summary.role, _LEAST_RISE["loss"]) * abs(middle)
         self.high = middle + max(reach, least, math.ulp(0))
-        self.low = recent[0] / 20 if recent[0] > 0 else -math.inf
+        if recent[0] > 0:
+            self.low = recent[0] / 20
+        else:
+            self.low = -math.inf
         if self.state != "usual" and self.low < self.values[-1] < self.high:
             self.state = "usual"
 
     def state_of(self, value: float) -> str:
         if not math.isfinite(value):
             return "non-finite"
-        return "zero" if value == 0 else "high" if value >= self.high else "low"
+        if value == 0:
+            return "zero"
+        if value >= self.high:
+            return "high"
+        return "low"
+
+    def schedule_next_check(self) -> None:
+        count = len(self.values)
+        self.check_at = count + int(min(self.gap, _interval(count)))
+        if self.gap >= min(_interval(count), 16):
+            self.gap = math.inf
+        elif count < 10_000:
+            self.gap *= 2
+        else:  # A check of a long history is dear, so an odd value gets only one more.
+            self.gap *= 16
+        self.renew_band()
 
     def snapshot(self) -> Series:
-        """A copy, because an array that lends its memory cannot grow."""
-        steps, values, times = np.array(self.steps), np.array(self.values), np.array(self.times)
+        """Return a copy of the points, because an array that lends its memory cannot grow."""
+        steps = np.array(self.steps)
+        values = np.array(self.values)
+        times = np.array(self.times)
         self.summary.extend(steps[self.summarised :], values[self.summarised :])
         self.summarised = len(values)
         for points in (steps, values, times):
             points.flags.writeable = False  # One rule must not change what the next one sees.
-        return Series(self.name, steps, values, None if np.isnan(times).any() else times)
+        if np.isnan(times).any():
+            return Series(self.name, steps, values)
+        return Series(self.name, steps, values, times)
 
 
 class History:
-    """Not thread-safe: its owner locks."""
+    """The tracks of all the metrics of a run. It is not thread-safe, so its owner locks it."""
 
     def __init__(self, rules: RuleSet) -> None:
         self._rules = rules
         self._tracks: dict[str, Track] = {}
-        self._alarms_left, self._earns_alarm_at = _MOST_ALARMS, 0
+        self._alarms_left = _MOST_ALARMS
+        self._earns_alarm_at = 0
         self.due = False
         """Enough has been added for a full check."""
         self.alarmed = False
@@ -108,7 +144,7 @@ class History:
             track.steps.append(step)
             values.append(value)
             track.times.append(time)
-        except BaseException:  # Ctrl-C between two of these would shift every later point
+        except BaseException:  # Ctrl-C between two of these would shift every later point.
             del track.steps[len(track.times) :], values[len(track.times) :]
             raise
         if not track.low < value < track.high:
@@ -128,7 +164,8 @@ class History:
             self._alarms_left -= 1
         track.states_seen.add(state)
         track.gap = 1  # What follows tells a spike from a divergence, so check again soon, then ever later.
-        self.due = self.alarmed = True
+        self.due = True
+        self.alarmed = True
 
     def extend(self, series: Series) -> None:
         track = self._tracks.get(series.name) or self._open(series.name)
@@ -136,7 +173,9 @@ class History:
         if not track.kept:
             track.summary.extend(series.steps, series.values)
             return
-        times = np.full(len(series), np.nan) if series.times is None else series.times
+        times = series.times
+        if times is None:
+            times = np.full(len(series), np.nan)
         track.steps.frombytes(np.asarray(series.steps, np.int64).tobytes())
         track.values.frombytes(np.asarray(series.values, np.float64).tobytes())
         track.times.frombytes(np.asarray(times, np.float64).tobytes())
@@ -156,9 +195,11 @@ class History:
             self.extend(ours[later])
 
     def last_step(self, name: str) -> int | None:
-        """The highest step that was seen of a kept metric."""
+        """Return the highest step that was seen of a kept metric."""
         track = self._tracks.get(name)
-        return int(np.array(track.steps).max()) if track and track.steps else None
+        if track is None or not track.steps:
+            return None
+        return int(np.array(track.steps).max())
 
     def adopt_summary(self, name: str, summary: Summary) -> None:
         """Stand in for a metric whose points no rule wants, and which were therefore not read."""
@@ -193,12 +234,8 @@ class History:
         if points >= self._earns_alarm_at:
             self._alarms_left = min(_MOST_ALARMS, self._alarms_left + 1)
             self._earns_alarm_at = points + _interval(points)
-        self.due = self.alarmed = False
+        self.due = False
+        self.alarmed = False
         for track in self._tracks.values():
             if track.kept:
-                count = len(track.values)
-                track.check_at = count + int(min(track.gap, _interval(count)))
-                track.gap = (
-                    track.gap * (2 if count < 10_000 else 16) if track.gap < min(_interval(count), 16) else math.inf
-                )
-                track.renew_band()
+                track.schedule_next_check()

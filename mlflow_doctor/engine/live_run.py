@@ -14,15 +14,16 @@ from typing import Any
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.threads import UnjoinableThread, start_thread
 from mlflow_doctor.engine import stopping
 from mlflow_doctor.engine.announcer import Announcer, tell_plugins
+from mlflow_doctor.engine.builder import RunBuilder, Saved
 from mlflow_doctor.engine.collectors import CollectorGroup, plugin_collectors
 from mlflow_doctor.engine.notices import harmless
-from mlflow_doctor.engine.record import RunRecord
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.engine.store import RunStore
@@ -37,32 +38,40 @@ LONGEST_CHECK_INTERVAL = 60.0
 """While points arrive, the run is checked at least this often, in seconds."""
 _PLUGIN_SECONDS = 1.5
 """What plugins may add to the closing time."""
-_PAUSE, _PAUSE_AFTER_ALARM = 2.5, 0.25
+_PAUSE = 2.5
 """Seconds between two checks in the background, which share the interpreter with training."""
+_PAUSE_AFTER_ALARM = 0.25
 
 _last_crash: object = None
 
 
 class LiveRun:
-    """Until `start`, it only records: it has no thread and no collector, and writes nothing.
+    """Records a run, checks it as it grows, announces what is new, and writes the verdict to its store.
 
+    Until `start`, it only records: it has no thread and no collector, and writes nothing.
     With a `store` that allows threads, checks run in the background. Otherwise the caller runs `check_if_due`.
     """
 
     def __init__(self, rules: RuleSet, source: str = "", store: RunStore | None = None) -> None:
         self._lock = threading.RLock()  # A signal handler or a finaliser may log in the middle of our own work.
         self._checking = threading.RLock()
-        self._record = RunRecord(rules, source)
-        self._history = history = self._record.history
-        self._announcer, self._collectors = Announcer(), CollectorGroup()
+        self._builder = RunBuilder(rules, source)
+        self._history = history = self._builder.history
+        self._announcer = Announcer()
+        self._collectors = CollectorGroup()
         self._listeners: Sequence[Listener] = ()
         self._prints = True
         self._store = store
-        self._writer = StoreWriter(store, self._read_store, lambda: history.has_points) if store else None
+        self._writer: StoreWriter | None = None
+        if store:
+            self._writer = StoreWriter(store, self._read_store, lambda: history.has_points)
         self._wake = wake = threading.Event()
-        self._end_pause, self._ended = threading.Event(), threading.Event()
+        self._end_pause = threading.Event()
+        self._ended = threading.Event()
         self._check_by = time.time() + LONGEST_CHECK_INTERVAL
-        self._has_new_points = self._is_started = self._has_thread = False
+        self._has_new_points = False
+        self._is_started = False
+        self._has_thread = False
         self._losses_logged = 0
         self._stop_reason: Diagnosis | None = None
         self._stopped_at: int | None = None
@@ -72,7 +81,7 @@ class LiveRun:
             history.due = True
             wake.set()
 
-        self._context = RunContext(source, rules.config, request_look=request_check)
+        self._context = RunContext(source, rules.config, request_check=request_check)
 
     @property
     def context(self) -> RunContext:
@@ -80,7 +89,7 @@ class LiveRun:
 
     @property
     def config(self) -> Config:
-        return self._record.rules.config
+        return self._builder.rules.config
 
     @property
     def is_started(self) -> bool:
@@ -101,19 +110,25 @@ class LiveRun:
         return self._collectors.stop
 
     def is_idle(self, collect: bool = False) -> bool:
-        """Whether nothing has happened to the run here. It may have been created for a job that runs elsewhere."""
+        """Return whether nothing has happened to the run here. It may be meant for a job that runs elsewhere."""
         if collect:
             self._collect(wait=False)
         has_written = self._writer is not None and self._writer.has_written
-        return not (self._history.has_points or has_written or "loop" in self._record.evidence)
+        return not (self._history.has_points or has_written or self._has_seen_training())
+
+    def _has_seen_training(self) -> bool:
+        """Return whether this process has gathered evidence of training, such as a loop."""
+        with self._lock:
+            return self._builder.evidence.shows_training
 
     def start(self, collectors: Iterable[Collector] = ()) -> None:
         with self._lock:
             if self._is_started:
                 return
             self._is_started = True
-        ours = self._store.collectors(self._context) if self._store else []
-        self._collectors.start([*collectors, *ours, *plugin_collectors(self._context)])
+        if self._store:
+            collectors = [*collectors, *self._store.collectors(self._context)]
+        self._collectors.start([*collectors, *plugin_collectors(self._context)])
         registry().call("doctor_run_start", context=self._context)
         if self._writer:
             self._writer.start(self._wake.set)
@@ -125,35 +140,39 @@ class LiveRun:
 
     def use_rules(self, rules: RuleSet) -> None:
         with self._lock:
-            self._record.rules = rules
+            self._builder.rules = rules
             self._history.reconsider(rules)
 
     def use_listeners(self, listeners: Sequence[Listener], prints: bool) -> None:
-        self._listeners, self._prints = listeners, prints
+        self._listeners = listeners
+        self._prints = prints
 
     def describe(self, **changes: Any) -> None:
         """Set the `source`, `name` or `url` of the run."""
         with self._lock:
             self._context = replace(self._context, **changes)
-            self._record.source, self._record.name = self._context.source, self._context.name
+            self._builder.source = self._context.source
+            self._builder.name = self._context.name
 
     def record_step(self, step: int, values: Mapping[str, float]) -> bool:
-        """Returns whether a check is due."""
-        history, now = self._history, time.time()
+        """Record the values of one step, and return whether a check is due."""
+        history = self._history
+        now = time.time()
         with self._lock:
             for name, value in values.items():
                 history.append(name, step, value, now)
         return history.due or now >= self._check_by
 
     def record_points(self, points: Iterable[tuple[str, int, float, float]]) -> None:
-        """Each point is a name, a step, a value and a time."""
+        """Record points, each of which is a name, a step, a value and a time."""
         history = self._history
         with self._lock:
             for point in points:
                 history.append(*point)
                 if self._losses_logged < 2 and recognise(point[0], self.config.roles).role == "loss":
                     self._losses_logged += 1
-                    self._record.evidence.setdefault("ending", {"kind": "running"})  # An earlier crash is over.
+                    if Ending not in self._builder.evidence:  # An earlier crash is over.
+                        self._builder.evidence.put(Ending.kind, [Ending("running")])
         self._has_new_points = True
         if history.due:
             self._wake.set()
@@ -162,16 +181,17 @@ class LiveRun:
 
     def record_params(self, params: Mapping[str, str], overwrite: bool = True) -> None:
         with self._lock:
-            known = self._record.params
-            known.update(params if overwrite else {**params, **known})
+            for name, value in params.items():
+                if overwrite or name not in self._builder.params:
+                    self._builder.params[name] = value
 
     def record_tags(self, tags: Mapping[str, str]) -> None:
         with self._lock:
-            self._record.tags.update(tags)
+            self._builder.tags.update(tags)
 
     def record_log(self, log: Log) -> None:
         with self._lock:
-            self._record.add_log(log)
+            self._builder.add_log(log)
 
     def report(self, finished: bool, wait: bool) -> Report:
         """Judge all the evidence afresh, and announce nothing. With `wait`, collectors may take a moment to finish."""
@@ -180,7 +200,7 @@ class LiveRun:
 
     def _judge(self, finished: bool) -> Report:
         with self._lock:
-            snapshot = self._record.snapshot()
+            snapshot = self._builder.snapshot()
             self._history.schedule_next_check()
             self._check_by = time.time() + LONGEST_CHECK_INTERVAL
         report = snapshot.judge(finished)
@@ -191,7 +211,7 @@ class LiveRun:
         return report
 
     def check(self) -> tuple[Report, list[Diagnosis]]:
-        """Judge the run so far. Returns the report, and the diagnoses that this call announced."""
+        """Judge the run so far. Return the report, and the diagnoses that this call announced."""
         with self._checking:
             self._has_new_points = False
             report = self.report(finished=False, wait=False)
@@ -203,9 +223,12 @@ class LiveRun:
             return report, news
 
     def _is_under_other_settings(self, report: Report) -> bool:
-        """A later evaluation leaves the verdict to the closing report, which uses the training process's settings."""
-        earlier = self._record.saved.report
-        is_training = self._losses_logged or "loop" in self._record.evidence
+        """Return whether this is a later evaluation of a run that was trained under other settings.
+
+        It leaves the verdict to the closing report, which uses those.
+        """
+        earlier = self._builder.saved.report
+        is_training = self._losses_logged or self._has_seen_training()
         return not is_training and earlier is not None and earlier.own_settings not in (None, report.settings)
 
     def check_if_due(self, urgent: bool = False) -> None:
@@ -218,7 +241,7 @@ class LiveRun:
     def announce(self, report: Report) -> list[Diagnosis]:
         """Pass on the diagnoses that are new or have got worse, and return them."""
         with self._lock:
-            news = self._announcer.news(report, self._record.rules)
+            news = self._announcer.news(report, self._builder.rules)
             self._stop_reason = self._stop_reason or stopping.stop_reason(news, self.config.stop_on)
         for found in news:
             if found.severity >= Severity.WARNING and not _is_same_crash(found, report):
@@ -231,11 +254,11 @@ class LiveRun:
         return news
 
     def leave_stopping_to_caller(self, leave: bool) -> None:
-        """While a trainer's callback stops the run cleanly, `raise_if_stop_is_due` does nothing."""
+        """Have `raise_if_stop_is_due` do nothing, while a trainer's callback stops the run cleanly."""
         self._caller_stops = leave
 
     def raise_if_stop_is_due(self) -> None:
-        """Raises only once, so that the user's clean-up code can still log."""
+        """Raise `TrainingStopped` if `stop_on` asks for it, and only once, so that clean-up code can still log."""
         if self._stop_reason and self._stopped_at is None and not self._caller_stops:
             self.record_stop()
             raise stopping.stop_error(self._stop_reason)
@@ -243,9 +266,12 @@ class LiveRun:
     def record_stop(self) -> None:
         self._collect(wait=False)
         with self._lock:
-            snapshot = self._record.snapshot()
+            snapshot = self._builder.snapshot()
         loss = snapshot.run(finished=False).series("loss")
-        self._stopped_at = int(loss.steps[-1]) if loss else -1
+        if loss:
+            self._stopped_at = int(loss.steps[-1])
+        else:
+            self._stopped_at = -1
 
     def abandon(self) -> None:
         """End with no report."""
@@ -253,23 +279,26 @@ class LiveRun:
         if self._writer:
             self._writer.abandon()
 
-    def close(self, ending: Mapping[str, Any] | None = None) -> Report:
+    def close(self, ending: Ending | None = None) -> Report:
         deadline = time.monotonic() + CLOSING_SECONDS
         self.begin_closing(ending)
         return self.finish_closing(deadline)
 
-    def begin_closing(self, ending: Mapping[str, Any] | None) -> None:
-        """The first half of `close`, so that several runs can share one deadline."""
+    def begin_closing(self, ending: Ending | None) -> None:
+        """Do the first half of `close`, so that several runs can share one deadline."""
         self._end()
         if ending is not None:
             with self._lock:
-                self._record.evidence["ending"] = ending
+                self._builder.evidence.put(Ending.kind, [ending])
         if self._writer:
             self._writer.begin_closing(self._closing_report)
 
     def finish_closing(self, deadline: float) -> Report:
         writer = self._writer
-        report = writer.finish_closing(deadline, self._closing_report) if writer else self._closing_report()
+        if writer:
+            report = writer.finish_closing(deadline, self._closing_report)
+        else:
+            report = self._closing_report()
         self.announce(report)
         if writer:
             writer.save_locally_if_unwritten(report)
@@ -300,12 +329,14 @@ class LiveRun:
     def _collect(self, wait: bool) -> None:
         found = self._collectors.collect(wait)
         with self._lock:
-            self._record.evidence.update(found)
+            self._builder.evidence.update(found)
 
     def _read_store(self, files: bool) -> None:
         """Take in what other processes have written: an earlier attempt, a child process, another rank."""
         assert self._store is not None and self._writer is not None
-        history, record, is_first = self._history, self._record, self._writer.has_unread_past
+        history = self._history
+        builder = self._builder
+        is_first = self._writer.has_unread_past
 
         def is_behind(name: str, latest_step: int) -> bool:
             with self._lock:
@@ -318,32 +349,49 @@ class LiveRun:
                 history.rebase(series)
             for name, summary in stored.summaries.items():
                 history.adopt_summary(name, summary)
-            record.params = {**stored.params, **record.params}
-            record.tags = {**record.tags, **stored.tags}
-            record.saved = stored.saved
+            builder.params = {**stored.params, **builder.params}
+            builder.tags = {**builder.tags, **stored.tags}
+            builder.evidence.put("store", stored.evidence)
+            builder.saved = stored.saved
             self._announcer.inherit(stored.saved.report)
             self.describe(name=stored.name, url=stored.url)
 
     def _closing_report(self) -> Report:
         self._collect(wait=True)
         with self._lock:
-            record, saved = self._record, self._record.saved
+            saved = self._builder.saved
             if self._losses_logged or not (saved.evidence or saved.lost):
-                record.saved = replace(saved, report=saved.report and replace(saved.report, stopped=None), lost=None)
-            else:  # A later evaluation, or a launcher, must not replace what the training process saw.
-                crashed = record.evidence["ending"]["kind"] == "crash"
-                kept = {kind: found for kind, found in saved.evidence.items() if kind != "ending" or not crashed}
-                record.evidence.update(kept)
-                if saved.report and saved.report.own_settings is not None:
-                    record.rules = RuleSet(Config().updated(saved.report.own_settings), lenient=True)
+                self._supersede(saved)
+            else:
+                self._defer_to(saved)
         return self._judge(finished=True)
+
+    def _supersede(self, saved: Saved) -> None:
+        """Let go of an earlier stop and of lost evidence, since this process has trained the run."""
+        report = saved.report and replace(saved.report, stopped=None)
+        self._builder.saved = replace(saved, report=report, lost=None)
+
+    def _defer_to(self, saved: Saved) -> None:
+        """Keep the evidence and the settings of the training process, in a later evaluation or in a launcher."""
+        evidence = self._builder.evidence
+        ending = evidence.get(Ending)
+        evidence.update(saved.evidence)
+        if ending and ending.how == "crash":
+            evidence.put(Ending.kind, [ending])
+        if saved.report and saved.report.own_settings is not None:
+            self._builder.rules = RuleSet(Config().updated(saved.report.own_settings), lenient=True)
 
 
 def _is_same_crash(found: Diagnosis, report: Report) -> bool:
-    """One exception may pass through a run and each of its parents, or end every run in the process."""
+    """Return whether this crash has been printed for another run.
+
+    One exception may pass through a run and each of its parents, or end every run in the process.
+    """
     global _last_crash
     if found.rule != "crashed" or report.run is None:
         return False
-    repeated, _last_crash = _last_crash == found.evidence, found.evidence
-    ended_process = report.run.evidence.get("ending", {}).get("ended_process", False)
-    return repeated and (not report.run.has_training or ended_process)
+    is_repeated = _last_crash == found.evidence
+    _last_crash = found.evidence
+    ending = report.run.evidence.get(Ending)
+    ended_process = ending is not None and ending.ended_process
+    return is_repeated and (not report.run.has_training or ended_process)

@@ -33,7 +33,7 @@ def say_failed(what: str, error: BaseException) -> None:
 
 @contextlib.contextmanager
 def harmless(what: str) -> Iterator[None]:
-    """Keeps an exception inside the block from the user's code, and says once that `what` failed."""
+    """Keep an exception inside the block from the user's code, and say once that `what` failed."""
     try:
         yield
     except FAILURES as error:

@@ -10,17 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlflow_doctor.collect.dataset.columns import Choices
+from mlflow_doctor.collect.dataset.columns import Choices, Split
 from mlflow_doctor.collect.files import reading
 from mlflow_doctor.collect.machine import software
 from mlflow_doctor.collect.machine.disks import Destinations
 from mlflow_doctor.collect.machine.snapshot import take_snapshot
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.dataset import Data
+from mlflow_doctor.core.detector import Detector, needs_only, records_among
 from mlflow_doctor.core.errors import InputError
-from mlflow_doctor.core.machine import Machine
+from mlflow_doctor.core.evidence.data import Data
+from mlflow_doctor.core.evidence.machine import Machine
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.core.run import EVIDENCE_KINDS, Run, unavailable
+from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -29,16 +32,14 @@ if TYPE_CHECKING:
     from mlflow_doctor.collect.dataset.inspector import Inspector
     from mlflow_doctor.collect.dataset.sources import Source
 
-Watcher = Callable[["Inspector", int], contextlib.AbstractContextManager[Any]]
+Watcher = Callable[["Inspector", int], contextlib.AbstractContextManager[object]]
 """Entered while datasets are read, with their size in bytes."""
-
-_KINDS = {"machine", "data"}
 
 
 def preflight(
-    dataset: Any = None,
+    dataset: object = None,
     *,
-    eval_dataset: Any = None,
+    eval_dataset: object = None,
     label_column: str | None = None,
     input_column: str | Sequence[str] = (),
     output_dir: str | os.PathLike[str] | None = None,
@@ -53,25 +54,33 @@ def preflight(
     DataFrame. With `test_cuda`, a child process runs a small computation on each GPU. Raises DoctorError for a
     dataset that cannot be read.
     """
-    rules = rules_for_preflight(config if isinstance(config, Config) else Config.load(config))
+    if not isinstance(config, Config):
+        config = Config.load(config)
+    rules = rules_for_preflight(config)
     data = inspect_data(dataset, eval_dataset, label_column, input_column)
     return verdict(inspect_machine(output_dir, tracking_uri, accelerate_config, test_cuda), data, rules)
 
 
 def rules_for_preflight(config: Config, lenient: bool = False) -> RuleSet:
-    """Those in force that can judge the machine or the data, and need nothing else."""
-    rules = RuleSet(config, lenient=lenient)
-    rules.detectors = [
-        each for each in rules.detectors if _KINDS.issuperset(each.needs) and (each.needs or "data" in each.uses)
-    ]
-    return rules
+    """Return the rules in force that can judge the machine or the data, and need nothing else."""
+    return RuleSet(config, lenient=lenient).narrowed(_suits_preflight)
 
 
-def verdict(machine: Machine, data: Data | None, rules: RuleSet, without_data: str = EVIDENCE_KINDS["data"]) -> Report:
-    evidence = {"machine": machine, "data": data or unavailable(without_data)}
+def _suits_preflight(detector: Detector) -> bool:
+    if detector.needs:
+        return needs_only(detector, (Machine, Data))
+    return Data in records_among(detector.uses)
+
+
+def verdict(machine: Machine, data: Data | None, rules: RuleSet, without_data: str = Data.when_missing) -> Report:
+    """Judge the machine and the data, for a job that has yet to run."""
+    facts = list(machine.facts.items())
+    if data:
+        facts += data.facts.items()
+    evidence = EvidenceStore([machine, data or Missing(Data.kind, without_data)])
     run = Run("preflight", evidence=evidence, finished=False, observed_at=time.time())
-    facts = [*machine["facts"].items(), *(data["facts"].items() if data else ())]
-    return replace(judge(run, rules, [f"{label}: {text}" for label, text in facts]), judged=True, finished=True)
+    report = judge(run, rules, notes=[f"{label}: {text}" for label, text in facts])
+    return replace(report, judged=True, finished=True)
 
 
 def inspect_machine(
@@ -80,20 +89,27 @@ def inspect_machine(
     accelerate_config: str | os.PathLike[str] | None,
     test_cuda: bool,
 ) -> Machine:
-    uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
-    destinations = Destinations(None if output_dir is None else os.fspath(output_dir), uri)
-    machine = take_snapshot(destinations, True, None if accelerate_config is None else Path(accelerate_config))
-    if accelerate_config is not None and machine["accelerate"] is None:
-        raise InputError(f"{os.fspath(accelerate_config)} is missing, or is not an Accelerate config.")
-    machine["by_hand"] = machine["settled"] = True
-    if test_cuda and machine["torch"] and machine["torch"]["cuda"]:
-        machine["cuda_test"] = software.try_cuda()
+    destinations = Destinations(
+        tracking_uri=tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+    )
+    if output_dir is not None:
+        destinations = replace(destinations, output=os.fspath(output_dir))
+    if accelerate_config is None:
+        machine = take_snapshot(destinations, asked=True)
+    else:
+        machine = take_snapshot(destinations, asked=True, accelerate_config=Path(accelerate_config))
+        if machine.accelerate is None:
+            raise InputError(f"{os.fspath(accelerate_config)} is missing, or is not an Accelerate config.")
+    machine.by_hand = True
+    machine.settled = True
+    if test_cuda and machine.torch and machine.torch.cuda:
+        machine.cuda_test = software.try_cuda()
     return machine
 
 
 def inspect_data(
-    dataset: Any,
-    eval_dataset: Any,
+    dataset: object,
+    eval_dataset: object,
     label_column: str | None,
     input_column: str | Sequence[str],
     watch: Watcher = lambda inspector, size: contextlib.nullcontext(),
@@ -104,23 +120,28 @@ def inspect_data(
         return None
     from mlflow_doctor.collect.dataset.inspector import Inspector
 
-    choices = Choices(label_column, [input_column] if isinstance(input_column, str) else input_column)
-    train = _open(dataset, "the dataset")
-    held_out = None if eval_dataset is None else _open(eval_dataset, "the evaluation set")
-    size = sum(source.size for source in [*train[1], *(held_out[1] if held_out else ())])
+    if isinstance(input_column, str):
+        input_column = [input_column]
+    choices = Choices(label_column, input_column)
+    opened: dict[Split, tuple[str, list[Source]]] = {"train": _open(dataset, "the dataset")}
+    if eval_dataset is not None:
+        opened["held_out"] = _open(eval_dataset, "the evaluation set")
+    size = sum(source.size for _, sources in opened.values() for source in sources)
     with contextlib.closing(Inspector(asked=True, keep_cells=True)) as inspector, watch(inspector, size):
-        inspector.add(*train, choices)
-        if held_out:
-            inspector.add(*held_out, choices, "held_out")
+        for split, (name, sources) in opened.items():
+            inspector.add(name, sources, choices, split)
         return inspector.evidence()
 
 
-def _open(given: Any, description: str) -> tuple[str, list[Source]]:
+def _open(given: object, description: str) -> tuple[str, list[Source]]:
+    """Return the name of a dataset, and its files or its frame."""
     from mlflow_doctor.collect.dataset.sources import Frame, find_files, open_file
 
     if hasattr(given, "iloc") and hasattr(given, "columns"):
         return description, [Frame(description, given)]
-    paths = given if isinstance(given, list | tuple) else [given]
+    paths: Sequence[Any] = [given]
+    if isinstance(given, list | tuple):
+        paths = given
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError(
             f"Give {description} as a path, a list of paths or a pandas DataFrame, not {type(given).__name__}."
@@ -129,5 +150,7 @@ def _open(given: Any, description: str) -> tuple[str, list[Source]]:
     for path in find_files(paths):
         with reading(path):
             sources.append(open_file(path))
-    name = os.fspath(paths[0]) + (f" and {counted(len(paths) - 1, 'other')}" if len(paths) > 1 else "")
+    name = os.fspath(paths[0])
+    if len(paths) > 1:
+        name += f" and {counted(len(paths) - 1, 'other')}"
     return name, sources

@@ -1,21 +1,24 @@
-"""References that are files: an invariants file, or the log of a good run."""
+"""Turns references into evidence, and reads those that are files: an invariants file, or the log of a good run."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from mlflow_doctor.analysis.compare.profile import BASELINES, RunProfile, profile_of
+from mlflow_doctor.analysis.compare.profile import COMPARED_ROLES, profile_of
 from mlflow_doctor.analysis.invariants import file
-from mlflow_doctor.analysis.invariants.infer import as_facts
-from mlflow_doctor.analysis.invariants.references import Reference, as_evidence, from_run
+from mlflow_doctor.analysis.invariants.infer import ReferenceFacts, as_facts, infer
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.errors import DoctorError, InputError, describe
+from mlflow_doctor.core.evidence.facts import Fact
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.measurement import Measurement, Missing
+from mlflow_doctor.core.evidence.references import References, RunProfile
 from mlflow_doctor.core.log import only_run
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.signals import reraise_if_from_signal
@@ -24,26 +27,47 @@ from mlflow_doctor.engine.registry import registry
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _INVARIANTS_KEY = re.compile(rb'"(invariants|learned_from)"\s*:')
+_HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class ProfiledReference(Reference):
+class Reference:
+    """One reference that has been read, or could not be."""
+
     profile: RunProfile | None = None
+    """None for an invariants file."""
+    observations: Sequence[ReferenceFacts] = ()
+    problem: str | None = None
 
 
-def reference_from(run: Run, name: str, **about: Any) -> Reference:
-    """`about` holds the `diagnoses` and `datasets` of `profile_of`."""
-    reference = from_run(name, run.curves, run.params, run.evidence)
-    return ProfiledReference(reference.run, reference.observations, profile=profile_of(run, name, **about))
+def reference_from(run: Run, name: str, diagnoses: Sequence[Diagnosis] | None = None) -> Reference:
+    """Return a good run as a reference. `diagnoses` is None if it was never judged."""
+    profile = profile_of(run, name, diagnoses)
+    if LoopCounts not in run.evidence:
+        return Reference(profile)
+    return Reference(profile, [ReferenceFacts([name], run.evidence.all(Fact))])
 
 
-def references_evidence(references: Sequence[Reference]) -> dict[str, Any]:
-    profiles = [each.profile for each in references if isinstance(each, ProfiledReference)]
-    return as_evidence(references) | ({BASELINES: profiles} if profiles else {})
+def as_evidence(references: Sequence[Reference]) -> list[Measurement]:
+    """Return the one record of all the references, or the reason why none could be read."""
+    if not references:
+        return []
+    problems = [each.problem for each in references if each.problem]
+    if len(problems) == len(references):
+        return [Missing(References.kind, "; ".join(problems))]
+    together = References(
+        invariants=infer(source for each in references for source in each.observations),
+        runs=[each.profile for each in references if each.profile],
+        unread=problems,
+        unobserved=[each.profile.name for each in references if each.profile and not each.observations],
+    )
+    return [together]
 
 
 class FileReferences(Collector):
-    """Reads them at once, and raises InputError for one that it cannot."""
+    """Reads the files of the `reference` setting at once, and raises InputError for one that it cannot."""
+
+    name = References.kind
 
     def __init__(self, context: RunContext) -> None:
         for entry in context.config.reference:
@@ -52,9 +76,9 @@ class FileReferences(Collector):
                     f"The reference {entry} is a run id, and no tracking store is in use here. "
                     f"Make a file of it with `mlflow-doctor learn {entry} -o invariants.json`."
                 )
-        self._evidence = references_evidence([read_file(entry, context.config) for entry in context.config.reference])
+        self._evidence = as_evidence([read_file(entry, context.config) for entry in context.config.reference])
 
-    def collect(self, wait: bool) -> Mapping[str, Any]:
+    def collect(self, wait: bool) -> list[Measurement]:
         return self._evidence
 
 
@@ -63,7 +87,7 @@ def is_run_id(entry: str) -> bool:
 
 
 def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
-    """A relative `entry` is looked for in `folder`."""
+    """Return the reference in a file. A relative `entry` is looked for in `folder`."""
     path = folder / Path(entry).expanduser()
     try:
         if not path.exists():
@@ -78,12 +102,11 @@ def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:
         reraise_if_from_signal()
         raise InputError(f"The reference {entry} could not be read: {describe(error)}") from error
     run = Run(entry, curves=Curves(log.series, config.roles), params=log.params)
-    reference = reference_from(run, entry, diagnoses=None)
-    if reference.run is None or not reference.run["curves"]:
+    if not any(run.series(role) for role in COMPARED_ROLES):
         raise InputError(f"The reference {entry} holds no loss or score. Name it with --role loss=COLUMN.")
-    return reference
+    return reference_from(run, entry)
 
 
 def _holds_invariants(path: Path) -> bool:
     with path.open("rb") as opened:
-        return _INVARIANTS_KEY.search(opened.read(4096)) is not None
+        return _INVARIANTS_KEY.search(opened.read(_HEAD_BYTES)) is not None

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
 import pluggy
 
 from mlflow_doctor import hookspecs
-from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.detector import Detector, records_among
 from mlflow_doctor.core.errors import DoctorError, describe
+from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Skip
-from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine import builtin
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_once
@@ -27,12 +27,16 @@ BUILT_IN = "built-in"
 
 @dataclass(frozen=True)
 class Registered:
+    """A rule, and who offered it."""
+
     detector: Detector
     origin: str
     """`built-in`, or the plugin's package and version."""
 
 
 class Registry:
+    """The plugins, and the rules that they offer."""
+
     def __init__(self) -> None:
         self.failures: list[Skip] = []
         """The plugins that could not be loaded."""
@@ -45,7 +49,7 @@ class Registry:
     def load_installed(self) -> None:
         for entry in sorted(entry_points(group=hookspecs.PROJECT), key=lambda entry: entry.name):
             try:
-                self.add(entry.load(), f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.name)
+                self.add(entry.load(), _origin_of(entry))
             except FAILURES as error:
                 reraise_if_from_signal()
                 self.failures.append(Skip(f"plugin:{entry.name}", f"it failed to load: {describe(error)}"))
@@ -66,8 +70,9 @@ class Registry:
             self.__dict__.pop(cached, None)
 
     def _prepare(self, hook: str, implementation: Any, origin: str) -> None:
-        """Pluggy ends a call at the first exception, so each implementation is given a function that raises none."""
-        function, what = implementation.function, f"{hook} of the plugin {implementation.plugin_name}"
+        """Give an implementation a function that raises nothing, since pluggy ends a call at the first exception."""
+        function = implementation.function
+        what = f"{hook} of the plugin {implementation.plugin_name}"
         if hook == "doctor_read_log":  # Its errors are about the user's file, and are shown as such.
             return
         if implementation.wrapper or implementation.hookwrapper:
@@ -80,7 +85,7 @@ class Registry:
             implementation.function = partial(_call_harmlessly, what, function)
 
     def call(self, hook: str, **arguments: Any) -> list[Any]:
-        """The results of each implementation of a hook that did not raise, from the last plugin to the first."""
+        """Return the result of each implementation of a hook that did not raise, from the last plugin to the first."""
         return getattr(self._manager.hook, hook)(**arguments) or []
 
     @cached_property
@@ -101,10 +106,11 @@ class Registry:
     @property
     def direct_rules(self) -> set[str]:
         """The rules that judge evidence other than curves."""
-        return {name for name, each in self.rules.items() if EVIDENCE_KINDS.keys() & set(each.detector.needs)}
+        return {name for name, each in self.rules.items() if records_among(each.detector.needs)}
 
     @property
     def clashes(self) -> list[str]:
+        """A message for each pair of rules that have one name."""
         return [
             f"Two rules are named {each.detector.rule!r}: one from {first.origin} and one from {each.origin}. "
             "Rename one, or uninstall its plugin."
@@ -114,7 +120,7 @@ class Registry:
         ]
 
     def has_plugin(self, hook: str) -> bool:
-        """Whether anyone but us implements the hook."""
+        """Return whether anyone but us implements the hook."""
         return any(each.plugin is not builtin for each in getattr(self._manager.hook, hook).get_hookimpls())
 
     def read_log(self, path: Path) -> Log:
@@ -128,6 +134,12 @@ class Registry:
             return isinstance(error, DoctorError)
 
 
+def _origin_of(entry: EntryPoint) -> str:
+    if entry.dist is None:
+        return entry.name
+    return f"{entry.dist.name} {entry.dist.version}"
+
+
 def _call_harmlessly(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
     with harmless(what):
         return function(*arguments)
@@ -135,7 +147,7 @@ def _call_harmlessly(what: str, function: Callable[..., Any], *arguments: Any) -
 
 
 def _wrap_harmlessly(what: str, function: Callable[..., Any], *arguments: Any) -> Generator[None, Any, Any]:
-    """Runs a plugin's hook wrapper. If that fails, the result passes through unchanged."""
+    """Run a plugin's hook wrapper. If that fails, the result passes through unchanged."""
     wrapper = None
     with harmless(what):
         started = function(*arguments)
@@ -152,20 +164,33 @@ def _wrap_harmlessly(what: str, function: Callable[..., Any], *arguments: Any) -
 
 
 def as_detector(rule: type[Detector] | Detector) -> Detector:
-    detector = rule() if isinstance(rule, type) else rule
+    """Return an instance of a rule, or raise TypeError with what is wrong with its declaration."""
+    detector = rule
+    if isinstance(rule, type):
+        detector = rule()
     if not isinstance(detector, Detector):
         raise TypeError(f"{rule!r} is not a Detector")
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", str(getattr(detector, "rule", ""))):
         raise TypeError(f"{type(detector).__name__}.rule must be a name in kebab case, such as 'reward-stuck'")
     for name in ("needs", "uses", "explains"):
-        if isinstance(names := getattr(detector, name), str):
-            raise TypeError(f"{type(detector).__name__}.{name} must be a tuple, as in ({names!r},)")
+        _check_declared(f"{type(detector).__name__}.{name}", getattr(detector, name))
     return detector
+
+
+def _check_declared(attribute: str, declared: Sequence[object]) -> None:
+    if isinstance(declared, str):
+        raise TypeError(f"{attribute} must be a tuple, as in ({declared!r},)")
+    if isinstance(declared, type):
+        raise TypeError(f"{attribute} must be a tuple, as in ({declared.__name__},)")
+    for each in declared:
+        is_record_class = isinstance(each, type) and issubclass(each, Measurement) and hasattr(each, "kind")
+        if not (isinstance(each, str) or is_record_class):
+            raise TypeError(f"{attribute} holds {each!r}, which is neither a name nor a Measurement class with a kind")
 
 
 @cache
 def registry() -> Registry:
-    """The built-in rules and those of every installed plugin."""
+    """Return the built-in rules and those of every installed plugin."""
     found = Registry()
     found.load_installed()
     return found

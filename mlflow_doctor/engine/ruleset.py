@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from mlflow_doctor.core.config import Config, parse_switch
-from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.detector import Detector, metrics_among
 from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.errors import SettingsError, did_you_mean
+from mlflow_doctor.core.report import Skip
 from mlflow_doctor.core.roles import ROLES, matches
 from mlflow_doctor.engine.notices import say_once
 from mlflow_doctor.engine.registry import as_detector, registry
 
 
 class RuleSet:
-    """`detectors` replaces the registered rules.
+    """The rules that the settings allow, tuned as they say. `detectors` replaces the registered rules.
 
     With `lenient`, settings for unknown rules are passed over: a run's stored settings may name a plugin
     that is not installed here.
@@ -28,14 +29,18 @@ class RuleSet:
         self, config: Config, detectors: Iterable[type[Detector] | Detector] | None = None, lenient: bool = False
     ) -> None:
         self.config = config
-        self.failures = list(registry().failures) if detectors is None else []
+        self.failures: list[Skip] = []
+        """The plugins that could not be loaded."""
         self.detectors: list[Detector] = []
         self._names: set[str] = set()
-        for detector in (entry.detector for entry in registry().rules.values()) if detectors is None else detectors:
+        if detectors is None:
+            if not lenient and registry().clashes:
+                raise SettingsError(registry().clashes[0])
+            self.failures = list(registry().failures)
+            detectors = [entry.detector for entry in registry().rules.values()]
+        for detector in detectors:
             self.add(detector)
         if not lenient:
-            if detectors is None and registry().clashes:
-                raise SettingsError(registry().clashes[0])
             self.check_names()
 
     def add(self, rule: type[Detector] | Detector) -> None:
@@ -46,6 +51,12 @@ class RuleSet:
         if self.allows(detector.rule):
             self.detectors.append(_tuned(detector, self.config.rules.get(detector.rule, {})))
 
+    def narrowed(self, is_wanted: Callable[[Detector], bool]) -> RuleSet:
+        """Return a copy with only some of the rules."""
+        narrowed = copy.copy(self)
+        narrowed.detectors = list(filter(is_wanted, self.detectors))
+        return narrowed
+
     def allows(self, rule: str) -> bool:
         return rule not in self.config.ignore and (not self.config.select or rule in self.config.select)
 
@@ -53,21 +64,21 @@ class RuleSet:
         known = self._names | set(registry().rules)
         config = self.config
         severities = [severity.value for severity in Severity]
-        for setting, names in (("select", config.select), ("ignore", config.ignore), ("rules", list(config.rules))):
-            _check(setting, names, known)
+        _check("select", config.select, known)
+        _check("ignore", config.ignore, known)
+        _check("rules", list(config.rules), known)
         _check("stop_on", config.stop_on, known.union(severities))
 
     def wants(self, name: str, role: str | None) -> bool:
-        """Whether the points of this metric are kept. Those with a role always are, for the plots."""
-        return role is not None or any(
-            key not in ROLES and matches(name, key)
-            for detector in self.detectors
-            for key in (*detector.needs, *detector.uses)
-        )
+        """Return whether the points of this metric are kept. Those with a role always are, for the plots."""
+        if role is not None:
+            return True
+        inputs = {each for detector in self.detectors for each in (*detector.needs, *detector.uses)}
+        return any(matches(name, pattern) for pattern in metrics_among(inputs) if pattern not in ROLES)
 
 
 def rules_in_force() -> RuleSet:
-    """For a run that the user did not ask us to check. A mistake in the settings costs only one message."""
+    """Return the rules for a run that nobody asked us to check. A mistake in the settings costs only one message."""
     try:
         config = Config.load()
     except SettingsError as error:
@@ -104,23 +115,37 @@ def _tuned(detector: Detector, settings: Mapping[str, Any]) -> Detector:
     return tuned
 
 
-def _converted(setting: str, value: Any, annotation: Any, default: Any) -> Any:
-    """`value`, which may be text from the environment, as the type that the rule declared."""
+def _converted(setting: str, value: Any, annotation: object, default: object) -> object:
+    """Return `value`, which may be text from the environment, as the type that the rule declared."""
     # An annotation is a type or, under `from __future__ import annotations`, its text.
-    kinds = set((annotation.__name__ if isinstance(annotation, type) else str(annotation)).split(" | "))
+    if isinstance(annotation, type):
+        annotation = annotation.__name__
+    kinds = set(str(annotation).split(" | "))
     if "None" in kinds and str(value).lower() == "none":
         return None
     if "bool" in kinds:
         return parse_switch(setting, value)
     if not kinds & {"int", "float"}:
         return value
-    try:
-        parsed = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
-        parsed = math.nan
-    whole = "float" not in kinds
-    if math.isnan(parsed) or (whole and not parsed.is_integer()):
-        raise SettingsError(f"{setting} takes {'a whole number' if whole else 'a number'}, not {value!r}.")
+
+    parsed = _as_float(value)
+    is_whole = "float" not in kinds
+    if is_whole and not parsed.is_integer():
+        raise SettingsError(f"{setting} takes a whole number, not {value!r}.")
+    if math.isnan(parsed):
+        raise SettingsError(f"{setting} takes a number, not {value!r}.")
     if parsed < 0 and isinstance(default, int | float) and default >= 0:
         raise SettingsError(f"{setting} cannot be negative.")
-    return int(parsed) if whole else parsed
+    if is_whole:
+        return int(parsed)
+    return parsed
+
+
+def _as_float(value: Any) -> float:
+    """Return the number, or NaN for anything else."""
+    if isinstance(value, bool):
+        return math.nan
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan

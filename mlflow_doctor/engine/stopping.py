@@ -14,22 +14,26 @@ _MOST_POINTS_AFTER_A_STOP = 2
 
 
 def stop_reason(news: Iterable[Diagnosis], stop_on: Sequence[str]) -> Diagnosis | None:
-    severities = [severity.value for severity in Severity]
+    """Return the first diagnosis that asks for a stop."""
+    return next((found for found in news if any(_matches(found, entry) for entry in stop_on)), None)
 
-    def matches(found: Diagnosis, entry: str) -> bool:
-        return found.severity >= entry if entry in severities else entry == found.rule and found.severity > "info"
 
-    return next((found for found in news if any(matches(found, entry) for entry in stop_on)), None)
+def _matches(found: Diagnosis, entry: str) -> bool:
+    """Return whether a diagnosis matches an entry of the setting, which is a severity or a rule."""
+    if entry in [severity.value for severity in Severity]:
+        return found.severity >= entry
+    return entry == found.rule and found.severity > Severity.INFO
 
 
 def stop_error(reason: Diagnosis) -> TrainingStopped:
-    good = "" if reason.last_good_step is None else f" The last good step was {reason.last_good_step}."
     message = f"mlflow-doctor stopped this run, as the stop_on setting asks: {reason.rule}: {reason.problem}."
-    return TrainingStopped(message + good, reason)
+    if reason.last_good_step is not None:
+        message += f" The last good step was {reason.last_good_step}."
+    return TrainingStopped(message, reason)
 
 
 def with_stop(report: Report, reason: Diagnosis, step: int) -> Report:
-    """The report of a run that was told to stop when its loss had reached `step`."""
+    """Return the report of a run that was told to stop when its loss had reached `step`."""
     if report.run and len(report.run.series("loss").between(step + 1)) > _MOST_POINTS_AFTER_A_STOP:
         note = f"stop_on raised TrainingStopped for {reason.rule}, but the exception was caught and training went on."
         return replace(report, notes=[*report.notes, note])

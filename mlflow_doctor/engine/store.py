@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mlflow_doctor.core.collector import Collector, RunContext
+from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.summary import Summary
-from mlflow_doctor.engine.record import Saved
+from mlflow_doctor.engine.builder import Saved
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,12 @@ class StoredRun:
     summaries: Mapping[str, Summary]
     """Of the metrics whose points no rule asks for."""
     saved: Saved
+    evidence: Sequence[Measurement] = ()
+    """What the store itself can tell, such as the datasets that were logged."""
 
 
 class RunStore(Protocol):
-    """Each method may block or raise."""
+    """The place where a run's verdict is kept. Each method may block or raise."""
 
     is_resumed: bool
     """The run existed before this process wrote to it."""
@@ -41,7 +44,7 @@ class RunStore(Protocol):
         """Load what writing needs while the run trains, and not while its end waits."""
 
     def read(self, wants: Callable[[str], bool], is_behind: Callable[[str, int], bool], files: bool) -> StoredRun:
-        """`is_behind` says, from a metric's name and latest step, whether its points must be read."""
+        """Return the run. `is_behind` says, from a metric's name and latest step, whether to read its points."""
 
     def claim(self) -> None:
         """Mark the run as one whose own process reports on it."""

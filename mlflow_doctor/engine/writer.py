@@ -26,17 +26,24 @@ _TAGS_SHARE = 0.25
 
 
 class StoreWriter:
-    """`read_store` merges the store's state into the run. Its argument says whether to read the stored files too."""
+    """Decides when a run's report is written, and writes it.
+
+    `read_store` merges the store's state into the run. Its argument says whether to read the stored files too.
+    """
 
     def __init__(self, store: RunStore, read_store: Callable[[bool], None], has_points: Callable[[], bool]) -> None:
-        self._store, self._read_store, self._has_points = store, read_store, has_points
+        self._store = store
+        self._read_store = read_store
+        self._has_points = has_points
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._began: float | None = None
         self.has_unread_past = store.is_resumed
-        self._has_thread = self._is_claimed = False
+        self._has_thread = False
+        self._is_claimed = False
         self._latest: Report | None = None
         self._written: Report | None = None
-        self._refresh_at, self._refresh_wait = 0.0, REFRESH_SECONDS[0]
+        self._refresh_at = 0.0
+        self._refresh_wait = REFRESH_SECONDS[0]
         self._closing: Report | None = None
         self._closed = threading.Event()
         self._trouble: str | None = "the store did not answer in time"
@@ -47,7 +54,7 @@ class StoreWriter:
 
     @property
     def knows_the_past(self) -> bool:
-        """A resumed run begins near its lowest loss, and would look stuck without its earlier history."""
+        """Whether checks may begin. A resumed run would look stuck at its lowest loss without its earlier history."""
         return not self.has_unread_past or time.monotonic() - (self._began or 0) > _PAST_SECONDS
 
     def start(self, when_read: Callable[[], None]) -> None:
@@ -104,7 +111,8 @@ class StoreWriter:
         return self._closing or judge()
 
     def save_locally_if_unwritten(self, report: Report) -> None:
-        if (trouble := self._trouble) is not None and report.status != "unknown":
+        trouble = self._trouble
+        if trouble is not None and report.status != "unknown":
             self._store.save_locally(report, trouble)
 
     def _submit(self, job: Callable[[], None]) -> None:
@@ -112,12 +120,18 @@ class StoreWriter:
             self._began = time.monotonic()
             if self._store.allows_threads:
                 self._has_thread = bool(start_thread(self._work, "mlflow-doctor-write", UnjoinableThread))
-        (self._jobs.put if self._has_thread else self._run)(job)
+        if self._has_thread:
+            self._jobs.put(job)
+        else:
+            self._run(job)
 
     def _work(self) -> None:
         while True:
+            patience = CLAIM_SECONDS
+            if self._is_claimed:
+                patience = RETRY_SECONDS
             try:
-                job = self._jobs.get(timeout=RETRY_SECONDS if self._is_claimed else CLAIM_SECONDS)
+                job = self._jobs.get(timeout=patience)
             except queue.Empty:
                 job = self._write_latest
             if job is None:
@@ -133,7 +147,8 @@ class StoreWriter:
         self.has_unread_past = False
 
     def _write_latest(self) -> None:
-        report, written = self._latest, self._written
+        report = self._latest
+        written = self._written
         if report is None:
             if not self._is_claimed and self._has_points():
                 self._store.claim()
@@ -151,5 +166,6 @@ class StoreWriter:
     def _write(self, report: Report, refresh_wait: float) -> None:
         self._is_claimed = True
         self._store.write(report, closing=False)
-        self._written, self._refresh_wait = report, refresh_wait
+        self._written = report
+        self._refresh_wait = refresh_wait
         self._refresh_at = time.monotonic() + refresh_wait

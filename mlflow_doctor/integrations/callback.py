@@ -6,13 +6,16 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from mlflow_doctor.core.collector import Collector
 from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import recognise
+from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.switch import is_enabled
 from mlflow_doctor.core.values import as_number
 from mlflow_doctor.doctor import Doctor
@@ -160,6 +163,8 @@ def _numbers(metrics: Mapping[str, Any]) -> Iterable[tuple[str, float]]:
 class _CallbackSeries(Collector):
     """Curves for the roles that an MLflow run's metrics leave empty. They are evidence: we never log a metric."""
 
+    name = "callback"
+
     def __init__(self, live: LiveRun) -> None:
         self._live = live
         self._points: dict[str, list[tuple[int, float]]] = {}
@@ -181,9 +186,8 @@ class _CallbackSeries(Collector):
             self._live.context.request_check()
         self._was_finite = is_finite
 
-    def collect(self, wait: bool) -> Mapping[str, Any]:
-        series = {}
+    def collect(self, wait: bool) -> Iterator[Series]:
         for name, points in list(self._points.items()):
-            steps, values = zip(*list(points), strict=True) if points else ((), ())
-            series[name] = {"role": self._roles[name], "steps": list(steps), "values": list(values)}
-        return {"callback": {"series": series}}
+            if points:
+                steps, values = zip(*list(points), strict=True)
+                yield Series(name, np.array(steps), np.array(values), role=self._roles[name])

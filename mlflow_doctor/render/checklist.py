@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlflow_doctor.core.evidence.experiments import TrainingCost
-from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
-from mlflow_doctor.core.text import counted, duration
+from mlflow_doctor.core.text import counted, duration, size
 
 
 def checklist_section(report: Report, experiments: Sequence[str]) -> Section:

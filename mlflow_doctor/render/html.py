@@ -84,7 +84,7 @@ def comparison_page(comparison: Comparison, note: str) -> str:
 
 
 def _comparison_plots(comparison: Comparison) -> list[Plot]:
-    pairs = [each.curves for each in comparison.measures if each.curves]
+    pairs = [each.curves for each in comparison.measures if each.has_curves]
     if not pairs:
         return []
     curves = [series for pair in pairs for series in pair]

@@ -10,10 +10,12 @@ import ast
 import inspect
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import fields
 from itertools import pairwise
 
 from mlflow_doctor.core.detector import Detector
+from mlflow_doctor.core.run import Input
 
 _EXAMPLE = re.compile(r"^(Bad|Mended):\n((?:\n+    .*)+)", re.MULTILINE)
 
@@ -49,7 +51,7 @@ def markdown_page(detector: Detector) -> str:
 
 def page(detector: Detector) -> str:
     """The manual as plain text."""
-    inputs = (("Needs", detector.needs), ("Also uses", detector.uses), ("Explains", detector.explains))
+    inputs = (("Needs", _names(detector.needs)), ("Also uses", _names(detector.uses)), ("Explains", detector.explains))
     facts = [f"- {label}: {', '.join(f'`{name}`' for name in names)}" for label, names in inputs if names]
     notes = _field_notes(type(detector))
     settings = [
@@ -58,6 +60,11 @@ def page(detector: Detector) -> str:
         if field.name != "cooldown"  # Every rule has it.
     ]
     return "\n\n".join(filter(None, (_docstring(detector), "\n".join(facts + settings))))
+
+
+def _names(inputs: Sequence[Input]) -> list[str]:
+    """Return the names of roles and metrics, and the kinds of records."""
+    return [getattr(each, "kind", str(each)) for each in inputs]
 
 
 def _field_notes(rule: type) -> dict[str, str]:

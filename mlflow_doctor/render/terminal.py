@@ -15,8 +15,8 @@ from rich.text import Text
 
 from mlflow_doctor.analysis.overview import Overview
 from mlflow_doctor.core.comparison import VERDICTS, Comparison
+from mlflow_doctor.core.evidence.measurement import is_usual_reason
 from mlflow_doctor.core.report import LABELS, Report
-from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, duration, number, printable
 from mlflow_doctor.render.console import describe_all
@@ -121,7 +121,7 @@ def _footnotes(report: Report, checks: bool) -> Iterable[str]:
     by_reason = defaultdict(list)
     for skip in report.skipped:
         by_reason[skip.reason].append(skip.rule)
-    unobserved = [] if checks else [reason for reason in EVIDENCE_KINDS.values() if reason in by_reason]
+    unobserved = [] if checks else list(filter(is_usual_reason, by_reason))
     for reason, rules in by_reason.items():
         if reason not in unobserved:
             yield f"Not checked: {', '.join(rules)} ({reason})"

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.time import DATA, PHASE_NAMES, PHASES, Stall, TimeBudget
-from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.series import Series
-from mlflow_doctor.core.text import counted, duration, listed, number
+from mlflow_doctor.core.text import counted, duration, listed, number, size
 
 _PLOTTED_SHARE, _MOST_PLOTS = 0.05, 4
 _CLOCKS = {
@@ -22,15 +21,15 @@ _CLOCKS = {
 
 
 def time_sections(report: Report) -> Iterator[Section]:
-    if report.run is None or (loop := report.run.loop_record) is None:
+    if report.run is None or (loop := report.run.evidence.get(LoopCounts)) is None:
         return
-    if (stall := loop.first(Stall)) and {"hung", "ranks-out-of-step"}.intersection(report.flagged_rules):
+    if (stall := report.run.evidence.get(Stall)) and {"hung", "ranks-out-of-step"}.intersection(report.flagged_rules):
         yield _stacks(stall)
-    if (budget := loop.first(TimeBudget)) and budget.whole.total:
+    if (budget := report.run.evidence.get(TimeBudget)) and budget.whole.total:
         yield _budget(loop, budget)
 
 
-def _budget(loop: LoopRecord, budget: TimeBudget) -> Section:
+def _budget(loop: LoopCounts, budget: TimeBudget) -> Section:
     whole = budget.whole
     step = duration(whole.total / whole.steps)
     shares = {phase: whole.seconds[phase] / whole.total for phase in PHASES if whole.seconds[phase]}

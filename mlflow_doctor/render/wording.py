@@ -23,7 +23,8 @@ def notes_of(report: Report) -> list[str]:
 def describe_parting(comparison: Comparison) -> str:
     if comparison.parts_at_step is not None:
         return f"The curves part at step {comparison.parts_at_step}."
-    differing = [each for each in comparison.measures if each.curves and each.verdict == comparison.verdict != "same"]
+    curves = [each for each in comparison.measures if each.has_curves]
+    differing = [each for each in curves if each.verdict == comparison.verdict != "same"]
     ours, theirs = (int(each.steps[-1]) for each in differing[0].curves) if differing else (0, 0)
     return f"The curves do not part, but one ends at step {ours} and the other at {theirs}." * (ours != theirs)
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from mlflow_doctor.analysis.curves.setup import planned_steps
 from mlflow_doctor.core.diagnosis import Severity
-from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import SCHEMA_VERSION
+from mlflow_doctor.core.evidence.machine import Usage
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats
 
@@ -69,16 +68,16 @@ def system_metrics(*names: str) -> tuple[str, ...]:
 
 def sampled(run: Run, kind: str) -> dict[Device, Gauge]:
     """Our own readings of one kind, by the GPU or the mount that they are of."""
-    usage = run.observed("usage") or {}
-    if usage.get("schema_version", 0) > SCHEMA_VERSION:
-        raise NotChecked("resource use was recorded by a newer mlflow-doctor")
+    usage = run.evidence.get(Usage)
+    if usage is None:
+        return {}
     gauges = {}
-    for name, readings in usage.get("readings", {}).items():
+    for name, readings in usage.readings.items():
         if name.partition(":")[0] == kind:
             values = np.array(readings, np.float64)  # None becomes NaN
             known = np.isfinite(values)
             if known.any():
-                times = np.array(usage["times"], np.float64)
+                times = np.array(usage.times, np.float64)
                 gauges[Device(name.partition(":")[2])] = Gauge(times[known], values[known])
     return gauges
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from mlflow_doctor.analysis.curves.objective import is_preference_tuning
 from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
 
 
@@ -12,7 +13,7 @@ def unseen(run: Run) -> list[str]:
     if not run.has_training:
         return []
     known, missing = run.derive(setup), []
-    if "loop" not in run.evidence and known.framework is not Framework.BOOSTING:
+    if LoopCounts not in run.evidence.classes() and known.framework is not Framework.BOOSTING:
         missing.append("the training loop was not observed")
     if not (run.series("eval_loss") or run.series("eval_score") or known.meaningless_level):
         missing.append("no validation was logged")

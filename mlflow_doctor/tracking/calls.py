@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
 from mlflow_doctor.engine import live_run
@@ -40,7 +41,7 @@ def _create_run(client: Any, run: Any, *_: Any, **__: Any) -> None:
     findings = opened.live.report(finished=False, wait=True).diagnoses if opened.live.config.strict else ()
     if finding := next((found for found in findings if found.severity == "critical"), None):
         open_runs.forget(opened)
-        opened.live.close({"kind": "stopped"})
+        opened.live.close(Ending("stopped"))
         client.set_terminated(run.info.run_id, "FAILED")
         advice = f" {finding.suggestions[0]}" if finding.suggestions else ""
         raise PreflightFailed(f"mlflow-doctor (strict): {finding.rule}: {finding.problem}.{advice}", finding)
@@ -146,7 +147,7 @@ def _end(tracking_uri: str, run_id: str, status: Any, in_flight: BaseException |
         open_runs.note_ended_during(tracking_uri, run_id, in_flight)
     error = in_flight if failed and in_flight is not None else endings.uncaught()
     ending = endings.describe(error, status or "FINISHED")
-    if opened is None and ending["kind"] == "crash" and run_id not in _closed_at_exit:
+    if opened is None and ending.how == "crash" and run_id not in _closed_at_exit:
         opened = open_runs.find_or_adopt(tracking_uri, run_id)
     if opened:
         open_runs.forget(opened)

@@ -7,15 +7,16 @@ from itertools import islice
 from pathlib import PureWindowsPath
 from typing import Any
 
-from mlflow_doctor.analysis.compare.profile import RunProfile, profile_of
+from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.references import RunProfile
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import counted, listed
 from mlflow_doctor.engine.references import is_run_id
 from mlflow_doctor.tracking import dialects, stored, tags
 from mlflow_doctor.tracking.connect import active_run, find_experiments, find_runs
-from mlflow_doctor.tracking.references import ReferenceFinder, datasets_of
+from mlflow_doctor.tracking.references import ReferenceFinder
 from mlflow_doctor.tracking.scan import Scanner
 
 _SCRIPT = "mlflow.source.name"
@@ -48,11 +49,11 @@ class StoredRuns:
 
     def judge(self, run: Any) -> tuple[Report, RunProfile]:
         saved = stored.read_saved(self._client, run, refuse_newer=True)
-        record = self._scanner.record_for(run, self._scanner.rules_for(saved.report), saved)
-        self._scanner.read_into(record, run)
-        report = self._scanner.judge(record, run)
+        builder = self._scanner.builder_for(run, self._scanner.rules_for(saved.report), saved)
+        self._scanner.read_into(builder, run)
+        report = self._scanner.judge(builder, run)
         assert report.run is not None
-        return report, profile_of(report.run, report.name or report.source, report.diagnoses, datasets_of(run))
+        return report, profile_of(report.run, report.name or report.source, report.diagnoses)
 
     def baseline_for(self, run: Any) -> tuple[str, str]:
         """The id or path of the run's reference, or else of the last healthy run of its script, and which it is."""

@@ -14,7 +14,8 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,9 +23,9 @@ from mlflow_doctor.collect.dataset.columns import Choices, Split
 from mlflow_doctor.collect.dataset.sources import Frame, Source, find_files, is_dataset_name, open_file
 from mlflow_doctor.collect.machine.disks import local_path
 from mlflow_doctor.core.collector import Collector, RunContext
-from mlflow_doctor.core.dataset import Data
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.evidence.data import Data
+from mlflow_doctor.core.evidence.measurement import Measurement, Missing
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.threads import run_in_background
 from mlflow_doctor.engine.notices import harmless, say_once
@@ -49,6 +50,8 @@ class _Job(NamedTuple):
 
 
 class DatasetCollector(Collector):
+    name = Data.kind
+
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._lock = threading.Lock()
@@ -72,16 +75,18 @@ class DatasetCollector(Collector):
             if not self._is_working:
                 self._close()
 
-    def collect(self, wait: bool) -> Mapping[str, Any]:
+    def collect(self, wait: bool) -> list[Measurement]:
         if wait and (thread := self._thread):
             thread.join(CLOSING_WAIT)
             if self._stopped:
                 self.cancel()
         unchecked = dict(self._unchecked)
+        found: list[Measurement] = []
         if self._data:
-            facts = self._data["facts"] | unchecked
-            return {"data": {**self._data, "facts": facts, "unchecked": list(unchecked)}}
-        return {"data": unavailable("; ".join(f"{name} {why}" for name, why in unchecked.items()))} if unchecked else {}
+            found.append(replace(self._data, facts=self._data.facts | unchecked))
+        if unchecked:
+            found.append(Missing(Data.kind, "; ".join(f"{name} {why}" for name, why in unchecked.items())))
+        return found
 
     def cancel(self) -> None:
         """A thread that is inside DuckDB when the interpreter ends can abort the process."""

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from mlflow_doctor.collect.machine.snapshot import changes_since
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.detector import records_among
 from mlflow_doctor.core.diagnosis import Severity
-from mlflow_doctor.core.machine import SCHEMA_VERSION, Baseline, Machine, Raised
+from mlflow_doctor.core.evidence.machine import Baseline, Machine, Raised
 from mlflow_doctor.engine.preflight import rules_for_preflight, verdict
 from mlflow_doctor.tracking import dialects, stored, tags
 from mlflow_doctor.tracking.client import TrackedRun
@@ -34,10 +35,10 @@ def baseline(tracked: TrackedRun, machine: Machine) -> Baseline | None:
         return _unchanged[experiment]
     healthy = f"tags.`{tags.STATUS}` = 'healthy' and {dialects.status_filter(tracked.tracking_uri, 'FINISHED')}"
     for run in tracked.client.search_runs([tracked.experiment_id], healthy, max_results=1):
-        earlier = stored.read_evidence(tracked.client, run).get("machine", {})
-        if earlier.get("schema_version") == SCHEMA_VERSION:
+        earlier = stored.read_evidence(tracked.client, run).get(Machine)
+        if earlier:
             found = Baseline(run_id=run.info.run_id, changes=changes_since(earlier, machine))
-            if not found["changes"]:
+            if not found.changes:
                 _unchanged[experiment] = found
             return found
     return None
@@ -49,13 +50,15 @@ def already_raised(tracked: TrackedRun, machine: Machine, config: Config) -> lis
     found = verdict(machine, None, rules).diagnoses
     warnings = {(each.rule, each.subject) for each in found if each.severity is Severity.WARNING}
     # With a GPU or a rented disk, more warnings may follow from the params or the loop.
-    more_may_follow = machine["provider"] or machine["nvidia"]["gpus"]
+    more_may_follow = machine.provider or machine.nvidia.gpus
     if not warnings and not more_may_follow:
         return []
     now, experiment = time.time(), (tracked.tracking_uri, tracked.experiment_id)
     known = {key: then for key, then in _raised.get(experiment, {}).items() if then[1] > now - SWEEP_SECONDS}
     if more_may_follow or warnings - known.keys():
-        known |= _in_store(tracked, machine, {each.rule for each in rules.detectors if "machine" in each.needs})
+        known |= _in_store(
+            tracked, machine, {each.rule for each in rules.detectors if Machine in records_among(each.needs)}
+        )
     _raised[experiment] = dict.fromkeys(warnings, (tracked.run_id, now)) | known
     return [
         Raised(rule=rule, subject=subject, run_id=run)
@@ -76,8 +79,8 @@ def _in_store(tracked: TrackedRun, machine: Machine, rules: set[str]) -> Iterato
             and rules.intersection(tags.flagged_rules(run))
         ):
             reads_left -= 1
-            host = stored.read_evidence(tracked.client, run).get("machine", {}).get("host")
-            report = stored.read_report(tracked.client, run) if host == machine["host"] else None
+            earlier = stored.read_evidence(tracked.client, run).get(Machine)
+            report = stored.read_report(tracked.client, run) if earlier and earlier.host == machine.host else None
             for each in report.diagnoses if report else ():
                 if each.rule in rules and each.severity is Severity.WARNING:
                     yield (each.rule, each.subject), (run.info.run_id, run.info.start_time / 1000)

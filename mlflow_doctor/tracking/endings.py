@@ -1,12 +1,12 @@
-"""How a run ended, as plain evidence. Tells a crash from the endings that only look like one."""
+"""How a run ended, as evidence. Tells a crash from the endings that only look like one."""
 
 from __future__ import annotations
 
 import sys
 import traceback
-from typing import Any
 
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
+from mlflow_doctor.core.evidence.process import Ending, How
 from mlflow_doctor.core.secrets import error_text
 
 _SIGNAL_EXITS = (130, 143, -2, -15)  # SIGINT and SIGTERM
@@ -14,28 +14,28 @@ _CANCELLED = {"CancelledError", "GeneratorExit", "KeyboardInterrupt", "SIGTERMEx
 _LONGEST_MESSAGE = 600
 
 
-def describe(error: BaseException | None, status: str | None) -> dict[str, Any]:
+def describe(error: BaseException | None, status: str | None) -> Ending:
     if error is None:
-        return {"kind": "ended", "status": status}
+        return Ending("ended", status)
     if kind := _on_purpose(error):
-        return {"kind": kind, "status": status}
+        return Ending(kind, status)
     everywhere = traceback.walk_tb(error.__traceback__)
     frames = [each for each in everywhere if not each[0].f_globals.get("__name__", "").startswith("mlflow_doctor.")]
     places = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
     users = [place for place in places if not any(part in place[0] for part in ("-packages", "/lib/python", "<frozen"))]
     where = "{}:{} in {}".format(*(users or places)[-1]) if places else None
     message = error_text(error)[:_LONGEST_MESSAGE]
-    return {
-        "kind": "crash",
-        "status": status,
-        "type": type(error).__name__,
-        "message": message,
-        "where": where,
-        "ended_process": error is uncaught(),
-    }
+    return Ending(
+        "crash",
+        status,
+        exception=type(error).__name__,
+        message=message,
+        where=where,
+        ended_process=error is uncaught(),
+    )
 
 
-def _on_purpose(error: BaseException) -> str | None:
+def _on_purpose(error: BaseException) -> How | None:
     names = {kind.__name__ for kind in type(error).__mro__}
     if isinstance(error, TrainingStopped | PreflightFailed):
         return "stopped"

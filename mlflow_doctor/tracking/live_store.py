@@ -15,9 +15,9 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import ignoring
+from mlflow_doctor.engine.builder import Saved
 from mlflow_doctor.engine.notices import harmless, say
 from mlflow_doctor.engine.probe import loop_collector
-from mlflow_doctor.engine.record import Saved
 from mlflow_doctor.engine.store import StoredRun
 from mlflow_doctor.tracking import reading, stored, sweeps, tags
 from mlflow_doctor.tracking.artifacts import replace_file
@@ -25,6 +25,7 @@ from mlflow_doctor.tracking.client import RunClient, TrackedRun
 from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.forks import between_forks
 from mlflow_doctor.tracking.importance import ImportanceCollector
+from mlflow_doctor.tracking.references import ReferenceCollector, logged_datasets
 
 
 class LiveStore:
@@ -51,9 +52,7 @@ class LiveStore:
 
             collectors += preflight.collectors(context, self._tracked)
         with harmless("setting up the reference checks"):
-            from mlflow_doctor.tracking.references import References
-
-            collectors.append(References(context, self._tracked))
+            collectors.append(ReferenceCollector(context, self._tracked))
         if context.config.probe:
             with harmless("setting up the loop checks"):
                 collectors.append(loop_collector(context))
@@ -77,7 +76,14 @@ class LiveStore:
             series = [reading.read_series(self._client, self._run_id, name) for name in behind]
         summaries = reading.summaries_of_unread(latest, wanted, saved.report.metrics if saved.report else {})
         return StoredRun(
-            run.info.run_name or "", self.url_of(run), run.data.params, run.data.tags, series, summaries, saved
+            name=run.info.run_name or "",
+            url=self.url_of(run),
+            params=run.data.params,
+            tags=run.data.tags,
+            series=series,
+            summaries=summaries,
+            saved=saved,
+            evidence=[logged_datasets(run)],
         )
 
     def claim(self) -> None:

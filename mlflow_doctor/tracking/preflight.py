@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +12,9 @@ from mlflow_doctor.collect.machine.ticker import ticker
 from mlflow_doctor.collect.machine.usage import UsageCollector
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.machine import Machine, Place
-from mlflow_doctor.core.run import Run, unavailable
+from mlflow_doctor.core.evidence.machine import DiskPlace, Machine
+from mlflow_doctor.core.evidence.measurement import Measurement, Missing
+from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.tracking import earlier_machines
 from mlflow_doctor.tracking.client import TrackedRun
@@ -32,6 +32,8 @@ def collectors(context: RunContext, tracked: TrackedRun) -> list[Collector]:
 
 class MachineCollector(Collector):
     """Takes the snapshot in a thread, and again when the job has had time to log its params."""
+
+    name = Machine.kind
 
     def __init__(self, context: RunContext, tracked: TrackedRun) -> None:
         self._context, self._tracked = context, tracked
@@ -54,27 +56,28 @@ class MachineCollector(Collector):
         self._update()
         self._stopped = True
 
-    def places(self) -> list[Place]:
-        return self._machine["places"] if self._machine else []
+    def places(self) -> list[DiskPlace]:
+        return self._machine.places if self._machine else []
 
-    def collect(self, wait: bool) -> Mapping[str, Any]:
+    def collect(self, wait: bool) -> list[Measurement]:
         if wait and self._taken.wait(_SNAPSHOT_WAIT):
             self._compared.wait(_STORE_WAIT)
             self._compared.set()  # A slow store costs only the comparison with earlier runs.
-            if self._stopped and self._machine and self._machine["provider"] and not self._settling:
+            if self._stopped and self._machine and self._machine.provider and not self._settling:
                 thread = self._tracked.in_background(self._settle, "mlflow-doctor-machine")
                 if thread:
                     thread.join(_STORE_WAIT)
         if not self._stopped:
             self._update()
         # Until the comparison, a warning that this sweep has already had would be printed again.
-        return {"machine": self._machine if self._machine and self._compared.is_set() else unavailable(self._why_not)}
+        if self._machine and self._compared.is_set():
+            return [self._machine]
+        return [Missing(Machine.kind, self._why_not)]
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
             if self._machine:
-                machine: Any = {**self._machine, **changes}
-                self._machine = with_job_now(machine)
+                self._machine = with_job_now(replace(self._machine, **changes))
 
     def _inspect(self) -> None:
         try:
@@ -102,12 +105,12 @@ class MachineCollector(Collector):
             return
         self._settling = True
         ticker.remove(self._settle)
-        places = self._machine["places"]
+        places = self._machine.places
         with ignoring(Exception):  # Without the store, the working folder stands for the output folder.
             stored = self._tracked.client.get_run(self._tracked.run_id)
             output = Run(params=stored.data.params).param(*_OUTPUT_PARAMS)
             if output and "://" in output:
-                places = [place for place in places if place["kind"] != "working"]
+                places = [place for place in places if place.kind != "working"]
             elif output or not self._destinations.artifact_uri:
                 destinations = replace(self._destinations, output=output, artifact_uri=stored.info.artifact_uri)
                 places = find_places(destinations, mounts())

@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import threading
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlflow_doctor.analysis.invariants.references import COMPARED_ROLES, Reference
+from mlflow_doctor.analysis.compare.profile import COMPARED_ROLES
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.errors import InputError, describe
+from mlflow_doctor.core.evidence.data import LoggedDatasets
+from mlflow_doctor.core.evidence.measurement import Measurement, Missing
+from mlflow_doctor.core.evidence.references import References
 from mlflow_doctor.core.roles import recognise
-from mlflow_doctor.core.run import Run, unavailable
+from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.signals import reraise_if_from_signal
-from mlflow_doctor.engine.references import is_run_id, read_file, reference_from, references_evidence
+from mlflow_doctor.engine.references import Reference, as_evidence, is_run_id, read_file, reference_from
 from mlflow_doctor.tracking import dialects, reading, stored
 from mlflow_doctor.tracking.client import TrackedRun
 
@@ -29,12 +31,14 @@ _CLOSING_WAIT = 6.0
 """Seconds. The report must still be written within the time that the end of a run may take."""
 
 
-class References(Collector):
+class ReferenceCollector(Collector):
     """Looks them up afresh for one live run, in the background."""
+
+    name = References.kind
 
     def __init__(self, context: RunContext, tracked: TrackedRun) -> None:
         self._context, self._tracked = context, tracked
-        self._evidence: Mapping[str, Any] = {"references": unavailable("the references had not been read yet")}
+        self._evidence: list[Measurement] = [Missing(References.kind, "the references had not been read yet")]
         # A thread that was kept here would be freed by the garbage collector, in the user's thread. Its finaliser would
         # then discard the exception of any signal that came during the collection.
         self._is_read = threading.Event()
@@ -52,13 +56,13 @@ class References(Collector):
             found = finder.evidence_for(tracked.run_id, tracked.experiment_id, self._context.config)
         except Exception as error:
             reraise_if_from_signal()
-            found = {"references": unavailable(f"the references could not be looked up: {describe(error)}")}
-        self._evidence = found or {"references": unavailable("no reference run was named")}
+            found = [Missing(References.kind, f"the references could not be looked up: {describe(error)}")]
+        self._evidence = found or [Missing(References.kind, References.when_missing)]
         self._is_read.set()
         if found:
             self._context.request_check()
 
-    def collect(self, wait: bool) -> Mapping[str, Any]:
+    def collect(self, wait: bool) -> list[Measurement]:
         if wait and self._is_started:
             self._is_read.wait(_CLOSING_WAIT)
         return self._evidence
@@ -75,9 +79,9 @@ class ReferenceFinder:
         self._runs: dict[str, Any] = {}
         self._read: dict[tuple[str, str], Reference] = {}
 
-    def evidence_for(self, run_id: str, experiment_id: str, config: Config) -> dict[str, Any]:
+    def evidence_for(self, run_id: str, experiment_id: str, config: Config) -> list[Measurement]:
         entries = [entry for entry in self.entries(experiment_id, config) if entry != run_id]
-        return references_evidence([self.read(entry, config) for entry in entries])
+        return as_evidence([self.read(entry, config) for entry in entries])
 
     def fingerprint(self, experiment_id: str, config: Config) -> str:
         """Changes when the references, or what they hold, do."""
@@ -152,17 +156,18 @@ class ReferenceFinder:
         params = run.data.params
         last = reading.summaries_of_unread(reading.latest_metrics(run), (), {})
         evidence = stored.read_evidence(client, run)
+        evidence.put("store", [logged_datasets(run)])
         diagnoses = None
         with contextlib.suppress(InputError):  # Without its report, only the diagnoses go uncompared.
             diagnoses = report.diagnoses if (report := stored.read_report(client, run)) else None
         whole = Run(run_id, name, Curves(series, config.roles), last, params, run.data.tags, evidence)
-        return reference_from(whole, name, diagnoses=diagnoses, datasets=datasets_of(run))
+        return reference_from(whole, name, diagnoses)
 
 
-def datasets_of(run: Any) -> dict[str, str]:
-    """The name and digest of each dataset that was given to `log_input`, by its context."""
+def logged_datasets(run: Any) -> LoggedDatasets:
+    """Return the name and digest of each dataset that was given to `log_input`, by its context."""
     described: dict[str, set[str]] = {}
     for logged in run.inputs.dataset_inputs if run.inputs else ():
         context = next((tag.value for tag in logged.tags if tag.key == "mlflow.data.context"), "logged")
         described.setdefault(f"{context} dataset", set()).add(f"{logged.dataset.name} {logged.dataset.digest}")
-    return {context: ", ".join(sorted(names)) for context, names in described.items()}
+    return LoggedDatasets({context: ", ".join(sorted(names)) for context, names in described.items()})

@@ -13,17 +13,19 @@ from mlflow_doctor.analysis.sweep import Sweep, is_pruned, named_objective
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.evidence.data import TopFeature
+from mlflow_doctor.core.evidence.process import Activity, Ending
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.version import __version__
-from mlflow_doctor.engine.judge import IGNORE_TAG
-from mlflow_doctor.engine.record import RunRecord, Saved
+from mlflow_doctor.engine.builder import RunBuilder, Saved
+from mlflow_doctor.engine.findings import IGNORE_TAG
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.tracking import reading, stored, tags
 from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.importance import top_feature
-from mlflow_doctor.tracking.references import ReferenceFinder
+from mlflow_doctor.tracking.references import ReferenceFinder, logged_datasets
 from mlflow_doctor.tracking.sweeps import PARENT, sweep_under, trial_of, with_sweep
 
 
@@ -64,9 +66,9 @@ class Scanner:
             fingerprint = self._fingerprint(run, rules, sweep)
             if not (self.force or self.keeps_run or sweep) and (kept := self._stored_verdict(run, saved, fingerprint)):
                 return Scanned(run_id, kept, _outcome(run, kept, self.client), unchanged=True)
-            record = self.record_for(run, rules, saved)
-            self.read_into(record, run)
-            report = with_sweep(self.judge(record, run), sweep)
+            builder = self.builder_for(run, rules, saved)
+            self.read_into(builder, run)
+            report = with_sweep(self.judge(builder, run), sweep)
         except Exception as error:
             return Scanned(run_id, error=describe(error))
         failure = None if saved.may_replace else f"only the tags were written, because {saved.lost}"
@@ -110,37 +112,39 @@ class Scanner:
         ]
         return hashlib.sha256(storage.dumps_verbatim(parts).encode()).hexdigest()[:16]
 
-    def record_for(self, run: Any, rules: RuleSet, saved: Saved) -> RunRecord:
-        record = RunRecord(rules, run.info.run_id, run.info.run_name or "")
-        record.saved, record.evidence = saved, dict(saved.evidence)
-        return record
+    def builder_for(self, run: Any, rules: RuleSet, saved: Saved) -> RunBuilder:
+        builder = RunBuilder(rules, run.info.run_id, run.info.run_name or "")
+        builder.saved = saved
+        return builder
 
-    def read_into(self, record: RunRecord, run: Any, known: dict[str, Series] | None = None) -> None:
+    def read_into(self, builder: RunBuilder, run: Any, known: dict[str, Series] | None = None) -> None:
         """`known` holds the series of an earlier call, and gets those of this one. Only what is new is read."""
         latest = reading.latest_metrics(run)
-        names = reading.worth_reading(record.history.wants, latest)
+        names = reading.worth_reading(builder.history.wants, latest)
         for name in names:
             series = reading.refresh(self.client, run.info.run_id, name, latest[name], (known or {}).get(name))
-            record.history.extend(series)
+            builder.history.extend(series)
             if known is not None:
                 known[name] = series
         summaries = reading.summaries_of_unread(
-            latest, names, record.saved.report.metrics if record.saved.report else {}
+            latest, names, builder.saved.report.metrics if builder.saved.report else {}
         )
         for name, summary in summaries.items():
-            record.history.adopt_summary(name, summary)
+            builder.history.adopt_summary(name, summary)
 
-    def judge(self, record: RunRecord, run: Any) -> Report:
-        record.params, record.tags = dict(run.data.params), dict(run.data.tags)
-        evidence = record.evidence
-        if evidence.get("ending", {}).get("kind", "running") == "running":
-            evidence["ending"] = {"kind": "unobserved", "status": run.info.status}
-        evidence["activity"] = _activity(run)
-        if "importance" not in evidence:
-            evidence |= top_feature(self.client.tracking_uri, run)
-        evidence |= self._references.evidence_for(run.info.run_id, run.info.experiment_id, record.rules.config)
+    def judge(self, builder: RunBuilder, run: Any) -> Report:
+        builder.params, builder.tags = dict(run.data.params), dict(run.data.tags)
+        saved = builder.saved.evidence
+        ending = saved.get(Ending)
+        if ending is None or ending.how == "running":
+            builder.evidence.put(Ending.kind, [Ending("unobserved", run.info.status)])
+        if TopFeature not in saved:
+            builder.evidence.put(TopFeature.kind, top_feature(self.client.tracking_uri, run))
+        activity = _activity(run)
+        references = self._references.evidence_for(run.info.run_id, run.info.experiment_id, builder.rules.config)
+        builder.evidence.put("scan", [activity, logged_datasets(run), *references])
         # A run that its process closed but left RUNNING has ended all the same.
-        return record.judge(finished=evidence["activity"]["status"] != "RUNNING")
+        return builder.judge(finished=activity.status != "RUNNING")
 
     def write(self, run: Any, report: Report, saved: Saved, fingerprint: str | None = None) -> None:
         if self.dry_run:
@@ -162,16 +166,16 @@ def reports_for_itself(run: Any) -> bool:
     return run.info.status == "RUNNING" and run.data.tags.get(tags.CHECKED) == tags.LIVE
 
 
-def _activity(run: Any) -> dict[str, Any]:
+def _activity(run: Any) -> Activity:
     stamps = {name: row[0] / 1000 for name, row in reading.latest_metrics(run).items()}
     system = [stamp for name, stamp in stamps.items() if name.startswith("system/")]
     logged = [stamp for name, stamp in stamps.items() if not name.startswith("system/")]
     left_open = run.info.status == "RUNNING" and run.data.tags.get(tags.CHECKED) == tags.CLOSED
-    return {
-        "status": "LEFT_OPEN" if left_open else run.info.status,
-        "last_logged_at": max([(run.info.start_time or time.time() * 1000) / 1000, *logged]),
-        "last_system_metric_at": max(system, default=None),
-    }
+    return Activity(
+        status="LEFT_OPEN" if left_open else run.info.status,
+        last_logged_at=max([(run.info.start_time or time.time() * 1000) / 1000, *logged]),
+        last_system_metric_at=max(system, default=None),
+    )
 
 
 def _outcome(run: Any, report: Report, client: Any) -> Outcome:

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from mlflow_doctor.analysis.compare.profile import BASELINES
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError, NewerFormat, describe
+from mlflow_doctor.core.evidence import file as evidence_file
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.core.run import EVIDENCE_KINDS
 from mlflow_doctor.core.signals import reraise_if_from_signal
-from mlflow_doctor.engine.record import Saved
+from mlflow_doctor.engine.builder import Saved
 from mlflow_doctor.tracking import tags
 from mlflow_doctor.tracking.artifacts import FOLDER, DoctorFolder
 
 T = TypeVar("T")
 
-EVIDENCE_VERSION = 1
 _REPORT, _PAGE, _EVIDENCE = "report.json", "report.html", "evidence.json"
-_NOT_STORED = ("references", BASELINES, "activity")
-"""These describe other runs or the moment of the check, and are gathered afresh each time."""
 
 
 def _folder(client: Any, run: Any) -> DoctorFolder:
@@ -33,20 +30,13 @@ def read_report(client: Any, run: Any) -> Report | None:
     return _read(client, run, _REPORT, lambda text, what: Report.from_dict(storage.loads(text, what), what))
 
 
-def read_evidence(client: Any, run: Any) -> dict[str, Any]:
-    return _read(client, run, _EVIDENCE, parse_evidence) or {}
+def read_evidence(client: Any, run: Any) -> EvidenceStore:
+    return _read(client, run, _EVIDENCE, evidence_file.from_text) or EvidenceStore()
 
 
 def _read(client: Any, run: Any, name: str, parse: Callable[[bytes, str], T]) -> T | None:
     text = _folder(client, run).read(name) if tags.was_judged(run) else None
     return None if text is None else parse(text, f"{FOLDER}/{name} of run {run.info.run_id}")
-
-
-def parse_evidence(text: bytes, what: str) -> dict[str, Any]:
-    evidence = storage.check_version(storage.loads(text, what), EVIDENCE_VERSION, what).get("evidence")
-    if not isinstance(evidence, dict) or not all(isinstance(evidence.get(kind, {}), dict) for kind in EVIDENCE_KINDS):
-        raise InputError(f"{what} holds no evidence.")
-    return evidence
 
 
 def read_saved(client: Any, run: Any, refuse_newer: bool = False) -> Saved:
@@ -63,7 +53,7 @@ def read_saved(client: Any, run: Any, refuse_newer: bool = False) -> Saved:
             troubles.append(error)
             return None
 
-    report, evidence = attempt(read_report), attempt(read_evidence) or {}
+    report, evidence = attempt(read_report), attempt(read_evidence) or EvidenceStore()
     lost = describe(troubles[0]).removesuffix(".") if troubles else _missing(run, report, evidence)
     if lost is None:
         return Saved(report, evidence)
@@ -73,10 +63,10 @@ def read_saved(client: Any, run: Any, refuse_newer: bool = False) -> Saved:
 
 
 def from_tags(run: Any, why: str) -> Saved:
-    return Saved(_with_tagged_findings(run, None), {}, why, may_replace=False)
+    return Saved(_with_tagged_findings(run, None), lost=why, may_replace=False)
 
 
-def _missing(run: Any, report: Report | None, evidence: Mapping[str, Any]) -> str | None:
+def _missing(run: Any, report: Report | None, evidence: EvidenceStore) -> str | None:
     if report is None:
         # Without the bookkeeping tag, the tags are those of an interrupted scan, which can simply be done again.
         return f"{FOLDER}/{_REPORT} is missing" if tags.was_judged(run) and tags.CHECKED in run.data.tags else None
@@ -132,8 +122,7 @@ def files_of(report: Report, with_evidence: bool) -> dict[str, str]:
 
     files = {}
     if with_evidence and report.run:
-        evidence = {kind: found for kind, found in report.run.evidence.items() if kind not in _NOT_STORED}
-        files[_EVIDENCE] = storage.dumps({"schema_version": EVIDENCE_VERSION, "evidence": evidence}, indent=None)
+        files[_EVIDENCE] = evidence_file.to_text(report.run.evidence)
     return {**files, _REPORT: storage.dumps(report.to_dict()), _PAGE: page(report)}
 
 

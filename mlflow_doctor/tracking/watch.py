@@ -54,7 +54,7 @@ class StoreWatcher:
             return
         saved = stored.read_saved(scanner.client, run, refuse_newer=True)
         earlier = saved.report
-        record = scanner.record_for(run, scanner.rules_for(earlier), saved)
+        builder = scanner.builder_for(run, scanner.rules_for(earlier), saved)
         if run_id not in self._followed:
             announcer = Announcer()
             announcer.inherit(earlier)  # An earlier watch, or the run itself, has announced these.
@@ -62,12 +62,12 @@ class StoreWatcher:
         followed = self._followed[run_id]
         if time.monotonic() - followed.read_whole_at > _READ_WHOLE_EVERY:
             followed.series, followed.read_whole_at = {}, time.monotonic()
-        scanner.read_into(record, run, followed.series)
-        report = scanner.judge(record, run)
-        news = followed.announcer.news(report, record.rules)
+        scanner.read_into(builder, run, followed.series)
+        report = scanner.judge(builder, run)
+        news = followed.announcer.news(report, builder.rules)
         if reports_for_itself(run):  # It announces everything itself, except that it has stalled.
             news = [found for found in news if found.rule == "stalled"]
-        tell_plugins(RunContext(run_id, record.rules.config, record.name, run_url(scanner.client, run)), news)
+        tell_plugins(RunContext(run_id, builder.rules.config, builder.name, run_url(scanner.client, run)), news)
         yield Update(run_id, replace(report, run=None), news)
         if (report.status, report.verdict) != followed.written or run.info.status != "RUNNING":
             scanner.write(run, report, saved)

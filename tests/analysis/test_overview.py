@@ -3,7 +3,8 @@ import random
 import pytest
 from scipy.stats import fisher_exact
 
-from mlflow_doctor.analysis.overview import MOST_ROWS, Outcome, Overview, _fisher
+from mlflow_doctor.analysis.overview import MOST_ROWS, Outcome, Overview
+from mlflow_doctor.analysis.significance import Split
 from mlflow_doctor.analysis.sweep import Trial
 
 
@@ -57,7 +58,7 @@ def test_chance_rarely_makes_a_pattern():
 def test_the_p_value_is_fishers(counts):
     failed, runs, others_failed, others = counts
     table = [[failed, runs - failed], [others_failed, others - others_failed]]
-    assert _fisher(*counts) == pytest.approx(fisher_exact(table, alternative="greater").pvalue)
+    assert Split(*counts).p_value == pytest.approx(fisher_exact(table, alternative="greater").pvalue)
 
 
 def test_only_the_worst_rows_are_kept_and_all_are_counted():

@@ -4,6 +4,7 @@ import json
 
 import mlflow
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from mlflow_doctor.analysis.compare.answer import compare
 from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.testing import make_run
 from tests.curves import changed, every, falling
+from tests.preflight.machines import machine
 from tests.support import cli, cli_json, stored_json
 from tests.tracking.helpers import BROKEN, log_curve, stored_run
 
@@ -103,7 +105,7 @@ def test_the_likeliest_cause_comes_first_and_what_always_differs_is_left_out():
         params = {"lr": lr, "seed": n, "train_file": f"/job{n}/{data}", "val_file": f"/job{n}/val.csv"}
         params["wd"] = "0" + ".0" * n
         params |= {"output_dir": f"out{n}", "run_id": n, "stamp": f"2025-01-0{n + 1} 10:00"}
-        evidence = {"machine": {"packages": {"torch": torch, "tqdm": f"4.{n}"}}}
+        evidence = [machine(packages={"torch": torch, "tqdm": f"4.{n}"})]
         return {"loss": loss, "params": params, "tags": {"mlflow.source.git.commit": f"c{n}"}, "evidence": evidence}
 
     ours, theirs = run(POOR, 0, 0.1, "v2.csv", "2.5"), run(GOOD, 1, 0.01, "v1.csv", "2.4")
@@ -165,3 +167,20 @@ def test_a_runs_own_report_has_the_comparison_only_when_it_is_worse(client):
     asked = cli_json("compare", poor, good)["comparison"]
     assert found["differences"][0] == {"kind": "param", "name": "lr", "value": "0.1", "baseline": "0.01"}
     assert (found["measures"], found["parts_at_step"]) == (asked["measures"], asked["parts_at_step"])
+
+
+def test_compare_scan_and_a_live_run_agree_on_closing_scores_and_datasets(client):
+    def train(auc, scale, **tags):
+        table = pd.DataFrame({"spend": scale * np.arange(50.0)})
+        with mlflow.start_run(tags=tags) as run:
+            mlflow.log_input(mlflow.data.from_pandas(table, name="train"), "training")
+            mlflow.log_metrics({"accuracy_score": 0.89, "roc_auc": auc})
+        return run.info.run_id
+
+    good, poor = train(0.82, 1, **{"doctor.reference": "true"}), train(0.54, 100)
+    asked = cli_json("compare", poor, good)["comparison"]
+    assert (asked["verdict"], asked["differences"][0]["name"]) == ("worse", "training dataset")
+    (scanned,) = cli_json("scan", "--run", poor, "--reference", good, "--force", "--dry-run")["runs"]
+    for report in (scanned, stored_json(client, poor)):
+        assert all(report["comparison"][key] == asked[key] for key in ("verdict", "measures", "differences"))
+        assert report["summary"].startswith("roc_auc is 0.54, where") and report["status"] == "warning"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mlflow_doctor import Config, Detector
-from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.evidence.file import upgrade
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import make_run
@@ -39,10 +39,12 @@ class Fails(Passes):
         (LOOP, [Passes, Fails], False),
         (LOOP, [Fails], True),
         (LOOP | {"blind": {"probe": "backward failed"}}, [Passes], True),
-        (unavailable("the hooks failed"), [Passes], True),
+        ({"unavailable": "the hooks failed"}, [Passes], True),
         (None, [Passes], False),
     ],
 )
 def test_a_loop_that_could_not_be_checked_is_named(loop, detectors, is_unchecked):
-    report = judge(make_run(loss=falling(), evidence={"loop": loop} if loop else {}), RuleSet(Config(), detectors))
+    report = judge(
+        make_run(loss=falling(), evidence=upgrade({"loop": loop} if loop else {})), RuleSet(Config(), detectors)
+    )
     assert ("but the loop could not be checked" in report.summary) == is_unchecked

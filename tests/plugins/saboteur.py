@@ -16,7 +16,7 @@ class Broken(Detector):
 
 class Unstorable(Collector):
     def collect(self, wait):
-        return {"junk": object()}
+        return [object()]
 
     def stop(self):
         raise OSError("in stop")

@@ -16,7 +16,7 @@ import pytest
 
 from mlflow_doctor import hookspecs
 from tests.plugins import thermometer
-from tests.support import ROOT, eventually, flagged, run_script, stored_json
+from tests.support import ROOT, cli, eventually, flagged, run_script, stored_json
 
 HERE = Path(__file__).parent
 TRAINING = """
@@ -201,14 +201,50 @@ GROWING = """
 """
 
 
-def test_the_manuals_loop_plugin_measures_stores_warns_and_draws(client, tmp_path):
+def from_the_manual(folder, name, hook):
+    """Install the manual's whole plugin that implements this hook, as one file."""
     blocks = (ROOT / "docs" / "plugins.md").read_text().split("```")
-    source = next(block for block in blocks if "doctor_loop_observers():" in block).removeprefix("python")
-    site = register(tmp_path / "site", "weight_growth", "weight_growth")
-    (site / "weight_growth.py").write_text(source)
+    site = register(folder / "site", name, name)
+    (site / f"{name}.py").write_text(next(block for block in blocks if f"{hook}():" in block).removeprefix("python"))
+    return site
+
+
+def test_the_manuals_loop_plugin_measures_stores_warns_and_draws(client, tmp_path):
+    site = from_the_manual(tmp_path, "weight_growth", "doctor_loop_observers")
     done = run_script(GROWING, tmp_path, PYTHONPATH=f"{ROOT}{os.pathsep}{site}")
     run_id = done.stdout.split()[-1]
     assert "The weights keep growing" in done.stderr and "weights-grow" in flagged(stored_json(client, run_id))
     assert "Weight size" in Path(client.download_artifacts(run_id, "doctor/report.html", tmp_path)).read_text()
     (scanned,) = json.loads(command(tmp_path, [site], "scan", "--run", run_id, "--format", "json").stdout)["runs"]
     assert "weights-grow" in flagged(scanned) and "weights-grow" not in scanned["passed"]
+
+
+LEAKING = """
+    import sys, mlflow
+
+    with mlflow.start_run() as run:
+        files = [open(__file__) for _ in range(200)]
+        for step in range(3):
+            mlflow.log_metric("loss", 2 / (1 + step), step)
+    print(run.info.run_id, "torch" in sys.modules)
+"""
+
+
+def test_the_manuals_new_kind_of_evidence_is_stored_scanned_and_shown_with_no_torch(client, tmp_path, monkeypatch):
+    site = from_the_manual(tmp_path, "open_files", "doctor_collectors")
+    run_id, has_torch = run_script(LEAKING, tmp_path, PYTHONPATH=f"{ROOT}{os.pathsep}{site}").stdout.split()
+    stored = stored_json(client, run_id, "evidence.json")["evidence"]["OpenFileCounter"]
+    assert has_torch == "False" and stored["open-files"][0]["count"] >= 200
+    assert "many-open-files" in stored_json(client, run_id)["passed"]
+
+    # The plugin is not installed in this process, which scans the run and then writes to it again.
+    cli("scan", "--run", run_id, "--force")
+    with mlflow.start_run(run_id):
+        mlflow.log_metrics({"loss": 0.4}, step=3)
+    assert stored_json(client, run_id, "evidence.json")["evidence"]["OpenFileCounter"] == stored
+
+    monkeypatch.setenv("MLFLOW_DOCTOR_RULES", "many-open-files.limit=100")
+    (scanned,) = json.loads(command(tmp_path, [site], "scan", "--run", run_id, "--format", "json").stdout)["runs"]
+    assert "many-open-files" in flagged(scanned)
+    page = Path(client.download_artifacts(run_id, "doctor/report.html", tmp_path)).read_text()
+    assert "<h2>Open files</h2>" in page and f"{stored['open-files'][0]['count']} files are open" in page

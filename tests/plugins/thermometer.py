@@ -20,15 +20,21 @@ from mlflow_doctor import (
 
 
 @dataclass
+class Room(Measurement):
+    kind = "room"
+    degrees: int
+
+
+@dataclass
 class TooHot(Detector):
     """The room is too hot."""
 
     rule = "too-hot"
-    needs = ("room",)
+    needs = (Room,)
     limit: float = 40.0
 
     def detect(self, run):
-        if (degrees := run.observed("room")["degrees"]) > self.limit:
+        if (degrees := run.evidence[Room].degrees) > self.limit:
             yield self.diagnose(Severity.WARNING, f"The room is at {degrees} degrees")
 
 
@@ -37,7 +43,7 @@ class Thermometer(Collector):
         note("collector start")
 
     def collect(self, wait):
-        return {"room": {"degrees": 50, "series": {"heat": {"role": "heat", "steps": [0, 1], "values": [20, 50]}}}}
+        return [Room(50), Series("heat", np.array([0, 1]), np.array([20, 50]), role="heat")]
 
     def stop(self):
         note("collector stop")
@@ -119,8 +125,8 @@ def doctor_run_end(report):
 
 @hookimpl
 def doctor_report_sections(report):
-    if room := report.run.observed("room"):
-        yield Section("The <room>", facts={"Degrees": room["degrees"]}, plots=[report.run.series("heat")])
+    if room := report.run.evidence.get(Room):
+        yield Section("The <room>", facts={"Degrees": room.degrees}, plots=[report.run.series("heat")])
 
 
 @hookimpl

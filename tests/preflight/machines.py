@@ -1,6 +1,9 @@
 """Snapshots for rule tests. Each part is healthy until a test says otherwise."""
 
-from mlflow_doctor.core.machine import GIB, Gpu, Limits, Machine, Nvidia, Place, Provider, Torch
+from dataclasses import replace
+
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.machine import GIB, DiskPlace, Gpu, Limits, Machine, Nvidia, Provider, Torch
 from mlflow_doctor.testing import make_run
 
 RUNPOD = Provider(name="RunPod", wiped_when="stopped", volume="/workspace")
@@ -22,14 +25,14 @@ def gpu(index=0, **changes):
         temperature=35,
         processes=[],
     )
-    return healthy | changes
+    return replace(healthy, **changes)
 
 
 def nvidia(*gpus, **changes):
     state = "ok" if gpus else "absent"
-    return (
-        Nvidia(state=state, error=None, driver="570.1", cuda="12.8", forward_compatible=False, gpus=list(gpus))
-        | changes
+    return replace(
+        Nvidia(state=state, error=None, driver="570.1", cuda="12.8", forward_compatible=False, gpus=list(gpus)),
+        **changes,
     )
 
 
@@ -42,28 +45,28 @@ def torch(**changes):
         cuda_initialised=False,
         backend=None,
     )
-    return build | changes
+    return replace(build, **changes)
 
 
 def place(kind="working", path="/root/project", **changes):
-    return (
-        Place(kind=kind, path=path, variable=None, mount="/", ephemeral=True, free=90 * GIB, total=200 * GIB) | changes
+    return replace(
+        DiskPlace(kind=kind, path=path, variable=None, mount="/", ephemeral=True, free=90 * GIB, total=200 * GIB),
+        **changes,
     )
 
 
 def limits(**changes):
-    return (
+    return replace(
         Limits(
             cores=32, cpu_limit=None, memory=256 * GIB, memory_limit=None, memory_left=200 * GIB, shared_memory=8 * GIB
-        )
-        | changes
+        ),
+        **changes,
     )
 
 
 def machine(**changes):
     """A server with one GPU, in a job that has imported torch."""
     server = Machine(
-        schema_version=1,
         facts={},
         host="box",
         system="Linux x86_64",
@@ -84,9 +87,9 @@ def machine(**changes):
         baseline=None,
         already_raised=[],
     )
-    return server | changes
+    return replace(server, **changes)
 
 
 def run_on(params=None, loop=None, finished=False, **changes):
-    evidence = {"machine": machine(**changes)} | ({"loop": loop} if loop else {})
+    evidence = [machine(**changes), *([LoopCounts(**loop)] if loop else [])]
     return make_run(params=params, evidence=evidence, finished=finished)

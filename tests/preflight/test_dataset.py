@@ -2,6 +2,7 @@ import csv
 import io
 import json
 from collections import defaultdict
+from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from mlflow_doctor.collect.dataset import counting
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.data import Gap
 from mlflow_doctor.engine.preflight import inspect_data
 from tests.logs.reading import save
 
@@ -40,12 +42,12 @@ def table(rows=(HEADER, *ROWS), **dialect):
 
 
 def profile(dataset, label=None, inputs=()):
-    return inspect_data(dataset, None, label, inputs)["datasets"][0]
+    return inspect_data(dataset, None, label, inputs).datasets[0]
 
 
 def counts(dataset):
     found = profile(dataset)
-    return {name: found[name] for name in EXPECTED}
+    return {name: asdict(found)[name] for name in EXPECTED}
 
 
 RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
@@ -84,8 +86,8 @@ def test_many_files_are_one_dataset_whatever_the_order_of_their_columns(tmp_path
     first = save(tmp_path / "a.csv", table([HEADER, *ROWS[:2]]))
     second = save(tmp_path / "b" / "c.csv", table([["Label", "Text", "ID"], *(row[::-1] for row in ROWS[2:])]))
     for dataset in (tmp_path, [first, second, first]):
-        assert profile(dataset)["duplicates"]["examples"] == [[f"{first}:1", f"{second}:1", f"{second}:2"]]
-    assert profile(str(tmp_path / "a*.csv"))["rows"] == 2
+        assert profile(dataset).duplicates.examples == [[f"{first}:1", f"{second}:1", f"{second}:2"]]
+    assert profile(str(tmp_path / "a*.csv")).rows == 2
 
 
 @settings(max_examples=15)
@@ -99,10 +101,10 @@ def test_counts_agree_with_plain_python(tmp_path_factory, rows):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(counting, "_ROWS_PER_PASS", 4)
         found = profile(save(tmp_path_factory.getbasetemp() / "rows.csv", table([("text", "label"), *rows])))
-    assert found["duplicates"]["exact"] == len(rows) - len(set(rows))
-    assert found["duplicates"]["near"] == len(set(rows)) - len(set(plain))
-    assert found["conflicts"]["inputs"] == sum(len(each) > 1 for each in labels.values())
-    assert found["missing"].get("label", {"count": 0})["count"] == sum(not label for _, label in rows)
+    assert found.duplicates.exact == len(rows) - len(set(rows))
+    assert found.duplicates.near == len(set(rows)) - len(set(plain))
+    assert found.conflicts.inputs == sum(len(each) > 1 for each in labels.values())
+    assert found.missing.get("label", Gap(0, [])).count == sum(not label for _, label in rows)
 
 
 TEXTS = [f"some words about {i}" for i in range(40)]
@@ -125,7 +127,7 @@ TWO = [0, 1] * 20
 )
 def test_columns_are_guessed(columns, label, inputs, ignored):
     found = profile(pd.DataFrame(columns))
-    assert (found["label"], found["inputs"], found["ignored"]) == (label, inputs, ignored)
+    assert (found.label, found.inputs, found.ignored) == (label, inputs, ignored)
 
 
 def test_the_users_columns_overrule_and_may_hold_sql(tmp_path):
@@ -133,44 +135,44 @@ def test_the_users_columns_overrule_and_may_hold_sql(tmp_path):
     records = [{odd: "same", "label": i, "Verdict": i % 2} for i in range(4)]
     for path in (save(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records))), pd.DataFrame(records)):
         found = profile(path, "verdict", odd)
-        assert (found["label"], found["duplicates"]["exact"], found["conflicts"]["inputs"]) == ("Verdict", 2, 1)
+        assert (found.label, found.duplicates.exact, found.conflicts.inputs) == ("Verdict", 2, 1)
 
 
 def test_values_that_only_look_alike_are_not_duplicates(tmp_path):
     rows = [["a", "b"], ["ab", "c"], ["a", "bc"], ["c", "ab"], ["007", "x"], ["7", "x"]]
-    assert profile(save(tmp_path / "a.csv", table(rows)))["duplicates"]["examples"] == []
-    assert profile(pd.DataFrame({"hash": [2**60, 2**60 + 1]}))["duplicates"]["exact"] == 0
+    assert profile(save(tmp_path / "a.csv", table(rows))).duplicates.examples == []
+    assert profile(pd.DataFrame({"hash": [2**60, 2**60 + 1]})).duplicates.exact == 0
 
 
 def test_lists_are_compared_whole(tmp_path):
     frame = pd.DataFrame({"pixels": [[0] * 2000, [0] * 1000 + [1] + [0] * 999, [0] * 2000], "label": [1, 1, 1]})
     frame.to_parquet(tmp_path / "a.parquet")
     for dataset in (frame, tmp_path / "a.parquet"):
-        assert profile(dataset)["duplicates"]["examples"] == [["1", "3"]]
+        assert profile(dataset).duplicates.examples == [["1", "3"]]
 
 
 def test_the_types_that_only_pandas_has():
     months = pd.PeriodIndex(["2024-01", "2024-02", "2024-01", None], freq="M")
     for column in (months, pd.cut([1, 9, 1, np.nan], 2), pd.arrays.SparseArray([0.5, 2.5, 0.5, np.nan])):
         found = profile(pd.DataFrame({"a": column}))
-        assert (found["duplicates"]["examples"], found["missing"]["a"]["rows"]) == ([["1", "3"]], ["4"])
+        assert (found.duplicates.examples, found.missing["a"].rows) == ([["1", "3"]], ["4"])
 
 
 def test_gaps_in_a_wide_table():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(5, 130)))
     frame.iloc[2, 129] = frame.iloc[4, 61] = np.nan
-    assert profile(frame)["missing"] == {"61": {"count": 1, "rows": ["5"]}, "129": {"count": 1, "rows": ["3"]}}
+    assert profile(frame).missing == {"61": Gap(1, ["5"]), "129": Gap(1, ["3"])}
 
 
 def test_a_tsv_whose_quotes_are_just_characters(tmp_path):
-    assert profile(save(tmp_path / "a.tsv", 'text\tlabel\n"Well" he said\t1\n"open\t0\nthird\t1\n'))["rows"] == 3
+    assert profile(save(tmp_path / "a.tsv", 'text\tlabel\n"Well" he said\t1\n"open\t0\nthird\t1\n')).rows == 3
 
 
 def test_overlap_across_formats_and_without_a_label(tmp_path):
     train = save(tmp_path / "train.csv", "size;colour;label\n1,5;Red;0\n2;blue;1\n")
     pd.DataFrame({"colour": ["green", "red", "blue"], "size": [1.5, 1.5, 2.0]}).to_parquet(tmp_path / "test.parquet")
-    [found] = inspect_data(train, tmp_path / "test.parquet", None, ())["overlaps"]
-    assert (found["shared"], found["rows"], found["examples"]) == (2, 3, [["2", "1"], ["3", "2"]])
+    [found] = inspect_data(train, tmp_path / "test.parquet", None, ()).overlaps
+    assert (found.shared, found.rows, found.examples) == (2, 3, [["2", "1"], ["3", "2"]])
     with pytest.raises(InputError, match="lacks 'colour'"):
         inspect_data(train, save(tmp_path / "other.csv", "size\n1\n"), None, ())
 
@@ -217,4 +219,4 @@ def test_other_refusals(tmp_path):
 def test_labels_that_differ_only_in_unicode_normalisation_or_spacing_are_one_class():
     labels = ["caf\u00e9 noir", "cafe\u0301 noir", "CAFE\u0301\u00a0 noir ", "th\u00e9"]
     found = profile(pd.DataFrame({"text": ["a b c"] * 3 + ["d e f"], "label": labels}))
-    assert (found["conflicts"]["inputs"], [each["count"] for each in found["classes"]]) == (0, [3, 1])
+    assert (found.conflicts.inputs, [each.count for each in found.classes]) == (0, [3, 1])

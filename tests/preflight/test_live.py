@@ -13,6 +13,9 @@ from mlflow.data.sources import LocalArtifactDatasetSource
 
 from mlflow_doctor import PreflightFailed
 from mlflow_doctor.collect.machine import software, ticker
+from mlflow_doctor.core.evidence.data import Data
+from mlflow_doctor.core.evidence.machine import Machine, Usage
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.tracking import datasets, earlier_machines, preflight
 from tests.logs.reading import save
 from tests.preflight.nvml import device
@@ -41,7 +44,7 @@ def severities(client, run_id):
 
 
 def evidence(client, run_id):
-    return stored_json(client, run_id, "evidence.json")["evidence"]
+    return EvidenceStore.from_dict(stored_json(client, run_id, "evidence.json")["evidence"])
 
 
 def reviews():
@@ -52,7 +55,7 @@ def reviews():
 
 def test_the_snapshot_is_stored_and_no_thread_is_left(client):
     run_id = train()
-    assert evidence(client, run_id)["machine"]["packages"]["mlflow"] == mlflow.__version__
+    assert evidence(client, run_id)[Machine].packages["mlflow"] == mlflow.__version__
     assert stored_json(client, run_id)["status"] == "healthy"
     ours = {f"mlflow-doctor-{name}" for name in ("machine", "usage", "data")}
     eventually(lambda: ours.isdisjoint(thread.name for thread in threading.enumerate()))
@@ -148,7 +151,7 @@ def test_resource_use_is_sampled(client, gpus, monkeypatch):
         eventually(lambda: len(ticks) > 3)
         ticker.ticker.remove(tick)
 
-    readings = evidence(client, train(wait_for_ticks))["usage"]["readings"]
+    readings = evidence(client, train(wait_for_ticks))[Usage].readings
     assert (readings["gpu_percent:0"][0], readings["memory_used"][0] > 1e7) == (42, True)
 
 
@@ -162,7 +165,7 @@ def test_a_logged_frame_is_checked_without_storing_its_cells_or_keeping_it(clien
     run_id = train(lambda frame=frame: log(frame))
     report = stored_json(client, run_id)
     assert {"duplicate-rows", "class-imbalance", "split-leakage", "conflicting-labels"} == flagged(report)
-    stored = json.dumps([report, evidence(client, run_id), client.get_run(run_id).data.tags])
+    stored = json.dumps([report, evidence(client, run_id).to_dict(), client.get_run(run_id).data.tags])
     assert "private words" not in stored
     assert "kept-secret" not in stored
     pd.testing.assert_frame_equal(frame, untouched)
@@ -175,7 +178,7 @@ def test_a_logged_frame_is_checked_without_storing_its_cells_or_keeping_it(clien
 def test_class_names_are_stored_on_request(client, monkeypatch):
     monkeypatch.setenv("MLFLOW_DOCTOR_STORE_EXAMPLES", "true")
     run_id = train(lambda: mlflow.log_input(mlflow.data.from_pandas(reviews(), targets="grade")))
-    assert evidence(client, run_id)["data"]["datasets"][0]["classes"][0]["name"] == "kept-secret"
+    assert evidence(client, run_id)[Data].datasets[0].classes[0].name == "kept-secret"
 
 
 def test_a_local_file_is_checked_and_an_unreadable_one_is_a_listed_skip(client, tmp_path):

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,8 @@ from mlflow_doctor.collect.machine import disks, limits, processes, software, us
 from mlflow_doctor.collect.machine.nvml import gpu_readings, read_nvidia
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.evidence.file import upgrade
+from mlflow_doctor.core.evidence.machine import Machine
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import make_run
@@ -28,8 +31,8 @@ def test_a_gpu_is_read_in_nvmls_units(gpus):
     own = pynvml.c_nvmlProcessInfo_v3_t(pid=os.getpid(), usedGpuMemory=GIB)
     gpus(device(TotalEccErrors=errors, RemappedRows=(0, 1, 1, 0), ComputeRunningProcesses=[own]))
     found = read_nvidia()
-    assert (found["driver"], found["cuda"]) == ("570.86.15", "12.8")
-    assert found["gpus"] == [
+    assert (found.driver, found.cuda) == ("570.86.15", "12.8")
+    assert asdict(found)["gpus"] == [
         {
             "index": 0, "name": "NVIDIA A100", "uuid": "GPU-0a", "capability": [8, 0], "memory_total": 80 * GIB,
             "memory_used": GIB, "lost": False, "uncorrected_errors": 5, "remap_pending": True, "remap_failed": False,
@@ -44,9 +47,9 @@ def test_a_refused_query_is_unknown_and_a_lost_gpu_is_told(gpus):
         {"Name": b"GeForce", "CurrentClocksThrottleReasons": 4},
         {"MemoryInfo": pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)},
     )
-    consumer, lost = read_nvidia()["gpus"]
-    assert {name: value for name, value in consumer.items() if value} == {"name": "GeForce", "clock_events": 4}
-    assert lost["lost"]
+    consumer, lost = read_nvidia().gpus
+    assert {name: value for name, value in asdict(consumer).items() if value} == {"name": "GeForce", "clock_events": 4}
+    assert lost.lost
 
 
 @pytest.mark.parametrize("reason", ["HwSlowdown", "SwThermalSlowdown", "HwThermalSlowdown", "HwPowerBrakeSlowdown"])
@@ -69,7 +72,7 @@ def test_a_slowdown_counts_only_if_it_lasts(gpus, reason):
 )
 def test_a_driver_that_does_not_start(gpus, error, state):
     gpus(init_error=getattr(pynvml, f"NVML_ERROR_{error}"))
-    assert (read_nvidia()["state"], gpu_readings()) == (state, {})
+    assert (read_nvidia().state, gpu_readings()) == (state, {})
 
 
 def test_whose_a_process_is(monkeypatch):
@@ -96,9 +99,9 @@ def test_disks_are_told_by_mounts_and_through_links(pod, tmp_path, monkeypatch):
 
 def test_providers(monkeypatch):
     assert disks.find_provider({"/": "ext4", "/home": "ext4"}) is None
-    assert disks.find_provider({"/": "ext4", "/lambda/nfs/data": "virtiofs"})["volume"] == "/lambda/nfs/data"
+    assert disks.find_provider({"/": "ext4", "/lambda/nfs/data": "virtiofs"}).volume == "/lambda/nfs/data"
     monkeypatch.setenv("VAST_CONTAINERLABEL", "C.1")
-    assert disks.find_provider({"/": "overlay", "/etc/hosts": "xfs", "/workspace": "tmpfs"})["volume"] is None
+    assert disks.find_provider({"/": "overlay", "/etc/hosts": "xfs", "/workspace": "tmpfs"}).volume is None
 
 
 @pytest.mark.parametrize(
@@ -137,7 +140,7 @@ def test_container_limits(tmp_path, monkeypatch, files):
     monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "own")
     found = limits.read_limits()
-    assert (found["cpu_limit"], found["memory_limit"], found["memory_left"]) == (2.5, 1_000_000, 700_000)
+    assert (found.cpu_limit, found.memory_limit, found.memory_left) == (2.5, 1_000_000, 700_000)
 
 
 def test_the_config_that_accelerate_writes(tmp_path):
@@ -157,17 +160,18 @@ def test_no_secret_is_stored(monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://me:hunter2@localhost/mlflow")
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     report = preflight()
-    assert report.run.machine["environment"] == {"OMP_NUM_THREADS": "3"}
-    assert "hunter2" not in storage.dumps([report.run.evidence, report.to_dict()])
+    assert report.run.evidence[Machine].environment == {"OMP_NUM_THREADS": "3"}
+    assert "hunter2" not in storage.dumps([report.run.evidence.to_dict(), report.to_dict()])
 
 
 def test_torch_and_the_packages_are_read_without_an_import(tmp_path):
     torch = pytest.importorskip("torch")
     script = """
         import json, sys, mlflow_doctor
-        machine = mlflow_doctor.preflight().run.machine
+        from mlflow_doctor.core.evidence.machine import Machine
+        machine = mlflow_doctor.preflight().run.evidence[Machine]
         stayed_light = {"torch", "mlflow", "duckdb"}.isdisjoint(sys.modules)
-        print(json.dumps([machine["torch"], machine["packages"]["psutil"], stayed_light]))
+        print(json.dumps([vars(machine.torch), machine.packages["psutil"], stayed_light]))
     """
     build, version, stayed_light = json.loads(run_script(script, tmp_path).stdout)
     assert (build["version"], build["cuda"], version, stayed_light) == (
@@ -176,7 +180,7 @@ def test_torch_and_the_packages_are_read_without_an_import(tmp_path):
         psutil.__version__,
         True,
     )
-    assert software.read_torch()["version"] == build["version"]
+    assert software.read_torch().version == build["version"]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +192,7 @@ def test_torch_and_the_packages_are_read_without_an_import(tmp_path):
 )
 def test_the_cuda_test_runs_in_a_child(tmp_path, monkeypatch, torch, error):
     monkeypatch.setattr(sys, "path", [str(save(tmp_path / "torch.py", torch).parent), *sys.path])
-    assert software.try_cuda()["error"] == error
+    assert software.try_cuda().error == error
 
 
 def test_samples_stay_bounded_and_cover_the_whole_run():
@@ -198,15 +202,15 @@ def test_samples_stay_bounded_and_cover_the_whole_run():
             second, {"memory_used": 2 * second} | ({"gpu_percent:0": 100 * (second % 2)} if second > 99 else {})
         )
     found = samples.evidence()
-    assert usage.MOST_SAMPLES / 2 <= len(found["times"]) < usage.MOST_SAMPLES
-    assert found["times"][0] < 100 < 9_900 < found["times"][-1]
-    assert found["readings"]["memory_used"] == pytest.approx([2 * time for time in found["times"]], abs=1)
-    assert (found["readings"]["gpu_percent:0"][0], found["readings"]["gpu_percent:0"][-1]) == (None, 50)
+    assert usage.MOST_SAMPLES / 2 <= len(found.times) < usage.MOST_SAMPLES
+    assert found.times[0] < 100 < 9_900 < found.times[-1]
+    assert found.readings["memory_used"] == pytest.approx([2 * time for time in found.times], abs=1)
+    assert (found.readings["gpu_percent:0"][0], found.readings["gpu_percent:0"][-1]) == (None, 50)
 
 
 def test_evidence_of_schema_version_1_is_still_judged():
     evidence = json.loads(Path(__file__).with_name("evidence_v1.json").read_text())
-    report = judge(make_run(evidence=evidence, finished=False), RuleSet(Config()))
+    report = judge(make_run(evidence=upgrade(evidence), finished=False), RuleSet(Config()))
     assert set(report.flagged_rules) == {"gpu-unhealthy", "output-on-ephemeral-disk", "duplicate-rows", "memory-leak"}
     assert not [skip for skip in report.skipped if "failed" in skip.reason]
 
@@ -215,8 +219,8 @@ def test_an_unknown_error_is_a_lost_gpu_and_a_garbled_name_is_unknown(gpus):
     garbled = UnicodeDecodeError("utf-8", b"\xf8", 0, 1, "invalid start byte")
     errors = (pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_NO_PERMISSION)
     gpus(device(Name=garbled, TotalEccErrors=2), device(Name=b"\xf8"), *map(pynvml.NVMLError, errors))
-    found = read_nvidia()["gpus"]
-    assert [(gpu["name"], gpu["lost"]) for gpu in found] == [(None, lost) for lost in (False, False, True, True, False)]
+    found = read_nvidia().gpus
+    assert [(gpu.name, gpu.lost) for gpu in found] == [(None, lost) for lost in (False, False, True, True, False)]
     health = {name: value for name, value in gpu_readings().items() if name.startswith(("gpu_errors", "gpu_lost"))}
     assert health == {"gpu_errors:0": 2, "gpu_lost:2": 1, "gpu_lost:3": 1}
 
@@ -224,4 +228,4 @@ def test_an_unknown_error_is_a_lost_gpu_and_a_garbled_name_is_unknown(gpus):
 @pytest.mark.parametrize(("written", "ids"), [("all", None), ("0", "0"), ("2,3", "2,3"), ("[2, 3]", "2,3")])
 def test_accelerates_gpu_ids(tmp_path, written, ids):
     (tmp_path / "config.yaml").write_text(f"gpu_ids: {written}")
-    assert software.read_accelerate(tmp_path / "config.yaml").get("gpu_ids") == ids
+    assert software.read_accelerate(tmp_path / "config.yaml").gpu_ids == ids

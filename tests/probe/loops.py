@@ -10,7 +10,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Config, Doctor, Report, RunContext
-from mlflow_doctor.core.evidence.loop_v1 import as_version_1
+from mlflow_doctor.core.evidence.facts import Fact
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.engine.probe import loop_collector
 from mlflow_doctor.rules import FAMILIES
 
@@ -21,9 +24,16 @@ RULES = [*FAMILIES["loop"], *FAMILIES["batches"], *FAMILIES["updates"]]
 @dataclass
 class Watched:
     report: Report
-    loop: dict
     live: dict = field(default_factory=dict)
     """The step at which each rule first warned while the run went on."""
+
+    @property
+    def evidence(self):
+        return self.report.run.evidence
+
+    @property
+    def loop(self):
+        return self.evidence[LoopCounts]
 
     @property
     def flagged(self):
@@ -33,8 +43,8 @@ class Watched:
         return next(found for found in self.report.diagnoses if found.rule == rule)
 
     def values(self, kind, subject=None):
-        facts = [each for each in self.loop["facts"] if each["kind"] == kind and subject in (None, each["subject"])]
-        return {value for fact in facts for value in fact["values"]}
+        facts = [each for each in self.evidence.all(Fact) if each.question == kind and subject in (None, each.subject)]
+        return {value for fact in facts for value in fact.answers}
 
 
 def watch(train, config=None, detectors=RULES, may_fail=False):
@@ -54,13 +64,11 @@ def watch(train, config=None, detectors=RULES, may_fail=False):
 
         train(log)
     report = doctor.report()
-    loop = report.run.loop
-    assert loop, report.run.evidence.get("loop")
-    assert may_fail or not [why for why in loop["blind"].values() if "failed" in why or "could not read" in why], loop[
-        "blind"
-    ]
+    assert LoopCounts in report.run.evidence, report.run.lacks(LoopCounts)
+    reasons = [each.reason for each in report.run.evidence.all(Missing)]
+    assert may_fail or not [why for why in reasons if "failed" in why or "could not read" in why], reasons
     assert not [skip for skip in report.skipped if "the rule failed" in skip.reason], report.skipped
-    return Watched(report, loop, live)
+    return Watched(report, live)
 
 
 def started():
@@ -79,9 +87,7 @@ def observed(train):
 
 
 def collected(collector):
-    """What `run.loop` gives for the collector's evidence."""
-    loop = collector.collect(wait=True).get("loop")
-    return loop and as_version_1(loop)
+    return EvidenceStore(collector.collect(wait=True))
 
 
 def mlp(outputs=3, width=24):

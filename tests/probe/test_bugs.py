@@ -414,7 +414,7 @@ def test_a_bug_that_begins_after_a_thousand_steps_is_found():
 
     watched = watch(train)
     assert watched.diagnosis("training-in-eval-mode").step == 1050
-    assert watched.loop["sampled_steps"] < 250
+    assert watched.loop.sampled_steps < 250
 
 
 def test_not_learning_is_shown_under_its_cause():

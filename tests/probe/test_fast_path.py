@@ -16,6 +16,7 @@ from mlflow_doctor.collect.loop.watchdog import Watchdog
 from mlflow_doctor.collect.torch.fast_path import FastPath
 from mlflow_doctor.collect.torch.recorder import Recorder
 from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from tests.probe import test_look_alikes as healthy
 from tests.probe.loops import Images, Loop, Net, Sliced, Tokens, collected, data, started, watch
 
@@ -34,12 +35,12 @@ def only_the_opening_samples(monkeypatch):
 
 
 def evidence(loop):
-    found = watch(loop, detectors=[]).report.run.evidence["loop"]
-    measurements = {
+    found = watch(loop, detectors=[]).report.run.evidence.to_dict()["loop"]
+    return {
         kind: [{name: value for name, value in record.items() if name not in CLOCKED} for record in records]
-        for kind, records in found["measurements"].items()
+        for kind, records in found.items()
+        if kind not in ("series", "missing")
     }
-    return {key: found[key] for key in ("steps", "backwards", "epochs", "sampled_steps")} | measurements
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_another_thread_reads_the_steps_that_are_still_queued():
             found = pool.submit(collected, collector).result()
     finally:
         collector.stop()
-    assert (found["steps"], found["backwards"]) == (48, 48)
+    assert (found[LoopCounts].steps, found[LoopCounts].backwards) == (48, 48)
 
 
 def test_a_queued_call_is_timed_when_it_is_made():
@@ -167,7 +168,7 @@ def test_a_run_that_has_ended_takes_no_steps_from_the_one_around_it():
         training.steps(5)
     finally:
         outer.stop()
-    assert (collected(outer)["steps"], collected(inner)["steps"]) == (25, 45)
+    assert (collected(outer)[LoopCounts].steps, collected(inner)[LoopCounts].steps) == (25, 45)
 
 
 def test_nothing_is_queued_or_timed_once_the_probe_has_failed(monkeypatch):

@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
+from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup
 from tests.probe.loops import Loop, Net, Sliced, data, watch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -60,7 +61,7 @@ def fit(bug=None, **options):
 def test_lightning():
     watched = fit(gradient_clip_val=0.1, accumulate_grad_batches=2, precision="bf16-mixed")
     assert_checked_and_quiet(watched)
-    assert (watched.loop["steps"], watched.loop["epochs"]) == (18, 3)
+    assert (watched.loop.steps, watched.loop.epochs) == (18, 3)
     assert watched.values("clip") == {"before"} and watched.values("backwards") == {"several"}
     assert watched.values("eval_random") == {"none"}
     assert {"scheduler-not-stepped", "evaluating-in-train-mode"} <= set(watched.report.passed)
@@ -87,7 +88,7 @@ def run_trainer(folder, adapt=lambda model: model, label=lambda ids: ids, **opti
 def test_the_trainer(tmp_path):
     watched = run_trainer(tmp_path, gradient_accumulation_steps=2, gradient_checkpointing=True)
     assert_checked_and_quiet(watched)
-    assert watched.loop["steps"] == 14
+    assert watched.loop.steps == 14
     assert watched.values("tied", "transformer.wte.weight") == {"tied"}
     assert (watched.values("clip"), watched.values("scheduler")) == ({"before"}, {"once"})
     assert watched.values("eval_random") == {"none"}
@@ -97,7 +98,7 @@ def test_lora_under_the_trainer(tmp_path):
     lora = LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM")
     watched = run_trainer(tmp_path, lambda model: get_peft_model(model, lora), bf16=True)
     assert_checked_and_quiet(watched)
-    updated = [name for group in watched.loop["parameters"] if group["state"] == "updated" for name in group["names"]]
+    updated = [name for each in watched.evidence.all(ParameterGroup) if each.state == "updated" for name in each.names]
     assert len(updated) == 4 and all("lora_" in name for name in updated)
 
 
@@ -159,7 +160,7 @@ def fresh_accelerate():
 def test_accelerate(fresh_accelerate):
     watched = watch(Accelerated)
     assert_checked_and_quiet(watched)
-    assert (watched.loop["steps"], watched.loop["epochs"], len(watched.loop["optimizers"])) == (30, 3, 1)
+    assert (watched.loop.steps, watched.loop.epochs, len(watched.evidence.all(OptimizerSteps))) == (30, 3, 1)
 
 
 @pytest.mark.parametrize(("method", "rule"), [("zero", "missing-zero-grad"), ("update", "missing-optimizer-step")])

@@ -25,6 +25,10 @@ from mlflow_doctor.collect.torch.instances import instances_of
 from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
 from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core import storage
+from mlflow_doctor.core.evidence.facts import Fact
+from mlflow_doctor.core.evidence.forward import SameBatch
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.updates import ParameterGroup
 from mlflow_doctor.rules.loop import (
     DeadUnits,
     DoubleSoftmax,
@@ -33,7 +37,7 @@ from mlflow_doctor.rules.loop import (
     UnnormalizedInputs,
 )
 from mlflow_doctor.testing import assert_skipped, make_run
-from tests.probe.loops import Images, Loop, Net, Sliced, Tokens, observed, started, watch
+from tests.probe.loops import Images, Loop, Net, Sliced, Tokens, collected, observed, started, watch
 from tests.support import run_script
 
 
@@ -141,9 +145,10 @@ for case in ("eager", "fused", "autocast", "model", "optimizer", "method", "step
     collector.stop()
     results[case]["warnings"] = sorted({(str(each.message), each.filename, each.lineno) for each in caught})
     if is_on and case != "unbroken":
-        loop = collector.collect(True)["loop"]
-        assert loop["steps"] == 32 and not loop["unobserved"], (case, loop["steps"], loop["unobserved"])
-        assert {each["state"] for each in loop["measurements"]["parameters"]} >= {"updated", "no-gradient"}, case
+        from mlflow_doctor.core.evidence.store import EvidenceStore
+        loop = EvidenceStore(collector.collect(True)).to_dict()["given"]
+        assert loop["loop"][0]["steps"] == 32 and "missing" not in loop, (case, loop["loop"], loop.get("missing"))
+        assert {each["state"] for each in loop["parameters"]} >= {"updated", "no-gradient"}, case
 print(json.dumps(results))
 """
 
@@ -214,7 +219,8 @@ with Doctor(probe=True) as doctor:
         optimizer.zero_grad()
         model(torch.randn(4, 2)).square().mean().backward()
         update()
-print(doctor.report().run.loop["steps"])
+from mlflow_doctor.core.evidence.loop import LoopCounts
+print(doctor.report().run.evidence[LoopCounts].steps)
 """
 
 
@@ -237,7 +243,7 @@ def test_a_watched_model_copies_pickles_and_saves_as_it_would_have():
         return sizes
 
     without, seen = saved(), []
-    assert observed(lambda: seen.extend(saved()))["steps"] == 6
+    assert observed(lambda: seen.extend(saved()))[LoopCounts].steps == 6
     assert seen == without
 
 
@@ -253,7 +259,7 @@ def test_a_deleted_model_is_freed_at_once_while_the_run_is_open():
     take_steps(Net(), 1)  # torch's lazy imports leave cycles around the first optimizer
     gc.disable()
     try:
-        assert observed(train)["parameters"]
+        assert ParameterGroup in observed(train)
     finally:
         gc.enable()
 
@@ -271,7 +277,7 @@ def test_every_tensor_of_a_watched_loop_can_be_swapped():
 
     torch.__future__.set_swap_module_params_on_conversion(True)
     try:
-        assert observed(train)["steps"] == 64
+        assert observed(train)[LoopCounts].steps == 64
         tensor = torch.ones(1)
         theirs = weakref.ref(tensor)
         with pytest.raises(RuntimeError, match="has weakref"):
@@ -399,7 +405,7 @@ def test_a_checkpoint_is_not_run_an_extra_time():
 
     counts = []
     forwards()
-    assert observed(forwards)["steps"] == 4
+    assert observed(forwards)[LoopCounts].steps == 4
     assert counts == [8, 8]
 
 
@@ -414,8 +420,8 @@ def test_the_users_exceptions_get_through_and_the_probe_carries_on():
         take_steps(model, 5, optimizer)
 
     loop = observed(train)
-    assert loop["steps"] == 5
-    assert {group["state"] for group in loop["parameters"]} == {"updated"}
+    assert loop[LoopCounts].steps == 5
+    assert {group.state for group in loop.all(ParameterGroup)} == {"updated"}
 
 
 def test_a_failure_of_the_probe_never_reaches_the_loop(monkeypatch):
@@ -423,22 +429,22 @@ def test_a_failure_of_the_probe_never_reaches_the_loop(monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         loop = observed(lambda: take_steps(Net(), 8))
-    assert "ZeroDivisionError" in loop["unavailable"]
+    assert "ZeroDivisionError" in loop.lacks(LoopCounts)
     assert torch.is_grad_enabled()
 
 
 def test_without_a_private_api_the_rules_that_need_it_are_skipped_with_the_reason(monkeypatch):
     monkeypatch.setattr(recorder, "Graph", lambda roots: roots[0].no_such_attribute if roots else graph.Graph([]))
     loop = observed(lambda: take_steps(Net(), 10))
-    assert "no_such_attribute" in assert_skipped(DoubleSoftmax, make_run(evidence={"loop": loop}))
-    assert {group["state"] for group in loop["parameters"]} == {"updated"}
+    assert "no_such_attribute" in assert_skipped(DoubleSoftmax, make_run(evidence=loop))
+    assert {group.state for group in loop.all(ParameterGroup)} == {"updated"}
 
 
 @pytest.mark.parametrize("rule", [DeadUnits, LabelsAllIgnored, UnnormalizedInputs])
 def test_a_torch_that_hides_its_saved_tensors_is_a_listed_skip(monkeypatch, rule):
     monkeypatch.setattr(compat, "SHOWS_SAVED_HOOKS", False)
     loop = observed(lambda: take_steps(Net(), 10))
-    assert "safe to read" in assert_skipped(rule, make_run(evidence={"loop": loop}))
+    assert "safe to read" in assert_skipped(rule, make_run(evidence=loop))
 
 
 def test_a_hook_that_cannot_be_installed_is_a_listed_skip(monkeypatch):
@@ -446,7 +452,7 @@ def test_a_hook_that_cannot_be_installed_is_a_listed_skip(monkeypatch):
     monkeypatch.setattr(hooks, "OPTIONAL", {"evaluation": lambda: torch.no_such_hook})
     hooks.install_optional()
     loop = observed(lambda: Loop(ignore))
-    assert "no_such_hook" in assert_skipped(EvaluatingInTrainMode, make_run(evidence={"loop": loop}))
+    assert "no_such_hook" in assert_skipped(EvaluatingInTrainMode, make_run(evidence=loop))
 
 
 def test_a_profiler_of_the_users_is_left_in_place():
@@ -475,14 +481,14 @@ def test_freed_storage_and_tensors_without_values_are_never_read():
 def test_the_newest_run_owns_the_loop_and_a_restarted_one_carries_on():
     outer, model = started(), Net()
     take_steps(model, 2)
-    assert observed(lambda: take_steps(model, 3))["steps"] == 3
+    assert observed(lambda: take_steps(model, 3))[LoopCounts].steps == 3
     take_steps(model, 2)
     outer.stop()
     take_steps(model, 5)
     outer.start()
     take_steps(model, 1)
     outer.stop()
-    assert outer.collect(wait=False)["loop"]["steps"] == 5
+    assert collected(outer)[LoopCounts].steps == 5
 
 
 def test_threads_that_each_have_a_run_are_kept_apart():
@@ -492,7 +498,7 @@ def test_threads_that_each_have_a_run_are_kept_apart():
         take_steps(Net(), count)
         barrier.wait()
         collector.stop()
-        seen[count] = collector.collect(wait=True)["loop"]["steps"]
+        seen[count] = collected(collector)[LoopCounts].steps
 
     barrier, seen = threading.Barrier(2), {}
     threads = [threading.Thread(target=trial, args=(count,)) for count in (15, 40)]
@@ -504,11 +510,11 @@ def test_threads_that_each_have_a_run_are_kept_apart():
 
 
 def test_a_run_without_training_has_no_observations():
-    assert observed(lambda: Net().eval()(torch.ones(1, 8))) is None
+    assert not observed(lambda: Net().eval()(torch.ones(1, 8)))
 
 
 def test_the_setting_turns_the_probe_off():
-    with pytest.raises(AssertionError, match="None"):
+    with pytest.raises(AssertionError, match="no PyTorch loop"):
         watch(Sliced, {"probe": False})
 
 
@@ -520,7 +526,7 @@ def test_observations_stay_small_for_a_model_of_many_differently_named_tensors()
             model.add_module(name, nn.Linear(8, 8))
         take_steps(model, 3)
 
-    assert len(storage.dumps(observed(train), indent=None)) < 200_000
+    assert len(storage.dumps(observed(train).to_dict(), indent=None)) < 200_000
 
 
 def test_observations_hold_no_data():
@@ -530,7 +536,7 @@ def test_observations_hold_no_data():
             return ids, ids
 
     loop = observed(lambda: Secret(ignore))
-    assert "287" not in json.dumps([loop["facts"], loop["repeats"]]).replace(__file__, "")
+    assert "287" not in repr([loop.all(Fact), loop.all(SameBatch)]).replace(__file__, "")
 
 
 def test_what_the_walk_assumes_of_autograd():

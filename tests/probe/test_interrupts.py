@@ -74,7 +74,7 @@ def test_the_exception_arrives_torch_is_left_as_it_was_and_a_healthy_loop_stays_
     on_signal(handler)
     watched = watch(Interrupted)
     assert len(held) == len(sent)
-    assert len(held) > 3 and watched.loop["steps"] > 40
+    assert len(held) > 3 and watched.loop.steps > 40
     assert not watched.flagged and not watched.live
 
 

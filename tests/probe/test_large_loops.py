@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 from mlflow_doctor.collect.torch import compat, tensors
 from mlflow_doctor.collect.torch.graph import Graph
 from mlflow_doctor.collect.torch.models import MOST_FOLLOWED
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.updates import ParameterGroup
 from tests.probe.loops import observed
 
 
@@ -58,7 +60,10 @@ def test_only_some_of_very_many_tensors_are_followed():
             optimizer.step()
 
     loop = observed(train)
-    assert loop["parameter_count"] == 3000 and sum(each["tensors"] for each in loop["parameters"]) == MOST_FOLLOWED
+    assert (
+        loop[LoopCounts].parameter_count == 3000
+        and sum(each.tensors for each in loop.all(ParameterGroup)) == MOST_FOLLOWED
+    )
 
 
 def test_no_code_of_a_batch_is_run():
@@ -75,7 +80,7 @@ def test_no_code_of_a_batch_is_run():
             model(batch["x"]).sum().backward()
 
     reads = []
-    assert observed(train)["backwards"] == 4 and reads == ["x"] * 4
+    assert observed(train)[LoopCounts].backwards == 4 and reads == ["x"] * 4
 
 
 def test_cudas_check_for_synchronisation_is_off_for_our_reads_alone(monkeypatch):

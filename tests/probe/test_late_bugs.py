@@ -48,10 +48,10 @@ def test_one_pair_of_samples_is_enough_to_start_the_hunt(loop, rule):
 
 
 def test_a_healthy_run_is_not_followed_up():
-    assert watch(Long).loop["sampled_steps"] == 12
+    assert watch(Long).loop.sampled_steps == 12
 
 
 def test_an_update_that_comes_after_the_last_sample_still_counts():
     kept = []  # as a script keeps its model until the run ends
     watched = watch(lambda log: kept.append(OptimizerAccumulatesByItself(log)))
-    assert watched.loop["sampled_steps"] == 10 and not watched.flagged
+    assert watched.loop.sampled_steps == 10 and not watched.flagged

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from mlflow_doctor.analysis.curves.advice import first_layer
 from mlflow_doctor.collect.loop.facts import CountingObserver
 from mlflow_doctor.collect.loop.values import spread
 from mlflow_doctor.collect.torch.models import pattern_of
@@ -51,9 +52,9 @@ def test_the_norm_is_unscaled_and_unclipped(scaled, fused, clipped):
 
     watched = watch(Measured)
     for role, truth in (("grad_norm", norms), ("lr", rates)):
-        measured = watched.loop["series"][f"measured/{role}"]
-        assert measured["steps"][:10] == list(range(10))
-        assert measured["values"] == pytest.approx([truth[step] for step in measured["steps"]], rel=1e-3)
+        measured = next(each for each in watched.evidence.series() if each.name == f"measured/{role}")
+        assert list(measured.steps[:10]) == list(range(10))
+        assert list(measured.values) == pytest.approx([truth[step] for step in measured.steps], rel=1e-3)
     if scaled and clipped:
         assert watched.values("unscale") == {"late" if clipped == "while scaled" else "first"}
 
@@ -78,6 +79,10 @@ class NanAfterALayer(Loop):
         )
 
 
+def first_affected(watched, rule):
+    return [(each.metric, int(each.observation.split()[-1])) for each in first_layer(watched.report.run, rule)]
+
+
 class NanGradient(Loop):
     def loss(self, x, y):
         return super().loss(x, y) + ((0 * self.model.body[0].weight.sum()).sqrt() if self.step == 5 else 0)
@@ -94,7 +99,7 @@ class NanGradient(Loop):
 )
 def test_the_first_layer_to_go_nan_is_named(loop, name, step):
     watched = watch(loop, detectors=None)
-    assert watched.loop["first_affected"]["non-finite"] == {"name": name, "step": step}
+    assert first_affected(watched, "non-finite") == [(name, step)]
     assert name in [each.metric for each in watched.diagnosis("non-finite").evidence]
 
 
@@ -103,7 +108,7 @@ def test_the_layer_whose_gradient_explodes_is_named():
         def loss(self, x, y):
             return super().loss(x, y) + (1e5 * self.model.body[3].weight.square().sum() if self.step >= 33 else 0)
 
-    assert watch(Explodes).loop["first_affected"]["gradient-explosion"] == {"name": "body.3.weight", "step": 33}
+    assert first_affected(watch(Explodes), "gradient-explosion") == [("body.3.weight", 33)]
 
 
 def test_the_layer_at_which_gradients_vanish_is_named():
@@ -112,7 +117,8 @@ def test_the_layer_at_which_gradients_vanish_is_named():
             blocks = [layer for _ in range(16) for layer in (nn.Linear(8, 8), nn.Sigmoid())]
             return nn.Sequential(*blocks, nn.Linear(8, 3))
 
-    assert watch(Deep).loop["first_affected"]["gradient-vanishing"]["name"] in {f"{at}.weight" for at in range(6, 20)}
+    [(name, _)] = first_affected(watch(Deep), "gradient-vanishing")
+    assert name in {f"{at}.weight" for at in range(6, 20)}
 
 
 def test_weights_that_cannot_be_read_give_no_gradient_norm():
@@ -124,11 +130,12 @@ def test_weights_that_cannot_be_read_give_no_gradient_norm():
             return (self.model(x.cfloat()).squeeze(1) - y).abs().mean()
 
     watched = watch(Complex, detectors=None)
-    assert list(watched.loop["series"]) == ["measured/lr"] and not watched.live
+    assert [each.name for each in watched.evidence.series()] == ["measured/lr"] and not watched.live
 
 
 def test_a_healthy_loop_has_no_layer_to_blame():
-    assert watch(Loop).loop["first_affected"] == {}
+    watched = watch(Loop)
+    assert not any(first_affected(watched, rule) for rule in ("non-finite", "gradient-explosion", "gradient-vanishing"))
 
 
 def test_a_curve_stays_bounded_and_spread():

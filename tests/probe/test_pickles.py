@@ -56,7 +56,8 @@ with Doctor({"trace": ["doubled"]}, probe=True) as doctor:
     saved["functions"] = [cloudpickle.dumps(train), dill_by_value(train)]
     for copy, count in zip(saved["functions"], (3, 5)):
         dill.loads(copy)(count)
-steps = [each["steps"] for each in doctor.report().run.loop["optimizers"]]
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
+steps = [each.steps for each in doctor.report().run.measurements(OptimizerSteps)]
 assert sorted(steps) == [2, 2, 3, 5], f"the copies that were loaded here went unwatched: {steps}"
 
 saved["bias"] = train(4)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from tests.support import flagged, free_port, stored_json
 
 
@@ -32,7 +34,7 @@ def results(empty_database, tmp_path_factory):
     found, client = json.loads((folder / "results.json").read_text()), mlflow.MlflowClient(uri)
     for case in found.values():
         case["report"] = stored_json(client, case["run"])
-        case["evidence"] = stored_json(client, case["run"], "evidence.json")
+        case["evidence"] = EvidenceStore.from_dict(stored_json(client, case["run"], "evidence.json")["evidence"])
     return found
 
 
@@ -58,7 +60,7 @@ def test_healthy_ranks_are_checked_and_quiet(results, case, passed):
     report = results[case]["report"]
     assert not flagged(report), report["diagnoses"]
     assert passed <= set(report["passed"]), report["skipped"]
-    assert results[case]["evidence"]["evidence"]["loop"]["unobserved"].keys() <= {"sharding"}
+    assert {each.what for each in results[case]["evidence"].all(Missing)} <= {"sharding", "usage"}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def test_a_bug_between_ranks_is_found(results, case, rule, by):
 
 def test_shards_are_neither_compared_nor_taken_for_the_whole_gradient(results):
     assert "sharded" in skip_reason(results["fsdp2"], "replicas-diverged")
-    assert "measured/grad_norm" not in results["fsdp2"]["evidence"]["evidence"]["loop"]["series"]
+    assert "measured/grad_norm" not in [each.name for each in results["fsdp2"]["evidence"].series()]
 
 
 def test_a_silent_rank_is_a_listed_skip_and_no_hang(results):

@@ -48,7 +48,7 @@ def test_what_is_thinly_supported_mixed_or_disputed_is_dropped():
     assert not learned([fact("clip", before=20)], [fact("clip", never=20)])
     assert not learned([fact("clip", never=20)])  # adding clipping harms nobody
     (pooled,) = learned([fact("clip", before=2)], [fact("clip", before=2)], [])
-    assert (pooled["observed"], pooled["references"]) == (4, ["run X", "run Y"])
+    assert (pooled.observed, pooled.references) == (4, ["run X", "run Y"])
 
 
 def test_an_invariant_applies_only_under_its_precondition():

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from mlflow_doctor import Config, RunContext
-from mlflow_doctor.core.evidence.loop_v1 import as_version_1
+from mlflow_doctor.core.evidence.facts import Fact
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.engine.probe import loop_collector
 from tests.probe.loops import Sliced
 
@@ -47,7 +49,7 @@ def traced(names, work):
         work()
     finally:
         collector.stop()
-    return as_version_1(collector.collect(wait=True)["loop"])
+    return EvidenceStore(collector.collect(wait=True))
 
 
 def test_each_kind_of_method_is_summarised_and_put_back_and_no_data_is_kept(module):
@@ -59,13 +61,13 @@ def test_each_kind_of_method_is_summarised_and_put_back_and_no_data_is_kept(modu
 
     before = dict(vars(Tools))
     loop = traced([f"traced.Tools.{name}" for name in ("inherited", "static", "of_class", "fails")], work)
-    lengths = {fact["subject"]: set(fact["values"]) for fact in loop["facts"] if fact["kind"] == "trace_length"}
+    lengths = {fact.subject: set(fact.answers) for fact in loop.all(Fact) if fact.question == "trace_length"}
     assert lengths == {
         "traced.Tools.inherited: result and rows": {"equal"},
         "traced.Tools.static: result and rows": {"equal"},
         "traced.Tools.of_class: result.ids and rows": {"equal"},
     }
-    assert "secret" not in json.dumps(loop) and "private" not in json.dumps(loop)
+    assert "secret" not in json.dumps(loop.to_dict()) and "private" not in json.dumps(loop.to_dict())
     assert dict(vars(Tools)) == before
 
 
@@ -78,8 +80,9 @@ def test_a_name_that_cannot_be_traced_is_listed_and_one_defined_later_is_found(m
             return super().loss(module.late(x), y)
 
     loop = traced(["traced.late", "traced.typo", "traced.Tools", "no_such_package.f"], lambda: Late(lambda *_, **__: 0))
-    assert loop["blind"].keys() == {"trace traced.typo", "trace traced.Tools", "trace no_such_package.f"}
-    assert any(fact["subject"] == "traced.late: result and x" for fact in loop["facts"])
+    missing = {each.what for each in loop.all(Missing)}
+    assert missing == {"trace traced.typo", "trace traced.Tools", "trace no_such_package.f"}
+    assert any(fact.subject == "traced.late: result and x" for fact in loop.all(Fact))
 
 
 def test_a_traced_function_does_not_break_a_compiled_graph(module):
@@ -87,9 +90,9 @@ def test_a_traced_function_does_not_break_a_compiled_graph(module):
         assert torch.compile(lambda x: module.double(x) + 1, backend="eager", fullgraph=True)(torch.ones(1)) == 3
         module.double(torch.ones(2))
 
-    assert traced(["traced.double"], work)["facts"]
+    assert Fact in traced(["traced.double"], work)
 
 
 def test_many_calls_are_summarised_ever_more_rarely(module):
     loop = traced(["traced.double"], lambda: [module.double(1) for _ in range(20_000)])
-    assert 64 < loop["facts"][0]["values"]["a number"]["count"] < 500
+    assert 64 < loop[Fact].answers["a number"].count < 500

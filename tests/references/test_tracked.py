@@ -101,7 +101,7 @@ def test_a_run_is_not_its_own_reference_and_the_fingerprint_follows_the_set(clie
     client.set_terminated(good)
     finder = ReferenceFinder(client)
     assert finder.fingerprint("0", Config()) not in (before, "")
-    assert finder.evidence_for(good, "0", Config()) == {}
+    assert finder.evidence_for(good, "0", Config()) == []
     assert finder.evidence_for("other", "0", Config())["references"]["unobserved"]
 
 

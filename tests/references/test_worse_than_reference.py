@@ -3,11 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlflow_doctor import Doctor
-from mlflow_doctor.analysis.invariants.references import as_evidence, from_run
+from mlflow_doctor import Config, Doctor
+from mlflow_doctor.analysis.compare.answer import compare
+from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.text import number
+from mlflow_doctor.engine.judge import judge
+from mlflow_doctor.engine.references import as_evidence, reference_from
+from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules.reference import WorseThanReference
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
+from tests.preflight.machines import machine
 from tests.support import cli, cli_json
 
 RULE = WorseThanReference()
@@ -20,12 +26,9 @@ def curve(floor, seed=0, points=200, pace=20.0, noise=0.03):
 
 
 def against(loss, *goods, params=None, good_params=None, packages=({}, {}), name="loss", **options):
-    machine = {"machine": {"packages": packages[0]}}
-    found = [
-        from_run(f"run {at}", make_run({name: good}).curves, good_params or {}, machine)
-        for at, good in enumerate(goods)
-    ]
-    evidence = as_evidence(found) | {"machine": {"packages": packages[1]}}
+    runs = [make_run({name: good}, params=good_params, evidence=[machine(packages=packages[0])]) for good in goods]
+    references = as_evidence([reference_from(run, f"run {at}") for at, run in enumerate(runs)])
+    evidence = [*references, machine(packages=packages[1])]
     return make_run({name: loss}, params=params, evidence=evidence, **options)
 
 
@@ -73,13 +76,13 @@ def test_a_differing_param_is_named_and_excuses_only_a_trial_of_a_sweep(tags, se
 
 
 def test_a_validation_loss_that_is_behind_too_is_no_excuse():
-    good = from_run("good", make_run(loss=curve(0.2), val_loss=curve(0.8)).curves, {"lr": "0.005"}, {})
+    good = reference_from(make_run(loss=curve(0.2), val_loss=curve(0.8), params={"lr": "0.005"}), "good")
     run = make_run(loss=curve(0.6), val_loss=curve(1.05), params={"lr": 0.09}, evidence=as_evidence([good]))
     assert_fires(RULE, run, severity="warning")
 
 
 def test_more_regularisation_may_leave_only_training_worse():
-    good = from_run("good", make_run(loss=curve(0.2), val_loss=curve(0.8)).curves, {"dropout": "0"}, {})
+    good = reference_from(make_run(loss=curve(0.2), val_loss=curve(0.8), params={"dropout": "0"}), "good")
     run = make_run(loss=curve(0.6), val_loss=curve(0.7), params={"dropout": 0.5}, evidence=as_evidence([good]))
     assert "Validation is no worse" in assert_fires(RULE, run, severity="info").explanation
 
@@ -107,11 +110,13 @@ def test_a_run_that_is_only_slower_is_quiet():
 
 
 def test_it_must_be_worse_than_every_reference():
-    assert not diagnose(RULE, against(curve(1.5), curve(0.5), curve(1.4, seed=1)))
+    assert not diagnose(RULE, against(curve(1.5), curve(0.5), curve(1.5, seed=1)))
+    narrowly = against(curve(1.5), curve(0.5), curve(1.3, seed=1))
+    assert "where run 1 had" in assert_fires(RULE, narrowly, severity="info").problem
 
 
 def test_curves_are_compared_at_equal_steps():
-    assert not diagnose(RULE, against(curve(0.5, points=40, pace=60), curve(0.5, points=600, pace=60)))
+    assert_quiet(RULE, against(curve(0.5, points=40, pace=60), curve(0.5, points=600, pace=60)))
     sparse = dict(list(enumerate(curve(1.5)))[::10])
     assert_fires(RULE, against(sparse, curve(0.5)))
 
@@ -135,6 +140,40 @@ def test_a_live_run_is_given_time_and_a_short_reference_is_a_skip():
 def test_another_seed_is_never_a_warning(seed, noise, points, scale):
     ours, theirs = (scale * curve(0.5, each, points, noise=noise) for each in (seed, seed + 1))
     assert_quiet(RULE, against(ours, theirs))
+
+
+@given(
+    seed=st.integers(0, 10_000),
+    floors=st.tuples(*[st.sampled_from([0.05, 0.1, 0.5, 0.55, 0.65, 0.8, 1.5])] * 2),
+    points=st.tuples(*[st.sampled_from([20, 150, 200])] * 2),
+    noise=st.floats(0, 0.3),
+)
+def test_the_rule_the_report_and_compare_agree(seed, floors, points, noise):
+    ours, theirs = (curve(floors[at], seed + at, points[at], noise=noise) for at in (0, 1))
+    run = against(ours, theirs)
+    asked = compare(profile_of(run, "This run"), profile_of(make_run(loss=theirs), "run 0"))
+    report = judge(run, RuleSet(Config(select=[RULE.rule])))
+    assert bool(report.diagnoses) == bool(report.comparison) == (asked.verdict == "worse")
+    for found in report.diagnoses:
+        (loss,) = asked.measures
+        assert report.comparison.measures == asked.measures
+        assert found.problem.endswith(f"{number(loss.value)}, where run 0 had {number(loss.baseline)}")
+
+
+def test_a_narrow_gap_is_info_and_a_running_job_is_spared_it():
+    assert_fires(RULE, against(curve(0.62), curve(0.5)), severity="info")
+    assert not diagnose(RULE, against(curve(0.62), curve(0.5), finished=False))
+
+
+def test_a_score_is_found_under_another_name_but_not_in_another_unit():
+    rising = 1 - np.exp(-np.arange(1, 21) / 2)
+
+    def run(scale):
+        good = reference_from(make_run(eval_accuracy=scale * 0.9 * rising), "good")
+        return make_run(val_acc=0.7 * rising, evidence=as_evidence([good]))
+
+    assert_fires(RULE, run(scale=1), severity="warning")
+    assert_skipped(RULE, run(scale=100))
 
 
 @pytest.fixture

@@ -13,7 +13,9 @@ from mlflow_doctor import Doctor, Report
 from mlflow_doctor.analysis.compare.answer import compare
 from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.collect.loop.timer import PhaseTimer, between
+from mlflow_doctor.core.evidence.machine import Usage
 from mlflow_doctor.core.evidence.measurement import encode
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.evidence.time import PHASES, Recompilations, TimeBudget, TrainingLoader
 from mlflow_doctor.rules import FAMILIES, GpuIdle, InputBound, Recompiling, SlowSteps
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, make_run
@@ -42,9 +44,9 @@ def shares(run):
 
 def changed(run, *measurements, **metrics):
     """The run with these measurements in place of its own."""
-    loop = run.evidence["loop"]
-    found = {**loop["measurements"], **{each.kind: [encode(each)] for each in measurements}}
-    return make_run(evidence={"loop": {**loop, "measurements": found}}, **metrics)
+    stored = run.evidence.to_dict()
+    stored["loop"] |= {each.kind: [encode(each)] for each in measurements}
+    return make_run(evidence=EvidenceStore.from_dict(stored), **metrics)
 
 
 @pytest.mark.parametrize("job", [jobs.plain, jobs.trainer, jobs.lightning])
@@ -182,8 +184,7 @@ def test_slow_steps_and_gpu_idle_name_the_phase_that_grew(clock):
     found = assert_fires(SlowSteps, changed(run, step_time=[1] * 25 + [10] * 15))
     assert found.evidence[1].metric == "the optimizer" and "to 9 s a step" in found.evidence[1].observation
     times = [30.0 * each for each in range(60)]
-    usage = {"schema_version": 1, "times": times, "readings": {"gpu_percent:0": [3.0] * 60}}
-    idle = make_run(evidence={"loop": run.evidence["loop"], "usage": usage})
+    idle = changed(run, Usage(times, {"gpu_percent:0": [3.0] * 60}))
     assert assert_fires(GpuIdle, idle, severity="info").evidence[1] == found.evidence[1]
 
 

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ import torch.distributed as dist
 from mlflow_doctor.collect.loop.statuses import RankStatuses, Status
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.ranks import _current_group
-from mlflow_doctor.core.evidence.loop import SCHEMA_VERSION, LoopRecord
-from mlflow_doctor.core.evidence.measurement import encode
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.time import Frame, Position, Stall, StoppedRanks, Stretch, TimeBudget
 from mlflow_doctor.rules import Hung, RanksOutOfStep, Straggler
 from mlflow_doctor.testing import assert_fires, assert_quiet, make_run
@@ -62,9 +63,9 @@ def test_a_stuck_rank_is_found_among_four_until_it_goes_on(results, case, proble
 
 def run_of(*measurements, device="cpu", ending=None):
     budget = TimeBudget([Stretch(64, 64, {"forward": 1.0})], device)
-    found = {each.kind: [encode(each)] for each in (budget, *measurements)}
-    loop = encode(LoopRecord(SCHEMA_VERSION, 64, 65, 10, 0, 32, 2, [device], 9, found, {}))
-    return make_run(evidence={"loop": loop, **({"ending": ending} if ending else {})}, finished=bool(ending))
+    loop = LoopCounts(steps=64, backwards=65, sampled_steps=10, epochs=0, batch_size=32, world_size=2, devices=[device])
+    by_kind = {each.kind: each for each in (loop, budget, *measurements, ending) if each}
+    return make_run(evidence=by_kind.values(), finished=bool(ending))
 
 
 def paces(*ranks, silent=()):
@@ -109,7 +110,7 @@ OWN = Frame("__main__", "main", 9, "train.py")
 IN_BACKWARD = Position("a", 64, 1, "backward", 65, stack=[OWN, Frame("torch.autograd", "backward", 1)])
 IN_BARRIER = Position("a", 64, 0, "other", 64, True, [OWN, Frame("torch.distributed.distributed_c10d", "barrier", 1)])
 AT_WORK = Position("a", 64, 0, "other", 64, True, [OWN])
-TIMED_OUT = {"kind": "crash", "type": "RuntimeError", "message": "[gloo/transport/tcp] Timed out waiting 20000ms"}
+TIMED_OUT = Ending("crash", exception="RuntimeError", message="[gloo/transport/tcp] Timed out waiting 20000ms")
 
 
 def stall(first, second, seconds, idle=(1, 1), **more):
@@ -125,7 +126,7 @@ def test_a_time_out_gets_its_cause_and_another_crash_does_not():
     assert found.problem == (
         "Rank 1 left the loop after 64 batches and is in dist.barrier; rank 0 is in backward of its 65th batch"
     )
-    assert_quiet(RanksOutOfStep, run_of(short, ending={**TIMED_OUT, "message": "No space left on device"}))
+    assert_quiet(RanksOutOfStep, run_of(short, ending=replace(TIMED_OUT, message="No space left on device")))
     assert_quiet(RanksOutOfStep, run_of(stall(IN_BACKWARD, IN_BARRIER, 4, timeout=600, is_over=True), ending=TIMED_OUT))
 
 

@@ -1,1 +1,4 @@
-"""Compares two runs: `profile` reads each, `results` and `differences` compare them, and `answer` sums that up."""
+"""The one comparer of two runs, behind `compare`, a report's comparison and the rule `worse-than-reference`.
+
+`profile` reads each run, `results`, `speed` and `differences` compare the two, and `answer` sums that up.
+"""

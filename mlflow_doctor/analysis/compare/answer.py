@@ -2,81 +2,122 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 
 import numpy as np
 
-from mlflow_doctor.analysis.compare.differences import differences
-from mlflow_doctor.analysis.compare.profile import RunProfile
-from mlflow_doctor.analysis.compare.results import measures, parting_step
+from mlflow_doctor.analysis.compare.differences import changed_hyperparameters, changed_settings, differences
+from mlflow_doctor.analysis.compare.parting import parting_step
+from mlflow_doctor.analysis.compare.results import results
+from mlflow_doctor.analysis.compare.speed import speed
 from mlflow_doctor.core.comparison import Comparison, Measure, Verdict
-from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES, Stretch
+from mlflow_doctor.core.evidence.references import RunProfile
+from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES
 from mlflow_doctor.core.roles import is_of_validation
 
 
 def compare(
     run: RunProfile, baseline: RunProfile, tolerance: float | None = None, direct_rules: Container[str] = ()
 ) -> Comparison:
+    """Compare a run with a baseline. `direct_rules` are the rules that judge evidence other than curves."""
     with np.errstate(all="ignore"):  # Curves hold NaN and infinity.
-        found = list(measures(run, baseline, tolerance))
-        deciding = _deciding(found)
-        # The training loss has the most points, so it places the step best.
-        alike = [each for each in found if deciding and each.verdict == deciding.verdict and deciding.kind != "speed"]
-        steps = (parting_step(each) for each in sorted(alike, key=lambda each: each.kind != "loss"))
-        step = next((step for step in steps if step is not None), None)
-    verdict: Verdict = deciding.verdict if deciding else "same" if found else "unknown"
-    about_speed = deciding is not None and deciding.kind == "speed"
-    summary = _summary(run, baseline, verdict, deciding)
+        measures = [*results(run, baseline, tolerance), *speed(run, baseline)]
+        decisive = deciding(measures)
+        step = _parting_step(measures, decisive)
+    verdict: Verdict = "unknown"
+    if decisive:
+        verdict = decisive.verdict
+    elif measures:
+        verdict = "same"
+    about_speed = decisive is not None and decisive.kind == "speed"
     return Comparison(
-        run.name, baseline.name, verdict, summary, step, found, differences(run, baseline, about_speed, direct_rules)
+        run=run.name,
+        baseline=baseline.name,
+        verdict=verdict,
+        summary=_summary(run, baseline, verdict, decisive),
+        parts_at_step=step,
+        measures=measures,
+        differences=differences(run, baseline, about_speed, direct_rules),
     )
 
 
+def nearest_first(run: RunProfile, references: Sequence[RunProfile]) -> list[RunProfile]:
+    """Return the references in the order of how like the run they were set up."""
+
+    def distance(reference: RunProfile) -> tuple[int, int]:
+        return len(changed_hyperparameters(run, reference)), len(changed_settings(run, reference))
+
+    return sorted(references, key=distance)
+
+
 def against_references(
-    run: RunProfile, references: Sequence[RunProfile], direct_rules: Container[str]
+    run: RunProfile, references: Sequence[RunProfile], direct_rules: Container[str] = ()
 ) -> Comparison | None:
-    """The comparison with the most similar reference, if the run is worse than every one."""
-    found = [
-        each
-        for each in (compare(run, reference, None, direct_rules) for reference in references)
-        if each.verdict != "unknown"
-    ]
-    is_worse = bool(found) and all(each.verdict == "worse" for each in found)
-    return min(found, key=lambda each: len(each.differences)) if is_worse else None
+    """Return the comparison with the nearest reference, if the run is worse than every one."""
+    comparisons = [compare(run, each, direct_rules=direct_rules) for each in nearest_first(run, references)]
+    comparisons = [each for each in comparisons if each.verdict != "unknown"]
+    if comparisons and all(each.verdict == "worse" for each in comparisons):
+        return comparisons[0]
+    return None
 
 
-def _deciding(found: Sequence[Measure]) -> Measure | None:
-    """Held-out results count first, and speed last. A score outweighs a loss, which regularisation may raise."""
-    has_held_out_loss = any(each.kind == "eval_loss" for each in found)
-
-    def precedence(each: Measure) -> int | None:
-        if each.kind == "score" and is_of_validation(each.name):
-            return 0
-        if each.kind in ("score", "loss") and has_held_out_loss and np.isfinite([each.value, each.baseline]).all():
-            return None
-        return ("eval_loss", "score", "loss", "speed").index(each.kind) + 1
-
-    counted = [each for each in found if each.verdict != "same" and precedence(each) is not None]
-    return min(counted, key=lambda each: (precedence(each), each.verdict != "worse"), default=None)
+def is_held_out(measure: Measure) -> bool:
+    return measure.kind == "eval_loss" or (measure.kind == "score" and is_of_validation(measure.name))
 
 
-def _summary(run: RunProfile, baseline: RunProfile, verdict: Verdict, deciding: Measure | None) -> str:
-    so_far = "" if run.finished and baseline.finished else " so far"
+def deciding(measures: Sequence[Measure]) -> Measure | None:
+    """Return the measure that gives the verdict, or None if all that count are within noise.
+
+    Held-out results count first, and speed last. A score outweighs a loss, which regularisation may raise.
+    """
+    counted = [each for each in measures if each.verdict != "same"]
+    if any(each.kind == "eval_loss" for each in measures):
+        counted = [each for each in counted if not _is_finite_training_result(each)]
+    return min(counted, key=_precedence, default=None)
+
+
+def _is_finite_training_result(measure: Measure) -> bool:
+    is_of_training = measure.kind != "speed" and not is_held_out(measure)
+    return is_of_training and math.isfinite(measure.value) and math.isfinite(measure.baseline)
+
+
+def _precedence(measure: Measure) -> tuple[bool, ...]:
+    return not is_held_out(measure), measure.kind == "speed", measure.kind != "score", measure.verdict != "worse"
+
+
+def _parting_step(measures: Sequence[Measure], decisive: Measure | None) -> int | None:
+    if decisive is None or decisive.kind == "speed":
+        return None
+    alike = [each for each in measures if each.verdict == decisive.verdict]
+    alike.sort(key=lambda each: each.kind != "loss")  # The training loss has the most points, so it tells best.
+    return next((step for step in map(parting_step, alike) if step is not None), None)
+
+
+def _summary(run: RunProfile, baseline: RunProfile, verdict: Verdict, decisive: Measure | None) -> str:
     if verdict == "unknown":
         return f"{run.name} and {baseline.name} have no loss, score or speed in common"
-    if deciding is None:
-        return f"{run.name} is within noise of {baseline.name}{so_far}"
-    word = {"worse": "slower", "better": "faster"}[verdict] if deciding.kind == "speed" else verdict
-    verb = "is" if deciding.basis == "last value" else "is typically" if deciding.kind == "speed" else "ends around"
-    values = f"{deciding.shown(deciding.value)} against {deciding.shown(deciding.baseline)}"
-    phase = _phase_that_differs(run.budget, baseline.budget, verdict) if deciding.kind == "speed" else ""
-    return f"{run.name} is {word} than {baseline.name}{so_far}: {deciding.name} {verb} {values}{phase}"
+    other = baseline.name
+    if not (run.finished and baseline.finished):
+        other += " so far"
+    if decisive is None:
+        return f"{run.name} is within noise of {other}"
+    values = f"{decisive.shown(decisive.value)} against {decisive.shown(decisive.baseline)}"
+    if decisive.kind != "speed":
+        if decisive.is_last_value:
+            return f"{run.name} is {verdict} than {other}: {decisive.name} is {values}"
+        return f"{run.name} is {verdict} than {other}: {decisive.name} ends around {values}"
+    pace = f"{decisive.name} is typically {values}"
+    if verdict == "worse":
+        return f"{run.name} is slower than {other}: {pace}{_phase_that_differs(slow=run, fast=baseline)}"
+    return f"{run.name} is faster than {other}: {pace}{_phase_that_differs(slow=baseline, fast=run)}"
 
 
-def _phase_that_differs(ours: Stretch | None, theirs: Stretch | None, verdict: Verdict) -> str:
-    if ours is None or theirs is None:
+def _phase_that_differs(slow: RunProfile, fast: RunProfile) -> str:
+    if slow.budget is None or fast.budget is None:
         return ""
-    slow, fast = (ours, theirs) if verdict == "worse" else (theirs, ours)
-    gaps = {phase: slow.per_step(phase) - fast.per_step(phase) for phase in PHASES}
+    gaps = {phase: slow.budget.per_step(phase) - fast.budget.per_step(phase) for phase in PHASES}
     phase = max(gaps, key=gaps.__getitem__)
-    return f", and most of the difference is in {PHASE_NAMES[phase]}" * (2 * gaps[phase] > sum(gaps.values()) > 0)
+    if 2 * gaps[phase] > sum(gaps.values()) > 0:
+        return f", and most of the difference is in {PHASE_NAMES[phase]}"
+    return ""

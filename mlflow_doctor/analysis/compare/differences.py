@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from enum import IntEnum, auto
+from typing import NamedTuple
 
 from mlflow_doctor.analysis.compare.params import ParamKind, as_number, is_equal, kind_of_param
-from mlflow_doctor.analysis.compare.profile import RunProfile
+from mlflow_doctor.analysis.compare.profile import MEASURED_HYPERPARAMETERS
 from mlflow_doctor.core.comparison import Difference
+from mlflow_doctor.core.evidence.references import RunProfile
 from mlflow_doctor.core.text import number
 
 
@@ -32,24 +35,37 @@ class Rank(IntEnum):
     UNLIKELY = auto()
 
 
-_PARAM_RANKS: dict[ParamKind, tuple[Rank, Rank]] = {
-    "learning": (Rank.HYPERPARAMETER, Rank.HYPERPARAMETER),
-    "input": (Rank.DATA, Rank.DATA),
-    "number": (Rank.OTHER_NUMBER, Rank.OTHER_NUMBER),
-    "version": (Rank.COMMIT, Rank.COMMIT),
-    "text": (Rank.OTHER_TEXT, Rank.OTHER_TEXT),
-    "speed": (Rank.UNLIKELY, Rank.SPEED_SETTING),
-    "bookkeeping": (Rank.UNLIKELY, Rank.OTHER_TEXT),
-    "seed": (Rank.UNLIKELY, Rank.UNLIKELY),
+class _Ranked(NamedTuple):
+    rank: Rank
+    size: float
+    """Of the change. It orders the differences of one rank."""
+    difference: Difference
+
+
+_PARAM_RANKS: dict[ParamKind, Rank] = {
+    "learning": Rank.HYPERPARAMETER,
+    "input": Rank.DATA,
+    "number": Rank.OTHER_NUMBER,
+    "version": Rank.COMMIT,
+    "text": Rank.OTHER_TEXT,
+    "speed": Rank.UNLIKELY,
+    "bookkeeping": Rank.UNLIKELY,
+    "seed": Rank.UNLIKELY,
 }
-"""If the results differ, and if only the speed does."""
+_PARAM_RANKS_FOR_SPEED: dict[ParamKind, Rank] = {
+    **_PARAM_RANKS,
+    "speed": Rank.SPEED_SETTING,
+    "bookkeeping": Rank.OTHER_TEXT,
+}
+_BEARING_ON_LEARNING = ("learning", "input", "number", "text")
 _MAIN_PACKAGES = frozenset(
     {
-        "Python", "torch", "torchvision", "tensorflow", "jax", "keras", "transformers", "trl", "peft", "accelerate",
-        "deepspeed", "bitsandbytes", "flash-attn", "lightning", "pytorch-lightning", "tokenizers", "datasets",
-        "xgboost", "lightgbm", "scikit-learn", "numpy", "pandas",
+        *("Python", "numpy", "pandas", "scikit-learn", "xgboost", "lightgbm"),
+        *("torch", "torchvision", "tensorflow", "jax", "keras", "lightning", "pytorch-lightning"),
+        *("transformers", "trl", "peft", "accelerate", "tokenizers", "datasets"),
+        *("deepspeed", "bitsandbytes", "flash-attn"),
     }
-)  # fmt: skip
+)
 _MEASURED = ("learning rate", "highest learning rate", "batch size", "optimizer", "scheduler", "number of parameters")
 _ABOUT_OTHER_RUNS = ("worse-than-reference", "invariant-violated")
 _LARGE_RATIO = 2
@@ -57,90 +73,157 @@ _LARGE_RATIO = 2
 _NOT_SET = "not set"
 _LONGEST_VALUE = 120
 
-Ranked = tuple[Rank, float, Difference]
-"""With the size of the change, which orders those of one rank."""
-
 
 def differences(
     run: RunProfile, baseline: RunProfile, about_speed: bool, direct_rules: Container[str]
 ) -> list[Difference]:
-    """With `about_speed`, the runs differ in speed alone, which has other causes than a worse result has."""
+    """Return all that differs. With `about_speed`, the runs differ in speed alone, which has other causes."""
     found = [
         *_settings(run, baseline, about_speed),
         *_amounts(run, baseline, about_speed),
         *_diagnoses(run, baseline, direct_rules),
     ]
-    set_values = {_values(each) for _, _, each in found if each.kind == "param"}
+    found.sort(key=lambda each: (each.rank, -each.size, each.difference.name))
+    told = {_values(each.difference) for each in found if each.difference.kind == "param"}
     kept = []
-    for _, _, each in sorted(found, key=lambda ranked: (ranked[0], -ranked[1], ranked[2].name)):
+    for _, _, each in found:
         if each.kind == "loop" and each.name in (*_MEASURED, "epochs"):
-            if _values(each) in set_values:  # A param already says so.
+            if _values(each) in told:  # A param already says so.
                 continue
-            set_values.add(_values(each))
-        kept.append(Difference(each.kind, each.name, each.value[:_LONGEST_VALUE], each.baseline[:_LONGEST_VALUE]))
+            told.add(_values(each))
+        kept.append(replace(each, value=each.value[:_LONGEST_VALUE], baseline=each.baseline[:_LONGEST_VALUE]))
     return kept
 
 
+def changed_settings(run: RunProfile, baseline: RunProfile) -> list[Difference]:
+    """Return what both runs recorded and was set otherwise, but for the params that differ between any two runs."""
+    changed = []
+    for kind, name in sorted(run.settings.keys() & baseline.settings.keys()):
+        change = Difference(kind, name, run.settings[kind, name], baseline.settings[kind, name])
+        if _is_a_change(change):
+            changed.append(change)
+    return changed
+
+
+def changed_params(run: RunProfile, baseline: RunProfile) -> list[Difference]:
+    """Return the changed params that were logged, and then those that the probe saw."""
+    changed = changed_settings(run, baseline)
+    logged = [each for each in changed if each.kind == "param"]
+    measured = [each for each in changed if each.kind == "loop" and each.name in MEASURED_HYPERPARAMETERS]
+    return logged + measured
+
+
+def changed_hyperparameters(run: RunProfile, baseline: RunProfile) -> list[Difference]:
+    """Return the changed params that bear on how well a run should learn."""
+    return [each for each in changed_params(run, baseline) if _kind_of(each) in _BEARING_ON_LEARNING]
+
+
 def may_differ_in_speed(run: RunProfile, baseline: RunProfile) -> bool:
-    """Whether any setting differs that could make one run slower."""
-    return any(rank < Rank.TIME for rank, _, _ in _settings(run, baseline, about_speed=True))
+    """Return whether any setting differs that could make one run slower."""
+    return any(each.rank < Rank.TIME for each in _settings(run, baseline, about_speed=True))
 
 
-def _values(difference: Difference) -> tuple[str, ...]:
-    texts = difference.value, difference.baseline
-    return tuple(text.lower() if (value := as_number(text)) is None else number(value) for text in texts)
+def _kind_of(change: Difference) -> ParamKind | None:
+    return kind_of_param(change.name, change.value, change.baseline)
 
 
-def _settings(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[Ranked]:
-    # What only one run recorded is a difference only for params, and only if the other logged params too.
-    both_have_params = all(any(kind == "param" for kind, _ in each.settings) for each in (run, baseline))
-    for key in run.settings.keys() | baseline.settings.keys():
-        kind, name = key
-        is_in_both = key in run.settings and key in baseline.settings
-        now, then = run.settings.get(key, _NOT_SET), baseline.settings.get(key, _NOT_SET)
-        if not (is_in_both or (kind == "param" and both_have_params)) or is_equal(now, then):
+def _is_a_change(change: Difference) -> bool:
+    if is_equal(change.value, change.baseline):
+        return False
+    return change.kind != "param" or _kind_of(change) is not None
+
+
+def _values(difference: Difference) -> tuple[str, str]:
+    return _in_one_spelling(difference.value), _in_one_spelling(difference.baseline)
+
+
+def _in_one_spelling(text: str) -> str:
+    value = as_number(text)
+    if value is None:
+        return text.lower()
+    return number(value)
+
+
+def _settings(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[_Ranked]:
+    for change in changed_settings(run, baseline):
+        yield _Ranked(_rank(change, about_speed), _size(change), change)
+    for change in _params_of_one_run(run, baseline):
+        yield _Ranked(max(_rank(change, about_speed), Rank.OTHER_NUMBER), _size(change), change)
+
+
+def _params_of_one_run(run: RunProfile, baseline: RunProfile) -> Iterator[Difference]:
+    """Yield the params that only one run has, if the other logged params too. Nothing else that one lacks counts."""
+    ours, theirs = ({key for key in each.settings if key[0] == "param"} for each in (run, baseline))
+    if not ours or not theirs:
+        return
+    for key in ours ^ theirs:
+        change = Difference(*key, run.settings.get(key, _NOT_SET), baseline.settings.get(key, _NOT_SET))
+        if _is_a_change(change):
+            yield change
+
+
+def _rank(change: Difference, about_speed: bool) -> Rank:
+    match change.kind:
+        case "param" if about_speed:
+            return _PARAM_RANKS_FOR_SPEED[_kind_of(change) or "text"]
+        case "param":
+            return _PARAM_RANKS[_kind_of(change) or "text"]
+        case "package" if change.name in _MAIN_PACKAGES:
+            return Rank.MAIN_PACKAGE
+        case "package":
+            return Rank.OTHER_PACKAGE
+        case "hardware" if about_speed:
+            return Rank.SPEED_SETTING
+        case "hardware":
+            return Rank.HARDWARE
+        case "loop" if change.name in _MEASURED:
+            return Rank.MEASURED_HYPERPARAMETER
+        case "loop":
+            return Rank.LOOP
+        case "data":
+            return Rank.DATA
+        case "commit" if change.name == "commit":
+            return Rank.COMMIT
+    return Rank.UNLIKELY
+
+
+def _amounts(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[_Ranked]:
+    for kind, name in run.amounts.keys() & baseline.amounts.keys():
+        now = run.amounts[kind, name]
+        then = baseline.amounts[kind, name]
+        if not max(now, then) > _LARGE_RATIO * min(now, then) >= 0:
             continue
-        if kind != "param":
-            rank = _rank(kind, name, about_speed)
-        elif about := kind_of_param(name, now, then):
-            rank = _PARAM_RANKS[about][about_speed]
-        else:
-            continue
-        yield rank if is_in_both else max(rank, Rank.OTHER_NUMBER), _size(now, then), Difference(*key, now, then)
+        change = Difference(kind, name, number(now), number(then))
+        if kind != "time":
+            yield _Ranked(Rank.DATA, _size(change), change)
+        elif about_speed:
+            yield _Ranked(Rank.TIME, _size(change), change)
 
 
-def _rank(kind: str, name: str, about_speed: bool) -> Rank:
-    if kind == "package":
-        return Rank.MAIN_PACKAGE if name in _MAIN_PACKAGES else Rank.OTHER_PACKAGE
-    if kind == "hardware":
-        return Rank.SPEED_SETTING if about_speed else Rank.HARDWARE
-    if kind == "loop":
-        return Rank.MEASURED_HYPERPARAMETER if name in _MEASURED else Rank.LOOP
-    return Rank.DATA if kind == "data" else Rank.COMMIT if name == "commit" else Rank.UNLIKELY
-
-
-def _amounts(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[Ranked]:
-    for key in run.amounts.keys() & baseline.amounts.keys():
-        now, then = run.amounts[key], baseline.amounts[key]
-        if max(now, then) > _LARGE_RATIO * min(now, then) >= 0 and (about_speed or key[0] != "time"):
-            shown = number(now), number(then)
-            yield Rank.TIME if key[0] == "time" else Rank.DATA, _size(*shown), Difference(*key, *shown)
-
-
-def _diagnoses(run: RunProfile, baseline: RunProfile, direct_rules: Container[str]) -> Iterator[Ranked]:
+def _diagnoses(run: RunProfile, baseline: RunProfile, direct_rules: Container[str]) -> Iterator[_Ranked]:
     if run.diagnoses is None or baseline.diagnoses is None:
         return
     ours, theirs = ({found.rule: found for found in reversed(each)} for each in (run.diagnoses, baseline.diagnoses))
     for rule in (ours.keys() ^ theirs.keys()).difference(_ABOUT_OTHER_RUNS):
-        found = ours.get(rule) or theirs[rule]
+        if rule in ours:
+            found = ours[rule]
+            change = Difference("diagnosis", rule, found.problem, "not found")
+        else:
+            found = theirs[rule]
+            change = Difference("diagnosis", rule, "not found", found.problem)
         # A finding on the curves is the gap itself in other words. One in the loop or the data may be its cause.
-        is_direct = rule in direct_rules
-        rank = Rank.DIRECT_DIAGNOSIS if is_direct and not found.explained_by else Rank.CURVE_DIAGNOSIS
-        texts = (found.problem, "not found") if rule in ours else ("not found", found.problem)
-        yield rank, found.severity.rank - bool(found.explained_by), Difference("diagnosis", rule, *texts)
+        if found.explained_by:
+            yield _Ranked(Rank.CURVE_DIAGNOSIS, found.severity.rank - 1, change)
+        elif rule in direct_rules:
+            yield _Ranked(Rank.DIRECT_DIAGNOSIS, found.severity.rank, change)
+        else:
+            yield _Ranked(Rank.CURVE_DIAGNOSIS, found.severity.rank, change)
 
 
-def _size(now: str, then: str) -> float:
-    """The logarithm of the ratio. Any other change counts as a tenfold one."""
-    first, second = as_number(now), as_number(then)
-    return abs(math.log10(abs(first)) - math.log10(abs(second))) if first and second else 1.0
+def _size(change: Difference) -> float:
+    """Return the logarithm of the ratio. Any other change counts as a tenfold one."""
+    now = as_number(change.value)
+    then = as_number(change.baseline)
+    if not now or not then:
+        return 1.0
+    return abs(math.log10(abs(now)) - math.log10(abs(then)))

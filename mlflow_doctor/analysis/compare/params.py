@@ -39,7 +39,7 @@ _PATH = re.compile(r"(\w+://|[~.]{0,2}/|[A-Za-z]:\\).*|.*[/\\].*\.\w{1,8}")
 
 
 def kind_of_param(name: str, now: str, then: str) -> ParamKind | None:
-    """None for a param that differs between any two runs, such as an output path or a start time."""
+    """Return what a param bears on, or None if it differs between any two runs, as an output path does."""
     words = frozenset(words_of(name))
     own_words = frozenset(words_of(re.split(r"[./]", name)[-1]))  # Without a prefix, such as `model.` or `data/`.
     is_plain = as_number(now) is not None or now.lower() in ("true", "false")
@@ -49,8 +49,10 @@ def kind_of_param(name: str, now: str, then: str) -> ParamKind | None:
         return "seed"
     if _PATH.fullmatch(now) or _PATH.fullmatch(then):
         ends = [re.split(r"[/\\]", path.rstrip("/\\"))[-1] for path in (now, then)]
-        return "input" if is_input and ends[0] != ends[1] and not _is_generated(ends[0]) else None
-    if _is_generated(now) or words == {"name"} or own_words - {"local", "global", "node"} == {"rank"} != own_words:
+        if is_input and ends[0] != ends[1] and not _is_generated(ends[0]):
+            return "input"
+        return None
+    if _is_generated(now) or words == {"name"} or _names_a_process_rank(own_words):
         return None
     if words & {"commit", "sha", "git"} or ("version" in words and not is_input):
         return "version"
@@ -60,16 +62,25 @@ def kind_of_param(name: str, now: str, then: str) -> ParamKind | None:
         return "speed"
     if own_words & _BOOKKEEPING and (is_plain or not is_input):
         return "bookkeeping"
-    return "learning" if own_words & _LEARNING else "number" if is_plain or words & _LEARNING else "text"
+    if own_words & _LEARNING:
+        return "learning"
+    if is_plain or words & _LEARNING:
+        return "number"
+    return "text"
+
+
+def _names_a_process_rank(words: frozenset[str]) -> bool:
+    """Return whether the words are such as `local_rank`. A bare `rank` may be that of a LoRA."""
+    return len(words) > 1 and words - {"local", "global", "node"} == {"rank"}
 
 
 def is_incidental(name: str, value: str) -> bool:
-    """Whether a param holds an id, a time, or a path that is no input."""
+    """Return whether a param holds an id, a time, or a path that is no input."""
     return bool(_PATH.fullmatch(value) or _is_generated(value)) and kind_of_param(name, value, "") is None
 
 
 def _is_generated(text: str) -> bool:
-    """The many digits of a sampled rate may spell a date by chance."""
+    """Return whether a value is an id or a time. The many digits of a sampled rate may spell a date by chance."""
     value = as_number(text)
     return bool(_GENERATED.search(text)) and (value is None or value > _YEAR_2001)
 
@@ -79,7 +90,9 @@ def as_number(text: str) -> float | None:
         value = float(text)
     except ValueError:
         return None
-    return value if math.isfinite(value) else None
+    if not math.isfinite(value):
+        return None
+    return value
 
 
 def is_equal(now: str, then: str) -> bool:

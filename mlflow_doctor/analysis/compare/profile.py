@@ -1,22 +1,25 @@
-"""What a comparison needs to know of one run."""
+"""Reads from a run what a comparison needs to know of it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from mlflow_doctor.analysis.curves.objective import is_reinforcement_learning
 from mlflow_doctor.analysis.invariants.kinds import ANY, KINDS, clause
-from mlflow_doctor.analysis.invariants.references import measured
 from mlflow_doctor.core.curves import ADVERSARIES
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.evidence.data import Data, LoggedDatasets
 from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.forward import ForwardOnlyPass, InputScale
-from mlflow_doctor.core.evidence.loop import LoopRecord
-from mlflow_doctor.core.evidence.time import Stretch, TimeBudget
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.machine import Machine, Usage
+from mlflow_doctor.core.evidence.references import Key, RunProfile
+from mlflow_doctor.core.evidence.store import EvidenceStore
+from mlflow_doctor.core.evidence.time import TimeBudget
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.roles import is_of_validation, words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import score_direction
@@ -24,65 +27,53 @@ from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import number
 
-BASELINES = "baselines"
-"""The kind of evidence that holds the profile of each reference run."""
-Key = tuple[str, str]
-"""The kind of a difference, and its name."""
+COMPARED_ROLES = ("eval_loss", "eval_score", "loss", "train_score")
+MEASURED_HYPERPARAMETERS = (
+    "number of parameters",
+    "batch size",
+    "number of processes",
+    "optimizer",
+    "learning rate",
+    "scheduler",
+)
+"""Those that the probe sees, whether or not they were logged."""
 
 _TAGS = {
     "mlflow.source.git.commit": ("commit", "commit"),
     "mlflow.source.git.branch": ("commit", "branch"),
 }
+_MACHINE_FACTS = {
+    "GPUs": "hardware",
+    "Driver": "hardware",
+    "CPU cores": "hardware",
+    "Memory": "hardware",
+    "Python": "package",
+}
 _TIME_WORDS = frozenset({"time", "seconds", "secs", "ms", "duration", "runtime"})
 
-
-@dataclass(frozen=True)
-class RunProfile:
-    name: str
-    finished: bool
-    losses: Mapping[str, Series]
-    """By role. A loss whose level says nothing, such as a GAN's, is left out."""
-    scores: Mapping[str, Series]
-    clock: Series
-    """The series whose timestamps show the speed."""
-    step_time: Series
-    settings: Mapping[Key, str]
-    """Values that differ as soon as they are not equal."""
-    amounts: Mapping[Key, float]
-    """Measurements, which differ only if one is much larger than the other."""
-    diagnoses: Sequence[Diagnosis] | None
-    """The warnings or worse, or None if the run was not judged."""
-    budget: Stretch | None = None
-    """Where its loop's time went."""
+Settings = Iterator[tuple[Key, str]]
 
 
-def profile_of(
-    run: Run, name: str, diagnoses: Sequence[Diagnosis] | None, datasets: Mapping[str, str] | None = None
-) -> RunProfile:
-    """`datasets` describes each dataset that was logged to the run, by its context."""
-    settings = {("param", key): value for key, value in run.params.items()}
-    settings |= {key: run.tags[tag] for tag, key in _TAGS.items() if tag in run.tags}
-    settings |= {("data", context): text for context, text in (datasets or {}).items()}
-    settings |= dict(_machine(run.machine)) | dict(_data(run.observed("data"))) | dict(_loop(run.loop_record))
-    if rates := run.series("lr").finite():
-        settings["loop", "highest learning rate"] = number(float(rates.values.max()))
-    warnings = None if diagnoses is None else [each for each in diagnoses if each.severity > Severity.INFO]
+def profile_of(run: Run, name: str, diagnoses: Sequence[Diagnosis] | None = None) -> RunProfile:
+    """Return the profile of a run. `diagnoses` is None if it has not been judged."""
+    if diagnoses is not None:
+        diagnoses = [each for each in diagnoses if each.severity > Severity.INFO]
     return RunProfile(
-        name,
-        run.finished,
-        _losses(run, warnings or ()),
-        _scores(run),
-        run.series("loss") or run.series("eval_loss"),
-        run.series("step_time"),
-        {key: without_secrets(value) for key, value in settings.items()},  # A difference is cut short.
-        dict(_amounts(run)),
-        warnings,
-        next((each.whole for each in run.measurements(TimeBudget, required=False)), None),
+        name=name,
+        finished=run.finished,
+        losses=_losses(run, diagnoses or ()),
+        scores=_scores(run),
+        clock=run.series("loss") or run.series("eval_loss"),
+        step_time=run.series("step_time"),
+        settings={key: without_secrets(value) for key, value in _settings(run)},  # A difference is cut short.
+        amounts=dict(_amounts(run)),
+        diagnoses=diagnoses,
+        budget=next((each.whole for each in run.evidence.all(TimeBudget)), None),
     )
 
 
 def _losses(run: Run, diagnoses: Sequence[Diagnosis]) -> dict[str, Series]:
-    losses = {role: series for role in ("eval_loss", "loss") if (series := run.series(role))}
+    losses = {role: run.series(role) for role in ("eval_loss", "loss") if run.series(role)}
     if "loss" not in losses:
         return losses
     loss = losses["loss"]
@@ -106,56 +97,113 @@ def _scores(run: Run) -> dict[str, Series]:
     return scores
 
 
-def _machine(machine: Mapping[str, Any] | None) -> Iterator[tuple[Key, str]]:
-    if machine:
-        yield from ((("package", name), version) for name, version in machine.get("packages", {}).items())
-        for label, text in machine.get("facts", {}).items():
-            if label in ("GPUs", "Driver", "CPU cores", "Memory", "Python"):
-                yield ("package" if label == "Python" else "hardware", label), text
-        if machine.get("environment") is not None:
-            yield ("hardware", "OMP_NUM_THREADS"), machine["environment"].get("OMP_NUM_THREADS", "not set")
+def _settings(run: Run) -> Settings:
+    for name, value in run.params.items():
+        yield ("param", name), value
+    for tag, key in _TAGS.items():
+        if tag in run.tags:
+            yield key, run.tags[tag]
+    yield from _machine(run.evidence)
+    yield from _data(run.evidence)
+    yield from _loop(run.evidence)
+    rates = run.series("lr").finite()
+    if rates:
+        yield ("loop", "highest learning rate"), number(float(rates.values.max()))
 
 
-def _data(data: Mapping[str, Any] | None) -> Iterator[tuple[Key, str]]:
-    for dataset in reversed(data["datasets"]) if data else ():
-        split = "held-out" if dataset["held_out"] else "training"
-        yield ("data", f"{split} rows"), str(dataset["rows"])
-        yield ("data", f"{split} inputs"), ", ".join(dataset["inputs"])
-        if dataset["classes"]:
-            yield ("data", f"{split} classes"), str(len(dataset["classes"]))
+def _machine(evidence: EvidenceStore) -> Settings:
+    machine = evidence.get(Machine)
+    if machine is None:
+        return
+    for name, version in machine.packages.items():
+        yield ("package", name), version
+    for label, kind in _MACHINE_FACTS.items():
+        if label in machine.facts:
+            yield (kind, label), machine.facts[label]
+    yield ("hardware", "OMP_NUM_THREADS"), machine.environment.get("OMP_NUM_THREADS", "not set")
 
 
-def _loop(loop: LoopRecord | None) -> Iterator[tuple[Key, str]]:
+def _data(evidence: EvidenceStore) -> Settings:
+    for logged in evidence.all(LoggedDatasets):
+        for context, names in logged.by_context.items():
+            yield ("data", context), names
+    for data in evidence.all(Data):
+        for dataset in reversed(data.datasets):  # Of several in one split, the first counts.
+            split = "training"
+            if dataset.held_out:
+                split = "held-out"
+            yield ("data", f"{split} rows"), str(dataset.rows)
+            yield ("data", f"{split} inputs"), ", ".join(dataset.inputs)
+            if dataset.classes:
+                yield ("data", f"{split} classes"), str(len(dataset.classes))
+
+
+def _loop(evidence: EvidenceStore) -> Settings:
+    loop = evidence.get(LoopCounts)
     if loop is None:
         return
-    yield from ((("loop", name), value) for name, value in measured(loop).items())
+    optimizer = evidence.get(OptimizerSteps)
+    if optimizer:
+        yield from _hyperparameters(loop, optimizer)
     if loop.devices:
         yield ("hardware", "device"), ", ".join(sorted({device.partition(":")[0] for device in loop.devices}))
     if loop.epochs:
         yield ("loop", "epochs"), str(loop.epochs)
-    for fact in loop.all(Fact):
-        kind = KINDS.get(fact.question)
-        counts = {answer: tally.count for answer, tally in fact.answers.items() if kind and answer not in kind.neutral}
-        if kind and counts and not kind.slack and fact.question != "device":
-            usual = max(counts, key=counts.__getitem__)
-            wordings = {**kind.broken, **kind.held}
-            name = f"{fact.question.replace('_', ' ')} {fact.subject}".strip()
-            is_worded = usual in wordings or ANY in wordings
-            yield ("loop", name), clause(wordings, fact.subject, usual) if is_worded else usual
+    for fact in evidence.all(Fact):
+        yield from _usual_answer(fact)
+
+
+def _hyperparameters(loop: LoopCounts, optimizer: OptimizerSteps) -> Settings:
+    schedulers = [f"{each.name} {each.horizon or ''}".strip() for each in optimizer.schedulers]
+    found = {
+        "number of parameters": loop.parameter_count,
+        "batch size": loop.batch_size,
+        "number of processes": loop.world_size,
+        "optimizer": optimizer.name,
+        "learning rate": optimizer.base_rate,
+        "scheduler": " and ".join(schedulers) or "none",
+    }
+    for name in MEASURED_HYPERPARAMETERS:
+        if found[name]:
+            yield ("loop", name), str(found[name])
+
+
+def _usual_answer(fact: Fact) -> Settings:
+    kind = KINDS.get(fact.question)
+    if kind is None or kind.slack or fact.question == "device":
+        return
+    counts = {answer: tally.count for answer, tally in fact.answers.items() if answer not in kind.neutral}
+    if not counts:
+        return
+    usual = max(counts, key=counts.__getitem__)
+    wordings = {**kind.broken, **kind.held}
+    if usual in wordings or ANY in wordings:
+        usual = clause(wordings, fact.subject, usual)
+    yield ("loop", f"{fact.question.replace('_', ' ')} {fact.subject}".strip()), usual
 
 
 def _amounts(run: Run) -> Iterator[tuple[Key, float]]:
-    if loop := run.loop_record:
-        if (scale := loop.first(InputScale)) and scale.samples:
-            yield (
-                ("data", f"size of the inputs of {scale.layer or 'the model'}"),
-                max(size for _, size in scale.samples),
-            )
-        if passes := [each.end - each.start for each in loop.all(ForwardOnlyPass) if each.end]:
-            yield ("time", "seconds in one evaluation"), min(passes)
-    readings = (run.observed("usage") or {}).get("readings", {})
-    if busy := [v for name, values in readings.items() if "gpu_percent" in name for v in values if v is not None]:
-        yield ("time", "mean GPU use, in percent"), float(np.mean(busy))
+    scale = run.evidence.get(InputScale)
+    if scale and scale.samples:
+        largest = max(size for _, size in scale.samples)
+        yield ("data", f"size of the inputs of {scale.layer or 'the model'}"), largest
+    evaluations = [each.end - each.start for each in run.evidence.all(ForwardOnlyPass) if each.end]
+    if evaluations:
+        yield ("time", "seconds in one evaluation"), min(evaluations)
+    percents = _gpu_percents(run.evidence.get(Usage))
+    if percents:
+        yield ("time", "mean GPU use, in percent"), float(np.mean(percents))
     for name, summary in run.metrics.items():
-        if _TIME_WORDS.intersection(words_of(name)) and summary.role != "step_time":
-            yield ("time", name), summary.last if summary.only_last else summary.mean
+        if not _TIME_WORDS.intersection(words_of(name)) or summary.role == "step_time":
+            continue
+        if summary.only_last:
+            yield ("time", name), summary.last
+        else:
+            yield ("time", name), summary.mean
+
+
+def _gpu_percents(usage: Usage | None) -> list[float]:
+    if usage is None:
+        return []
+    gauges = [values for name, values in usage.readings.items() if "gpu_percent" in name]
+    return [value for values in gauges for value in values if value is not None]

@@ -12,7 +12,7 @@ from mlflow_doctor.analysis.curves.levels import loss_levels
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.core.diagnosis import Evidence
 from mlflow_doctor.core.evidence.batches import LossJump
-from mlflow_doctor.core.evidence.updates import NonFiniteOrigin
+from mlflow_doctor.core.evidence.updates import GradientChange, NonFiniteOrigin
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import trailing
 from mlflow_doctor.core.text import number
@@ -29,6 +29,10 @@ _WORTH_KEEPING, _LEVEL_POINTS = 0.03, 3
 """A checkpoint is worth resuming from if the last few losses before it were this share below the first."""
 _STORED_PRECISION = 1e-3
 """The probe keeps four digits of a loss."""
+_EXPLODED = 20.0
+"""A layer is named if the gradient rose to this many times its usual norm."""
+_VANISHED = 1e-8
+"""Or if it fell to this share of that."""
 
 
 def round_number(value: float) -> str:
@@ -94,17 +98,37 @@ def has_own_loop(run: Run) -> bool:
 
 
 def first_layer(run: Run, rule: str) -> list[Evidence]:
-    """The first layer that the probe saw affected, if the loop was watched."""
-    seen = (run.loop or {}).get("first_affected", {}).get(rule)
-    origin = run.loop_record.first(NonFiniteOrigin) if run.loop_record and rule == "non-finite" else None
-    where = (
-        f", in its {f'{origin.dtype} {origin.place}'.strip()}"
-        if origin and origin.place in ("activation", "gradient")
-        else ""
-    )
-    return (
-        [Evidence(seen["name"], f"the first layer affected{where}, at optimizer step {seen['step']}")] if seen else []
-    )
+    """Return the first layer that the probe saw affected by a rule's problem, if the loop was watched."""
+    if rule == "non-finite":
+        return [each for origin in run.evidence.all(NonFiniteOrigin) for each in _origin_in_words(origin)]
+    return [
+        Evidence(change.name, f"the first layer affected, at optimizer step {change.step}")
+        for change in run.evidence.all(GradientChange)
+        if _rule_shown_by(change) == rule
+    ]
+
+
+def _origin_in_words(origin: NonFiniteOrigin) -> list[Evidence]:
+    names = {
+        "input": f"the input of {origin.name.removesuffix('.weight')}",
+        "target": "the targets",
+        "loss": "the loss itself",
+    }
+    name = names.get(origin.place, origin.name)
+    if not name:
+        return []
+    where = ""
+    if origin.place in ("activation", "gradient"):
+        where = ", in its " + f"{origin.dtype} {origin.place}".strip()
+    return [Evidence(name, f"the first layer affected{where}, at optimizer step {origin.step}")]
+
+
+def _rule_shown_by(change: GradientChange) -> str | None:
+    if change.direction == "rise" and change.ratio >= _EXPLODED:
+        return "gradient-explosion"
+    if change.direction == "fall" and change.ratio <= _VANISHED:
+        return "gradient-vanishing"
+    return None
 
 
 def rows_of(run: Run, step: int, loss: float) -> list[Evidence]:

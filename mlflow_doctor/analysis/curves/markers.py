@@ -6,6 +6,8 @@ import numpy as np
 
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
 from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Ints, Series
 
@@ -50,10 +52,10 @@ def hinted(run: Run) -> set[int]:
 
 def _handovers(run: Run, levels: Levels) -> set[int]:
     """Where one optimizer takes over from another."""
-    optimizers = (run.loop or {}).get("optimizers", ())
-    latest_began = max((each["last_step"] - each["steps"] + 1 for each in optimizers if each["steps"]), default=0)
-    ends = [each["last_step"] + 1 for each in optimizers if each["steps"] and each["last_step"] < latest_began]
-    middles = [end * len(levels) // max(1, run.loop["steps"]) for end in ends]
+    optimizers = run.evidence.all(OptimizerSteps)
+    latest_began = max((each.last_step - each.steps + 1 for each in optimizers if each.steps), default=0)
+    ends = [each.last_step + 1 for each in optimizers if each.steps and each.last_step < latest_began]
+    middles = [end * len(levels) // max(1, run.evidence[LoopCounts].steps) for end in ends]
     reach = 2 + int(len(levels) * _HANDOVER_REACH)
     return _largest_rises(levels, [(middle - reach, middle + reach) for middle in middles])
 

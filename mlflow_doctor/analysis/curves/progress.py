@@ -17,6 +17,7 @@ from mlflow_doctor.analysis.curves.levels import (
 )
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import median
 
@@ -183,7 +184,8 @@ def evident_at(run: Run, levels: Levels, patience: int) -> int:
     begun = max(known.warm_until, levels.step(0))
     if begun >= levels.step(-1):
         raise NotChecked("the run has not left warm-up")
-    if run.loop and 0 < run.loop.get("steps", 0) < min(SHORT_PATIENCE, run.loop.get("backwards", 0) / 2):
+    loop = run.evidence.get(LoopCounts)
+    if loop and 0 < loop.steps < min(SHORT_PATIENCE, loop.backwards / 2):
         raise NotChecked("gradients are accumulated, and the optimizer has taken few steps")
     if known.planned_steps:
         patience = int(min(patience, max(patience * _LEAST_SHARE_OF_PATIENCE, known.planned_steps * _SHARE_OF_PLAN)))

@@ -12,6 +12,7 @@ import numpy as np
 from mlflow_doctor.analysis.curves import objective
 from mlflow_doctor.core.curves import ADVERSARIES
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup, Update
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
@@ -151,15 +152,15 @@ def _framework(run: Run) -> Framework:
 
 
 def _optimizer(run: Run, lr: Series) -> str:
-    seen = [each.get("name", "") for each in (run.loop or {}).get("optimizers", ())]
+    seen = [each.name for each in run.evidence.all(OptimizerSteps)]
     named = run.param("optimizer_name", "opt_name", "optimizer", "optim", "opt")
     return (seen[0] if seen else named or lr.name.partition("lr-")[2]).lower()
 
 
 def weights_change(run: Run) -> bool | None:
     """Whether the probe saw a step change a weight. None if it could not tell."""
-    groups = [each for each in (run.loop or {}).get("parameters", ()) if each["state"] != "unknown"]
-    return any(each["ever_updated"] or each["state"] == "moved-elsewhere" for each in groups) if groups else None
+    groups = [each for each in run.evidence.all(ParameterGroup) if each.state is not Update.UNKNOWN]
+    return any(each.ever_updated or each.state is Update.MOVED_ELSEWHERE for each in groups) if groups else None
 
 
 def planned_steps(run: Run) -> float | None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlflow_doctor.analysis.curves.setup import setup
-from mlflow_doctor.core.dataset import Class
 from mlflow_doctor.core.evidence.batches import ClassLabels, TokenBatches
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.data import Data, LabelClass
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
 
 _DISTINCT_PHRASES, _EVENNESS_OF_TEXT = 0.7, 0.9
@@ -38,17 +38,21 @@ class Task:
 def task(run: Run) -> Task:
     choices = run.derive(setup).choices
     among = "tokens" if choices == run.number("vocab_size") else "classes"
-    counts, epochs = [each["count"] for each in _training_classes(run)], run.series("epoch").finite().values
+    counts, epochs = [each.count for each in _training_classes(run)], run.series("epoch").finite().values
     told = Task(choices, among, counts, has_fresh_batches=bool(len(epochs) and epochs.max() <= 1))
-    return told if run.loop_record is None else _with_loop(told, run.loop_record)
+    return _with_loop(told, run)
 
 
-def _with_loop(told: Task, loop: LoopRecord) -> Task:
-    if (text := loop.first(TokenBatches)) and text.offsets.get(1):
+def _with_loop(told: Task, run: Run) -> Task:
+    if (text := run.evidence.get(TokenBatches)) and text.offsets.get(1):
         is_varied = text.distinct_phrases >= _DISTINCT_PHRASES and text.evenness <= _EVENNESS_OF_TEXT
         sees_the_future = text.is_causal is False and text.rows > 0
-        return replace(told, predicts_varied_text=is_varied or sees_the_future, has_fresh_batches=not loop.epochs)
-    if (labels := loop.first(ClassLabels)) and labels.classes != labels.batch_size and len(labels.counts) > 1:
+        return replace(
+            told,
+            predicts_varied_text=is_varied or sees_the_future,
+            has_fresh_batches=not run.evidence[LoopCounts].epochs,
+        )
+    if (labels := run.evidence.get(ClassLabels)) and labels.classes != labels.batch_size and len(labels.counts) > 1:
         is_counted = labels.is_whole_epoch or (
             labels.came_back and sum(labels.counts) >= _ROWS_A_CLASS * labels.classes
         )
@@ -58,6 +62,6 @@ def _with_loop(told: Task, loop: LoopRecord) -> Task:
     return told
 
 
-def _training_classes(run: Run) -> list[Class]:
-    datasets = (run.observed("data") or {}).get("datasets", ())
-    return next((each["classes"] for each in datasets if each["classes"] and not each["held_out"]), [])
+def _training_classes(run: Run) -> list[LabelClass]:
+    datasets = [each for data in run.evidence.all(Data) for each in data.datasets]
+    return next((each.classes for each in datasets if each.classes and not each.held_out), [])

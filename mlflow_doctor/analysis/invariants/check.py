@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from mlflow_doctor.analysis.invariants.infer import Invariant, span
+from mlflow_doctor.analysis.invariants.infer import span
 from mlflow_doctor.analysis.invariants.kinds import KINDS, Kind, clause
 from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.evidence.questions import detail, precondition
+from mlflow_doctor.core.evidence.references import Invariant
 from mlflow_doctor.core.text import listed
 
 
@@ -22,7 +23,7 @@ class Violation:
 
     @property
     def cause(self) -> str:
-        return KINDS[self.invariant["kind"]].cause or self.invariant["subject"].partition(": ")[0]
+        return KINDS[self.invariant.kind].cause or self.invariant.subject.partition(": ")[0]
 
     @property
     def step(self) -> int:
@@ -31,18 +32,18 @@ class Violation:
     @property
     def sentence(self) -> str:
         """What held, in which references, and what happens here."""
-        invariant, kind = self.invariant, KINDS[self.invariant["kind"]]
-        count, unit = invariant["observed"], kind.unit
+        invariant, kind = self.invariant, KINDS[self.invariant.kind]
+        count, unit = invariant.observed, kind.unit
         times = (
             f"the one observed {unit}"
             if count == 1
             else f"each of {count:,} observed {unit}{'es' if unit == 'batch' else 's'}"
         )
-        condition = f", when {invariant['when']}" if invariant["when"] else ""
-        here = clause(kind.broken, invariant["subject"], self.seen)
-        particulars = f" ({detail(invariant['kind'], self.tally)})" if self.tally.details else ""
+        condition = f", when {invariant.when}" if invariant.when else ""
+        here = clause(kind.broken, invariant.subject, self.seen)
+        particulars = f" ({detail(invariant.kind, self.tally)})" if self.tally.details else ""
         since = "from the start" if self.always and self.step <= 1 else f"from step {self.step}"
-        then = f"{invariant['says']} on {times} in {listed(invariant['references'])}{condition}"
+        then = f"{invariant.says} on {times} in {listed(invariant.references)}{condition}"
         return f"{then}; here {here}{particulars}, {since}"
 
 
@@ -51,7 +52,7 @@ def check(invariants: Iterable[Invariant], facts: Sequence[Fact], finished: bool
     asked = {(fact.question, fact.subject, precondition(fact.question, fact.among)): fact.answers for fact in facts}
     violations, checked = [], 0
     for invariant in invariants:
-        kind, values = KINDS[invariant["kind"]], asked.get((invariant["kind"], invariant["subject"], invariant["when"]))
+        kind, values = KINDS[invariant.kind], asked.get((invariant.kind, invariant.subject, invariant.when))
         if values:
             checked += 1
             if violation := _violation(invariant, kind, values, finished):
@@ -60,12 +61,12 @@ def check(invariants: Iterable[Invariant], facts: Sequence[Fact], finished: bool
 
 
 def _violation(invariant: Invariant, kind: Kind, values: dict[str, Tally], finished: bool) -> Violation | None:
-    held = invariant["value"]
+    held = invariant.value
     if kind.slack:
         tally = values.get(held)
         if tally is None or tally.low is None or tally.high is None or tally.count < kind.patience:
             return None
-        is_outside = tally.low > kind.slack * invariant["high"] or tally.high < invariant["low"] / kind.slack
+        is_outside = tally.low > kind.slack * (invariant.high or 0) or tally.high < (invariant.low or 0) / kind.slack
         return Violation(invariant, span(tally.low, tally.high), tally, True) if is_outside else None
     for seen, tally in sorted(values.items(), key=lambda item: -item[1].streak):
         if seen != held and seen not in kind.neutral and not kind.allows(held, seen):

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
-from mlflow_doctor.analysis.invariants.infer import Invariant
 from mlflow_doctor.analysis.invariants.kinds import KINDS
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.errors import InputError, did_you_mean
+from mlflow_doctor.core.evidence.measurement import decode, encode
+from mlflow_doctor.core.evidence.references import Invariant
 
 SCHEMA_VERSION = 1
 _FIELDS = {"says": str, "kind": str, "subject": str, "when": str, "value": str, "observed": int, "references": list}
 
 
 def to_text(invariants: Sequence[Invariant], run_ids: Sequence[str]) -> str:
-    lines = ",\n".join(f"    {json.dumps(each, ensure_ascii=False, allow_nan=False)}" for each in invariants)
+    lines = ",\n".join(f"    {json.dumps(encode(each), ensure_ascii=False, allow_nan=False)}" for each in invariants)
     head = f'  "schema_version": {SCHEMA_VERSION},\n  "learned_from": {json.dumps(list(run_ids))},\n'
     return f'{{\n{head}  "invariants": [\n{lines}\n  ]\n}}\n'
 
@@ -42,4 +43,4 @@ def _checked(entry: Any, what: str) -> Invariant:
     is_range = "low" in entry or KINDS[entry["kind"]].slack
     if is_range and not all(isinstance(entry.get(end), int | float) for end in ("low", "high")):
         raise InputError(f"{what} needs the numbers 'low' and 'high'.")
-    return cast(Invariant, entry)
+    return decode(Invariant, entry)

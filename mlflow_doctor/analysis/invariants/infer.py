@@ -4,28 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
 
 from mlflow_doctor.analysis.invariants.kinds import ANY, KINDS, Kind, clause
 from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.evidence.questions import precondition
+from mlflow_doctor.core.evidence.references import Invariant
 from mlflow_doctor.core.text import number
-
-
-class _Required(TypedDict):
-    says: str
-    kind: str
-    subject: str
-    when: str
-    """The precondition, or nothing. A run in which it never holds is not checked."""
-    value: str
-    observed: int
-    references: list[str]
-
-
-class Invariant(_Required, total=False):
-    low: float
-    high: float
 
 
 @dataclass(frozen=True)
@@ -56,21 +40,21 @@ def infer(observations: Iterable[ReferenceFacts]) -> list[Invariant]:
                     says="", kind=name, subject=subject, when=when, value=value, observed=observed, references=sources
                 )
                 if kind.slack:
-                    invariant["low"] = min(tally.low or 0 for _, tally in sightings)
-                    invariant["high"] = max(tally.high or 0 for _, tally in sightings)
-                invariant["says"] = _says(kind, invariant)
+                    invariant.low = min(tally.low or 0 for _, tally in sightings)
+                    invariant.high = max(tally.high or 0 for _, tally in sightings)
+                invariant.says = _says(kind, invariant)
                 invariants.append(invariant)
     return invariants
 
 
 def as_facts(invariant: Invariant) -> ReferenceFacts:
     """What was inferred earlier, so that it can be weighed together with further references."""
-    tally = Tally(count=invariant["observed"], first=0, streak=invariant["observed"], since=0)
-    if "low" in invariant:
-        tally.low, tally.high = invariant["low"], invariant["high"]
-    among = next((int(word) for word in invariant["when"].split() if word.isdigit()), 0)
-    fact = Fact(invariant["kind"], invariant["subject"], {invariant["value"]: tally}, among)
-    return ReferenceFacts(invariant["references"], [fact])
+    tally = Tally(count=invariant.observed, first=0, streak=invariant.observed, since=0)
+    tally.low = invariant.low
+    tally.high = invariant.high
+    among = next((int(word) for word in invariant.when.split() if word.isdigit()), 0)
+    fact = Fact(invariant.kind, invariant.subject, {invariant.value: tally}, among)
+    return ReferenceFacts(invariant.references, [fact])
 
 
 def span(low: float, high: float) -> str:
@@ -78,5 +62,5 @@ def span(low: float, high: float) -> str:
 
 
 def _says(kind: Kind, invariant: Invariant) -> str:
-    shown = span(invariant["low"], invariant["high"]) if kind.slack else invariant["value"]
-    return clause(kind.held, invariant["subject"], shown, invariant["value"])
+    shown = span(invariant.low or 0, invariant.high or 0) if kind.slack else invariant.value
+    return clause(kind.held, invariant.subject, shown, invariant.value)

@@ -4,7 +4,7 @@ from typing import Any
 
 from mlflow_doctor.collect.dataset.fingerprints import GAPS_PER_MASK, mask_names
 from mlflow_doctor.collect.dataset.scanning import Scanned
-from mlflow_doctor.core.dataset import Class, Conflicts, Duplicates, Gap, Overlap, Profile
+from mlflow_doctor.core.evidence.data import Conflicts, DatasetProfile, Duplicates, Gap, LabelClass, Overlap
 
 EXAMPLES = 3
 MOST_CLASSES = 1000
@@ -13,13 +13,13 @@ _ROWS_PER_PASS = 250_000
 _MOST_PASSES = 16
 
 
-def profile(connection: Any, data: Scanned, held_out: bool, keep_cells: bool) -> Profile:
+def profile(connection: Any, data: Scanned, held_out: bool, keep_cells: bool) -> DatasetProfile:
     plan = data.plan
     _find_repeated_inputs(connection, data)
     classes = _classes(connection, data, keep_cells)
     # A label that the user named is compared even if it has too many values to list.
     has_label = classes is not None or (plan.label_from == "user" and plan.label and plan.label.can_be_classes)
-    found = Profile(
+    found = DatasetProfile(
         name=data.name,
         rows=data.rows,
         held_out=held_out,
@@ -115,7 +115,7 @@ def _missing(connection: Any, data: Scanned) -> dict[str, Gap]:
     }
 
 
-def _classes(connection: Any, data: Scanned, keep_cells: bool) -> list[Class] | None:
+def _classes(connection: Any, data: Scanned, keep_cells: bool) -> list[LabelClass] | None:
     rows = connection.execute(
         f"""SELECT arg_min(label, first), sum(copies) AS size, min(first) AS first FROM (
                 SELECT label, count(*) AS copies, min(rowid) AS first FROM {data.table}
@@ -128,7 +128,7 @@ def _classes(connection: Any, data: Scanned, keep_cells: bool) -> list[Class] | 
     if not rows or len(rows) > min(MOST_CLASSES, max(20, data.rows / 3)) or is_measurement:
         return None
     return [
-        Class(name=name if keep_cells else None, count=count, first_row=data.row_name(first))
+        LabelClass(name=name if keep_cells else None, count=count, first_row=data.row_name(first))
         for name, count, first in rows
     ]
 

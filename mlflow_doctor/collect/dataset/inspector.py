@@ -17,8 +17,8 @@ from mlflow_doctor.collect.dataset.predictors import predictors
 from mlflow_doctor.collect.dataset.scanning import Scanned, Scanner
 from mlflow_doctor.collect.dataset.sources import Source
 from mlflow_doctor.collect.machine.limits import read_memory
-from mlflow_doctor.core.dataset import SCHEMA_VERSION, Data, Overlap, Profile
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.data import Data, DatasetProfile, Overlap
 from mlflow_doctor.core.text import counted, listed
 
 _MIB = 1 << 20
@@ -54,7 +54,7 @@ class Inspector:
             self._connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
         self._scanner = Scanner(self._connection, Path(self._scratch.name), self._before_query)
         self._scanned: list[tuple[Scanned, Split]] = []
-        self._profiles: list[Profile] = []
+        self._profiles: list[DatasetProfile] = []
         self._overlaps: list[Overlap] = []
         self._cancelled = False
         self._activity = ""
@@ -70,7 +70,7 @@ class Inspector:
                 profile = counting.profile(self._connection, data, held_out, self._keep_cells)
                 if data.plan.label and not held_out:
                     draw = functools.partial(self._scanner.draw, sources, data.plan)
-                    profile["predictors"] = predictors(data.plan, draw)
+                    profile.predictors = predictors(data.plan, draw)
                 self._profiles.append(profile)
             for other, other_split in self._scanned:
                 # A run that logs one file for both may split it afterwards.
@@ -122,14 +122,13 @@ class Inspector:
             self._connection.interrupt()
 
     def evidence(self) -> Data:
-        facts = {profile["name"]: _describe(profile) for profile in self._profiles}
+        facts = {profile.name: _describe(profile) for profile in self._profiles}
         return Data(
-            schema_version=SCHEMA_VERSION,
             facts=facts
             | {
-                each["held_out"]: counted(each["rows"], "held-out row")
+                each.held_out: counted(each.rows, "held-out row")
                 for each in self._overlaps
-                if each["held_out"] not in facts
+                if each.held_out not in facts
             },
             asked=self._asked,
             datasets=list(self._profiles),
@@ -145,12 +144,12 @@ def _files(data: Scanned) -> list[str]:
     return [name for _, name in data.starts]
 
 
-def _describe(profile: Profile) -> str:
+def _describe(profile: DatasetProfile) -> str:
     def quoted(names: Sequence[str]) -> str:
         return listed([repr(name) for name in names], 4)
 
-    label = "no label column found" if profile["label"] is None else f"label {profile['label']!r}"
-    label += " (guessed)" * (profile["label_from"] in ("name", "position"))
-    inputs = f"input {quoted(profile['inputs'])}" + " (guessed)" * (profile["inputs_from"] != "user")
-    ignored = [f"{quoted(profile['ignored'])} taken as row id"] if profile["ignored"] else []
-    return "; ".join([counted(profile["rows"], "row"), label, inputs, *ignored])
+    label = "no label column found" if profile.label is None else f"label {profile.label!r}"
+    label += " (guessed)" * (profile.label_from in ("name", "position"))
+    inputs = f"input {quoted(profile.inputs)}" + " (guessed)" * (profile.inputs_from != "user")
+    ignored = [f"{quoted(profile.ignored)} taken as row id"] if profile.ignored else []
+    return "; ".join([counted(profile.rows, "row"), label, inputs, *ignored])

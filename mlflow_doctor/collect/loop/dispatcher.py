@@ -12,8 +12,7 @@ from mlflow_doctor.collect.loop.events import ALWAYS_DELIVERED, Event
 from mlflow_doctor.collect.loop.observer import Loop, LoopObserver
 from mlflow_doctor.collect.loop.sampler import Sampler
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.evidence.measurement import Measurement, encode
-from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.evidence.store import Encoded, encoded
 from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _Listener = tuple[LoopObserver, Callable[[Any], None], int]
@@ -103,13 +102,12 @@ class EventDispatcher:
             self.unobserved.setdefault(kind, f"{name} failed: {describe(error)}")
         self._on_failure(name, error)
 
-    def measurements(self) -> tuple[dict[str, list[Any]], dict[str, Any]]:
-        """The encoded records by kind, and the series by name. What an observer found before it failed still counts."""
-        records: dict[str, list[Any]] = {}
-        series: dict[str, Any] = {}
+    def measurements(self) -> list[Encoded]:
+        """Return a copy of each observer's records and series. What one found before it failed still counts."""
+        measured = []
         for observer in self._observers:
             try:
-                found = [_encoded(each) for each in observer.measurements()]
+                found = [encoded(each) for each in observer.measurements()]
                 if len(found) > _MOST_RECORDS:
                     raise ValueError(f"an observer may return at most {_MOST_RECORDS:,} measurements")
             except _FAILURES as error:
@@ -117,24 +115,11 @@ class EventDispatcher:
                 self._switch_off(observer, error)
                 self._observers = [each for each in self._observers if each is not observer]
                 continue
-            for is_series, key, data in found:
-                if is_series:
-                    series[key] = data
-                else:
-                    records.setdefault(key, []).append(data)
-        return records, series
+            measured += found
+        return measured
 
 
 def _remove(table: dict[type, list[_Listener]], event: type, listeners: list[_Listener]) -> None:
     table[event] = [each for each in table[event] if each not in listeners]
     if not table[event]:
         del table[event]
-
-
-def _encoded(found: Measurement | Series) -> tuple[bool, str, Any]:
-    if isinstance(found, Series):
-        points = {"role": found.role, "steps": found.steps, "values": found.values, "times": found.times}
-        return True, found.name, encode(points)
-    if not isinstance(found, Measurement):
-        raise TypeError(f"measurements() must give Measurement or Series objects, not a {type(found).__name__}")
-    return False, found.kind, encode(found)

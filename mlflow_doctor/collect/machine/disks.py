@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import psutil
 
 from mlflow_doctor.collect.machine.software import hugging_face_home
-from mlflow_doctor.core.machine import Place, Provider
+from mlflow_doctor.core.evidence.machine import DiskPlace, Provider
 from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
@@ -70,7 +70,7 @@ def _volume(mounted: Mapping[str, str]) -> str | None:
     return usual[0] if usual else next(others, None)
 
 
-def find_places(destinations: Destinations, mounted: Mapping[str, str]) -> list[Place]:
+def find_places(destinations: Destinations, mounted: Mapping[str, str]) -> list[DiskPlace]:
     return [_place(kind, path, variable, mounted) for kind, path, variable in _paths(destinations)]
 
 
@@ -103,11 +103,11 @@ def local_path(uri: str | None) -> str | None:
     return None if ":" in uri[2:].partition("/")[0] else uri
 
 
-def _place(kind: Any, path: str, variable: str | None, mounted: Mapping[str, str]) -> Place:
+def _place(kind: Any, path: str, variable: str | None, mounted: Mapping[str, str]) -> DiskPlace:
     real = Path(os.path.realpath(os.path.expanduser(path)))  # people link ~/.cache to their volume
     mount = next((str(each) for each in (real, *real.parents) if str(each) in mounted), real.anchor)
     space = free_space(real)
-    return Place(
+    return DiskPlace(
         kind=kind,
         path=str(real),
         variable=variable,

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from mlflow_doctor.collect.machine.disks import free_space
-from mlflow_doctor.core.machine import Limits
+from mlflow_doctor.core.evidence.machine import Limits
 from mlflow_doctor.core.signals import reraise_if_from_signal
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")

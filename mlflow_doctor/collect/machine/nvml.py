@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from mlflow_doctor.collect.machine.processes import owner_of
-from mlflow_doctor.core.machine import Gpu, GpuProcess, Nvidia
+from mlflow_doctor.core.evidence.machine import Gpu, GpuProcess, Nvidia
 
 _HARMLESS_CLOCK_EVENTS = 0x1 | 0x2 | 0x4  # idle, application clocks, software power cap
 _CLOCK_READINGS, _SECONDS_BETWEEN_READINGS = 3, 0.05
@@ -58,19 +58,19 @@ def read_nvidia() -> Nvidia:
     found = Nvidia(state="ok", error=None, driver=None, cuda=None, forward_compatible=compatible, gpus=[])
     if (error := _start(nvml)) is not None:
         if error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
-            found["state"] = "absent"
+            found.state = "absent"
         else:
-            found["state"] = "mismatch" if error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH else "broken"
-        found["error"] = str(error)
+            found.state = "mismatch" if error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH else "broken"
+        found.error = str(error)
         return found
-    found["driver"] = _ask(nvml, "nvmlSystemGetDriverVersion")
+    found.driver = _ask(nvml, "nvmlSystemGetDriverVersion")
     if cuda := _ask(nvml, "nvmlSystemGetCudaDriverVersion"):
-        found["cuda"] = f"{cuda // 1000}.{cuda % 1000 // 10}"
+        found.cuda = f"{cuda // 1000}.{cuda % 1000 // 10}"
     try:
         count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError as failure:
-        found["state"], found["error"], count = "broken", str(failure), 0
-    found["gpus"] = [_read_gpu(nvml, index) for index in range(count)]
+        found.state, found.error, count = "broken", str(failure), 0
+    found.gpus = [_read_gpu(nvml, index) for index in range(count)]
     return found
 
 

@@ -10,7 +10,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from mlflow_doctor.core.machine import Accelerate, CudaTest, Torch
+from mlflow_doctor.core.evidence.machine import Accelerate, CudaTest, Torch
 from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "huggingface_hub", "deepspeed")
@@ -102,8 +102,8 @@ def try_cuda() -> CudaTest | None:
         reraise_if_from_signal()
         return None
     try:
-        return json.loads(done.stdout.splitlines()[-1])
-    except (ValueError, IndexError):
+        return CudaTest(**json.loads(done.stdout.splitlines()[-1]))
+    except (ValueError, IndexError, TypeError):
         return CudaTest(error=f"the test process died with exit code {done.returncode}", architectures=None)
 
 
@@ -129,7 +129,7 @@ def read_accelerate(path: Path | None = None) -> Accelerate | None:
         )
         ids = config.get("gpu_ids")
         if ids is not None and str(ids).strip().lower() not in ("", "all"):
-            found["gpu_ids"] = ",".join(map(str, ids)) if isinstance(ids, list) else str(ids).strip("[]")
+            found.gpu_ids = ",".join(map(str, ids)) if isinstance(ids, list) else str(ids).strip("[]")
         return found
     except (OSError, yaml.YAMLError, TypeError, ValueError, ZeroDivisionError, RecursionError):
         reraise_if_from_signal()

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import psutil
 
@@ -14,8 +13,8 @@ from mlflow_doctor.collect.machine.limits import read_memory
 from mlflow_doctor.collect.machine.nvml import gpu_readings
 from mlflow_doctor.collect.machine.ticker import ticker
 from mlflow_doctor.core.collector import Collector, RunContext
-from mlflow_doctor.core.machine import SCHEMA_VERSION, Place, Usage
-from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.evidence.machine import DiskPlace, Usage
+from mlflow_doctor.core.evidence.measurement import Measurement, Missing
 
 MOST_SAMPLES = 240
 _READINGS_PER_LOOK = 8
@@ -46,7 +45,7 @@ class Samples:
             return None
         names = sorted({name for sample in samples for name in sample} - {"time"})
         readings = {name: [sample.get(name) for sample in samples] for name in names}
-        return Usage(schema_version=SCHEMA_VERSION, times=[sample["time"] for sample in samples], readings=readings)
+        return Usage(times=[sample["time"] for sample in samples], readings=readings)
 
 
 def _mean(readings: Sequence[Reading]) -> Reading:
@@ -54,9 +53,9 @@ def _mean(readings: Sequence[Reading]) -> Reading:
     return {name: round(fmean(each[name] for each in readings if name in each), 1) for name in names}
 
 
-def take_reading(places: Iterable[Place]) -> Reading:
+def take_reading(places: Iterable[DiskPlace]) -> Reading:
     reading = {"memory_used": _own_memory(), "memory_left": read_memory()[2], **gpu_readings()}
-    for mount, path in {place["mount"]: place["path"] for place in places}.items():
+    for mount, path in {place.mount: place.path for place in places}.items():
         if space := free_space(Path(path)):
             reading[f"disk_left:{mount}"] = space[0]
     return reading
@@ -73,7 +72,9 @@ def _own_memory() -> int:
 
 
 class UsageCollector(Collector):
-    def __init__(self, context: RunContext, places: Callable[[], Iterable[Place]]) -> None:
+    name = Usage.kind
+
+    def __init__(self, context: RunContext, places: Callable[[], Iterable[DiskPlace]]) -> None:
         self._context, self._places = context, places
         self._samples = Samples()
         self._readings = 0
@@ -84,11 +85,11 @@ class UsageCollector(Collector):
     def stop(self) -> None:
         ticker.remove(self._sample)
 
-    def collect(self, wait: bool) -> Mapping[str, Any]:
-        return {"usage": self._samples.evidence() or unavailable("the run was too short to sample its resource use")}
+    def collect(self, wait: bool) -> list[Measurement]:
+        return [self._samples.evidence() or Missing(Usage.kind, "the run was too short to sample its resource use")]
 
     def _sample(self) -> None:
         self._samples.add(time.time(), take_reading(self._places()))
         self._readings += 1
         if self._readings % _READINGS_PER_LOOK == 0:  # a disk can fill while nothing is logged
-            self._context.request_look()
+            self._context.request_check()

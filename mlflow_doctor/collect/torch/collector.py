@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from mlflow_doctor.collect.torch.router import ROUTER, has_process_group
 from mlflow_doctor.collect.torch.session import LoopSession, MakeObservers, OnFailure
 from mlflow_doctor.collect.torch.waking import when_torch_is_imported
@@ -12,7 +9,9 @@ from mlflow_doctor.core import switch
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
-from mlflow_doctor.core.run import unavailable
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.store import Gathered
 from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _is_installed = False
@@ -20,6 +19,8 @@ _is_installed = False
 
 class LoopCollector(Collector):
     """The newest one that is started owns what is seen. Started again after `stop`, it carries on."""
+
+    name = LoopCounts.kind
 
     def __init__(self, context: RunContext, make_observers: MakeObservers, on_failure: OnFailure) -> None:
         self._session = LoopSession(context, make_observers, on_failure)
@@ -29,11 +30,10 @@ class LoopCollector(Collector):
         ROUTER.open(self._session)
         when_torch_is_imported(_install)
 
-    def collect(self, wait: bool) -> Mapping[str, Any]:
+    def collect(self, wait: bool) -> list[Gathered]:
         if failure := ROUTER.failure or self._session.failure:
-            return {"loop": unavailable(failure)}
-        loop = self._session.evidence(wait)
-        return {} if loop is None else {"loop": loop}
+            return [Missing(LoopCounts.kind, failure)]
+        return self._session.evidence(wait)
 
     def stop(self) -> None:
         ROUTER.close(self._session)

@@ -23,7 +23,7 @@ from mlflow_doctor.collect.torch.optimizers import OptimizerRecord, Optimizers
 from mlflow_doctor.collect.torch.ranks import Ranks
 from mlflow_doctor.collect.torch.registry import ModelRegistry
 from mlflow_doctor.collect.torch.timing import Timing
-from mlflow_doctor.core.evidence.loop import SCHEMA_VERSION, LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.time import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, Position
 
 WALKED_A_STEP, SAMPLED_A_STEP = 2, 32
@@ -182,20 +182,28 @@ class TorchLoop:
             found.has_left_pass = feeding.iterator() is None or (feeding.refusals > 0 and not feeding.pending)
         return found
 
-    def record(self) -> LoopRecord:
-        measurements, series = self.dispatcher.measurements()
+    def counts(self) -> LoopCounts:
         records = self.registry.parameters()
         trained = [each for each in records if each.optimizer is not None] or records
+        return LoopCounts(
+            steps=self.step,
+            backwards=self.backwards,
+            sampled_steps=self.sampler.sampled_steps,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            world_size=self.world_size,
+            devices=sorted({record.device for record in trained}),
+            parameter_count=self.registry.parameter_count(),
+            framework=self.framework,
+        )
+
+    def all_unobserved(self) -> dict[str, str]:
         unobserved = {**self.unobserved, **self.dispatcher.unobserved}
         if reason := self.ranks.why_not_compared():
             unobserved["ranks"] = reason
         if any(model.is_sharded for model in self.registry.models):
             unobserved["sharding"] = "the weights are sharded between ranks"
-        return LoopRecord(
-            SCHEMA_VERSION, self.step, self.backwards, self.sampler.sampled_steps, self.epochs, self.batch_size,
-            self.world_size, sorted({record.device for record in trained}), self.registry.parameter_count(),
-            measurements, series, unobserved, self.framework,
-        )  # fmt: skip
+        return unobserved
 
 
 class TorchObserver(CountingObserver):

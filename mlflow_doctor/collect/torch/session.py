@@ -13,8 +13,9 @@ from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.facts import Fact
-from mlflow_doctor.core.evidence.loop import LoopRecord
-from mlflow_doctor.core.evidence.measurement import encode
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.store import Encoded, Gathered, encoded
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.threads import import_aside
 
@@ -86,7 +87,7 @@ class LoopSession:
         from mlflow_doctor.collect.torch.loop import TorchLoop
         from mlflow_doctor.collect.torch.recorder import Recorder
 
-        loop = TorchLoop(self._context.request_look, self._lock, self._on_failure, self._on_standby)
+        loop = TorchLoop(self._context.request_check, self._lock, self._on_failure, self._on_standby)
         loop.dispatcher.add(
             [*([self._tracer] if self._context.config.trace else []), *self._make_observers(self._context)]
         )
@@ -103,9 +104,10 @@ class LoopSession:
                 self.recorder.loop.timing.stop()
                 self.recorder.loop.forward_tracer.stop()
         else:
-            self.recorder.loop.unobserved["probe"] = f"{call} failed: {describe(error)}"
+            self.recorder.loop.unobserved[LoopCounts.kind] = f"{call} failed: {describe(error)}"
 
-    def evidence(self, wait: bool) -> dict[str, Any] | None:
+    def evidence(self, wait: bool) -> list[Gathered]:
+        """Return the loop's counts, what its observers measured and what they could not see."""
         recorder = self.recorder
         if recorder is not None and wait:
             recorder.loop.ranks.wait()
@@ -113,20 +115,27 @@ class LoopSession:
             if recorder is not None:
                 recorder.loop.catch_up()
             if recorder is not None and recorder.loop.has_training:
-                record = recorder.loop.record()
+                counts = recorder.loop.counts()
+                measured = recorder.loop.dispatcher.measurements()
+                unobserved = recorder.loop.all_unobserved()
             elif self._tracer.calls:
-                record = LoopRecord.of_no_steps({Fact.kind: encode(self._tracer.measurements())})
+                counts = LoopCounts()
+                measured = [encoded(each) for each in self._tracer.measurements()]
+                unobserved = {}
             else:
-                return None
-            record.unobserved = {**ROUTER.unobserved, **record.unobserved, **self._tracer.problems}
-        _shorten(record)
-        return {name: value for name, value in vars(record).items() if not name.startswith("_")}
+                return []
+            unobserved = {**ROUTER.unobserved, **unobserved, **self._tracer.problems}
+        return [counts, *_shortened(measured), *(Missing(what, reason) for what, reason in unobserved.items())]
 
 
-def _shorten(record: LoopRecord) -> None:
+def _shortened(measured: list[Encoded]) -> list[Gathered]:
     """Only very long or very many names get near the limit. Facts about named things are then dropped first."""
-    facts = record.measurements.get(Fact.kind, [])
-    while len(facts) > _FEW_FACTS and len(json.dumps(record.measurements)) > _MOST_BYTES:
-        facts.sort(key=lambda fact: len(fact["subject"]))
+    facts = [each for each in measured if each.kind == Fact.kind]
+    others = [each for each in measured if each.kind != Fact.kind]
+    count = len(facts)
+    while len(facts) > _FEW_FACTS and len(json.dumps([facts, others])) > _MOST_BYTES:
+        facts.sort(key=lambda fact: len(fact.fields["subject"]))
         del facts[len(facts) * 3 // 4 :]
-        record.unobserved["some facts"] = "there were too many to keep them all"
+    if len(facts) < count:
+        return [*facts, *others, Missing("some facts", "there were too many to keep them all")]
+    return [*facts, *others]

@@ -237,8 +237,12 @@ class PrecisionCheck(Measurement):
 
 
 @dataclass
-class TrainingCost:
-    """The evidence of kind "experiments". Their measurements are kept with those of the loop."""
+class TrainingCost(Measurement):
+    """What the script's first steps cost. Each check measures it, so `needs` names it to mean the experiments."""
+
+    kind = "experiments"
+    when_missing = "only `mlflow-doctor check` runs experiments"
+    is_on_request = True
 
     steps: int
     seconds_a_step: float | None

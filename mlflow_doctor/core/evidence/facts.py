@@ -15,13 +15,15 @@ A = TypeVar("A", bound=str)
 
 
 class Answer(str, Enum):
+    """The base of a set of answers. Each is stored and shown as its value."""
+
     def __str__(self) -> str:
         return str(self.value)
 
 
 @dataclass(frozen=True)
 class Question(Generic[A]):
-    """Its type argument lists the answers that it can have."""
+    """Something that is asked of the loop. Its type argument lists the answers that it can have."""
 
     kind: str
 
@@ -51,6 +53,8 @@ class Tally:
 
 @dataclass
 class Fact(Measurement):
+    """The answers that one question has had about one subject."""
+
     kind = "facts"
 
     question: str

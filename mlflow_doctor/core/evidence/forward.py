@@ -30,7 +30,7 @@ class ForwardOnlyPass(Measurement):
 
 @dataclass
 class ForwardOnlyCounts(Measurement):
-    """How many such stretches the run has had in each mode."""
+    """How many stretches of forward passes with no backward the run has had in each mode."""
 
     kind = "forward-only-counts"
 

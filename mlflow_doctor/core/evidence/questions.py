@@ -8,36 +8,50 @@ from mlflow_doctor.core.evidence.facts import Answer, Question, Tally
 
 
 class Match(Answer):
+    """Whether two things that were compared are equal."""
+
     SAME = "same"
     DIFFERENT = "different"
 
     @classmethod
     def of(cls, first: object, second: object) -> Match:
-        return cls.SAME if first == second else cls.DIFFERENT
+        if first == second:
+            return cls.SAME
+        return cls.DIFFERENT
 
 
 class Mode(Answer):
+    """The mode of a model, or of its layers."""
+
     TRAIN = "train"
     EVAL = "eval"
     MIXED = "mixed"
 
 
 class Randomness(Answer):
+    """Whether a forward pass drew random numbers."""
+
     DRAWS = "draws"
     NONE = "none"
 
 
 class Reset(Answer):
+    """What became of the last step's gradients."""
+
     CLEARED = "cleared"
     CARRIED_OVER = "carried over"
 
 
 class Accumulation(Answer):
+    """What became of the gradients of a step's earlier batches."""
+
     KEPT = "kept"
     ZEROED = "zeroed"
 
 
 class SchedulerTarget(Answer):
+    """Why a scheduler's optimizer is not the one that trains."""
+
     REPLACED = "replaced"
     """The scheduler's optimizer is idle, and another of its class trains the same parameters."""
     IDLE = "idle"
@@ -47,6 +61,8 @@ class SchedulerTarget(Answer):
 
 
 class LossInput(Answer):
+    """What was last done to the scores that a loss is given."""
+
     LOGITS = "logits"
     SOFTMAX = "softmax"
     SIGMOID = "sigmoid"
@@ -57,17 +73,23 @@ class LossInput(Answer):
 
 
 class SoftmaxAxis(Answer):
+    """What the dimension holds that a softmax runs over."""
+
     CLASSES = "classes"
     ONE_UNIT = "one unit"
     OTHER = "other"
 
 
 class Pairing(Answer):
+    """Whether each prediction met one target, or was broadcast to all."""
+
     PAIRED = "paired"
     BROADCAST = "crossed"
 
 
 class Labels(Answer):
+    """Whether any label of a batch counts in the loss."""
+
     PRESENT = "present"
     ALL_IGNORED = "all ignored"
     ONLY_OTHER_TERMS = "only other terms"
@@ -76,6 +98,8 @@ class Labels(Answer):
 
 
 class NewWeights(Answer):
+    """How a weight that is made anew on each step is filled."""
+
     RANDOM = "random"
     FIXED = "fixed"
 
@@ -187,11 +211,16 @@ _PRECONDITIONS = {
 
 
 def detail(question: Question[Any] | str, tally: Tally) -> str:
-    """The tally's details as a phrase, or nothing if it has none."""
-    template = DETAILS.get(question if isinstance(question, str) else question.kind, "")
-    return template.format(**tally.details) if tally.details else ""
+    """Return the tally's details as a phrase, or nothing if it has none."""
+    if not tally.details:
+        return ""
+    if isinstance(question, Question):
+        question = question.kind
+    return DETAILS.get(question, "").format(**tally.details)
 
 
 def precondition(question: str, among: int = 0) -> str:
-    """When the question is asked, in the words of the invariants file."""
-    return f"there are {among} of them" if among else _PRECONDITIONS.get(question, "")
+    """Return when the question is asked, in the words of the invariants file."""
+    if among:
+        return f"there are {among} of them"
+    return _PRECONDITIONS.get(question, "")

@@ -7,13 +7,25 @@ from functools import cached_property
 
 from mlflow_doctor.core.evidence.measurement import Measurement
 
-PHASES = DATA, FORWARD, BACKWARD, OPTIMIZER, EVALUATION, CHECKPOINT, LOGGING, OTHER = (
-    "data", "forward", "backward", "optimizer", "evaluation", "checkpoint", "logging", "other",
-)  # fmt: skip
+DATA = "data"
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZER = "optimizer"
+EVALUATION = "evaluation"
+CHECKPOINT = "checkpoint"
+LOGGING = "logging"
+OTHER = "other"
 PHASE_NAMES = {
-    DATA: "waiting for data", FORWARD: "forward", BACKWARD: "backward", OPTIMIZER: "the optimizer",
-    EVALUATION: "evaluation", CHECKPOINT: "checkpoints", LOGGING: "MLflow's logging", OTHER: "the rest of the loop",
-}  # fmt: skip
+    DATA: "waiting for data",
+    FORWARD: "forward",
+    BACKWARD: "backward",
+    OPTIMIZER: "the optimizer",
+    EVALUATION: "evaluation",
+    CHECKPOINT: "checkpoints",
+    LOGGING: "MLflow's logging",
+    OTHER: "the rest of the loop",
+}
+PHASES = tuple(PHASE_NAMES)
 
 
 @dataclass
@@ -39,7 +51,7 @@ class Stretch:
 
 @dataclass
 class TimeBudget(Measurement):
-    """From the end of the first step to the last thing that the loop was seen to do."""
+    """Where the time went, from the end of the first step to the last thing that the loop was seen to do."""
 
     kind = "time-budget"
 
@@ -80,7 +92,7 @@ class TrainingLoader(Measurement):
 
 @dataclass
 class Recompilations(Measurement):
-    """Of one function under `torch.compile`. Its first compilation is left out."""
+    """The compilations of one function under `torch.compile`, after its first."""
 
     kind = "recompilations"
 
@@ -94,6 +106,8 @@ class Recompilations(Measurement):
 
 @dataclass
 class RankPace:
+    """How one rank spent a stretch of steps."""
+
     rank: int
     host: str
     stretch: Stretch
@@ -115,6 +129,8 @@ class RankPaces(Measurement):
 
 @dataclass
 class Frame:
+    """One line of a Python stack."""
+
     module: str
     function: str
     line: int
@@ -158,7 +174,7 @@ class StoppedRanks:
 
 @dataclass
 class Stall(Measurement):
-    """The loop has neither begun a backward nor finished a step since this was measured."""
+    """Where a loop stood still. It has neither begun a backward nor finished a step since this was measured."""
 
     kind = "stall"
 

@@ -78,6 +78,8 @@ class ParameterGroup(Measurement):
 
 @dataclass
 class SchedulerSteps:
+    """How far one scheduler has advanced."""
+
     name: str
     steps: int
     horizon: int | None
@@ -92,6 +94,8 @@ class SchedulerSteps:
 
 @dataclass
 class OptimizerSteps(Measurement):
+    """The steps that one optimizer has taken, and its learning rate."""
+
     kind = "optimizers"
 
     number: int

@@ -35,7 +35,7 @@ def without_secrets(text: str) -> str:
 
 @lru_cache(maxsize=4096)  # Each check of a live run repeats most of the sentences of the last.
 def _hide_cached(text: str, environment: tuple[str, ...]) -> str:
-    """The `environment` is given only so that the cache notices when it changes."""
+    """Hide the secrets of a short text. `environment` is given only so that the cache notices when it changes."""
     return _hide(text)
 
 
@@ -70,14 +70,18 @@ def params_without_secrets(params: Mapping[str, Any]) -> dict[str, str]:
 def data_without_secrets(data: Any, name: str = "") -> Any:
     """Return JSON-ready data with the secrets in its strings and keys hidden. `name` is the key that it is under."""
     if isinstance(data, str):
-        return HIDDEN if is_secret(name, data) else without_secrets(data)
+        if is_secret(name, data):
+            return HIDDEN
+        return without_secrets(data)
     if isinstance(data, Mapping):
         return _mapping_without_secrets(data)
     if not isinstance(data, list | tuple):
         return data
     if all(map(_is_named_text, data)):  # Headers are often given as a list of pairs.
         return [[data_without_secrets(key, name), _under_both(text, key, name)] for key, text in data]
-    return [item if isinstance(item, int | float) else data_without_secrets(item, name) for item in data]
+    if all(isinstance(item, int | float) for item in data):  # A curve has thousands of points.
+        return list(data)
+    return [data_without_secrets(item, name) for item in data]
 
 
 def _is_named_text(item: object) -> bool:

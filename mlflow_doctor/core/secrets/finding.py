@@ -97,7 +97,8 @@ def _in_urls(text: str) -> Iterator[Span]:
     if "://" not in text:
         return
     for found in _URL_CREDENTIALS.finditer(text):
-        scheme, password = found["scheme"], found["password"]
+        scheme = found["scheme"]
+        password = found["password"]
         user_and_password = found.start("user"), found.end() - len("@")
         if "http" in scheme.lower():  # Git hosts take a token in place of the user's name.
             if not (password and _PORT_AND_PATH.match(password)):
@@ -141,7 +142,10 @@ def _value_span(text: str, position: int, whole_line: bool = False) -> Span:
     enclosed = _QUOTED.match(text, position) or _BRACKETED.match(text, position)
     if enclosed:
         return enclosed.span("value")
-    found = (_REST_OF_LINE if whole_line else _UNQUOTED).match(text, position)
+    pattern = _UNQUOTED
+    if whole_line:
+        pattern = _REST_OF_LINE
+    found = pattern.match(text, position)
     assert found is not None
     value = found["value"]
     if not TEXT_TOKEN.fullmatch(value):

@@ -5,6 +5,11 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 _SECRET_WORD = re.compile(
     r"\w*(password|passwd|passphrase|secret|credential|(api|access|secret|auth|hf)(key|token))s?"
     r"|pwd|authorization|cookies?|webhook"
@@ -14,20 +19,15 @@ _DESCRIBING_WORDS = frozenset(
     {"file", "path", "dir", "name", "type", "length", "len", "size", "env", "var", "prob", "ratio", "rate", "weight"}
 )
 # These words stand before "token" in the settings of tokenizers and of text generation.
-_TEXT_TOKEN_KINDS = frozenset(
-    {
-        "bos", "eos", "eot", "pad", "padding", "unk", "unknown", "sep", "cls", "mask", "start", "end", "stop", "blank",
-        "special", "image", "video", "audio", "class", "prefix", "suffix", "delimiter", "placeholder", "initializer",
-        "per", "first", "last", "next", "new", "unexpected",
-    }
-)  # fmt: skip
+_TEXT_TOKEN_KINDS = _words(
+    "bos eos eot pad padding unk unknown sep cls mask start end stop blank special image video audio class prefix "
+    "suffix delimiter placeholder initializer per first last next new unexpected"
+)
 # "key" and "pass" name a secret only after one of these words: `api_key` does, and `label_key` does not.
-_KEY_KINDS = frozenset(
-    {
-        "api", "access", "private", "account", "subscription", "license", "encryption", "signing", "auth", "ssh", "app",
-        "master", "client", "service", "storage", "session", "db", "user", "admin", "smtp", "proxy", "wandb", "openai",
-    }
-)  # fmt: skip
+_KEY_KINDS = _words(
+    "api access private account subscription license encryption signing auth ssh app master client service storage "
+    "session db user admin smtp proxy wandb openai"
+)
 _HOLDING_WORDS = frozenset({"header", "headers", "value", "string"})
 """As its last word, one of these leaves a name as secret as it is without it: `auth_header` holds what `auth` does."""
 
@@ -40,7 +40,7 @@ _LOOKS_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=-]{20,}")
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a value with this name is a secret: `hub_token` is one, and `max_tokens` and `eos_token` are not."""
+    """Return whether a value with this name is a secret: `hub_token` is, and `max_tokens` and `eos_token` are not."""
     words = words_in(name)
     if len(words) > 1 and words[-1] in _HOLDING_WORDS:
         words = words[:-1]
@@ -48,7 +48,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if any(map(_SECRET_WORD.fullmatch, words)):
         return True
-    last, before = words[-1], words[-2] if len(words) > 1 else ""
+    *_, before, last = ("", *words)
     if last == "token":
         return before not in _TEXT_TOKEN_KINDS and not TEXT_TOKEN.fullmatch(value)
     if last in ("key", "pass"):

@@ -17,7 +17,11 @@ from mlflow_doctor.collect.machine.snapshot import with_job_now
 from mlflow_doctor.core.collector import Collector
 from mlflow_doctor.core.errors import NotChecked, describe
 from mlflow_doctor.core.evidence.experiments import TrainingCost
-from mlflow_doctor.core.evidence.measurement import encode
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.machine import Machine
+from mlflow_doctor.core.evidence.measurement import decode
+from mlflow_doctor.core.evidence.process import Ending, How
+from mlflow_doctor.core.evidence.store import EvidenceStore, encoded
 from mlflow_doctor.dry_run.check.cost import cost_of
 from mlflow_doctor.dry_run.check.observer import StepObserver
 from mlflow_doctor.dry_run.experiments.bench import Bench, CannotReplay
@@ -42,22 +46,23 @@ def experiment_and_exit(
     probe: Collector,
     observer: StepObserver,
     bench: Bench,
-    ending: str,
+    ending: How,
     planned_steps: int | None,
 ) -> NoReturn:
     try:
         _reset_signal_handlers()
         probe.stop()
-        plan, evidence, params = workspace.read("plan"), dict(probe.collect(wait=True)), dict[str, str]()
-        if "measurements" not in evidence.get("loop", {}):
-            raise NotChecked(evidence.get("loop", {}).get("unavailable", "the probe saw no training"))
+        plan = workspace.read("plan")
+        params: dict[str, str] = {}
+        evidence = EvidenceStore(probe.collect(wait=True))
+        if LoopCounts not in evidence:
+            raise NotChecked(evidence.why_missing(LoopCounts.kind) or "the probe saw no training")
         if "mlflow" in sys.modules:
             with harmless("ending the script's MLflow runs"):
                 params = end_runs()
-        evidence["machine"], evidence["ending"] = with_job_now(plan["machine"]), {"kind": ending}
         cost = cost_of(observer, planned_steps, params)
-        evidence["experiments"] = encode(cost)
-        result = {"evidence": evidence, "params": params, "losses": sorted(observer.losses.items())}
+        evidence.put("check", [with_job_now(decode(Machine, plan["machine"])), Ending(ending), cost])
+        result = {"evidence": evidence.to_dict(), "params": params, "losses": sorted(observer.losses.items())}
         workspace.write("result", result)
         _finish_device_work()
         bench.steps.batch_size = observer.batch_size
@@ -115,7 +120,7 @@ def _run_experiments(workspace: Workspace, bench: Bench, budget: float, has_cras
         outcome = for_all or run_experiment(experiment, replays)
         message = {
             "kinds": [kind.kind for kind in experiment.measures],
-            "measurements": [[each.kind, encode(each)] for each in outcome.measurements],
+            "measurements": [encoded(each) for each in outcome.measurements],
             "not_applicable": outcome.not_applicable,
             "unfinished": outcome.unfinished,
         }

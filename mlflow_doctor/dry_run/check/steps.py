@@ -13,6 +13,7 @@ import torch
 from mlflow_doctor.collect.torch.collector import LoopCollector
 from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.evidence.process import How
 from mlflow_doctor.dry_run.check.cost import planned_steps
 from mlflow_doctor.dry_run.check.ending import experiment_and_exit
 from mlflow_doctor.dry_run.check.observer import StepObserver
@@ -114,7 +115,7 @@ class FirstSteps:
             has_crashed = hasattr(sys, "last_value") or self._exit_status
             self._take_over("crash" if has_crashed else "ended")
 
-    def _take_over(self, ending: str) -> None:
+    def _take_over(self, ending: How) -> None:
         assert self._bench is not None
         self._backward_hooks.is_inside = True  # From here on, a backward pass is an experiment's.
         self._bench.stop_recording()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,20 +12,21 @@ import numpy as np
 from mlflow_doctor.collect.machine.disks import Destinations
 from mlflow_doctor.collect.machine.snapshot import take_snapshot
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.dataset import Data
+from mlflow_doctor.core.detector import Detector, metrics_among, needs_only, records_among
+from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.evidence.experiments import TrainingCost
-from mlflow_doctor.core.evidence.measurement import decode
+from mlflow_doctor.core.evidence.measurement import Missing, encode
+from mlflow_doctor.core.evidence.process import Ending
+from mlflow_doctor.core.evidence.store import Encoded, EvidenceStore, Gathered
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.dry_run.launch import DryRun, Launch, dry_run
 from mlflow_doctor.dry_run.trouble import Trouble
 from mlflow_doctor.dry_run.workspace import Workspace
-from mlflow_doctor.engine.record import RunRecord
+from mlflow_doctor.engine.builder import RunBuilder
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render.checklist import checklist_section, cost_section
-
-_KINDS = {"machine", "data", "loop", "experiments"}
 
 
 @dataclass(frozen=True)
@@ -55,43 +56,50 @@ def run_check(
 
 
 def rules_for_check(config: Config) -> RuleSet:
-    """A few steps make no curve to judge, but they may hold a NaN."""
-    rules = RuleSet(config)
-    rules.detectors = [
-        each
-        for each in rules.detectors
-        if _KINDS.issuperset(each.needs) and (each.needs or "data" in each.uses or each.rule == "non-finite")
-    ]
-    return rules
+    """Return the rules that need no curve. A few steps make none to judge, but they may hold a NaN."""
+    return RuleSet(config).narrowed(_suits_check)
+
+
+def _suits_check(detector: Detector) -> bool:
+    if not detector.needs:
+        return Data in records_among(detector.uses) or detector.rule == "non-finite"
+    # The check ends the script itself, and says so apart from the report if the script crashed.
+    return not metrics_among(detector.needs) and Ending not in records_among(detector.needs)
 
 
 def plan_for(effort: Effort, config: Config) -> dict[str, Any]:
     """Return what the script's process needs to know."""
     machine = take_snapshot(Destinations(), asked=False)
-    machine["settled"] = True
+    machine.settled = True
     settings = {"plugins": config.plugins, "trace": config.trace}
-    return {"steps": effort.steps, "budget": effort.budget, "machine": machine, "settings": settings}
+    return {"steps": effort.steps, "budget": effort.budget, "machine": encode(machine), "settings": settings}
 
 
 def judge_workspace(workspace: Workspace, source: str, rules: RuleSet, data: Data | None = None) -> Report | None:
     result = workspace.read("result")
     if not result:
         return None
-    evidence = result["evidence"]
+    builder = RunBuilder(rules, source)
+    builder.add_log(Log(_losses(result["losses"]), params=result["params"]))
+    evidence = builder.evidence = EvidenceStore.from_dict(result["evidence"])
+    evidence.put("experiments", _measured_by_experiments(workspace))
     if data:
-        evidence["data"] = data
-    for outcome in workspace.lines("outcomes"):
-        if reason := outcome["unfinished"] or outcome["not_applicable"]:
-            evidence["loop"]["unobserved"] |= dict.fromkeys(outcome["kinds"], reason)
-        for kind, measurement in outcome["measurements"]:
-            evidence["loop"]["measurements"].setdefault(kind, []).append(measurement)
-    record = RunRecord(rules, source)
-    record.add_log(Log(_losses(result["losses"]), params=result["params"], evidence=evidence))
-    report = record.judge(finished=True)
-    cost = decode(TrainingCost, evidence["experiments"])
-    experiments = [each.rule for each in rules.detectors if "experiments" in each.needs]
+        evidence.put(Data.kind, [data])
+    # A rule is left out if it needs what no check gathers, such as references.
+    builder.rules = rules.narrowed(lambda each: not each.needs or needs_only(each, [Data, *evidence.classes()]))
+    report = builder.judge(finished=True)
+    cost = evidence[TrainingCost]
+    experiments = [each.rule for each in rules.detectors if TrainingCost in records_among(each.needs)]
     sections = [checklist_section(report, experiments), cost_section(cost), *report.sections]
     return replace(report, sections=sections, unseen=())
+
+
+def _measured_by_experiments(workspace: Workspace) -> Iterator[Gathered]:
+    for outcome in workspace.lines("outcomes"):
+        reason = outcome["unfinished"] or outcome["not_applicable"]
+        if reason:
+            yield from (Missing(kind, reason) for kind in outcome["kinds"])
+        yield from (Encoded(*each) for each in outcome["measurements"])
 
 
 def _losses(points: list[Any]) -> list[Series]:

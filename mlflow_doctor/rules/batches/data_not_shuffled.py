@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.batches import ClassLabels, EpochOrder
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -48,19 +48,19 @@ class DataNotShuffled(Detector):
     explains = (*reading.POOR_LEARNING, *reading.INSTABILITY, "overfitting", "split-mismatch", "loss-collapse")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        labels, order = loop.first(ClassLabels), loop.first(EpochOrder)
+        loop = run.evidence[LoopCounts]
+        labels, order = run.evidence.get(ClassLabels), run.evidence.get(EpochOrder)
         if labels is None and order is None:
-            reading.skip(loop, "neither a classifier's labels nor two shuffled epochs were seen", ClassLabels.kind)
+            reading.skip(run, "neither a classifier's labels nor two shuffled epochs were seen", ClassLabels.kind)
         if labels is not None and _is_by_class(labels, loop):
-            yield self._by_class(labels, loop)
+            yield self._by_class(labels, run)
         if order is not None and order.same and not order.different:
             yield self._same_order(order)
 
-    def _by_class(self, labels: ClassLabels, loop: LoopRecord) -> Diagnosis:
+    def _by_class(self, labels: ClassLabels, run: Run) -> Diagnosis:
         seen = f"{len(labels.stretches)} came one after another, and none came back within the epoch"
         fix = reading.in_its_words(
-            loop,
+            run,
             "Pass shuffle=True to the training DataLoader, or shuffle the rows before each epoch.",
             trainer="Shuffle the dataset first. A streaming one needs a buffer that spans its classes.",
             keras="Pass shuffle=True to fit, or shuffle the dataset with a buffer that spans its classes.",
@@ -97,7 +97,7 @@ class DataNotShuffled(Detector):
         )
 
 
-def _is_by_class(labels: ClassLabels, loop: LoopRecord) -> bool:
+def _is_by_class(labels: ClassLabels, loop: LoopCounts) -> bool:
     stretches, size = labels.stretches, max(labels.batch_size, _FEWEST_ROWS)
     if len(stretches) < 2 or (labels.takes_series and not loop.epochs):
         return False

@@ -51,7 +51,7 @@ class EndTokenNotLearned(Detector):
                 step=found.step,
                 evidence=tokens.evidence(found, "labels", seen),
                 suggestions=[
-                    reading.in_its_words(run.require_loop(), fix, trl=f"{fix} Leave the collator to SFTTrainer."),
+                    reading.in_its_words(run, fix, trl=f"{fix} Leave the collator to SFTTrainer."),
                     "Or mask labels by the attention mask, and not by the pad token's id.",
                 ],
             )

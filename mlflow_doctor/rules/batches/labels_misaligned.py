@@ -37,7 +37,7 @@ class LabelsMisaligned(Detector):
     explains = (*reading.POOR_LEARNING, "loss-collapse", "target-leak", "gradient-vanishing", "invariant-violated")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found, loop = tokens.batches(run), run.require_loop()
+        found = tokens.batches(run)
         if not found.labels and not found.offsets:
             raise NotChecked("no loss was seen to take a label for each position")
         if found.offsets.get(1):
@@ -46,7 +46,7 @@ class LabelsMisaligned(Detector):
             problem, seen = "The labels are shifted twice", "each target is the input two positions later"
             why = "The model learns to predict the token after next, and generates nonsense."
             fix = "Shift once. A Hugging Face causal model shifts by itself, so pass it labels=input_ids."
-            fix = reading.in_its_words(loop, fix, trainer="Let labels be a copy of input_ids. The model shifts them.")
+            fix = reading.in_its_words(run, fix, trainer="Let labels be a copy of input_ids. The model shifts them.")
         elif found.offsets.get(0, 0) >= tokens.FEWEST_BATCHES and found.is_causal and not found.may_shift_inside:
             problem, seen = "The labels are not shifted", "each target is the input at the same position"
             why = "The model is shown the token that it is asked for, so it learns to copy and the loss falls to 0."

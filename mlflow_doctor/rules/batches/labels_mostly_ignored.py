@@ -50,7 +50,7 @@ class LabelsMostlyIgnored(Detector):
         if empty < found.rows and (share := (empty + cut) / found.rows) >= self.share:
             seen = f"of {found.rows:,} rows, {empty:,} have no label and {cut:,} have lost the end of their answer"
             fix = reading.in_its_words(
-                run.require_loop(),
+                run,
                 f"Raise the tokenizer's max_length above {found.length:,}, or truncate the prompt and not the answer.",
                 trl=f"Raise max_length in SFTConfig above {found.length:,}, or drop the rows that are too long.",
             )

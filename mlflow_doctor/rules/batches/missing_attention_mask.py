@@ -45,7 +45,7 @@ class MissingAttentionMask(Detector):
         if (share := found.attended_padding / found.attended) >= self.share:
             side = "left" if found.is_left_padded else "right"
             fix = reading.in_its_words(
-                run.require_loop(),
+                run,
                 "Pass attention_mask to the model, or src_key_padding_mask to torch's own layers.",
                 trainer="Keep attention_mask in the dataset and the collator, and pass it on in forward.",
                 keras="Give the Embedding mask_zero=True.",

@@ -37,9 +37,8 @@ class NonFiniteInput(Detector):
     explains = (*reading.INSTABILITY, *reading.POOR_LEARNING, "missing-optimizer-step", "crashed", "invariant-violated")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        rows = loop.all(BadRow)
-        if not rows and (reason := loop.why_unobserved(BadRow.kind)):
+        rows = run.evidence.all(BadRow)
+        if not rows and (reason := reading.why_unobserved(run, BadRow.kind)):
             raise NotChecked(reason)
         if rows:
             first = rows[0]

@@ -45,7 +45,7 @@ class PaddingInLoss(Detector):
             raise NotChecked("no loss was seen to average over a label for each position")
         if (share := found.padding_labels / found.labels) >= self.share:
             fix = reading.in_its_words(
-                run.require_loop(),
+                run,
                 f"Set the labels to -100 where the input is padding, or give the loss ignore_index={found.pad_token}.",
                 trainer="Set labels to -100 where attention_mask is 0, or leave padding to DataCollatorForSeq2Seq.",
                 keras="Give the loss ignore_class, or the Embedding mask_zero=True.",

@@ -48,10 +48,11 @@ class PreprocessingMismatch(Detector):
     explains = ("overfitting", "split-mismatch", "not-learning", "plateau", "divergence", "worse-than-reference")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        found = [each for each in loop.all(SplitInputs) if each.evaluation and len(each.training) >= _FEWEST_BATCHES]
+        found = [
+            each for each in run.evidence.all(SplitInputs) if each.evaluation and len(each.training) >= _FEWEST_BATCHES
+        ]
         if not found:
-            reading.skip(loop, "no floating-point input was seen in both training and evaluation", SplitInputs.kind)
+            reading.skip(run, "no floating-point input was seen in both training and evaluation", SplitInputs.kind)
         for inputs in [each for each in found if _differs(each)][:1]:
             yield self.diagnose(
                 Severity.WARNING,

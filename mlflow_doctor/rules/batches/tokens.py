@@ -15,8 +15,9 @@ _FEWEST_ROWS = 8
 
 
 def batches(run: Run) -> TokenBatches:
-    loop = run.require_loop()
-    found = loop.first(TokenBatches) or reading.skip(loop, "no token ids were seen to enter a model", TokenBatches.kind)
+    found = run.evidence.get(TokenBatches) or reading.skip(
+        run, "no token ids were seen to enter a model", TokenBatches.kind
+    )
     if found.batches < FEWEST_BATCHES:
         raise NotChecked("too few batches of token ids were seen")
     return found

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.batches import HeldOutSteps
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -45,10 +46,10 @@ class TrainingOnValidation(Detector):
     explains = ("training-in-eval-mode", "target-leak")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        if not loop.epochs or loop.why_unobserved(HeldOutSteps.kind):
-            reading.skip(loop, "no whole epoch of a DataLoader was observed", HeldOutSteps.kind)
-        found = loop.first(HeldOutSteps)
+        loop = run.evidence[LoopCounts]
+        if not loop.epochs or reading.why_unobserved(run, HeldOutSteps.kind):
+            reading.skip(run, "no whole epoch of a DataLoader was observed", HeldOutSteps.kind)
+        found = run.evidence.get(HeldOutSteps)
         if found and found.in_a_row >= _FEWEST_STEPS and found.training_went_on and not found.was_undone:
             yield self.diagnose(
                 Severity.CRITICAL,

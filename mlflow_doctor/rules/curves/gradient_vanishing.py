@@ -10,6 +10,7 @@ from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.updates import ParameterGroup, Update
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median, trailing
 from mlflow_doctor.core.text import counted, number
@@ -92,8 +93,8 @@ def _advice(run: Run, never_had_any: bool) -> list[str]:
         "Check that some parameters are trainable (requires_grad=True). "
         "PeftModel.from_pretrained freezes an adapter unless it is given is_trainable=True."
     )
-    groups = (run.loop or {}).get("parameters", ())
-    if groups and all(each["state"] == "frozen" for each in groups):
+    groups = run.evidence.all(ParameterGroup)
+    if groups and all(each.state is Update.FROZEN for each in groups):
         return [f"Every parameter is frozen. {frozen}"]
     tips = [frozen] * (never_had_any and not groups and not run.derive(setup).is_policy)
     tips.append("Look for saturated or dead activations, and for a detach() between the weights and the loss.")

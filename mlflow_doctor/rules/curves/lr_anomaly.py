@@ -14,10 +14,12 @@ from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, number
+from mlflow_doctor.rules.loop import reading
 from mlflow_doctor.rules.loop.reading import ended_normally, in_its_words, located
 
 _DEAD = 1e-6
@@ -146,7 +148,7 @@ class LrAnomaly(Detector):
 
     def _used_up(self, run: Run) -> Diagnosis | None:
         """Without a DataLoader there are no epochs to compare with, and each step may be one."""
-        if (scheduled := _scheduled(run)) is None or (epochs := run.require_loop().epochs) is None:
+        if (scheduled := _scheduled(run)) is None or (epochs := run.evidence[LoopCounts].epochs) is None:
             return None
         optimizer, lr = scheduled
         scheduler, streak = optimizer.schedulers[-1], trailing(lr.values <= _USED_UP * optimizer.base_rate)
@@ -166,7 +168,7 @@ class LrAnomaly(Detector):
             evidence=[Evidence(scheduler.name, seen), *located(optimizer.location, "the optimizer steps here")],
             suggestions=[
                 in_its_words(
-                    run.require_loop(),
+                    run,
                     "Call scheduler.step() once after each epoch, or give its settings in optimizer steps.",
                     trainer="The Trainer steps it after each optimizer step, so give its settings in those.",
                     lightning='Return the scheduler with "interval": "epoch", or give its settings in optimizer steps.',
@@ -252,12 +254,11 @@ class LrAnomaly(Detector):
 
 def _scheduled(run: Run) -> tuple[OptimizerSteps, Series] | None:
     """The loop's only optimizer, if it has a scheduler, and its rate on the sampled steps."""
-    loop = run.loop_record
-    optimizers = loop.all(OptimizerSteps) if loop else []
-    if loop is None or len(optimizers) != 1 or not optimizers[0].schedulers:
+    optimizers = run.evidence.all(OptimizerSteps)
+    if len(optimizers) != 1 or not optimizers[0].schedulers:
         return None
-    sampled = loop.series.get("measured/lr", {"steps": [0], "values": [0]})
-    return optimizers[0], Series("lr", np.array(sampled["steps"]), np.array(sampled["values"], float))
+    unsampled = Series("lr", np.zeros(1, np.int64), np.zeros(1))
+    return optimizers[0], reading.sampled_rate(run) or unsampled
 
 
 def _may_have_risen_unseen(lr: Series, position: int, factor: float) -> bool:

@@ -15,6 +15,7 @@ from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
 
@@ -183,8 +184,8 @@ def _may_stop_early(run: Run, evals: Levels, best: int) -> bool:
     """MLflow does not log the callbacks of Keras, so early stopping shows only in the number of epochs."""
     if not run.finished:
         return run.derive(setup).framework is Framework.KERAS and len(evals) - 1 - best <= _LONGEST_PATIENCE
-    ending = run.observed("ending") or {}
-    ended_itself = ending.get("status") == "FINISHED" and ending["kind"] in ("ended", "unobserved")
+    ending = run.evidence.get(Ending)
+    ended_itself = ending is not None and ending.status == "FINISHED" and ending.how in ("ended", "unobserved")
     is_per_epoch = evals.step(-1) - evals.step(0) == len(evals) - 1
     return ended_itself and is_per_epoch and evals.step(-1) + 1 < (run.number("epochs", "max_epochs") or 0)
 

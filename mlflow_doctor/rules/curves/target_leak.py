@@ -5,10 +5,10 @@ from mlflow_doctor.analysis.curves.chance import is_language_model, now
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.analysis.curves.splits import SCORES, Split, training, validation
 from mlflow_doctor.analysis.curves.task import task
-from mlflow_doctor.core.dataset import Profile
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.data import Data, DatasetProfile, TopFeature
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed, number
 
@@ -47,7 +47,7 @@ class TargetLeak(Detector):
     """
 
     rule = "target-leak"
-    uses = ("loss", "eval_loss", *SCORES, "loop", "data", "importance")
+    uses = ("loss", "eval_loss", *SCORES, "loop", Data, TopFeature)
     explains = ("loss-collapse", "gradient-vanishing", "plateau")
     importance: float = 0.95
     """The share of the importance that one feature must hold."""
@@ -55,7 +55,7 @@ class TargetLeak(Detector):
     """The share of the labels' variety that one column must account for."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        datasets = [each for each in (run.observed("data") or {}).get("datasets", ()) if "predictors" in each]
+        datasets = [each for data in run.evidence.all(Data) for each in data.datasets if each.predictors is not None]
         for dataset in datasets:
             yield from self._in_dataset(dataset)
         split = run.derive(validation) or (run.derive(training) if _may_be_language_model(run) else None)
@@ -64,18 +64,18 @@ class TargetLeak(Detector):
         elif not datasets:
             raise NotChecked("fewer than three evaluations" if split else _NOTHING_TO_JUDGE)
 
-    def _in_dataset(self, dataset: Profile) -> Iterator[Diagnosis]:
-        columns = {name: share for name, share in dataset["predictors"].items() if share >= self.explained}
-        if columns and not dataset["held_out"]:
+    def _in_dataset(self, dataset: DatasetProfile) -> Iterator[Diagnosis]:
+        columns = {name: share for name, share in (dataset.predictors or {}).items() if share >= self.explained}
+        if columns and not dataset.held_out:
             names = listed([*map(repr, columns)])
             yield self.diagnose(
-                Severity.INFO if dataset["label_from"] == "position" else Severity.WARNING,
-                f"In {dataset['name']}, the label {dataset['label']!r} can be read off {names}",
+                Severity.INFO if dataset.label_from == "position" else Severity.WARNING,
+                f"In {dataset.name}, the label {dataset.label!r} can be read off {names}",
                 confidence=0.85,
                 explanation="A model will use that column alone, and fail where it is not yet known.",
                 evidence=[Evidence(name, f"accounts for {share:.1%} of the label") for name, share in columns.items()],
                 suggestions=[f"Leave {names} out of the inputs, unless it is known before the label is."],
-                subject=dataset["name"],
+                subject=dataset.name,
             )
 
     def _in_curves(self, run: Run, held_out: Split) -> Iterator[Diagnosis]:
@@ -86,7 +86,7 @@ class TargetLeak(Detector):
         if not seen:
             return
         position, evidence = seen
-        step, top = held_out.levels.step(position), run.observed("importance")
+        step, top = held_out.levels.step(position), run.evidence.get(TopFeature)
         known = run.derive(task)
         # A training loss also nears 0 when a small text has been seen many times.
         if known.predicts_varied_text and (known.has_fresh_batches or held_out is run.derive(validation)):
@@ -99,15 +99,15 @@ class TargetLeak(Detector):
                 evidence=[evidence],
                 suggestions=["Check that attention has a causal mask, and that the labels are shifted by one token."],
             )
-        elif top and top["share"] >= self.importance:
+        elif top and top.share >= self.importance:
             yield self.diagnose(
                 Severity.WARNING,
-                f"Validation is almost perfect, and rests on the feature {top['feature']!r} alone",
+                f"Validation is almost perfect, and rests on the feature {top.feature!r} alone",
                 step=step,
                 confidence=0.85,
                 explanation="That feature probably holds the label, or something that is known only afterwards.",
-                evidence=[evidence, Evidence(top["feature"], f"{top['share']:.1%} of the importance by {top['by']}")],
-                suggestions=[f"Train without {top['feature']!r}, unless it is known before the label is."],
+                evidence=[evidence, Evidence(top.feature, f"{top.share:.1%} of the importance by {top.by}")],
+                suggestions=[f"Train without {top.feature!r}, unless it is known before the label is."],
             )
         elif run.finished and (
             position <= len(held_out.levels) * _AT_ONCE or is_low_for_text or (is_boosting and not top)

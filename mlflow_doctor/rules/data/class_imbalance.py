@@ -2,13 +2,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlflow_doctor.core.dataset import Class
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.data import Data, LabelClass
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
-from mlflow_doctor.rules.data.shared import NO_CLASSES, data_of, percent
+from mlflow_doctor.rules.data.shared import NO_CLASSES, percent
 
 _MOST_SHOWN, _LONGEST_NAME = 6, 60
 """This many classes are listed, with this many characters of each name."""
@@ -41,7 +41,7 @@ class ClassImbalance(Detector):
     """
 
     rule = "class-imbalance"
-    needs = ("data",)
+    needs = (Data,)
 
     max_ratio: float = 10.0
     """The ratio of the largest class to the median one from which a preflight warns."""
@@ -49,19 +49,17 @@ class ClassImbalance(Detector):
     """The class weight from which a preflight warns."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        data = data_of(run)
+        data = run.evidence[Data]
         labelled = [
-            (dataset, classes)
-            for dataset in data["datasets"]
-            if (classes := dataset["classes"]) and not dataset["held_out"]
+            (dataset, classes) for dataset in data.datasets if (classes := dataset.classes) and not dataset.held_out
         ]
         if not labelled:
             raise NotChecked(NO_CLASSES)
         for dataset, classes in labelled:
-            name, label = dataset["name"], dataset["label"] or ""
-            counts = [each["count"] for each in classes]
+            name, label = dataset.name, dataset.label or ""
+            counts = [each.count for each in classes]
             if len(classes) == 1:
-                if counts[0] > 1 and dataset["label_from"] != "position":
+                if counts[0] > 1 and dataset.label_from != "position":
                     yield self.diagnose(
                         Severity.WARNING,
                         f"Every labelled row of {name} has the same {label!r}",
@@ -81,10 +79,10 @@ class ClassImbalance(Detector):
             largest_root = number(math.sqrt(weights[-1]))
             shown = sorted({*range(len(classes))[: _MOST_SHOWN // 2], *range(len(classes))[-_MOST_SHOWN // 2 :]})
             yield self.diagnose(
-                Severity.WARNING if excess >= (1 if data["asked"] else _EXCESS_BESIDE_RUN) else Severity.INFO,
+                Severity.WARNING if excess >= (1 if data.asked else _EXCESS_BESIDE_RUN) else Severity.INFO,
                 f"The classes of {label!r} in {name} are imbalanced {number(counts[0] / counts[-1])} to 1",
                 explanation=f"Always naming the largest class is right {percent(counts[0], total)} of the time.",
-                confidence=0.7 if dataset["label_from"] == "position" else 0.95,
+                confidence=0.7 if dataset.label_from == "position" else 0.95,
                 evidence=[
                     Evidence(
                         _name(classes[i]),
@@ -105,5 +103,5 @@ class ClassImbalance(Detector):
             )
 
 
-def _name(found: Class) -> str:
-    return f"the class of row {found['first_row']}" if found["name"] is None else repr(found["name"][:_LONGEST_NAME])
+def _name(found: LabelClass) -> str:
+    return f"the class of row {found.first_row}" if found.name is None else repr(found.name[:_LONGEST_NAME])

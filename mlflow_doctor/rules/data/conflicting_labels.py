@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
-from mlflow_doctor.rules.data.shared import BY_CHANCE, NO_CLASSES, data_of, groups, percent
+from mlflow_doctor.rules.data.shared import BY_CHANCE, NO_CLASSES, groups, percent
 
 _MOST_NAMED = 5
 """More input columns than this are not spelled out in the advice."""
@@ -35,38 +36,38 @@ class ConflictingLabels(Detector):
     """
 
     rule = "conflicting-labels"
-    needs = ("data",)
+    needs = (Data,)
 
     max_share: float = 0.005
     """The share of rows in conflict from which it is a warning."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        labelled = [(dataset, found) for dataset in data_of(run)["datasets"] if (found := dataset["conflicts"])]
+        labelled = [(dataset, found) for dataset in run.evidence[Data].datasets if (found := dataset.conflicts)]
         if not labelled:
             raise NotChecked(NO_CLASSES)
         for dataset, found in labelled:
-            if not found["inputs"]:
+            if not found.inputs:
                 continue
-            is_many = found["rows"] >= self.max_share * dataset["rows"] and not dataset["repeats_expected"]
-            label, inputs = dataset["label"], dataset["inputs"]
+            is_many = found.rows >= self.max_share * dataset.rows and not dataset.repeats_expected
+            label, inputs = dataset.label, dataset.inputs
             keys = repr(inputs) if len(inputs) <= _MOST_NAMED else "input_columns"
             yield self.diagnose(
                 Severity.WARNING if is_many else Severity.INFO,
-                f"{dataset['name']} has {counted(found['inputs'], 'input')} with more than one {label!r}",
+                f"{dataset.name} has {counted(found.inputs, 'input')} with more than one {label!r}",
                 explanation=BY_CHANCE
-                if dataset["repeats_expected"]
+                if dataset.repeats_expected
                 else "No model can get both right, so these rows put a floor under the loss.",
                 confidence=0.95,
-                count=found["inputs"],
+                count=found.inputs,
                 evidence=[
                     Evidence(
                         label or "",
-                        f"{found['rows']:,} rows are in conflict ({percent(found['rows'], dataset['rows'])})",
+                        f"{found.rows:,} rows are in conflict ({percent(found.rows, dataset.rows)})",
                     ),
-                    Evidence("for example", groups(found["examples"])),
+                    Evidence("for example", groups(found.examples)),
                 ],
                 suggestions=[
                     f"Relabel them, or drop them: df = df[df.groupby({keys})[{label!r}].transform('nunique') == 1]"
                 ],
-                subject=dataset["name"],
+                subject=dataset.name,
             )

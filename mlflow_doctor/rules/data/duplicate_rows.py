@@ -3,9 +3,10 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
-from mlflow_doctor.rules.data.shared import BY_CHANCE, data_of, groups, percent
+from mlflow_doctor.rules.data.shared import BY_CHANCE, groups, percent
 
 
 @dataclass
@@ -30,37 +31,37 @@ class DuplicateRows(Detector):
     """
 
     rule = "duplicate-rows"
-    needs = ("data",)
+    needs = (Data,)
 
     max_share: float = 0.01
     """The share of surplus copies from which it is a warning."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        for dataset in data_of(run)["datasets"]:
-            found, total = dataset["duplicates"], dataset["rows"]
-            if not (surplus := found["exact"] + found["near"]):
+        for dataset in run.evidence[Data].datasets:
+            found, total = dataset.duplicates, dataset.rows
+            if not (surplus := found.exact + found.near):
                 continue
-            is_many = surplus >= self.max_share * total and not dataset["repeats_expected"]
-            ids = f".drop(columns={dataset['ignored']!r})" if dataset["ignored"] else ""
-            compared = [*dataset["inputs"], *filter(None, [dataset["label"]])]
-            frame = f"df[{compared!r}]" if dataset["inputs_from"] == "user" else f"df{ids}"
-            if found["near"]:
+            is_many = surplus >= self.max_share * total and not dataset.repeats_expected
+            ids = f".drop(columns={dataset.ignored!r})" if dataset.ignored else ""
+            compared = [*dataset.inputs, *filter(None, [dataset.label])]
+            frame = f"df[{compared!r}]" if dataset.inputs_from == "user" else f"df{ids}"
+            if found.near:
                 frame += '.map(lambda cell: " ".join(str(cell).lower().split()))'
             yield self.diagnose(
                 Severity.WARNING if is_many else Severity.INFO,
-                f"{dataset['name']} has {counted(surplus, 'duplicate row')} in {total:,} ({percent(surplus, total)})",
+                f"{dataset.name} has {counted(surplus, 'duplicate row')} in {total:,} ({percent(surplus, total)})",
                 explanation=BY_CHANCE
-                if dataset["repeats_expected"]
+                if dataset.repeats_expected
                 else "Copies get more weight in training, and a random split puts them on both sides.",
                 confidence=0.99,
                 count=surplus,
                 evidence=[
                     Evidence(
                         "surplus copies",
-                        f"{found['exact']:,} exact, {found['near']:,} differing only in case or spacing",
+                        f"{found.exact:,} exact, {found.near:,} differing only in case or spacing",
                     ),
-                    Evidence("for example", groups(found["examples"])),
+                    Evidence("for example", groups(found.examples)),
                 ],
                 suggestions=[f"Before splitting: df = df[~{frame}.duplicated()]"],
-                subject=dataset["name"],
+                subject=dataset.name,
             )

@@ -2,22 +2,12 @@
 
 from collections.abc import Sequence
 
-from mlflow_doctor.core.dataset import SCHEMA_VERSION, Data
-from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 
 BY_CHANCE = "The inputs take few values, so these may be different examples that look the same."
 NO_CLASSES = "no column of class labels was found; name one with --label-column, or with `targets` in MLflow"
 _SMALLEST_SHARE = 0.001
 """A smaller share would be shown as 0.0%."""
-
-
-def data_of(run: Run) -> Data:
-    data: Data = run.observed("data")
-    if data.get("schema_version", 0) > SCHEMA_VERSION:
-        raise NotChecked("the dataset was recorded by a newer mlflow-doctor")
-    return data
 
 
 def percent(count: int, total: int) -> str:

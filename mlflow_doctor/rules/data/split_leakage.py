@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.rules.data.shared import BY_CHANCE, data_of, percent
+from mlflow_doctor.rules.data.shared import BY_CHANCE, percent
 
 
 @dataclass
@@ -31,34 +32,34 @@ class SplitLeakage(Detector):
     """
 
     rule = "split-leakage"
-    needs = ("data",)
+    needs = (Data,)
 
     max_share: float = 0.005
     """The share of evaluation rows from which it is a warning."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        data = data_of(run)
-        if not data["overlaps"]:
+        data = run.evidence[Data]
+        if not data.overlaps:
             raise NotChecked("there was no evaluation set with the training set's inputs to compare with")
-        for found in data["overlaps"]:
-            shared, total = found["shared"], found["rows"]
+        for found in data.overlaps:
+            shared, total = found.shared, found.rows
             if not shared:
                 continue
-            severity = Severity.CRITICAL if shared >= total / 2 and data["asked"] else Severity.WARNING
-            pairs = "; ".join(f"row {held_out} is training row {train}" for held_out, train in found["examples"])
+            severity = Severity.CRITICAL if shared >= total / 2 and data.asked else Severity.WARNING
+            pairs = "; ".join(f"row {held_out} is training row {train}" for held_out, train in found.examples)
             yield self.diagnose(
-                Severity.INFO if found["repeats_expected"] or shared < self.max_share * total else severity,
-                f"{found['train']} also holds {shared:,} of the {total:,} rows of {found['held_out']} "
+                Severity.INFO if found.repeats_expected or shared < self.max_share * total else severity,
+                f"{found.train} also holds {shared:,} of the {total:,} rows of {found.held_out} "
                 f"({percent(shared, total)})",
                 explanation=BY_CHANCE
-                if found["repeats_expected"]
+                if found.repeats_expected
                 else "The model is graded on rows that it has seen, so its score will be too good.",
                 confidence=0.95,
                 count=shared,
-                evidence=[Evidence(found["held_out"], pairs)],
+                evidence=[Evidence(found.held_out, pairs)],
                 suggestions=[
                     "Remove duplicate inputs from all the data, then split it again.",
                     "To keep the evaluation set as it is: train = train[~train[column].isin(held_out[column])]",
                 ],
-                subject=f"{found['train']} {found['held_out']}",
+                subject=f"{found.train} {found.held_out}",
             )

@@ -49,9 +49,10 @@ class DeadUnits(Detector):
     """How many examples a unit must have been silent for."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
         layers = [
-            each for each in loop.all(SilentUnits) if each.units >= _FEWEST_UNITS and each.examples >= self.examples
+            each
+            for each in run.evidence.all(SilentUnits)
+            if each.units >= _FEWEST_UNITS and each.examples >= self.examples
         ]
         layers = [
             each
@@ -59,7 +60,7 @@ class DeadUnits(Detector):
             if not each.feeds_the_loss or each.silent == each.units or 2 * each.silent <= each.units
         ]
         if not layers:
-            reading.skip(loop, "no ReLU layer was observed on enough examples", SilentUnits.kind, "graph")
+            reading.skip(run, "no ReLU layer was observed on enough examples", SilentUnits.kind, "graph")
         layers.sort(key=lambda each: -each.silent / each.units)
         worst = layers[0]
         dead = worst.silent / worst.units

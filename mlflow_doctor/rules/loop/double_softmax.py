@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.facts import Tally
-from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.questions import (
     LARGEST_LOG_PROBABILITY,
     LOSS_INPUT,
@@ -61,7 +60,7 @@ class DoubleSoftmax(Detector):
     """How many sampled batches must show it."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = reading.facts(run.require_loop(), LOSS_INPUT, reading.HIDDEN_LOSS, "graph")
+        found = reading.facts(run, LOSS_INPUT, reading.HIDDEN_LOSS, "graph")
         for given, (problem, activation) in _BEFORE_LOGITS.items():
             for _, tally in reading.persistent(found, given, self.batches):
                 yield self.diagnose(
@@ -96,10 +95,10 @@ class DoubleSoftmax(Detector):
                 evidence=_evidence(tally, "is followed by ReLU, and then by the loss's softmax"),
                 suggestions=["Remove the ReLU after the last layer."],
             )
-        yield from self._not_logarithms(run.require_loop())
+        yield from self._not_logarithms(run)
 
-    def _not_logarithms(self, loop: LoopRecord) -> Iterator[Diagnosis]:
-        for fact, tally in reading.persistent(loop.facts(LARGEST_LOG_PROBABILITY), "measured", self.batches):
+    def _not_logarithms(self, run: Run) -> Iterator[Diagnosis]:
+        for fact, tally in reading.persistent(reading.asked(run, LARGEST_LOG_PROBABILITY), "measured", self.batches):
             # Noise-robust losses give nll_loss probabilities on purpose, so there only larger values count.
             if (tally.high or 0) > _ROUNDING + (fact.subject == "nll_loss"):
                 yield self.diagnose(

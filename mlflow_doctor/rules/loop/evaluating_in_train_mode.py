@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.forward import ForwardOnlyCounts, ForwardOnlyPass
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import (
     EVAL_DROPOUT,
     EVAL_RANDOM,
@@ -65,12 +65,12 @@ class EvaluatingInTrainMode(Detector):
     explains = ("overfitting", "worse-than-reference", "invariant-violated")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
+        loop = run.evidence[LoopCounts]
         validations = run.derive(_validations)
-        passes = loop.all(ForwardOnlyPass)
-        if "evaluation" in loop.unobserved or not (passes or validations):
-            reading.skip(loop, "no evaluation was observed", "evaluation", ForwardOnlyPass.kind)
-        yield from self._dropout_that_ignores_the_mode(loop)
+        passes = run.evidence.all(ForwardOnlyPass)
+        if run.evidence.why_missing("evaluation") or not (passes or validations):
+            reading.skip(run, "no evaluation was observed", "evaluation", ForwardOnlyPass.kind)
+        yield from self._dropout_that_ignores_the_mode(run)
         suspects = [each for each in passes if each.mode is Mode.TRAIN]
         guilty = [each for each in suspects if self._is_validation(run, loop, each)]
         if not guilty:
@@ -91,8 +91,8 @@ class EvaluatingInTrainMode(Detector):
             suggestions=["Call model.eval() before validating, and model.train() afterwards."],
         )
 
-    def _dropout_that_ignores_the_mode(self, loop: LoopRecord) -> Iterator[Diagnosis]:
-        for fact in loop.facts(EVAL_DROPOUT):
+    def _dropout_that_ignores_the_mode(self, run: Run) -> Iterator[Diagnosis]:
+        for fact in reading.asked(run, EVAL_DROPOUT):
             tally = fact.answers["on"]
             yield self.diagnose(
                 Severity.INFO,
@@ -108,8 +108,8 @@ class EvaluatingInTrainMode(Detector):
                 suggestions=["Pass training=self.training to F.dropout, or training=True if this is meant."],
             )
 
-    def _is_validation(self, run: Run, loop: LoopRecord, found: ForwardOnlyPass) -> bool:
-        counts, validations = loop.first(ForwardOnlyCounts) or ForwardOnlyCounts(), run.derive(_validations)
+    def _is_validation(self, run: Run, loop: LoopCounts, found: ForwardOnlyPass) -> bool:
+        counts, validations = run.evidence.get(ForwardOnlyCounts) or ForwardOnlyCounts(), run.derive(_validations)
         rounds = max(map(len, validations), default=0)
         if counts.train > loop.steps * _OFTEN and counts.train > 2 * rounds + 1:
             return False  # They come with training steps, far more often than any validation.
@@ -120,18 +120,18 @@ class EvaluatingInTrainMode(Detector):
             return False  # The validation may be yet to come, after BatchNorm has been recalibrated.
         # One early pass may be the first of a pool that is pseudo-labelled on every step.
         is_settled = run.finished or loop.steps >= _FIRST_STEPS
-        is_adversarial = len(loop.all(OptimizerSteps)) > 1  # The previews of pix2pix are meant to have dropout.
+        is_adversarial = len(run.evidence.all(OptimizerSteps)) > 1  # The previews of pix2pix are meant to have dropout.
         if found.other_loader and (rounds or (is_settled and not counts.eval and not is_adversarial)):
             return True
-        if found.moved == "random" and _samples_in_eval_mode(loop):
+        if found.moved == "random" and _samples_in_eval_mode(run):
             return False  # The draws may be a policy's or a sampler's, and not dropout's.
         if not counts.eval:
             return rounds > 0  # No pass in eval mode can have made those scores.
         return is_scored
 
 
-def _samples_in_eval_mode(loop: LoopRecord) -> bool:
-    return bool(reading.answered(loop, EVAL_RANDOM, Randomness.DRAWS))
+def _samples_in_eval_mode(run: Run) -> bool:
+    return bool(reading.answered(run, EVAL_RANDOM, Randomness.DRAWS))
 
 
 def _validations(run: Run) -> list[Series]:

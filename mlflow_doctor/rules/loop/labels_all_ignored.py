@@ -53,7 +53,7 @@ class LabelsAllIgnored(Detector):
     """How many sampled batches must have no label."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = reading.facts(run.require_loop(), LABELS, reading.HIDDEN_LOSS, "graph")
+        found = reading.facts(run, LABELS, reading.HIDDEN_LOSS, "graph")
         for fact, tally in reading.persistent(found, Labels.ALL_IGNORED, self.batches):
             explanation = "With no label left, the loss is 0 or NaN and teaches nothing."
             yield self._found(Severity.CRITICAL, explanation, 0.98, fact, tally)

@@ -46,7 +46,7 @@ class LossShapeMismatch(Detector):
     """How many sampled batches must show it."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = reading.facts(run.require_loop(), LOSS_SHAPES, reading.HIDDEN_LOSS, "graph")
+        found = reading.facts(run, LOSS_SHAPES, reading.HIDDEN_LOSS, "graph")
         for _, tally in reading.persistent(found, Pairing.BROADCAST, self.batches):
             yield self.diagnose(
                 Severity.CRITICAL,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.facts import Fact, Tally
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import (
     ACCUMULATION,
     Accumulation,
@@ -63,17 +63,20 @@ class MissingOptimizerStep(Detector):
     """How many steps in a row a GradScaler must skip. By then its scale has fallen below 1."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        optimizers, pending = loop.all(OptimizerSteps), {each.optimizer: each for each in loop.all(PendingGradients)}
+        loop = run.evidence[LoopCounts]
+        optimizers, pending = (
+            run.evidence.all(OptimizerSteps),
+            {each.optimizer: each for each in run.evidence.all(PendingGradients)},
+        )
         if not optimizers:
             otherwise = "no torch optimizer holds the parameters that get gradients"
-            reading.skip(loop, otherwise, OptimizerSteps.kind, "steps", "graph")
+            reading.skip(run, otherwise, OptimizerSteps.kind, "steps", "graph")
         for position, optimizer in enumerate(optimizers):
             if optimizer.skipped >= self.skipped_steps:
                 yield self._scaler_skips(optimizer)
             elif (waiting := pending.get(optimizer.number)) and self._is_overdue(run, loop, optimizer, waiting):
                 yield self._never_steps(optimizer, waiting, str(position))
-        for fact in loop.facts(ACCUMULATION):
+        for fact in reading.asked(run, ACCUMULATION):
             if (tally := fact.answers.get(Accumulation.ZEROED)) and self._is_waste(fact, tally):
                 yield self._wastes_batches(fact, tally)
 
@@ -82,7 +85,7 @@ class MissingOptimizerStep(Detector):
             return tally.streak >= _STEPS_OF_TWO_BATCHES and Accumulation.KEPT not in fact.answers
         return tally.streak >= (_LONG_STEPS if (tally.low or 0) >= self.batches else _SHORT_STEPS)
 
-    def _is_overdue(self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps, waiting: PendingGradients) -> bool:
+    def _is_overdue(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps, waiting: PendingGradients) -> bool:
         if waiting.weights_moved:
             return False
         times = run.series("loss").times

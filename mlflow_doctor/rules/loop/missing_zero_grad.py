@@ -50,7 +50,7 @@ class MissingZeroGrad(Detector):
     """How many sampled steps must reuse a gradient."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = reading.facts(run.require_loop(), GRADIENT_RESET, "no two steps in a row were observed", "steps")
+        found = reading.facts(run, GRADIENT_RESET, "no two steps in a row were observed", "steps")
         for fact, tally in reading.persistent(found, Reset.CARRIED_OVER, self.steps):
             seen = f"reused on {tally.count} of {fact.total} sampled steps, in {detail(GRADIENT_RESET, tally)}"
             yield self.diagnose(

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.questions import (
     NEW_WEIGHTS,
     NewWeights,
@@ -55,9 +54,8 @@ class ParametersNotInOptimizer(Detector):
     """How many sampled steps in a row must leave the parameters out."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        groups = reading.trained_groups(loop, self.steps)
-        yield from self._layers_made_anew(loop)
+        groups = reading.trained_groups(run, self.steps)
+        yield from self._layers_made_anew(run)
         missed = [group for group in groups if group.state is Update.NO_OPTIMIZER and group.streak >= self.steps]
         if not missed:
             return
@@ -83,10 +81,10 @@ class ParametersNotInOptimizer(Detector):
         ) >= _MUCH_LARGER * learning
         is_meant = is_probing and not stale and not any(group.was_frozen for group in missed)
         severity = Severity.CRITICAL if not learning else Severity.INFO if is_meant else Severity.WARNING
-        yield self._report(severity, loop, missed, stale, groups)
+        yield self._report(severity, run, missed, stale, groups)
 
-    def _layers_made_anew(self, loop: LoopRecord) -> Iterator[Diagnosis]:
-        fresh = loop.facts(NEW_WEIGHTS)
+    def _layers_made_anew(self, run: Run) -> Iterator[Diagnosis]:
+        fresh = reading.asked(run, NEW_WEIGHTS)
         for _, tally in reading.persistent(fresh, NewWeights.RANDOM, self.steps):
             yield self.diagnose(
                 Severity.WARNING,
@@ -105,7 +103,7 @@ class ParametersNotInOptimizer(Detector):
     def _report(
         self,
         severity: Severity,
-        loop: LoopRecord,
+        run: Run,
         missed: list[ParameterGroup],
         stale: list[ParameterGroup],
         groups: list[ParameterGroup],
@@ -128,7 +126,7 @@ class ParametersNotInOptimizer(Detector):
             )
             explanation += " The optimizer holds other tensors, so the model changed after it was created."
             suggestions[0] = "Create the optimizer after the model has been copied, wrapped or given new layers."
-        locations = [optimizer.location for optimizer in loop.all(OptimizerSteps) if optimizer.steps]
+        locations = [optimizer.location for optimizer in run.evidence.all(OptimizerSteps) if optimizer.steps]
         return self.diagnose(
             severity,
             f"No optimizer holds {reading.group_names(missed)}",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import (
     EMPTY_STEP,
     LABELS,
@@ -72,15 +72,15 @@ class ParametersNotUpdated(Detector):
     """Updates count as lost when less than this share of the weights that have a gradient has ever changed."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
+        loop = run.evidence[LoopCounts]
         if not loop.backwards:
-            yield from self._no_backward(run, loop)
+            yield from self._no_backward(run)
             return
-        if found := self._nothing_trainable(loop):
+        if found := self._nothing_trainable(run):
             yield found
             return
-        everything = reading.trained_groups(loop, self.steps)
-        for position, optimizer in enumerate(loop.all(OptimizerSteps)):
+        everything = reading.trained_groups(run, self.steps)
+        for position, optimizer in enumerate(run.evidence.all(OptimizerSteps)):
             held = [group for group in everything if group.optimizer == optimizer.number]
             if held and optimizer.steps >= self.steps:
                 found = (
@@ -93,12 +93,12 @@ class ParametersNotUpdated(Detector):
                 if found:
                     yield replace(found, subject=f"{found.subject} {position}")
 
-    def _no_backward(self, run: Run, loop: LoopRecord) -> Iterator[Diagnosis]:
+    def _no_backward(self, run: Run) -> Iterator[Diagnosis]:
         """Steps alone are also taken to plot a schedule, or to wind it forward, but then no loss is logged."""
-        empty = loop.facts(EMPTY_STEP)
+        empty = reading.asked(run, EMPTY_STEP)
         found = next(reading.persistent(empty, "never called", self.steps), None)
         if found is None or len(run.series("loss")) < (1 if run.finished else 2):
-            reading.skip(loop, "no backward pass was observed")
+            reading.skip(run, "no backward pass was observed")
         _, tally = found
         yield self.diagnose(
             Severity.CRITICAL,
@@ -116,9 +116,9 @@ class ParametersNotUpdated(Detector):
             ],
         )
 
-    def _nothing_trainable(self, loop: LoopRecord) -> Diagnosis | None:
-        empty = reading.answered(loop, OPTIMIZER_HOLDS, "nothing trainable")
-        if not empty or empty[0].count < self.steps or reading.answered(loop, OPTIMIZER_HOLDS, "trainable"):
+    def _nothing_trainable(self, run: Run) -> Diagnosis | None:
+        empty = reading.answered(run, OPTIMIZER_HOLDS, "nothing trainable")
+        if not empty or empty[0].count < self.steps or reading.answered(run, OPTIMIZER_HOLDS, "trainable"):
             return None
         return self.diagnose(
             Severity.CRITICAL,
@@ -152,7 +152,7 @@ class ParametersNotUpdated(Detector):
         return self._report(Severity.CRITICAL, "erased", problem, why, [fix], optimizer, erased, held)
 
     def _zero_rate(
-        self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps, held: list[ParameterGroup]
+        self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps, held: list[ParameterGroup]
     ) -> Diagnosis | None:
         idle = self._lasting(held, Update.ZERO_RATE)
         if reading.ended_normally(run):
@@ -168,11 +168,11 @@ class ParametersNotUpdated(Detector):
         return self._report(severity, "rate", problem, why, fixes, optimizer, idle, held)
 
     def _all_zero(
-        self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps, held: list[ParameterGroup]
+        self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps, held: list[ParameterGroup]
     ) -> Diagnosis | None:
         """Only at the end, since a sparse reward or a satisfied margin gives no gradient for a while."""
         zero = self._lasting(held, Update.ZERO_GRADIENT)
-        is_explained = reading.answered(loop, LABELS, Labels.ALL_IGNORED)
+        is_explained = reading.answered(run, LABELS, Labels.ALL_IGNORED)
         is_whole_run = reading.ended_normally(run) and loop.sampled_steps >= _SAMPLED_SHARE * loop.steps
         if zero != held or any(each.since or each.ever_updated for each in zero) or is_explained or not is_whole_run:
             return None

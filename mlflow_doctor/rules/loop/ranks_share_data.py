@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import (
     RANK_BATCHES,
     Match,
@@ -45,10 +46,10 @@ class RanksShareData(Detector):
     """How many comparisons must find the same batch."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
+        loop = run.evidence[LoopCounts]
         if loop.world_size < 2:
             raise NotChecked("the run has one process")
-        found = reading.facts(loop, RANK_BATCHES, "no batches of data-parallel ranks could be compared", "ranks")
+        found = reading.facts(run, RANK_BATCHES, "no batches of data-parallel ranks could be compared", "ranks")
         for fact, tally in list(reading.persistent(found, Match.SAME, self.steps))[:1]:
             seen = f"the same on {detail(RANK_BATCHES, tally)} in {tally.count} of {fact.total} comparisons"
             yield self.diagnose(

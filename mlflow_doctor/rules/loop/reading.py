@@ -1,4 +1,4 @@
-"""How the loop rules read the loop's record, and the wording that they share."""
+"""How the loop rules read the loop's evidence, and the wording that they share."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 from mlflow_doctor.core.diagnosis import Evidence
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.facts import A, Fact, Question, Tally
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.updates import ParameterGroup, Update
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series, empty
 from mlflow_doctor.core.text import counted, listed
 
 POOR_LEARNING = ("not-learning", "plateau", "lr-too-low", "worse-than-reference")
@@ -20,17 +22,33 @@ _ABOUT_HALF = 0.45
 """A mistake in one of two optimizers, or in every other batch, is seen about this often."""
 
 
-def skip(loop: LoopRecord, otherwise: str, *kinds: str) -> NoReturn:
+def why_unobserved(run: Run, *kinds: str) -> str | None:
+    """Return the recorded reason why one of these is missing, or why the probe missed something."""
+    return run.evidence.why_missing(*kinds, LoopCounts.kind)
+
+
+def skip(run: Run, otherwise: str, *kinds: str) -> NoReturn:
     """Say why there is nothing to judge: what the probe could not see, if that is the reason."""
-    raise NotChecked(loop.why_unobserved(*kinds) or otherwise)
+    raise NotChecked(why_unobserved(run, *kinds) or otherwise)
 
 
-def facts(loop: LoopRecord, question: Question[Any], otherwise: str, *kinds: str) -> list[Fact]:
-    return loop.facts(question) or skip(loop, otherwise, question.kind, *kinds)
+def asked(run: Run, question: Question[Any]) -> list[Fact]:
+    """Return the facts of one question, of which there may be none."""
+    return [fact for fact in run.evidence.all(Fact) if fact.question == question.kind]
 
 
-def answered(loop: LoopRecord, question: Question[A], answer: A) -> list[Tally]:
-    return [fact.answers[answer] for fact in loop.facts(question) if answer in fact.answers]
+def facts(run: Run, question: Question[Any], otherwise: str, *kinds: str) -> list[Fact]:
+    """Return the facts of one question, and skip the rule if it was never asked."""
+    return asked(run, question) or skip(run, otherwise, question.kind, *kinds)
+
+
+def answered(run: Run, question: Question[A], answer: A) -> list[Tally]:
+    return [fact.answers[answer] for fact in asked(run, question) if answer in fact.answers]
+
+
+def sampled_rate(run: Run) -> Series:
+    """Return the learning rate on the steps that the probe sampled, in the loop's own count of steps."""
+    return next((series for series in run.evidence.series() if series.name == "measured/lr"), empty("lr"))
 
 
 def persistent(found: Sequence[Fact], answer: str, times: int) -> Iterator[tuple[Fact, Tally]]:
@@ -53,17 +71,20 @@ def located(location: str | None, what: str) -> list[Evidence]:
     return [Evidence(location, what)] if location else []
 
 
-def in_its_words(loop: LoopRecord, plain: str, **by_framework: str) -> str:
+def in_its_words(run: Run, plain: str, **by_framework: str) -> str:
     """The advice for the loop's framework. TRL's trainers are Trainers, so they fall back on that one's."""
-    fallback = by_framework.get("trainer", plain) if loop.framework == "trl" else plain
-    return by_framework.get(loop.framework, fallback)
+    framework = run.evidence[LoopCounts].framework
+    if framework == "trl" and framework not in by_framework:
+        framework = "trainer"
+    return by_framework.get(framework, plain)
 
 
-def trained_groups(loop: LoopRecord, samples: int) -> list[ParameterGroup]:
+def trained_groups(run: Run, samples: int) -> list[ParameterGroup]:
     """The groups that are not frozen, once enough steps have been sampled to judge them."""
-    groups = [group for group in loop.all(ParameterGroup) if group.state not in (Update.FROZEN, Update.UNUSED)]
+    groups = [group for group in run.evidence.all(ParameterGroup) if group.state not in (Update.FROZEN, Update.UNUSED)]
     if not groups:
-        skip(loop, "no step of a torch optimizer was observed", ParameterGroup.kind, "steps", "graph")
+        skip(run, "no step of a torch optimizer was observed", ParameterGroup.kind, "steps", "graph")
+    loop = run.evidence[LoopCounts]
     if loop.sampled_steps < samples:
         raise NotChecked(f"only {counted(loop.sampled_steps, 'optimizer step')} could be observed")
     return groups
@@ -85,4 +106,5 @@ def share(groups: Sequence[ParameterGroup], everything: Sequence[ParameterGroup]
 
 def ended_normally(run: Run) -> bool:
     """Whatever comes at the end of an epoch or of the script has had its chance."""
-    return run.finished and (run.observed("ending") or {}).get("kind", "ended") == "ended"
+    ending = run.evidence.get(Ending)
+    return run.finished and (ending is None or ending.how == "ended")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.forward import SameBatch
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -50,10 +51,10 @@ class RepeatedBatch(Detector):
     """How many steps in a row must have the same batch. Half as many do, if that was the whole run."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        repeats = loop.first(SameBatch)
+        loop = run.evidence[LoopCounts]
+        repeats = run.evidence.get(SameBatch)
         if repeats is None or not loop.steps:
-            reading.skip(loop, "no batch of an optimizer step could be read", SameBatch.kind, "graph")
+            reading.skip(run, "no batch of an optimizer step could be read", SameBatch.kind, "graph")
         length = repeats.last - repeats.first + 1
         was_whole_run = run.finished and not repeats.longest_before and loop.steps < self.steps + 2
         needed = self.steps // 2 if was_whole_run else max(self.steps, _LONGER * repeats.longest_before)

@@ -9,6 +9,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.facts import Fact
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import (
     REPLICAS,
     Match,
@@ -47,10 +48,10 @@ class ReplicasDiverged(Detector):
     """How many comparisons in a row must differ."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
+        loop = run.evidence[LoopCounts]
         if loop.world_size < 2:
             raise NotChecked("the run has one process")
-        found = reading.facts(loop, REPLICAS, "no weights are under DistributedDataParallel", "ranks", "sharding")
+        found = reading.facts(run, REPLICAS, "no weights are under DistributedDataParallel", "ranks", "sharding")
         apart = list(reading.persistent(found, Match.DIFFERENT, self.steps))
         if not apart and run.finished:  # Comparisons grow rare, so a late difference may get no second one.
             apart = [(fact, fact.answers[Match.DIFFERENT]) for fact in found if _parted_for_good(fact)]

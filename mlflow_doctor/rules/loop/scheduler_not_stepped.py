@@ -10,7 +10,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.facts import Tally
 from mlflow_doctor.core.evidence.forward import ForwardOnlyCounts
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import (
     SCHEDULER_TARGET,
     SchedulerTarget,
@@ -72,17 +72,17 @@ class SchedulerNotStepped(Detector):
     """A finished run with no sign of its epochs must have had this many steps."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
+        loop = run.evidence[LoopCounts]
         strays = list(self._strays(run, loop))
-        scheduled = [each for each in loop.all(OptimizerSteps) if each.schedulers and each.steps]
-        if "schedulers" in loop.unobserved or not (scheduled or strays):
-            reading.skip(loop, "no learning-rate scheduler was observed", "schedulers")
+        scheduled = [each for each in run.evidence.all(OptimizerSteps) if each.schedulers and each.steps]
+        if run.evidence.why_missing("schedulers") or not (scheduled or strays):
+            reading.skip(run, "no learning-rate scheduler was observed", "schedulers")
         yield from strays
         for position, optimizer in enumerate(scheduled):
             if found := self._never(run, loop, optimizer) or self._too_seldom(run, loop, optimizer):
                 yield replace(found, subject=str(position))
 
-    def _never(self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps) -> Diagnosis | None:
+    def _never(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> Diagnosis | None:
         schedulers = optimizer.schedulers
         if optimizer.rate_changed or any(each.steps or each.name in _STARTS_LATE for each in schedulers):
             return None
@@ -96,7 +96,7 @@ class SchedulerNotStepped(Detector):
         explanation = f"{found.explanation} The run may have been too short for its first step."
         return replace(found, severity=Severity.INFO, confidence=0.5, explanation=explanation)
 
-    def _too_seldom(self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps) -> Diagnosis | None:
+    def _too_seldom(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> Diagnosis | None:
         """Only a run that is over shows how many steps the schedule had to cover."""
         steps, schedulers = optimizer.steps, optimizer.schedulers
         if not reading.ended_normally(run) or any(each.name in _STARTS_LATE + _NOW_AND_THEN for each in schedulers):
@@ -117,17 +117,17 @@ class SchedulerNotStepped(Detector):
                 )
         return None
 
-    def _strays(self, run: Run, loop: LoopRecord) -> Iterator[Diagnosis]:
-        for fact in loop.facts(SCHEDULER_TARGET):
+    def _strays(self, run: Run, loop: LoopCounts) -> Iterator[Diagnosis]:
+        for fact in reading.asked(run, SCHEDULER_TARGET):
             # An optimizer of another class may be waiting for a later stage.
             tally = fact.answers.get(SchedulerTarget.REPLACED) or (
                 reading.ended_normally(run) and fact.answers.get(SchedulerTarget.IDLE)
             )
             if not tally or SchedulerTarget.NEXT_STAGE in fact.answers:
                 continue
-            for optimizer in (each for each in loop.all(OptimizerSteps) if each.subject == fact.subject):
+            for optimizer in (each for each in run.evidence.all(OptimizerSteps) if each.subject == fact.subject):
                 # A wrapper may copy the rate across, which takes a later sample to show.
-                if not optimizer.rate_changed and not optimizer.schedulers and _is_sampled_after(loop, tally):
+                if not optimizer.rate_changed and not optimizer.schedulers and _is_sampled_after(run, tally):
                     name = detail(SCHEDULER_TARGET, tally)
                     problem = f"The {name} scheduler belongs to an optimizer that is not the one that steps"
                     yield replace(
@@ -147,7 +147,7 @@ class SchedulerNotStepped(Detector):
             suggestions=["Call scheduler.step() after optimizer.step(), or after each epoch if it counts epochs."],
         )
 
-    def _is_overdue(self, run: Run, loop: LoopRecord, optimizer: OptimizerSteps) -> bool:
+    def _is_overdue(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> bool:
         steps, schedulers, epochs = optimizer.steps, optimizer.schedulers, _epochs(loop, optimizer)
         if steps < _FEWEST_STEPS:
             return False
@@ -165,10 +165,10 @@ class SchedulerNotStepped(Detector):
             return True
         if loop.epochs is not None:
             return epochs > 0 or (steps >= self.steps and is_at_zero)
-        return steps >= self.steps or (loop.first(ForwardOnlyCounts) or ForwardOnlyCounts()).eval >= _FEW_EPOCHS
+        return steps >= self.steps or (run.evidence.get(ForwardOnlyCounts) or ForwardOnlyCounts()).eval >= _FEW_EPOCHS
 
 
-def _epochs(loop: LoopRecord, optimizer: OptimizerSteps) -> int:
+def _epochs(loop: LoopCounts, optimizer: OptimizerSteps) -> int:
     return (loop.epochs or 0) - optimizer.epochs_before
 
 
@@ -180,8 +180,8 @@ def _is_laid_out_over(steps: int, horizon: int, run: Run) -> bool:
     return horizon == steps or (abs(horizon - steps) <= steps / 10 and not could_be_epochs)
 
 
-def _is_sampled_after(loop: LoopRecord, tally: Tally) -> bool:
-    return max(loop.series.get("measured/lr", {}).get("steps", ()), default=0) > tally.first
+def _is_sampled_after(run: Run, tally: Tally) -> bool:
+    return bool(reading.sampled_rate(run).between(tally.first + 1))
 
 
 def _evidence(optimizer: OptimizerSteps, name: str, seen: str, steps: int) -> list[Evidence]:

@@ -48,7 +48,7 @@ class TrainingInEvalMode(Detector):
     """How many sampled steps must be taken in eval mode."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        found = reading.facts(run.require_loop(), MODE, "no step of a module was observed", "steps", "graph")
+        found = reading.facts(run, MODE, "no step of a module was observed", "steps", "graph")
         for fact, tally in reading.persistent(found, Mode.EVAL, self.steps):
             seen = f"in eval mode on {tally.count} of {fact.total} sampled steps"
             when = "after each validation pass" if reading.onset(tally) else "before training; loaders may leave it off"

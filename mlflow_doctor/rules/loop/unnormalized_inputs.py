@@ -52,9 +52,8 @@ class UnnormalizedInputs(Detector):
     """The root mean square that the inputs must exceed."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
         hidden = "no trained linear, convolutional or recurrent layer was seen to take floating-point data"
-        found = loop.all(InputScale) or reading.skip(loop, hidden, InputScale.kind, "graph")
+        found = run.evidence.all(InputScale) or reading.skip(run, hidden, InputScale.kind, "graph")
         large = [(_is_harmless(each), samples, each) for each in found if (samples := self._large_samples(each))]
         for is_harmless, samples, scale in sorted(large, key=lambda each: (each[0], each[1][0]))[:1]:
             explanation = "Initial weights and usual learning rates assume inputs of about size 1."

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import SCHEMA_VERSION, Machine
+from mlflow_doctor.core.evidence.machine import Machine
 from mlflow_doctor.core.run import Run
 
 
@@ -14,13 +13,11 @@ from mlflow_doctor.core.run import Run
 class MachineRule(Detector):
     """In a sweep, a warning that has not changed is raised once, and is info on the runs after it."""
 
-    needs = ("machine",)
+    needs = (Machine,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        machine: Machine = run.machine
-        if machine.get("schema_version", 0) > SCHEMA_VERSION:
-            raise NotChecked("the machine was recorded by a newer mlflow-doctor")
-        raised = {each["subject"]: each["run_id"] for each in machine["already_raised"] if each["rule"] == self.rule}
+        machine = run.evidence[Machine]
+        raised = {each.subject: each.run_id for each in machine.already_raised if each.rule == self.rule}
         for found in self.inspect(machine, run):
             if found.severity is Severity.WARNING and found.subject in raised:
                 earlier = Evidence("sweep", f"unchanged since run {raised[found.subject]}, where it was a warning")

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import Machine
+from mlflow_doctor.core.evidence.machine import Machine
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.machine import ephemeral, job
 from mlflow_doctor.rules.machine.base import MachineRule
@@ -36,13 +36,13 @@ class CacheOnEphemeralDisk(MachineRule):
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
         provider = ephemeral.provider_of(machine)
-        caches = [place for place in job.places_in_use(machine) if place["kind"] == "cache"]
+        caches = [place for place in job.places_in_use(machine) if place.kind == "cache"]
         if not caches:
             raise NotChecked("no Hugging Face library was imported")
-        if lost := [place for place in caches if place["ephemeral"]]:
-            variables = dict.fromkeys(place["variable"] or "HF_HOME" for place in lost)
+        if lost := [place for place in caches if place.ephemeral]:
+            variables = dict.fromkeys(place.variable or "HF_HOME" for place in lost)
             yield self.diagnose(
-                Severity.WARNING if provider["wiped_when"] == "stopped" else Severity.INFO,
+                Severity.WARNING if provider.wiped_when == "stopped" else Severity.INFO,
                 f"The Hugging Face cache is on {ephemeral.disk_of(provider)}",
                 explanation="Models and datasets will be downloaded again each time, and may fill that disk.",
                 confidence=0.9,
@@ -51,5 +51,5 @@ class CacheOnEphemeralDisk(MachineRule):
                     *ephemeral.attach_volume(provider),
                     *(f"export {name}={ephemeral.on_volume(provider, _FOLDERS[name])}" for name in variables),
                 ],
-                subject=lost[0]["path"],
+                subject=lost[0].path,
             )

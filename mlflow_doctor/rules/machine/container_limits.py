@@ -3,8 +3,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.machine import GIB, Machine, size
+from mlflow_doctor.core.evidence.machine import GIB, Machine
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import size
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
@@ -38,15 +39,15 @@ class ContainerLimits(MachineRule):
     """The share of the memory limit that must be left at the start."""
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
-        limits = machine["limits"]
-        if limits["cpu_limit"] and job.uses_torch(machine, run):
-            yield from self._cpus(machine, run, limits["cpu_limit"])
-        if (limit := limits["memory_limit"]) and limits["memory_left"] < self.min_memory_share * limit:
+        limits = machine.limits
+        if limits.cpu_limit and job.uses_torch(machine, run):
+            yield from self._cpus(machine, run, limits.cpu_limit)
+        if (limit := limits.memory_limit) and limits.memory_left < self.min_memory_share * limit:
             yield self.diagnose(
                 Severity.WARNING,
-                f"Only {size(limits['memory_left'])} is left of the container's {size(limit)} of memory",
+                f"Only {size(limits.memory_left)} is left of the container's {size(limit)} of memory",
                 explanation="Past the limit the kernel kills the job, with exit code 137 and no traceback.",
-                evidence=[Evidence("cgroup", f"limited to {size(limit)} of the host's {size(limits['memory'])}")],
+                evidence=[Evidence("cgroup", f"limited to {size(limit)} of the host's {size(limits.memory)}")],
                 suggestions=[f"docker run --memory={math.ceil(2 * limit / GIB)}g ...", "Or use fewer workers."],
                 subject="memory",
             )
@@ -55,7 +56,7 @@ class ContainerLimits(MachineRule):
         ranks = job.variable_number(machine, "LOCAL_WORLD_SIZE") or 1
         each = max(1, int(allowed / ranks))
         workers = (job.loader_workers(run) or 0) * ranks
-        threads = (job.variable_number(machine, "OMP_NUM_THREADS") or machine["limits"]["cores"] or 1) * ranks
+        threads = (job.variable_number(machine, "OMP_NUM_THREADS") or machine.limits.cores or 1) * ranks
         most = self.oversubscription * max(1.0, allowed)
         if workers > most:
             severity = Severity.WARNING if job.is_gpu_job(machine, run) else Severity.INFO
@@ -68,7 +69,7 @@ class ContainerLimits(MachineRule):
             severity,
             f"{crowd} share a CPU limit of {allowed:g}",
             explanation="The kernel pauses the whole container each time that it has used up its CPU quota.",
-            evidence=[Evidence("cgroup", f"a quota of {allowed:g} of the host's {machine['limits']['cores']} cores")],
+            evidence=[Evidence("cgroup", f"a quota of {allowed:g} of the host's {machine.limits.cores} cores")],
             suggestions=[fix, "Or raise the limit: docker run --cpus ..."],
             subject="cpu",
         )

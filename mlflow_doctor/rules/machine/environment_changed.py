@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import Machine
+from mlflow_doctor.core.evidence.machine import Machine
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.rules.machine.base import MachineRule
@@ -40,10 +40,10 @@ class EnvironmentChanged(MachineRule):
     rule = "environment-changed"
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
-        baseline = machine["baseline"]
+        baseline = machine.baseline
         if baseline is None:
             raise NotChecked("there is no earlier healthy run to compare with")
-        changes = {name: (old, new) for name, (old, new) in baseline["changes"].items() if old}
+        changes = {name: (old, new) for name, (old, new) in baseline.changes.items() if old}
         names = [name for name in _FIRST_SUSPECTS if name in changes] + sorted(changes.keys() - _FIRST_SUSPECTS)
         if not names:
             return
@@ -52,7 +52,7 @@ class EnvironmentChanged(MachineRule):
         yield self.diagnose(
             Severity.INFO,
             f"{listed(names)} changed since the last healthy run",
-            explanation=f"If this run behaves differently from run {baseline['run_id']}, suspect these first.",
+            explanation=f"If this run behaves differently from run {baseline.run_id}, suspect these first.",
             confidence=0.99,
             evidence=[Evidence(name, f"was {old}, is {new or 'absent'}") for name, (old, new) in shown.items()],
             suggestions=[

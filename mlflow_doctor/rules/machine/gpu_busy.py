@@ -3,8 +3,9 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import GIB, Gpu, Machine, size
+from mlflow_doctor.core.evidence.machine import GIB, Gpu, Machine
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import size
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
@@ -39,48 +40,47 @@ class GpuBusy(MachineRule):
     """The share of a GPU's memory that other jobs may hold."""
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
-        gpus = [gpu for gpu in job.gpus_to_check(machine, run) if gpu["memory_total"]]
+        gpus = [gpu for gpu in job.gpus_to_check(machine, run) if gpu.memory_total]
         if not gpus:
             raise NotChecked("the driver does not tell how much GPU memory is in use")
         processes = job.variable_number(machine, "LOCAL_WORLD_SIZE") or 1
         # A preflight by hand, before any job has started, holds nothing itself.
-        holds_nothing = machine["by_hand"] and processes == 1 and not job.is_on_gpu(machine, run)
-        held = {gpu["index"]: _held_by(gpu, ("other", "unknown") if holds_nothing else ("other",)) for gpu in gpus}
-        busy = [gpu for gpu in gpus if self._is_much(held[gpu["index"]], gpu)]
+        holds_nothing = machine.by_hand and processes == 1 and not job.is_on_gpu(machine, run)
+        held = {gpu.index: _held_by(gpu, ("other", "unknown") if holds_nothing else ("other",)) for gpu in gpus}
+        busy = [gpu for gpu in gpus if self._is_much(held[gpu.index], gpu)]
         if not busy and any(self._is_much(_held_by(gpu, ("unknown",)), gpu) for gpu in gpus):
             raise NotChecked("GPU memory is in use, but from here it cannot be told by whom")
         free = [
             gpu
-            for gpu in machine["nvidia"]["gpus"]
-            if gpu["memory_total"] and not job.has_faults(gpu) and not self._is_much(gpu["memory_used"] or 0, gpu)
+            for gpu in machine.nvidia.gpus
+            if gpu.memory_total and not job.has_faults(gpu) and not self._is_much(gpu.memory_used or 0, gpu)
         ]
         for gpu in busy:
-            index = gpu["index"]
-            others = [each for each in gpu["processes"] or () if each["owner"] == "other"]
+            index = gpu.index
+            others = [each for each in gpu.processes or () if each.owner == "other"]
             yield self.diagnose(
                 Severity.WARNING if job.is_ours(gpu) or len(gpus) - len(busy) < processes else Severity.INFO,
-                f"Another job holds {size(held[index])} of {size(gpu['memory_total'] or 0)} on {job.gpu_label(gpu)}",
+                f"Another job holds {size(held[index])} of {size(gpu.memory_total or 0)} on {job.gpu_label(gpu)}",
                 explanation="This job gets only the memory that is left, and shares the GPU's time.",
                 confidence=0.9,
                 evidence=[
-                    Evidence(f"GPU {index}", f"process {each['pid']} holds {size(each['memory'] or 0)}")
-                    for each in others
+                    Evidence(f"GPU {index}", f"process {each.pid} holds {size(each.memory or 0)}") for each in others
                 ]
                 or [Evidence(f"GPU {index}", "the memory is in use before this job has touched the GPU")],
                 suggestions=[
                     *([f"Use a free GPU: {job.command_to_select(free[:processes])}"] if free else []),
                     f"See whose it is, and stop it if it is a leftover: nvidia-smi -i {index}",
                 ],
-                subject=gpu["uuid"] or str(index),
+                subject=gpu.uuid or str(index),
             )
 
     def _is_much(self, held: int, gpu: Gpu) -> bool:
-        return held > max(_DESKTOP, self.max_share * (gpu["memory_total"] or 0))
+        return held > max(_DESKTOP, self.max_share * (gpu.memory_total or 0))
 
 
 def _held_by(gpu: Gpu, owners: tuple[str, ...]) -> int:
     """Memory that no listed process accounts for has an unknown owner."""
-    processes = gpu["processes"] or []
+    processes = gpu.processes or []
     if "unknown" not in owners:
-        return sum(each["memory"] or 0 for each in processes if each["owner"] in owners)
-    return (gpu["memory_used"] or 0) - sum(each["memory"] or 0 for each in processes if each["owner"] not in owners)
+        return sum(each.memory or 0 for each in processes if each.owner in owners)
+    return (gpu.memory_used or 0) - sum(each.memory or 0 for each in processes if each.owner not in owners)

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import Accelerate, Machine
+from mlflow_doctor.core.evidence.machine import Accelerate, Machine
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.rules.machine import job
@@ -37,10 +37,10 @@ class GpuCountMismatch(MachineRule):
     rule = "gpu-count-mismatch"
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
-        torch = machine["torch"]
-        if torch and torch["hip"]:
+        torch = machine.torch
+        if torch and torch.hip:
             raise NotChecked("only NVIDIA GPUs are counted, and this is a ROCm build of PyTorch")
-        if machine["environment"].get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-"):
+        if machine.environment.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-"):
             raise NotChecked("slices of a GPU (MIG) are not counted")
         if processes := job.variable_number(machine, "LOCAL_WORLD_SIZE"):
             yield from self._launched(machine, run, processes)
@@ -50,15 +50,15 @@ class GpuCountMismatch(MachineRule):
             raise NotChecked("there is no LOCAL_WORLD_SIZE, and no Accelerate config is in force")
 
     def _launched(self, machine: Machine, run: Run, processes: int) -> Iterator[Diagnosis]:
-        gpus, environment = len(job.visible_gpus(machine)), machine["environment"]
-        backend = machine["torch"]["backend"] if machine["torch"] else None
+        gpus, environment = len(job.visible_gpus(machine)), machine.environment
+        backend = machine.torch.backend if machine.torch else None
         # Slurm and Ray show each rank only its own GPU. torchrun never does.
         one_each = (
             gpus == 1 and "TORCHELASTIC_MAX_RESTARTS" not in environment and "CUDA_VISIBLE_DEVICES" in environment
         )
         if not gpus or gpus == processes or backend == "gloo" or one_each or not job.is_gpu_job(machine, run):
             return
-        if backend is None and not (machine["settled"] or run.finished):
+        if backend is None and not (machine.settled or run.finished):
             raise NotChecked("the job has not chosen its distributed backend yet")
         yield self._mismatch(
             machine,
@@ -70,24 +70,24 @@ class GpuCountMismatch(MachineRule):
         )
 
     def _configured(self, machine: Machine, run: Run, config: Accelerate) -> Iterator[Diagnosis]:
-        ids, kind = config.get("gpu_ids"), config["distributed_type"]
+        ids, kind = config.gpu_ids, config.distributed_type
         gpus = len(job.gpus_named_by(machine, ids) if ids else job.visible_gpus(machine))
-        if job.chose_cpu(machine, run) and not machine["asked"]:
+        if job.chose_cpu(machine, run) and not machine.asked:
             return
-        path = config["path"]
-        if config["use_cpu"] or kind == "MULTI_CPU":
+        path = config.path
+        if config.use_cpu or kind == "MULTI_CPU":
             if gpus:
                 yield self.diagnose(
-                    Severity.WARNING if machine["by_hand"] and machine["provider"] else Severity.INFO,
+                    Severity.WARNING if machine.by_hand and machine.provider else Severity.INFO,
                     f"Accelerate is set to use the CPU, on a machine with {counted(gpus, 'GPU')}",
                     explanation="A job that is started with `accelerate launch` will leave the GPUs idle.",
-                    evidence=[Evidence(path, f"use_cpu: {config['use_cpu']}, distributed_type: {kind}")],
+                    evidence=[Evidence(path, f"use_cpu: {config.use_cpu}, distributed_type: {kind}")],
                     suggestions=["Write the config again for this machine: accelerate config"],
                     subject="cpu",
                 )
             return
         # YAML reads a bare NO as false.
-        wanted = config["processes"] if kind in _ON_GPUS else min(gpus, 1) if kind in ("NO", "FALSE") else gpus
+        wanted = config.processes if kind in _ON_GPUS else min(gpus, 1) if kind in ("NO", "FALSE") else gpus
         if wanted != gpus:
             fix = [f"accelerate launch --num_processes {gpus} ...", f"Or set num_processes: {gpus} in {path}"]
             yield self._mismatch(
@@ -97,7 +97,7 @@ class GpuCountMismatch(MachineRule):
                 wanted,
                 gpus,
                 # During a run that it did not launch, the config is only a trap for the next one.
-                Severity.CRITICAL if machine["asked"] else Severity.WARNING,
+                Severity.CRITICAL if machine.asked else Severity.WARNING,
                 fix
                 if gpus
                 else ["accelerate launch --cpu --num_processes 1 ...", f"Or rewrite {path}: accelerate config"],
@@ -106,9 +106,9 @@ class GpuCountMismatch(MachineRule):
     def _mismatch(
         self, machine: Machine, claim: str, processes: int, gpus: int, too_many: Severity, fix: list[str]
     ) -> Diagnosis:
-        spare = Severity.WARNING if machine["provider"] else Severity.INFO
-        setting = machine["environment"].get("CUDA_VISIBLE_DEVICES")
-        seen = f"{counted(len(machine['nvidia']['gpus']), 'GPU')} found"
+        spare = Severity.WARNING if machine.provider else Severity.INFO
+        setting = machine.environment.get("CUDA_VISIBLE_DEVICES")
+        seen = f"{counted(len(machine.nvidia.gpus), 'GPU')} found"
         return self.diagnose(
             too_many if processes > gpus else spare,
             f"{claim}, but {counted(gpus, 'GPU') if gpus else 'no GPU'} {'are' if gpus > 1 else 'is'} visible",

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import GIB, Machine, Place, size
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.machine import GIB, DiskPlace, Machine
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import size
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
@@ -51,30 +53,30 @@ class LowDisk(MachineRule):
     """A plain limit in GiB, in place of the default one."""
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
-        by_mount: dict[str, list[Place]] = {}
+        by_mount: dict[str, list[DiskPlace]] = {}
         for place in job.places_in_use(machine):
-            if place["free"] is not None:
-                by_mount.setdefault(place["mount"], []).append(place)
+            if place.free is not None:
+                by_mount.setdefault(place.mount, []).append(place)
         if not by_mount:
             raise NotChecked("the disks do not tell their free space")
-        weights = _BYTES_PER_WEIGHT * int((run.loop or {}).get("parameter_count") or 0)
+        weights = _BYTES_PER_WEIGHT * (run.evidence.get(LoopCounts) or LoopCounts()).parameter_count
         for mount, places in by_mount.items():
-            free, total = places[0]["free"] or 0, places[0]["total"] or 0
+            free, total = places[0].free or 0, places[0].total or 0
             limit = min(_LEAST_FREE, total * _LEAST_FREE_SHARE) if self.min_free_gb is None else self.min_free_gb * GIB
-            kinds = {place["kind"]: place for place in places}
+            kinds = {place.kind: place for place in places}
             too_small = "output" in kinds and free < weights
             if free >= limit and not too_small:
                 continue
             yield self.diagnose(
                 Severity.CRITICAL if free < limit * _FULL_SHARE else Severity.WARNING,
-                f"Only {size(free)} is free on the disk that holds {_USES[places[0]['kind']]}",
+                f"Only {size(free)} is free on the disk that holds {_USES[places[0].kind]}",
                 explanation=f"The model's weights alone take at least {size(weights)}."
                 if too_small
                 else "The next checkpoint or download may fill it, and end the run.",
                 confidence=0.9,
                 evidence=[
                     Evidence(mount, f"{size(free)} free of {size(total)}"),
-                    *(Evidence(place["path"], _USES[kind]) for kind, place in kinds.items()),
+                    *(Evidence(place.path, _USES[kind]) for kind, place in kinds.items()),
                 ],
                 suggestions=[
                     f"See what takes the space: du -xh -d 2 {shlex.quote(mount)} | sort -h | tail",

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.machine import Machine, Provider
+from mlflow_doctor.core.evidence.machine import Machine, Provider
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.machine import ephemeral
 from mlflow_doctor.rules.machine.base import MachineRule
@@ -40,21 +40,21 @@ class OutputOnEphemeralDisk(MachineRule):
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
         provider = ephemeral.provider_of(machine)
-        matters = provider["volume"] or provider["wiped_when"] == "stopped"
-        lost = {place["kind"]: place for place in machine["places"] if place["ephemeral"] and place["kind"] in _NAMES}
-        if not (machine["settled"] or run.finished):  # a param may yet say that outputs go elsewhere
+        matters = provider.volume or provider.wiped_when == "stopped"
+        lost = {place.kind: place for place in machine.places if place.ephemeral and place.kind in _NAMES}
+        if not (machine.settled or run.finished):  # a param may yet say that outputs go elsewhere
             lost.pop("working", None)
         for kinds in (("output", "working"), ("store", "artifacts")):
             if places := [lost[kind] for kind in kinds if kind in lost]:
                 yield self.diagnose(
                     Severity.WARNING if matters else Severity.INFO,
-                    f"{_NAMES[places[0]['kind']]} is on {ephemeral.disk_of(provider)}",
+                    f"{_NAMES[places[0].kind]} is on {ephemeral.disk_of(provider)}",
                     explanation="Whatever the job saves there is lost with the instance.",
                     confidence=0.9,
                     evidence=[ephemeral.where(place, provider) for place in places],
                     suggestions=[
                         *ephemeral.attach_volume(provider),
-                        *(_fix(place["kind"], provider) for place in places),
+                        *(_fix(place.kind, provider) for place in places),
                     ],
                     subject=kinds[0],  # not the path, which differs from trial to trial
                 )
@@ -64,7 +64,7 @@ def _fix(kind: str, provider: Provider) -> str:
     if kind == "store":
         return f"export MLFLOW_TRACKING_URI={ephemeral.on_volume(provider, 'mlflow.db', 'sqlite:///')}"
     if kind == "artifacts":
-        location = f"{provider['volume'] or '/workspace'}/mlruns"
+        location = f"{provider.volume or '/workspace'}/mlruns"
         return f"Log to a new experiment: mlflow.create_experiment(name, artifact_location={location!r})"
     return (
         f"Save to the volume, as with --output_dir {ephemeral.on_volume(provider, 'outputs')}, or start the job there."

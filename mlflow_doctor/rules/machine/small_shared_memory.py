@@ -3,8 +3,9 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import GIB, Machine, size
+from mlflow_doctor.core.evidence.machine import GIB, Machine
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.text import size
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
@@ -36,7 +37,7 @@ class SmallSharedMemory(MachineRule):
     """The least shared memory, in GiB, that passes."""
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
-        shared = machine["limits"]["shared_memory"]
+        shared = machine.limits.shared_memory
         if shared is None:
             raise NotChecked("this system has no /dev/shm")
         if shared >= self.min_gb * GIB:
@@ -44,7 +45,7 @@ class SmallSharedMemory(MachineRule):
         if not job.uses_torch(machine, run):
             raise NotChecked("PyTorch was not imported")
         workers, ranks = job.loader_workers(run), job.variable_number(machine, "LOCAL_WORLD_SIZE") or 1
-        needed = bool(workers) or ranks > 1 or machine["by_hand"]
+        needed = bool(workers) or ranks > 1 or machine.by_hand
         on_gpu = job.is_gpu_job(machine, run)
         if needed or (on_gpu and workers is None):
             yield self.diagnose(

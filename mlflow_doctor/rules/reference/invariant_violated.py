@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.compare.differences import changed_hyperparameters
+from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.analysis.invariants.check import Violation, check
-from mlflow_doctor.analysis.invariants.references import References
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.facts import Fact
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.references import References
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, listed
 from mlflow_doctor.rules.loop import reading
-from mlflow_doctor.rules.reference.differences import differing_hyperparameters
 
 _MOST_SHOWN = 5
 _BROKEN_BY = {
@@ -53,16 +56,15 @@ class InvariantViolated(Detector):
     """
 
     rule = "invariant-violated"
-    needs = ("references", "loop")
+    needs = (References, LoopCounts)
     explains = ("worse-than-reference",)
 
     accept: str | Sequence[str] = ""
     """The changes that are meant, by the names that the diagnoses give, such as "clipping,precision"."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        references: References = run.references
-        loop = run.require_loop()
-        violations, checked = check(references["invariants"], loop.all(Fact), run.finished)
+        references = run.evidence[References]
+        violations, checked = check(references.invariants, run.evidence.all(Fact), run.finished)
         accepted = {name.strip() for name in (self.accept.split(",") if isinstance(self.accept, str) else self.accept)}
         if self._batch_was_resized(run):
             accepted.add("accumulation")
@@ -71,9 +73,9 @@ class InvariantViolated(Detector):
             if violation.cause not in accepted:
                 causes.setdefault(violation.cause, []).append(violation)
         gaps = [
-            *references["missing"],
-            *(f"no PyTorch loop was observed in {name}" for name in references["unobserved"]),
-            *(reason for what, reason in loop.unobserved.items() if what.startswith("trace ")),
+            *references.unread,
+            *(f"no PyTorch loop was observed in {name}" for name in references.unobserved),
+            *(each.reason for each in run.evidence.all(Missing) if each.what.startswith("trace ")),
         ]
         for cause, found in causes.items():
             yield self._report(cause, found, gaps)
@@ -86,13 +88,15 @@ class InvariantViolated(Detector):
 
     def _batch_was_resized(self, run: Run) -> bool:
         """Accumulation is how a batch size is kept on other hardware, or reached on the same."""
-        changed = (name.lower() for good in run.references["runs"] for name in differing_hyperparameters(run, good))
+        profile = profile_of(run, "This run")
+        references = run.evidence[References].runs
+        changed = (each.name.lower() for good in references for each in changed_hyperparameters(profile, good))
         return any(word in name for name in changed for word in ("accum", "batch", "processes"))
 
     def _report(self, cause: str, found: list[Violation], gaps: list[str]) -> Diagnosis:
-        found = sorted(found, key=lambda each: (each.step, each.invariant["kind"] == "frozen_count"))
+        found = sorted(found, key=lambda each: (each.step, each.invariant.kind == "frozen_count"))
         first = found[0]
-        evidence = [Evidence(each.invariant["subject"] or cause, each.sentence) for each in found[1:_MOST_SHOWN]]
+        evidence = [Evidence(each.invariant.subject or cause, each.sentence) for each in found[1:_MOST_SHOWN]]
         if names := first.tally.names:
             evidence.insert(0, Evidence(listed(names, 5), "is where it differs"))
         evidence += reading.located(first.tally.location, "it was observed here")
@@ -106,7 +110,7 @@ class InvariantViolated(Detector):
             subject=cause,
             evidence=[*evidence, *(Evidence("not checked", gap) for gap in gaps)],
             suggestions=[
-                f"Compare the code and the library versions with those of {listed(first.invariant['references'])}.",
+                f"Compare the code and the library versions with those of {listed(first.invariant.references)}.",
                 "If the change is meant, tag this run doctor.reference=true too (or learn the file again), "
                 f'or set rules.{self.rule}.accept = "{cause}".',
             ],
@@ -114,5 +118,5 @@ class InvariantViolated(Detector):
 
 
 def _headline(violation: Violation) -> str:
-    sentence, subject = violation.sentence, violation.invariant["subject"]
+    sentence, subject = violation.sentence, violation.invariant.subject
     return sentence if subject and sentence.startswith(subject) else sentence[:1].upper() + sentence[1:]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.run import Run
 
 # A pattern in "Type: message", what it means, and what to try. The first match counts.
@@ -115,13 +117,13 @@ class Crashed(Detector):
     """
 
     rule = "crashed"
-    needs = ("ending",)
+    needs = (Ending,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        ending = run.observed("ending")
+        ending = run.evidence[Ending]
         loss = run.series("loss")
         step = int(loss.steps[-1]) if loss else None
-        if ending["kind"] in ("ended", "unobserved") and ending.get("status") == "FAILED":
+        if ending.how in ("ended", "unobserved") and ending.status == "FAILED":
             yield self.diagnose(
                 Severity.INFO,
                 "The run is marked FAILED, and no exception was recorded",
@@ -130,14 +132,15 @@ class Crashed(Detector):
                 explanation="It may have crashed, been interrupted or been pruned.",
                 suggestions=["Read the end of the job's own output."],
             )
-        elif ending["kind"] == "unobserved":
-            raise NotChecked("the end of the process was not observed")
-        elif ending["kind"] == "crash":
+        elif ending.how == "unobserved":
+            raise NotChecked(Ending.when_missing)
+        elif ending.how == "crash":
             yield self._crash(run, ending, step)
 
-    def _crash(self, run: Run, ending: dict[str, str], step: int | None) -> Diagnosis:
-        said = f"{ending['type']}: {' '.join(ending['message'].split())}".removesuffix(": ")
-        has_trained = bool(run.series("loss") or run.series("eval_loss") or (run.loop or {}).get("steps"))
+    def _crash(self, run: Run, ending: Ending, step: int | None) -> Diagnosis:
+        said = f"{ending.exception}: {' '.join(ending.message.split())}".removesuffix(": ")
+        loop = run.evidence.get(LoopCounts)
+        has_trained = bool(run.series("loss") or run.series("eval_loss") or (loop and loop.steps))
         then = "resume from the last checkpoint" if has_trained else "start again, since no step was logged"
         meaning, advice = next(
             ((meaning, advice) for pattern, meaning, advice in _KNOWN if re.search(pattern, said)),
@@ -145,14 +148,14 @@ class Crashed(Detector):
         )
         size = run.number("per_device_train_batch_size", "batch_size", "train_batch_size", "batch")
         batch = f" from {size:.0f} to {size // 2:.0f}" if size and size >= 2 else ""
-        where = ending.get("where") or "the line that raised it"
-        hidden = " MLflow may show the run as FINISHED or RUNNING all the same." * (ending["status"] != "FAILED")
+        where = ending.where or "the line that raised it"
+        hidden = " MLflow may show the run as FINISHED or RUNNING all the same." * (ending.status != "FAILED")
         return self.diagnose(
             Severity.CRITICAL,
-            f"{meaning} ({ending['type']})",
+            f"{meaning} ({ending.exception})",
             step=step,
             confidence=1.0,
             explanation=f"The run ended before its work was done.{hidden}",
-            evidence=[Evidence("exception", said), *[Evidence("raised at", where)] * bool(ending.get("where"))],
+            evidence=[Evidence("exception", said), *[Evidence("raised at", where)] * bool(ending.where)],
             suggestions=[text.format(batch=batch).replace("the line below", where) for text in advice],
         )

@@ -6,6 +6,7 @@ import numpy as np
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.process import Activity
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 
@@ -37,27 +38,27 @@ class Stalled(Detector):
     """
 
     rule = "stalled"
-    needs = ("activity",)
+    needs = (Activity,)
     ratio: float = 10.0
     """The silence must be this many times the longest earlier pause."""
     min_seconds: float = 1800.0
     """And at least this long."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        activity = run.observed("activity")
-        if activity["status"] != "RUNNING":
+        activity = run.evidence[Activity]
+        if activity.status != "RUNNING":
             return
         if run.observed_at is None:
             raise NotChecked("the time of the observation is not known")
         logged = [s.times for s in run.curves if s.times is not None and s.name in run.metrics and s.role]
         times = np.unique(np.concatenate(logged)) if logged else np.empty(0)
-        silence = run.observed_at - max(activity["last_logged_at"], times.max(initial=0))
+        silence = run.observed_at - max(activity.last_logged_at, times.max(initial=0))
         has_rhythm = len(times) >= _FEWEST_POINTS
         pause = float(np.diff(times).max()) if has_rhythm else 0.0
         if silence < max(self.min_seconds, self.ratio * pause if has_rhythm else _UNKNOWN_RHYTHM_SECONDS):
             return
         loss = run.series("loss")
-        heartbeat = run.observed_at - (activity.get("last_system_metric_at") or 0) < silence * _ALIVE_SHARE
+        heartbeat = run.observed_at - (activity.last_system_metric_at or 0) < silence * _ALIVE_SHARE
         rhythm = f"its longest pause before was {duration(pause)}" if has_rhythm else "it logged almost nothing before"
         yield self.diagnose(
             # With no curve this may be a sweep's parent or a forgotten notebook.

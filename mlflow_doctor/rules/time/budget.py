@@ -39,8 +39,7 @@ class TimeRule(Detector):
 
 
 def trusted_budget(run: Run) -> TimeBudget:
-    loop = run.require_loop()
-    budget = loop.first(TimeBudget) or reading.skip(loop, "too few optimizer steps were timed", TimeBudget.kind)
+    budget = run.evidence.get(TimeBudget) or reading.skip(run, "too few optimizer steps were timed", TimeBudget.kind)
     if budget.clock == "host":
         raise NotChecked("the time on the device was not measured")
     return budget

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.time import DATA, Stretch, TrainingLoader
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, duration
@@ -45,8 +44,8 @@ class InputBound(TimeRule):
     explains = ("gpu-idle",)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop, budget = run.require_loop(), trusted_budget(run)
-        loader = loop.first(TrainingLoader) or reading.skip(loop, "no DataLoader feeds the loop", "loaders")
+        budget = trusted_budget(run)
+        loader = run.evidence.get(TrainingLoader) or reading.skip(run, "no DataLoader feeds the loop", "loaders")
         if not self.is_bound_by(budget, DATA):
             return
         whole = budget.whole
@@ -60,7 +59,7 @@ class InputBound(TimeRule):
             explanation=f"A loader that kept up would save {part_of(lost, whole.total)}.",
             confidence=0.95,
             evidence=[per_step(whole, DATA), *_places(loader), Evidence("DataLoader", settings + cores)],
-            suggestions=list(_advice(loop, loader, whole, budget.clock == "cuda")),
+            suggestions=list(_advice(run, loader, whole, budget.clock == "cuda")),
             lost_seconds=lost,
         )
 
@@ -72,10 +71,10 @@ def _places(loader: TrainingLoader) -> list[Evidence]:
     return [Evidence(loader.reader, "samples are read here" + ", in the workers" * bool(loader.workers))]
 
 
-def _advice(loop: LoopRecord, loader: TrainingLoader, whole: Stretch, is_on_gpu: bool) -> Iterator[str]:
+def _advice(run: Run, loader: TrainingLoader, whole: Stretch, is_on_gpu: bool) -> Iterator[str]:
     def setting(name: str, value: object) -> str:
         trainer = f"TrainingArguments(dataloader_{name}={value})"
-        return reading.in_its_words(loop, f"DataLoader({name}={value})", trainer=trainer)
+        return reading.in_its_words(run, f"DataLoader({name}={value})", trainer=trainer)
 
     waited, workers = whole.seconds[DATA], loader.workers
     cores = max(1, int(loader.cores or _MOST_WORKERS))

@@ -33,19 +33,19 @@ class LoggingBound(TimeRule):
     explains = ("gpu-idle",)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop, budget = run.require_loop(), trusted_budget(run)
+        budget = trusted_budget(run)
         if not budget.logging_calls or not self.is_bound_by(budget, LOGGING):
             return
         whole, calls = budget.whole, budget.logging_calls
         lost = whole.seconds[LOGGING]
         in_background = reading.in_its_words(
-            loop,
+            run,
             "call mlflow.config.enable_async_logging() before the loop",
             trainer="set MLFLOW_ENABLE_ASYNC_LOGGING=true",
             lightning="pass MLFlowLogger(synchronous=False)",
         )
         less_often = reading.in_its_words(
-            loop,
+            run,
             "Log every 50th step, and send a step's metrics in one call of mlflow.log_metrics.",
             trainer="Log less often: raise logging_steps in TrainingArguments.",
             lightning="Log less often: raise log_every_n_steps in the Trainer.",

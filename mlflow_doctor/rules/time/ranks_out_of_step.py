@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.time import Stall, StoppedRanks
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.time import stalls
@@ -45,7 +47,7 @@ class RanksOutOfStep(Detector):
     """For how long nothing must have moved, if no time-out ends the job first."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        if run.require_loop().world_size == 1:
+        if run.evidence[LoopCounts].world_size == 1:
             raise NotChecked("there is one rank")
         stall = stalls.latest(run)
         if stall is None or not (_has_timed_out(run, stall) or stalls.is_hang(run, stall, self.minutes)):
@@ -74,8 +76,8 @@ class RanksOutOfStep(Detector):
 
 def _has_timed_out(run: Run, stall: Stall) -> bool:
     """A rank that was still moving, such as one that evaluates for longer than the time-out, is not out of step."""
-    ending = run.observed("ending") or {}
-    has_failed = ending.get("kind") == "crash" and _COLLECTIVE_FAILED.search(f"{ending['type']} {ending['message']}")
+    ending = run.evidence.get(Ending)
+    has_failed = ending and ending.how == "crash" and _COLLECTIVE_FAILED.search(f"{ending.exception} {ending.message}")
     # The stack changes when the error is raised. A short stall that ended in that way may have been an earlier one.
     is_the_last = not stall.is_over or 2 * max(each.seconds for each in stall.groups) >= (stall.timeout or 0)
     return bool(has_failed) and is_the_last and all(each.seconds for each in stall.groups)

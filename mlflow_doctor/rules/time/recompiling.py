@@ -36,9 +36,10 @@ class Recompiling(TimeRule):
     """How often one function must have been recompiled."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        budget = loop.first(TimeBudget) or reading.skip(loop, "too few optimizer steps were timed", TimeBudget.kind)
-        repeated = [each for each in loop.all(Recompilations) if each.count >= self.times]
+        budget = run.evidence.get(TimeBudget) or reading.skip(
+            run, "too few optimizer steps were timed", TimeBudget.kind
+        )
+        repeated = [each for each in run.evidence.all(Recompilations) if each.count >= self.times]
         lost = sum(each.seconds for each in repeated)
         if not self.matters(lost, total := max(lost, budget.whole.total)):
             return

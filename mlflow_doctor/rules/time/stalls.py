@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from mlflow_doctor.core.diagnosis import Evidence
 from mlflow_doctor.core.evidence import time as phases
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.time import Position, Stall, StoppedRanks, TimeBudget
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, listed, ordinal
@@ -30,16 +32,17 @@ _OTHER_PROGRAMS = (
 
 def latest(run: Run) -> Stall | None:
     """The stall that the loop is in, or that the run did not survive."""
-    loop = run.require_loop()
-    if Stall.kind in loop.unobserved or loop.steps < _FEWEST_STEPS:
-        reading.skip(loop, "too few optimizer steps were observed", Stall.kind, TimeBudget.kind)
-    has_exited = (run.observed("ending") or {}).get("kind") == "exited"
-    return None if reading.ended_normally(run) or has_exited else loop.first(Stall)
+    loop = run.evidence[LoopCounts]
+    if run.evidence.why_missing(Stall.kind) or loop.steps < _FEWEST_STEPS:
+        reading.skip(run, "too few optimizer steps were observed", Stall.kind, TimeBudget.kind)
+    ending = run.evidence.get(Ending)
+    has_exited = ending is not None and ending.how == "exited"
+    return None if reading.ended_normally(run) or has_exited else run.evidence.get(Stall)
 
 
 def still_seconds(run: Run, stall: Stall) -> float:
     """For how long no rank has shown any sign of progress."""
-    loop, furthest_behind = run.require_loop(), min(count_of(each.position) for each in stall.groups)
+    loop, furthest_behind = run.evidence[LoopCounts], min(count_of(each.position) for each in stall.groups)
     on_gpus = loop.world_size > 1 and "cuda" in loop.devices
 
     def of(group: StoppedRanks) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence import time as phases
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES, RankPace, RankPaces, Stall
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
@@ -48,9 +49,9 @@ class Straggler(TimeRule):
     """The share of the loop's time that must be lost."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
+        loop = run.evidence[LoopCounts]
         otherwise = "there is one rank" if loop.world_size == 1 else "no other rank's steps were timed"
-        paces = loop.first(RankPaces) or reading.skip(loop, otherwise, *[Stall.kind] * (loop.world_size > 1))
+        paces = run.evidence.get(RankPaces) or reading.skip(run, otherwise, *[Stall.kind] * (loop.world_size > 1))
         trusted_budget(run)
         for phase in (*_ALONE, *_MAY_WAIT):
             slow = max(paces.slowest, key=lambda each: each.stretch.per_step(phase))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import BATCH_WEIGHT
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
@@ -46,10 +47,10 @@ class AccumulationNotAveraged(Detector):
     """How many sampled steps must show it."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
+        loop = run.evidence[LoopCounts]
         if loop.framework not in ("trainer", "trl"):
             raise NotChecked("the loop is not a Hugging Face Trainer's")
-        found = reading.facts(loop, BATCH_WEIGHT, "no loss of torch's was seen in a step of several batches")
+        found = reading.facts(run, BATCH_WEIGHT, "no loss of torch's was seen in a step of several batches")
         for _, tally in reading.persistent(found, "measured", self.steps):
             # The Trainer multiplies by the number of processes, since DDP averages over them.
             weights = [each for each in (tally.low, tally.high) if each is not None]

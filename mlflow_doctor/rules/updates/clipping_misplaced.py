@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.facts import Tally
-from mlflow_doctor.core.evidence.loop import LoopRecord
 from mlflow_doctor.core.evidence.questions import CLIP, UNSCALE
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
@@ -52,20 +51,19 @@ class ClippingMisplaced(Detector):
     """How many sampled steps must show it."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        found = reading.facts(loop, CLIP, "no whole step of a torch optimizer was observed", "clipping", "steps")
-        for _, tally in list(reading.persistent(loop.facts(UNSCALE), "late", self.steps))[:1]:
+        found = reading.facts(run, CLIP, "no whole step of a torch optimizer was observed", "clipping", "steps")
+        for _, tally in list(reading.persistent(reading.asked(run, UNSCALE), "late", self.steps))[:1]:
             if tally.high is not None and tally.high < _TINY_LIMIT:
                 why = f"They are still multiplied by the scale, so the limit is in effect {number(tally.high)}."
                 fix = "Call scaler.unscale_(optimizer) before clipping, or clip with accelerator.clip_grad_norm_."
-                yield self._report(loop, "Gradients are clipped before they are unscaled", why, fix, tally)
+                yield self._report(run, "Gradients are clipped before they are unscaled", why, fix, tally)
         for _, tally in list(reading.persistent(found, "misplaced", self.steps))[:1]:
             if tally.high is not None and tally.high <= _ONLY_MEASURES:
                 why = "The call comes after the step or before backward, so the step uses unclipped gradients."
                 fix = "Clip between loss.backward() and optimizer.step()."
-                yield self._report(loop, "Clipping has no effect on the optimizer's step", why, fix, tally)
+                yield self._report(run, "Clipping has no effect on the optimizer's step", why, fix, tally)
 
-    def _report(self, loop: LoopRecord, problem: str, explanation: str, fix: str, tally: Tally) -> Diagnosis:
+    def _report(self, run: Run, problem: str, explanation: str, fix: str, tally: Tally) -> Diagnosis:
         return self.diagnose(
             Severity.WARNING,
             problem,
@@ -78,7 +76,7 @@ class ClippingMisplaced(Detector):
             ],
             suggestions=[
                 reading.in_its_words(
-                    loop,
+                    run,
                     fix,
                     trainer="Leave clipping to max_grad_norm.",
                     lightning="Leave clipping to gradient_clip_val.",

@@ -41,8 +41,9 @@ class GraphRetained(Detector):
     """For how many steps a graph must live."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        kept = loop.first(RetainedGraphs) or reading.skip(loop, "no optimizer step was observed", RetainedGraphs.kind)
+        kept = run.evidence.get(RetainedGraphs) or reading.skip(
+            run, "no optimizer step was observed", RetainedGraphs.kind
+        )
         if kept.graphs >= _FEWEST_GRAPHS and kept.age >= self.steps:
             seen = f"those of {kept.graphs} sampled steps were all alive, the oldest after {kept.age:,} steps"
             yield self.diagnose(

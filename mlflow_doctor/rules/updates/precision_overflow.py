@@ -45,9 +45,8 @@ class PrecisionOverflow(Detector):
     explains = (*reading.INSTABILITY, *reading.POOR_LEARNING, "missing-optimizer-step", "loss-collapse", "lr-anomaly")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        origin = loop.first(NonFiniteOrigin)
-        if origin is None and (reason := loop.why_unobserved(NonFiniteOrigin.kind)):
+        origin = run.evidence.get(NonFiniteOrigin)
+        if origin is None and (reason := reading.why_unobserved(run, NonFiniteOrigin.kind)):
             raise NotChecked(reason)
         if origin is None or origin.dtype != "float16" or origin.operation in _FAIL_IN_ANY_PRECISION:
             return
@@ -56,7 +55,7 @@ class PrecisionOverflow(Detector):
         if origin.peak >= _NEAR_THE_LIMIT:
             seen += f", and finite values had reached {origin.peak:,.0f} of {_LARGEST_FLOAT16:,}"
         fix = reading.in_its_words(
-            loop,
+            run,
             "Use torch.bfloat16 in autocast, or compute that part in float32.",
             trainer="Set bf16=True in place of fp16=True.",
             lightning='Set precision="bf16-mixed".',

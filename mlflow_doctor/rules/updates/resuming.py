@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlflow_doctor.core.evidence.loop import LoopRecord
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.state import TrainingStart
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
@@ -29,8 +29,8 @@ class Resume:
 
 def resume(run: Run) -> Resume | None:
     """The latest start with a new model whose logged steps go on from an earlier training."""
-    loop, loss = run.require_loop(), run.series("loss").finite()
-    starts = loop.all(TrainingStart)
+    loop, loss = run.evidence[LoopCounts], run.series("loss").finite()
+    starts = run.evidence.all(TrainingStart)
     if not starts or not starts[-1].is_new_model:
         return None
     start = starts[-1]
@@ -43,7 +43,7 @@ def resume(run: Run) -> Resume | None:
     return Resume(start, before, after) if goes_on else None
 
 
-def _begins_late(loss: Series, loop: LoopRecord) -> bool:
+def _begins_late(loss: Series, loop: LoopCounts) -> bool:
     interval = median(np.diff(loss.steps[:_FIRST_POINTS]).astype(float))
     # Logging may also begin after a warm-up. Its steps are then those that this process has counted.
     last = loss.steps[-1] if len(loss) else 0

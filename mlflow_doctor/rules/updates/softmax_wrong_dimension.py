@@ -43,11 +43,10 @@ class SoftmaxWrongDimension(Detector):
     """How many sampled batches must show it."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        found = reading.facts(loop, SOFTMAX_AXIS, "no softmax was seen in the graph", "graph")
+        found = reading.facts(run, SOFTMAX_AXIS, "no softmax was seen in the graph", "graph")
         for _, tally in reading.persistent(found, SoftmaxAxis.ONE_UNIT, self.batches):
             fix = reading.in_its_words(
-                loop,
+                run,
                 "With one output, use binary_cross_entropy_with_logits. For a softmax, give the layer two outputs.",
                 keras='Give the last layer activation="sigmoid".',
             )

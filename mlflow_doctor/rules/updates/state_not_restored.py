@@ -45,9 +45,8 @@ class StateNotRestored(Detector):
     explains = (*reading.INSTABILITY, "lr-anomaly", "overfitting", "plateau", "worse-than-reference")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        if not loop.all(TrainingStart):
-            reading.skip(loop, "no step of a torch optimizer was observed", TrainingStart.kind)
+        if not run.evidence.all(TrainingStart):
+            reading.skip(run, "no step of a torch optimizer was observed", TrainingStart.kind)
         if (resumed := run.derive(resume)) is None:
             return
         start, rates = resumed.start, _earlier_rates(run, resumed.start)
@@ -67,7 +66,7 @@ class StateNotRestored(Detector):
             seen = f"is at its beginning, with a rate of {number(start.rate)}{earlier}"
             evidence += [Evidence(start.scheduler, seen)] if lost["scheduler"] else []
             fix = reading.in_its_words(
-                loop,
+                run,
                 f"Save and load the state_dict of the {' and the '.join(parts)} along with the model's.",
                 trainer="Call trainer.train(resume_from_checkpoint=...), and save without save_only_model.",
                 lightning="Call trainer.fit(model, ckpt_path=...), since load_from_checkpoint restores only weights.",

@@ -46,10 +46,9 @@ class WeightsNotLoaded(Detector):
     explains = (*reading.POOR_LEARNING, *reading.INSTABILITY, "state-not-restored", "overfitting", "lr-anomaly")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.require_loop()
-        if reason := loop.why_unobserved("saved state", PartialLoad.kind):
+        if reason := reading.why_unobserved(run, "saved state", PartialLoad.kind):
             raise NotChecked(reason)
-        failed = [each for each in loop.all(PartialLoad) if each.would_match > each.loaded or not each.loaded]
+        failed = [each for each in run.evidence.all(PartialLoad) if each.would_match > each.loaded or not each.loaded]
         for load in failed[:1]:
             yield self._keys_differ(load)
         if not failed and (resumed := run.derive(resume)) and _is_back_at_its_start(resumed):

@@ -6,7 +6,7 @@ import numpy as np
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import GIB
+from mlflow_doctor.core.evidence.machine import GIB
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.gauges import MINUTE, Device, Gauge, logged, logged_bytes, sampled, system_metrics

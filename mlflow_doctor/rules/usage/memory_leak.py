@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.machine import size
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.text import duration
+from mlflow_doctor.core.text import duration, size
 from mlflow_doctor.rules.gauges import (
     HOUR,
     MINUTE,

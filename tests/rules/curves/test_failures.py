@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import mlflow_doctor as md
-from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.updates import NonFiniteOrigin
+from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, loop_evidence, make_run
 from tests.curves import changed, every, falling, flat, follow, noisy
 
 LOSS = falling()
@@ -41,8 +43,8 @@ class TestNonFinite:
         assert_fires(md.NonFinite(), make_run(loss=LOSS, f1=[np.nan, 0.5]), severity="info")
 
     def test_the_first_layer_is_named_when_the_loop_was_watched(self):
-        loop = {"first_affected": {"non-finite": {"name": "encoder.3.weight", "step": 400}}}
-        found = assert_fires(md.NonFinite(), make_run(loss=changed(LOSS, AFTER, np.nan), evidence={"loop": loop}))
+        loop = loop_evidence(NonFiniteOrigin(400, "weight", "encoder.3.weight"))
+        found = assert_fires(md.NonFinite(), make_run(loss=changed(LOSS, AFTER, np.nan), evidence=loop))
         assert "encoder.3.weight" in [item.metric for item in found.evidence]
 
 
@@ -132,7 +134,7 @@ class TestStandingStill:
         assert_fires(md.NotLearning(), make_run(loss=flat(5, 20, 0.005), params={"epochs": 20}))
 
     def test_batches_are_not_steps_under_long_accumulation(self):
-        run = make_run(loss=flat(5), evidence={"loop": {"steps": 2, "backwards": 600}})
+        run = make_run(loss=flat(5), evidence=[LoopCounts(steps=2, backwards=600)])
         assert "accumulated" in assert_skipped(md.NotLearning(), run)
 
     def test_a_declared_warm_up_is_waited_for(self):

@@ -1,8 +1,12 @@
 """Several trainings in one run, whose steps count on, and the real faults that look like them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.rules.curves import Divergence, LossSpike, Overfitting
 from mlflow_doctor.testing import assert_fires, assert_quiet, diagnose, make_run
 from tests.curves import changed, every, falling, flat, follow, noisy
@@ -93,8 +97,9 @@ def test_overfitting_is_judged_within_each_training(interval):
 
 def test_a_new_optimizer_begins_a_stage_unless_the_old_one_goes_on():
     def run(*optimizers):
-        loop = {"steps": 1200, "optimizers": [{"steps": steps, "last_step": last} for steps, last in optimizers]}
-        return make_run(loss=STAGES, evidence={"loop": loop})
+        adam = OptimizerSteps(0, "Adam", True, 0, 0, 0, "", 0.1, 0.1, 0.1, False, False, [])
+        stepped = [replace(adam, steps=steps, last_step=last) for steps, last in optimizers]
+        return make_run(loss=STAGES, evidence=[LoopCounts(steps=1200), *stepped])
 
     assert_quiet(Divergence, run((600, 599), (600, 1199)))
     assert_fires(Divergence, run((1200, 1199), (600, 1199)))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules.curves import GradientExplosion, LrAnomaly, LrTooHigh
@@ -18,11 +19,8 @@ RULES = RuleSet(Config())
 def sampled(loss, pairs, finished=True, **curves):
     steps = np.unique([*range(10), 17, 18, *pairs, *(step + 1 for step in pairs)])
     steps = steps[steps < len(loss)]
-    series = {
-        f"measured/{role}": {"role": role, "steps": steps.tolist(), "values": values[steps].tolist()}
-        for role, values in curves.items()
-    }
-    return make_run(loss=loss, evidence={"samples": {"series": series}}, finished=finished)
+    series = [Series(f"measured/{role}", steps, values[steps], role=role) for role, values in curves.items()]
+    return make_run(loss=loss, evidence=series, finished=finished)
 
 
 def test_an_explosion_is_dated_to_its_first_bad_point():

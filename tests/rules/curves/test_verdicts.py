@@ -6,12 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from mlflow_doctor import Report, Series
 from mlflow_doctor.analysis.curves.task import Task, task
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.evidence.data import TopFeature
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.engine.judge import judge
+from mlflow_doctor.engine.preflight import inspect_data
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules.unseen import plugin_notes
 from mlflow_doctor.testing import make_run
@@ -46,7 +51,7 @@ def test_recorded_runs_of_real_libraries(path):
     metrics = {
         name: Series(name, np.array(steps), np.array(values)) for name, (steps, values) in case["metrics"].items()
     }
-    report = verdict(metrics, params=case["params"], evidence=case["evidence"])
+    report = verdict(metrics, params=case["params"], evidence=EvidenceStore.from_dict(case["evidence"]))
     assert len(set(re.findall(r"learning rate from \S+ to \S+", advice(report)))) <= 1
     if case["causes"]:
         assert len(causes(report)) == 1 and causes(report)[0] in case["causes"]
@@ -137,9 +142,8 @@ def test_a_score_or_a_validation_curve_alone_is_judged(metrics, params, rule):
 
 
 def test_the_labels_frequencies_give_the_level_of_a_constant_answer():
-    classes = [{"count": 900}, {"count": 100}]
-    data = {"datasets": [{"classes": classes, "held_out": False}]}
-    run = make_run(loss=falling(600, 0.7, 0.325, 0.02, 0.02), evidence={"data": data})
+    data = inspect_data(pd.DataFrame({"x": range(1000), "label": ["no"] * 900 + ["yes"] * 100}), None, "label", "x")
+    run = make_run(loss=falling(600, 0.7, 0.325, 0.02, 0.02), evidence=[data])
     assert causes(judge(run, RuleSet(Config.load({"select": "not-learning"})))) == ["not-learning"]
     assert causes(verdict({"loss": falling(600, 0.7, 0.325, 0.02, 0.02)})) == []
 
@@ -147,7 +151,7 @@ def test_the_labels_frequencies_give_the_level_of_a_constant_answer():
 def test_an_easy_task_is_only_info_until_one_feature_holds_the_importance():
     metrics = {"valid_0-binary_logloss": np.geomspace(0.6, 1e-20, 100) + 1e-4}
     for share, severity in ((0.6, "info"), (0.99, "warning")):
-        importance = {"importance": {"feature": "refund", "share": share, "by": "gain"}}
+        importance = [TopFeature("refund", share, by="gain")]
         [found] = verdict(metrics, evidence=importance).diagnoses
         assert (found.rule, found.severity) == ("target-leak", severity)
 
@@ -216,7 +220,7 @@ def test_labels_that_only_evaluation_has():
 def test_the_summary_says_what_was_not_seen():
     loss = {"loss": falling()}
     assert verdict(loss).summary.endswith("but the training loop was not observed and no validation was logged")
-    failed = verdict(loss | {"val_loss": every(60, rising(2, 0.5, 10))}, evidence={"loop": {"unavailable": "a fault"}})
+    failed = verdict(loss | {"val_loss": every(60, rising(2, 0.5, 10))}, evidence=[Missing("loop", "a fault")])
     assert failed.summary.endswith("checks, but the loop could not be checked")
     assert verdict({"valid_0-auc": rising(0.8, 0.9, 100, 0.001)}).summary.endswith("checks")
     assert Report.from_dict(verdict(loss).to_dict()).summary == verdict(loss).summary

@@ -1,5 +1,7 @@
 """The rules, on the evidence of real DataFrames."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -17,7 +19,7 @@ def reviews(count=400, first=0, labels=("good", "bad")):
 
 
 def run_with(frame, held_out=None, asked=True):
-    return make_run(evidence={"data": inspect_data(frame, held_out, None, ()) | {"asked": asked}})
+    return make_run(evidence=[replace(inspect_data(frame, held_out, None, ()), asked=asked)])
 
 
 def mended(frame, suggestion):

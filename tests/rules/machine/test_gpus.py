@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from mlflow_doctor.core.machine import GIB
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.machine import GIB, Usage
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.rules import CpuFallback, GpuBusy, GpuCountMismatch, GpuUnhealthy
 from mlflow_doctor.rules.machine.job import visible_gpus
@@ -31,7 +32,7 @@ def visible(setting, **more):
     ],
 )
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(setting, indices):
-    assert [each["index"] for each in visible_gpus(machine(nvidia=FOUR, **visible(setting)))] == indices
+    assert [each.index for each in visible_gpus(machine(nvidia=FOUR, **visible(setting)))] == indices
 
 
 @pytest.mark.parametrize(
@@ -116,9 +117,9 @@ def test_an_unhealthy_gpu_counts_only_if_the_job_can_see_it(fault, severity):
 
 def watched(readings, seconds=0, loop=None, params=None, **changes):
     """A run whose usage was sampled, and whose loss was logged over this many seconds."""
-    usage = {"schema_version": 1, "times": [0, 15, 30], "readings": readings}
+    usage = Usage([0, 15, 30], readings)
     loss = Series("loss", np.arange(2), np.ones(2), np.array([0.0, seconds]))
-    evidence = {"machine": machine(**changes), "usage": usage} | ({"loop": loop} if loop else {})
+    evidence = [machine(**changes), usage, *([LoopCounts(**loop)] if loop else [])]
     return make_run(loss=loss, params=params, evidence=evidence)
 
 

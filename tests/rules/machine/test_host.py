@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.machine import GIB
+from mlflow_doctor.core.evidence.machine import GIB
 from mlflow_doctor.engine.preflight import rules_for_preflight, verdict
 from mlflow_doctor.rules import (
     CacheOnEphemeralDisk,
@@ -45,7 +47,7 @@ def test_the_cache_on_a_pods_container_disk():
 
 
 def test_the_store_on_a_pods_container_disk():
-    odd_volume = RUNPOD | {"volume": "/my disk"}
+    odd_volume = replace(RUNPOD, volume="/my disk")
     run = run_on(provider=odd_volume, places=[place("output", **ON_VOLUME), place("store", "/root/mlflow.db")])
     [found] = diagnose(OutputOnEphemeralDisk, run)
     assert found.suggestions == ("export MLFLOW_TRACKING_URI='sqlite:////my disk/mlflow.db'",)
@@ -104,7 +106,3 @@ def test_in_a_sweep_a_known_warning_is_info_and_a_critical_finding_stays():
     assert "abc" in found.evidence[-1].observation
     assert_fires(LowDisk, run_on(places=[place(free=GIB, mount="/data")], already_raised=raised), severity="warning")
     assert_fires(CpuFallback, run_on(torch=torch(cuda=None), already_raised=raised), severity="critical")
-
-
-def test_a_snapshot_of_a_later_version_is_skipped():
-    assert "newer" in assert_skipped(LowDisk, run_on(schema_version=2))

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 
 from mlflow_doctor import Crashed, Series, Stalled
+from mlflow_doctor.core.evidence.process import Activity, Ending
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, make_run
 from tests.curves import changed, falling
 
 
 def crash(kind, message, **params):
-    ending = {"kind": "crash", "status": "FAILED", "type": kind, "message": message, "where": "train.py:7 in main"}
-    return make_run(loss=falling(20), evidence={"ending": ending}, params=params)
+    ending = Ending("crash", "FAILED", exception=kind, message=message, where="train.py:7 in main")
+    return make_run(loss=falling(20), evidence=[ending], params=params)
 
 
 @pytest.mark.parametrize(
@@ -30,15 +31,15 @@ def test_common_crashes_come_with_their_fix(kind, message, meaning, advice):
 
 
 def test_an_ending_that_was_not_seen_is_not_called_a_crash():
-    assert_fires(Crashed(), make_run(evidence={"ending": {"kind": "unobserved", "status": "FAILED"}}), severity="info")
-    assert_skipped(Crashed(), make_run(evidence={"ending": {"kind": "unobserved", "status": "FINISHED"}}))
+    assert_fires(Crashed(), make_run(evidence=[Ending("unobserved", "FAILED")]), severity="info")
+    assert_skipped(Crashed(), make_run(evidence=[Ending("unobserved", "FINISHED")]))
 
 
 def silent_for(seconds, pauses, status="RUNNING"):
     times = 1e9 + np.cumsum(pauses)
     loss = Series("loss", np.arange(len(times)), falling(len(times)), times)
-    activity = {"status": status, "last_logged_at": times[-1]}
-    return make_run(loss=loss, evidence={"activity": activity}, observed_at=times[-1] + seconds)
+    activity = Activity(status, last_logged_at=times[-1])
+    return make_run(loss=loss, evidence=[activity], observed_at=times[-1] + seconds)
 
 
 def test_silence_is_judged_by_the_runs_own_rhythm():

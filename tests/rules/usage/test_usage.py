@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.machine import GIB
+from mlflow_doctor.core.evidence.machine import GIB, Usage
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules import DiskFilling, GpuIdle, MemoryLeak
@@ -19,11 +19,11 @@ def series(values, times=TIMES):
     return Series("", np.arange(len(times)), np.broadcast_to(values, times.shape).astype(float), times)
 
 
-def sampled(readings, loss=TIMES, evidence=None, **more):
+def sampled(readings, loss=TIMES, evidence=(), **more):
     readings = {name: np.broadcast_to(values, TIMES.shape) for name, values in readings.items()}
-    usage = {"schema_version": 1, "times": TIMES, "readings": readings}
+    usage = Usage(TIMES, readings)
     metrics = {} if loss is None else {"loss": series(1.0, loss)}
-    return make_run(metrics, evidence={"usage": usage, **(evidence or {})}, **{"finished": False, **more})
+    return make_run(metrics, evidence=[usage, *evidence], **{"finished": False, **more})
 
 
 def memory(used, total=32, **more):
@@ -110,7 +110,7 @@ def test_gpus_that_are_not_idle():
 
 def test_a_gpu_that_is_not_this_jobs_is_not_judged():
     assert_skipped(GpuIdle, sampled({"gpu_percent:0": 0, "gpu_used:0": GIB / 4}))
-    assert_skipped(GpuIdle, gpus(0, evidence={"machine": machine(imported=[])}))
+    assert_skipped(GpuIdle, gpus(0, evidence=[machine(imported=[])]))
 
 
 @pytest.mark.parametrize("rule", [GpuIdle, MemoryLeak, DiskFilling])

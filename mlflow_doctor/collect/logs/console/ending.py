@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlflow_doctor.collect.logs.console.lines import without_prefix
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.secrets import without_secrets
 
 _LONGEST_LINE, _LONGEST_MESSAGE = 4000, 600
@@ -28,8 +29,8 @@ _LAUNCHERS = ("ChildFailedError", "CalledProcessError", "ProcessExitedException"
 _ON_PURPOSE = re.compile(r"KeyboardInterrupt|Pruned|TrainingStopped|SignalException|SIGTERMException|BdbQuit")
 
 
-def ending(lines: Sequence[str]) -> dict[str, Any] | None:
-    """The evidence of kind "ending", if these lines show a crash."""
+def ending(lines: Sequence[str]) -> Ending | None:
+    """Return how the process ended, if these lines show a crash."""
     lines = [without_prefix(_LABELS.sub("", without_prefix(line[:_LONGEST_LINE]), count=1)).rstrip() for line in lines]
     raised = list(_exceptions(lines))
     if any(_ON_PURPOSE.search(each["type"]) for each in raised) and not any(map(_KILLS["time limit"].search, lines)):
@@ -40,7 +41,7 @@ def ending(lines: Sequence[str]) -> dict[str, Any] | None:
     by_scheduler = [each for each in kills if each["type"] in ("time limit", "out-of-memory kill")]
     for found in (*by_scheduler, *own, *kills, *raised):
         message = without_secrets(found["message"])[:_LONGEST_MESSAGE]
-        return {"kind": "crash", "status": "FAILED", "where": None, **found, "message": message}
+        return Ending("crash", "FAILED", exception=found["type"], message=message, where=found.get("where"))
     return None
 
 

@@ -18,6 +18,7 @@ from mlflow_doctor.collect.logs.console.scanning import Scan
 from mlflow_doctor.collect.logs.console.streams import Stream, streams_of
 from mlflow_doctor.collect.logs.limits import check_runs
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.roles import is_of_validation, recognise, words_of
 from mlflow_doctor.core.scores import REWARD, kind_of, score_direction
@@ -54,7 +55,7 @@ def read_console(path: Path) -> Log:
         crash = _ending(scan, 0)
         raise InputError(
             f"{path} holds no training: no lines repeat with names and numbers, as `step 10 loss 2.31` would."
-            + (f" It ends in {crash['type']}." if crash else "")
+            + (f" It ends in {crash.exception}." if crash else "")
         )
     logs = [_log(training, others) for training, others in zip(found, _shared_out(found, streams), strict=True)]
     last = logs[-1]
@@ -63,14 +64,14 @@ def read_console(path: Path) -> Log:
         notes.append(f"Very many lines differ in more than their numbers, so {scan.passed_over:,} were passed over.")
     last = replace(last, notes=[*last.notes, *notes])
     if crash := _ending(scan, int(found[-1].source.lines[-1])):
-        last = replace(last, evidence={"ending": crash})
+        last = replace(last, evidence=[crash])
     if len(logs) == 1:
         return last
     logs[-1] = last
     return Log([], runs=[replace(log, name=f"training {number}") for number, log in enumerate(logs, 1)])
 
 
-def _ending(scan: Scan, after_line: int) -> dict[str, str] | None:
+def _ending(scan: Scan, after_line: int) -> Ending | None:
     lines = scan.tail.decode(errors="replace").split("\n")
     # A traceback may begin on the line of the last progress bar.
     return ending([piece for line in lines[-(scan.lines + 2 - after_line) :] for piece in line.split("\r")])

@@ -1,13 +1,12 @@
-"""All that has been gathered about one run, and its judging."""
+"""Gathers all that is known of one run, and builds the `Run` that is judged."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from mlflow_doctor.core.curves import Curves, measured_series
+from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import Run
@@ -23,37 +22,48 @@ class Saved:
     """What an earlier process or scan stored with a run."""
 
     report: Report | None = None
-    evidence: Mapping[str, Any] = field(default_factory=dict)
+    evidence: EvidenceStore = field(default_factory=EvidenceStore)
     lost: str | None = None
     """Why some of what was stored is not here. The findings that rested on it then stand."""
     may_replace: bool = True
     """False if the stored files may hold what could not be read from here."""
 
 
-class RunRecord:
-    """Not thread-safe. A live run keeps its record to itself, under a lock."""
+class RunBuilder:
+    """The points, params, tags and evidence of a run so far. It is not thread-safe, so a live run locks it."""
 
     def __init__(self, rules: RuleSet, source: str = "", name: str = "") -> None:
-        self.rules, self.source, self.name = rules, source, name
+        self.rules = rules
+        self.source = source
+        self.name = name
         self.history = History(rules)
         self.params: dict[str, str] = {}
         self.tags: dict[str, str] = {}
         self.notes: list[str] = []
-        self.evidence: dict[str, Any] = {}
+        self.evidence = EvidenceStore()
+        """What was gathered here. It is laid over what was saved."""
         self.saved = Saved()
 
     def add_log(self, log: Log) -> None:
         for series in log.series:
             self.history.extend(series)
         self.params.update(log.params)
-        self.evidence.update(log.evidence)
+        self.evidence.put("log", log.evidence)
         self.notes += log.notes
 
     def snapshot(self) -> Snapshot:
-        """A copy that can be judged while the run goes on."""
+        """Return a copy that can be judged while the run goes on."""
         series, metrics = self.history.snapshot()
-        evidence = {**self.saved.evidence, **self.evidence}
-        run = Run(self.source, self.name, Curves(), metrics, dict(self.params), dict(self.tags), evidence)
+        evidence = self.saved.evidence.copy()
+        evidence.update(self.evidence)
+        run = Run(
+            source=self.source,
+            name=self.name,
+            metrics=metrics,
+            params=dict(self.params),
+            tags=dict(self.tags),
+            evidence=evidence,
+        )
         return Snapshot(run, series, self.rules, list(self.notes), self.saved)
 
     def judge(self, finished: bool) -> Report:
@@ -62,19 +72,20 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Snapshot:
-    raw: Run
+    """A run whose curves have not been put in order yet. That takes time, so it is done outside the lock."""
+
+    without_curves: Run
     series: list[Series]
     rules: RuleSet
     notes: list[str]
     saved: Saved
 
     def run(self, finished: bool) -> Run:
-        raw, measured = self.raw, list[Series]()
-        for kind, found in raw.evidence.items():
-            with harmless(f"reading the series of the evidence {kind!r}"):
-                measured += list(measured_series({kind: found}))
+        measured: list[Series] = []
+        with harmless("reading the series in the evidence"):
+            measured = self.without_curves.evidence.series()
         curves = Curves(self.series, self.rules.config.roles, measured)
-        return replace(raw, curves=curves, finished=finished, observed_at=time.time())
+        return replace(self.without_curves, curves=curves, finished=finished, observed_at=time.time())
 
     def judge(self, finished: bool) -> Report:
-        return judge(self.run(finished), self.rules, self.notes, self.saved.report, self.saved.lost)
+        return judge(self.run(finished), self.rules, self.notes, earlier=self.saved.report, lost=self.saved.lost)

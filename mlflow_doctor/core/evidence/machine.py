@@ -1,19 +1,29 @@
-"""What is stored about a machine, and about the use of its resources. Sizes are in bytes; None means unknown."""
+"""What is known of a machine, and of the use of its resources. Sizes are in bytes, and None means unknown."""
 
-from typing import Literal, TypedDict
+from __future__ import annotations
 
-SCHEMA_VERSION = 1
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mlflow_doctor.core.evidence.measurement import Measurement
+
 GIB = 1 << 30
 
 
-class GpuProcess(TypedDict):
+@dataclass
+class GpuProcess:
+    """A process that computes on a GPU."""
+
     pid: int
     memory: int | None
     owner: Literal["self", "family", "other", "unknown"]
     """`family` is another rank, a worker or another trial of the same program."""
 
 
-class Gpu(TypedDict):
+@dataclass
+class Gpu:
+    """One GPU, as NVML tells of it."""
+
     index: int
     name: str | None
     uuid: str | None
@@ -31,7 +41,10 @@ class Gpu(TypedDict):
     processes: list[GpuProcess] | None
 
 
-class Nvidia(TypedDict):
+@dataclass
+class Nvidia:
+    """The NVIDIA driver and its GPUs."""
+
     state: Literal["ok", "absent", "mismatch", "broken"]
     """`mismatch`: the kernel module and the library are of different versions."""
     error: str | None
@@ -43,7 +56,10 @@ class Nvidia(TypedDict):
     gpus: list[Gpu]
 
 
-class Torch(TypedDict):
+@dataclass
+class Torch:
+    """The build of torch that is installed, and what the job has done with it."""
+
     version: str
     cuda: str | None
     hip: str | None
@@ -53,32 +69,41 @@ class Torch(TypedDict):
     """That of `torch.distributed`, once there is a process group."""
 
 
-class CudaTest(TypedDict):
+@dataclass
+class CudaTest:
+    """The outcome of a small computation on each GPU, in a child process."""
+
     error: str | None
     architectures: list[str] | None
 
 
-class _AccelerateExtras(TypedDict, total=False):
-    gpu_ids: str
-    """What `accelerate launch` sets CUDA_VISIBLE_DEVICES to. It is absent when the config says "all"."""
+@dataclass
+class Accelerate:
+    """The config that `accelerate launch` would use."""
 
-
-class Accelerate(_AccelerateExtras):
     path: str
     distributed_type: str
     use_cpu: bool
     processes: int
     """On each machine."""
+    gpu_ids: str | None = None
+    """What `accelerate launch` sets CUDA_VISIBLE_DEVICES to. None when the config says "all"."""
 
 
-class Provider(TypedDict):
+@dataclass
+class Provider:
+    """The company that the machine is rented from."""
+
     name: str
     wiped_when: Literal["stopped", "destroyed"]
     volume: str | None
     """Where a disk that outlives the instance is mounted."""
 
 
-class Place(TypedDict):
+@dataclass
+class DiskPlace:
+    """A path that the job writes to, and the disk that holds it."""
+
     kind: Literal["cache", "output", "working", "store", "artifacts"]
     path: str
     variable: str | None
@@ -90,7 +115,10 @@ class Place(TypedDict):
     total: int | None
 
 
-class Limits(TypedDict):
+@dataclass
+class Limits:
+    """The processors and the memory of the host, and how much of them a container allows."""
+
     cores: int | None
     cpu_limit: float | None
     memory: int
@@ -99,21 +127,34 @@ class Limits(TypedDict):
     shared_memory: int | None
 
 
-class Baseline(TypedDict):
+@dataclass
+class Baseline:
+    """How the software differs from that of the experiment's last healthy run."""
+
     run_id: str
     changes: dict[str, list[str | None]]
     """The version then and now of each package that differs, and of the driver and Python."""
 
 
-class Raised(TypedDict):
+@dataclass
+class Raised:
+    """A warning that a recent run of the experiment had on this host."""
+
     rule: str
     subject: str
     run_id: str
 
 
-class Machine(TypedDict):
-    schema_version: int
+@dataclass
+class Machine(Measurement):
+    """A snapshot of the machine, its software, and what the job means to use of it."""
+
+    kind = "machine"
+    when_missing = "the machine was not observed"
+    name_in_summary = "the machine"
+
     facts: dict[str, str]
+    """The main points in words, for the report."""
     host: str
     system: str
     python: str
@@ -131,26 +172,22 @@ class Machine(TypedDict):
     cuda_test: CudaTest | None
     accelerate: Accelerate | None
     provider: Provider | None
-    places: list[Place]
+    places: list[DiskPlace]
     limits: Limits
-    baseline: Baseline | None
-    """The experiment's last healthy run."""
-    already_raised: list[Raised]
-    """The warnings that a recent run of the experiment had on this host."""
+    baseline: Baseline | None = None
+    already_raised: list[Raised] = field(default_factory=list)
 
 
-class Usage(TypedDict):
-    schema_version: int
+@dataclass
+class Usage(Measurement):
+    """Readings of memory, disks and GPUs over the time of a run."""
+
+    kind = "usage"
+    when_missing = "resource use was not sampled"
+
     times: list[float]
     readings: dict[str, list[float | None]]
     """By `memory_used`, `memory_left`, `disk_left:MOUNT`, `gpu_percent:I`, `gpu_used:I` and `gpu_left:I`.
 
     `gpu_errors:I` (uncorrectable ECC errors) and `gpu_lost:I` are there only while they are not 0.
     """
-
-
-def size(count: float) -> str:
-    for unit, scale in (("TiB", 1024 * GIB), ("GiB", GIB)):
-        if count >= scale:
-            return f"{count / scale:.1f}".removesuffix(".0") + f" {unit}"
-    return f"{count / (1 << 20):.0f} MiB"

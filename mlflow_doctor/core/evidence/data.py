@@ -1,0 +1,130 @@
+"""What is known of a run's datasets: counts and row numbers, and cell contents only if the user asked.
+
+A row is named by its number among the data rows, from 1, and as `file:number` in a dataset of several files.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlflow_doctor.core.evidence.measurement import Measurement
+
+
+@dataclass
+class Duplicates:
+    """The rows of a dataset that repeat another."""
+
+    exact: int
+    """Surplus copies: three equal rows count as two."""
+    near: int
+    """The further surplus copies that differ only in letter case or spacing."""
+    examples: list[list[str]]
+    """A few groups of equal rows."""
+
+
+@dataclass
+class Gap:
+    """How many rows lack a value, and the first few of them."""
+
+    count: int
+    rows: list[str]
+
+
+@dataclass
+class Conflicts:
+    """The rows whose input also appears with another label."""
+
+    inputs: int
+    """Distinct inputs that have more than one label."""
+    rows: int
+    examples: list[list[str]]
+
+
+@dataclass
+class LabelClass:
+    """One value of the label. Its name is kept only if the user asked for cell contents."""
+
+    name: str | None
+    count: int
+    first_row: str
+
+
+@dataclass
+class DatasetProfile:
+    """The counts within one dataset."""
+
+    name: str
+    rows: int
+    held_out: bool
+    label: str | None
+    label_from: Literal["user", "name", "position"] | None
+    inputs: list[str]
+    inputs_from: Literal["user", "name", "rest"]
+    ignored: list[str]
+    """Row ids, which would make every row unique."""
+    repeats_expected: bool
+    """The inputs take so few values that different examples often look the same."""
+    duplicates: Duplicates
+    missing: dict[str, Gap]
+    without_input: Gap
+    conflicts: Conflicts | None
+    classes: list[LabelClass] | None
+    """Largest first. None if there is no label, or if it is a measurement or free text."""
+    predictors: dict[str, float] | None = None
+    """The input columns that alone account for most of the label, each with its share. None if none was looked for."""
+
+
+@dataclass
+class Overlap:
+    """What a held-out set shares with a training set."""
+
+    train: str
+    held_out: str
+    rows: int
+    """Of the held-out set."""
+    shared: int
+    """Held-out rows whose input is in the training set."""
+    examples: list[list[str]]
+    """Pairs of a held-out row and its training row."""
+    repeats_expected: bool
+
+
+@dataclass
+class Data(Measurement):
+    """The counts in all the datasets that were read."""
+
+    kind = "data"
+    when_missing = "no dataset was given"
+    name_in_summary = "the data"
+
+    facts: dict[str, str]
+    """A line about each dataset, for the report."""
+    asked: bool
+    """The datasets were named in a preflight, rather than seen in `mlflow.log_input`."""
+    datasets: list[DatasetProfile]
+    overlaps: list[Overlap]
+
+
+@dataclass
+class LoggedDatasets(Measurement):
+    """What the tracking store knows of the datasets that were given to `mlflow.log_input`."""
+
+    kind = "logged-datasets"
+    is_stored = False
+
+    by_context: dict[str, str]
+    """Their names and digests, under such labels as "training dataset"."""
+
+
+@dataclass
+class TopFeature(Measurement):
+    """The feature that a boosted model leans on most."""
+
+    kind = "importance"
+    when_missing = "no feature importance was stored"
+
+    feature: str
+    share: float
+    by: str
+    """The measure of importance, such as "gain"."""

@@ -1,0 +1,118 @@
+"""Applies the rules to a run, and carries over the earlier findings that they could not make again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mlflow_doctor.core.detector import Detector, records_among, resolved, unmet_need
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.errors import NotChecked, describe
+from mlflow_doctor.core.evidence.process import Activity
+from mlflow_doctor.core.report import Report, Skip
+from mlflow_doctor.core.roles import ROLES
+from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.signals import reraise_if_from_signal
+from mlflow_doctor.engine.notices import FAILURES, say_once
+from mlflow_doctor.engine.ruleset import RuleSet
+
+IGNORE_TAG = "doctor.ignore"
+
+
+@dataclass
+class Findings:
+    """What came of each rule."""
+
+    found: list[Diagnosis] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+    kept: list[Diagnosis] = field(default_factory=list)
+    """Those of `found` that come from an earlier report."""
+    set_aside: list[Diagnosis] = field(default_factory=list)
+    """Earlier findings that the settings exclude."""
+
+    @property
+    def concluded(self) -> set[str]:
+        """The rules that had their evidence."""
+        return {*self.passed, *(each.rule for each in self.found)}
+
+
+def ignored_by_tag(run: Run) -> set[str]:
+    return {name.strip() for name in run.tags.get(IGNORE_TAG, "").split(",")}
+
+
+def apply_rules(run: Run, rules: RuleSet) -> Findings:
+    """Return what each rule finds. One that lacks evidence, or fails, is skipped with the reason."""
+    findings = Findings(skipped=list(rules.failures))
+    ignored = ignored_by_tag(run)
+    for detector in rules.detectors:
+        if not rules.config.select and _belongs_to_another_command(detector, run):
+            continue
+        try:
+            if detector.rule in ignored:
+                raise NotChecked(f"the run is tagged {IGNORE_TAG}")
+            found = _detect(detector, run)
+        except NotChecked as reason:
+            findings.skipped.append(Skip(detector.rule, " ".join(str(reason).split())))
+        except FAILURES as error:
+            reraise_if_from_signal()
+            say_once(f"the rule {detector.rule} failed, and is skipped: {describe(error)}", f"rule {detector.rule}")
+            findings.skipped.append(Skip(detector.rule, f"the rule failed: {describe(error)}"))
+        else:
+            findings.found += found
+            if not found:
+                findings.passed.append(detector.rule)
+    return findings
+
+
+def _belongs_to_another_command(detector: Detector, run: Run) -> bool:
+    """Return whether the rule needs evidence that nobody asked for. Nothing is missing then, so it goes unlisted."""
+    return any(each.is_on_request and each not in run.evidence.classes() for each in records_among(detector.needs))
+
+
+def _detect(detector: Detector, run: Run) -> list[Diagnosis]:
+    reason = unmet_need(detector, run)
+    if reason:
+        raise NotChecked(reason)
+    with np.errstate(all="ignore"):  # Curves hold NaN and zero, and the user may have asked NumPy to raise.
+        found = list(detector.detect(run) or ())
+    if not all(isinstance(each, Diagnosis) for each in found):
+        raise TypeError("detect() must yield Diagnosis objects")
+    return found
+
+
+def carry_over(earlier: Report, fresh: Findings, run: Run, rules: RuleSet, was_evidence_lost: bool) -> Findings:
+    """Return the fresh findings, with those of an earlier report whose rule cannot be run here, such as a plugin's.
+
+    If evidence was lost, all the earlier warnings are kept, since any of them may have rested on that evidence.
+    """
+    ignored = ignored_by_tag(run)
+    set_aside = []
+    kept = []
+    for old in [*earlier.diagnoses, *earlier.set_aside]:
+        if old.rule in ignored or not rules.allows(old.rule):
+            set_aside.append(old)
+        elif _still_stands(old, fresh, rules.detectors, was_evidence_lost):
+            kept.append(old)
+    kept_rules = {each.rule for each in kept}
+    return Findings(
+        found=[each for each in fresh.found if each.rule not in kept_rules] + kept,
+        passed=[rule for rule in fresh.passed if rule not in kept_rules],
+        skipped=[skip for skip in fresh.skipped if skip.rule not in kept_rules],
+        kept=kept,
+        set_aside=set_aside,
+    )
+
+
+def _still_stands(old: Diagnosis, fresh: Findings, detectors: Sequence[Detector], was_evidence_lost: bool) -> bool:
+    detector = next((each for each in detectors if each.rule == old.rule), None)
+    if detector and Activity in resolved(detector.needs):  # Such a finding is about the moment of the check.
+        return False
+    if was_evidence_lost and old.severity >= Severity.WARNING:
+        return all(each.severity < old.severity for each in fresh.found if each.rule == old.rule)
+    if old.rule in fresh.concluded:
+        return False
+    # A store always has the curves, so a rule that needs nothing else and cannot judge now was wrong before.
+    return detector is None or any(need not in ROLES for need in detector.needs)
