@@ -39,8 +39,12 @@ class Doctor:
         on_diagnosis: Iterable[Callable[[Diagnosis], object]] | Callable[[Diagnosis], object] = (),
         probe: bool = False,
     ) -> None:
-        self._rules = RuleSet(config if isinstance(config, Config) else Config.load(config), detectors)
-        self._listeners = [on_diagnosis] if callable(on_diagnosis) else list(on_diagnosis)
+        if not isinstance(config, Config):
+            config = Config.load(config)
+        if callable(on_diagnosis):
+            on_diagnosis = [on_diagnosis]
+        self._rules = RuleSet(config, detectors)
+        self._listeners = list(on_diagnosis)
         self._auto_print = not any(isinstance(listener, ConsoleReporter) for listener in self._listeners)
         self._probe = probe and self._rules.config.probe
         self._begin()
@@ -154,7 +158,9 @@ class Doctor:
 
     def close(self) -> Report:
         """End the run: stop watching the loop, announce what is left, and return the closing report."""
-        return self._remember(self._live.close()) if self._release.detach() else self.report()
+        if self._release.detach():
+            return self._remember(self._live.close())
+        return self.report()
 
     def __enter__(self) -> Doctor:
         return self

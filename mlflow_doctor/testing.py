@@ -100,17 +100,23 @@ def diagnose(rule: Rule, run: Run) -> list[Diagnosis]:
 def assert_fires(rule: Rule, run: Run, *, severity: str | None = None, step: int | None = None) -> Diagnosis:
     """Assert that the rule finds a warning or worse, or exactly this severity, and return the finding."""
     found = diagnose(rule, run)
-    for each in found:
-        right_severity = each.severity == severity if severity else each.severity >= Severity.WARNING
-        if right_severity and step in (None, each.step):
-            return each
-    wanted = f"{severity or 'a warning or worse'}{'' if step is None else f' at step {step}'}"
-    raise AssertionError(f"expected {wanted} from {rule.rule}, got: {', '.join(map(str, found)) or 'nothing'}")
+    if severity:
+        candidates = [each for each in found if each.severity == severity]
+    else:
+        candidates = [each for each in found if each.severity >= Severity.WARNING]
+    wanted = severity or "a warning or worse"
+    if step is not None:
+        candidates = [each for each in candidates if each.step == step]
+        wanted += f" at step {step}"
+    if not candidates:
+        raise AssertionError(f"expected {wanted} from {rule.rule}, got: {', '.join(map(str, found)) or 'nothing'}")
+    return candidates[0]
 
 
 def assert_quiet(rule: Rule, run: Run) -> None:
     """Assert that the rule looked, and found nothing above info."""
-    if loud := [each for each in diagnose(rule, run) if each.severity >= Severity.WARNING]:
+    loud = [each for each in diagnose(rule, run) if each.severity >= Severity.WARNING]
+    if loud:
         raise AssertionError(f"expected no warning from {rule.rule}, got: {', '.join(map(str, loud))}")
 
 

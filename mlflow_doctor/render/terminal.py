@@ -15,7 +15,12 @@ from rich.text import Text
 
 from mlflow_doctor.analysis.overview import Overview
 from mlflow_doctor.core.comparison import VERDICTS, Comparison
-from mlflow_doctor.core.evidence.measurement import is_usual_reason
+from mlflow_doctor.core.evidence.data import Data
+from mlflow_doctor.core.evidence.experiments import TrainingCost
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.machine import Machine, Usage
+from mlflow_doctor.core.evidence.process import Activity, Ending
+from mlflow_doctor.core.evidence.references import References
 from mlflow_doctor.core.report import LABELS, Report
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, duration, number, printable
@@ -28,6 +33,8 @@ STATUS_STYLES = {
     "worse": "bold yellow", "better": "bold green", "same": "bold",
 }  # fmt: skip
 _BARS = "▁▂▃▄▅▆▇█"
+_FOLDED = (Machine, Usage, Data, LoopCounts, References, Ending, Activity, TrainingCost)
+"""The rules that only lack one of these share a line, since most runs lack some."""
 _MOST_METRICS = _MOST_DIFFERENCES = 15
 
 
@@ -121,7 +128,7 @@ def _footnotes(report: Report, checks: bool) -> Iterable[str]:
     by_reason = defaultdict(list)
     for skip in report.skipped:
         by_reason[skip.reason].append(skip.rule)
-    unobserved = [] if checks else list(filter(is_usual_reason, by_reason))
+    unobserved = [] if checks else [each.when_missing for each in _FOLDED if each.when_missing in by_reason]
     for reason, rules in by_reason.items():
         if reason not in unobserved:
             yield f"Not checked: {', '.join(rules)} ({reason})"

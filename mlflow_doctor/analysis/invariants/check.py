@@ -15,6 +15,8 @@ from mlflow_doctor.core.text import listed
 
 @dataclass(frozen=True)
 class Violation:
+    """An invariant, and what was seen in its place."""
+
     invariant: Invariant
     seen: str
     tally: Tally
@@ -27,51 +29,70 @@ class Violation:
 
     @property
     def step(self) -> int:
-        return self.tally.first if self.always else self.tally.since
+        if self.always:
+            return self.tally.first
+        return self.tally.since
 
     @property
     def sentence(self) -> str:
         """What held, in which references, and what happens here."""
-        invariant, kind = self.invariant, KINDS[self.invariant.kind]
-        count, unit = invariant.observed, kind.unit
-        times = (
-            f"the one observed {unit}"
-            if count == 1
-            else f"each of {count:,} observed {unit}{'es' if unit == 'batch' else 's'}"
-        )
-        condition = f", when {invariant.when}" if invariant.when else ""
+        invariant = self.invariant
+        kind = KINDS[invariant.kind]
+        then = f"{invariant.says} on {_occasions(invariant.observed, kind.unit)} in {listed(invariant.references)}"
+        if invariant.when:
+            then += f", when {invariant.when}"
         here = clause(kind.broken, invariant.subject, self.seen)
-        particulars = f" ({detail(invariant.kind, self.tally)})" if self.tally.details else ""
-        since = "from the start" if self.always and self.step <= 1 else f"from step {self.step}"
-        then = f"{invariant.says} on {times} in {listed(invariant.references)}{condition}"
-        return f"{then}; here {here}{particulars}, {since}"
+        if self.tally.details:
+            here += f" ({detail(invariant.kind, self.tally)})"
+        if self.always and self.step <= 1:
+            return f"{then}; here {here}, from the start"
+        return f"{then}; here {here}, from step {self.step}"
+
+
+def _occasions(count: int, unit: str) -> str:
+    if count == 1:
+        return f"the one observed {unit}"
+    if unit == "batch":
+        return f"each of {count:,} observed batches"
+    return f"each of {count:,} observed {unit}s"
 
 
 def check(invariants: Iterable[Invariant], facts: Sequence[Fact], finished: bool) -> tuple[list[Violation], int]:
-    """The violations, and the number of invariants that the run gave an occasion to check."""
+    """Return the violations, and the number of invariants that the run gave an occasion to check."""
     asked = {(fact.question, fact.subject, precondition(fact.question, fact.among)): fact.answers for fact in facts}
-    violations, checked = [], 0
+    violations = []
+    checked = 0
     for invariant in invariants:
-        kind, values = KINDS[invariant.kind], asked.get((invariant.kind, invariant.subject, invariant.when))
-        if values:
-            checked += 1
-            if violation := _violation(invariant, kind, values, finished):
-                violations.append(violation)
+        answers = asked.get((invariant.kind, invariant.subject, invariant.when))
+        if not answers:
+            continue
+        checked += 1
+        kind = KINDS[invariant.kind]
+        violation = _out_of_range(invariant, kind, answers) or _other_answer(invariant, kind, answers, finished)
+        if violation:
+            violations.append(violation)
     return violations, checked
 
 
-def _violation(invariant: Invariant, kind: Kind, values: dict[str, Tally], finished: bool) -> Violation | None:
-    held = invariant.value
+def _out_of_range(invariant: Invariant, kind: Kind, answers: dict[str, Tally]) -> Violation | None:
+    tally = answers.get(invariant.value)
+    if not kind.slack or invariant.low is None or invariant.high is None:
+        return None
+    if tally is None or tally.low is None or tally.high is None or tally.count < kind.patience:
+        return None
+    if tally.low > kind.slack * invariant.high or tally.high < invariant.low / kind.slack:
+        return Violation(invariant, span(tally.low, tally.high), tally, always=True)
+    return None
+
+
+def _other_answer(invariant: Invariant, kind: Kind, answers: dict[str, Tally], finished: bool) -> Violation | None:
     if kind.slack:
-        tally = values.get(held)
-        if tally is None or tally.low is None or tally.high is None or tally.count < kind.patience:
-            return None
-        is_outside = tally.low > kind.slack * (invariant.high or 0) or tally.high < (invariant.low or 0) / kind.slack
-        return Violation(invariant, span(tally.low, tally.high), tally, True) if is_outside else None
-    for seen, tally in sorted(values.items(), key=lambda item: -item[1].streak):
-        if seen != held and seen not in kind.neutral and not kind.allows(held, seen):
-            always = held not in values
-            is_rare = kind.support == 1 and (finished or kind.unit == "start")  # there may never be more to see
-            if tally.streak >= kind.patience or (always and is_rare):
-                return Violation(invariant, seen, tally, always)
+        return None
+    held = invariant.value
+    always = held not in answers
+    is_rare = kind.support == 1 and (finished or kind.unit == "start")  # There may never be more to see.
+    for seen, tally in sorted(answers.items(), key=lambda item: -item[1].streak):
+        is_contrary = seen != held and seen not in kind.neutral and not kind.allows(held, seen)
+        if is_contrary and (tally.streak >= kind.patience or (always and is_rare)):
+            return Violation(invariant, seen, tally, always)
     return None

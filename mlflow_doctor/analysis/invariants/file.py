@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from mlflow_doctor.analysis.invariants.kinds import KINDS
 from mlflow_doctor.core import storage
@@ -14,6 +13,7 @@ from mlflow_doctor.core.evidence.references import Invariant
 
 SCHEMA_VERSION = 1
 _FIELDS = {"says": str, "kind": str, "subject": str, "when": str, "value": str, "observed": int, "references": list}
+_TYPE_NAMES = {str: "a str", int: "a whole number", list: "a list"}
 
 
 def to_text(invariants: Sequence[Invariant], run_ids: Sequence[str]) -> str:
@@ -29,12 +29,12 @@ def from_text(text: str | bytes, what: str) -> list[Invariant]:
     return [_checked(entry, f"Invariant {position} of {what}") for position, entry in enumerate(entries, 1)]
 
 
-def _checked(entry: Any, what: str) -> Invariant:
+def _checked(entry: object, what: str) -> Invariant:
     if not isinstance(entry, dict):
         raise InputError(f"{what} is not an object.")
     for name, kind in _FIELDS.items():
         if not isinstance(entry.get(name), kind):
-            raise InputError(f"{what} needs {name!r}, as {'a whole number' if kind is int else f'a {kind.__name__}'}.")
+            raise InputError(f"{what} needs {name!r}, as {_TYPE_NAMES[kind]}.")
     if not all(isinstance(name, str) for name in entry["references"]):
         raise InputError(f"{what} needs names in 'references'.")
     if entry["kind"] not in KINDS:

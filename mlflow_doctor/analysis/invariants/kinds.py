@@ -15,6 +15,8 @@ _HALVES = ("bfloat16", "float16")
 
 @dataclass(frozen=True)
 class Kind:
+    """How the answers to one question become invariants, and how they read."""
+
     cause: str
     """Violations with one cause are one diagnosis. Those of a traced function go by its name instead."""
     held: Mapping[str, str]

@@ -65,11 +65,6 @@ def class_of(kind: str) -> type[Measurement] | None:
     return _classes.get(kind)
 
 
-def is_usual_reason(reason: str) -> bool:
-    """Return whether a rule was skipped only because a whole kind of evidence was never gathered."""
-    return any(reason == each.when_missing for each in _classes.values())
-
-
 def encode(value: object) -> Any:
     """Return a copy as plain data. A field that has its default value is left out."""
     if type(value) in _PLAIN:

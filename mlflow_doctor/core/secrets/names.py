@@ -48,7 +48,8 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if any(map(_SECRET_WORD.fullmatch, words)):
         return True
-    *_, before, last = ("", *words)
+    last = words[-1]
+    before = "".join(words[-2:-1])
     if last == "token":
         return before not in _TEXT_TOKEN_KINDS and not TEXT_TOKEN.fullmatch(value)
     if last in ("key", "pass"):
