@@ -14,9 +14,10 @@ from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.dry_run.diff.comparison import compare_runs
 from mlflow_doctor.dry_run.diff.sides import Command, at_commit, commit_of
-from mlflow_doctor.dry_run.diff.verdict import judge_comparison
 from mlflow_doctor.dry_run.launch import Launch
 from mlflow_doctor.dry_run.trouble import ScriptFailed
+from mlflow_doctor.engine.judge import judge_measurements
+from mlflow_doctor.engine.ruleset import RuleSet
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -57,5 +58,5 @@ def diff(
     except ScriptFailed as failure:
         report_trouble(output, failure.command, failure.trouble)
     else:
-        output.show(judge_comparison(found, shlex.join(launch.command), config))
+        output.show(judge_measurements([found], RuleSet(config), shlex.join(launch.command)))
     output.finish()

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlflow_doctor.analysis.invariants import file
+from mlflow_doctor.analysis.invariants.check import check
+from mlflow_doctor.analysis.invariants.infer import ReferenceFacts, as_facts, infer
+from mlflow_doctor.analysis.invariants.kinds import ANY, KINDS
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.evidence.facts import Fact, Tally
-from mlflow_doctor.core.invariants import file
-from mlflow_doctor.core.invariants.check import check
-from mlflow_doctor.core.invariants.infer import ReferenceFacts, as_facts, infer
-from mlflow_doctor.core.invariants.kinds import ANY, KINDS
 
 SAMPLE = Path(__file__).with_name("invariants-v1.json")
 
@@ -48,7 +48,7 @@ def test_what_is_thinly_supported_mixed_or_disputed_is_dropped():
     assert not learned([fact("clip", before=20)], [fact("clip", never=20)])
     assert not learned([fact("clip", never=20)])  # adding clipping harms nobody
     (pooled,) = learned([fact("clip", before=2)], [fact("clip", before=2)], [])
-    assert (pooled["observed"], pooled["references"]) == (4, ["run X", "run Y"])
+    assert (pooled.observed, pooled.references) == (4, ["run X", "run Y"])
 
 
 def test_an_invariant_applies_only_under_its_precondition():

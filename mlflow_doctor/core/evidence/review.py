@@ -42,6 +42,7 @@ class Review(Measurement):
     """One reviewer's reply."""
 
     kind = "review"
+    is_on_request = True
 
     reviewer: str
     listed_lines: int

@@ -4,19 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.chance import beats_chance, chance
+from mlflow_doctor.analysis.curves.climbs import is_validation_wrecked
+from mlflow_doctor.analysis.curves.guessing import learns_nothing, only_validation_guesses
+from mlflow_doctor.analysis.curves.levels import Levels
+from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.analysis.curves.splits import SCORES, Split, training, validation
+from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median
-from mlflow_doctor.rules.curves.analysis.chance import beats_chance, chance
-from mlflow_doctor.rules.curves.analysis.climbs import is_validation_wrecked
-from mlflow_doctor.rules.curves.analysis.guessing import learns_nothing, only_validation_guesses
-from mlflow_doctor.rules.curves.analysis.levels import Levels
-from mlflow_doctor.rules.curves.analysis.markers import MARKERS
-from mlflow_doctor.rules.curves.analysis.setup import Framework, setup
-from mlflow_doctor.rules.curves.analysis.splits import SCORES, Split, training, validation
-from mlflow_doctor.rules.curves.analysis.trainings import in_each_training
 
 _FEWEST_POINTS = 3
 """A best evaluation and two worse ones are the least that shows a turn."""
@@ -183,8 +184,8 @@ def _may_stop_early(run: Run, evals: Levels, best: int) -> bool:
     """MLflow does not log the callbacks of Keras, so early stopping shows only in the number of epochs."""
     if not run.finished:
         return run.derive(setup).framework is Framework.KERAS and len(evals) - 1 - best <= _LONGEST_PATIENCE
-    ending = run.observed("ending") or {}
-    ended_itself = ending.get("status") == "FINISHED" and ending["kind"] in ("ended", "unobserved")
+    ending = run.evidence.get(Ending)
+    ended_itself = ending is not None and ending.status == "FINISHED" and ending.how in ("ended", "unobserved")
     is_per_epoch = evals.step(-1) - evals.step(0) == len(evals) - 1
     return ended_itself and is_per_epoch and evals.step(-1) + 1 < (run.number("epochs", "max_epochs") or 0)
 

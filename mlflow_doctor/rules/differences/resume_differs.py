@@ -41,10 +41,10 @@ class ResumeDiffers(Detector):
     """
 
     rule = "resume-differs"
-    needs = ("experiments",)
+    needs = (Resume,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        (found,) = run.measurements(Resume)
+        found = run.evidence[Resume]
         if losses := list(_losses(found)):
             yield self.diagnose(
                 Severity.WARNING,

@@ -29,10 +29,10 @@ class RunNotRepeatable(Detector):
     """
 
     rule = "run-not-repeatable"
-    needs = ("experiments",)
+    needs = (RunComparison,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        (found,) = run.measurements(RunComparison)
+        found = run.evidence[RunComparison]
         if found.from_itself is not None:
             yield self.diagnose(
                 Severity.WARNING,

@@ -33,10 +33,10 @@ class RunsDiffer(Detector):
     """
 
     rule = "runs-differ"
-    needs = ("experiments",)
+    needs = (RunComparison,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        (found,) = run.measurements(RunComparison)
+        found = run.evidence[RunComparison]
         if found.parting is not None:
             yield self.diagnose(
                 Severity.WARNING,

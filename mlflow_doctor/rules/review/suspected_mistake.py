@@ -35,10 +35,10 @@ class SuspectedMistake(Detector):
     """
 
     rule = "suspected-mistake"
-    needs = ("experiments",)
+    needs = (Review,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        (review,) = run.measurements(Review)
+        review = run.evidence[Review]
         for suspicion in review.suspicions:
             yield self._diagnose(review.reviewer, suspicion)
 

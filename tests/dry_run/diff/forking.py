@@ -28,10 +28,11 @@ from mlflow_doctor.core.evidence.measurement import encode
 from mlflow_doctor.dry_run.diff.comparison import compare_runs
 from mlflow_doctor.dry_run.diff.resume import RESUMED_PLAN, compare_resume
 from mlflow_doctor.dry_run.diff.sides import trace_of
-from mlflow_doctor.dry_run.diff.verdict import judge_comparison
 from mlflow_doctor.dry_run.trace.plan import TracePlan
 from mlflow_doctor.dry_run.trace.watcher import watch
 from mlflow_doctor.dry_run.workspace import Workspace
+from mlflow_doctor.engine.judge import judge_measurements
+from mlflow_doctor.engine.ruleset import RuleSet
 from tests.dry_run.diff import cases
 from tests.support import ROOT
 
@@ -81,5 +82,5 @@ if __name__ == "__main__":
         os.chdir(folder)
         for name in sys.argv[1:] or work:
             found = work[name]()
-            report = judge_comparison(found, name, Config()).to_dict()
+            report = judge_measurements([found], RuleSet(Config()), name).to_dict()
             print(json.dumps({"name": name, "found": encode(found), "report": report}), flush=True)
