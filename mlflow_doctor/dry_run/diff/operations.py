@@ -120,7 +120,13 @@ def gradient_departure(graph: Graph, other: Graph, weight_node: int) -> int | No
         gradient = graph.nodes[number].gradient
         return gradient is not None and matcher.has(gradient, 0.0)
 
-    leads_to_loss = {each for root in graph.roots for each in ancestors(_parents(graph), root, lambda number: False)}
+    leads_to_loss = _leading_to_loss(graph)
+    behind_weight = ancestors(users.__getitem__, weight_node, lambda each: each not in leads_to_loss)
+    other_cuts = Matcher([other.values[each] for each in _cuts(other)], [max(other.roundings)] * len(other.nodes))
+    for number in _cuts(graph):
+        if number in behind_weight and not any(other_cuts.has(each, 0.0) for each in graph.values[number]):
+            return number
+
     differing = ancestors(users.__getitem__, weight_node, lambda each: each not in leads_to_loss or agrees(each))
     computed = [each for each in differing if graph.nodes[each].parents and graph.nodes[each].has_gradient]
     if not computed:
@@ -129,12 +135,25 @@ def gradient_departure(graph: Graph, other: Graph, weight_node: int) -> int | No
     return next((user for user in users[computed[-1]] if user in leads_to_loss), computed[-1])
 
 
+def _cuts(graph: Graph) -> list[int]:
+    """Return the operations that pass a value on to the loss and no gradient back, as `detach` does."""
+    found = []
+    for number in sorted(_leading_to_loss(graph)):
+        node = graph.nodes[number]
+        if not node.has_gradient and any(graph.nodes[parent].has_gradient for parent in node.parents):
+            found.append(number)
+    return found
+
+
+def _leading_to_loss(graph: Graph) -> set[int]:
+    return {each for root in graph.roots for each in ancestors(_parents(graph), root, lambda number: False)}
+
+
 def is_forward_exact(baseline: Trace, run: Trace, number: int) -> bool:
     """Whether all that leads to the run's loss was computed by the baseline too, as far as the graphs can tell."""
     known = {node.summary.whole for node in baseline.updates[number].graph if node.summary}
     graph = Graph.of_update(run, number)
-    needed = (each for root in graph.roots for each in ancestors(_parents(graph), root, lambda number: False))
-    return all(value in known for each in needed for value in graph.values[each])
+    return all(value in known for each in _leading_to_loss(graph) for value in graph.values[each])
 
 
 def _parents(graph: Graph) -> Callable[[int], Sequence[int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from mlflow_doctor.core.evidence.differences import Resume, Stage
@@ -16,7 +17,9 @@ from mlflow_doctor.dry_run.trace.records import State
 _STEPS_AFTER = 6
 _SAME = 1e-6
 """A state is saved and loaded, and not computed, so it comes back exactly or not at all."""
-RESUMED_PLAN = TracePlan(_STEPS_AFTER, last_step=_STEPS_AFTER - 1, steps_with_state=[0])
+_NEARLY_SAME = 0.01
+"""Two starts of a script that is not quite repeatable are this close."""
+RESUMED_PLAN = TracePlan(_STEPS_AFTER, last_step=_STEPS_AFTER - 1, steps_with_state=[0, 1])
 
 
 def compare_resume(broken: Trace, resumed: Trace, trace_unbroken: Tracer) -> Resume:
@@ -25,7 +28,7 @@ def compare_resume(broken: Trace, resumed: Trace, trace_unbroken: Tracer) -> Res
     step = broken.checkpoint.step
 
     last_step = step + _STEPS_AFTER - 1
-    plan = TracePlan(last_step + 1, last_step, detailed_steps=[step, step + 1], steps_with_state=[step - 1, step])
+    plan = TracePlan(last_step + 1, last_step, detailed_steps=[step, step + 1], steps_with_state=[step, step + 1])
     plan = replace(plan, awaits_optimizer=bool(broken.updates[0].optimizer_lines))
     whole = trace_unbroken(plan)
     outcomes = Outcomes(_from_step(whole, step), resumed)
@@ -37,7 +40,7 @@ def compare_resume(broken: Trace, resumed: Trace, trace_unbroken: Tracer) -> Res
     _compare_states(found, saved, loaded, Outcomes(broken, resumed))
     _compare_settings(found, outcomes)
     _compare_data(found, broken, resumed)
-    found.lost_average = _has_lost_average(whole, step, saved, loaded)
+    found.lost_average = _has_lost_average(saved, whole, step, resumed)
 
     is_repeatable = all(
         _is_same(each, saved.weights[number]) for number, each in _state_at(whole, step).weights.items()
@@ -106,13 +109,27 @@ def _compare_data(found: Resume, broken: Trace, resumed: Trace) -> None:
         found.repeats_batches = found.step
 
 
-def _has_lost_average(whole: Trace, step: int, saved: State, loaded: State) -> bool:
-    """A copy that was the same a step earlier is only a snapshot, such as that of the best model."""
-    earlier = _state_at(whole, step - 1).copies
-    moving = [each for each in _state_at(whole, step).copies if not any(_is_same(each, old) for old in earlier)]
-    averages = [each for each in saved.copies if any(distance(each, other) < 0.01 for other in moving)]
-    averages = [each for each in averages if not any(_is_same(each, weight) for weight in saved.weights.values())]
-    return bool(earlier) and any(not any(_is_same(each, back) for back in loaded.copies) for each in averages)
+def _has_lost_average(saved: State, whole: Trace, step: int, resumed: Trace) -> bool:
+    """Return whether a copy of the weights that moves with each step has started from other values."""
+    moving = _moving_copies(whole, step)
+    restored = _moving_copies(resumed, 0)
+    for copy in saved.copies:
+        is_moving = any(distance(copy, other) < _NEARLY_SAME for other in moving)
+        is_snapshot = _count(copy, saved.weights.values()) > 0
+        if is_moving and not is_snapshot and not _count(copy, restored):
+            return len(resumed.updates) > 1
+    return False
+
+
+def _moving_copies(trace: Trace, step: int) -> list[Fingerprint | None]:
+    """Return the copies that the step changed. They are counted, as the loaded checkpoint holds each value too."""
+    before = _state_at(trace, step).copies
+    after = _state_at(trace, step + 1).copies
+    return [each for each in before if _count(each, before) > _count(each, after)]
+
+
+def _count(value: Fingerprint | None, among: Iterable[Fingerprint | None]) -> int:
+    return sum(_is_same(value, each) for each in among)
 
 
 def _has_losses(found: Resume) -> bool:
