@@ -23,6 +23,7 @@ _HOMES = {
     "LoopObserver": "collect.loop.observer",
     "Measurement": "core.evidence.measurement",
     "Missing": "core.evidence.measurement",
+    "Inconclusive": "core.errors",
     "NotChecked": "core.errors",
     "PreflightFailed": "core.errors",
     "Report": "core.report",
@@ -49,6 +50,7 @@ __all__ = [
     "DoctorError",
     "Evidence",
     "Experiment",
+    "Inconclusive",
     "Log",
     "LoopObserver",
     "Measurement",
@@ -76,7 +78,7 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.config import Config
     from mlflow_doctor.core.detector import Detector
     from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-    from mlflow_doctor.core.errors import DoctorError, NotChecked, PreflightFailed, TrainingStopped
+    from mlflow_doctor.core.errors import DoctorError, Inconclusive, NotChecked, PreflightFailed, TrainingStopped
     from mlflow_doctor.core.evidence.measurement import Measurement, Missing
     from mlflow_doctor.core.log import Log
     from mlflow_doctor.core.report import Report

@@ -34,7 +34,7 @@ class Outcome:
     experiment_id: str
     status: str
     label: str
-    score: float
+    score: float | None
     summary: str
     rules: Sequence[str]
     doomed_seconds: float = 0.0
@@ -65,7 +65,7 @@ class Outcome:
     @property
     def badness(self) -> tuple[int, float]:
         """The key that sorts the worst run first."""
-        if self.rules:
+        if self.rules and self.score is not None:
             return LABELS.index(self.label), self.score
         return LABELS.index(self.label), 1.0
 

@@ -47,6 +47,8 @@ class Output:
             self._shown.append(report)
         if counts:
             self.count(report.status)
+            if report.gaps:  # Anything may be hiding there.
+                self.count("critical")
         if self._spool is not None:
             self._spool.write(",\n" * bool(self._spool.tell()) + storage.dumps(report.to_dict()))
 

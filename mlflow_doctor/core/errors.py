@@ -34,6 +34,10 @@ class NotChecked(DoctorError):
     """Raised by a rule that lacks the evidence to judge. The message is listed as the reason."""
 
 
+class Inconclusive(NotChecked):
+    """Raised by a rule whose evidence was cut short where it could hide a fault. The run is then not called healthy."""
+
+
 class _DiagnosisError(DoctorError, RuntimeError):
     def __init__(self, message: str, diagnosis: Diagnosis | None = None) -> None:
         super().__init__(message)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from mlflow_doctor.core import storage
@@ -23,6 +23,7 @@ STATUSES = ("critical", "warning", "healthy", "unknown")
 LABELS = ("critical", "warning", "failed", "killed", "healthy", "pruned", "sweep", "unknown")
 """What a display calls a run, worst first."""
 WENT_WRONG = LABELS[:4]
+_SCORED = ("critical", "warning", "healthy")
 _NO_TRAINING = "No training to judge"
 
 _PENALTY = {Severity.CRITICAL: 0.15, Severity.WARNING: 0.05, Severity.INFO: 0.01}
@@ -35,6 +36,8 @@ class Skip:
 
     rule: str
     reason: str
+    limits_verdict: bool = False
+    """Whether a fault may be hiding there, as when the time ran out. A rule that does not apply limits nothing."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Report:
             source=without_secrets(self.source),
             name=without_secrets(self.name),
             notes=[without_secrets(note) for note in self.notes],
-            skipped=[Skip(skip.rule, without_secrets(skip.reason)) for skip in self.skipped],
+            skipped=[replace(skip, reason=without_secrets(skip.reason)) for skip in self.skipped],
         )
 
     @property
@@ -104,12 +107,21 @@ class Report:
         return sum(found.severity is Severity.CRITICAL for found in self.diagnoses)
 
     @property
+    def gaps(self) -> dict[str, list[str]]:
+        """The reasons why a fault may have gone unseen, each with the rules that it kept from judging."""
+        gaps: dict[str, list[str]] = {}
+        for skip in self.skipped:
+            if skip.limits_verdict:
+                gaps.setdefault(skip.reason, []).append(skip.rule)
+        return gaps
+
+    @property
     def status(self) -> str:
         if self.n_critical:
             return "critical"
         if self.n_warnings:
             return "warning"
-        if self.judged:
+        if self.judged and not self.gaps:
             return "healthy"
         return "unknown"
 
@@ -132,8 +144,13 @@ class Report:
         return self.status == "healthy"
 
     @property
-    def health_score(self) -> float:
-        """A score from 0 to 1. Each cause lowers it, and the worst finding puts a ceiling on it."""
+    def health_score(self) -> float | None:
+        """A score from 0 to 1. Each cause lowers it, and the worst finding puts a ceiling on it.
+
+        A run that was not fully checked, or that failed for a reason we did not see, has earned none.
+        """
+        if self.label not in _SCORED:
+            return None
         score = 1 - sum(_PENALTY[found.severity] for found in self.causes)
         ceiling = min((_CEILING[found.severity] for found in self.diagnoses), default=score)
         return round(max(0.0, min(score, ceiling)), 2)
@@ -167,6 +184,8 @@ class Report:
         if self.label in ("failed", "killed"):
             return self._summary_of_failure()
         if self.status == "unknown":
+            if self.judged:
+                return self._summary_of_gaps()
             if self.sweep:
                 return self.sweep["summary"]
             return self.why_unjudged
@@ -190,6 +209,10 @@ class Report:
             return f"The run was interrupted, and MLflow lists it as {self.run_status}; {found}"
         return f"MLflow lists the run as {self.run_status}; {found}"
 
+    def _summary_of_gaps(self) -> str:
+        reason, rules = next(iter(self.gaps.items()))
+        return f"Not fully checked: {listed(rules)} could not judge, because {reason}"
+
     def _summary_of_health(self) -> str:
         """Return the summary of a healthy run, with all that its verdict does not cover."""
         checks = counted(len(self.passed), "check")
@@ -200,12 +223,12 @@ class Report:
         if self.label == "pruned":
             summary = f"Pruned. {summary}"
 
-        gaps = [_name_in_summary(kind) for kind in self.unchecked]
+        unchecked = [_name_in_summary(kind) for kind in self.unchecked]
         if self.lost_evidence:
-            gaps.append("the stored evidence")
+            unchecked.append("the stored evidence")
         limits = list(self.unseen)
-        if gaps:
-            limits.insert(0, f"{listed(gaps, 5)} could not be checked")
+        if unchecked:
+            limits.insert(0, f"{listed(unchecked, 5)} could not be checked")
         if limits:
             summary += f", but {listed(limits)}"
         return summary
@@ -253,18 +276,20 @@ class Report:
             comparison = None
             if data.get("comparison"):
                 comparison = Comparison.from_dict(data["comparison"])
+            skipped = [_skip_from_dict(each) for each in data.get("skipped", ())]
+            is_partly_judged = any(each.limits_verdict for each in skipped) and not data.get("why_unjudged")
             return cls(
                 source=data["source"],
                 name=data.get("name", ""),
                 diagnoses=[Diagnosis.from_dict(found) for found in data["diagnoses"]],
-                skipped=[Skip(skip["rule"], skip["reason"]) for skip in data.get("skipped", ())],
+                skipped=skipped,
                 passed=list(data.get("passed", ())),
                 metrics={name: Summary.from_dict(summary) for name, summary in data.get("metrics", {}).items()},
                 settings=data.get("settings", {}),
                 own_settings=data.get("own_settings"),
                 set_aside=[Diagnosis.from_dict(found) for found in data.get("set_aside", ())],
                 notes=list(data.get("notes", ())),
-                judged=data["status"] != "unknown",
+                judged=data["status"] != "unknown" or is_partly_judged,
                 finished=data.get("finished", True),
                 stopped=data.get("stopped"),
                 doomed_seconds=data.get("doomed_seconds"),
@@ -286,6 +311,10 @@ class Report:
         if self.display is None:
             return None
         return self.display(self)
+
+
+def _skip_from_dict(data: Mapping[str, Any]) -> Skip:
+    return Skip(data["rule"], data["reason"], data.get("limits_verdict", False))
 
 
 def _name_in_summary(kind: str) -> str:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mlflow_doctor.core.curves import Curves
-from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.roles import ROLES
@@ -62,9 +61,8 @@ class Run:
 
     def measurements(self, kind: type[M], *, required: bool = True) -> list[M]:
         """Return the records of that class. If they are required and there is none, raise `NotChecked`."""
-        reason = self.evidence.lacks(kind)
-        if required and reason:
-            raise NotChecked(reason)
+        if required:
+            return self.evidence.required(kind)
         return self.evidence.all(kind)
 
     def lacks(self, need: Input) -> str | None:

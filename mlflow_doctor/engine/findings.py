@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mlflow_doctor.core.detector import Detector, records_among, resolved, unmet_need
+from mlflow_doctor.core.detector import Detector, metrics_among, records_among, resolved, unmet_need
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.errors import NotChecked, describe
+from mlflow_doctor.core.errors import Inconclusive, NotChecked, describe
+from mlflow_doctor.core.evidence.measurement import CURVES
 from mlflow_doctor.core.evidence.process import Activity
 from mlflow_doctor.core.report import Report, Skip
 from mlflow_doctor.core.roles import ROLES
-from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.run import Input, Run
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.notices import FAILURES, say_once
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -55,11 +56,12 @@ def apply_rules(run: Run, rules: RuleSet) -> Findings:
                 raise NotChecked(f"the run is tagged {IGNORE_TAG}")
             found = _detect(detector, run)
         except NotChecked as reason:
-            findings.skipped.append(Skip(detector.rule, " ".join(str(reason).split())))
+            text = " ".join(str(reason).split())
+            findings.skipped.append(Skip(detector.rule, text, limits_verdict=isinstance(reason, Inconclusive)))
         except FAILURES as error:
             reraise_if_from_signal()
             say_once(f"the rule {detector.rule} failed, and is skipped: {describe(error)}", f"rule {detector.rule}")
-            findings.skipped.append(Skip(detector.rule, f"the rule failed: {describe(error)}"))
+            findings.skipped.append(Skip(detector.rule, f"the rule failed: {describe(error)}", limits_verdict=True))
         else:
             findings.found += found
             if not found:
@@ -75,12 +77,23 @@ def _belongs_to_another_command(detector: Detector, run: Run) -> bool:
 def _detect(detector: Detector, run: Run) -> list[Diagnosis]:
     reason = unmet_need(detector, run)
     if reason:
+        _require_whole(detector.needs, run)
         raise NotChecked(reason)
     with np.errstate(all="ignore"):  # Curves hold NaN and zero, and the user may have asked NumPy to raise.
         found = list(detector.detect(run) or ())
     if not all(isinstance(each, Diagnosis) for each in found):
         raise TypeError("detect() must yield Diagnosis objects")
+    if not found:
+        _require_whole([*detector.needs, *detector.uses], run)
     return found
+
+
+def _require_whole(inputs: Sequence[Input], run: Run) -> None:
+    """Raise `Inconclusive` if a fault could lie in what was left out of these inputs."""
+    for record_class in records_among(inputs):
+        run.evidence.require_whole(record_class.kind)
+    if metrics_among(inputs):
+        run.evidence.require_whole(CURVES)
 
 
 def carry_over(earlier: Report, fresh: Findings, run: Run, rules: RuleSet, was_evidence_lost: bool) -> Findings:

@@ -65,6 +65,13 @@ def describe_all(report: Report, color: bool = False) -> str:
     return "\n\n".join(blocks)
 
 
+def score_of(report: Report) -> str:
+    """Return what follows the status, such as " (score 0.80)", or nothing if the run has no score."""
+    if report.health_score is None:
+        return ""
+    return f" (score {report.health_score:.2f})"
+
+
 def plain_summary(report: Report) -> str:
-    verdict = f"{report.label.upper()} (score {report.health_score:.2f}): {printable(report.summary)}"
+    verdict = f"{report.label.upper()}{score_of(report)}: {printable(report.summary)}"
     return "\n\n".join(filter(None, (verdict, describe_all(report))))

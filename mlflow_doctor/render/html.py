@@ -21,7 +21,7 @@ from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.version import __version__
 from mlflow_doctor.render.plot import Plot, plot, shared_span
-from mlflow_doctor.render.wording import SCORED, describe_parting, describe_ranking, notes_of
+from mlflow_doctor.render.wording import describe_parting, describe_ranking, notes_of
 
 LOCAL_UI = "http://127.0.0.1:5000"
 """Where `mlflow ui` listens by default."""
@@ -55,7 +55,7 @@ def _templates() -> jinja2.Environment:
     environment.filters.update(number=text.number, counted=text.counted, duration=text.duration, short=_short)
     environment.globals.update(version=__version__, labels=LABELS, verdicts=VERDICTS, most_rows=_MOST_ROWS)
     environment.globals.update(describe_parting=describe_parting, describe_ranking=describe_ranking)
-    environment.globals.update(comparison_plots=_comparison_plots, scored=SCORED)
+    environment.globals.update(comparison_plots=_comparison_plots)
     return environment
 
 

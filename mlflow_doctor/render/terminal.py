@@ -24,8 +24,8 @@ from mlflow_doctor.core.evidence.references import References
 from mlflow_doctor.core.report import LABELS, Report
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, duration, number, printable
-from mlflow_doctor.render.console import describe_all
-from mlflow_doctor.render.wording import SCORED, describe_parting, describe_ranking, notes_of
+from mlflow_doctor.render.console import describe_all, score_of
+from mlflow_doctor.render.wording import describe_parting, describe_ranking, notes_of
 
 STATUS_STYLES = {
     "critical": "bold red", "warning": "bold yellow", "healthy": "bold green", "unknown": "dim",
@@ -68,9 +68,8 @@ def table(*columns: str) -> Table:
 def print_report(console: Console, report: Report, checks: bool = False) -> None:
     """With `checks`, the rules that passed are named, and so is every skip and every fact."""
     title = printable(" ".join(dict.fromkeys(filter(None, (report.name, report.source)))))
-    score = f" (score {report.health_score:.2f})" if report.label in SCORED else ""
     verdict = (report.label.upper(), STATUS_STYLES[report.label])
-    console.print(Text.assemble((title, "bold"), ": " if title else "", verdict, score), soft_wrap=True)
+    console.print(Text.assemble((title, "bold"), ": " if title else "", verdict, score_of(report)), soft_wrap=True)
     if not report.flagged_rules:
         console.print(printable(report.summary), soft_wrap=True)
     for text in report.sweep["ranges"] if report.sweep else ():
@@ -173,7 +172,7 @@ def print_overview(console: Console, overview: Overview, unread: int = 0) -> Non
     made.columns[0].no_wrap = made.columns[1].no_wrap = made.columns[3].no_wrap = True
     for row in rows:
         run, trial = row.run, row.run.trial
-        score = f"{run.score:.2f}" if run.label in SCORED else ""
+        score = f"{run.score:.2f}" if run.score is not None else ""
         status = run.label + f" ({trial.state})" * (trial.state in ("failed", "killed") and bool(run.rules))
         cells = [score, "  " * row.depth + trial.name, trial.run_id if wide else trial.run_id[:8]]
         cells += (

@@ -7,8 +7,6 @@ from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import listed
 
-SCORED = ("critical", "warning", "healthy")
-"""The labels that are shown with a health score. A run that was cut short has not earned one."""
 _MOST_PARAMS = 6
 
 

@@ -111,7 +111,7 @@ def write(
     try:
         tags.write_verdict(client, run, report, {tags.CHECKED: checked} if checked else {})
     finally:
-        if files and (report.status != "unknown" or report.sweep or tags.was_judged(run)):
+        if files and (report.status != "unknown" or report.judged or report.sweep or tags.was_judged(run)):
             path = _folder(client, run).write(files_of(report, with_evidence))[_REPORT]
             if path != run.data.tags.get(tags.REPORT, f"{FOLDER}/{_REPORT}"):
                 tags.write_verdict(client, client.get_run(run.info.run_id), report, {tags.REPORT: path})

@@ -48,11 +48,16 @@ def write_verdict(client: Any, run: Any, report: Report, more: Mapping[str, str]
         rules = rules[: dialects.LONGEST_TAG].rpartition(",")[0]
     verdict = {
         STATUS: report.status,
-        SCORE: f"{report.health_score:.2f}",
         RULES: rules,
         SUMMARY: printable(report.summary)[:_LONGEST_SUMMARY],
         **more,
     }
+    if report.health_score is not None:
+        verdict[SCORE] = f"{report.health_score:.2f}"
+    elif SCORE in run.data.tags:
+        _delete_tag(client, run.info.run_id, SCORE)
+    if report.judged and report.status == "unknown":
+        verdict[JUDGED] = "true"
     # A search for healthy runs must not find one that failed for a reason that we did not see.
     if report.is_healthy and report.label in WENT_WRONG and report.ending != "interrupted":
         verdict |= {STATUS: "unknown", JUDGED: "true"}

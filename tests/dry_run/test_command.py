@@ -173,12 +173,12 @@ def test_a_check_that_saw_no_training_says_why(source, says, tmp_path):
     assert all(words in done.stderr for words in says)
 
 
-def test_experiments_that_outlast_the_budget_are_not_applicable(tmp_path):
+def test_experiments_that_outlast_the_budget_leave_the_script_unchecked(tmp_path):
     done = cli("check", "--steps", "3", "--budget", "0.1", "--format", "json", "--", *script(tmp_path, SLOW_MODEL))
     (report,) = json.loads(done.stdout)["runs"]
     unfinished = {each["rule"] for each in report["skipped"] if "--budget gives more" in each["reason"]}
     assert {"samples-mixed", "input-ignored", "cannot-fit-one-batch", "checkpoint-incomplete"} <= unfinished
-    assert (flagged(report), done.exit_code) == (set(), 0)
+    assert (report["status"], report["health_score"], done.exit_code) == ("unknown", None, 1)
 
 
 def test_a_command_that_cannot_start():

@@ -121,7 +121,7 @@ def test_load(tmp_path):
 
 @pytest.mark.parametrize(
     ("severities", "score", "status"),
-    [(["info"] * 2, 0.98, "unknown"), (["warning"], 0.8, "warning"), (["warning"] * 5, 0.75, "warning"),
+    [(["info"] * 2, None, "unknown"), (["warning"], 0.8, "warning"), (["warning"] * 5, 0.75, "warning"),
      (["critical"], 0.5, "critical"), (["critical"] * 4, 0.4, "critical"), (["critical"] * 9, 0, "critical")],
 )  # fmt: skip
 def test_the_score(severities, score, status):

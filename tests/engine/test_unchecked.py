@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from mlflow_doctor import Config, Detector
+from mlflow_doctor import Config, Detector, Report
 from mlflow_doctor.core.evidence.file import upgrade
+from mlflow_doctor.core.evidence.measurement import CURVES, Missing
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
-from mlflow_doctor.testing import make_run
+from mlflow_doctor.testing import loop_evidence, make_run
 from tests.curves import falling
 from tests.support import ROOT
 
@@ -36,8 +37,7 @@ class Fails(Passes):
 @pytest.mark.parametrize(
     ("loop", "detectors", "is_unchecked"),
     [
-        (LOOP, [Passes, Fails], False),
-        (LOOP, [Fails], True),
+        (LOOP, [Passes], False),
         (LOOP | {"blind": {"probe": "backward failed"}}, [Passes], True),
         ({"unavailable": "the hooks failed"}, [Passes], True),
         (None, [Passes], False),
@@ -48,3 +48,32 @@ def test_a_loop_that_could_not_be_checked_is_named(loop, detectors, is_unchecked
         make_run(loss=falling(), evidence=upgrade({"loop": loop} if loop else {})), RuleSet(Config(), detectors)
     )
     assert ("but the loop could not be checked" in report.summary) == is_unchecked
+
+
+def judged(evidence, detectors=None, **curves):
+    return judge(make_run(loss=falling(), evidence=evidence, **curves), RuleSet(Config(), detectors))
+
+
+@pytest.mark.parametrize(
+    ("evidence", "detectors", "reason"),
+    [
+        (loop_evidence(), [Passes, Fails], "the rule failed: RuntimeError: no"),
+        ([Missing("loop", "it was cut off", may_hide_fault=True)], [Passes], "it was cut off"),
+        (loop_evidence(Missing("loop", "half was dropped", may_hide_fault=True)), [Passes], "half was dropped"),
+        ([Missing(CURVES, "lines were passed over", may_hide_fault=True)], None, "lines were passed over"),
+    ],
+)
+def test_a_gap_that_could_hide_a_fault_leaves_no_score(evidence, detectors, reason):
+    report = judged(evidence, detectors)
+    for each in report, Report.from_dict(report.to_dict()):
+        assert (each.status, each.health_score, list(each.gaps)) == ("unknown", None, [reason])
+        assert each.summary.startswith("Not fully checked") and each.summary.endswith(reason)
+
+
+def test_a_gap_that_no_rule_reads_limits_nothing():
+    assert judged(loop_evidence(Missing(CURVES, "cut", may_hide_fault=True)), [Passes]).status == "healthy"
+
+
+def test_a_finding_stands_beside_a_gap():
+    report = judged([Missing(CURVES, "cut", may_hide_fault=True)], grad_norm=[float("nan")] * 50)
+    assert (report.status, report.flagged_rules) == ("warning", ["non-finite"])

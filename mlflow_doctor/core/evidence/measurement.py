@@ -13,6 +13,9 @@ from typing import Any, ClassVar, TypeVar
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
 
+CURVES = "curves"
+"""What is `Missing` when points of the metrics were left out."""
+
 _PLAIN = frozenset({str, int, float, bool, types.NoneType})
 _classes: dict[str, type[Measurement]] = {}
 
@@ -56,8 +59,10 @@ class Missing(Measurement):
     kind = "missing"
 
     what: str
-    """The `kind` of a record, or the name of anything finer that a rule asks about."""
+    """The `kind` of a record, CURVES, or the name of anything finer that a rule asks about."""
     reason: str
+    may_hide_fault: bool = False
+    """If so, no rule that reads it can pass, and the run is not called healthy."""
 
 
 def class_of(kind: str) -> type[Measurement] | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mlflow_doctor.core.errors import NotChecked, describe
+from mlflow_doctor.core.errors import Inconclusive, NotChecked, describe
 from mlflow_doctor.core.evidence.measurement import Measurement, Missing, class_of, decode, encode
 from mlflow_doctor.core.series import Series
 
@@ -51,7 +51,7 @@ class EvidenceStore:
         facts = run.evidence.all(Fact)       # perhaps empty
 
     Records are kept as they are stored, so a rule sees the same live as in a later scan, and those of a plugin that is
-    not installed pass through untouched. Each belongs to the origin that gathered it, such as a collector. What a
+    not installed pass through untouched. Each belongs to the origin that gathered it, such as a collector. What an
     origin gathers next replaces all that it gathered before, so a stall that is over does not outlive its loop.
     """
 
@@ -94,10 +94,21 @@ class EvidenceStore:
 
     def __getitem__(self, record_class: type[M]) -> M:
         """Return the first record of this class, or raise `NotChecked` with the reason why there is none."""
+        return self.required(record_class)[0]
+
+    def required(self, record_class: type[M]) -> list[M]:
+        """Return each record of this class, or raise `NotChecked` with the reason why there is none."""
         reason = self.lacks(record_class)
         if reason:
+            self.require_whole(record_class.kind)
             raise NotChecked(reason)
-        return self.all(record_class)[0]
+        return self.all(record_class)
+
+    def require_whole(self, what: str) -> None:
+        """Raise `Inconclusive` if something was left out of this kind that could hide a fault."""
+        for each in self.all(Missing):
+            if each.what == what and each.may_hide_fault:
+                raise Inconclusive(each.reason)
 
     def get(self, record_class: type[M]) -> M | None:
         """Return the first record of this class, or None."""

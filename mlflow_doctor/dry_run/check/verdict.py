@@ -111,7 +111,8 @@ def _measured_by_experiments(workspace: Workspace) -> Iterator[Gathered]:
     for outcome in workspace.lines("outcomes"):
         reason = outcome["unfinished"] or outcome["not_applicable"]
         if reason:
-            yield from (Missing(kind, reason) for kind in outcome["kinds"])
+            is_unfinished = bool(outcome["unfinished"])
+            yield from (Missing(kind, reason, may_hide_fault=is_unfinished) for kind in outcome["kinds"])
         yield from (Encoded(*each) for each in outcome["measurements"])
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.errors import Inconclusive
 from mlflow_doctor.core.evidence.differences import Parting, RunComparison, Stage
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.differences import partings
@@ -48,9 +48,9 @@ class RunsDiffer(Detector):
                 suggestions=[_advice(found, found.parting)],
             )
         elif found.from_itself is not None and not found.equal_steps:
-            raise NotChecked("the baseline does not repeat itself")
+            raise Inconclusive("the baseline does not repeat itself")
         elif not found.equal_steps:
-            raise NotChecked("rounding alone moves the first gradients as far as any change could")
+            raise Inconclusive("rounding alone moves the first gradients as far as any change could")
 
 
 def _advice(found: RunComparison, parting: Parting) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.errors import Inconclusive, NotChecked
 from mlflow_doctor.core.evidence.experiments import BatchFit, FitAttempt
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
@@ -43,6 +43,7 @@ class CannotFitOneBatch(Detector):
 
     rule = "cannot-fit-one-batch"
     needs = ("experiments",)
+    uses = (BatchFit,)
 
     hardly: float = 0.005
     """A loss that falls by less than this share has hardly moved."""
@@ -61,6 +62,9 @@ class CannotFitOneBatch(Detector):
             if diagnosis is not None:
                 yield diagnosis
                 return
+        for each in undecided:
+            if isinstance(each, Inconclusive):
+                raise each
         if len(undecided) == len(fits):
             raise undecided[0]
 
@@ -69,7 +73,7 @@ class CannotFitOneBatch(Detector):
         if own.has_fitted or _fall(own) >= self.clearly:
             return None
         if own.was_cut_short:
-            raise NotChecked("the time for experiments ran out; --budget gives more")
+            raise Inconclusive("the time for experiments ran out; --budget gives more")
         if not math.isfinite(own.first_loss):
             raise NotChecked("the first loss is not finite")
 

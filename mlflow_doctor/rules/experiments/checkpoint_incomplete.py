@@ -31,6 +31,7 @@ class CheckpointIncomplete(Detector):
 
     rule = "checkpoint-incomplete"
     needs = ("experiments",)
+    uses = (ReloadedOutput,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         for found in run.measurements(ReloadedOutput):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from mlflow_doctor.core.diagnosis import Evidence
-from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.errors import Inconclusive
 from mlflow_doctor.core.evidence.experiments import Leak, Place
 from mlflow_doctor.core.text import number
 
@@ -36,7 +36,7 @@ def require_decided(leaks: Iterable[Leak]) -> None:
     """Raise if some outputs changed, and it is not known whether they have a gradient to the change."""
     for leak in leaks:
         if leak.gradient is None and exceeds_rounding(leak.difference, leak.precision):
-            raise NotChecked("some outputs changed, and no gradient could be computed to tell why")
+            raise Inconclusive("some outputs changed, and no gradient could be computed to tell why")
 
 
 def by(difference: float) -> str:

@@ -35,6 +35,7 @@ class EvaluationNotRepeatable(Detector):
 
     rule = "evaluation-not-repeatable"
     needs = ("experiments",)
+    uses = (RepeatedEvaluation,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         evaluations = run.measurements(RepeatedEvaluation)

@@ -34,6 +34,7 @@ class FutureLeak(Detector):
 
     rule = "future-leak"
     needs = ("experiments",)
+    uses = (FutureInfluence,)
     explains = ("target-leak", "padding-changes-output")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:

@@ -40,6 +40,7 @@ class InitialLossOff(Detector):
 
     rule = "initial-loss-off"
     needs = ("experiments",)
+    uses = (InitialLoss,)
 
     excess: float = 3.0
     """How far above chance is too far. It is at least half of chance."""

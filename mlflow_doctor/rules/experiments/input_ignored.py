@@ -39,6 +39,7 @@ class InputIgnored(Detector):
 
     rule = "input-ignored"
     needs = ("experiments",)
+    uses = (InputEffect,)
     explains = ("cannot-fit-one-batch", "padding-changes-output", "initial-loss-off")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:

@@ -33,6 +33,7 @@ class PaddingChangesOutput(Detector):
 
     rule = "padding-changes-output"
     needs = ("experiments",)
+    uses = (PaddingInfluence,)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         influences = [each for each in run.measurements(PaddingInfluence) if not _is_same_when_cut(each)]

@@ -39,6 +39,7 @@ class PrecisionLoss(Detector):
 
     rule = "precision-loss"
     needs = ("experiments",)
+    uses = (PrecisionCheck,)
     explains = ("parameters-not-updated", "cannot-fit-one-batch")
 
     least_kept: float = 0.5

@@ -43,6 +43,7 @@ class SamplesMixed(Detector):
 
     rule = "samples-mixed"
     needs = ("experiments",)
+    uses = (SampleInfluence,)
     explains = ("future-leak", "padding-changes-output", "cannot-fit-one-batch")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:

@@ -38,6 +38,7 @@ class WrongGradients(Detector):
 
     rule = "wrong-gradients"
     needs = ("experiments",)
+    uses = (GradientCheck,)
     explains = ("parameters-not-updated", "cannot-fit-one-batch")
 
     tolerance: float = 0.15
