@@ -12,6 +12,8 @@ from mlflow_doctor.cli.launching import launch_options, progress, report_trouble
 from mlflow_doctor.cli.options import output_options_failing_on, settings_options
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.evidence.differences import RunComparison
+from mlflow_doctor.core.text import counted
 from mlflow_doctor.dry_run.diff.comparison import compare_runs
 from mlflow_doctor.dry_run.diff.sides import Command, at_commit, commit_of
 from mlflow_doctor.dry_run.launch import Launch
@@ -58,5 +60,15 @@ def diff(
     except ScriptFailed as failure:
         report_trouble(output, failure.command, failure.trouble)
     else:
-        output.show(judge_measurements([found], RuleSet(config), shlex.join(launch.command)))
+        report = judge_measurements([found], RuleSet(config), shlex.join(launch.command))
+        output.show(replace(report, conclusion=_equal_for(found)))
     output.finish()
+
+
+def _equal_for(found: RunComparison) -> str:
+    extent = counted(found.equal_steps, "step")
+    if found.evaluations:
+        extent += f" and {counted(found.evaluations, 'evaluation')}"
+    if found.is_exact:
+        return f"Equal for {extent}"
+    return f"Equal for {extent}, within rounding"

@@ -83,6 +83,8 @@ class Report:
     ending: str | None = None
     """How the process ended, if that is known: `crash`, `pruned`, `interrupted`, `stopped`, `exited` or `ended`."""
     why_unjudged: str = _NO_TRAINING
+    conclusion: str = ""
+    """What a command found if nothing is wrong, as in "Equal for 50 steps". It stands in for the count of checks."""
     comparison: Comparison | None = None
     """With the reference, if the run is worse than that."""
     sweep: Mapping[str, Any] | None = None
@@ -190,7 +192,7 @@ class Report:
                 return self.sweep["summary"]
             return self.why_unjudged
         if self.is_healthy:
-            return self._summary_of_health()
+            return self.conclusion or self._summary_of_health()
         summary = " ".join(self.diagnoses[0].problem.split())
         others = len(self.flagged_rules) - 1
         if others:
@@ -264,6 +266,7 @@ class Report:
                 "run_status": self.run_status,
                 "ending": self.ending,
                 "why_unjudged": why_unjudged,
+                "conclusion": self.conclusion,
                 "comparison": self.comparison and self.comparison.to_dict(),
                 "sweep": self.sweep,
             }
@@ -301,6 +304,7 @@ class Report:
                 run_status=data.get("run_status"),
                 ending=data.get("ending"),
                 why_unjudged=data.get("why_unjudged") or _NO_TRAINING,
+                conclusion=data.get("conclusion", ""),
                 comparison=comparison,
                 sweep=data.get("sweep"),
             )

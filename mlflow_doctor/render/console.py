@@ -44,6 +44,8 @@ def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: boo
     title = paint(f"{found.severity.value.upper()} {printable(found.rule)}", _COLOURS[found.severity], color)
     lines = [f"{prefix}{title}{when} " + paint(f"(confidence {found.confidence:.0%}{times})", _DIM, color)]
     lines.append("  " + paint(printable(found.problem), _BOLD, color))
+    if found.location:
+        lines.append("  " + paint("at       ", _DIM, color) + printable(found.location))
     rows = [("why", printable(found.explanation))] if found.explanation and not brief else []
     rows += [("cause", f"probably {printable(found.explained_by)}")] if found.explained_by else []
     most = 1 if brief and found.explained_by else None  # Its cause has already been printed in full.

@@ -1,4 +1,4 @@
-"""Finds and judges the stored runs that `compare` is asked about. Nothing is written."""
+"""Finds and judges the stored runs that `compare` and `review` are asked about."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.references import RunProfile
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import counted, listed
@@ -17,7 +18,7 @@ from mlflow_doctor.engine.references import is_run_id
 from mlflow_doctor.tracking import dialects, stored, tags
 from mlflow_doctor.tracking.connect import active_run, find_experiments, find_runs
 from mlflow_doctor.tracking.references import ReferenceFinder
-from mlflow_doctor.tracking.scan import Scanner
+from mlflow_doctor.tracking.scan import Scanner, reports_for_itself
 
 _SCRIPT = "mlflow.source.name"
 _MOST_EARLIER, _MOST_JUDGED = 1000, 20
@@ -54,6 +55,19 @@ class StoredRuns:
         report = self._scanner.judge(builder, run)
         assert report.run is not None
         return report, profile_of(report.run, report.name or report.source, report.diagnoses)
+
+    def add_evidence(self, run: Any, record: Measurement) -> None:
+        """Store a record with the run, and write the report that it leads to."""
+        if reports_for_itself(run):
+            raise InputError(f"Run {run.info.run_id} is still going, so nothing was written to it.")
+        saved = stored.read_saved(self._client, run, refuse_newer=True)
+        if not saved.may_replace:
+            raise InputError(f"Nothing was written to run {run.info.run_id}, because {saved.lost}.")
+        builder = self._scanner.builder_for(run, self._scanner.rules_for(saved.report), saved)
+        builder.evidence.put(record.kind, [record])
+        self._scanner.read_into(builder, run)
+        report = self._scanner.judge(builder, run)
+        stored.write(self._client, self._client.get_run(run.info.run_id), report, with_evidence=True)
 
     def baseline_for(self, run: Any) -> tuple[str, str]:
         """The id or path of the run's reference, or else of the last healthy run of its script, and which it is."""

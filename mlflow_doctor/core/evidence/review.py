@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mlflow_doctor.core.evidence.differences import Parting
@@ -36,6 +36,10 @@ class Suspicion:
     confidence: Literal["high", "medium", "low"]
     trial: FixTrial | None = None
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
 
 @dataclass
 class Review(Measurement):
@@ -49,3 +53,7 @@ class Review(Measurement):
     suspicions: list[Suspicion] = field(default_factory=list)
     dropped: int = 0
     """How many findings named a file, a line or code that is not in the listing."""
+
+    def without_code(self) -> Review:
+        """Return what may be stored with a run, which never holds source code."""
+        return replace(self, suspicions=[replace(each, code="", fix="") for each in self.suspicions])

@@ -7,7 +7,7 @@ import difflib
 import textwrap
 from dataclasses import dataclass
 
-from mlflow_doctor.core.evidence.review import Suspicion
+from mlflow_doctor.core.evidence.review import Review, Suspicion
 from mlflow_doctor.dry_run.review.listing import Listing
 from mlflow_doctor.dry_run.review.replies import squeezed
 
@@ -28,12 +28,24 @@ class Patch:
         return list(lines)
 
 
-def patch_for(suspicion: Suspicion, listing: Listing) -> Patch | None:
+def patches_for(review: Review, listing: Listing) -> dict[str, Patch]:
+    """Return the patch of each suspicion that has one, by its place."""
+    patches = {}
+    for suspicion in review.suspicions:
+        patch = _patch_for(suspicion, listing)
+        if patch is not None:
+            patches[suspicion.place] = patch
+    return patches
+
+
+def _patch_for(suspicion: Suspicion, listing: Listing) -> Patch | None:
     """Return None if there is no fix, or if the file would then not be Python."""
+    if not suspicion.fix:
+        return None
     listed = listing.statements[suspicion.file, suspicion.line]
     lines = listed.file.lines
     first, last = _quoted_lines(suspicion, lines, listed.statement.first, listed.statement.last)
-    for replacement in _replacements(suspicion, lines[first - 1 : last]) if suspicion.fix else ():
+    for replacement in _replacements(suspicion, lines[first - 1 : last]):
         after = "\n".join([*lines[: first - 1], replacement, *lines[last:]])
         if _is_python(after):
             return Patch(listed.file.path, suspicion.file, listed.file.text, after)

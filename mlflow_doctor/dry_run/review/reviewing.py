@@ -1,18 +1,25 @@
-"""Runs a script for its listing."""
+"""The steps of a review: run the script for its listing, try the proposed fixes, and judge the reply."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.diagnosis import Severity
+from mlflow_doctor.core.evidence.review import Review
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.text import counted
 from mlflow_doctor.dry_run.check.verdict import Effort, run_check
 from mlflow_doctor.dry_run.diff.sides import trace_in
 from mlflow_doctor.dry_run.launch import Launch, dry_run
+from mlflow_doctor.dry_run.review.fixes import FixTrials
+from mlflow_doctor.dry_run.review.patches import Patch
 from mlflow_doctor.dry_run.trace.plan import TracePlan
 from mlflow_doctor.dry_run.trace.reading import Trace
 from mlflow_doctor.dry_run.trouble import Trouble
+from mlflow_doctor.engine.judge import judge_measurements
+from mlflow_doctor.engine.ruleset import RuleSet
 
 _LISTED_STEPS = 3
 _BRIEF_CHECK = Effort(steps=12, budget=5.0)
@@ -44,3 +51,32 @@ def observe(launch: Launch, config: Config, show: Callable[[str], None]) -> Obse
 def check_briefly(launch: Launch, config: Config, show: Callable[[str], None]) -> Report | None:
     report, _ = run_check(launch, _BRIEF_CHECK, config, show=lambda activity: show(f"checking, {activity}"))
     return report
+
+
+def try_patches(
+    review: Review,
+    patches: Mapping[str, Patch],
+    launch: Launch,
+    seen: Observation,
+    config: Config,
+    show: Callable[[str], None],
+) -> None:
+    """Give each suspicion the outcome of its fix."""
+    trials = FixTrials(launch, seen.trace, seen.checked, lambda fixed: check_briefly(fixed, config, show), show)
+    for suspicion in review.suspicions:
+        suspicion.trial = trials.try_patch(patches.get(suspicion.place))
+
+
+def judge_review(review: Review, checked: Report | None, command: str, config: Config) -> Report:
+    """Return the reviewer's findings beside those of our rules, so that its silence never hides one of theirs."""
+    report = judge_measurements([review], RuleSet(config), command)
+    diagnoses = list(report.diagnoses)
+    if checked is not None:
+        diagnoses += [each for each in checked.diagnoses if each.severity > Severity.INFO]
+    diagnoses.sort(key=lambda each: (each.explained_by is not None, -each.severity.rank))
+
+    notes = []
+    if review.dropped:
+        notes.append(f"Dropped {counted(review.dropped, 'finding')} that quoted no line of the listing.")
+    conclusion = f"In {counted(review.listed_lines, 'line')}, {review.reviewer} is sure of no mistake"
+    return replace(report, diagnoses=diagnoses, notes=notes, conclusion=conclusion)

@@ -43,15 +43,14 @@ class SuspectedMistake(Detector):
             yield self._diagnose(review.reviewer, suspicion)
 
     def _diagnose(self, reviewer: str, suspicion: Suspicion) -> Diagnosis:
-        place = f"{suspicion.file}:{suspicion.line}"
         evidence = [Evidence(reviewer, f"a language model's opinion, with {suspicion.confidence} confidence")]
         if suspicion.trial is not None:
             evidence += [Evidence("with the fix", each) for each in _outcomes(suspicion.trial)]
         return self.diagnose(
             Severity.INFO if suspicion.confidence == "low" else Severity.WARNING,
             f"A model suspects: {suspicion.problem}",
-            location=place,
-            subject=place,
+            location=suspicion.place,
+            subject=suspicion.place,
             explanation=suspicion.why,
             confidence=_CONFIDENCES[suspicion.confidence],
             evidence=evidence,
