@@ -86,7 +86,7 @@ def test_a_prefix_on_every_line_changes_nothing(path, name, prefix):
     text = printed(name) + f"{TRACEBACK}KeyError: 1\n"
     log = read(path, "".join(PREFIXES[prefix] + line for line in text.splitlines(keepends=True)))
     assert points(log) == points(read(path, text))
-    assert log.evidence["ending"]["type"] == "KeyError"
+    assert log.evidence[0].exception == "KeyError"
 
 
 def test_a_loss_that_is_added_up_over_each_epoch_is_read_at_its_end(path):

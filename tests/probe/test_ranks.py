@@ -34,7 +34,9 @@ def results(empty_database, tmp_path_factory):
     found, client = json.loads((folder / "results.json").read_text()), mlflow.MlflowClient(uri)
     for case in found.values():
         case["report"] = stored_json(client, case["run"])
-        case["evidence"] = EvidenceStore.from_dict(stored_json(client, case["run"], "evidence.json")["evidence"])
+        case["evidence"] = EvidenceStore.from_dict(
+            (stored_json(client, case["run"], "evidence.json") or {}).get("evidence", {})
+        )
     return found
 
 

@@ -102,7 +102,7 @@ def test_a_run_is_not_its_own_reference_and_the_fingerprint_follows_the_set(clie
     finder = ReferenceFinder(client)
     assert finder.fingerprint("0", Config()) not in (before, "")
     assert finder.evidence_for(good, "0", Config()) == []
-    assert finder.evidence_for("other", "0", Config())["references"]["unobserved"]
+    assert finder.evidence_for("other", "0", Config())[0].unobserved
 
 
 @pytest.mark.parametrize(("rate", "advice"), [("0.1", "Compare a few"), ("0.5", "Go back to the reference's lr")])

@@ -14,6 +14,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.engine import live_run
 from mlflow_doctor.tracking import open_runs
 from tests.support import ROOT, Server, eventually, flagged, run_script, stored_json
@@ -88,7 +89,7 @@ def test_a_server_that_hangs_and_then_dies(store, empty_database, tmp_path, capf
         remote = MlflowClient(server.url)
         hung, dead = (stored_run(remote, HEALTHY, status="RUNNING") for _ in range(2))
         server.signal(signal.SIGSTOP)
-        open_runs.find(hung).live.close({"kind": "ended", "status": None})  # As at exit, where MLflow calls nothing.
+        open_runs.find(hung).live.close(Ending("ended"))  # As at exit, where MLflow calls nothing.
         open_runs.forget(open_runs.find(hung))
         assert locally_saved_report(capfd.readouterr().err)["status"] == "healthy"
         server.kill()

@@ -14,6 +14,7 @@ from mlflow.entities import FileInfo
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import _artifact_repository_registry
 
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.tracking import dialects, open_runs
 from tests.support import cli, eventually, flagged, stored_json
 from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run, tags_of
@@ -116,7 +117,7 @@ def test_a_run_is_written_in_its_own_workspace_after_the_script_has_left_it(stor
         run_id = stored_run(client, BROKEN, client.create_experiment("theirs"), status="RUNNING")
     opened = open_runs.find(run_id)
     open_runs.forget(opened)
-    opened.live.close({"kind": "ended", "status": None})  # As at exit.
+    opened.live.close(Ending("ended"))  # As at exit.
     assert "MLFLOW_WORKSPACE" not in os.environ
     with WorkspaceContext("team-a"):
         tags = tags_of(client, run_id)

@@ -73,9 +73,9 @@ class _Standing:
 
     @property
     def decisive(self) -> list[Measure]:
-        """The loss or the score that gives the verdict. There is none if only the speed differs."""
+        """The loss or the score that gives the verdict. Neither speed nor a NaN, which have rules of their own."""
         measure = deciding(self.comparison.measures)
-        if measure is None or measure.kind == "speed":
+        if measure is None or measure.kind == "speed" or not math.isfinite(measure.value):
             return []
         return [measure]
 
