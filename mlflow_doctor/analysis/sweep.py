@@ -148,7 +148,7 @@ def summarise(trials: Sequence[Trial], wanted: Objective | None = None, hints: S
     ordered = sorted(trials, key=objective.sort_key)
     if objective.of(ordered[0]) is None:
         return Sweep(states, objective, varied=varied, trials=ordered)
-    results = [value for trial in ordered if (value := objective.of(trial)) is not None]
+    results = [value for value in map(objective.of, ordered) if value is not None]
     near = _near_best(results, objective)
     ended = [trial for trial in ordered if trial.state != "running"]
     bound = f"{objective.metric} of {number(results[near - 1])} or better"

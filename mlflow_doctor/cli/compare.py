@@ -51,27 +51,27 @@ def compare(
     settings: dict[str, Any],
     output: Output,
 ) -> None:
-    """Say whether RUN is better or worse than BASELINE, and what differs. Each is a run id, a run name or a log.
+    """Say whether RUN is better or worse than BASELINE, and why. Each is a run id, a run name or a log.
 
     Without BASELINE, it is the reference, or else the last healthy run of the same script. "Worse" counts as a
     warning for --fail-on.
     """
-    sources, typed, note = _Sources(tracking_uri, experiments, settings), run, ""
+    sources = _Sources(tracking_uri, experiments, settings)
+    being_read = run
+    note = ""
     try:
         report, ours = sources.judge(run)
         if baseline is None:
             baseline, which = sources.baseline_for(run)
             note = f"The baseline is {which}."
-        typed = baseline
+        being_read = baseline
         other, theirs = sources.judge(baseline)
     except DoctorError as error:
-        output.error(typed, str(error))
+        output.error(being_read, str(error))
         output.finish(comparison=None)
     if ours.name == theirs.name:
-        ours, theirs = (
-            replace(profile, name=f"{profile.name} ({each.source[:8]})")
-            for profile, each in ((ours, report), (theirs, other))
-        )
+        ours = replace(ours, name=f"{ours.name} ({report.source[:8]})")
+        theirs = replace(theirs, name=f"{theirs.name} ({other.source[:8]})")
     comparison = answer.compare(ours, theirs, tolerance, registry().direct_rules)
     output.add(report)
     output.add(other, counts=False)
@@ -95,7 +95,9 @@ class _Sources:
     """Logs and stored runs. The store is opened only if it is needed, since importing MLflow takes seconds."""
 
     def __init__(self, tracking_uri: str | None, experiments: Sequence[str], settings: Mapping[str, Any]) -> None:
-        self._tracking_uri, self._experiments, self._settings = tracking_uri, experiments, settings
+        self._tracking_uri = tracking_uri
+        self._experiments = experiments
+        self._settings = settings
         self._rules = RuleSet(Config.load(settings))
 
     @cached_property
@@ -108,8 +110,10 @@ class _Sources:
         return StoredRuns(client, self._experiments, self._settings)
 
     def _is_log(self, typed: str) -> bool:
-        """A run's output folder often has the run's name, so with --experiment only a file counts."""
-        return Path(typed).is_file() if self._experiments else Path(typed).exists()
+        """Return whether this names a log. An output folder often has its run's name, so --experiment wants a file."""
+        if self._experiments:
+            return Path(typed).is_file()
+        return Path(typed).exists()
 
     def judge(self, typed: str) -> tuple[Report, RunProfile]:
         if self._is_log(typed):
@@ -121,7 +125,9 @@ class _Sources:
         try:
             store = self._store
         except InputError as error:
-            raise error if is_run_id(typed) else InputError(f"There is no file {typed}. {error}") from None
+            if is_run_id(typed):
+                raise
+            raise InputError(f"There is no file {typed}. {error}") from None
         return store.judge(store.find(typed))
 
     def baseline_for(self, typed: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from mlflow_doctor.core.series import Series
-from mlflow_doctor.core.text import duration, number
+from mlflow_doctor.core.text import duration, listed, number
 
 Verdict = Literal["better", "worse", "same", "unknown"]
 MeasureKind = Literal["loss", "eval_loss", "score", "speed"]
@@ -66,10 +66,23 @@ class Difference:
     """Something that was set or seen otherwise in one run than in the other."""
 
     kind: str
-    """`param`, `commit`, `package`, `hardware`, `data`, `loop`, `time` or `diagnosis`."""
+    """`param`, `option`, `script`, `file`, `commit`, `package`, `hardware`, `data`, `loop`, `time` or `diagnosis`."""
     name: str
     value: str
     baseline: str
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Difference:
+        return cls(data["kind"], data["name"], data["value"], data["baseline"])
+
+
+@dataclass(frozen=True)
+class NextStep:
+    """A command that would settle why two runs differ, and what to know before running it."""
+
+    advice: str
+    command: str
+    """It is quoted for a shell."""
 
 
 @dataclass(frozen=True)
@@ -85,16 +98,36 @@ class Comparison:
     measures: Sequence[Measure]
     differences: Sequence[Difference]
     """The likeliest cause comes first."""
+    harmless: Sequence[Difference] = ()
+    """The params that differ and cannot change a training, such as how often it logs."""
+    next_step: NextStep | None = None
+
+    @property
+    def without_cause(self) -> str:
+        """What a display says in place of an empty list of differences."""
+        if self.harmless:
+            return "No difference that could be the cause was recorded."
+        return "Nothing that was recorded differs."
+
+    @property
+    def about_harmless(self) -> str:
+        names = [each.name for each in self.harmless]
+        return f"Also different, but only about logging, saving or evaluation: {listed(names, 6)}."
 
     def to_dict(self) -> dict[str, Any]:
         return {
             **vars(self),
             "measures": [each.to_dict() for each in self.measures],
             "differences": [asdict(each) for each in self.differences],
+            "harmless": [asdict(each) for each in self.harmless],
+            "next_step": self.next_step and asdict(self.next_step),
         }
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Comparison:
+        next_step = None
+        if data.get("next_step"):
+            next_step = NextStep(data["next_step"]["advice"], data["next_step"]["command"])
         return cls(
             run=data["run"],
             baseline=data["baseline"],
@@ -102,7 +135,7 @@ class Comparison:
             summary=data["summary"],
             parts_at_step=data["parts_at_step"],
             measures=[Measure.from_dict(each) for each in data["measures"]],
-            differences=[
-                Difference(each["kind"], each["name"], each["value"], each["baseline"]) for each in data["differences"]
-            ],
+            differences=[Difference.from_dict(each) for each in data["differences"]],
+            harmless=[Difference.from_dict(each) for each in data.get("harmless", ())],
+            next_step=next_step,
         )

@@ -156,9 +156,14 @@ def print_comparison(console: Console, comparison: Comparison, note: str = "") -
             console.print()
             console.print(rows)
     if not comparison.differences:
-        console.print("\nNothing that was recorded differs.")
+        console.print(f"\n{comparison.without_cause}")
     elif (more := len(comparison.differences) - _MOST_DIFFERENCES) > 0:
         console.print(f"and {more:,} less likely. --format json lists all.", style="dim")
+    if comparison.harmless:
+        console.print(printable(comparison.about_harmless), style="dim", soft_wrap=True)
+    if comparison.next_step:
+        console.print(f"\n{printable(comparison.next_step.advice)}", soft_wrap=True)
+        console.print(f"  {printable(comparison.next_step.command)}", style="bold", soft_wrap=True)
 
 
 def print_overview(console: Console, overview: Overview, unread: int = 0) -> None:

@@ -7,6 +7,9 @@ from itertools import islice
 from pathlib import PureWindowsPath
 from typing import Any
 
+from mlflow import MlflowClient
+from mlflow.entities import Run as MlflowRun
+
 from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
@@ -21,34 +24,41 @@ from mlflow_doctor.tracking.references import ReferenceFinder
 from mlflow_doctor.tracking.scan import Scanner, reports_for_itself
 
 _SCRIPT = "mlflow.source.name"
-_MOST_EARLIER, _MOST_JUDGED = 1000, 20
-"""The last healthy run is looked for among this many earlier runs, of which this many are read in full."""
+_MOST_EARLIER = 1000
+"""The last healthy run is looked for among this many earlier runs."""
+_MOST_JUDGED = 20
+"""This many of them are read in full."""
 
 
 class StoredRuns:
-    def __init__(self, client: Any, experiments: Sequence[str], settings: Mapping[str, Any]) -> None:
-        self._client, self._experiments = client, experiments
+    """The runs of a tracking store, as commands name them."""
+
+    def __init__(self, client: MlflowClient, experiments: Sequence[str], settings: Mapping[str, Any]) -> None:
+        self._client = client
+        self._experiments = experiments
         self._config = Config.load(settings)
         self._scanner = Scanner(client, Config.load(), Config.overrides(settings), dry_run=True)
 
-    def find(self, typed: str) -> Any:
-        """A run by its id or its name."""
+    def find(self, typed: str) -> MlflowRun:
+        """Return the run that has this id or this name."""
         if is_run_id(typed):
             return active_run(self._client, typed)
         ids = [each.experiment_id for each in find_experiments(self._client, self._experiments or None)]
-        quote = next((quote for quote in "'\"" if quote not in typed), None)
-        wanted = f"tags.`mlflow.runName` = {quote}{typed}{quote}" if quote else ""
-        runs = [run for run in find_runs(self._client, ids, wanted) if run.info.run_name == typed]
+        runs = [run for run in find_runs(self._client, ids, _name_filter(typed)) if run.info.run_name == typed]
         if not runs:
-            where = f" in {listed(self._experiments)}" * bool(self._experiments)
+            where = ""
+            if self._experiments:
+                where = f" in {listed(self._experiments)}"
             raise InputError(f"{typed} is neither a file, a run id nor the name of a run{where}.")
         if len(runs) > 1:
-            remedy = "Give its id" + ", or --experiment" * (len({run.info.experiment_id for run in runs}) > 1)
+            remedy = "Give its id"
+            if len({run.info.experiment_id for run in runs}) > 1:
+                remedy += ", or --experiment"
             shown = listed([run.info.run_id for run in runs])
             raise InputError(f"{counted(len(runs), 'run')} are named {typed}: {shown}. {remedy}.")
         return self._client.get_run(runs[0].info.run_id)
 
-    def judge(self, run: Any) -> tuple[Report, RunProfile]:
+    def judge(self, run: MlflowRun) -> tuple[Report, RunProfile]:
         saved = stored.read_saved(self._client, run, refuse_newer=True)
         builder = self._scanner.builder_for(run, self._scanner.rules_for(saved.report), saved)
         self._scanner.read_into(builder, run)
@@ -56,7 +66,7 @@ class StoredRuns:
         assert report.run is not None
         return report, profile_of(report.run, report.name or report.source, report.diagnoses)
 
-    def add_evidence(self, run: Any, record: Measurement) -> None:
+    def add_evidence(self, run: MlflowRun, record: Measurement) -> None:
         """Store a record with the run, and write the report that it leads to."""
         if reports_for_itself(run):
             raise InputError(f"Run {run.info.run_id} is still going, so nothing was written to it.")
@@ -69,11 +79,11 @@ class StoredRuns:
         report = self._scanner.judge(builder, run)
         stored.write(self._client, self._client.get_run(run.info.run_id), report, with_evidence=True)
 
-    def baseline_for(self, run: Any) -> tuple[str, str]:
-        """The id or path of the run's reference, or else of the last healthy run of its script, and which it is."""
-        entries = ReferenceFinder(self._client).entries(run.info.experiment_id, self._config)
-        if entry := next((entry for entry in entries if entry != run.info.run_id), None):
-            return entry, "the reference"
+    def baseline_for(self, run: MlflowRun) -> tuple[str, str]:
+        """Return the id or path of the run's reference, or else of its script's last healthy run, and which it is."""
+        for entry in ReferenceFinder(self._client).entries(run.info.experiment_id, self._config):
+            if entry != run.info.run_id:
+                return entry, "the reference"
         finished = dialects.status_filter(self._client.tracking_uri, "FINISHED")
         earlier = self._client.search_runs(
             [run.info.experiment_id],
@@ -96,6 +106,14 @@ class StoredRuns:
         )
 
 
-def _script(run: Any) -> str:
-    """Without its folder, which differs between checkouts. A Windows path knows both kinds of slash."""
+def _name_filter(name: str) -> str:
+    """Return the search for runs of this name. MLflow has no escapes, so a name with both quotes searches all runs."""
+    for quote in "'\"":
+        if quote not in name:
+            return f"tags.`mlflow.runName` = {quote}{name}{quote}"
+    return ""
+
+
+def _script(run: MlflowRun) -> str:
+    """Return the script without its folder, which differs between checkouts. A Windows path knows both slashes."""
     return PureWindowsPath(run.data.tags.get(_SCRIPT, "")).name

@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from mlflow import MlflowClient
+from mlflow.entities import Run as MlflowRun
 
+from mlflow_doctor.collect.source.collector import SourceCollector
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
@@ -29,24 +30,31 @@ from mlflow_doctor.tracking.references import ReferenceCollector, logged_dataset
 
 
 class LiveStore:
+    """Reads and writes one run of a tracking store, and lists the collectors that such a run has."""
+
     def __init__(self, tracking_uri: str, run_id: str, is_resumed: bool) -> None:
-        self._client, self._run_id = RunClient(MlflowClient(tracking_uri)), run_id
+        self._client = RunClient(MlflowClient(tracking_uri))
+        self._run_id = run_id
         self._tracked = TrackedRun(self._client, run_id, tracking_uri)
-        self.is_resumed, self.allows_threads = is_resumed, self._client.allows_threads
-        self._saved: Saved | None = None if is_resumed else Saved()
+        self.is_resumed = is_resumed
+        self.allows_threads = self._client.allows_threads
+        self._saved: Saved | None = None
+        """What was stored with the run before. A resumed run has yet to read it."""
+        if not is_resumed:
+            self._saved = Saved()
         self._our_state: str | None = None
         """The value that we last gave the `doctor.checked` tag."""
 
-    def remember(self, run: Any) -> None:
-        """The run as MLflow gave it to the user, which spares the collectors a call."""
+    def remember(self, run: MlflowRun) -> None:
+        """Keep the run as MLflow gave it to the user, which spares the collectors a call."""
         self._tracked = replace(self._tracked, known=run)
 
-    def url_of(self, run: Any) -> str | None:
+    def url_of(self, run: MlflowRun) -> str | None:
         with self._client.in_workspace():
             return run_url(self._client, run)
 
     def collectors(self, context: RunContext) -> list[Collector]:
-        collectors: list[Collector] = [ImportanceCollector(self._tracked)]
+        collectors: list[Collector] = [ImportanceCollector(self._tracked), SourceCollector()]
         with harmless("setting up the machine checks"):
             from mlflow_doctor.tracking import preflight
 
@@ -74,7 +82,7 @@ class LiveStore:
             wanted = reading.worth_reading(wants, latest)
             behind = [name for name in wanted if is_behind(name, latest[name][1])]
             series = [reading.read_series(self._client, self._run_id, name) for name in behind]
-        summaries = reading.summaries_of_unread(latest, wanted, saved.report.metrics if saved.report else {})
+        summaries = reading.summaries_of_unread(latest, wanted, earlier=(saved.report or Report()).metrics)
         return StoredRun(
             name=run.info.run_name or "",
             url=self.url_of(run),
@@ -98,7 +106,9 @@ class LiveStore:
             if closing and files and not report.judged:
                 with ignoring(Exception):  # This user may not be allowed to search.
                     report = sweeps.with_sweep(report, sweeps.sweep_under(self._client, run))
-            self._our_state = tags.CLOSED if closing else tags.LIVE
+            self._our_state = tags.LIVE
+            if closing:
+                self._our_state = tags.CLOSED
             stored.write(self._client, run, report, self._our_state, with_evidence=True, files=files and may_replace)
         if closing and files and not may_replace:
             raise InputError(f"its stored files were left as they are, because {self._saved and self._saved.lost}")

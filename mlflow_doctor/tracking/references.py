@@ -8,6 +8,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from mlflow.entities import Run as MlflowRun
+
 from mlflow_doctor.analysis.compare.profile import COMPARED_ROLES
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
@@ -32,12 +34,13 @@ _CLOSING_WAIT = 6.0
 
 
 class ReferenceCollector(Collector):
-    """Looks them up afresh for one live run, in the background."""
+    """Looks up the references afresh for one live run, in the background."""
 
     name = References.kind
 
     def __init__(self, context: RunContext, tracked: TrackedRun) -> None:
-        self._context, self._tracked = context, tracked
+        self._context = context
+        self._tracked = tracked
         self._evidence: list[Measurement] = [Missing(References.kind, "the references had not been read yet")]
         # A thread that was kept here would be freed by the garbage collector, in the user's thread. Its finaliser would
         # then discard the exception of any signal that came during the collection.
@@ -76,7 +79,7 @@ class ReferenceFinder:
         self._folder = Path.cwd()  # The script may change directory before a file is read.
         self._lock = threading.RLock()
         self._tagged: dict[str, list[str]] = {}
-        self._runs: dict[str, Any] = {}
+        self._runs: dict[str, MlflowRun | None] = {}
         self._read: dict[tuple[str, str], Reference] = {}
 
     def evidence_for(self, run_id: str, experiment_id: str, config: Config) -> list[Measurement]:
@@ -84,29 +87,33 @@ class ReferenceFinder:
         return as_evidence([self.read(entry, config) for entry in entries])
 
     def fingerprint(self, experiment_id: str, config: Config) -> str:
-        """Changes when the references, or what they hold, do."""
+        """Return a hash that changes when the references, or what they hold, do. It is empty if there are none."""
         states = [(entry, self._state(entry)) for entry in self.entries(experiment_id, config)]
-        return hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:16] if states else ""
+        if not states:
+            return ""
+        return hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:16]
 
     def read(self, entry: str, config: Config) -> Reference:
-        """A run by its id, or a file. One that cannot be read says why."""
-        key = entry, repr(sorted(config.roles.items()))
+        """Return the reference that a run id or a path names. One that cannot be read says why."""
+        key = (entry, repr(sorted(config.roles.items())))
         with self._lock:
             if key not in self._read:
-                try:
-                    is_run = is_run_id(entry)
-                    self._read[key] = (
-                        self._read_run(entry, config) if is_run else read_file(entry, config, self._folder)
-                    )
-                except InputError as error:
-                    self._read[key] = Reference(problem=str(error).removesuffix("."))
-                except Exception as error:
-                    reraise_if_from_signal()
-                    self._read[key] = Reference(problem=f"The reference {entry} could not be read: {describe(error)}")
+                self._read[key] = self._read_afresh(entry, config)
             return self._read[key]
 
+    def _read_afresh(self, entry: str, config: Config) -> Reference:
+        try:
+            if is_run_id(entry):
+                return self._read_run(entry, config)
+            return read_file(entry, config, self._folder)
+        except InputError as error:
+            return Reference(problem=str(error).removesuffix("."))
+        except Exception as error:
+            reraise_if_from_signal()
+            return Reference(problem=f"The reference {entry} could not be read: {describe(error)}")
+
     def entries(self, experiment_id: str, config: Config) -> list[str]:
-        """The run ids and paths of the references."""
+        """Return the run ids and paths of the references."""
         if config.reference:
             return list(dict.fromkeys(config.reference))
         with self._lock:
@@ -120,7 +127,7 @@ class ReferenceFinder:
                 self._tagged[experiment_id] = [run.info.run_id for run in runs]
             return self._tagged[experiment_id]
 
-    def _run(self, run_id: str) -> Any:
+    def _run(self, run_id: str) -> MlflowRun | None:
         with self._lock:
             if run_id not in self._runs:
                 try:
@@ -144,10 +151,13 @@ class ReferenceFinder:
         return f"{status.st_size} {status.st_mtime_ns}"
 
     def _read_run(self, run_id: str, config: Config) -> Reference:
-        run, client = self._run(run_id), self._client
+        client = self._client
+        run = self._run(run_id)
         if run is None:
             raise InputError(f"The reference run {run_id} does not exist.")
-        name = f"run {run.info.run_name} ({run_id[:8]})" if run.info.run_name else f"run {run_id}"
+        name = f"run {run_id}"
+        if run.info.run_name:
+            name = f"run {run.info.run_name} ({run_id[:8]})"
         if run.info.lifecycle_stage == "deleted":
             raise InputError(f"The reference {name} has been deleted.")
         losses = [key for key in run.data.metrics if recognise(key, config.roles).role in COMPARED_ROLES]
@@ -159,15 +169,19 @@ class ReferenceFinder:
         evidence.put("store", [logged_datasets(run)])
         diagnoses = None
         with contextlib.suppress(InputError):  # Without its report, only the diagnoses go uncompared.
-            diagnoses = report.diagnoses if (report := stored.read_report(client, run)) else None
+            report = stored.read_report(client, run)
+            if report:
+                diagnoses = report.diagnoses
         whole = Run(run_id, name, Curves(series, config.roles), last, params, run.data.tags, evidence)
         return reference_from(whole, name, diagnoses)
 
 
-def logged_datasets(run: Any) -> LoggedDatasets:
+def logged_datasets(run: MlflowRun) -> LoggedDatasets:
     """Return the name and digest of each dataset that was given to `log_input`, by its context."""
     described: dict[str, set[str]] = {}
-    for logged in run.inputs.dataset_inputs if run.inputs else ():
+    if not run.inputs:
+        return LoggedDatasets({})
+    for logged in run.inputs.dataset_inputs:
         context = next((tag.value for tag in logged.tags if tag.key == "mlflow.data.context"), "logged")
         described.setdefault(f"{context} dataset", set()).add(f"{logged.dataset.name} {logged.dataset.digest}")
     return LoggedDatasets({context: ", ".join(sorted(names)) for context, names in described.items()})

@@ -10,11 +10,13 @@ import numpy as np
 from mlflow_doctor.analysis.compare.differences import changed_hyperparameters, changed_settings, differences
 from mlflow_doctor.analysis.compare.parting import parting_step
 from mlflow_doctor.analysis.compare.results import results
+from mlflow_doctor.analysis.compare.settling import next_step
 from mlflow_doctor.analysis.compare.speed import speed
 from mlflow_doctor.core.comparison import Comparison, Measure, Verdict
 from mlflow_doctor.core.evidence.references import RunProfile
 from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES
 from mlflow_doctor.core.roles import is_of_validation
+from mlflow_doctor.core.text import listed
 
 
 def compare(
@@ -28,17 +30,23 @@ def compare(
     verdict: Verdict = "unknown"
     if decisive:
         verdict = decisive.verdict
-    elif measures:
+    elif measures and not _lost_in_both(measures):
         verdict = "same"
     about_speed = decisive is not None and decisive.kind == "speed"
+    found = differences(run, baseline, about_speed, direct_rules)
+    settling = None
+    if not about_speed:  # `diff` compares values, and not times.
+        settling = next_step(run, baseline)
     return Comparison(
         run=run.name,
         baseline=baseline.name,
         verdict=verdict,
-        summary=_summary(run, baseline, verdict, decisive),
+        summary=_summary(run, baseline, measures, decisive),
         parts_at_step=step,
         measures=measures,
-        differences=differences(run, baseline, about_speed, direct_rules),
+        differences=found.causes,
+        harmless=found.harmless,
+        next_step=settling,
     )
 
 
@@ -71,10 +79,17 @@ def deciding(measures: Sequence[Measure]) -> Measure | None:
 
     Held-out results count first, and speed last. A score outweighs a loss, which regularisation may raise.
     """
-    counted = [each for each in measures if each.verdict != "same"]
+    counted = [each for each in measures if each.verdict in ("better", "worse")]
+    if _lost_in_both(measures):  # Neither of two broken runs is the better for its speed.
+        counted = [each for each in counted if each.kind != "speed"]
     if any(each.kind == "eval_loss" for each in measures):
         counted = [each for each in counted if not _is_finite_training_result(each)]
     return min(counted, key=_precedence, default=None)
+
+
+def _lost_in_both(measures: Sequence[Measure]) -> list[str]:
+    """Return the names of the results that end as NaN or infinity in both runs."""
+    return [each.name for each in measures if each.verdict == "unknown"]
 
 
 def _is_finite_training_result(measure: Measure) -> bool:
@@ -94,14 +109,18 @@ def _parting_step(measures: Sequence[Measure], decisive: Measure | None) -> int 
     return next((step for step in map(parting_step, alike) if step is not None), None)
 
 
-def _summary(run: RunProfile, baseline: RunProfile, verdict: Verdict, decisive: Measure | None) -> str:
-    if verdict == "unknown":
+def _summary(run: RunProfile, baseline: RunProfile, measures: Sequence[Measure], decisive: Measure | None) -> str:
+    if not measures:
         return f"{run.name} and {baseline.name} have no loss, score or speed in common"
+    lost = _lost_in_both(measures)
+    if lost and decisive is None:
+        return f"{run.name} and {baseline.name} both end with no finite {listed(lost)}, so neither is the better"
     other = baseline.name
     if not (run.finished and baseline.finished):
         other += " so far"
     if decisive is None:
         return f"{run.name} is within noise of {other}"
+    verdict = decisive.verdict
     values = f"{decisive.shown(decisive.value)} against {decisive.shown(decisive.baseline)}"
     if decisive.kind != "speed":
         if decisive.is_last_value:

@@ -9,9 +9,9 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from mlflow_doctor.analysis.compare.params import ParamKind, as_number, is_equal, kind_of_param
-from mlflow_doctor.analysis.compare.profile import MEASURED_HYPERPARAMETERS
+from mlflow_doctor.analysis.compare.profile import MEASURED_HYPERPARAMETERS, SCRIPT
 from mlflow_doctor.core.comparison import Difference
-from mlflow_doctor.core.evidence.references import RunProfile
+from mlflow_doctor.core.evidence.references import Key, RunProfile
 from mlflow_doctor.core.text import number
 
 
@@ -25,6 +25,7 @@ class Rank(IntEnum):
     DATA = auto()
     LOOP = auto()
     OTHER_NUMBER = auto()
+    SOURCE_FILE = auto()
     COMMIT = auto()
     MAIN_PACKAGE = auto()
     TIME = auto()
@@ -33,6 +34,7 @@ class Rank(IntEnum):
     CURVE_DIAGNOSIS = auto()
     OTHER_PACKAGE = auto()
     UNLIKELY = auto()
+    HARMLESS = auto()
 
 
 class _Ranked(NamedTuple):
@@ -42,6 +44,14 @@ class _Ranked(NamedTuple):
     difference: Difference
 
 
+class Differences(NamedTuple):
+    """All that differs between two runs."""
+
+    causes: list[Difference]
+    """What could explain a gap, the likeliest first."""
+    harmless: list[Difference]
+
+
 _PARAM_RANKS: dict[ParamKind, Rank] = {
     "learning": Rank.HYPERPARAMETER,
     "input": Rank.DATA,
@@ -49,7 +59,7 @@ _PARAM_RANKS: dict[ParamKind, Rank] = {
     "version": Rank.COMMIT,
     "text": Rank.OTHER_TEXT,
     "speed": Rank.UNLIKELY,
-    "bookkeeping": Rank.UNLIKELY,
+    "bookkeeping": Rank.HARMLESS,
     "seed": Rank.UNLIKELY,
 }
 _PARAM_RANKS_FOR_SPEED: dict[ParamKind, Rank] = {
@@ -57,8 +67,10 @@ _PARAM_RANKS_FOR_SPEED: dict[ParamKind, Rank] = {
     "speed": Rank.SPEED_SETTING,
     "bookkeeping": Rank.OTHER_TEXT,
 }
+_SET_BY_USER = ("param", "option")
+"""An option is an argument of the script that it did not log as a param."""
 _BEARING_ON_LEARNING = ("learning", "input", "number", "text")
-_MAIN_PACKAGES = frozenset(
+MAIN_PACKAGES = frozenset(
     {
         *("Python", "numpy", "pandas", "scikit-learn", "xgboost", "lightgbm"),
         *("torch", "torchvision", "tensorflow", "jax", "keras", "lightning", "pytorch-lightning"),
@@ -74,9 +86,7 @@ _NOT_SET = "not set"
 _LONGEST_VALUE = 120
 
 
-def differences(
-    run: RunProfile, baseline: RunProfile, about_speed: bool, direct_rules: Container[str]
-) -> list[Difference]:
+def differences(run: RunProfile, baseline: RunProfile, about_speed: bool, direct_rules: Container[str]) -> Differences:
     """Return all that differs. With `about_speed`, the runs differ in speed alone, which has other causes."""
     found = [
         *_settings(run, baseline, about_speed),
@@ -84,15 +94,26 @@ def differences(
         *_diagnoses(run, baseline, direct_rules),
     ]
     found.sort(key=lambda each: (each.rank, -each.size, each.difference.name))
-    told = {_values(each.difference) for each in found if each.difference.kind == "param"}
-    kept = []
-    for _, _, each in found:
+    harmless = [_as_shown(each.difference, run, baseline) for each in found if each.rank is Rank.HARMLESS]
+    suspects = [each.difference for each in found if each.rank is not Rank.HARMLESS]
+    told = {_values(each) for each in suspects if each.kind in _SET_BY_USER}
+    causes = []
+    for each in suspects:
         if each.kind == "loop" and each.name in (*_MEASURED, "epochs"):
             if _values(each) in told:  # A param already says so.
                 continue
             told.add(_values(each))
-        kept.append(replace(each, value=each.value[:_LONGEST_VALUE], baseline=each.baseline[:_LONGEST_VALUE]))
-    return kept
+        causes.append(_as_shown(each, run, baseline))
+    return Differences(causes, harmless)
+
+
+def _as_shown(change: Difference, run: RunProfile, baseline: RunProfile) -> Difference:
+    def shown(value: str, profile: RunProfile) -> str:
+        if change.kind == "file" and change.name in profile.uncommitted:
+            return f"{value}, uncommitted"
+        return value[:_LONGEST_VALUE]
+
+    return replace(change, value=shown(change.value, run), baseline=shown(change.baseline, baseline))
 
 
 def changed_settings(run: RunProfile, baseline: RunProfile) -> list[Difference]:
@@ -108,7 +129,7 @@ def changed_settings(run: RunProfile, baseline: RunProfile) -> list[Difference]:
 def changed_params(run: RunProfile, baseline: RunProfile) -> list[Difference]:
     """Return the changed params that were logged, and then those that the probe saw."""
     changed = changed_settings(run, baseline)
-    logged = [each for each in changed if each.kind == "param"]
+    logged = [each for each in changed if each.kind in _SET_BY_USER]
     measured = [each for each in changed if each.kind == "loop" and each.name in MEASURED_HYPERPARAMETERS]
     return logged + measured
 
@@ -130,7 +151,7 @@ def _kind_of(change: Difference) -> ParamKind | None:
 def _is_a_change(change: Difference) -> bool:
     if is_equal(change.value, change.baseline):
         return False
-    return change.kind != "param" or _kind_of(change) is not None
+    return change.kind not in _SET_BY_USER or _kind_of(change) is not None
 
 
 def _values(difference: Difference) -> tuple[str, str]:
@@ -147,28 +168,29 @@ def _in_one_spelling(text: str) -> str:
 def _settings(run: RunProfile, baseline: RunProfile, about_speed: bool) -> Iterator[_Ranked]:
     for change in changed_settings(run, baseline):
         yield _Ranked(_rank(change, about_speed), _size(change), change)
-    for change in _params_of_one_run(run, baseline):
-        yield _Ranked(max(_rank(change, about_speed), Rank.OTHER_NUMBER), _size(change), change)
-
-
-def _params_of_one_run(run: RunProfile, baseline: RunProfile) -> Iterator[Difference]:
-    """Yield the params that only one run has, if the other logged params too. Nothing else that one lacks counts."""
-    ours, theirs = ({key for key in each.settings if key[0] == "param"} for each in (run, baseline))
-    if not ours or not theirs:
-        return
-    for key in ours ^ theirs:
+    for key in _set_in_one_run(run, baseline):
         change = Difference(*key, run.settings.get(key, _NOT_SET), baseline.settings.get(key, _NOT_SET))
         if _is_a_change(change):
-            yield change
+            yield _Ranked(max(_rank(change, about_speed), Rank.OTHER_NUMBER), _size(change), change)
+
+
+def _set_in_one_run(run: RunProfile, baseline: RunProfile) -> list[Key]:
+    """Return the params and options that only one run has, if both recorded theirs. Nothing else counts so."""
+    kinds = []
+    if all(any(kind == "param" for kind, _ in each.settings) for each in (run, baseline)):
+        kinds.append("param")
+    if SCRIPT in run.settings and SCRIPT in baseline.settings:
+        kinds.append("option")
+    return [(kind, name) for kind, name in run.settings.keys() ^ baseline.settings.keys() if kind in kinds]
 
 
 def _rank(change: Difference, about_speed: bool) -> Rank:
     match change.kind:
-        case "param" if about_speed:
+        case "param" | "option" if about_speed:
             return _PARAM_RANKS_FOR_SPEED[_kind_of(change) or "text"]
-        case "param":
+        case "param" | "option":
             return _PARAM_RANKS[_kind_of(change) or "text"]
-        case "package" if change.name in _MAIN_PACKAGES:
+        case "package" if change.name in MAIN_PACKAGES:
             return Rank.MAIN_PACKAGE
         case "package":
             return Rank.OTHER_PACKAGE
@@ -182,6 +204,8 @@ def _rank(change: Difference, about_speed: bool) -> Rank:
             return Rank.LOOP
         case "data":
             return Rank.DATA
+        case "script" | "file":
+            return Rank.SOURCE_FILE
         case "commit" if change.name == "commit":
             return Rank.COMMIT
     return Rank.UNLIKELY
@@ -222,6 +246,8 @@ def _diagnoses(run: RunProfile, baseline: RunProfile, direct_rules: Container[st
 
 def _size(change: Difference) -> float:
     """Return the logarithm of the ratio. Any other change counts as a tenfold one."""
+    if change.kind == "file":  # A hash may spell a number.
+        return 1.0
     now = as_number(change.value)
     then = as_number(change.baseline)
     if not now or not then:

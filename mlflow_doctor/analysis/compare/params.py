@@ -25,12 +25,17 @@ _LEARNING = _words(
 )
 _SPEED = _words("workers jobs threads pin prefetch compile device devices gpus benchmark checkpointing cache tf32")
 _BOOKKEEPING = _words("log logging print verbose save eval report progress tqdm plot debug checkpoint ckpt")
+_EVALUATION = _words("test testing val valid validation eval evaluation predict inference")
+_PORTIONS = _words("batch bs every freq frequency interval steps iters iterations epoch epochs")
+"""Beside a word for evaluation, these say how often it is done, or how much at once."""
 _IDENTITY = _words(
     "dir directory folder output out run job id uuid time timestamp date started created host hostname port pid "
     "user owner author notes note comment description tag tags experiment project trial attempt url uri"
 )
 _INPUTS = _words("data dataset train model pretrained init resume config tokenizer vocab")
 """A path is kept if its param has one of these words, and its last part differs."""
+_SHAPING = _words("resume load from split fraction alpha sigma std target transform")
+"""With one of these, a word such as `checkpoint`, `eval` or `log` is about the training after all."""
 _SHAPES = _words("dim size channels features rank")
 _GENERATED = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|[0-9a-f]{32}|20\d\d-?[01]\d-?[0-3]\d[T_ -]?\d\d|\b1\d{9}\b| at 0x")
 _YEAR_2001 = 1e9
@@ -58,15 +63,25 @@ def kind_of_param(name: str, now: str, then: str) -> ParamKind | None:
         return "version"
     if own_words & _IDENTITY and not own_words & (_SHAPES | _INPUTS | _LEARNING):
         return None
-    if own_words & _SPEED:
+    if own_words & _SPEED and "batch" not in own_words:  # As in `per_device_train_batch_size`.
         return "speed"
-    if own_words & _BOOKKEEPING and (is_plain or not is_input):
+    if _is_bookkeeping(words, own_words) and (is_plain or not is_input):
         return "bookkeeping"
     if own_words & _LEARNING:
         return "learning"
     if is_plain or words & _LEARNING:
         return "number"
     return "text"
+
+
+def _is_bookkeeping(words: frozenset[str], own_words: frozenset[str]) -> bool:
+    """Return whether a param is about logging, saving, or the pace of evaluation, as `test_batch_size` is.
+
+    `test_size` and `log_alpha` are not: one takes rows from the training, and the other is a logarithm.
+    """
+    if words & _EVALUATION and own_words & _PORTIONS and "train" not in words:
+        return True
+    return bool(own_words & _BOOKKEEPING) and not own_words & _SHAPING
 
 
 def _names_a_process_rank(words: frozenset[str]) -> bool:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import PureWindowsPath
 
 import numpy as np
 
+from mlflow_doctor.analysis.compare.command import command_of, unlogged_options
 from mlflow_doctor.analysis.curves.objective import is_reinforcement_learning
 from mlflow_doctor.analysis.invariants.kinds import ANY, KINDS, clause
 from mlflow_doctor.core.curves import ADVERSARIES
@@ -17,15 +20,16 @@ from mlflow_doctor.core.evidence.forward import ForwardOnlyPass, InputScale
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.machine import Machine, Usage
 from mlflow_doctor.core.evidence.references import Key, RunProfile
+from mlflow_doctor.core.evidence.source import Source
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.evidence.time import TimeBudget
-from mlflow_doctor.core.evidence.updates import OptimizerSteps
+from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup
 from mlflow_doctor.core.roles import is_of_validation, words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.scores import score_direction
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.series import Series
-from mlflow_doctor.core.text import number
+from mlflow_doctor.core.text import counted, number
 
 COMPARED_ROLES = ("eval_loss", "eval_score", "loss", "train_score")
 MEASURED_HYPERPARAMETERS = (
@@ -37,6 +41,8 @@ MEASURED_HYPERPARAMETERS = (
     "scheduler",
 )
 """Those that the probe sees, whether or not they were logged."""
+SCRIPT = ("script", "script")
+"""The setting that a run has if its command line was recorded."""
 
 _TAGS = {
     "mlflow.source.git.commit": ("commit", "commit"),
@@ -58,6 +64,7 @@ def profile_of(run: Run, name: str, diagnoses: Sequence[Diagnosis] | None = None
     """Return the profile of a run. `diagnoses` is None if it has not been judged."""
     if diagnoses is not None:
         diagnoses = [each for each in diagnoses if each.severity > Severity.INFO]
+    source = run.evidence.get(Source) or Source()
     return RunProfile(
         name=name,
         finished=run.finished,
@@ -69,6 +76,9 @@ def profile_of(run: Run, name: str, diagnoses: Sequence[Diagnosis] | None = None
         amounts=dict(_amounts(run)),
         diagnoses=diagnoses,
         budget=next((each.whole for each in run.evidence.all(TimeBudget)), None),
+        command=command_of(run),
+        uncommitted=source.uncommitted,
+        has_loop=LoopCounts in run.evidence,
     )
 
 
@@ -100,6 +110,13 @@ def _scores(run: Run) -> dict[str, Series]:
 def _settings(run: Run) -> Settings:
     for name, value in run.params.items():
         yield ("param", name), value
+    for name, value in unlogged_options(run).items():
+        yield ("option", name), value
+    for source in run.evidence.all(Source):
+        for name, digest in source.files.items():
+            yield ("file", name), digest
+        if source.program:  # A Windows path knows both kinds of slash.
+            yield SCRIPT, PureWindowsPath(source.program[-1]).name
     for tag, key in _TAGS.items():
         if tag in run.tags:
             yield key, run.tags[tag]
@@ -145,6 +162,7 @@ def _loop(evidence: EvidenceStore) -> Settings:
     optimizer = evidence.get(OptimizerSteps)
     if optimizer:
         yield from _hyperparameters(loop, optimizer)
+    yield from _models(evidence.all(ParameterGroup))
     if loop.devices:
         yield ("hardware", "device"), ", ".join(sorted({device.partition(":")[0] for device in loop.devices}))
     if loop.epochs:
@@ -166,6 +184,16 @@ def _hyperparameters(loop: LoopCounts, optimizer: OptimizerSteps) -> Settings:
     for name in MEASURED_HYPERPARAMETERS:
         if found[name]:
             yield ("loop", name), str(found[name])
+
+
+def _models(groups: Sequence[ParameterGroup]) -> Settings:
+    """Yield the models with their numbers of tensors, which tell a change of depth from one of width."""
+    tensors: Counter[str] = Counter()
+    for group in groups:
+        tensors[group.model or "no module"] += group.tensors
+    if tensors:
+        shapes = [f"{model} with {counted(count, 'tensor')}" for model, count in sorted(tensors.items())]
+        yield ("loop", "model"), ", ".join(shapes)
 
 
 def _usual_answer(fact: Fact) -> Settings:

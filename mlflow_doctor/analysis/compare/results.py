@@ -154,6 +154,8 @@ def _verdict(ours: float, theirs: float, limit: float) -> Verdict:
         return "better"
     if math.isfinite(theirs) and not math.isfinite(ours):
         return "worse"
+    if not math.isfinite(ours):
+        return "unknown"
     if ours - theirs > limit:
         return "better"
     if theirs - ours > limit:

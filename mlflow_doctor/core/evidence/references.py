@@ -34,6 +34,12 @@ class RunProfile:
     """The warnings or worse, or None if the run was not judged."""
     budget: Stretch | None = None
     """Where its loop's time went."""
+    command: Sequence[str] = ()
+    """The words that would start it again, if its script is known."""
+    uncommitted: Sequence[str] = ()
+    """Its source files that had uncommitted edits."""
+    has_loop: bool = False
+    """Whether a PyTorch loop was seen in it."""
 
 
 @dataclass

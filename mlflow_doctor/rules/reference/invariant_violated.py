@@ -65,7 +65,7 @@ class InvariantViolated(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         references = run.evidence[References]
         violations, checked = check(references.invariants, run.evidence.all(Fact), run.finished)
-        accepted = {name.strip() for name in (self.accept.split(",") if isinstance(self.accept, str) else self.accept)}
+        accepted = self._accepted()
         if self._batch_was_resized(run):
             accepted.add("accumulation")
         causes: dict[str, list[Violation]] = {}
@@ -79,15 +79,24 @@ class InvariantViolated(Detector):
         ]
         for cause, found in causes.items():
             yield self._report(cause, found, gaps)
-        if not causes and (gaps or not checked):
-            rest = f"{counted(checked, 'invariant')} held" if checked else "no invariant applies to this run"
-            raise NotChecked("; ".join(gaps if gaps and not checked else [*gaps, rest]))
+        if causes:
+            return
+        if gaps and checked:
+            raise NotChecked("; ".join([*gaps, f"{counted(checked, 'invariant')} held"]))
+        if not checked:
+            raise NotChecked("; ".join(gaps) or "no invariant applies to this run")
+
+    def _accepted(self) -> set[str]:
+        names = self.accept
+        if isinstance(names, str):
+            names = names.split(",")
+        return {name.strip() for name in names}
 
     def may_follow_from(self, found: Diagnosis, cause: Diagnosis) -> bool:
         return cause.rule not in _BROKEN_BY or found.subject in _BROKEN_BY[cause.rule]
 
     def _batch_was_resized(self, run: Run) -> bool:
-        """Accumulation is how a batch size is kept on other hardware, or reached on the same."""
+        """Return whether the batch was set up otherwise. Accumulation is then a way to keep its size, and no fault."""
         profile = profile_of(run, "This run")
         references = run.evidence[References].runs
         changed = (each.name.lower() for good in references for each in changed_hyperparameters(profile, good))
@@ -97,8 +106,8 @@ class InvariantViolated(Detector):
         found = sorted(found, key=lambda each: (each.step, each.invariant.kind == "frozen_count"))
         first = found[0]
         evidence = [Evidence(each.invariant.subject or cause, each.sentence) for each in found[1:_MOST_SHOWN]]
-        if names := first.tally.names:
-            evidence.insert(0, Evidence(listed(names, 5), "is where it differs"))
+        if first.tally.names:
+            evidence.insert(0, Evidence(listed(first.tally.names, 5), "is where it differs"))
         evidence += reading.located(first.tally.location, "it was observed here")
         return self.diagnose(
             Severity.WARNING,
@@ -118,5 +127,9 @@ class InvariantViolated(Detector):
 
 
 def _headline(violation: Violation) -> str:
-    sentence, subject = violation.sentence, violation.invariant.subject
-    return sentence if subject and sentence.startswith(subject) else sentence[:1].upper() + sentence[1:]
+    """Return the violation's sentence with a capital, unless it begins with a name of the user's."""
+    sentence = violation.sentence
+    subject = violation.invariant.subject
+    if subject and sentence.startswith(subject):
+        return sentence
+    return sentence[:1].upper() + sentence[1:]

@@ -208,9 +208,12 @@ class WorseThanReference(Detector):
         tuned = changed_hyperparameters(profile, reference)
         params = list(dict.fromkeys([*tuned, *changed_params(profile, reference)]))
         packages = [each for each in changed_settings(profile, reference) if each.kind == "package"]
+        files = [each.name for each in changed_settings(profile, reference) if each.kind == "file"]
         suggestions = []
         if tuned and severity is Severity.WARNING:
             suggestions.append(f"Go back to the reference's {listed([each.name for each in tuned])}.")
+        if files:
+            suggestions.append(f"Look at what has changed in {listed(files)} since the reference.")
         if packages:
             suggestions.append(f"Try the reference's version of {listed([each.name for each in packages])}.")
         suggestions.append("Compare a few batches, with their labels, and the code with the reference's.")
