@@ -70,7 +70,7 @@ test-healthy-loops: .venv-verdicts
 
 test-check: $(VENV)/.installed
 	$(VENV)/bin/python -m benchmarks.check
-	$(VENV)/bin/pytest benchmarks/check/test_frameworks.py
+	$(VENV)/bin/pytest benchmarks/check
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

@@ -537,9 +537,10 @@ def margin_loss():
 
 def episodes():
     policy = mlp(outputs=2)
+    policy.terms = terms = []  # The script keeps an episode's terms on its model, between the calls.
     optimizer = torch.optim.Adam(policy.parameters(), 1e-2)
     while True:
-        terms = []
+        terms.clear()
         for seen in torch.randn(12, WIDTH):
             choice = torch.distributions.Categorical(logits=policy(seen))
             action = choice.sample()

@@ -16,6 +16,8 @@ class FixTrial:
     failure: str = ""
     """Why it could not be applied, or how the script then failed."""
     equal_steps: int = 0
+    evaluations: int = 0
+    """How many scores, and outputs in eval mode, were compared."""
     parting: Parting | None = None
     losses: list[float] | None = None
     """The mean of the last steps that were compared, with the fix and without."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -104,7 +105,15 @@ def judge_workspace(
     cost = evidence[TrainingCost]
     experiments = [each.rule for each in rules.detectors if TrainingCost in records_among(each.needs)]
     sections = [checklist_section(report, experiments), cost_section(cost), *report.sections]
-    return replace(report, sections=sections, unseen=())
+    return replace(report, sections=sections, unseen=(), conclusion=_if_none_applied(report, experiments))
+
+
+def _if_none_applied(report: Report, experiments: list[str]) -> str:
+    """Return a headline that does not let a script pass for tested when it was only watched."""
+    reasons = [skip.reason for skip in report.skipped if skip.rule in experiments]
+    if not reasons or len(reasons) < len(experiments):
+        return ""
+    return f"The first steps show no problem, but no experiment applied: {statistics.mode(reasons)}"
 
 
 def _measured_by_experiments(workspace: Workspace) -> Iterator[Gathered]:

@@ -175,7 +175,7 @@ class Recorder(TorchFunctionMode, CallListener):
         record = self._open[1] if self._open else None
         if record is not None:
             with self._ending_on_failure(), unseen():
-                record.kept_attributes = list(_attributes_with_gradients(record.modules))
+                record.kept_attributes = list(self._new_attributes(record.modules))
                 for position, result in enumerate(record.results(args, returned)):
                     # What a function samples or picks stays as it was, since the rest of the step may rest on that.
                     if record.modules or result.is_floating_point() or result.is_complex():
@@ -183,6 +183,19 @@ class Recorder(TorchFunctionMode, CallListener):
                 if record.models:
                     self._last_model_call = record
         self._open = None
+
+    def _new_attributes(self, modules: list[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+        """Yield the attributes in which the call left results.
+
+        One that holds only what earlier calls made is the script's own store, as of an episode's actions.
+        """
+        for module in (each for outer in modules for each in outer.modules()):
+            for name, value in vars(module).items():
+                if name.startswith("_"):
+                    continue
+                held = (tensor for _, tensor in leaves(value, Tensor, opens_objects=False))
+                if any(tensor.grad_fn is not None and tensor not in self._results for tensor in held):
+                    yield module, name
 
     def _is_from_weights(self, tensor: Tensor) -> bool:
         return tensor.requires_grad or tensor in self._results
@@ -245,11 +258,3 @@ class Recorder(TorchFunctionMode, CallListener):
 def _autocast_now() -> dict[str, torch.dtype]:
     devices = [device for device in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(device)]
     return {device: torch.get_autocast_dtype(device) for device in devices}
-
-
-def _attributes_with_gradients(modules: list[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
-    for module in (each for outer in modules for each in outer.modules()):
-        for name, value in vars(module).items():
-            held = leaves(value, Tensor, opens_objects=False) if not name.startswith("_") else ()
-            if any(tensor.grad_fn is not None for _, tensor in held):
-                yield module, name

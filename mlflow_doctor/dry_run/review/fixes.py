@@ -52,7 +52,8 @@ class FixTrials:
         command = Command("the fixed script", fixed, self.show)
         if not self.listed.updates:  # With no torch loop, only the scores can be compared.
             trace = command.trace(TracePlan(is_for_listing=True))
-            return FixTrial(parting=Evaluations(self.listed, trace, last_step=0).first_difference())
+            evaluations = Evaluations(self.listed, trace, last_step=0)
+            return FixTrial(evaluations=evaluations.count(), parting=evaluations.first_difference())
 
         traces: list[Trace] = []
 
@@ -61,7 +62,7 @@ class FixTrials:
             return traces[-1]
 
         found = compare_runs(self._trace_original, trace_fixed)
-        trial = FixTrial(equal_steps=found.equal_steps, parting=found.parting)
+        trial = FixTrial(equal_steps=found.equal_steps, evaluations=found.evaluations, parting=found.parting)
         original = self._trace_original(TracePlan())
         updates = min(len(original.updates), len(traces[0].updates))
         trial.losses = [_last_loss(each, updates) for each in (traces[0], original)]

@@ -58,12 +58,23 @@ class SuspectedMistake(Detector):
         )
 
 
+def _no_change(trial: FixTrial) -> str:
+    compared = []
+    if trial.equal_steps:
+        compared.append(counted(trial.equal_steps, "step"))
+    if trial.evaluations:
+        compared.append(counted(trial.evaluations, "evaluation"))
+    if not compared:
+        return "it runs, and gives no loss or score to compare"
+    return f"nothing changed in {listed(compared)}"
+
+
 def _outcomes(trial: FixTrial) -> Iterator[str]:
     if trial.failure:
         yield trial.failure
         return
     if trial.parting is None:
-        yield f"nothing changed in {counted(trial.equal_steps, 'step')}" if trial.equal_steps else "nothing changed"
+        yield _no_change(trial)
     elif trial.parting.run.value is not None and trial.parting.baseline.value is not None and trial.parting.subject:
         values = f"{trial.parting.run.value:.4g} and not {trial.parting.baseline.value:.4g}"
         yield f"the training is the same, and {trial.parting.subject} is {values}"

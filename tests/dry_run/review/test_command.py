@@ -42,7 +42,7 @@ def test_fixes_are_tried_and_printed_and_no_file_changes(review, tmp_path):
         each["location"]: (each["severity"], each["evidence"][1]["observation"]) for each in report["diagnoses"]
     }
     assert outcomes["train.py:9"][0] == "warning" and "eval_score is" in outcomes["train.py:9"][1]
-    assert outcomes["train.py:22"] == ("info", "nothing changed")
+    assert outcomes["train.py:22"] == ("info", "nothing changed in 1 evaluation")
     assert "IndexError" in outcomes["train.py:26"][1]
 
 

@@ -25,7 +25,9 @@ def work(tmp_path):
 def log_and_read_back(work, uri, experiment='Bob\'s "best"'):
     """Return the warnings of a script that logs to `uri`."""
     warnings = []
-    logging.getLogger("mlflow.doctor").addFilter(lambda record: warnings.append(record.getMessage()))
+    logger = logging.getLogger("mlflow.doctor")
+    logger.setLevel(logging.WARNING)  # A command that an earlier test ran in this process has quieted MLflow.
+    logger.addFilter(lambda record: warnings.append(record.getMessage()))
     os.chdir(work)
     hold_back_writes(work.parent / "scratch")
     mlflow.set_tracking_uri(uri)
