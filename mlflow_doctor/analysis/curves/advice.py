@@ -25,8 +25,10 @@ _CLIP_HEADROOM = 1.5
 """A limit this far above the usual norm leaves ordinary steps alone."""
 _LOOSE_CLIP = 3
 """A limit of more than this many times the usual norm protects little."""
-_WORTH_KEEPING, _LEVEL_POINTS = 0.03, 3
+_WORTH_KEEPING = 0.03
 """A checkpoint is worth resuming from if the last few losses before it were this share below the first."""
+_LEVEL_POINTS = 3
+"""The number of those last few losses."""
 _STORED_PRECISION = 1e-3
 """The probe keeps four digits of a loss."""
 _EXPLODED = 20.0
@@ -36,23 +38,27 @@ _VANISHED = 1e-8
 
 
 def round_number(value: float) -> str:
-    """One significant digit, as people write a setting."""
+    """Return the value with one significant digit, as people write a setting."""
     return number(float(f"{value:.0e}"))
 
 
 def lower_lr(run: Run) -> list[str]:
-    """The same sentence for every rule of a run, and none where a lower rate would not help."""
+    """Return the advice to lower the rate. It is the same for every rule, and empty where it would not help."""
     if run.derive(rate.climbs_steadily):
         return []
-    peak, advised = run.derive(setup).peak_lr, rate.lower_rate(run)
+    peak = run.derive(setup).peak_lr
+    advised = rate.lower_rate(run)
     if not peak or not advised:
         return [f"Divide the learning rate by {rate.cut(run)}."]
     return [f"Lower the learning rate from {number(peak)} to {round_number(advised)}."]
 
 
 def clip(run: Run, last_good_step: float) -> str:
+    """Return the advice to clip gradients, with a limit that is taken from the norms before the trouble."""
     norms = run.series("grad_norm").between(-np.inf, last_good_step).tail(_RECENT_NORMS).finite().values
-    usual = float(np.sort(norms)[int(len(norms) * _USUAL_QUANTILE)]) if len(norms) else 0
+    usual = 0.0
+    if len(norms):
+        usual = float(np.sort(norms)[int(len(norms) * _USUAL_QUANTILE)])
     limit = run.derive(setup).clips_at
     if limit and (not usual or limit <= _LOOSE_CLIP * usual):
         return f"Gradients are clipped at {number(limit)} already, so look at the data and the learning rate."
@@ -63,37 +69,58 @@ def clip(run: Run, last_good_step: float) -> str:
 
 
 def last_sound_step(run: Run, last_good_step: int) -> int | None:
-    """A loss that is the mean of an epoch may be finite although the weights at its end are not."""
-    evals, loss = run.series("eval_loss"), run.series("loss")
+    """Return the last step whose weights can be trusted, or None if there is none.
+
+    A loss that is the mean of an epoch may be finite although the weights at its end are not.
+    """
+    evals = run.series("eval_loss")
     broken = trailing(~np.isfinite(evals.values))
     if not broken or evals.steps[-broken] != last_good_step:
         return last_good_step
-    earlier = loss.between(-np.inf, last_good_step - 1)
-    return int(earlier.steps[-1]) if earlier else None
+    earlier = run.series("loss").between(-np.inf, last_good_step - 1)
+    if not earlier:
+        return None
+    return int(earlier.steps[-1])
 
 
 def step_after(run: Run, last_good_step: int) -> int | None:
-    """The first step of the loss that may be affected, which is where its symptoms are marked too."""
+    """Return the first step of the loss that may be affected, which is where its symptoms are marked too."""
     later = run.series("loss").between(last_good_step + 1)
-    return int(later.steps[0]) if later else None
+    if not later:
+        return None
+    return int(later.steps[0])
 
 
 def roll_back(run: Run, last_good_step: int | None) -> list[str]:
-    """The same step for every rule of a run, and never one at which the model was no better than new."""
+    """Return the advice to resume from a checkpoint, or to start again.
+
+    Every rule of a run names the same step, and never one at which the model was no better than new.
+    """
     if last_good_step is None:
         return []
-    levels, climb = run.derive(loss_levels), run.derive(current_loss_climb)
-    step = min(last_good_step, climb.last_good_step) if climb and climb.ratio >= CLEAR_RATIO else last_good_step
-    end = levels.position(step + 1)
-    if not len(levels) or run.derive(setup).meaningless_level or run.derive(setup).starts_trained:
-        return [f"Resume from a checkpoint at or before step {step}."]
-    if end and levels.level(end - _LEVEL_POINTS, end) < min(levels.start, levels.logs(0, 1)[0]) - _WORTH_KEEPING:
+    step = last_good_step
+    climb = run.derive(current_loss_climb)
+    if climb and climb.ratio >= CLEAR_RATIO:
+        step = min(last_good_step, climb.last_good_step)
+    if _is_worth_resuming_from(run, step):
         return [f"Resume from a checkpoint at or before step {step}."]
     return ["Start again once it is mended, since the model had learned nothing before."]
 
 
+def _is_worth_resuming_from(run: Run, step: int) -> bool:
+    """Return whether the model had learned something by this step, or the loss cannot tell."""
+    levels = run.derive(loss_levels)
+    if not len(levels) or run.derive(setup).meaningless_level or run.derive(setup).starts_trained:
+        return True
+    end = levels.position(step + 1)
+    if not end:
+        return False
+    untrained = min(levels.start, levels.logs(0, 1)[0])
+    return bool(levels.level(end - _LEVEL_POINTS, end) < untrained - _WORTH_KEEPING)
+
+
 def has_own_loop(run: Run) -> bool:
-    """Whether the user may have written the calls of `backward` and `step`."""
+    """Return whether the user may have written the calls of `backward` and `step`."""
     return run.derive(setup).framework is Framework.OTHER
 
 
@@ -132,15 +159,25 @@ def _rule_shown_by(change: GradientChange) -> str | None:
 
 
 def rows_of(run: Run, step: int, loss: float) -> list[Evidence]:
-    """The dataset's rows behind a jump in the logged loss. It is found by its value, since logs count steps freely."""
+    """Return the dataset's rows behind a jump in the logged loss.
+
+    The jump is looked for by its value first, since logs count steps freely.
+    """
     jumps = run.measurements(LossJump, required=False)
-    same = [
-        each
-        for each in jumps
-        if math.isclose(each.loss, loss, rel_tol=_STORED_PRECISION)
-        or (not math.isfinite(each.loss) and not math.isfinite(loss))
-    ]
-    for jump in sorted(same, key=lambda each: each.step) or [each for each in jumps if 0 <= step - each.step <= 1]:
-        rows = ", ".join(map(str, jump.rows)) + (f" and {jump.more_rows:,} more" if jump.more_rows else "")
-        return [Evidence(f"optimizer step {jump.step}", f"trained on the dataset's rows {rows}")]
-    return []
+    same_loss = [each for each in jumps if _is_same_loss(each.loss, loss)]
+    matches = sorted(same_loss, key=lambda each: each.step)
+    if not matches:
+        matches = [each for each in jumps if 0 <= step - each.step <= 1]
+    if not matches:
+        return []
+    jump = matches[0]
+    rows = ", ".join(map(str, jump.rows))
+    if jump.more_rows:
+        rows += f" and {jump.more_rows:,} more"
+    return [Evidence(f"optimizer step {jump.step}", f"trained on the dataset's rows {rows}")]
+
+
+def _is_same_loss(stored: float, logged: float) -> bool:
+    if not math.isfinite(stored) and not math.isfinite(logged):
+        return True
+    return math.isclose(stored, logged, rel_tol=_STORED_PRECISION)

@@ -23,12 +23,18 @@ _CALM = 0.1
 """A guess scores much the same on every batch, so its loss varies by less than this share."""
 _COMMONEST_CLASS_COUNTS = (2, 10, 100, 1000)
 """With the number of classes unknown, the logarithm of another count is met too often by coincidence."""
-_SAME_DIGITS, _SAME_AS_BATCH, _GUESS_NOISE = 0.004, 0.015, 0.02
-"""A loss has settled at the logarithm of one of those, or of the batch size, if it is this close and this calm."""
+_SAME_DIGITS = 0.004
+"""A loss has settled at the logarithm of one of those counts if it is this close to it."""
+_SAME_AS_BATCH = 0.015
+"""A loss has settled at the logarithm of the batch size if it is within this share of it."""
+_GUESS_NOISE = 0.02
+"""In both cases it must vary by no more than this share."""
 _LATEST_SHARE = 1 / 4
 """The present level is that of this last share of the points."""
-_LEAST_MARGIN, _MARGIN_PER_SIGMA = 0.01, 0.06
-"""A score must beat chance by a point, and by the sampling error of about 300 examples."""
+_LEAST_MARGIN = 0.01
+"""A score must beat chance by a percentage point."""
+_MARGIN_PER_SIGMA = 0.06
+"""On top of that, it must beat chance by the sampling error of about 300 examples."""
 _EVEN = 0.5
 """The AUC of a guess, and its accuracy between two answers."""
 _MOST_GUESSED = 0.55
@@ -43,6 +49,8 @@ _LARGEST_TREE_STEP = 0.5
 
 @dataclass(frozen=True)
 class Chance:
+    """The loss and the accuracy of a guess, and where we have them from."""
+
     loss: float
     accuracy: float | None
     what: str
@@ -55,23 +63,26 @@ class Chance:
 
 def _blind_guess(count: float, among: str, fits_loss: bool = False) -> Chance:
     what = f"ln({count:.0f}), a blind guess among {count:,.0f} {among}"
-    return Chance(math.log(count), 1 / count, what, fits_loss)
+    return Chance(loss=math.log(count), accuracy=1 / count, what=what, fits_loss=fits_loss)
 
 
 def _constant_answer(counts: Sequence[float], fits_loss: bool) -> Chance:
     shares = [count / sum(counts) for count in counts if count]
     entropy = -sum(share * math.log(share) for share in shares)
-    return Chance(
-        entropy, max(shares), f"{number(entropy)}, which the labels' frequencies alone would score", fits_loss
-    )
+    what = f"{number(entropy)}, which the labels' frequencies alone would score"
+    return Chance(loss=entropy, accuracy=max(shares), what=what, fits_loss=fits_loss)
 
 
 def now(levels: Levels) -> float:
-    return levels.value(levels.level(len(levels) - math.ceil(len(levels) * _LATEST_SHARE), len(levels)))
+    """Return the present level of a curve, in the user's units."""
+    latest_points = math.ceil(len(levels) * _LATEST_SHARE)
+    return levels.value(levels.level(len(levels) - latest_points, len(levels)))
 
 
 def chance(run: Run) -> Chance | None:
-    known, split = run.derive(setup), run.derive(training) or run.derive(validation)
+    """Return what a guess would score in this run, or None if nothing tells."""
+    known = run.derive(setup)
+    split = run.derive(training) or run.derive(validation)
     if split is None or known.meaningless_level:
         return None
     if known.is_preference:
@@ -79,109 +90,165 @@ def chance(run: Run) -> Chance | None:
     if known.framework is Framework.BOOSTING:
         return _first_round(run)
     told = _from_task(run.derive(task))
-    return told if told and told.fits_loss else _settled_at(run, split) or told or _from_start(run)
+    if told and told.fits_loss:
+        return told
+    return _settled_at(run, split) or told or _from_start(run)
 
 
 def _first_round(run: Run) -> Chance | None:
+    """Return the loss after a boosted model's first tree, which stands for that of a guess."""
     split = run.derive(validation) or run.derive(training)
-    if not split or not split.loss or (run.number("learning_rate", "eta") or 0) > _LARGEST_TREE_STEP:
+    if not split or not split.loss:
+        return None
+    learning_rate = run.number("learning_rate", "eta") or 0
+    if learning_rate > _LARGEST_TREE_STEP:
         return None
     first = float(split.loss.points.values[0])
-    return Chance(first, None, f"{number(first)}, where the first tree left it", fits_loss=True) if first > 0 else None
+    if first <= 0:
+        return None
+    return Chance(loss=first, accuracy=None, what=f"{number(first)}, where the first tree left it", fits_loss=True)
 
 
 def _settled_at(run: Run, split: Split) -> Chance | None:
-    """A calm loss at the logarithm of the batch size is that of in-batch negatives, whatever the vocabulary is."""
+    """Return the guess at whose level a calm loss has settled, if there is one.
+
+    A calm loss at the logarithm of the batch size is that of in-batch negatives, whatever the vocabulary is.
+    """
     levels = split.loss
     if not levels or levels.scatter_around(len(levels)) > _GUESS_NOISE:
         return None
-    level, batch = now(levels), run.number("per_device_train_batch_size", "batch_size", "train_batch_size") or 0
-    if batch > 2 and abs(level / math.log(batch) - 1) < _SAME_AS_BATCH and not is_language_model(run):
+    level = now(levels)
+    batch = run.number("per_device_train_batch_size", "batch_size", "train_batch_size") or 0
+    is_at_batch_size = batch > 2 and abs(level / math.log(batch) - 1) < _SAME_AS_BATCH
+    if is_at_batch_size and not is_language_model(run):
         return _blind_guess(batch, "rows of a batch", fits_loss=True)
-    count = next((each for each in _COMMONEST_CLASS_COUNTS if abs(level - math.log(each)) < _SAME_DIGITS), None)
-    return _blind_guess(count, "classes", fits_loss=True) if count else None
+    for count in _COMMONEST_CLASS_COUNTS:
+        if abs(level - math.log(count)) < _SAME_DIGITS:
+            return _blind_guess(count, "classes", fits_loss=True)
+    return None
 
 
 def is_language_model(run: Run) -> bool:
+    """Return whether the params are those of a language model."""
     return "LM" in (run.param("architectures") or "") or run.param("block_size") is not None
 
 
 def _from_task(known: Task) -> Chance | None:
-    if sum(map(bool, known.label_counts)) > 1:
-        return _constant_answer(known.label_counts, known.is_cross_entropy)
-    return _blind_guess(known.choices, known.among, known.is_cross_entropy) if known.choices else None
+    labels_seen = sum(map(bool, known.label_counts))
+    if labels_seen > 1:
+        return _constant_answer(known.label_counts, fits_loss=known.is_cross_entropy)
+    if known.choices:
+        return _blind_guess(known.choices, known.among, fits_loss=known.is_cross_entropy)
+    return None
 
 
 def _from_start(run: Run) -> Chance | None:
-    """A model that is trained from scratch begins as a guess."""
+    """Return the guess that the run began as, since a model that is trained from scratch begins as one."""
     train = run.derive(training)
     if not train or not train.loss or run.derive(setup).starts_trained:
         return None
-    for split in filter(None, (train, run.derive(validation))):
+    splits = [split for split in (train, run.derive(validation)) if split]
+    for split in splits:
         count = _classes_by_accuracy(train.loss, split)
-        is_near = count and abs(now(train.loss) / math.log(count) - 1) < _CALM
+        if not count:
+            continue
+        is_near = abs(now(train.loss) / math.log(count) - 1) < _CALM
         # Validation may be at its best from the first epoch, so there the loss must be that of the same guess.
-        if count and (split is train or is_near):
+        if split is train or is_near:
             return _blind_guess(count, "classes, as the accuracy suggests", fits_loss=split is not train)
     if run.curves.part(run.series("loss")) or " + " in train.name:  # A sum of terms may begin anywhere.
         return None
+    is_classifier = any(split.score and split.score.kind is ACCURACY for split in splits)
+    return _from_first_loss(train.loss, is_classifier)
+
+
+def _from_first_loss(loss: Levels, is_classifier: bool) -> Chance | None:
+    starts = [loss.value(loss.start)]
     # One point is weak evidence, so it counts only for a run whose accuracy shows that it is a classifier.
-    is_classifier = any(each and each.score and each.score.kind is ACCURACY for each in (train, run.derive(validation)))
-    starts = [train.loss.value(train.loss.start), *train.loss.points.values[:is_classifier]]
-    near = (each for start in starts for each in _COMMONEST_CLASS_COUNTS if abs(start / math.log(each) - 1) < TOLERANCE)
-    count = next(near, None)
-    guess = _blind_guess(count, "classes, as the first loss suggests") if count else None
-    return guess and replace(guess, may_be_coincidence=True)
+    if is_classifier:
+        starts.append(loss.points.values[0])
+    for start in starts:
+        for count in _COMMONEST_CLASS_COUNTS:
+            if abs(start / math.log(count) - 1) < TOLERANCE:
+                guess = _blind_guess(count, "classes, as the first loss suggests")
+                return replace(guess, may_be_coincidence=True)
+    return None
 
 
 def _classes_by_accuracy(loss: Levels, split: Split) -> int | None:
-    """An accuracy that never rose is one in so many classes."""
+    """Return the number of classes among which an accuracy that never rose is a guess."""
     accuracy = split.score
-    # With a loss that has not fallen either, a somewhat larger rise is still put down to luck.
     has_fallen = now(loss) < min(loss.value(loss.start), loss.points.values[0]) * (1 - TOLERANCE)
-    if not accuracy or not never_rose(accuracy, 1 if has_fallen else 2) or accuracy.now > 2 * accuracy.first:
+    # With a loss that has not fallen either, a somewhat larger rise is still put down to luck.
+    margins = 1 if has_fallen else 2
+    if not accuracy or not never_rose(accuracy, margins) or accuracy.now > 2 * accuracy.first:
         return None
     # The accuracy gives the count only roughly. Among the counts that fit it, the loss may point to one.
-    by_loss = math.exp(min(now(split.loss or loss), math.log(1 / _LEAST_MARGIN)))
-    fits = abs(1 / max(by_loss, 1) - accuracy.now) < margin(accuracy.now)
-    return max(2, round(by_loss if fits else 1 / max(accuracy.now, _LEAST_MARGIN)))
+    count = math.exp(min(now(split.loss or loss), math.log(1 / _LEAST_MARGIN)))
+    fits_accuracy = abs(1 / max(count, 1) - accuracy.now) < margin(accuracy.now)
+    if not fits_accuracy:
+        count = 1 / max(accuracy.now, _LEAST_MARGIN)
+    return max(2, round(count))
 
 
 def margin(share: float) -> float:
+    """Return by how much a score must differ from this share for the difference to be more than luck."""
     return _LEAST_MARGIN + _MARGIN_PER_SIGMA * math.sqrt(max(0.0, share * (1 - share)))
 
 
 def never_rose(score: Score, margins: int = 1) -> bool:
-    """Whether an accuracy began as low as a guess's may be, and is no higher now."""
-    first = max(score.first, float(score.points.head(1 + len(score.points) // _OPENING_PARTS).median()) / score.scale)
+    """Return whether an accuracy began as low as a guess's may be, and is no higher now."""
+    opening = score.points.head(1 + len(score.points) // _OPENING_PARTS)
+    first = max(score.first, float(opening.median()) / score.scale)
     return score.kind is ACCURACY and score.best <= _MOST_GUESSED and score.now <= first + margins * margin(first)
 
 
 def guessed_score(score: Score, known: Chance | None) -> float | None:
-    """What a guess would score, as a share of 1."""
+    """Return what a guess would score, as a share of 1."""
     if score.kind is AUC:
         return _EVEN
-    return known.accuracy if known and score.kind is ACCURACY else None
+    if known and score.kind is ACCURACY:
+        return known.accuracy
+    return None
 
 
 def beats_chance(split: Split, known: Chance | None, ever: bool = False) -> bool | None:
-    """Whether the model is better than a guess now, or ever was. None if nothing tells."""
-    by_score = _score_beats_chance(split.score, known, ever) if split.score else None
+    """Return whether the model is better than a guess now, or ever was. Return None if nothing tells."""
+    by_score = None
+    if split.score:
+        by_score = _score_beats_chance(split.score, known, ever)
     levels = split.cross_entropy
     if by_score or not levels or not known or levels.offset:
         return by_score
-    level = levels.value(float(levels.stretches.min())) if ever else now(levels)
+    if ever:
+        level = levels.value(float(levels.stretches.min()))
+    else:
+        level = now(levels)
     if level < known.loss * (1 - TOLERANCE):
         return True
-    is_at_it = level < known.loss * (1 + TOLERANCE) and levels.scatter_around(len(levels)) < _CALM
-    began_at_it = abs(levels.value(levels.start) / known.loss - 1) < _NEAR_START
-    return False if known.fits_loss or is_at_it or began_at_it or split.loss is None else by_score
+    is_at_chance = level < known.loss * (1 + TOLERANCE) and levels.scatter_around(len(levels)) < _CALM
+    began_at_chance = abs(levels.value(levels.start) / known.loss - 1) < _NEAR_START
+    if known.fits_loss or is_at_chance or began_at_chance or split.loss is None:
+        return False
+    return by_score
 
 
 def _score_beats_chance(score: Score, known: Chance | None, ever: bool) -> bool | None:
-    level, guess = score.best if ever else score.now, guessed_score(score, known)
+    if ever:
+        level = score.best
+        margins = 2  # The best of many evaluations is a lucky one.
+    else:
+        level = score.now
+        margins = 1
+    guess = guessed_score(score, known)
     if guess is not None:
-        # The best of many evaluations is a lucky one.
-        return level > guess + margin(guess) * (2 if ever else 1)
-    gain = level - score.first if score.kind.is_share else score.first - level if score.kind is ERROR else 0
-    return True if gain > _CLEAR_RISE else None
+        return level > guess + margin(guess) * margins
+    if score.kind.is_share:
+        gain = level - score.first
+    elif score.kind is ERROR:
+        gain = score.first - level
+    else:
+        return None
+    if gain > _CLEAR_RISE:
+        return True
+    return None

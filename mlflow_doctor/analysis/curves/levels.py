@@ -38,22 +38,29 @@ _LONGEST_CURVE = 2**40
 """No run logs more points than this."""
 _OPENING_POINTS = 200
 """The noise of a curve that goes below zero is measured over its first points."""
-_LEAST_FALL_SIGMAS, _LEAST_FALL_SHARE = 10, 1e-3
-"""Such a curve is lifted by at least this much of its noise and of its size, so that noise stays a small share."""
+_LEAST_FALL_SIGMAS = 10
+"""Such a curve is lifted by at least this many times its noise, so that noise stays a small share."""
+_LEAST_FALL_SHARE = 1e-3
+"""It is also lifted by at least this share of its size."""
 
 
 def factor(difference: float) -> float:
-    """The ratio of two values whose logarithms differ by this much."""
+    """Return the ratio of two values whose logarithms differ by this much."""
     return math.exp(min(difference, _LARGEST_EXPONENT))
 
 
 def scatter(logs: Floats) -> float:
-    """Noise about the trend, however steep. It is a share of the level: 0.1 is about 10%."""
-    return _BEND_TO_SIGMA * median(np.abs(logs[2:] - 2 * logs[1:-1] + logs[:-2])) if len(logs) > 2 else 0.0
+    """Return the noise about the trend, however steep. It is a share of the level: 0.1 is about 10%."""
+    if len(logs) <= 2:
+        return 0.0
+    bends = logs[2:] - 2 * logs[1:-1] + logs[:-2]
+    return _BEND_TO_SIGMA * median(np.abs(bends))
 
 
 @dataclass(frozen=True, eq=False)
 class Levels:
+    """A curve that is read in logarithms. A level is the logarithm of a value, or the median of several."""
+
     points: Series
     """The finite points, less exact zeros. Positions below are positions in this."""
     offset: float
@@ -63,23 +70,27 @@ class Levels:
         return len(self.points)
 
     def logs(self, first: int = 0, end: int | None = None, stride: int = 1) -> Floats:
+        """Return the logarithms of the points from position `first` up to `end`."""
         return np.log(self.points.values[max(0, first) : end : stride] + self.offset)
 
     def value(self, level: float) -> float:
-        """A level in the user's own units."""
+        """Return a level in the user's own units."""
         return factor(level) - self.offset
 
     def step(self, position: int) -> int:
         return int(self.points.steps[position])
 
     def position(self, step: float) -> int:
-        """That of the first point at or after `step`."""
+        """Return the position of the first point at or after `step`."""
         return len(self) - len(self.points.between(step))
 
     def level(self, first: int, end: int) -> float:
-        return median(self.logs(first, end, 1 + (end - max(0, first)) // MOST_LEVEL_POINTS))
+        """Return the median level of the points from position `first` up to `end`."""
+        stride = 1 + (end - max(0, first)) // MOST_LEVEL_POINTS
+        return median(self.logs(first, end, stride))
 
     def scatter_around(self, position: int, reach: int = _NOISE_REACH) -> float:
+        """Return the noise among the points within `reach` of a position."""
         return scatter(self.logs(position - reach, position + reach))
 
     @cached_property
@@ -90,24 +101,30 @@ class Levels:
     @cached_property
     def stretches(self) -> Floats:
         """The median of each stretch."""
-        first, sizes = self.edges[:-1, None], np.diff(self.edges)
+        first = self.edges[:-1, None]
+        sizes = np.diff(self.edges)
         counts = np.minimum(sizes, _MOST_SAMPLES)
         slots = np.arange(counts.max())
         picked = np.minimum(first + slots * sizes[:, None] // counts[:, None], len(self) - 1)
+        # Each stretch is a row. A short one is padded with infinity, which sorts last.
         rows = np.sort(np.where(slots < counts[:, None], self.points.values[picked], np.inf), axis=1)
         each = np.arange(len(rows))
-        return np.log(rows[each, (counts - 1) // 2] / 2 + rows[each, counts // 2] / 2 + self.offset)
+        medians = rows[each, (counts - 1) // 2] / 2 + rows[each, counts // 2] / 2
+        return np.log(medians + self.offset)
 
     @cached_property
     def start(self) -> float:
         """The level before any learning. The first point counts alone where it stands clear of the noise."""
-        first, tolerance = float(self.logs(0, 1)[0]), _START_SIGMAS * self.scatter_around(0)
+        first = float(self.logs(0, 1)[0])
+        tolerance = _START_SIGMAS * self.scatter_around(0)
         return min(max(self.level(0, _START_POINTS), first - tolerance), first + tolerance)
 
     def undone(self, floor: float, level: float) -> float:
-        """The share of the progress from the start down to `floor` that is lost at `level`. It may exceed 1."""
+        """Return the share of the progress from the start down to `floor` that is lost at `level`. It may exceed 1."""
         gained = factor(self.start - floor) - 1
-        return (factor(level - floor) - 1) / gained if gained > 0 else math.inf
+        if gained > 0:
+            return (factor(level - floor) - 1) / gained
+        return math.inf
 
 
 @lru_cache(maxsize=1)
@@ -122,38 +139,50 @@ def _edges(count: int) -> Ints:
     if count < FEWEST_TO_GROUP:
         return np.arange(count + 1)
     edges = _all_edges()[: _all_edges().searchsorted(count, "right")]
-    short_rest = count - edges[-1] < max(_SHORTEST_STRETCH, (edges[-1] - edges[-2]) // 2)
-    return np.append(edges[:-1] if short_rest else edges, count)
+    is_rest_short = count - edges[-1] < max(_SHORTEST_STRETCH, (edges[-1] - edges[-2]) // 2)
+    if is_rest_short:
+        edges = edges[:-1]
+    return np.append(edges, count)
 
 
 def levels_of(series: Series) -> Levels:
+    """Return the levels of a series. One that goes below zero is lifted, so that it has logarithms."""
     points = series.finite()
     lowest = points.values.min(initial=math.inf)
     if lowest <= 0:
         points = points[points.values != 0]
     if lowest >= 0:
         return Levels(points, 0.0)
-    first = points.values[:_OPENING_POINTS]
+    opening = points.values[:_OPENING_POINTS]
     fall = max(
-        median(first[:_START_POINTS]) - lowest, _LEAST_FALL_SIGMAS * noise(first), abs(lowest) * _LEAST_FALL_SHARE
+        median(opening[:_START_POINTS]) - lowest,
+        _LEAST_FALL_SIGMAS * noise(opening),
+        abs(lowest) * _LEAST_FALL_SHARE,
     )
     return Levels(points, float(fall - lowest))
 
 
 def as_trained(run: Run, series: Series) -> Series:
-    """After early stopping, autologging adds the best iteration's scores once more, as a last point."""
+    """Return the series without a last point that training did not give.
+
+    After early stopping, autologging adds the best iteration's scores once more, as a last point.
+    """
     stopped_early = "stopped_iteration" in run.metrics or "stopped_epoch" in run.metrics
-    return series[:-1] if stopped_early and series and series.values[-1] in series.values[:-1] else series
+    if stopped_early and series and series.values[-1] in series.values[:-1]:
+        return series[:-1]
+    return series
 
 
 def loss_levels(run: Run) -> Levels:
-    """Of the training loss or, where only that was logged, the validation loss."""
+    """Return the levels of the training loss or, where only that was logged, of the validation loss."""
     return levels_of(as_trained(run, run.series("loss") or run.series("eval_loss")))
 
 
 def eval_levels(run: Run) -> Levels:
+    """Return the levels of the validation loss."""
     return levels_of(as_trained(run, run.series("eval_loss")))
 
 
 def gradient_levels(run: Run) -> Levels:
+    """Return the levels of the gradient norm."""
     return levels_of(run.derive(gradient_norms))

@@ -25,57 +25,99 @@ _STEP_SLACK = 10
 
 
 def declared(run: Run) -> set[int]:
-    """The epoch begins again, or a counter such as `fold` takes a new value."""
-    levels, epoch = run.derive(loss_levels), run.series("epoch")
-    fell = np.flatnonzero(epoch.values[1:] < epoch.values[:-1]) + 1
-    found = _jumps(levels, epoch, fell[epoch.values[fell] <= epoch.values[:1] + 1]) if len(fell) else set()
-    for counter in (each for each in run.curves if each.name.lower().removeprefix("train/") in _COUNTERS):
-        changes = np.flatnonzero(counter.values[1:] != counter.values[:-1]) + 1
+    """Return where the epoch begins again, or a counter such as `fold` takes a new value."""
+    levels = run.derive(loss_levels)
+    found = _first_epochs(levels, run.series("epoch"))
+    for series in run.curves:
+        if series.name.lower().removeprefix("train/") not in _COUNTERS:
+            continue
+        changes = np.flatnonzero(series.values[1:] != series.values[:-1]) + 1
         if _POINTS_PER_TRAINING * len(changes) <= len(levels):
-            found |= _jumps(levels, counter, changes)
+            found |= _jumps(levels, series, changes)
     return found
 
 
 def hinted(run: Run) -> set[int]:
-    """A new term of the loss is logged, a steady rate is cut, or one optimizer takes over from another."""
-    levels, lr = run.derive(loss_levels), run.derive(setup).lr
-    found = _handovers(run, levels)
-    for term in run.all_series("loss"):
-        if run.curves.part(term) and len(term) > len(levels.points.between(term.steps[0])) / 2:
-            found |= {levels.position(term.steps[0])} - {len(levels)}
-    # A cut cannot have thrown the loss up. In a sparse log it may be a scheduler's answer to the jump instead.
-    if len(lr) >= len(levels) - 1 and levels.step(-1) - levels.step(0) < 2 * len(levels):
-        older, old, new = lr.values[:-2], lr.values[1:-1], lr.values[2:]
-        found |= _jumps(levels, lr, np.flatnonzero((older == old) & (new > 0) & (new <= old / 2)) + 2)
-    return found
+    """Return where one optimizer takes over from another, a new term of the loss is logged, or a steady rate is cut."""
+    levels = run.derive(loss_levels)
+    lr = run.derive(setup).lr
+    return _handovers(run, levels) | _new_terms(run, levels) | _rate_cuts(levels, lr)
+
+
+def _first_epochs(levels: Levels, epoch: Series) -> set[int]:
+    falls = np.flatnonzero(epoch.values[1:] < epoch.values[:-1]) + 1
+    if not len(falls):
+        return set()
+    is_back_at_start = epoch.values[falls] <= epoch.values[:1] + 1
+    return _jumps(levels, epoch, falls[is_back_at_start])
 
 
 def _handovers(run: Run, levels: Levels) -> set[int]:
-    """Where one optimizer takes over from another."""
-    optimizers = run.evidence.all(OptimizerSteps)
-    latest_began = max((each.last_step - each.steps + 1 for each in optimizers if each.steps), default=0)
-    ends = [each.last_step + 1 for each in optimizers if each.steps and each.last_step < latest_began]
+    """Return where one optimizer takes over from another."""
+    optimizers = [each for each in run.evidence.all(OptimizerSteps) if each.steps]
+    latest_began = max((each.last_step - each.steps + 1 for each in optimizers), default=0)
+    ends = [each.last_step + 1 for each in optimizers if each.last_step < latest_began]
     middles = [end * len(levels) // max(1, run.evidence[LoopCounts].steps) for end in ends]
     reach = 2 + int(len(levels) * _HANDOVER_REACH)
     return _largest_rises(levels, [(middle - reach, middle + reach) for middle in middles])
 
 
+def _new_terms(run: Run, levels: Levels) -> set[int]:
+    """Return where a term of the loss begins that is logged beside most points from then on."""
+    found = set()
+    for term in run.all_series("loss"):
+        if run.curves.part(term) and len(term) > len(levels.points.between(term.steps[0])) / 2:
+            found.add(levels.position(term.steps[0]))
+    return found - {len(levels)}
+
+
+def _rate_cuts(levels: Levels, lr: Series) -> set[int]:
+    """Return where a steady rate is at least halved.
+
+    A cut cannot have thrown the loss up. In a sparse log it may be a scheduler's answer to the jump instead.
+    """
+    is_dense = len(lr) >= len(levels) - 1 and levels.step(-1) - levels.step(0) < 2 * len(levels)
+    if not is_dense:
+        return set()
+    older = lr.values[:-2]
+    old = lr.values[1:-1]
+    new = lr.values[2:]
+    is_cut = (older == old) & (new > 0) & (new <= old / 2)
+    return _jumps(levels, lr, np.flatnonzero(is_cut) + 2)
+
+
 def _jumps(levels: Levels, marker: Series, changes: Ints) -> set[int]:
-    """A marker may be logged less often than the loss, so the jump may lie anywhere since its point before."""
+    """Return where the loss jumps at each change of a marker.
+
+    A marker may be logged less often than the loss, so the jump may lie anywhere since its point before.
+    """
     if not 0 < len(changes) <= _MOST_CHANGES or not is_on_steps_of(marker, levels.points):
         return set()
-    spans = [(levels.position(marker.steps[at - 1] + 1), levels.position(marker.steps[at])) for at in changes]
-    return _largest_rises(levels, [(min(first, last), last) for first, last in spans])
+    spans = []
+    for at in changes:
+        first = levels.position(marker.steps[at - 1] + 1)
+        last = levels.position(marker.steps[at])
+        spans.append((min(first, last), last))
+    return _largest_rises(levels, spans)
 
 
 def _largest_rises(levels: Levels, spans: list[tuple[int, int]]) -> set[int]:
-    rises = [(max(1, first), np.diff(levels.logs(first - 1, last + 1))) for first, last in spans]
-    return {first + int(each.argmax()) for first, each in rises if len(each)}
+    """Return the position in each span at which the loss rises most."""
+    found = set()
+    for first, last in spans:
+        rises = np.diff(levels.logs(first - 1, last + 1))
+        if len(rises):
+            found.add(max(1, first) + int(rises.argmax()))
+    return found
 
 
 def is_on_steps_of(series: Series, loss: Series) -> bool:
-    """False where one counts epochs and the other batches."""
-    gap = int(series.steps[-1] - series.steps[-2]) if len(series) > 1 else int(series.steps[-1])
+    """Return whether a series counts the same steps as the loss, and not epochs where the other counts batches."""
+    if len(series) > 1:
+        gap = int(series.steps[-1] - series.steps[-2])
+    else:
+        gap = int(series.steps[-1])
     if series.steps[-1] > 2 * abs(loss.steps[-1]) + _STEP_SLACK:
         return False
-    return bool(gap != 1 or series.steps[-1] >= loss.steps[-1] / 2 or series.role == "loss")
+    counts_epochs = gap == 1 and series.steps[-1] < loss.steps[-1] / 2
+    return not counts_epochs or series.role == "loss"

@@ -10,10 +10,19 @@ from mlflow_doctor.core.series import Series
 
 _REWARD_WORDS = frozenset({"reward", "rewards", "rew", "return", "returns"})
 _OTHER_SIGNS = (
-    {"episode", "episodes", "episodic", "ep"}, {"advantage", "advantages"}, {"kl"}, {"entropy", "ent"}, {"policy"},
-    {"clip", "clipfrac"}, {"epsilon", "exploration"}, {"q", "td", "qf1"}, {"actor", "critic"}, {"rollout"},
-    {"completion", "completions"}, {"explained"},
-)  # fmt: skip
+    {"episode", "episodes", "episodic", "ep"},
+    {"advantage", "advantages"},
+    {"kl"},
+    {"entropy", "ent"},
+    {"policy"},
+    {"clip", "clipfrac"},
+    {"epsilon", "exploration"},
+    {"q", "td", "qf1"},
+    {"actor", "critic"},
+    {"rollout"},
+    {"completion", "completions"},
+    {"explained"},
+)
 """Each set holds the words for one thing that reinforcement learning logs beside its reward."""
 _SIGNS_WITHOUT_REWARD = 3
 """A variational autoencoder logs two of them: a KL divergence and an entropy."""
@@ -27,13 +36,13 @@ _START_ABOVE_SWINGS = 3
 
 
 def is_preference_tuning(run: Run) -> bool:
-    """DPO and its kin log rewards too, but their loss is an ordinary one."""
+    """Return whether the metrics are those of DPO or its kin, which log rewards too but have an ordinary loss."""
     names = (set(words_of(name)) for name in run.metrics)
     return any(words & {"chosen", "rejected"} and words & {"reward", "rewards", "logps", "logits"} for words in names)
 
 
 def is_reinforcement_learning(run: Run) -> bool:
-    """Whether two signs agree that the loss chases a moving target, so that its level says nothing of progress."""
+    """Return whether two signs agree that the loss chases a moving target, so that its level shows no progress."""
     loss = run.series("loss")
     if run.param("num_generations") or _hovers_around_zero(loss):
         return True
@@ -42,11 +51,13 @@ def is_reinforcement_learning(run: Run) -> bool:
     signs = sum(any(words & sign for words in names) for sign in _OTHER_SIGNS)
     if has_reward and (not loss or (loss.head(_FIRST_POINTS).values <= 0).any()):
         return True
-    if run.series("eval_loss"):  # a loss that can be measured on held-out data has fixed targets
+    if run.series("eval_loss"):  # A loss that can be measured on held-out data has fixed targets.
         return False
     if run.curves.part(loss) & _POLICY_LOSS_WORDS:
         return True
-    return signs >= (1 if has_reward else _SIGNS_WITHOUT_REWARD)
+    if has_reward:
+        return signs >= 1
+    return signs >= _SIGNS_WITHOUT_REWARD
 
 
 def _hovers_around_zero(loss: Series) -> bool:

@@ -39,8 +39,10 @@ _START_WIDTHS = (1, 4, 16, 64, 256)
 """A quick early fall shows only in the first points, and a slow one only in the average of many."""
 _LATE_GAIN_SHARE = 1 / 4
 """A curve has levelled off when less than this share of its gain came in its second half."""
-_LEVELLED_TRAIN_SHARE, _LEVELLED_EVAL_SHARE = 0.6, 1 / 4
-"""A curve that fell and levelled off has converged, so this share of `min_gain` will do. Validation has less noise."""
+_LEVELLED_TRAIN_SHARE = 0.6
+"""A curve that fell and levelled off has converged, so this share of `min_gain` will do."""
+_LEVELLED_EVAL_SHARE = 1 / 4
+"""For validation, which has less noise, this share will do."""
 _RISING = math.log(1.3)
 """A loss this far above its start is left to `divergence`."""
 _IDENTICAL = 1e-6
@@ -51,31 +53,47 @@ _NOISY = 0.25
 """Per-batch noise of this share of the level hides progress, as in diffusion."""
 _EVALUATIONS_TO_OVERRULE = 5
 """This many flat evaluations settle what a noisy training loss leaves open."""
-_AT_ONCE_GAINS, _OPENING_POINTS = 6, 1000
+_AT_ONCE_GAINS = 6
 """A first point that is this many times `min_gain` up, and the highest of the opening, came before quick learning."""
-_HIGHER_POINTS, _HIGHER_GAINS, _HIGHER_SIGMAS = 16, 3, 0.6
-"""So did first points that are this far up. For 16 points, 0.6 of the noise is two standard errors."""
+_OPENING_POINTS = 1000
+"""The opening is this many points long."""
+_HIGHER_POINTS = 16
+"""The level of this many first points tells whether the loss began higher."""
+_HIGHER_GAINS = 3
+"""That level must be this many times `min_gain` up."""
+_HIGHER_SIGMAS = 0.6
+"""It must also be up by this share of the noise, which for 16 points is two standard errors."""
 _STEADY_GAIN_SHARE = 1 / 8
 """A fine-tune may gain only this share of `min_gain`, but it does so steadily."""
 _CREEPING_RATE = 5e-6
 """At a rate this low, any model gains a little steadily."""
-_FEWEST_RATES, _MOST_RATES = 10, 500
-"""The points of the learning rate that are needed, and that are read, to integrate it."""
-_SHARE_OF_PLAN, _LEAST_SHARE_OF_PATIENCE = 1 / 3, 1 / 4
-"""A short run is judged after a third of its planned steps, but not before a quarter of the patience."""
-_POINTS_IF_FINISHED, _POINTS_IF_RUNNING = 12, 20
-"""The points after warm-up that are needed to call a loss flat."""
-_EPOCHS_IF_FINISHED, _EPOCHS_IF_RUNNING = 8, 25
-"""The same where a step is an epoch, in which case no count of steps is asked for."""
+_FEWEST_RATES = 10
+"""This many points of the learning rate are needed to integrate it."""
+_MOST_RATES = 500
+"""No more of them than this are read."""
+_SHARE_OF_PLAN = 1 / 3
+"""A short run is judged after this share of its planned steps."""
+_LEAST_SHARE_OF_PATIENCE = 1 / 4
+"""It is not judged before this share of the patience, however."""
+_POINTS_IF_FINISHED = 12
+"""This many points after warm-up are needed to call a finished run's loss flat."""
+_POINTS_IF_RUNNING = 20
+"""A running job needs this many."""
+_EPOCHS_IF_FINISHED = 8
+"""Where a step is an epoch, a finished run needs this many, and no count of steps is asked for."""
+_EPOCHS_IF_RUNNING = 25
+"""A running job needs this many epochs."""
 _UNCHANGED_POINTS = 30
 """A loss that repeats itself over this many points needs no more patience."""
-_CLEAR_GAIN, _POINTS_TO_IMPROVE = 0.05, 4
-"""A loss has improved when it has fallen by this share, over at least this many points."""
+_CLEAR_GAIN = 0.05
+"""A loss has improved when it has fallen by this share."""
+_POINTS_TO_IMPROVE = 4
+"""It must have done so over at least this many points."""
 
 
 @dataclass(frozen=True)
 class Fall:
-    """From the start to now, as a share of the level: 0.02 is about 2%."""
+    """How far a curve has fallen from its start to now, as a share of the level: 0.02 is about 2%."""
 
     gain: float
     error: float
@@ -90,27 +108,42 @@ class Fall:
 
 
 def fall_of(levels: Levels, halfway: int | None = None) -> Fall:
+    """Return how far a curve has fallen. `halfway` is the position that counts as its middle."""
     count = len(levels)
     part = max(1, int(count * _END_SHARE))
     noise = scatter(levels.logs(count - _NOISE_POINTS))
     now = levels.level(count - part, count)
 
     def measured(width: int) -> tuple[float, float]:
+        """Return the gain since the first `width` points, and its standard error."""
         spread = noise * math.sqrt(1 / min(width, MOST_LEVEL_POINTS) + 1 / min(part, MOST_LEVEL_POINTS))
-        return levels.level(0, width) - now, spread * (MEDIAN_ERROR if width > 2 else 1)
+        if width > 2:
+            spread *= MEDIAN_ERROR
+        return levels.level(0, width) - now, spread
 
     early = [measured(width) for width in _START_WIDTHS if width < part]
-    gain, error = max(early, key=lambda each: each[0] - _SIGMAS * each[1], default=(0.0, math.inf))
-    broad_gain, broad_error = measured(part)
-    if gain - _SIGMAS * error < max(0.0, broad_gain - _SIGMAS * broad_error):
-        gain, error = broad_gain, broad_error
-    middle = count // 2 if halfway is None else halfway
-    later = levels.level(middle - part // 2, middle + part // 2 + 1) - now
-    return Fall(gain, error, now, noise, levelled_off=later < gain * _LATE_GAIN_SHARE)
+    surest = max(early, key=_sure_gain, default=(0.0, math.inf))
+    broad = measured(part)
+    if _sure_gain(surest) < max(0.0, _sure_gain(broad)):
+        surest = broad
+    gain, error = surest
+
+    if halfway is None:
+        halfway = count // 2
+    late_gain = levels.level(halfway - part // 2, halfway + part // 2 + 1) - now
+    return Fall(gain=gain, error=error, now=now, noise=noise, levelled_off=late_gain < gain * _LATE_GAIN_SHARE)
+
+
+def _sure_gain(measured: tuple[float, float]) -> float:
+    """Return the part of a gain that its standard error cannot explain."""
+    gain, error = measured
+    return gain - _SIGMAS * error
 
 
 @dataclass(frozen=True)
 class Flatness:
+    """What is known about a loss that has not really moved."""
+
     fall: Fall
     eval_gain: float | None
     frozen: bool
@@ -122,43 +155,62 @@ class Flatness:
 
 
 def flatness(run: Run, min_gain: float = MIN_GAIN, patience: int = PATIENCE) -> Flatness | None:
-    """None if the run is learning. Raises NotChecked if it is too early to tell."""
-    known, levels = run.derive(setup), run.derive(loss_levels)
+    """Return how flat the loss is, or None if the run is learning. Raise `NotChecked` if it is too early to tell."""
+    known = run.derive(setup)
+    levels = run.derive(loss_levels)
     known.require_meaningful_level()
     if len(levels) < FEWEST_POINTS:
         raise NotChecked("too few points")
     halfway = _halfway(run, levels)
     fall = fall_of(levels, halfway and levels.position(halfway))
     chance = known.at_chance(levels.value(fall.now), fall.noise)
-    if fall.is_real and fall.gain >= (
-        min_gain * _LEVELLED_TRAIN_SHARE if fall.levelled_off and not chance else min_gain
-    ):
+    if _shows_learning(fall, min_gain, _LEVELLED_TRAIN_SHARE, is_at_chance=bool(chance)):
         return None
+
     evals = run.derive(eval_levels)
-    eval_fall = fall_of(evals, halfway and evals.position(halfway)) if len(evals) >= FEWEST_POINTS else None
-    if eval_fall and eval_fall.is_real:
-        enough = min_gain * _LEVELLED_EVAL_SHARE if eval_fall.levelled_off and not chance else min_gain
-        if eval_fall.gain >= enough:
+    eval_gain = None
+    is_eval_flat = False
+    if len(evals) >= FEWEST_POINTS:
+        eval_fall = fall_of(evals, halfway and evals.position(halfway))
+        if _shows_learning(eval_fall, min_gain, _LEVELLED_EVAL_SHARE, is_at_chance=bool(chance)):
             return None
+        eval_gain = eval_fall.gain
+        is_eval_flat = len(evals) >= _EVALUATIONS_TO_OVERRULE and eval_fall.gain + eval_fall.error < min_gain
     if fall.gain < -_RISING:
         return None
+
     step = evident_at(run, levels, patience)
     frozen = len(evals) >= FEWEST_POINTS and float(np.ptp(evals.logs())) < _IDENTICAL
     is_clearly_flat = fall.gain + fall.error < _MOST_HIDDEN_GAIN * min_gain and fall.noise < _NOISY
-    is_eval_flat = eval_fall and len(evals) >= _EVALUATIONS_TO_OVERRULE and eval_fall.gain + eval_fall.error < min_gain
     if not (is_clearly_flat or is_eval_flat or frozen):
         raise NotChecked("the loss is too noisy to tell whether it falls")
-    is_certain = frozen or chance is not None or not _may_be_at_floor(run, fall, min_gain)
-    return Flatness(fall, eval_fall.gain if eval_fall else None, frozen, chance, step, is_certain)
+    return Flatness(
+        fall=fall,
+        eval_gain=eval_gain,
+        frozen=frozen,
+        chance=chance,
+        evident_at=step,
+        is_certain=frozen or chance is not None or not _may_be_at_floor(run, fall, min_gain),
+    )
+
+
+def _shows_learning(fall: Fall, min_gain: float, levelled_share: float, is_at_chance: bool) -> bool:
+    """Return whether a fall is real and large enough. A curve that has converged needs only a share of `min_gain`."""
+    enough = min_gain
+    if fall.levelled_off and not is_at_chance:
+        enough = min_gain * levelled_share
+    return fall.is_real and fall.gain >= enough
 
 
 def _may_be_at_floor(run: Run, fall: Fall, min_gain: float) -> bool:
-    known, levels, evals = run.derive(setup), run.derive(loss_levels), run.derive(eval_levels)
+    """Return whether the loss may be flat because there is little left to learn."""
+    known = run.derive(setup)
+    levels = run.derive(loss_levels)
+    evals = run.derive(eval_levels)
     first = levels.logs(0, 1)[0]
     learned_at_once = first - fall.now > _AT_ONCE_GAINS * min_gain and first >= levels.logs(0, _OPENING_POINTS).max()
-    began_higher = levels.level(0, _HIGHER_POINTS) - fall.now > max(
-        _HIGHER_GAINS * min_gain, _HIGHER_SIGMAS * fall.noise
-    )
+    opening_gain = levels.level(0, _HIGHER_POINTS) - fall.now
+    began_higher = opening_gain > max(_HIGHER_GAINS * min_gain, _HIGHER_SIGMAS * fall.noise)
     if known.starts_trained or learned_at_once or began_higher:
         return True
     if len(evals) < FEWEST_POINTS:
@@ -169,43 +221,67 @@ def _may_be_at_floor(run: Run, fall: Fall, min_gain: float) -> bool:
 
 
 def _halfway(run: Run, levels: Levels) -> int | None:
-    """The step by which half of all learning rate was spent. A decaying rate bends even a straight line."""
+    """Return the step by which half of all learning rate was spent. A decaying rate bends even a straight line."""
     lr = run.derive(setup).lr
     if min(len(lr), len(levels)) < _FEWEST_RATES:
         return None
     lr = lr[:: 1 + len(lr) // _MOST_RATES]
     spent = np.cumsum(np.abs(lr.values) * np.diff(lr.steps, prepend=lr.steps[0]))
-    return min(int(lr.steps[spent.searchsorted(spent[-1] / 2)]), levels.step(-1)) or None
+    step = int(lr.steps[spent.searchsorted(spent[-1] / 2)])
+    return min(step, levels.step(-1)) or None
 
 
 def evident_at(run: Run, levels: Levels, patience: int) -> int:
-    """The step at which the run had had its chance. Many models sit still for a while before they learn."""
-    known = run.derive(setup)
-    begun = max(known.warm_until, levels.step(0))
+    """Return the step at which the run had had its chance, or raise `NotChecked` if it has not had it yet.
+
+    Many models sit still for a while before they learn.
+    """
+    begun = max(run.derive(setup).warm_until, levels.step(0))
     if begun >= levels.step(-1):
         raise NotChecked("the run has not left warm-up")
     loop = run.evidence.get(LoopCounts)
     if loop and 0 < loop.steps < min(SHORT_PATIENCE, loop.backwards / 2):
         raise NotChecked("gradients are accumulated, and the optimizer has taken few steps")
-    if known.planned_steps:
-        patience = int(min(patience, max(patience * _LEAST_SHARE_OF_PATIENCE, known.planned_steps * _SHARE_OF_PLAN)))
+
+    patience = _patience_for(run, patience)
+    points = levels.points.between(begun)
     if run.finished:
-        patience = min(patience, SHORT_PATIENCE)
-    points, evals = levels.points.between(begun), (run.series("eval_loss") or run.series("eval_score")).between(begun)
-    fewest_points = _POINTS_IF_FINISHED if run.finished else _POINTS_IF_RUNNING
+        fewest_points = _POINTS_IF_FINISHED
+        fewest_epochs = _EPOCHS_IF_FINISHED
+    else:
+        fewest_points = _POINTS_IF_RUNNING
+        fewest_epochs = _EPOCHS_IF_RUNNING
     if len(points) >= fewest_points and points.steps[-1] - begun >= patience:
         return int(points.between(begun + patience).steps[0])
-    # Steps that are epochs each come with an evaluation, or end at the planned number of epochs.
-    epochs = run.number("epochs", "num_epochs", "max_epochs", "n_epochs") or 0
-    counts_epochs = len(evals) >= len(points) / 2 or (run.finished and abs(epochs - levels.step(-1)) <= 1)
-    is_per_epoch = counts_epochs and len(points) >= (_EPOCHS_IF_FINISHED if run.finished else _EPOCHS_IF_RUNNING)
+    if len(points) >= fewest_epochs and _counts_epochs(run, levels, begun):
+        return levels.step(-1)
     latest = points.tail(_UNCHANGED_POINTS).values
-    if is_per_epoch or (len(latest) == _UNCHANGED_POINTS and median(np.abs(np.diff(latest))) == 0):
+    if len(latest) == _UNCHANGED_POINTS and median(np.abs(np.diff(latest))) == 0:
         return levels.step(-1)
     raise NotChecked("too few steps to tell whether the loss falls")
 
 
+def _patience_for(run: Run, patience: int) -> int:
+    """Return the patience, shortened for a run that is planned to be short or has finished."""
+    planned = run.derive(setup).planned_steps
+    if planned:
+        patience = int(min(patience, max(patience * _LEAST_SHARE_OF_PATIENCE, planned * _SHARE_OF_PLAN)))
+    if run.finished:
+        return min(patience, SHORT_PATIENCE)
+    return patience
+
+
+def _counts_epochs(run: Run, levels: Levels, begun: float) -> bool:
+    """Return whether the steps are epochs. Those each come with an evaluation, or end at the planned number."""
+    evals = run.series("eval_loss") or run.series("eval_score")
+    if len(evals.between(begun)) >= len(levels.points.between(begun)) / 2:
+        return True
+    epochs = run.number("epochs", "num_epochs", "max_epochs", "n_epochs") or 0
+    return run.finished and abs(epochs - levels.step(-1)) <= 1
+
+
 def usual_flatness(run: Run) -> Flatness | NotChecked | None:
+    """Return the flatness under the default thresholds. `NotChecked` is returned too, so that it can be cached."""
     try:
         return flatness(run)
     except NotChecked as reason:
@@ -213,12 +289,13 @@ def usual_flatness(run: Run) -> Flatness | NotChecked | None:
 
 
 def is_stuck(run: Run) -> bool:
+    """Return whether the loss is flat in a way that no healthy run's is."""
     found = run.derive(usual_flatness)
     return isinstance(found, Flatness) and found.is_certain
 
 
 def improved_since(run: Run, step: float, share: float = _CLEAR_GAIN) -> bool:
-    """Whether the loss has clearly fallen since this step."""
+    """Return whether the loss has clearly fallen since this step."""
     levels = run.derive(loss_levels)
     since = Levels(levels.points.between(step), levels.offset)
     if len(since) < _POINTS_TO_IMPROVE:

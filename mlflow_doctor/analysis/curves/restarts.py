@@ -21,34 +21,54 @@ _SMALLEST_JUMP = math.log(1.25)
 _PACE = 3
 """A training may learn this many times faster or slower than the one that it repeats."""
 _OPENING = 8
-"""Points. A spike among the first of a training would have too few before it to be found."""
-_SETTLED_POINTS, _NOISE_POINTS = 10, 30
-"""The points from which a training's last level, and its noise, are taken."""
+"""A training's opening is this many points. A spike among them would have too few before it to be found."""
+_SETTLED_POINTS = 10
+"""A training's last level is taken from this many points."""
+_NOISE_POINTS = 30
+"""Its noise is taken from this many."""
 
 _MOST_CANDIDATES = 60
 """Only this many jumps are examined closely, which bounds the cost."""
-_HIGH_SHARE, _SPARSE_HIGH_SHARE = 0.6, 0.3
-"""A candidate is this far back up to the first loss. In a sparse log it may be as low as the second point."""
-_STILL_HIGH_SHARE, _POINTS_AFTER = 1 / 4, 2
+_HIGH_SHARE = 0.6
+"""A candidate is this share of the way back up to the first loss."""
+_SPARSE_HIGH_SHARE = 0.3
+"""In a sparse log it may be as low as the second point, down to this share."""
+_STILL_HIGH_SHARE = 1 / 4
 """The points after a candidate keep this share of that height."""
+_POINTS_AFTER = 2
+"""This many of them are read."""
 
 _JUMP_SIGMAS = 3.5
 """The mean rise after a jump must be this many standard errors."""
 _RUN_UP_POINTS = 4
 """A loss that rose over this many points before the jump was becoming unstable."""
-_CALM_SIGMAS, _CALM_SHARE = 2.5, 1 / 5
-"""Just before the jump, the loss is within this much noise, or this share of the jump, of its level."""
-_STRADDLE_POINTS, _STRADDLE_SHARE = 6, 1 / 10
+_CALM_SIGMAS = 2.5
+"""Just before the jump, the loss is calm if it is within this many times its noise of its level."""
+_CALM_SHARE = 1 / 5
+"""It is also calm if it is within this share of the jump."""
+_STRADDLE_SHARE = 1 / 10
 """A last point that is this share of the jump above those before it mixes two trainings."""
+_STRADDLE_POINTS = 6
+"""This many points before the jump are read to tell."""
 
-_POINTS_FOR_NOISE, _FIRST_POINTS = 12, 4
+_POINTS_FOR_NOISE = 12
 """In fewer points a steep fall cannot be told from noise, unless the first ones also go up."""
-_TARGET_NOISE, _WIDEST_MEAN, _POINTS_PER_WIDTH = 0.07, 15, 20
-"""Curves are compared after averaging down to this noise, but not over so many points that their shape is lost."""
+_FIRST_POINTS = 4
+"""The number of those first points."""
+_TARGET_NOISE = 0.07
+"""Curves are compared after averaging down to this noise."""
+_WIDEST_MEAN = 15
+"""They are averaged over this many points at most, so that their shape is not lost."""
+_POINTS_PER_WIDTH = 20
+"""For the same reason, a mean takes one more point only for each this many of the training."""
 _LEVEL_SIGMAS = 3
 """Two levels differ when they are this many standard errors apart."""
-_START_SHARE, _LEAST_START_GAP, _MOST_START_GAP = 1 / 6, 0.1, 0.4
-"""Another initialisation moves the first loss by this share of the whole fall, within these bounds."""
+_START_SHARE = 1 / 6
+"""Another initialisation moves the first loss by this share of the whole fall."""
+_LEAST_START_GAP = 0.1
+"""This much is always allowed for it."""
+_MOST_START_GAP = 0.4
+"""No more than this is allowed for it."""
 _MOST_MISSED_FALL = math.log(2)
 """In a sparse log, a new training may be caught this much higher than the first was."""
 _MILESTONES = (0.3, 0.6)
@@ -56,14 +76,18 @@ _MILESTONES = (0.3, 0.6)
 _END_SHARE = 1 / 10
 """A training's floor is the level of this last share of its points."""
 
-_NEW_HIGH_RATE, _NEW_HIGH_NORM = 1.5, 3
-"""A rate or a gradient norm this many times its earlier peak explains a jump without a new training."""
+_NEW_HIGH_RATE = 1.5
+"""A rate this many times its earlier peak explains a jump without a new training."""
+_NEW_HIGH_NORM = 3
+"""So does a gradient norm this many times its earlier peak."""
 _DECAYED = 0.9
 """A rate below this share of its peak has decayed, and a new training would raise it again."""
 
 
 @dataclass(frozen=True)
 class Restart:
+    """The place at which a new training begins."""
+
     ended_at: int
     """The last step that surely belongs to the training before."""
     step: int
@@ -74,150 +98,223 @@ class Restart:
 
 
 class _Likeness(Enum):
+    """How much the loss after a jump resembles an earlier training, from least to most."""
+
     UNLIKE = auto()
     SO_FAR = auto()
     ALIKE = auto()
 
 
 def restarts(run: Run) -> list[Restart]:
+    """Return each place at which a new training begins, earliest first."""
     levels = run.derive(loss_levels)
     if len(levels) <= _FEWEST_POINTS or run.derive(setup).meaningless_level:
         return []
-    stated, hints = declared(run), hinted(run)
+    stated = declared(run)
+    marked = stated | hinted(run)
     found: list[Restart] = []
     spans: list[tuple[int, int]] = []
     begun = 0
-    for position in sorted({*stated, *hints, *_returns_to_start(levels)}):
+    for position in sorted({*marked, *_returns_to_start(levels)}):
         if position - begun < _FEWEST_POINTS or not _jumps_at(levels, begun, position):
             continue
         end = _end_before(levels, begun, position)
-        around = levels.step(max(0, end - 2)), levels.step(min(position + 1, len(levels) - 1))
-        if position not in stated and (_rate_reached_new_high(run, *around) or not _lasts(levels, end, position)):
+        since = levels.step(max(0, end - 2))
+        until = levels.step(min(position + 1, len(levels) - 1))
+        is_declared = position in stated
+        if not is_declared and (_rate_reached_new_high(run, since, until) or not _lasts(levels, end, position)):
             continue
         likeness = _Likeness.ALIKE
-        if position not in stated | hints:
-            models = {*spans[:1], (begun, end)}  # the first training, and the latest
-            likeness = max((_likeness(levels, *span, position) for span in models), key=lambda each: each.value)
-            if likeness is _Likeness.UNLIKE or _old_training_went_on(run, *around):
+        if position not in marked:
+            first_and_latest = {*spans[:1], (begun, end)}
+            likeness = _best_likeness(levels, first_and_latest, position)
+            if likeness is _Likeness.UNLIKE or _old_training_went_on(run, since, until):
                 continue
         is_pending = likeness is _Likeness.SO_FAR
         if is_pending and run.finished:
             continue
-        found.append(Restart(levels.step(end - 1), levels.step(position), position in stated, is_pending))
+        restart = Restart(
+            ended_at=levels.step(end - 1),
+            step=levels.step(position),
+            is_declared=is_declared,
+            is_pending=is_pending,
+        )
+        found.append(restart)
         spans.append((begun, end))
         begun = position
     return found
 
 
 def _returns_to_start(levels: Levels) -> list[int]:
-    """The candidates, found cheaply: points near the first loss that follow points far below it."""
-    values, heights = levels.points.values, levels.stretches
+    """Return the candidates, found cheaply: points near the first loss that follow points far below it."""
+    values = levels.points.values
+    heights = levels.stretches
     start = max(levels.start, float(heights[0]))
     if start - heights.min() < _SMALLEST_JUMP:
         return []
-    first, lowest = levels.value(start), levels.value(float(heights.min()))
+    first = levels.value(start)
+    lowest = levels.value(float(heights.min()))
     fall = first - lowest
-    line = min(lowest + _HIGH_SHARE * fall, max(float(values[1]), lowest + _SPARSE_HIGH_SHARE * fall))
-    high = values >= line
-    found = np.flatnonzero(high[_FEWEST_POINTS:] & ~high[_FEWEST_POINTS - 1 : -1]) + _FEWEST_POINTS
+    sparse_line = max(float(values[1]), lowest + _SPARSE_HIGH_SHARE * fall)
+    line = min(lowest + _HIGH_SHARE * fall, sparse_line)
+    is_high = values >= line
+    found = np.flatnonzero(is_high[_FEWEST_POINTS:] & ~is_high[_FEWEST_POINTS - 1 : -1]) + _FEWEST_POINTS
+
     # In a noisy curve such points are many. Few have low points before them and a second high one after.
-    before = high[np.maximum(found[:, None] - np.arange(2, 2 + _SETTLED_POINTS), 0)].sum(1)
-    after = values[np.minimum(found[:, None] + np.arange(1, 1 + _POINTS_AFTER), len(values) - 1)].mean(1)
-    was_low = (before <= _SETTLED_POINTS / 2) | (found < 2 * _SETTLED_POINTS)
-    likely = was_low & (after >= lowest + (line - lowest) * _STILL_HIGH_SHARE)
-    found = found[likely][np.argsort(-np.minimum(after[likely], first), kind="stable")[:_MOST_CANDIDATES]]
-    return [int(position) for position in found]
+    before = np.maximum(found[:, None] - np.arange(2, 2 + _SETTLED_POINTS), 0)
+    was_low = (is_high[before].sum(1) <= _SETTLED_POINTS / 2) | (found < 2 * _SETTLED_POINTS)
+    after = np.minimum(found[:, None] + np.arange(1, 1 + _POINTS_AFTER), len(values) - 1)
+    mean_after = values[after].mean(1)
+    stays_high = mean_after >= lowest + (line - lowest) * _STILL_HIGH_SHARE
+    is_likely = was_low & stays_high
+    highest_first = np.argsort(-np.minimum(mean_after[is_likely], first), kind="stable")
+    return [int(position) for position in found[is_likely][highest_first[:_MOST_CANDIDATES]]]
 
 
 def _jumps_at(levels: Levels, begun: int, position: int) -> bool:
-    """Whether the loss leaves a settled level at once. An instability builds up over several points."""
+    """Return whether the loss leaves a settled level at once. An instability builds up over several points."""
     before = levels.logs(max(begun, position - _NOISE_POINTS), position - 1)
-    settled, after = median(before[-_SETTLED_POINTS:]), levels.logs(position, position + _OPENING)
-    if after[0] - settled < max(_SMALLEST_JUMP, median(after) - settled) / 2:
-        return False  # the jump comes later, if at all
+    settled = median(before[-_SETTLED_POINTS:])
+    after = levels.logs(position, position + _OPENING)
+    jump = after[0] - settled
+    if jump < max(_SMALLEST_JUMP, median(after) - settled) / 2:
+        return False  # The jump comes later, if at all.
+
     noise = scatter(before)
-    rises = np.cumsum(after - settled) / np.arange(1, len(after) + 1)
-    if not (rises >= np.maximum(_SMALLEST_JUMP, _JUMP_SIGMAS * noise / np.sqrt(np.arange(1, len(after) + 1)))).any():
+    counts = np.arange(1, len(after) + 1)
+    mean_rises = np.cumsum(after - settled) / counts
+    needed = np.maximum(_SMALLEST_JUMP, _JUMP_SIGMAS * noise / np.sqrt(counts))
+    if not (mean_rises >= needed).any():
         return False
+
     run_up = levels.logs(position - _RUN_UP_POINTS, position)
-    if (np.diff(run_up) > 0).all() and run_up[-2] - run_up[0] > (after[0] - run_up[-2]) / 2:
+    was_building_up = (np.diff(run_up) > 0).all() and run_up[-2] - run_up[0] > (after[0] - run_up[-2]) / 2
+    if was_building_up:
         return False
-    return median(before[-2:]) - settled < max(_CALM_SIGMAS * noise, (after[0] - settled) * _CALM_SHARE)
+    return median(before[-2:]) - settled < max(_CALM_SIGMAS * noise, jump * _CALM_SHARE)
 
 
 def _lasts(levels: Levels, end: int, position: int) -> bool:
-    """A bad batch is gone by the next point."""
-    return bool(levels.logs(position, position + 2).min() - levels.level(end - _SETTLED_POINTS, end) >= _SMALLEST_JUMP)
+    """Return whether the jump is still there at the next point, by which a bad batch is gone."""
+    settled = levels.level(end - _SETTLED_POINTS, end)
+    return bool(levels.logs(position, position + 2).min() - settled >= _SMALLEST_JUMP)
 
 
 def _end_before(levels: Levels, begun: int, position: int) -> int:
-    """A mean over a window may straddle two trainings. Such a point belongs to neither."""
+    """Return the position at which the training before a jump ends.
+
+    A mean over a window may straddle two trainings. Such a point belongs to neither.
+    """
     *before, last, new = levels.logs(max(begun, position - _STRADDLE_POINTS), position + 1).tolist()
     settled = median(np.array(before))
-    return position - (last - settled > (new - settled) * _STRADDLE_SHARE)
+    last_straddles = last - settled > (new - settled) * _STRADDLE_SHARE
+    if last_straddles:
+        return position - 1
+    return position
+
+
+def _best_likeness(levels: Levels, trainings: set[tuple[int, int]], position: int) -> _Likeness:
+    found = [_likeness(levels, first, end, position) for first, end in trainings]
+    return max(found, key=lambda each: each.value)
 
 
 def _likeness(levels: Levels, first: int, end: int, position: int) -> _Likeness:
-    """Whether the loss from `position` on begins where the training from `first` to `end` did, and falls as it did."""
+    """Return whether the loss from `position` on begins and falls as the training from `first` to `end` did."""
     old = levels.logs(first, end)
     new = levels.logs(position, position + _PACE * len(old))
-    shows_noise = len(old) >= _POINTS_FOR_NOISE or (np.diff(old[:_FIRST_POINTS]) > 0).any()
-    noise = scatter(old[:_NOISE_POINTS]) if shows_noise else 0.0
+    noise = _opening_noise(old)
     width = int(min(1 + (noise / _TARGET_NOISE) ** 2, _WIDEST_MEAN, 1 + len(old) // _POINTS_PER_WIDTH))
-    old, new = _smooth(old, width), _smooth(new, width)
-    start, floor = float(old[0]), levels.level(end - max(2, int((end - first) * _END_SHARE)), end)
+    old = _smooth(old, width)
+    new = _smooth(new, width)
+    start = float(old[0])
+    floor = levels.level(end - max(2, int((end - first) * _END_SHARE)), end)
     if start - floor < max(_SMALLEST_JUMP, _LEVEL_SIGMAS * noise / math.sqrt(width)):
         return _Likeness.UNLIKE
+
     # Another initialisation and other batches give another first loss, and a sparse log catches it sooner or later.
     tolerance = min(max(_LEAST_START_GAP, (start - floor) * _START_SHARE), _MOST_START_GAP)
     tolerance += _LEVEL_SIGMAS * noise / math.sqrt(min(width, len(levels) - position))
     is_sparse = levels.step(first + 1) - levels.step(first) > 1
-    first_fall = max(0.0, start - float(old[1])) * is_sparse
-    if not -tolerance - first_fall <= new[0] - start <= tolerance + min(first_fall, _MOST_MISSED_FALL):
+    first_fall = 0.0
+    if is_sparse:
+        first_fall = max(0.0, start - float(old[1]))
+    begins_alike = -tolerance - first_fall <= new[0] - start <= tolerance + min(first_fall, _MOST_MISSED_FALL)
+    if not begins_alike or new[0] < (start + floor) / 2:
         return _Likeness.UNLIKE
-    if new[0] < (start + floor) / 2 or new[:_OPENING].max() > max(old[:_OPENING].max(), new[0]) + tolerance:
+    if _overshoots(new[:_OPENING], old[:_OPENING], tolerance):
         return _Likeness.UNLIKE
+    return _likeness_of_pace(old, new, floor=floor, tolerance=tolerance, is_sparse=is_sparse)
+
+
+def _likeness_of_pace(old: Floats, new: Floats, floor: float, tolerance: float, is_sparse: bool) -> _Likeness:
+    """Return whether the new curve reaches each milestone of the old one's fall in about the same time."""
+    fall = factor(float(old[0]) - floor) - 1
+    slack = 1 if is_sparse else 0
     likeness = _Likeness.SO_FAR
     for share in _MILESTONES:
-        line = floor + math.log1p((1 - share) * (factor(start - floor) - 1))
-        took, takes = _points_above(old, line), _points_above(new, line)
+        line = floor + math.log1p((1 - share) * fall)
+        took = _points_above(old, line)
+        takes = _points_above(new, line)
         if takes > _PACE * took + 1:
             return _Likeness.UNLIKE
-        if new[: takes + 1].max() > max(old[: took + 1].max(), new[0]) + tolerance:
+        if _overshoots(new[: takes + 1], old[: took + 1], tolerance):
             return _Likeness.UNLIKE
         if takes == len(new):
             return likeness
-        if takes + is_sparse < took / _PACE:  # a model that recovers falls faster than a new one
+        if takes + slack < took / _PACE:  # A model that recovers falls faster than a new one.
             return _Likeness.UNLIKE
         likeness = _Likeness.ALIKE
     return likeness
 
 
+def _overshoots(new: Floats, old: Floats, tolerance: float) -> bool:
+    """Return whether the new curve goes clearly above both its own first point and all of the old curve."""
+    return bool(new.max() > max(old.max(), new[0]) + tolerance)
+
+
+def _opening_noise(logs: Floats) -> float:
+    shows_noise = len(logs) >= _POINTS_FOR_NOISE or (np.diff(logs[:_FIRST_POINTS]) > 0).any()
+    if shows_noise:
+        return scatter(logs[:_NOISE_POINTS])
+    return 0.0
+
+
 def _smooth(logs: Floats, width: int) -> Floats:
-    """The mean of each point and those after it."""
+    """Return the mean of each point and those after it."""
     width = min(width, len(logs))
     return np.convolve(logs, np.ones(width) / width, "valid")
 
 
 def _points_above(logs: Floats, line: float) -> int:
-    below = logs < line
-    return int(below.argmax()) if below.any() else len(logs)
+    """Return how many points come before the first one below the line."""
+    is_below = logs < line
+    if is_below.any():
+        return int(is_below.argmax())
+    return len(logs)
 
 
 def _rate_reached_new_high(run: Run, since: int, until: int) -> bool:
-    """Whether the rate reached a new high at the jump, which may be its cause."""
+    """Return whether the rate reached a new high at the jump, which may be its cause."""
     return _exceeds_past(run.derive(setup).lr, since, until, _NEW_HIGH_RATE)
 
 
 def _old_training_went_on(run: Run, since: int, until: int) -> bool:
-    """Whether this is still the old training: the gradient blew up, or a decayed rate stayed where it was."""
-    lr = run.derive(setup).lr
-    old, new = lr.at(since), lr.between(until).head(1).values
-    if len(new) and old < lr.between(-math.inf, since).values.max(initial=0) * _DECAYED and old / 2 < new[0] <= old:
+    """Return whether this is still the old training: a decayed rate stayed where it was, or the gradient blew up."""
+    if _stayed_decayed(run.derive(setup).lr, since, until):
         return True
     return _exceeds_past(run.series("grad_norm").finite(), since, until, _NEW_HIGH_NORM)
 
 
+def _stayed_decayed(lr: Series, since: int, until: int) -> bool:
+    later = lr.between(until)
+    if not later:
+        return False
+    old = lr.at(since)
+    had_decayed = old < lr.between(-math.inf, since).values.max(initial=0) * _DECAYED
+    return bool(had_decayed and old / 2 < later.values[0] <= old)
+
+
 def _exceeds_past(series: Series, since: int, until: int, ratio: float) -> bool:
-    before, around = series.between(-math.inf, since - 1).values, series.between(since, until).values
+    before = series.between(-math.inf, since - 1).values
+    around = series.between(since, until).values
     return bool(len(before) and len(around) and around.max() > ratio * before.max())

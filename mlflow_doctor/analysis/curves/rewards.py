@@ -24,6 +24,8 @@ _FEWEST_POINTS = 12
 
 @dataclass(frozen=True)
 class Course:
+    """The first, the best and the present level of the return."""
+
     blocks: Series
     first: float
     best: float
@@ -36,15 +38,22 @@ class Course:
 
 
 def course(run: Run) -> Course | None:
-    """None if no return was logged, or too little of one."""
+    """Return how the return has gone, or None if none was logged, or too little of one."""
     logged = (score_of(series) for role in SCORES for series in run.all_series(role))
     points = max((each.points for each in logged if each.kind is REWARD), key=len, default=None)
     if points is None or len(points) < _FEWEST_POINTS:
         return None
     blocks = points.blocks(_BLOCKS)
-    values, end = blocks.values, int(len(blocks) * _END_SHARE)
+    values = blocks.values
+    end = int(len(blocks) * _END_SHARE)
     levels = [median(values[at : at + _NEIGHBOURS]) for at in range(len(values) - end - _NEIGHBOURS + 1)]
     best = levels.index(max(levels))
-    error = MEDIAN_ERROR * noise(values) * math.sqrt(1 / _NEIGHBOURS + 1 / end)
-    latest = float(values[-_NEIGHBOURS:].max())
-    return Course(blocks, levels[0], levels[best], int(blocks.steps[best + 1]), median(values[-end:]), latest, error)
+    return Course(
+        blocks=blocks,
+        first=levels[0],
+        best=levels[best],
+        best_step=int(blocks.steps[best + 1]),
+        now=median(values[-end:]),
+        latest=float(values[-_NEIGHBOURS:].max()),
+        error=MEDIAN_ERROR * noise(values) * math.sqrt(1 / _NEIGHBOURS + 1 / end),
+    )

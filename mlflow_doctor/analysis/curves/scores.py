@@ -26,58 +26,82 @@ _BLOCKS = 20
 
 @dataclass(frozen=True, eq=False)
 class Score:
+    """A logged score and its kind. If it is a share, `first`, `now` and `best` are shares of 1."""
+
     points: Series
     """The finite points, in the user's units."""
     kind: ScoreKind
 
     @cached_property
     def scale(self) -> float:
-        return _PERCENT if self.kind.is_share and self.points.values.max(initial=0) > 1 else 1
+        """What the logged values are divided by: 100 for a percentage, and otherwise 1."""
+        if self.kind.is_share and self.points.values.max(initial=0) > 1:
+            return _PERCENT
+        return 1
 
     @property
     def first(self) -> float:
-        """This and the next two are shares of 1, if the score is a share."""
         return float(self.points.values[0]) / self.scale
 
     @property
     def now(self) -> float:
-        return median(self.points.tail(math.ceil(len(self.points) * _END_SHARE)).values) / self.scale
+        latest = self.points.tail(math.ceil(len(self.points) * _END_SHARE))
+        return median(latest.values) / self.scale
 
     @property
     def best(self) -> float:
         blocks = self.points.blocks(_BLOCKS).values
-        return float(blocks.max() if self.kind.higher_is_better else blocks.min()) / self.scale
+        if self.kind.higher_is_better:
+            return float(blocks.max()) / self.scale
+        return float(blocks.min()) / self.scale
 
     def shortfall(self, values: Floats) -> Floats:
-        """How far values in the user's units are from perfect. That of a perplexity is the cross-entropy."""
+        """Return how far values in the user's units are from perfect. For a perplexity, that is the cross-entropy."""
         if self.kind is PERPLEXITY:
             return np.log(np.maximum(values, 1))
-        return 1 - values / self.scale if self.kind.is_share else -values if self.kind.higher_is_better else values
+        if self.kind.is_share:
+            return 1 - values / self.scale
+        if self.kind.higher_is_better:
+            return -values
+        return values
 
     def from_shortfall(self, value: float) -> float:
+        """Return the score, in the user's units, that has this shortfall."""
         if self.kind is PERPLEXITY:
             return float(np.exp(value))
-        return (1 - value) * self.scale if self.kind.is_share else -value if self.kind.higher_is_better else value
+        if self.kind.is_share:
+            return (1 - value) * self.scale
+        if self.kind.higher_is_better:
+            return -value
+        return value
 
     @cached_property
     def levels(self) -> Levels:
+        """The levels of the shortfall, which falls as a loss does."""
         shortfall = replace(self.points, values=self.shortfall(self.points.values))
         is_bounded = self.kind.is_share and shortfall.values.min(initial=0) >= 0
-        return Levels(shortfall, _CUSHION) if is_bounded else levels_of(shortfall)
+        if is_bounded:
+            return Levels(shortfall, _CUSHION)
+        return levels_of(shortfall)
 
 
 def score_of(series: Series) -> Score:
+    """Return a series as a score of the kind that its name tells."""
     return Score(series.finite(), kind_of(words_of(series.name)))
 
 
 def _main(run: Run, role: str) -> Score | None:
     score = score_of(as_trained(run, run.series(role)))
-    return score if len(score.points) > 1 else None
+    if len(score.points) > 1:
+        return score
+    return None
 
 
 def train_score(run: Run) -> Score | None:
+    """Return the main score on the training set, if it has more than one point."""
     return _main(run, "train_score")
 
 
 def eval_score(run: Run) -> Score | None:
+    """Return the main score on the validation set, if it has more than one point."""
     return _main(run, "eval_score")

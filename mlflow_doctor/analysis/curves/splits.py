@@ -15,37 +15,53 @@ SCORES = ("train_score", "eval_score")
 
 @dataclass(frozen=True)
 class Split:
+    """The loss and the score of one set of data. It has at least one of them."""
+
     loss: Levels | None
     score: Score | None
 
     @property
     def levels(self) -> Levels:
-        """Of the loss or, failing that, of the score's shortfall."""
-        return self.score.levels if self.loss is None and self.score else self.loss  # type: ignore[return-value]
+        """The levels of the loss or, failing that, of the score's shortfall."""
+        if self.loss is None and self.score:
+            return self.score.levels
+        return self.loss  # type: ignore[return-value]
 
     @property
     def cross_entropy(self) -> Levels | None:
-        """What may be compared with the loss of a guess."""
-        return self.levels if self.loss or (self.score and self.score.kind is PERPLEXITY) else None
+        """The levels that may be compared with the loss of a guess, if there are any."""
+        if self.loss or (self.score and self.score.kind is PERPLEXITY):
+            return self.levels
+        return None
 
     @property
     def name(self) -> str:
         return self.levels.points.name
 
     def shown(self, value: float) -> str:
-        """A value of `levels`, as the user logged it."""
-        return number(self.score.from_shortfall(value) if self.loss is None and self.score else value)
+        """Return a value of `levels` as text, in the units in which the user logged it."""
+        if self.loss is None and self.score:
+            return number(self.score.from_shortfall(value))
+        return number(value)
 
 
 def _split(loss: Levels | None, score: Score | None) -> Split | None:
     # A reward has rules of its own, and a plain `score` may be better either way.
-    score = score if score and score.kind not in (REWARD, OTHER) and len(score.levels) else None
-    return Split(loss or None, score) if loss or score else None
+    if score and (score.kind in (REWARD, OTHER) or not len(score.levels)):
+        score = None
+    if not loss and not score:
+        return None
+    return Split(loss or None, score)
 
 
 def training(run: Run) -> Split | None:
-    return _split(run.derive(loss_levels) if run.series("loss") else None, run.derive(train_score))
+    """Return what was logged of the training set, or None if nothing was."""
+    loss = None
+    if run.series("loss"):
+        loss = run.derive(loss_levels)
+    return _split(loss, run.derive(train_score))
 
 
 def validation(run: Run) -> Split | None:
+    """Return what was logged of the validation set, or None if nothing was."""
     return _split(run.derive(eval_levels), run.derive(eval_score))

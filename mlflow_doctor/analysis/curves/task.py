@@ -11,14 +11,18 @@ from mlflow_doctor.core.evidence.data import Data, LabelClass
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
 
-_DISTINCT_PHRASES, _EVENNESS_OF_TEXT = 0.7, 0.9
-"""Text seldom repeats six tokens, and has common and rare ones. A toy task draws its tokens evenly."""
+_DISTINCT_PHRASES = 0.7
+"""Text seldom repeats six tokens, so at least this share of its phrases is distinct."""
+_EVENNESS_OF_TEXT = 0.9
+"""Text has common and rare tokens, so it is no more even than this. A toy task draws its tokens evenly."""
 _ROWS_A_CLASS = 50
 """With so many shuffled rows counted for each class, a class that has not come is missing or very rare."""
 
 
 @dataclass(frozen=True)
 class Task:
+    """What the model is asked to predict."""
+
     choices: float | None = None
     """The number of answers that the loss chooses among."""
     among: str = "classes"
@@ -36,30 +40,44 @@ class Task:
 
 
 def task(run: Run) -> Task:
+    """Return the task, as the params, the data and the watched loop tell it."""
     choices = run.derive(setup).choices
-    among = "tokens" if choices == run.number("vocab_size") else "classes"
-    counts, epochs = [each.count for each in _training_classes(run)], run.series("epoch").finite().values
-    told = Task(choices, among, counts, has_fresh_batches=bool(len(epochs) and epochs.max() <= 1))
-    return _with_loop(told, run)
-
-
-def _with_loop(told: Task, run: Run) -> Task:
-    if (text := run.evidence.get(TokenBatches)) and text.offsets.get(1):
-        is_varied = text.distinct_phrases >= _DISTINCT_PHRASES and text.evenness <= _EVENNESS_OF_TEXT
-        sees_the_future = text.is_causal is False and text.rows > 0
-        return replace(
-            told,
-            predicts_varied_text=is_varied or sees_the_future,
-            has_fresh_batches=not run.evidence[LoopCounts].epochs,
-        )
-    if (labels := run.evidence.get(ClassLabels)) and labels.classes != labels.batch_size and len(labels.counts) > 1:
-        is_counted = labels.is_whole_epoch or (
-            labels.came_back and sum(labels.counts) >= _ROWS_A_CLASS * labels.classes
-        )
-        unseen = labels.held_out_unseen / labels.held_out if is_counted and labels.held_out else 0
-        counts = told.label_counts or (labels.counts if is_counted else ())
-        return replace(told, choices=told.choices or labels.classes, label_counts=counts, unseen_label_share=unseen)
+    epochs = run.series("epoch").finite().values
+    told = Task(
+        choices=choices,
+        among="tokens" if choices == run.number("vocab_size") else "classes",
+        label_counts=[each.count for each in _training_classes(run)],
+        has_fresh_batches=bool(len(epochs) and epochs.max() <= 1),
+    )
+    text = run.evidence.get(TokenBatches)
+    if text and text.offsets.get(1):
+        return _with_text(told, text, run.evidence[LoopCounts])
+    labels = run.evidence.get(ClassLabels)
+    if labels and labels.classes != labels.batch_size and len(labels.counts) > 1:
+        return _with_labels(told, labels)
     return told
+
+
+def _with_text(told: Task, text: TokenBatches, loop: LoopCounts) -> Task:
+    is_varied = text.distinct_phrases >= _DISTINCT_PHRASES and text.evenness <= _EVENNESS_OF_TEXT
+    sees_the_future = text.is_causal is False and text.rows > 0
+    return replace(told, predicts_varied_text=is_varied or sees_the_future, has_fresh_batches=not loop.epochs)
+
+
+def _with_labels(told: Task, labels: ClassLabels) -> Task:
+    has_enough_shuffled_rows = labels.came_back and sum(labels.counts) >= _ROWS_A_CLASS * labels.classes
+    counts: Sequence[float] = ()
+    unseen: float = 0
+    if labels.is_whole_epoch or has_enough_shuffled_rows:
+        counts = labels.counts
+        if labels.held_out:
+            unseen = labels.held_out_unseen / labels.held_out
+    return replace(
+        told,
+        choices=told.choices or labels.classes,
+        label_counts=told.label_counts or counts,
+        unseen_label_share=unseen,
+    )
 
 
 def _training_classes(run: Run) -> list[LabelClass]:

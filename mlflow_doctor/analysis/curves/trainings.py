@@ -21,22 +21,26 @@ Rule = TypeVar("Rule")
 
 
 def trainings(run: Run) -> list[Run]:
-    """Each training as a Run of its own. Empty if there is only one."""
-    found, loss = run.derive(restarts), run.derive(loss_levels).points
+    """Return each training as a Run of its own, or nothing if there is only one."""
+    found = run.derive(restarts)
     if not found:
         return []
-    firsts, lasts = [-math.inf, *(each.step for each in found)], [*(each.ended_at for each in found), math.inf]
+    loss = run.derive(loss_levels).points
+    firsts = [-math.inf, *(each.step for each in found)]
+    lasts = [*(each.ended_at for each in found), math.inf]
     cuts = (functools.partial(_cut, loss, first, last) for first, last in zip(firsts, lasts, strict=True))
     return [replace(run, curves=run.curves.narrowed(cut)) for cut in cuts]
 
 
 def _cut(loss: Series, first: float, last: float, series: Series) -> Series:
+    """Return the part of a series that lies between two steps of the loss."""
     # An evaluation at the very step at which a training begins may be the closing one of the training before.
-    first += series.role == "eval_loss" and len(series) < len(loss) - 1
+    if series.role == "eval_loss" and len(series) < len(loss) - 1:
+        first += 1
     if is_on_steps_of(series, loss):
         return series.between(first, last)
     steps = timeline.on_steps_of(series, loss).steps
-    if steps is series.steps:  # no clock to go by, so the points are taken to be evenly spread
+    if steps is series.steps:  # There is no clock to go by, so the points are taken to be evenly spread.
         steps = (series.steps - series.steps[0] + 1) * loss.steps[-1] // (series.steps[-1] - series.steps[0] + 1)
     return series[(steps > first) & (steps <= last)]
 
@@ -44,12 +48,13 @@ def _cut(loss: Series, first: float, last: float, series: Series) -> Series:
 def in_each_training(
     detect: Callable[[Rule, Run], Iterator[Diagnosis]],
 ) -> Callable[[Rule, Run], Iterator[Diagnosis]]:
-    """Decorates `detect`. Of several trainings, the first with the worst finding is reported."""
+    """Make a rule's `detect` judge each training by itself. The first with the worst finding is reported."""
 
     @functools.wraps(detect)
     def detect_in_each(rule: Rule, run: Run) -> Iterator[Diagnosis]:
         parts = run.derive(trainings) or [run]
-        outcomes, reasons = [], []
+        outcomes = []
+        reasons = []
         for part in parts:
             try:
                 outcomes.append(list(detect(rule, part)))
@@ -57,6 +62,10 @@ def in_each_training(
                 reasons.append(str(reason))
         if not outcomes:
             raise NotChecked(reasons[0])
-        yield from max(outcomes, key=lambda found: max((each.severity.rank for each in found), default=-1))
+        yield from max(outcomes, key=_worst_rank)
 
     return detect_in_each
+
+
+def _worst_rank(found: list[Diagnosis]) -> int:
+    return max((each.severity.rank for each in found), default=-1)
