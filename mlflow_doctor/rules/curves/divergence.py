@@ -6,6 +6,7 @@ from mlflow_doctor.analysis.curves import advice
 from mlflow_doctor.analysis.curves.climbs import (
     CLEAR_RATIO,
     FEWEST_POINTS,
+    Climb,
     current_loss_climb,
     is_setback,
     is_validation_wrecked,
@@ -21,8 +22,10 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 
-_LONG_POINTS, _LONG_SHARE = 25, 1 / 3
-"""A rise is long after this many points, or this share of a finished run."""
+_LONG_POINTS = 25
+"""A rise is long after this many points."""
+_LONG_SHARE = 1 / 3
+"""In a finished run it is also long after this share of the points."""
 _LONG_STEPS = 100
 """A running job may yet come back, so its rise must also last this many steps."""
 _FAR_ABOVE_START = math.log(1.5)
@@ -33,10 +36,12 @@ _MOST_WANDER = 2 / 3
 """Unshuffled data makes a healthy loss give back up to this share of its progress."""
 _RESTART_RATE_SHARE = 1 / 4
 """After a warm restart, the loss is given time until the rate is back under this share of its peak."""
-_ALL_LOST, _WORSE_THAN_START = 0.9, 1.05
-"""The shares of progress lost at which a model is as bad as new, and clearly worse."""
+_WORSE_THAN_START = 1.05
+"""A model that has lost more than this share of its progress is clearly worse than a new one."""
+_ALL_LOST = 0.9
+"""A model that has lost this share of its progress is as bad as a new one."""
 _WRECKED_RATIO = 10
-"""Such a rise is critical however short it has been."""
+"""Such a rise is critical, however short it has been, once the loss is this many times its best."""
 _SIGN = (
     "Check the sign of the update and of the loss: a steady climb from the first step is gradient ascent. Look for "
     "maximize=True, a likelihood that is not negated, or `params - updates` with optax."
@@ -81,53 +86,84 @@ class Divergence(Detector):
 
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        known, levels = run.derive(setup), run.derive(loss_levels)
-        if (missing := run.lacks("loss")) and not is_validation_wrecked(run):
+        missing = run.lacks("loss")
+        if missing and not is_validation_wrecked(run):
             raise NotChecked(missing)
-        known.require_meaningful_level()
+        run.derive(setup).require_meaningful_level()
+        levels = run.derive(loss_levels)
         if len(levels) < FEWEST_POINTS:
             raise NotChecked("too few points")
         climb = run.derive(current_loss_climb)
         if not climb or not is_setback(levels, climb.floor, climb.top):
             return
-        is_long = climb.length >= _LONG_POINTS or (run.finished and climb.length >= len(levels) * _LONG_SHARE)
-        # Batches sorted by length make the loss ramp up and down by itself.
-        groups_by_length = run.flag("group_by_length") or run.param("train_sampling_strategy") == "group_by_length"
-        steady = is_long and not groups_by_length
-        undone = levels.undone(climb.floor, climb.top)
-        far_above_start = climb.top > levels.start + _FAR_ABOVE_START
-        steady = steady and (run.finished or far_above_start or levels.step(-1) - climb.step >= _LONG_STEPS)
-        if climb.ratio < (self.ratio if steady else max(self.ratio, _STEEP_RATIO)):
+
+        least_ratio = self.ratio
+        if not _is_steady(run, climb):
+            least_ratio = max(self.ratio, _STEEP_RATIO)
+        if climb.ratio < least_ratio:
             return
+        undone = levels.undone(climb.floor, climb.top)
         if climb.ratio < _STEEP_RATIO and undone < _MOST_WANDER:
             return
-        is_rate_high = known.lr.at(math.inf) > (known.peak_lr or 0) * _RESTART_RATE_SHARE
-        if undone < 1 and is_rate_high and known.restarted_at(climb.step):
+        if undone < 1 and _is_bump_of_warm_restart(run, climb):
             return
-        best, now = number(levels.value(climb.floor)), number(levels.value(climb.top))
-        yield self.diagnose(
-            Severity.CRITICAL
-            if undone >= _ALL_LOST and (is_long or climb.ratio >= _WRECKED_RATIO)
-            else Severity.WARNING,
+        yield self._found(run, climb, undone)
+
+    def _found(self, run: Run, climb: Climb, undone: float) -> Diagnosis:
+        levels = run.derive(loss_levels)
+        is_long = _is_long(run, climb)
+        severity = Severity.WARNING
+        if undone >= _ALL_LOST and (is_long or climb.ratio >= _WRECKED_RATIO):
+            severity = Severity.CRITICAL
+        if undone > _WORSE_THAN_START:
+            explanation = "The model is now worse than when it began."
+        else:
+            explanation = f"The model has lost {min(undone, 1):.0%} of what it had learned."
+        best = number(levels.value(climb.floor))
+        now = number(levels.value(climb.top))
+        peak = number(levels.points.values[-max(1, climb.length) :].max())
+        points = counted(climb.length, "point")
+        observation = f"above its best level for {points} since step {climb.step}, with a peak of {peak}"
+        return self.diagnose(
+            severity,
             f"The smoothed loss rose from {best} to {now} and has not come back",
             step=climb.step,
             last_good_step=climb.last_good_step,
             confidence=0.95 if is_long else 0.8,
-            explanation="The model is now worse than when it began."
-            if undone > _WORSE_THAN_START
-            else f"The model has lost {min(undone, 1):.0%} of what it had learned.",
-            evidence=[
-                Evidence(
-                    levels.points.name,
-                    f"above its best level for {counted(climb.length, 'point')} since step {climb.step}, "
-                    f"with a peak of {number(levels.points.values[-max(1, climb.length) :].max())}",
-                )
-            ],
-            suggestions=[_SIGN]
-            if run.derive(climbs_steadily)
-            else [
-                *advice.roll_back(run, climb.last_good_step),
-                *advice.lower_lr(run),
-                *[advice.clip(run, climb.last_good_step)] * (known.framework is not Framework.BOOSTING),
-            ],
+            explanation=explanation,
+            evidence=[Evidence(levels.points.name, observation)],
+            suggestions=_advice(run, climb),
         )
+
+
+def _is_long(run: Run, climb: Climb) -> bool:
+    if climb.length >= _LONG_POINTS:
+        return True
+    return run.finished and climb.length >= len(run.derive(loss_levels)) * _LONG_SHARE
+
+
+def _is_steady(run: Run, climb: Climb) -> bool:
+    """Return whether the climb has lasted so long that it is unlikely to come back by itself."""
+    # Batches sorted by length make the loss ramp up and down by itself.
+    groups_by_length = run.flag("group_by_length") or run.param("train_sampling_strategy") == "group_by_length"
+    if groups_by_length or not _is_long(run, climb):
+        return False
+    levels = run.derive(loss_levels)
+    is_far_above_start = climb.top > levels.start + _FAR_ABOVE_START
+    return run.finished or is_far_above_start or levels.step(-1) - climb.step >= _LONG_STEPS
+
+
+def _is_bump_of_warm_restart(run: Run, climb: Climb) -> bool:
+    """Return whether the climb began at a warm restart, after which the rate has yet to come down."""
+    known = run.derive(setup)
+    is_rate_high = known.lr.at(math.inf) > (known.peak_lr or 0) * _RESTART_RATE_SHARE
+    return is_rate_high and known.restarted_at(climb.step)
+
+
+def _advice(run: Run, climb: Climb) -> list[str]:
+    if run.derive(climbs_steadily):
+        return [_SIGN]
+    tips = [*advice.roll_back(run, climb.last_good_step), *advice.lower_lr(run)]
+    if run.derive(setup).framework is not Framework.BOOSTING:
+        tips.append(advice.clip(run, climb.last_good_step))
+    return tips

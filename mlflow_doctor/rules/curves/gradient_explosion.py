@@ -67,53 +67,91 @@ class GradientExplosion(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         levels = run.derive(gradient_levels)
         if self.max_norm is not None:
-            over = levels.points.values > self.max_norm
-            if over.any():
-                events = int(over[0] + (over[1:] & ~over[:-1]).sum())
-                problem = f"The gradient norm reached {number(levels.points.values.max())}, over the limit"
-                yield self._found(run, True, f"{problem} of {number(self.max_norm)}", int(over.argmax()), events)
+            yield from self._over_limit(run, levels, self.max_norm)
             return
         if len(levels) < FEWEST_POINTS:
             raise NotChecked("too few points")
-        large = max(levels.start, median(levels.stretches)) + _LARGE
         climb = current_climb(levels)
         if climb and climb.ratio >= self.ratio and climb.top > levels.start + _LARGE:
-            onset = _onset(levels, climb)
-            harmful = climb.ratio >= _ALWAYS_HARMFUL * self.ratio or not improved_since(run, levels.step(onset))
-            harmful = harmful or self._hurt(run, levels, onset)
-            sizes = f"{number(levels.value(climb.floor))} to {number(levels.value(climb.top))}"
-            yield self._found(run, harmful, f"The smoothed gradient norm grew from {sizes}", onset, 1)
-        elif spikes := [spike for spike in find_spikes(levels, max(self.ratio, SMALLEST_RATIO)) if spike.peak > large]:
-            worst = max(spikes, key=lambda spike: spike.ratio)
-            unguarded = worst.ratio >= _ALWAYS_HARMFUL * self.ratio and not run.derive(setup).clips_at
-            harmful = unguarded or any(self._hurt(run, levels, spike.position) for spike in spikes[:_MOST_SPIKES])
-            sizes = f"{number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
-            yield self._found(
-                run, harmful, f"The gradient norm spiked from about {sizes}", spikes[0].position, len(spikes)
-            )
+            yield self._of_climb(run, levels, climb)
+        else:
+            yield from self._of_spikes(run, levels)
 
-    def _hurt(self, run: Run, levels: Levels, position: int) -> bool:
-        soon_after = levels.step(min(position + _HARM_POINTS, len(levels) - 1))
-        return not run.derive(setup).meaningless_level and loss_suffered(run, levels.step(position - 1), soon_after)
+    def _over_limit(self, run: Run, levels: Levels, limit: float) -> Iterator[Diagnosis]:
+        is_over = levels.points.values > limit
+        if not is_over.any():
+            return
+        crossings = int(is_over[0] + (is_over[1:] & ~is_over[:-1]).sum())
+        problem = f"The gradient norm reached {number(levels.points.values.max())}, over the limit of {number(limit)}"
+        yield self._found(run, problem, position=int(is_over.argmax()), count=crossings, is_harmful=True)
 
-    def _found(self, run: Run, harmful: bool, problem: str, position: int, count: int) -> Diagnosis:
+    def _of_climb(self, run: Run, levels: Levels, climb: Climb) -> Diagnosis:
+        onset = _onset(levels, climb)
+        is_harmful = (
+            climb.ratio >= _ALWAYS_HARMFUL * self.ratio
+            or not improved_since(run, levels.step(onset))
+            or _hurt_the_loss(run, levels, onset)
+        )
+        sizes = f"{number(levels.value(climb.floor))} to {number(levels.value(climb.top))}"
+        problem = f"The smoothed gradient norm grew from {sizes}"
+        return self._found(run, problem, position=onset, count=1, is_harmful=is_harmful)
+
+    def _of_spikes(self, run: Run, levels: Levels) -> Iterator[Diagnosis]:
+        large = max(levels.start, median(levels.stretches)) + _LARGE
+        spikes = [spike for spike in find_spikes(levels, max(self.ratio, SMALLEST_RATIO)) if spike.peak > large]
+        if not spikes:
+            return
+        worst = max(spikes, key=lambda spike: spike.ratio)
+        is_unguarded = worst.ratio >= _ALWAYS_HARMFUL * self.ratio and not run.derive(setup).clips_at
+        is_harmful = is_unguarded or any(_hurt_the_loss(run, levels, spike.position) for spike in spikes[:_MOST_SPIKES])
+        sizes = f"{number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
+        problem = f"The gradient norm spiked from about {sizes}"
+        yield self._found(run, problem, position=spikes[0].position, count=len(spikes), is_harmful=is_harmful)
+
+    def _found(self, run: Run, problem: str, position: int, count: int, is_harmful: bool) -> Diagnosis:
         levels = run.derive(gradient_levels)
-        step, last_good = levels.step(position), levels.step(max(0, position - 1))
-        usual = f"about {number(levels.points[: max(1, position)].tail(_USUAL_POINTS).median())} until step {last_good}"
+        step_before = levels.step(max(0, position - 1))
+        usual = levels.points[: max(1, position)].tail(_USUAL_POINTS).median()
+        if is_harmful:
+            severity = Severity.WARNING
+            confidence = 0.9
+            explanation = "Steps this large can undo training or overflow."
+        else:
+            severity = Severity.INFO
+            confidence = 0.6
+            explanation = "The loss was unaffected."
+        last_good = None
+        if position and is_harmful:
+            last_good = step_before
         return self.diagnose(
-            Severity.WARNING if harmful else Severity.INFO,
+            severity,
             problem,
-            step=step,
-            last_good_step=last_good if position and harmful else None,
+            step=levels.step(position),
+            last_good_step=last_good,
             count=count,
-            confidence=0.9 if harmful else 0.6,
-            explanation="Steps this large can undo training or overflow." if harmful else "The loss was unaffected.",
-            evidence=[Evidence(levels.points.name, usual), *advice.first_layer(run, self.rule)],
-            suggestions=[advice.clip(run, last_good), *advice.lower_lr(run)],
+            confidence=confidence,
+            explanation=explanation,
+            evidence=[
+                Evidence(levels.points.name, f"about {number(usual)} until step {step_before}"),
+                *advice.first_layer(run, self.rule),
+            ],
+            suggestions=[advice.clip(run, step_before), *advice.lower_lr(run)],
         )
 
 
+def _hurt_the_loss(run: Run, levels: Levels, position: int) -> bool:
+    """Return whether the loss suffered soon after this position of the gradient norm."""
+    if run.derive(setup).meaningless_level:
+        return False
+    soon_after = levels.step(min(position + _HARM_POINTS, len(levels) - 1))
+    return loss_suffered(run, levels.step(position - 1), soon_after)
+
+
 def _onset(levels: Levels, climb: Climb) -> int:
-    """The first bad point. Where one leap makes most of the rise, the points before it were only a little high."""
-    leaps = np.diff(levels.logs(climb.position - 1, climb.position + _ONSET_POINTS)) > (climb.top - climb.floor) / 2
-    return climb.position + int(leaps.argmax())
+    """Return the position of the first bad point.
+
+    Where one leap makes most of the rise, the points before it were only a little high.
+    """
+    rises = np.diff(levels.logs(climb.position - 1, climb.position + _ONSET_POINTS))
+    is_leap = rises > (climb.top - climb.floor) / 2
+    return climb.position + int(is_leap.argmax())

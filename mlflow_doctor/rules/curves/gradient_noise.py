@@ -52,28 +52,34 @@ class GradientNoise(Detector):
         levels = run.derive(gradient_levels)
         if len(levels) < _WINDOW:
             raise NotChecked("too few points")
-        now, at_first = scatter(levels.logs(len(levels) - _WINDOW)), scatter(levels.logs(0, _WINDOW))
-        if math.exp(now) < self.factor or run.derive(setup).meaningless_level:
+        now = scatter(levels.logs(len(levels) - _WINDOW))
+        swing = math.exp(now)
+        if swing < self.factor or run.derive(setup).meaningless_level:
             return
-        climb = run.derive(current_loss_climb)
-        worsened = now > _WORSENED * at_first and climb and is_setback(run.derive(loss_levels), climb.floor, climb.top)
+        has_worsened = now > _WORSENED * scatter(levels.logs(0, _WINDOW))
+        severity = Severity.INFO
+        if (has_worsened and _loss_has_risen(run)) or is_stuck(run):
+            severity = Severity.WARNING
         recent = levels.points.tail(_WINDOW)
-        size = run.number("per_device_train_batch_size", "batch_size")
-        larger = f" ({size * _BATCH_FACTOR:.0f})" if size else ""
+        extent = f"between {number(recent.values.min())} and {number(recent.values.max())} in {_WINDOW} points"
         yield self.diagnose(
-            Severity.WARNING if worsened or is_stuck(run) else Severity.INFO,
-            f"The gradient norm swings by a factor of {number(math.exp(now))} from step to step",
+            severity,
+            f"The gradient norm swings by a factor of {number(swing)} from step to step",
             step=recent.steps[0],
             confidence=0.6,
             explanation="Batches pull in different directions, so much of each step is noise.",
-            evidence=[
-                Evidence(
-                    recent.name,
-                    f"between {number(recent.values.min())} and {number(recent.values.max())} in {_WINDOW} points",
-                )
-            ],
-            suggestions=[
-                f"Use four times the batch size{larger}, or accumulate gradients.",
-                advice.clip(run, math.inf),
-            ],
+            evidence=[Evidence(recent.name, extent)],
+            suggestions=[_larger_batch(run), advice.clip(run, math.inf)],
         )
+
+
+def _loss_has_risen(run: Run) -> bool:
+    climb = run.derive(current_loss_climb)
+    return climb is not None and is_setback(run.derive(loss_levels), climb.floor, climb.top)
+
+
+def _larger_batch(run: Run) -> str:
+    size = run.number("per_device_train_batch_size", "batch_size")
+    if size:
+        return f"Use four times the batch size ({size * _BATCH_FACTOR:.0f}), or accumulate gradients."
+    return "Use four times the batch size, or accumulate gradients."

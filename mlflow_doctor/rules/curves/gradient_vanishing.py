@@ -56,36 +56,62 @@ class GradientVanishing(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         norms = run.derive(gradient_norms).finite()
-        needed = max(1, self.points * (_POLICY_PATIENCE if run.derive(setup).is_policy else 1))
+        needed = self._points_needed(run)
         if len(norms) < needed:
             raise NotChecked("too few points")
-        limit = self._limit(run, norms) if self.min_norm is None else self.min_norm
-        if norms.values[-1] > limit or (streak := trailing(norms.values <= limit)) < needed:
+        limit = self._limit(run, norms)
+        if norms.values[-1] > limit:
             return
-        step, now = int(norms.steps[-streak]), median(norms.values[-needed:])
+        streak = trailing(norms.values <= limit)
+        if streak < needed:
+            return
+        step = int(norms.steps[-streak])
+        now = median(norms.values[-needed:])
         if self.min_norm is None and (_has_converged(run, step) or (now > 0 and _is_at_minimum(run))):
             return
-        before = f", from {number(norms.head(_LEVEL_POINTS).median())} at the start" if streak < len(norms) else ""
-        yield self.diagnose(
-            Severity.CRITICAL if now == 0 else Severity.WARNING,
-            "The gradient norm is exactly 0" if now == 0 else f"The gradient norm has shrunk to about {number(now)}",
-            step=step,
-            last_good_step=int(norms.steps[-streak - 1]) if streak < len(norms) else None,
-            confidence=0.9,
-            explanation="Without a gradient the weights do not move, and further steps gain nothing.",
-            evidence=[
-                Evidence(norms.name, f"{number(now)} for {counted(streak, 'point')} since step {step}{before}"),
-                *advice.first_layer(run, self.rule),
-            ],
-            suggestions=_advice(run, never_had_any=now == 0 and streak == len(norms)),
-        )
+        yield self._found(run, norms, streak, now)
+
+    def _points_needed(self, run: Run) -> int:
+        if run.derive(setup).is_policy:
+            return max(1, self.points * _POLICY_PATIENCE)
+        return max(1, self.points)
 
     def _limit(self, run: Run, norms: Series) -> float:
-        if is_stuck(run) and norms.head(_LEVEL_POINTS).median() < _NEGLIGIBLE:
+        """Return the norm at or below which the gradient has vanished. It shrinks as the loss falls."""
+        if self.min_norm is not None:
+            return self.min_norm
+        first = norms.head(_LEVEL_POINTS).median()
+        if is_stuck(run) and first < _NEGLIGIBLE:
             return _NEGLIGIBLE
         levels = run.derive(loss_levels)
-        fall = min(0.0, levels.level(len(levels) - _LEVEL_POINTS, len(levels)) - levels.start) if len(levels) else 0.0
-        return _VANISHED * norms.head(_LEVEL_POINTS).median() * math.exp(fall)
+        fall = 0.0
+        if len(levels):
+            fall = min(0.0, levels.level(len(levels) - _LEVEL_POINTS, len(levels)) - levels.start)
+        return _VANISHED * first * math.exp(fall)
+
+    def _found(self, run: Run, norms: Series, streak: int, now: float) -> Diagnosis:
+        if now == 0:
+            severity = Severity.CRITICAL
+            problem = "The gradient norm is exactly 0"
+        else:
+            severity = Severity.WARNING
+            problem = f"The gradient norm has shrunk to about {number(now)}"
+        step = int(norms.steps[-streak])
+        observation = f"{number(now)} for {counted(streak, 'point')} since step {step}"
+        last_good = None
+        if streak < len(norms):
+            observation += f", from {number(norms.head(_LEVEL_POINTS).median())} at the start"
+            last_good = int(norms.steps[-streak - 1])
+        return self.diagnose(
+            severity,
+            problem,
+            step=step,
+            last_good_step=last_good,
+            confidence=0.9,
+            explanation="Without a gradient the weights do not move, and further steps gain nothing.",
+            evidence=[Evidence(norms.name, observation), *advice.first_layer(run, self.rule)],
+            suggestions=_advice(run, never_had_any=now == 0 and streak == len(norms)),
+        )
 
 
 def _advice(run: Run, never_had_any: bool) -> list[str]:
@@ -96,7 +122,9 @@ def _advice(run: Run, never_had_any: bool) -> list[str]:
     groups = run.evidence.all(ParameterGroup)
     if groups and all(each.state is Update.FROZEN for each in groups):
         return [f"Every parameter is frozen. {frozen}"]
-    tips = [frozen] * (never_had_any and not groups and not run.derive(setup).is_policy)
+    tips = []
+    if never_had_any and not groups and not run.derive(setup).is_policy:
+        tips.append(frozen)
     tips.append("Look for saturated or dead activations, and for a detach() between the weights and the loss.")
     if advice.has_own_loop(run):
         tips.append("If you compute the norm yourself, do so after backward() and before zero_grad().")
@@ -104,15 +132,19 @@ def _advice(run: Run, never_had_any: bool) -> list[str]:
 
 
 def _has_converged(run: Run, since: int) -> bool:
-    """A loss of nearly 0 has no gradient. The loss of a policy is about 0 whether or not it learns."""
+    """Return whether the loss has been nearly 0 since this step, and so has no gradient.
+
+    The loss of a policy is about 0 whether or not it learns.
+    """
     loss = run.series("loss").finite()
-    if not (later := loss.between(since)) or run.derive(setup).is_policy:
+    later = loss.between(since)
+    if not later or run.derive(setup).is_policy:
         return False
     return bool(0 <= later.tail(_LEVEL_POINTS).median() < _VANISHED * loss.values[0])
 
 
 def _is_at_minimum(run: Run) -> bool:
-    """A loss that fell and is now free of noise is full-batch training, whose gradient is meant to vanish."""
+    """Return whether the loss fell and is free of noise, as in full-batch training, whose gradient should vanish."""
     levels = run.derive(loss_levels)
     is_noiseless = len(levels) > _LEVEL_POINTS and levels.scatter_around(len(levels), _LEVEL_POINTS) < _NOISELESS
     return is_noiseless and improved_since(run, -math.inf)

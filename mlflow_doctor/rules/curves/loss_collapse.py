@@ -16,16 +16,26 @@ _RECENT_POINTS = 20
 """A loss with no zero among this many latest points has not collapsed."""
 _RARE_ZEROS = 0.02
 """Before a sudden drop, at most this share of the points were zero, as a batch with no label is."""
-_NEAR_ZERO, _LEVEL_POINTS = 1e-3, 3
-"""Just before it, the median of a few points was above this share of the first loss, so rounding is not the cause."""
-_PATIENCE_FROM_START, _POLICY_PATIENCE = 3, 10
-"""It takes this many times `points` if the loss was never anything else, and in a policy-gradient run."""
-_FEWEST_ZEROS, _MOSTLY_ZERO = 10, 0.8
-"""A gradual collapse has this many zeros, and they are this share of the run's second half."""
-_RECENT_NORMS, _FIRST_NORMS = 50, 5
-"""The latest gradient norms are compared with the first ones."""
-_LIVE_QUANTILE, _LIVE_SHARE = 0.75, 0.01
-"""The gradient is live if a quarter of the latest norms are above this share of the first."""
+_NEAR_ZERO = 1e-3
+"""Just before it, the loss was above this share of the first loss, so rounding is not the cause."""
+_LEVEL_POINTS = 3
+"""Each of those two levels is the median of this many points."""
+_PATIENCE_FROM_START = 3
+"""It takes this many times `points` if the loss was never anything else."""
+_POLICY_PATIENCE = 10
+"""It takes this many times `points` in a policy-gradient run."""
+_FEWEST_ZEROS = 10
+"""A gradual collapse has at least this many zeros."""
+_MOSTLY_ZERO = 0.8
+"""They are more than this share of the run's second half."""
+_RECENT_NORMS = 50
+"""This many of the latest gradient norms are compared with the first ones."""
+_FIRST_NORMS = 5
+"""The first norm is the median of this many."""
+_LIVE_QUANTILE = 0.75
+"""The latest norms are judged by this quantile, which a quarter of them are above."""
+_LIVE_SHARE = 0.01
+"""The gradient is live if that quantile is above this share of the first norm."""
 
 
 @dataclass
@@ -56,33 +66,46 @@ class LossCollapse(Detector):
     """How many zeros in a row count after a sudden drop. From the start it takes three times as many."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loss, known = run.series("loss"), run.derive(setup)
+        loss = run.series("loss")
         if len(loss) < self.points:
             raise NotChecked("too few points")
         if loss.tail(_RECENT_POINTS).values.all():
             return
-        zero = loss.values == 0
-        streak = trailing(zero)
-        before = np.abs(loss[: len(loss) - streak].finite().values)
-        sudden = not len(before) or (
-            zero[: len(loss) - streak].mean() < _RARE_ZEROS
-            and median(before[-_LEVEL_POINTS:]) > _NEAR_ZERO * median(before[:_LEVEL_POINTS])
-            and not _gradient_fades(run)
-        )
-        needed = self.points * (_POLICY_PATIENCE if known.is_policy else 1 if len(before) else _PATIENCE_FROM_START)
-        if streak and sudden and (streak >= needed or (run.finished and not len(before) and not known.is_policy)):
+        is_zero = loss.values == 0
+        streak = trailing(is_zero)
+        if streak and self._has_collapsed_at_once(run, loss, streak):
             if not _gradient_lives(run, int(loss.steps[-streak])):
                 yield self._sudden(run, loss, streak)
-        elif not known.is_policy and zero.sum() >= _FEWEST_ZEROS and zero[len(zero) // 2 :].mean() > _MOSTLY_ZERO:
-            step = int(loss.steps[zero.argmax()])
-            if not _gradient_lives(run, int(loss.steps[len(zero) // 2])):
-                yield self._gradual(loss, step, int(zero.sum()))
+            return
+        halfway = len(loss) // 2
+        zeros = int(is_zero.sum())
+        is_mostly_zero = zeros >= _FEWEST_ZEROS and is_zero[halfway:].mean() > _MOSTLY_ZERO
+        if is_mostly_zero and not run.derive(setup).is_policy and not _gradient_lives(run, int(loss.steps[halfway])):
+            yield self._gradual(loss, step=int(loss.steps[is_zero.argmax()]), zeros=zeros)
+
+    def _has_collapsed_at_once(self, run: Run, loss: Series, streak: int) -> bool:
+        """Return whether the last `streak` zeros came suddenly or from the start, and have lasted long enough."""
+        before = loss[: len(loss) - streak]
+        is_from_start = not before.finite()
+        if not is_from_start and not _dropped_suddenly(run, before):
+            return False
+        if run.derive(setup).is_policy:
+            return streak >= self.points * _POLICY_PATIENCE
+        if is_from_start:
+            return run.finished or streak >= self.points * _PATIENCE_FROM_START
+        return streak >= self.points
 
     def _sudden(self, run: Run, loss: Series, streak: int) -> Diagnosis:
         step = int(loss.steps[-streak])
-        last_good = int(loss.steps[-streak - 1]) if streak < len(loss) else None
+        if streak < len(loss):
+            problem = "The loss dropped to exactly 0"
+            last_good = int(loss.steps[-streak - 1])
+        else:
+            problem = "The loss is exactly 0 from the start"
+            last_good = None
         evidence = [Evidence(loss.name, f"exactly 0 for {counted(streak, 'point')} since step {step}")]
-        if norms := run.series("grad_norm").between(step):
+        norms = run.series("grad_norm").between(step)
+        if norms:
             evidence.append(Evidence(norms.name, f"{number(norms.values[-1])} at step {norms.steps[-1]}"))
         tips = [
             f"Count the labels that are not ignored (-100) in a batch at step {step}: truncation or a "
@@ -95,7 +118,7 @@ class LossCollapse(Detector):
             tips.insert(0, "Train in bf16 or fp32: in fp16 some models, such as T5, overflow on every step.")
         return self.diagnose(
             Severity.CRITICAL,
-            "The loss is exactly 0 from the start" if last_good is None else "The loss dropped to exactly 0",
+            problem,
             step=step,
             last_good_step=last_good,
             confidence=0.95 if norms else 0.85,
@@ -119,16 +142,31 @@ class LossCollapse(Detector):
         )
 
 
+def _dropped_suddenly(run: Run, before: Series) -> bool:
+    """Return whether the loss before the zeros was an ordinary one, which was not on its way to 0."""
+    had_few_zeros = (before.values == 0).mean() < _RARE_ZEROS
+    sizes = np.abs(before.finite().values)
+    was_far_from_zero = median(sizes[-_LEVEL_POINTS:]) > _NEAR_ZERO * median(sizes[:_LEVEL_POINTS])
+    return bool(had_few_zeros and was_far_from_zero and not _gradient_fades(run))
+
+
 def _gradient_fades(run: Run) -> bool:
-    """A loss that is only rounded to 0 has a gradient that varies. Masked labels and a hidden NaN leave none."""
+    """Return whether the gradient still varies, as that of a loss that is only rounded to 0 does.
+
+    Masked labels and a hidden NaN leave no gradient.
+    """
     latest = run.derive(gradient_norms).tail(_LEVEL_POINTS).values
-    return bool(len(set(latest)) == _LEVEL_POINTS and (latest > 0).all() and np.isfinite(latest).all())
+    varies = len(set(latest)) == _LEVEL_POINTS
+    return bool(varies and (latest > 0).all() and np.isfinite(latest).all())
 
 
 def _gradient_lives(run: Run, since: int) -> bool:
+    """Return whether the gradient has kept a real share of its first size since this step."""
     norms = run.derive(gradient_norms)
     recent = norms.between(since).tail(_RECENT_NORMS).finite().values
+    if not len(recent):
+        return False
     if len(recent) > 2 and trailing(recent == recent[-1]) > len(recent) / 2:
-        return False  # a norm that never changes is the last one that could be computed
-    least = _LIVE_SHARE * norms.head(_FIRST_NORMS).median()
-    return len(recent) > 0 and float(np.sort(recent)[int(len(recent) * _LIVE_QUANTILE)]) > least
+        return False  # A norm that never changes is the last one that could be computed.
+    large = float(np.sort(recent)[int(len(recent) * _LIVE_QUANTILE)])
+    return large > _LIVE_SHARE * norms.head(_FIRST_NORMS).median()

@@ -29,18 +29,24 @@ _MOST_LISTED = 4
 """This many steps are named in a sentence."""
 _LEAST_PLAIN_RATIO = 1.001
 """A plain limit of 1 or less would make every point a spike."""
-_ADVERSARIAL_RATIO, _ADVERSARIAL_HEIGHT = 100, math.log(10)
-"""An adversarial loss jumps all the time, so its spike must be this large, and this far above its start."""
+_ADVERSARIAL_RATIO = 100
+"""An adversarial loss jumps all the time, so its spike must be this large."""
+_ADVERSARIAL_HEIGHT = math.log(10)
+"""That spike must also reach this far above the start."""
 _RESTART_HEIGHT = math.log(2)
 """A bump at a warm restart counts only this far above the first loss."""
 _OUTLIER_UNDONE = 5
 """A likelihood that goes below zero has no ceiling, so one outlier must cost this many times all progress."""
-_HARD_BATCH_RATIO, _HARD_BATCH_UNDONE = 4, 2 / 3
+_HARD_BATCH_RATIO = 4
 """A short spike under this ratio is a hard batch, unless it scores almost like an untrained model."""
+_HARD_BATCH_UNDONE = 2 / 3
+"""It scores like one when it undoes this share of the progress."""
 _SURE_RATIO = 5
 """A single spike of this size leaves little doubt."""
-_CLIMB_RATIO, _CLIMB_UNDONE = 2, 0.5
-"""A climb that has come back counts if it doubled the loss and cost half of the progress."""
+_CLIMB_RATIO = 2
+"""A climb that has come back counts if it multiplied the loss by this much."""
+_CLIMB_UNDONE = 0.5
+"""It must also have cost this share of the progress."""
 
 
 @dataclass
@@ -79,49 +85,60 @@ class LossSpike(Detector):
     """A plain limit instead: warn whenever the loss is this many times the median of the window."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        if self.ratio is not None:  # a plain limit makes no exceptions
-            yield from self._in_training(run)
+        if self.ratio is not None:  # A plain limit makes no exceptions.
+            yield from self._over_limit(run, self.ratio)
+            return
+        in_each = in_each_training(LossSpike._in_training)
+        found = list(in_each(self, run))
+        if found:
+            yield from found
         else:
-            yield from list(in_each_training(LossSpike._in_training)(self, run)) or self._of_restarts(run)
+            yield from self._of_restarts(run)
+
+    def _over_limit(self, run: Run, ratio: float) -> Iterator[Diagnosis]:
+        levels = _enough_levels(run)
+        spikes = find_spikes(levels, ratio=max(ratio, _LEAST_PLAIN_RATIO), window=max(self.window, 2), sigmas=0)
+        if spikes:
+            yield self._of_spikes(run, levels, spikes, Severity.WARNING)
 
     def _of_restarts(self, run: Run) -> Iterator[Diagnosis]:
         steps = [each.step for each in run.derive(restarts) if not each.is_declared and not each.is_pending]
-        if steps:
-            where = listed([str(step) for step in steps], _MOST_LISTED)
-            yield self.diagnose(
-                Severity.INFO,
-                f"The loss jumped at step {where}, where a new training seems to begin",
-                step=steps[0],
-                count=len(steps),
-                confidence=0.4,
-                explanation="Folds, ensemble members and stages look like this, so each was judged by itself.",
-                evidence=[Evidence(run.series("loss").name, f"{len(steps) + 1} trainings in one run")],
-                suggestions=[
-                    f"If this was meant to be one training, find what reset the weights at step {steps[0]}.",
-                    "Otherwise log a `fold` or `stage` metric, or give each training a nested run.",
-                ],
-            )
+        if not steps:
+            return
+        where = listed([str(step) for step in steps], _MOST_LISTED)
+        yield self.diagnose(
+            Severity.INFO,
+            f"The loss jumped at step {where}, where a new training seems to begin",
+            step=steps[0],
+            count=len(steps),
+            confidence=0.4,
+            explanation="Folds, ensemble members and stages look like this, so each was judged by itself.",
+            evidence=[Evidence(run.series("loss").name, f"{len(steps) + 1} trainings in one run")],
+            suggestions=[
+                f"If this was meant to be one training, find what reset the weights at step {steps[0]}.",
+                "Otherwise log a `fold` or `stage` metric, or give each training a nested run.",
+            ],
+        )
 
     def _in_training(self, run: Run) -> Iterator[Diagnosis]:
-        known, levels = run.derive(setup), run.derive(loss_levels)
-        if len(levels) <= FEWEST_POINTS:
-            raise NotChecked("too few points")
-        if self.ratio is not None:
-            spikes = serious = find_spikes(levels, max(self.ratio, _LEAST_PLAIN_RATIO), max(self.window, 2), sigmas=0)
-        else:
-            if known.is_policy:
-                known.require_meaningful_level()
-            spikes = self._beyond_noise(run, levels)
-            serious = [spike for spike in spikes if self._matters(run, levels, spike)]
-        if serious or spikes:
-            yield self._of_spikes(run, levels, serious or spikes, Severity.WARNING if serious else Severity.INFO)
-        if not serious and self.ratio is None and not known.meaningless_level:
+        known = run.derive(setup)
+        levels = _enough_levels(run)
+        if known.is_policy:
+            known.require_meaningful_level()
+        spikes = self._beyond_noise(run, levels)
+        serious = [spike for spike in spikes if self._matters(run, levels, spike)]
+        if serious:
+            yield self._of_spikes(run, levels, serious, Severity.WARNING)
+            return
+        if spikes:
+            yield self._of_spikes(run, levels, spikes, Severity.INFO)
+        if not known.meaningless_level:
             yield from self._of_healed_climb(run, levels)
 
     def _beyond_noise(self, run: Run, levels: Levels) -> list[Spike]:
-        if (self.window, self.sigmas) == (WINDOW, SIGMAS):
+        if self.window == WINDOW and self.sigmas == SIGMAS:
             return run.derive(loss_spikes)
-        return find_spikes(levels, SMALLEST_RATIO, max(self.window, FEWEST_POINTS), self.sigmas)
+        return find_spikes(levels, ratio=SMALLEST_RATIO, window=max(self.window, FEWEST_POINTS), sigmas=self.sigmas)
 
     def _matters(self, run: Run, levels: Levels, spike: Spike) -> bool:
         known = run.derive(setup)
@@ -136,50 +153,69 @@ class LossSpike(Detector):
         return is_setback(levels, spike.base, spike.peak)
 
     def _of_spikes(self, run: Run, levels: Levels, spikes: list[Spike], severity: Severity) -> Diagnosis:
-        first, worst = spikes[0], max(spikes, key=lambda spike: spike.ratio)
-        last_good = levels.step(first.position - 1)
-        base, peak = number(levels.value(worst.base)), number(levels.value(worst.peak))
+        first = spikes[0]
+        worst = max(spikes, key=lambda spike: spike.ratio)
+        step_before = levels.step(first.position - 1)
         where = listed([str(spike.step) for spike in spikes], _MOST_LISTED)
-        healed = all(spike.recovered for spike in spikes)
-        bad_batch = healed and all(spike.length <= BAD_BATCH_POINTS for spike in spikes)
         rows = advice.rows_of(run, worst.step, levels.value(worst.peak))
-        tips = [
-            "Inspect the rows that are listed." if rows else f"Inspect the batches at step {where}.",
-            advice.clip(run, last_good),
-        ]
-        if bad_batch:
-            outcome, explanation = "and recovered at once", "The weights were unharmed, which points to a bad batch."
+        if rows:
+            tips = ["Inspect the rows that are listed."]
         else:
-            outcome = f"and took {counted(max(s.length for s in spikes), 'point')} to recover" if healed else ""
+            tips = [f"Inspect the batches at step {where}."]
+        tips.append(advice.clip(run, step_before))
+
+        problem = f"The loss spiked from about {number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
+        has_healed = all(spike.recovered for spike in spikes)
+        longest = max(spike.length for spike in spikes)
+        if has_healed and longest <= BAD_BATCH_POINTS:
+            problem += " and recovered at once"
+            explanation = "The weights were unharmed, which points to a bad batch."
+        else:
+            if has_healed:
+                problem += f" and took {counted(longest, 'point')} to recover"
             explanation = "A bad batch or an unstable step has thrown the weights off."
             tips += [f"If it keeps happening: {tip.lower()}" for tip in advice.lower_lr(run)]
+        last_good = None
+        if not has_healed:
+            last_good = step_before
+        is_sure = worst.ratio >= _SURE_RATIO or len(spikes) > 1
         return self.diagnose(
             severity,
-            f"The loss spiked from about {base} to {peak} {outcome}".strip(),
+            problem,
             step=first.step,
             count=len(spikes),
-            last_good_step=None if healed else last_good,
-            confidence=0.9 if worst.ratio >= _SURE_RATIO or len(spikes) > 1 else 0.75,
+            last_good_step=last_good,
+            confidence=0.9 if is_sure else 0.75,
             explanation=explanation,
             evidence=[Evidence(levels.points.name, f"{counted(len(spikes), 'spike')}, at step {where}"), *rows],
             suggestions=tips,
         )
 
     def _of_healed_climb(self, run: Run, levels: Levels) -> Iterator[Diagnosis]:
-        climb, now = run.derive(highest_loss_climb), run.derive(current_loss_climb)
+        climb = run.derive(highest_loss_climb)
         if not climb or climb.ratio < _CLIMB_RATIO or levels.undone(climb.floor, climb.top) < _CLIMB_UNDONE:
             return
-        if (now and is_setback(levels, now.floor, now.top)) or run.derive(setup).restarted_at(climb.step):
+        current = run.derive(current_loss_climb)
+        is_still_up = current and is_setback(levels, current.floor, current.top)
+        if is_still_up or run.derive(setup).restarted_at(climb.step):
             return
-        floor, top = number(levels.value(climb.floor)), number(levels.value(climb.top))
+        floor = number(levels.value(climb.floor))
+        top = number(levels.value(climb.top))
+        observation = f"rose for {counted(climb.length, 'point')} from step {climb.step}"
         yield self.diagnose(
             Severity.WARNING,
             f"The smoothed loss climbed from {floor} to {top} before it came back down",
             step=climb.step,
             confidence=0.8,
             explanation="Training was unstable for a while. A model often ends worse after that than without it.",
-            evidence=[
-                Evidence(levels.points.name, f"rose for {counted(climb.length, 'point')} from step {climb.step}")
-            ],
+            evidence=[Evidence(levels.points.name, observation)],
             suggestions=[*advice.lower_lr(run), advice.clip(run, climb.last_good_step)],
         )
+
+
+def _enough_levels(run: Run) -> Levels:
+    """Return the levels of the loss, or raise `NotChecked` if they are too few to show a spike."""
+    levels = run.derive(loss_levels)
+    if len(levels) <= FEWEST_POINTS:
+        raise NotChecked("too few points")
+    return levels

@@ -26,24 +26,36 @@ _DEAD = 1e-6
 """A rate below this share of its peak is as good as zero."""
 _FEWEST_ZEROS = 3
 """A schedule that decays to zero logs it once or twice at the end."""
-_ZEROS_FROM_START, _STEPS_FROM_START = 10, 100
-"""A schedule that is stepped by the epoch may begin at zero, so it gets this many points and steps."""
+_ZEROS_FROM_START = 10
+"""A schedule that is stepped by the epoch may begin at zero, so it gets this many points."""
+_STEPS_FROM_START = 100
+"""In a running job it also gets this many steps."""
 _PLAN_SHARE = 0.9
 """A rate that dies after this share of the planned steps wastes little."""
-_ZEROS_WITHOUT_PLAN, _SHARE_IF_FINISHED, _SHARE_IF_RUNNING = 5, 0.1, 0.2
-"""With no planned length, the rate must be zero for this many points and this share of the run."""
+_ZEROS_WITHOUT_PLAN = 5
+"""With no planned length, the rate must be zero for this many points."""
+_SHARE_IF_FINISHED = 0.1
+"""It must also be zero for this share of a finished run."""
+_SHARE_IF_RUNNING = 0.2
+"""For a running job, the share is this."""
 _LEAST_JUMP = 3
 """No schedule goes to more than this many times its earlier peak in one point."""
 _PLAIN_JUMP = 15.0
 """A jump this large is a warning even before the loss has suffered."""
-_FIRST_POINTS, _MOST_JUMPS = 5, 20
-"""The first points of a warm-up multiply the rate. Only so many later jumps are examined, which bounds the cost."""
+_FIRST_POINTS = 5
+"""These first points of a warm-up multiply the rate, which is no jump."""
+_MOST_JUMPS = 20
+"""Only this many jumps are examined, which bounds the cost."""
 _HARM_POINTS = 10
 """Damage that a jump causes shows in the loss within this many points."""
-_LEARNED, _LEARNED_POINTS = math.log(1.5), 10
-"""Training was under way if the loss had fallen this far, over at least this many points."""
-_GAP_RATIO, _USUAL_GAP_QUANTILE = 3, 1 / 4
+_LEARNED = math.log(1.5)
+"""Training was under way if the loss had fallen this far."""
+_LEARNED_POINTS = 10
+"""It must have done so over at least this many points."""
+_GAP_RATIO = 3
 """Samples are missing where a gap is this many times a short usual one."""
+_USUAL_GAP_QUANTILE = 1 / 4
+"""A short usual gap is this quantile of the gaps."""
 _WARM_UP_SLACK = 3
 """A warm-up by the epoch is steady within one, but grows at most this much faster than the steps do."""
 _FEWEST_STEPS_OF_A_RUN = 50
@@ -54,8 +66,10 @@ _BY_THE_EPOCH = ("StepLR", "MultiStepLR", "ExponentialLR")
 """These cut the rate by a factor, and their settings usually count epochs."""
 _USED_UP = 0.0101
 """Two cuts to a tenth leave this share of the rate, with room for rounding."""
-_FIRST_EPOCHS, _EARLY_SHARE = 5, 1 / 5
-"""No schedule is meant to be used up within this many epochs and this share of the steps."""
+_FIRST_EPOCHS = 5
+"""No schedule is meant to be used up within this many epochs, if those are early in the run."""
+_EARLY_SHARE = 1 / 5
+"""Early means within this share of the steps."""
 
 
 @dataclass
@@ -82,9 +96,15 @@ class LrAnomaly(Detector):
     needs = ("lr",)
     uses = ("loss", *MARKERS)
     explains = (
-        "lr-too-high", "lr-too-low", "divergence", "loss-spike", "gradient-explosion", "not-learning", "plateau",
+        "lr-too-high",
+        "lr-too-low",
+        "divergence",
+        "loss-spike",
+        "gradient-explosion",
+        "not-learning",
+        "plateau",
         "parameters-not-updated",
-    )  # fmt: skip
+    )
     max_jump: float | None = None
     """A plain limit instead: warn whenever the rate is multiplied by more than this from one point to the next."""
 
@@ -93,67 +113,86 @@ class LrAnomaly(Detector):
         lr = run.derive(setup).lr
         if len(lr) < 2:
             raise NotChecked("too few points")
-        found = self._negative(lr) or self._used_up(run) or self._dead(run, lr)
-        if found := found or self._jump(run, lr) or self._all_warm_up(run):
+        found = (
+            self._negative(lr)
+            or self._used_up(run)
+            or self._dead(run, lr)
+            or self._jump(run, lr)
+            or self._all_warm_up(run)
+        )
+        if found:
             yield found
 
     def _negative(self, lr: Series) -> Diagnosis | None:
-        if lr.values.min() >= -_DEAD * abs(lr.values.max()):  # rounding may leave a decay just below zero
+        if lr.values.min() >= -_DEAD * abs(lr.values.max()):  # Rounding may leave a decay just below zero.
             return None
         position = int((lr.values < 0).argmax())
-        only_the_last = position == len(lr) - 1
+        step = lr.steps[position]
+        severity = Severity.CRITICAL
+        if position == len(lr) - 1:
+            severity = Severity.INFO
+        last_good = None
+        if position:
+            last_good = lr.steps[position - 1]
         return self.diagnose(
-            Severity.INFO if only_the_last else Severity.CRITICAL,
+            severity,
             "The learning rate is negative",
-            step=lr.steps[position],
-            last_good_step=lr.steps[position - 1] if position else None,
+            step=step,
+            last_good_step=last_good,
             confidence=0.99,
             explanation="A negative rate climbs the loss instead of descending it.",
-            evidence=[Evidence(lr.name, f"{number(lr.values[position])} at step {lr.steps[position]}")],
-            suggestions=[
-                f"The schedule ends at step {lr.steps[position]}. Size it for the whole run, and floor it at 0."
-            ],
+            evidence=[Evidence(lr.name, f"{number(lr.values[position])} at step {step}")],
+            suggestions=[f"The schedule ends at step {step}. Size it for the whole run, and floor it at 0."],
         )
 
     def _dead(self, run: Run, lr: Series) -> Diagnosis | None:
         known = run.derive(setup)
         peak = known.peak_lr or 0
-        if lr.values[-1] > _DEAD * peak or (streak := trailing(lr.values <= _DEAD * peak)) < _FEWEST_ZEROS:
+        if lr.values[-1] > _DEAD * peak:
             return None
-        step, last = int(lr.steps[-streak]), int(lr.steps[-1])
-        planned = known.planned_steps
-        if streak == len(lr):
-            is_clear = streak >= _ZEROS_FROM_START and (last - step >= _STEPS_FROM_START or run.finished)
-        elif planned:
-            is_clear = step < _PLAN_SHARE * planned
+        streak = trailing(lr.values <= _DEAD * peak)
+        if streak < _FEWEST_ZEROS or not _is_zero_for_too_long(run, lr, streak):
+            return None
+        step = int(lr.steps[-streak])
+        if improved_since(run, step):  # A loss that still falls means that the rate is only rounded.
+            return None
+
+        seen = f"0 for {counted(int(lr.steps[-1]) - step, 'step')} since step {step}"
+        if known.planned_steps and peak:
+            seen += f", {step / known.planned_steps:.0%} of the way to step {known.planned_steps:.0f}"
+        if peak:
+            problem = "The learning rate reached 0, and training goes on"
+            tip = f"The schedule ran out at step {step}. Size it for all steps, and step it once per optimizer step."
+            last_good = step
         else:
-            least_share = _SHARE_IF_FINISHED if run.finished else _SHARE_IF_RUNNING
-            is_clear = streak >= _ZEROS_WITHOUT_PLAN and last - step >= (last - lr.steps[0]) * least_share
-        if not is_clear or improved_since(run, step):  # a loss that still falls means the rate is only rounded
-            return None
-        share = f", {step / planned:.0%} of the way to step {planned:.0f}" if planned and peak else ""
-        tips = [f"The schedule ran out at step {step}. Size it for all steps, and step it once per optimizer step."]
-        if not peak:
-            tips = ["Check that the scheduler is stepped. Under fp16 it is not while every step overflows: use bf16."]
+            problem = "The learning rate is 0 from the start"
+            tip = "Check that the scheduler is stepped. Under fp16 it is not while every step overflows: use bf16."
+            last_good = None
         return self.diagnose(
             Severity.CRITICAL,
-            "The learning rate reached 0, and training goes on" if peak else "The learning rate is 0 from the start",
+            problem,
             step=step,
-            last_good_step=step if peak else None,
+            last_good_step=last_good,
             confidence=0.95,
             explanation="At a rate of zero the weights do not change, so every further step is wasted.",
-            evidence=[Evidence(lr.name, f"0 for {counted(last - step, 'step')} since step {step}{share}")],
-            suggestions=tips,
+            evidence=[Evidence(lr.name, seen)],
+            suggestions=[tip],
         )
 
     def _used_up(self, run: Run) -> Diagnosis | None:
-        """Without a DataLoader there are no epochs to compare with, and each step may be one."""
-        if (scheduled := _scheduled(run)) is None or (epochs := run.evidence[LoopCounts].epochs) is None:
+        """Return the finding for a schedule that counts epochs and is stepped after each batch."""
+        scheduled = _scheduled(run)
+        if scheduled is None:
+            return None
+        epochs = run.evidence[LoopCounts].epochs
+        if epochs is None:  # Without a DataLoader there are no epochs to compare with, and each step may be one.
             return None
         optimizer, lr = scheduled
-        scheduler, streak = optimizer.schedulers[-1], trailing(lr.values <= _USED_UP * optimizer.base_rate)
+        scheduler = optimizer.schedulers[-1]
         calls, steps_then = scheduler.pace
-        if scheduler.name not in _BY_THE_EPOCH or not 0 < streak < len(lr) or 2 * calls <= steps_then:
+        is_stepped_by_batch = 2 * calls > steps_then
+        streak = trailing(lr.values <= _USED_UP * optimizer.base_rate)
+        if scheduler.name not in _BY_THE_EPOCH or not is_stepped_by_batch or not 0 < streak < len(lr):
             return None
         step = int(lr.steps[-streak])
         if step > optimizer.steps * min(_EARLY_SHARE, _FIRST_EPOCHS / max(1, epochs)):
@@ -177,27 +216,23 @@ class LrAnomaly(Detector):
         )
 
     def _all_warm_up(self, run: Run) -> Diagnosis | None:
-        """Only the loop shows the rate that a warm-up is heading for, which tells it from a search for a rate."""
-        if (scheduled := _scheduled(run)) is None:
+        """Return the finding for a warm-up that takes the whole run.
+
+        Only the loop shows the rate that a warm-up is heading for, which tells it from a search for a rate.
+        """
+        scheduled = _scheduled(run)
+        if scheduled is None:
             return None
         optimizer, lr = scheduled
         scheduler = optimizer.schedulers[-1]
-        planned, warm_up = scheduler.horizon or 0, scheduler.warm_up or 0
+        planned = scheduler.horizon or 0
+        warm_up = scheduler.warm_up or 0
         final = optimizer.final_rate or 0
-        never_fell = bool((np.diff(lr.values) >= 0).all() and lr.values[0] < lr.values[-1] / 2)
-        # A schedule that has passed its peak since the last sample is no longer on the line that it began on.
-        expected = lr.values[-1] + (lr.values[-1] - lr.values[0]) / max(1, np.ptp(lr.steps)) * (
-            optimizer.steps - lr.steps[-1]
-        )
-        is_still_rising = (
-            never_fell
-            and lr.values[-1] <= final <= optimizer.base_rate
-            and math.isclose(final, expected, rel_tol=_ON_THE_LINE)
-        )
-        is_whole_run = optimizer.steps >= max(_FEWEST_STEPS_OF_A_RUN, _PLAN_SHARE * planned if warm_up else 0)
+        was_cut_short = warm_up and optimizer.steps < _PLAN_SHARE * planned
+        is_whole_run = optimizer.steps >= _FEWEST_STEPS_OF_A_RUN and not was_cut_short
         if planned >= _FEWEST_STEPS_OF_A_RUN and warm_up >= _PLAN_SHARE * planned:
             seen = f"its warm-up takes {warm_up:,} steps, and the run {planned:,}"
-        elif ended_normally(run) and is_still_rising and is_whole_run:
+        elif ended_normally(run) and _is_still_rising(optimizer, lr, final) and is_whole_run:
             seen = f"the rate rose to the end, and reached {number(final)} of {number(optimizer.base_rate)}"
         else:
             return None
@@ -212,48 +247,53 @@ class LrAnomaly(Detector):
         )
 
     def _jump(self, run: Run, lr: Series) -> Diagnosis | None:
-        before = lr.values[:-1] if self.max_jump else np.maximum.accumulate(lr.values[:-1])
-        jumps = (np.flatnonzero((before > 0) & (lr.values[1:] > before * (self.max_jump or _LEAST_JUMP))) + 1).tolist()
+        if self.max_jump:
+            before = lr.values[:-1]
+        else:
+            before = np.maximum.accumulate(lr.values[:-1])
+        is_jump = (before > 0) & (lr.values[1:] > before * (self.max_jump or _LEAST_JUMP))
+        jumps = (np.flatnonzero(is_jump) + 1).tolist()
         if self.max_jump is None:
             later = (each for each in jumps[:_MOST_JUMPS] if each >= _FIRST_POINTS)
-            jumps = [each for each in later if self._is_unplanned(run, lr, each, lr.values[each] / before[each - 1])]
+            jumps = [each for each in later if _is_unplanned(run, lr, each, factor=lr.values[each] / before[each - 1])]
         if not jumps:
             return None
         position = jumps[0]
-        old, new, last_good = lr.values[position - 1], lr.values[position], int(lr.steps[position - 1])
+        old = number(lr.values[position - 1])
+        new = number(lr.values[position])
+        last_good = int(lr.steps[position - 1])
+        step = lr.steps[position]
         return self.diagnose(
             Severity.WARNING,
-            f"The learning rate jumped from {number(old)} to {number(new)}",
-            step=min(lr.steps[position], advice.step_after(run, last_good) or lr.steps[position]),
+            f"The learning rate jumped from {old} to {new}",
+            step=min(step, advice.step_after(run, last_good) or step),
             last_good_step=last_good,
             count=len(jumps),
             confidence=0.9,
             explanation="A model that has settled at one rate is thrown off by a far higher one.",
-            evidence=[
-                Evidence(lr.name, f"{number(old)} at step {last_good}, {number(new)} at step {lr.steps[position]}")
-            ],
+            evidence=[Evidence(lr.name, f"{old} at step {last_good}, {new} at step {step}")],
             suggestions=[
-                f"Keep the rate at {number(old)}. If the run was resumed here, restore the scheduler's state too.",
+                f"Keep the rate at {old}. If the run was resumed here, restore the scheduler's state too.",
                 *advice.roll_back(run, last_good),
             ],
         )
 
-    def _is_unplanned(self, run: Run, lr: Series, position: int, factor: float) -> bool:
-        """A warm-up may jump too, from a token rate at which nothing had been learned yet."""
-        step, levels = int(lr.steps[position]), run.derive(loss_levels)
-        if step <= (run.number("warmup_steps", "num_warmup_steps") or 0):
-            return False
-        if _may_have_risen_unseen(lr, position, factor):
-            return False
-        if loss_suffered(run, lr.steps[position - 1], lr.steps[min(position + _HARM_POINTS, len(lr) - 1)]):
-            return True
-        end = levels.position(step)
-        had_learned = end >= _LEARNED_POINTS and levels.start - levels.level(end - _LEARNED_POINTS // 2, end) > _LEARNED
-        return factor >= _PLAIN_JUMP and had_learned
+
+def _is_zero_for_too_long(run: Run, lr: Series, streak: int) -> bool:
+    """Return whether the last `streak` zeros are more than a schedule has at its start or its end."""
+    since = int(lr.steps[-streak])
+    last = int(lr.steps[-1])
+    if streak == len(lr):
+        return streak >= _ZEROS_FROM_START and (last - since >= _STEPS_FROM_START or run.finished)
+    planned = run.derive(setup).planned_steps
+    if planned:
+        return since < _PLAN_SHARE * planned
+    least_share = _SHARE_IF_FINISHED if run.finished else _SHARE_IF_RUNNING
+    return bool(streak >= _ZEROS_WITHOUT_PLAN and last - since >= (last - lr.steps[0]) * least_share)
 
 
 def _scheduled(run: Run) -> tuple[OptimizerSteps, Series] | None:
-    """The loop's only optimizer, if it has a scheduler, and its rate on the sampled steps."""
+    """Return the loop's only optimizer, if it has a scheduler, and its rate on the sampled steps."""
     optimizers = run.evidence.all(OptimizerSteps)
     if len(optimizers) != 1 or not optimizers[0].schedulers:
         return None
@@ -261,12 +301,46 @@ def _scheduled(run: Run) -> tuple[OptimizerSteps, Series] | None:
     return optimizers[0], reading.sampled_rate(run) or unsampled
 
 
-def _may_have_risen_unseen(lr: Series, position: int, factor: float) -> bool:
-    """Across a gap between samples, a gradual rise looks like a jump."""
-    gaps = np.diff(lr.steps[: position + 1])
-    if gaps[-1] <= _GAP_RATIO * np.sort(gaps)[int(len(gaps) * _USUAL_GAP_QUANTILE)]:
+def _is_still_rising(optimizer: OptimizerSteps, lr: Series, final: float) -> bool:
+    """Return whether the rate has only ever risen, and was still on its way up when it ended at `final`."""
+    first = lr.values[0]
+    latest = lr.values[-1]
+    never_fell = (np.diff(lr.values) >= 0).all() and first < latest / 2
+    if not never_fell or not latest <= final <= optimizer.base_rate:
         return False
-    if (np.diff(lr.values[:position]) > 0).any():
+    # A schedule that has passed its peak since the last sample is no longer on the line that it began on.
+    slope = (latest - first) / max(1, np.ptp(lr.steps))
+    expected = latest + slope * (optimizer.steps - lr.steps[-1])
+    return math.isclose(final, expected, rel_tol=_ON_THE_LINE)
+
+
+def _is_unplanned(run: Run, lr: Series, position: int, factor: float) -> bool:
+    """Return whether a jump of the rate by this factor is no part of a warm-up.
+
+    A warm-up may jump too, from a token rate at which nothing had been learned yet.
+    """
+    step = int(lr.steps[position])
+    if step <= (run.number("warmup_steps", "num_warmup_steps") or 0):
+        return False
+    if _may_have_risen_unseen(lr, position, factor):
+        return False
+    soon_after = lr.steps[min(position + _HARM_POINTS, len(lr) - 1)]
+    if loss_suffered(run, lr.steps[position - 1], soon_after):
+        return True
+    levels = run.derive(loss_levels)
+    end = levels.position(step)
+    had_learned = end >= _LEARNED_POINTS and levels.start - levels.level(end - _LEARNED_POINTS // 2, end) > _LEARNED
+    return factor >= _PLAIN_JUMP and had_learned
+
+
+def _may_have_risen_unseen(lr: Series, position: int, factor: float) -> bool:
+    """Return whether the jump lies across a gap between samples, where a gradual rise looks like one."""
+    gaps = np.diff(lr.steps[: position + 1])
+    usual_gap = np.sort(gaps)[int(len(gaps) * _USUAL_GAP_QUANTILE)]
+    if gaps[-1] <= _GAP_RATIO * usual_gap:
+        return False
+    was_rising = (np.diff(lr.values[:position]) > 0).any()
+    if was_rising:
         return True
     growth_of_steps = (lr.steps[position] - lr.steps[0] + 1) / (lr.steps[position - 1] - lr.steps[0] + 1)
     return bool(factor <= _WARM_UP_SLACK * growth_of_steps)

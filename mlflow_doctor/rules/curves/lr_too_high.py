@@ -40,27 +40,47 @@ class LrTooHigh(Detector):
     needs = ("loss",)
     uses = ("lr", "grad_norm", *MARKERS)
     explains = (
-        "divergence", "loss-spike", "non-finite", "gradient-explosion", "gradient-noise", "gradient-vanishing",
-        "not-learning", "plateau", "loss-collapse", "dead-units", "overfitting", "worse-than-reference",
-    )  # fmt: skip
+        "divergence",
+        "loss-spike",
+        "non-finite",
+        "gradient-explosion",
+        "gradient-noise",
+        "gradient-vanishing",
+        "not-learning",
+        "plateau",
+        "loss-collapse",
+        "dead-units",
+        "overfitting",
+        "worse-than-reference",
+    )
 
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        known, levels = run.derive(setup), run.derive(loss_levels)
+        known = run.derive(setup)
         known.require_meaningful_level()
-        if len(run.series("loss")) < FEWEST_POINTS or len(levels) < 2:
+        if len(run.series("loss")) < FEWEST_POINTS or len(run.derive(loss_levels)) < 2:
             raise NotChecked("too few points")
-        blame, peak = run.derive(too_high), known.peak_lr
+        blame = run.derive(too_high)
         if not blame:
             return
-        may_warm_up = known.warm_until <= 0 and known.framework is not Framework.BOOSTING
+        if known.peak_lr:
+            problem = f"The learning rate ({number(known.peak_lr)}) is too high"
+            confidence = 0.8
+        else:
+            problem = "The learning rate looks too high"
+            confidence = 0.65
+        if blame.is_sure:
+            confidence = 0.9
+        tips = advice.lower_lr(run)
+        if known.warm_until <= 0 and known.framework is not Framework.BOOSTING:
+            tips.append("Warm the rate up over the first 5% of the steps.")
         yield self.diagnose(
             Severity.WARNING,
-            f"The learning rate ({number(peak)}) is too high" if peak else "The learning rate looks too high",
+            problem,
             step=advice.step_after(run, blame.last_good_step) or blame.last_good_step,
             last_good_step=blame.last_good_step,
-            confidence=0.9 if blame.is_sure else 0.8 if peak else 0.65,
+            confidence=confidence,
             explanation="Each step overshoots, so the loss does not fall as it should.",
             evidence=blame.evidence,
-            suggestions=[*advice.lower_lr(run), *["Warm the rate up over the first 5% of the steps."] * may_warm_up],
+            suggestions=tips,
         )

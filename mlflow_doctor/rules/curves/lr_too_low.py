@@ -16,8 +16,12 @@ _TINY_RATE = 1e-6
 """No usual optimizer trains a model at this rate, so it is blamed even if the loss does not creep."""
 _WANTED_GAIN = 0.5
 """The advised rate would have lowered the loss by this share, if progress is in proportion to the rate."""
-_LEAST_RAISE, _USUAL_RAISE, _MOST_RAISE = 10.0, 100.0, 300.0
-"""That estimate is rough, so it is kept within these bounds. Without one, the middle factor is advised."""
+_LEAST_RAISE = 10.0
+"""That estimate is rough, so the rate is raised by at least this factor."""
+_MOST_RAISE = 300.0
+"""It is raised by this factor at most."""
+_USUAL_RAISE = 100.0
+"""Without an estimate, this factor is advised."""
 
 
 @dataclass
@@ -46,9 +50,10 @@ class LrTooLow(Detector):
 
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        known, flat = run.derive(setup), run.derive(usual_flatness)
+        known = run.derive(setup)
         if known.peak_lr is None:
             raise NotChecked("no learning rate was logged")
+        flat = run.derive(usual_flatness)
         if isinstance(flat, NotChecked):
             raise NotChecked(str(flat))
         if not flat or not flat.is_certain or flat.frozen or not 0 < known.peak_lr < self.max_lr:
@@ -56,16 +61,23 @@ class LrTooLow(Detector):
         creeps = flat.fall.is_real and not flat.fall.levelled_off
         if not creeps and known.peak_lr > _TINY_RATE:
             return
-        factor = min(_MOST_RAISE, max(_LEAST_RAISE, _WANTED_GAIN / flat.fall.gain)) if creeps else _USUAL_RAISE
+        if creeps:
+            factor = min(_MOST_RAISE, max(_LEAST_RAISE, _WANTED_GAIN / flat.fall.gain))
+            observation = f"fell steadily, but by only {flat.fall.gain:.1%}"
+            confidence = 0.85
+        else:
+            factor = _USUAL_RAISE
+            observation = "has not moved"
+            confidence = 0.65
         loss = run.series("loss")
         yield self.diagnose(
             Severity.WARNING,
             f"The learning rate ({number(known.peak_lr)}) is too low",
             step=loss.steps[0],
-            confidence=0.85 if creeps else 0.65,
+            confidence=confidence,
             explanation="The steps are so small that the run would need many times its length to get anywhere.",
             evidence=[
-                Evidence(loss.name, f"fell steadily, but by only {flat.fall.gain:.1%}" if creeps else "has not moved"),
+                Evidence(loss.name, observation),
                 Evidence(known.lr.name, f"never above {number(known.peak_lr)}"),
             ],
             suggestions=[f"Raise the learning rate to {advice.round_number(known.peak_lr * factor)}."],

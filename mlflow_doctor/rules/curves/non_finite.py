@@ -19,12 +19,18 @@ from mlflow_doctor.core.text import counted, listed, number
 
 _SCALER_STEPS = 25
 """A gradient scaler overflows on its first steps by design, until it has found its scale."""
-_LASTING_LOSSES, _LASTING_POINTS = 3, 5
-"""This many bad points in a row are no single bad batch. The gradient and early validation get more than the loss."""
-_FREQUENT_LOSSES, _FEWEST_FOR_SHARE = 0.1, 50
-"""An infinite loss is no longer rare at this share of the points, counted over at least this many."""
-_FREQUENT_OVERFLOWS, _FEWEST_OVERFLOWS = 1 / 5, 10
+_LASTING_LOSSES = 3
+"""This many bad losses in a row are no single bad batch."""
+_LASTING_POINTS = 5
+"""The gradient and early validation get this many points."""
+_FREQUENT_LOSSES = 0.1
+"""An infinite loss is no longer rare at this share of the points."""
+_FEWEST_FOR_SHARE = 50
+"""That share is counted over at least this many points."""
+_FREQUENT_OVERFLOWS = 1 / 5
 """A scaler that has found its scale skips far fewer than this share of the steps."""
+_FEWEST_OVERFLOWS = 10
+"""Fewer overflows than this are never frequent."""
 _RUN_UP_POINTS = 10
 """A last infinite loss is critical if the loss had already suffered within this many points."""
 _SETTLED_EVALUATIONS = 10
@@ -62,10 +68,10 @@ class NonFinite(Detector):
         if not run.metrics and not run.series("grad_norm"):
             raise NotChecked("no metric was logged")
         curves = (
-            (run.series("loss"), _loss),
-            (run.derive(gradient_norms), _gradient),
-            (run.series("eval_loss"), _validation),
-            (run.series("lr"), _rate),
+            (run.series("loss"), _grade_loss),
+            (run.derive(gradient_norms), _grade_gradient),
+            (run.series("eval_loss"), _grade_validation),
+            (run.series("lr"), _grade_rate),
         )
         graded = [(grade(run, series), series) for series, grade in curves if len(series.finite()) < len(series)]
         judged = {series.name for series, _ in curves}
@@ -79,36 +85,44 @@ class NonFinite(Detector):
     def _of_curve(self, run: Run, severity: Severity, series: Series, others: list[Series]) -> Diagnosis:
         bad = ~np.isfinite(series.values)
         lasting = trailing(bad)
-        position = len(series) - lasting if lasting and severity > Severity.INFO else int(bad.argmax())
-        step, kind = int(series.steps[position]), "NaN" if math.isnan(series.values[position]) else "infinite"
-        last_good = int(series.steps[position - 1]) if position else None
-        if lasting and last_good is not None:
-            last_good = advice.last_sound_step(run, last_good)
-        hidden = series.role == "grad_norm" and run.series("loss").at(step) == 0
-        evidence = [_observed(each) for each in (series, *others)] + advice.first_layer(run, self.rule)
-        evidence += advice.rows_of(run, step, math.nan)
-        if series.role == "grad_norm" and math.isfinite(logged := run.series("grad_norm").at(step)):
-            evidence.append(Evidence(series.name, f"logged as {number(logged)}, which is how DeepSpeed shows NaN"))
-        if hidden:
-            evidence.append(Evidence(run.series("loss").name, "logged as 0, which is how the Trainer shows NaN"))
-        what = f"The {ROLES[series.role or 'loss']}"
-        if not lasting:
-            problem = f"{what} was {kind} at {counted(int(bad.sum()), 'point')}, and recovered"
+        if lasting and severity > Severity.INFO:
+            position = len(series) - lasting
         else:
-            problem = f"{what} became {kind}" if position else f"{what} is {kind} from the start"
+            position = int(bad.argmax())
+        step = int(series.steps[position])
+        last_good = None
+        if lasting and position:
+            last_good = advice.last_sound_step(run, int(series.steps[position - 1]))
+        if severity is Severity.CRITICAL:
+            explanation = "Once a NaN reaches the weights it stays there, and no later step can learn."
+            resume_at = last_good
+        else:
+            explanation = "Some batch gave a value that could not be computed. The weights seem unharmed so far."
+            resume_at = None
+        is_sure = lasting > 1 or _is_hidden_by_trainer(run, series, step)
         return self.diagnose(
             severity,
-            problem,
+            _problem(series, position),
             step=step,
             count=int(bad[0] + (bad[1:] & ~bad[:-1]).sum()),
-            last_good_step=last_good if lasting else None,
-            confidence=0.99 if lasting > 1 or hidden else 0.9,
-            explanation="Once a NaN reaches the weights it stays there, and no later step can learn."
-            if severity is Severity.CRITICAL
-            else "Some batch gave a value that could not be computed. The weights seem unharmed so far.",
-            evidence=evidence,
-            suggestions=self._advice(run, series, step, last_good if severity is Severity.CRITICAL else None),
+            last_good_step=last_good,
+            confidence=0.99 if is_sure else 0.9,
+            explanation=explanation,
+            evidence=self._evidence(run, series, others, step),
+            suggestions=self._advice(run, series, step, resume_at),
         )
+
+    def _evidence(self, run: Run, series: Series, others: list[Series], step: int) -> list[Evidence]:
+        evidence = [_observed(each) for each in (series, *others)]
+        evidence += advice.first_layer(run, self.rule)
+        evidence += advice.rows_of(run, step, math.nan)
+        if series.role == "grad_norm":
+            logged = run.series("grad_norm").at(step)
+            if math.isfinite(logged):
+                evidence.append(Evidence(series.name, f"logged as {number(logged)}, which is how DeepSpeed shows NaN"))
+        if _is_hidden_by_trainer(run, series, step):
+            evidence.append(Evidence(run.series("loss").name, "logged as 0, which is how the Trainer shows NaN"))
+        return evidence
 
     def _advice(self, run: Run, series: Series, step: int, last_good: int | None) -> list[str]:
         data = "NaN inputs, a log or a division at zero, or labels that are all ignored"
@@ -128,9 +142,10 @@ class NonFinite(Detector):
 
     def _of_side_metrics(self, run: Run, names: list[str]) -> Diagnosis:
         summaries = {name: run.metrics[name] for name in names}
+        verb = "was" if len(names) == 1 else "were"
         return self.diagnose(
             Severity.INFO,
-            f"{listed(names)} {'was' if len(names) == 1 else 'were'} not always finite",
+            f"{listed(names)} {verb} not always finite",
             step=min(summary.first_non_finite_step or 0 for summary in summaries.values()),
             confidence=0.99,
             explanation="The loss is unaffected. A score is often undefined early on, as for a class never predicted.",
@@ -142,48 +157,92 @@ class NonFinite(Detector):
         )
 
 
+def _is_hidden_by_trainer(run: Run, series: Series, step: int) -> bool:
+    """Return whether this is a bad gradient norm beside the loss of 0 that the Trainer logs for NaN."""
+    return series.role == "grad_norm" and run.series("loss").at(step) == 0
+
+
+def _problem(series: Series, position: int) -> str:
+    what = f"The {ROLES[series.role or 'loss']}"
+    kind = "NaN" if math.isnan(series.values[position]) else "infinite"
+    bad = ~np.isfinite(series.values)
+    if not bad[-1]:
+        return f"{what} was {kind} at {counted(int(bad.sum()), 'point')}, and recovered"
+    if position:
+        return f"{what} became {kind}"
+    return f"{what} is {kind} from the start"
+
+
 def _observed(series: Series) -> Evidence:
     bad = ~np.isfinite(series.values)
     first = int(bad.argmax())
-    before = f", after {number(series.values[first - 1])} at step {series.steps[first - 1]}" if first else ""
+    onset = f"{series.values[first]} at step {series.steps[first]}"
+    if first:
+        onset += f", after {number(series.values[first - 1])} at step {series.steps[first - 1]}"
     share = f"{int(bad.sum()):,} of {counted(len(series), 'point')} not finite"
-    return Evidence(series.name, f"{series.values[first]} at step {series.steps[first]}{before}; {share}")
+    return Evidence(series.name, f"{onset}; {share}")
 
 
-def _loss(run: Run, series: Series) -> Severity:
-    bad, nan = ~np.isfinite(series.values), np.isnan(series.values)
-    lasting, share = trailing(bad), bad.sum() / max(len(series), _FEWEST_FOR_SHARE)
-    skips_bad_steps = run.derive(setup).fp16 or bad.sum() > lasting
-    if lasting >= _LASTING_LOSSES or (lasting and nan[-1] and (run.finished or not skips_bad_steps)):
-        return Severity.CRITICAL
-    if run.finished and lasting and (lasting > 1 or loss_suffered(run, series.tail(_RUN_UP_POINTS).steps[0])):
-        return Severity.CRITICAL
-    is_unexpected_nan = nan.any() and not run.derive(setup).fp16
-    return Severity.WARNING if share > _FREQUENT_LOSSES or is_unexpected_nan else Severity.INFO
-
-
-def _gradient(run: Run, series: Series) -> Severity:
+def _grade_loss(run: Run, series: Series) -> Severity:
     bad = ~np.isfinite(series.values)
-    lasting, loss = trailing(bad), run.series("loss")
+    nan = np.isnan(series.values)
+    lasting = trailing(bad)
+    if lasting >= _LASTING_LOSSES:
+        return Severity.CRITICAL
+    skips_bad_steps = run.derive(setup).fp16 or bad.sum() > lasting
+    if nan[-1] and (run.finished or not skips_bad_steps):
+        return Severity.CRITICAL
+    ended_bad = run.finished and lasting > 0
+    if ended_bad and (lasting > 1 or loss_suffered(run, series.tail(_RUN_UP_POINTS).steps[0])):
+        return Severity.CRITICAL
+    is_frequent = bad.sum() / max(len(series), _FEWEST_FOR_SHARE) > _FREQUENT_LOSSES
+    is_unexpected_nan = nan.any() and not run.derive(setup).fp16
+    if is_frequent or is_unexpected_nan:
+        return Severity.WARNING
+    return Severity.INFO
+
+
+def _grade_gradient(run: Run, series: Series) -> Severity:
+    bad = ~np.isfinite(series.values)
+    lasting = trailing(bad)
     if lasting:
         since = series.steps[-lasting]
-        if loss and not abs(loss.values[-1]) > 0 and not run.derive(setup).is_policy and loss.steps[-1] >= since:
+        if _loss_has_died(run, since):
             return Severity.CRITICAL
         if lasting >= _LASTING_POINTS and series.steps[-1] - since >= _SCALER_STEPS:
-            return Severity.WARNING if improved_since(run, since) else Severity.CRITICAL
+            if improved_since(run, since):
+                return Severity.WARNING
+            return Severity.CRITICAL
     settled = bad[series.steps > series.steps[0] + _SCALER_STEPS]
     is_frequent = settled.sum() >= max(_FEWEST_OVERFLOWS, len(settled) * _FREQUENT_OVERFLOWS)
-    return Severity.WARNING if is_frequent else Severity.INFO
+    if is_frequent:
+        return Severity.WARNING
+    return Severity.INFO
 
 
-def _validation(run: Run, series: Series) -> Severity:
+def _loss_has_died(run: Run, since: int) -> bool:
+    """Return whether the latest loss is 0 or NaN, and was logged at or after this step."""
+    loss = run.series("loss")
+    if not loss or run.derive(setup).is_policy:
+        return False
+    is_dead = loss.values[-1] == 0 or math.isnan(loss.values[-1])
+    return bool(is_dead and loss.steps[-1] >= since)
+
+
+def _grade_validation(run: Run, series: Series) -> Severity:
     lasting = trailing(~np.isfinite(series.values))
+    if not lasting:
+        return Severity.INFO
     if run.finished:
-        return Severity.WARNING if lasting else Severity.INFO
+        return Severity.WARNING
     # Running statistics lag the weights early on, so a first validation pass may overflow and later ones recover.
-    settled = series.steps[-1] > run.derive(setup).warm_until and len(series) - lasting >= _SETTLED_EVALUATIONS
-    return Severity.WARNING if lasting >= (1 if settled else _LASTING_POINTS) else Severity.INFO
+    has_settled = series.steps[-1] > run.derive(setup).warm_until and len(series) - lasting >= _SETTLED_EVALUATIONS
+    if has_settled or lasting >= _LASTING_POINTS:
+        return Severity.WARNING
+    return Severity.INFO
 
 
-def _rate(run: Run, series: Series) -> Severity:
-    return Severity.CRITICAL if trailing(~np.isfinite(series.values)) > 1 else Severity.INFO
+def _grade_rate(run: Run, series: Series) -> Severity:
+    if trailing(~np.isfinite(series.values)) > 1:
+        return Severity.CRITICAL
+    return Severity.INFO

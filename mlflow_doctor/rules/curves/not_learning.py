@@ -56,21 +56,36 @@ class NotLearning(Detector):
 
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        as_usual = (self.min_gain, self.patience) == (MIN_GAIN, PATIENCE)
-        guessing = run.derive(no_better_than_guess) if as_usual else no_better_than_guess(run, self.patience)
+        guessing = self._no_better_than_guess(run)
         if not run.series("loss"):
             if guessing:
                 yield self._guessing(run, guessing)
             elif not _is_known_to_beat_chance(run):
                 raise NotChecked("no training loss was logged")
             return
-        flat = run.derive(usual_flatness) if as_usual else flatness(run, self.min_gain, self.patience)
-        if guessing and not (isinstance(flat, Flatness) and (flat.frozen or flat.chance)):
+        flat = self._flatness(run)
+        is_plainly_flat = isinstance(flat, Flatness) and (flat.frozen or flat.chance)
+        if guessing and not is_plainly_flat:
             yield self._guessing(run, guessing)
         elif isinstance(flat, NotChecked):
             raise NotChecked(str(flat))
         elif flat:
             yield self._flat(run, flat)
+
+    @property
+    def _has_usual_settings(self) -> bool:
+        """Whether the settings are the defaults, under which other rules share what is worked out here."""
+        return self.min_gain == MIN_GAIN and self.patience == PATIENCE
+
+    def _no_better_than_guess(self, run: Run) -> Guessing | None:
+        if self._has_usual_settings:
+            return run.derive(no_better_than_guess)
+        return no_better_than_guess(run, self.patience)
+
+    def _flatness(self, run: Run) -> Flatness | NotChecked | None:
+        if self._has_usual_settings:
+            return run.derive(usual_flatness)
+        return flatness(run, self.min_gain, self.patience)
 
     def _guessing(self, run: Run, found: Guessing) -> Diagnosis:
         return self.diagnose(
@@ -84,27 +99,45 @@ class NotLearning(Detector):
         )
 
     def _flat(self, run: Run, flat: Flatness) -> Diagnosis:
-        levels, evals = run.derive(loss_levels), run.series("eval_loss")
-        level = number(levels.value(flat.fall.now))
-        span = levels.step(-1) - levels.step(0)
-        change = f"changed by {math.expm1(-flat.fall.gain):+.1%} in {counted(span, 'step')}"
-        evidence = [Evidence(levels.points.name, change + (f"; {level} is ln({flat.chance})" if flat.chance else ""))]
-        if flat.frozen:
-            evidence.append(Evidence(evals.name, f"the same at all {len(evals)} evaluations"))
-        elif flat.eval_gain is not None:
-            evidence.append(Evidence(evals.name, f"changed by {math.expm1(-flat.eval_gain):+.1%}"))
-        severity = Severity.CRITICAL if flat.frozen or flat.chance else Severity.WARNING
+        level = number(run.derive(loss_levels).value(flat.fall.now))
+        problem = f"The loss has stayed at about {level}"
+        if flat.chance:
+            problem += ", the level of a blind guess"
+        explanation = "The model is no better than when it began."
+        if flat.frozen or flat.chance:
+            severity = Severity.CRITICAL
+            confidence = 0.95
+        elif flat.is_certain:
+            severity = Severity.WARNING
+            confidence = 0.75
+        else:
+            severity = Severity.INFO
+            confidence = 0.4
+            explanation = "This may be fine: the run seems to have begun near its floor."
         return self.diagnose(
-            severity if flat.is_certain else Severity.INFO,
-            f"The loss has stayed at about {level}" + (", the level of a blind guess" if flat.chance else ""),
+            severity,
+            problem,
             step=flat.evident_at,
-            confidence=0.95 if flat.frozen or flat.chance else 0.75 if flat.is_certain else 0.4,
-            explanation="The model is no better than when it began."
-            if flat.is_certain
-            else "This may be fine: the run seems to have begun near its floor.",
-            evidence=evidence,
+            confidence=confidence,
+            explanation=explanation,
+            evidence=_evidence(run, flat, level),
             suggestions=_advice(run, flat.frozen),
         )
+
+
+def _evidence(run: Run, flat: Flatness, level: str) -> list[Evidence]:
+    levels = run.derive(loss_levels)
+    span = levels.step(-1) - levels.step(0)
+    change = f"changed by {math.expm1(-flat.fall.gain):+.1%} in {counted(span, 'step')}"
+    if flat.chance:
+        change += f"; {level} is ln({flat.chance})"
+    evidence = [Evidence(levels.points.name, change)]
+    evals = run.series("eval_loss")
+    if flat.frozen:
+        evidence.append(Evidence(evals.name, f"the same at all {len(evals)} evaluations"))
+    elif flat.eval_gain is not None:
+        evidence.append(Evidence(evals.name, f"changed by {math.expm1(-flat.eval_gain):+.1%}"))
+    return evidence
 
 
 def _is_known_to_beat_chance(run: Run) -> bool:
@@ -114,18 +147,19 @@ def _is_known_to_beat_chance(run: Run) -> bool:
 
 def _advice(run: Run, frozen: bool) -> list[str]:
     known = run.derive(setup)
-    labels = "Check that inputs and labels still belong together after shuffling and batching."
     if known.framework is Framework.BOOSTING:
         return ["Check that features and labels are in the same row order, and that the features bear on the label."]
     if run.derive(too_high):
         return advice.lower_lr(run)
-    updates = []
+    tips = ["Check that inputs and labels still belong together after shuffling and batching."]
     if not weights_change(run):
-        own = "Check that optimizer.step() runs, and that the optimizer holds this model's parameters."
-        updates = [own if advice.has_own_loop(run) else "Check that the model has trainable parameters."]
-    if frozen and updates:
-        return [f"The weights are not changing. {updates[0]}"]
-    tips = [labels, *updates]
+        if advice.has_own_loop(run):
+            check = "Check that optimizer.step() runs, and that the optimizer holds this model's parameters."
+        else:
+            check = "Check that the model has trainable parameters."
+        if frozen:
+            return [f"The weights are not changing. {check}"]
+        tips.append(check)
     if known.framework is Framework.KERAS:
         tips.insert(0, "Check that the loss fits the last layer: one with no softmax needs from_logits=True.")
     if known.starts_trained and weights_change(run):
@@ -134,4 +168,6 @@ def _advice(run: Run, frozen: bool) -> list[str]:
         "Try to overfit one batch: if its loss does not near 0 in 100 steps, the fault is in the model or loop."
     )
     # Whether a small rate is too low is for `lr-too-low` to say.
-    return tips + (advice.lower_lr(run) if (known.peak_lr or 0) >= _LARGE_RATE else [])
+    if (known.peak_lr or 0) >= _LARGE_RATE:
+        tips += advice.lower_lr(run)
+    return tips

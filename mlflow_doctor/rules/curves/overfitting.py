@@ -17,7 +17,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.series import Series, median
+from mlflow_doctor.core.series import Floats, Series, median
 
 _FEWEST_POINTS = 3
 """A best evaluation and two worse ones are the least that shows a turn."""
@@ -25,41 +25,73 @@ _MOST_POINTS = 60
 """More evaluations than this are reduced to the medians of blocks, which bounds the cost."""
 _POINTS_FOR_NOISE = 8
 """With fewer evaluations the noise is unknown, so a rise is asked for at each one instead."""
-_HELD_POINTS, _HELD_SHARE = 3, 1 / 6
-"""The rise must hold for this many evaluations, and for this share of them all."""
-_TRAIN_END_SHARE, _TRAIN_REACH = 1 / 8, 1 / 20
-"""The training loss is taken over these shares of its points: at the end, and on each side of the best evaluation."""
+_HELD_POINTS = 3
+"""The rise must hold for this many evaluations."""
+_HELD_SHARE = 1 / 6
+"""It must also hold for this share of them all."""
+_TRAIN_END_SHARE = 1 / 8
+"""The present training loss is taken over this last share of its points."""
+_TRAIN_REACH = 1 / 20
+"""The training loss at the best evaluation is taken over this share of its points on each side."""
 _LEAST_FALL = 0.03
 """The training loss must have fallen by this share since the best evaluation."""
-_STEEP_RISE, _TOLERATED_TRAIN_RISE = math.log(1.5), 0.05
-"""Beside a steep rise of the validation loss, it need only have stayed level."""
+_STEEP_RISE = math.log(1.5)
+"""Beside a rise of the validation loss that is this steep, the training loss need only have stayed level."""
+_TOLERATED_TRAIN_RISE = 0.05
+"""It has stayed level if it rose by less than this share."""
 _LEAST_UNDONE = 0.03
 """Near zero, a rise of a tenth is nothing. It matters once it costs this share of what was gained."""
-_DIP_IF_FINISHED, _STEP_IF_RUNNING, _RISE_IF_RUNNING = 1 / 4, 1 / 10, 0.25
-"""A finished run's few evaluations may dip by a share of the rise. A running job's must each add to a large one."""
+_DIP_IF_FINISHED = 1 / 4
+"""A finished run's few evaluations may dip by this share of the rise."""
+_STEP_IF_RUNNING = 1 / 10
+"""A running job's few evaluations must each add this share of the rise."""
+_RISE_IF_RUNNING = 0.25
+"""That rise must be this large."""
 _SIGMAS = 4.5
 """The best evaluation is picked from many, so the rise must be this many standard errors."""
 _EXTRA_SIGMAS_IF_RUNNING = 1
 """A running job is judged again and again, which gives chance more tries."""
-_LARGE_FALL, _SIGMAS_SAVED = math.log(10), 1.5
+_LARGE_FALL = math.log(10)
 """A training loss that has fallen this far since the best evaluation is a second sign, so a lesser rise will do."""
+_SIGMAS_SAVED = 1.5
+"""The rise may then be this many standard errors less."""
 _BEND_VARIANCE = 6
 """The second differences of white noise have this many times its variance."""
 _LEAST_VARIANCE = 1e-18
 """This keeps a curve without noise from dividing by zero."""
 _MEMORISED_GAP = math.log(100)
 """A training loss this far below the validation loss has been learned by heart."""
-_POINTS_TO_STALL, _STALLED = 6, 0.03
-"""Validation has stalled when the second half of at least this many points gains less than this share."""
+_STALLED = 0.03
+"""Validation has stalled when the second half of its points gains less than this share."""
+_POINTS_TO_STALL = 6
+"""It takes at least this many points to tell."""
 _SAME_SCALE = math.log(3)
 """Two losses that begin further apart than this are on different scales."""
 _STILL_POOR = math.log(0.03)
 """A validation loss below this share of the first loss is good, whatever the training loss is."""
-_LEAST_STEP_RATIO, _MOST_STEP_RATIO = 0.5, 1.5
-"""If the two curves' last steps are further apart than this, one counts epochs and the other batches."""
+_LEAST_STEP_RATIO = 0.5
+"""If validation's last step is below this share of training's, one counts epochs and the other batches."""
+_MOST_STEP_RATIO = 1.5
+"""The same holds if it is above this many times training's."""
 _LONGEST_PATIENCE = 20
 """Early stopping seldom waits for more epochs than this."""
 _STOPPING_PARAMS = ("early_stopping_rounds", "early_stopping_round")
+
+
+@dataclass(frozen=True, eq=False)
+class _Turn:
+    """How the validation curve has gone since its best. All levels are logarithms."""
+
+    points: Series
+    """The evaluations or, if they are many, the medians of blocks of them."""
+    logs: Floats
+    best: int
+    """The position of the best level among `points`."""
+    floor: float
+    """The best level."""
+    recent: Floats
+    """The latest levels, over which the rise must hold."""
+    rise: float
 
 
 @dataclass
@@ -94,85 +126,158 @@ class Overfitting(Detector):
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         run.derive(setup).require_meaningful_level()
-        fitted, held_out = run.derive(training), run.derive(validation)
+        held_out = run.derive(validation)
         if not held_out:
             raise NotChecked(run.lacks("eval_loss") or "fewer than three evaluations")
-        evals, train = held_out.levels, fitted.levels if fitted and len(fitted.levels) >= _FEWEST_POINTS else None
-        if len(evals) < (_FEWEST_POINTS if train else _POINTS_FOR_NOISE):
-            raise NotChecked("fewer than three evaluations" if train else "too few evaluations with no training curve")
+        evals = held_out.levels
+        train = _training_levels(run)
+        if train and len(evals) < _FEWEST_POINTS:
+            raise NotChecked("fewer than three evaluations")
+        if not train and len(evals) < _POINTS_FOR_NOISE:
+            raise NotChecked("too few evaluations with no training curve")
         if learns_nothing(run) or run.derive(only_validation_guesses) or is_validation_wrecked(run):
             return
-        points = evals.points.blocks(_MOST_POINTS)
-        logs = np.log(points.values + evals.offset)
-        is_short = len(logs) < _POINTS_FOR_NOISE
-        # The best level is the median of three neighbours, so that a lucky minimum does not count.
-        smooth = logs if is_short else np.r_[logs[:2].mean(), np.median([logs[:-2], logs[1:-1], logs[2:]], axis=0)]
-        best = int(smooth.argmin())
-        held = min(max(_HELD_POINTS, int(len(logs) * _HELD_SHARE)), len(logs) - 1 - best)
-        if held < _HELD_POINTS - (run.finished and is_short):
+        turn = _turn_of(evals, run.finished)
+        if turn is None:
             return
-        recent = logs[-held:]
-        rise = (median(recent) if held > 2 else float(recent.min())) - smooth[best]
-        now = train.level(len(train) - max(1, int(len(train) * _TRAIN_END_SHARE)), len(train)) if train else 0
-        fell = _train_level_at(train, points, best) - now if train else 0
-        # A training score stops at perfect, where a loss goes on falling.
-        may_be_level = rise > _STEEP_RISE or not (fitted and fitted.loss)
-        if fell > (-_TOLERATED_TRAIN_RISE if may_be_level else _LEAST_FALL) and self._has_turned(
-            run, logs, best, recent, rise, fell
-        ):
-            matters = evals.undone(smooth[best], smooth[best] + rise) >= _LEAST_UNDONE
-            lowest, last = evals.points.values.min(), evals.points.values[-1]
-            change = f"{last / lowest - 1:.0%} from its best" if lowest > 0 else "from its best"
-            what = f"has risen {change}" if held_out.loss else "has worsened since its best"
-            yield self._found(run, held_out, matters, what, now)
-        elif fitted and fitted.loss and held_out.loss and self._has_memorised(fitted.loss, evals, logs, now):
-            yield self._found(run, held_out, True, "has stopped improving, far above the training loss", now)
 
-    def _has_turned(self, run: Run, logs: np.ndarray, best: int, recent: np.ndarray, rise: float, fell: float) -> bool:
+        train_now = 0.0
+        train_fall = 0.0
+        if train:
+            end_points = max(1, int(len(train) * _TRAIN_END_SHARE))
+            train_now = train.level(len(train) - end_points, len(train))
+            train_fall = _train_level_at(train, turn.points, turn.best) - train_now
+        if _training_kept_improving(run, turn, train_fall) and self._has_turned(run, turn, train_fall):
+            matters = evals.undone(turn.floor, turn.floor + turn.rise) >= _LEAST_UNDONE
+            yield self._found(run, held_out, _rise_in_words(held_out), matters=matters, train_now=train_now)
+        elif held_out.loss and _has_memorised(run, evals, turn.logs, train_now):
+            what = "has stopped improving, far above the training loss"
+            yield self._found(run, held_out, what, matters=True, train_now=train_now)
+
+    def _has_turned(self, run: Run, turn: _Turn, train_fall: float) -> bool:
+        """Return whether the rise is large enough, still holds and stands clear of the noise."""
         last_step = (run.series("eval_loss") or run.series("eval_score")).steps[-1]
-        if rise < math.log1p(self.min_rise) or last_step <= run.derive(setup).warm_until:
+        if turn.rise < math.log1p(self.min_rise) or last_step <= run.derive(setup).warm_until:
             return False
-        floor = median(recent) - rise
-        if min(median(recent[-_HELD_POINTS:]), recent[-1]) < floor + rise / 2:
-            return False  # it is back near its best
-        if len(logs) < _POINTS_FOR_NOISE:
-            rises = np.diff(logs[logs.argmin() :])
-            if run.finished:
-                return bool((rises > -rise * _DIP_IF_FINISHED).all())
-            return bool((rises > rise * _STEP_IF_RUNNING).all() and rise > _RISE_IF_RUNNING)
-        needed = _SIGMAS + _EXTRA_SIGMAS_IF_RUNNING * (not run.finished) - _SIGMAS_SAVED * (fell > _LARGE_FALL)
-        return _clearest_rise(logs, best) > needed
-
-    def _has_memorised(self, train: Levels, evals: Levels, logs: np.ndarray, now: float) -> bool:
-        if train.offset or evals.offset or len(logs) < _POINTS_TO_STALL:
+        floor = median(turn.recent) - turn.rise
+        latest = min(median(turn.recent[-_HELD_POINTS:]), turn.recent[-1])
+        is_back_near_best = latest < floor + turn.rise / 2
+        if is_back_near_best:
             return False
-        half = len(logs) // 2
-        stalled = median(logs[half:-1]) - logs[-2:].min() < _STALLED
-        began_together = logs[0] - train.start < _SAME_SCALE
-        still_poor = logs[-1] > train.start + _STILL_POOR
-        return bool(stalled and began_together and still_poor and logs[-_HELD_POINTS:].min() - now > _MEMORISED_GAP)
+        if len(turn.logs) < _POINTS_FOR_NOISE:
+            return _rises_throughout(turn, run.finished)
+        needed = _SIGMAS
+        if not run.finished:
+            needed += _EXTRA_SIGMAS_IF_RUNNING
+        if train_fall > _LARGE_FALL:
+            needed -= _SIGMAS_SAVED
+        return _clearest_rise(turn.logs, turn.best) > needed
 
-    def _found(self, run: Run, held_out: Split, matters: bool, what: str, train_now: float) -> Diagnosis:
-        fitted, evals = run.derive(training), held_out.levels
+    def _found(self, run: Run, held_out: Split, what: str, matters: bool, train_now: float) -> Diagnosis:
+        fitted = run.derive(training)
+        evals = held_out.levels
         position = int(evals.points.values.argmin())
-        best, step = held_out.shown(evals.points.values[position]), evals.step(position)
+        step = evals.step(position)
+        best = held_out.shown(evals.points.values[position])
         now = held_out.shown(evals.points.values[-1])
         evidence = [Evidence(held_out.name, f"best {best} at step {step}, now {now}")]
         if fitted and len(fitted.levels) >= _FEWEST_POINTS:
             evidence.append(Evidence(fitted.name, f"now at a median of {fitted.shown(fitted.levels.value(train_now))}"))
+
         is_handled = _keeps_best(run) or _may_stop_early(run, evals, position)
+        severity = Severity.INFO
+        if matters and not is_handled:
+            severity = Severity.WARNING
+        if fitted or run.derive(setup).framework is Framework.BOOSTING:
+            explanation = "The model fits its training set ever better, and new data no better or worse."
+        else:
+            explanation = "This is usually overfitting. A training loss would tell it from an unstable run."
+        curve = "loss" if held_out.loss else "score"
+        is_sure = fitted is not None and len(evals) >= _POINTS_FOR_NOISE
         return self.diagnose(
-            Severity.WARNING if matters and not is_handled else Severity.INFO,
-            f"The validation {'loss' if held_out.loss else 'score'} {what}",
+            severity,
+            f"The validation {curve} {what}",
             step=step,
             last_good_step=step,
-            confidence=0.9 if len(evals) >= _POINTS_FOR_NOISE and fitted else 0.7,
-            explanation="The model fits its training set ever better, and new data no better or worse."
-            if fitted or run.derive(setup).framework is Framework.BOOSTING
-            else "This is usually overfitting. A training loss would tell it from an unstable run.",
+            confidence=0.9 if is_sure else 0.7,
+            explanation=explanation,
             evidence=evidence,
             suggestions=_advice(run, held_out, position),
         )
+
+
+def _training_levels(run: Run) -> Levels | None:
+    fitted = run.derive(training)
+    if fitted and len(fitted.levels) >= _FEWEST_POINTS:
+        return fitted.levels
+    return None
+
+
+def _turn_of(evals: Levels, is_finished: bool) -> _Turn | None:
+    """Return how validation has gone since its best, or None if too few evaluations have followed that."""
+    points = evals.points.blocks(_MOST_POINTS)
+    logs = np.log(points.values + evals.offset)
+    is_short = len(logs) < _POINTS_FOR_NOISE
+    smooth = logs
+    if not is_short:
+        # The best level is the median of three neighbours, so that a lucky minimum does not count.
+        smooth = np.r_[logs[:2].mean(), np.median([logs[:-2], logs[1:-1], logs[2:]], axis=0)]
+    best = int(smooth.argmin())
+
+    held = min(max(_HELD_POINTS, int(len(logs) * _HELD_SHARE)), len(logs) - 1 - best)
+    fewest_held = _HELD_POINTS
+    if is_finished and is_short:
+        fewest_held -= 1
+    if held < fewest_held:
+        return None
+    recent = logs[-held:]
+    if held > 2:
+        level = median(recent)
+    else:
+        level = float(recent.min())
+    return _Turn(points=points, logs=logs, best=best, floor=smooth[best], recent=recent, rise=level - smooth[best])
+
+
+def _training_kept_improving(run: Run, turn: _Turn, train_fall: float) -> bool:
+    fitted = run.derive(training)
+    # A training score stops at perfect, where a loss goes on falling.
+    may_be_level = turn.rise > _STEEP_RISE or not (fitted and fitted.loss)
+    if may_be_level:
+        return train_fall > -_TOLERATED_TRAIN_RISE
+    return train_fall > _LEAST_FALL
+
+
+def _rises_throughout(turn: _Turn, is_finished: bool) -> bool:
+    """Return whether evaluations that are too few to show their noise have kept rising since the lowest."""
+    rises = np.diff(turn.logs[turn.logs.argmin() :])
+    if is_finished:
+        return bool((rises > -turn.rise * _DIP_IF_FINISHED).all())
+    return bool((rises > turn.rise * _STEP_IF_RUNNING).all() and turn.rise > _RISE_IF_RUNNING)
+
+
+def _rise_in_words(held_out: Split) -> str:
+    if not held_out.loss:
+        return "has worsened since its best"
+    values = held_out.levels.points.values
+    lowest = values.min()
+    if lowest > 0:
+        return f"has risen {values[-1] / lowest - 1:.0%} from its best"
+    return "has risen from its best"
+
+
+def _has_memorised(run: Run, evals: Levels, logs: Floats, train_now: float) -> bool:
+    """Return whether the validation loss has stalled at a poor level, far above the training loss."""
+    fitted = run.derive(training)
+    if not fitted or not fitted.loss:
+        return False
+    train = fitted.loss
+    if train.offset or evals.offset or len(logs) < _POINTS_TO_STALL:
+        return False
+    has_stalled = median(logs[len(logs) // 2 : -1]) - logs[-2:].min() < _STALLED
+    began_together = logs[0] - train.start < _SAME_SCALE
+    is_still_poor = logs[-1] > train.start + _STILL_POOR
+    is_far_above = logs[-_HELD_POINTS:].min() - train_now > _MEMORISED_GAP
+    return bool(has_stalled and began_together and is_still_poor and is_far_above)
 
 
 def _keeps_best(run: Run) -> bool:
@@ -181,20 +286,26 @@ def _keeps_best(run: Run) -> bool:
 
 
 def _may_stop_early(run: Run, evals: Levels, best: int) -> bool:
-    """MLflow does not log the callbacks of Keras, so early stopping shows only in the number of epochs."""
+    """Return whether the run stopped early, or still may.
+
+    MLflow does not log the callbacks of Keras, so early stopping shows only in the number of epochs.
+    """
     if not run.finished:
         return run.derive(setup).framework is Framework.KERAS and len(evals) - 1 - best <= _LONGEST_PATIENCE
     ending = run.evidence.get(Ending)
     ended_itself = ending is not None and ending.status == "FINISHED" and ending.how in ("ended", "unobserved")
     is_per_epoch = evals.step(-1) - evals.step(0) == len(evals) - 1
-    return ended_itself and is_per_epoch and evals.step(-1) + 1 < (run.number("epochs", "max_epochs") or 0)
+    has_epochs_left = evals.step(-1) + 1 < (run.number("epochs", "max_epochs") or 0)
+    return ended_itself and is_per_epoch and has_epochs_left
 
 
 def _advice(run: Run, held_out: Split, best: int) -> list[str]:
     step = held_out.levels.step(best)
     if run.derive(setup).framework is Framework.BOOSTING:
-        keep = f"Keep the first {step + 1} trees, or stop early."
-        return [*[keep] * (not _keeps_best(run)), "To get further, use shallower trees or a lower learning rate."]
+        further = "To get further, use shallower trees or a lower learning rate."
+        if _keeps_best(run):
+            return [further]
+        return [f"Keep the first {step + 1} trees, or stop early.", further]
     if beats_chance(held_out, run.derive(chance), ever=True) is False:
         keep = "Evaluate earlier and more often: even the best evaluation so far is no better than a guess."
     elif _keeps_best(run):
@@ -206,25 +317,37 @@ def _advice(run: Run, held_out: Split, best: int) -> list[str]:
     return [keep, "To get further, add data, augmentation, dropout or weight decay."]
 
 
-def _clearest_rise(logs: np.ndarray, best: int) -> float:
-    """The largest t statistic between a stretch around the best and all that comes after it."""
-    count, sums, squares = len(logs), np.r_[0, np.cumsum(logs)], np.r_[0, np.cumsum(logs**2)]
+def _clearest_rise(logs: Floats, best: int) -> float:
+    """Return the largest t statistic between a stretch around the best and all that comes after it."""
+    count = len(logs)
+    sums = np.r_[0, np.cumsum(logs)]
+    squares = np.r_[0, np.cumsum(logs**2)]
+    # Each first position of the stretch is a row, and each end is a column.
     first, end = np.ix_(range(max(0, best - _POINTS_FOR_NOISE), best + 1), range(best + 1, count - 2))
-    before, after = end - first, count - end
-    low, high = (sums[end] - sums[first]) / before, (sums[-1] - sums[end]) / after
+    before = end - first
+    after = count - end
+    low = (sums[end] - sums[first]) / before
+    high = (sums[-1] - sums[end]) / after
     spread = (squares[-1] - squares[first] - before * low**2 - after * high**2) / (before + after - 2)
+
     # A steady rise is no noise, though it adds to the spread. Second differences do not see it.
     bends = np.diff(logs[max(0, min(best - 1, count - _POINTS_FOR_NOISE)) :], 2)
     # Each estimate of the variance is raised where it rests on few points.
     of_bends = np.mean(bends**2) / _BEND_VARIANCE * (1 + _POINTS_FOR_NOISE / len(bends))
     variance = np.minimum(spread * (1 + 2 / (before + after)), of_bends)
+
     statistics = (high - low) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE) * (1 / before + 1 / after))
-    return float((statistics * (before + after >= min(count, _POINTS_FOR_NOISE + 1))).max(initial=0))
+    has_enough_points = before + after >= min(count, _POINTS_FOR_NOISE + 1)
+    return float((statistics * has_enough_points).max(initial=0))
 
 
 def _train_level_at(train: Levels, evals: Series, position: int) -> float:
-    step = float(evals.steps[position])
-    if not _LEAST_STEP_RATIO <= (evals.steps[-1] + 1) / (abs(train.step(-1)) + 1) <= _MOST_STEP_RATIO:
+    """Return the level of the training curve at the time of the evaluation at this position."""
+    step_ratio = (evals.steps[-1] + 1) / (abs(train.step(-1)) + 1)
+    if _LEAST_STEP_RATIO <= step_ratio <= _MOST_STEP_RATIO:
+        step = float(evals.steps[position])
+    else:
         step = train.step(0) + (train.step(-1) - train.step(0)) * (position + 1) / len(evals)
-    middle, reach = min(train.position(step), len(train) - 1), int(len(train) * _TRAIN_REACH)
+    middle = min(train.position(step), len(train) - 1)
+    reach = int(len(train) * _TRAIN_REACH)
     return train.level(middle - reach, middle + reach + 1)

@@ -16,14 +16,17 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Floats
 from mlflow_doctor.core.text import counted, number
 
 _FEWEST_POINTS = 20
 """A shorter flat stretch may be noise."""
 _SETTLED_SHARE = 3 / 4
 """The final level is taken from here on. Convergence is worth a remark when it lasted this share of the run."""
-_SETTLING_SHARE, _STILL_FALLING = 1 / 10, 0.02
-"""A loss that falls by 2% after the first tenth of its flat stretch has not stopped."""
+_SETTLING_SHARE = 1 / 10
+"""In this first share of its flat stretch, a loss is still settling."""
+_STILL_FALLING = 0.02
+"""A loss that falls by this share after that has not stopped."""
 _EVALUATIONS = 3
 """This many evaluations in a row, each better than the last, show that a flat training loss hides progress."""
 
@@ -58,53 +61,68 @@ class Plateau(Detector):
 
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        known, levels = run.derive(setup), run.derive(loss_levels)
+        levels = run.derive(loss_levels)
         if self.patience is None:
-            known.require_meaningful_level()
-        if len(levels) < (_FEWEST_POINTS if self.patience is None else 2):
+            yield from self._of_convergence(run, levels)
+        else:
+            yield from self._past_patience(run, levels, self.patience)
+
+    def _past_patience(self, run: Run, levels: Levels, patience: int) -> Iterator[Diagnosis]:
+        if len(levels) < 2:
             raise NotChecked("too few points")
-        position = self._reached_at(levels)
-        step, flat_steps = levels.step(position), levels.step(-1) - levels.step(position)
-        level = levels.value(levels.level(position, len(levels)))
-        if self.patience is not None:
-            if flat_steps >= self.patience:
-                yield self._found(run, Severity.WARNING, step, level, f"no improvement of {self.min_change:.1%}")
-            return
-        is_long = flat_steps >= (levels.step(-1) - levels.step(0)) / 2 and len(levels) - position >= _FEWEST_POINTS
+        position = _reached_at(levels, levels.stretches.min() + self.min_change)
+        if levels.step(-1) - levels.step(position) >= patience:
+            yield self._found(run, Severity.WARNING, position, how=f"no improvement of {self.min_change:.1%}")
+
+    def _of_convergence(self, run: Run, levels: Levels) -> Iterator[Diagnosis]:
+        run.derive(setup).require_meaningful_level()
+        if len(levels) < _FEWEST_POINTS:
+            raise NotChecked("too few points")
+        final_level = levels.level(int(len(levels) * _SETTLED_SHARE), len(levels))
+        noise_allowed = levels.scatter_around(len(levels)) / np.sqrt(np.diff(levels.edges))
+        position = _reached_at(levels, final_level + self.min_change + noise_allowed)
+        step = levels.step(position)
+        flat_steps = levels.step(-1) - step
+        all_steps = levels.step(-1) - levels.step(0)
+        is_long = flat_steps >= all_steps / 2 and len(levels) - position >= _FEWEST_POINTS
         if not is_long or run.derive(usual_flatness) is not None:
             return
-        if improved_since(run, step + flat_steps * _SETTLING_SHARE, _STILL_FALLING):
+        settled_at = step + flat_steps * _SETTLING_SHARE
+        if improved_since(run, settled_at, _STILL_FALLING):
             return
-        if (
-            run.derive(current_loss_climb) or levels.step(-1) < run.series("loss").steps[-1]
-        ):  # another rule tells of that
+        ends_in_bad_points = levels.step(-1) < run.series("loss").steps[-1]
+        if run.derive(current_loss_climb) or ends_in_bad_points:  # Another rule tells of that.
             return
-        if run.derive(no_better_than_guess) or _validation_improves(run, step + flat_steps * _SETTLING_SHARE):
+        if run.derive(no_better_than_guess) or _validation_improves(run, settled_at):
             return
-        if run.finished and flat_steps >= (levels.step(-1) - levels.step(0)) * _SETTLED_SHARE:
-            yield self._found(run, Severity.INFO, step, level, "flat")
+        if run.finished and flat_steps >= all_steps * _SETTLED_SHARE:
+            yield self._found(run, Severity.INFO, position, how="flat")
 
-    def _reached_at(self, levels: Levels) -> int:
-        """Where the loss first came within `min_change`, or within the noise, of the best it ever did."""
-        heights, sizes = levels.stretches, np.diff(levels.edges)
-        settled = (
-            levels.level(int(len(levels) * _SETTLED_SHARE), len(levels)) if self.patience is None else heights.min()
-        )
-        noise_allowed = levels.scatter_around(len(levels)) / np.sqrt(sizes) if self.patience is None else 0
-        return int(levels.edges[(heights <= settled + self.min_change + noise_allowed).argmax()])
-
-    def _found(self, run: Run, severity: Severity, step: int, level: float, how: str) -> Diagnosis:
+    def _found(self, run: Run, severity: Severity, position: int, how: str) -> Diagnosis:
         loss = run.series("loss")
-        stuck = severity > Severity.INFO
+        levels = run.derive(loss_levels)
+        step = levels.step(position)
+        level = number(levels.value(levels.level(position, len(levels))))
+        if severity > Severity.INFO:
+            problem = f"The loss has been stuck at about {level} since step {step}"
+            explanation = "Further steps at these settings gain nothing."
+        else:
+            problem = f"The loss levelled off at about {level} since step {step}"
+            explanation = "This looks like convergence."
         return self.diagnose(
             severity,
-            f"The loss {'has been stuck' if stuck else 'levelled off'} at about {number(level)} since step {step}",
+            problem,
             step=step,
             confidence=0.8,
-            explanation="Further steps at these settings gain nothing." if stuck else "This looks like convergence.",
+            explanation=explanation,
             evidence=[Evidence(loss.name, f"{how} for {counted(int(loss.steps[-1]) - step, 'step')}")],
             suggestions=[f"{tip} If that gains nothing, stop near step {step}." for tip in advice.lower_lr(run)],
         )
+
+
+def _reached_at(levels: Levels, line: float | Floats) -> int:
+    """Return the position at which the loss first came down to a line, which may differ from stretch to stretch."""
+    return int(levels.edges[(levels.stretches <= line).argmax()])
 
 
 def _validation_improves(run: Run, since: float) -> bool:
@@ -115,4 +133,5 @@ def _validation_improves(run: Run, since: float) -> bool:
     if len(later) < _EVALUATIONS:
         return False
     fall = fall_of(later)
-    return bool((np.diff(later.logs()) < 0).all()) or (fall.is_real and fall.gain >= _STILL_FALLING)
+    improves_each_time = bool((np.diff(later.logs()) < 0).all())
+    return improves_each_time or (fall.is_real and fall.gain >= _STILL_FALLING)

@@ -21,8 +21,10 @@ _BLOCKS = 100
 """A long curve is read as the medians of about this many blocks."""
 _FEWEST_BLOCKS = 5
 """The entropy must have been down for this many."""
-_GAIN_SIGMAS, _GAIN_SHARE = 3, 0.5
-"""The return has risen if it gained this many standard errors, and this share of its first size."""
+_GAIN_SIGMAS = 3
+"""The return has risen if it gained this many standard errors."""
+_GAIN_SHARE = 0.5
+"""It must also have gained this share of its first size."""
 
 
 @dataclass
@@ -51,28 +53,35 @@ class PolicyCollapse(Detector):
     """The KL divergence from which an update is oversized."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        entropy, kl = _first_logged(run, _ENTROPY), _first_logged(run, _KL)
+        entropy = _first_logged(run, _ENTROPY)
+        kl = _first_logged(run, _KL)
         if not run.derive(setup).is_policy or not entropy or not kl:
             raise NotChecked("no entropy and KL divergence of a policy were logged")
         if entropy.name.endswith("entropy_loss"):
             entropy = replace(entropy, values=-entropy.values)
-        blocks, divergences = entropy.blocks(_BLOCKS), kl.blocks(_BLOCKS)
+        blocks = entropy.blocks(_BLOCKS)
         down = trailing(blocks.values < self.entropy)
-        if (
-            down < _FEWEST_BLOCKS
-            or blocks.values.min() < -np.finfo(np.float32).eps
-            or divergences.values.max() < self.kl
-        ):
+        goes_negative = blocks.values.min() < -np.finfo(np.float32).eps
+        if down < _FEWEST_BLOCKS or goes_negative:
             return
-        since, worst = int(blocks.steps[-down]), int(divergences.values.argmax())
-        went = run.derive(course)
-        has_gained = went and went.now - went.first > max(_GAIN_SIGMAS * went.error, _GAIN_SHARE * abs(went.first))
+        divergences = kl.blocks(_BLOCKS)
+        if divergences.values.max() < self.kl:
+            return
+
+        if _return_has_risen(run):
+            severity = Severity.INFO
+            confidence = 0.5
+        else:
+            severity = Severity.WARNING
+            confidence = 0.9
+        since = int(blocks.steps[-down])
+        worst = int(divergences.values.argmax())
         level = number(abs(blocks.tail(down).median()))
         yield self.diagnose(
-            Severity.INFO if has_gained else Severity.WARNING,
+            severity,
             f"The policy's entropy has collapsed to {level}, after a KL of {number(divergences.values[worst])}",
             step=min(since, int(divergences.steps[worst])),
-            confidence=0.5 if has_gained else 0.9,
+            confidence=confidence,
             explanation="The policy always takes the same action, so it cannot find a better one.",
             evidence=[
                 Evidence(entropy.name, f"an entropy of about {level} since step {since}"),
@@ -83,4 +92,15 @@ class PolicyCollapse(Detector):
 
 
 def _first_logged(run: Run, names: tuple[str, ...]) -> Series | None:
-    return next((series for name in names if (series := run.series(name).finite())), None)
+    for name in names:
+        series = run.series(name).finite()
+        if series:
+            return series
+    return None
+
+
+def _return_has_risen(run: Run) -> bool:
+    went = run.derive(course)
+    if not went:
+        return False
+    return went.now - went.first > max(_GAIN_SIGMAS * went.error, _GAIN_SHARE * abs(went.first))

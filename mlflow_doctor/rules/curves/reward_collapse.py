@@ -46,29 +46,37 @@ class RewardCollapse(Detector):
         found = run.derive(course)
         if not found or not run.derive(setup).is_policy:
             raise NotChecked("no return of reinforcement learning was logged, or too little of one")
-        gain, fall = found.best - found.first, found.best - found.now
-        least = max(_SIGMAS * found.error, self.lost * gain, _LEAST_FALL * min(abs(found.best), abs(found.now)))
-        if fall <= least or found.latest > found.now + fall / 2:
+        gain = found.best - found.first
+        fall = found.best - found.now
+        size = min(abs(found.best), abs(found.now))
+        least_fall = max(_SIGMAS * found.error, self.lost * gain, _LEAST_FALL * size)
+        is_recovering = found.latest > found.now + fall / 2
+        if fall <= least_fall or is_recovering:
             return
+
         had_learned = gain > max(fall / 2, _SIGMAS * found.error)
-        tips = [f"Resume from a checkpoint near step {found.best_step}."]
-        if not had_learned:
-            tips = ["Check the sign of the reward and of the policy's loss, and that the reward is the one logged."]
+        severity = Severity.INFO
+        if had_learned or run.finished:
+            severity = Severity.WARNING
+        if had_learned:
+            explanation = "The policy has lost what it had learned."
+            tip = f"Resume from a checkpoint near step {found.best_step}."
+            last_good = found.best_step
+        else:
+            explanation = "The policy is worse than the one that it began with."
+            tip = "Check the sign of the reward and of the policy's loss, and that the reward is the one logged."
+            last_good = None
+        observation = (
+            f"about {number(found.first)} at first, {number(found.best)} at its best, and "
+            f"{number(found.now)} over the last third of the run"
+        )
         yield self.diagnose(
-            Severity.WARNING if had_learned or run.finished else Severity.INFO,
+            severity,
             f"The return fell from {number(found.best)} to {number(found.now)} and has stayed down",
             step=found.best_step,
-            last_good_step=found.best_step if had_learned else None,
+            last_good_step=last_good,
             confidence=0.85,
-            explanation="The policy has lost what it had learned."
-            if had_learned
-            else "The policy is worse than the one that it began with.",
-            evidence=[
-                Evidence(
-                    found.blocks.name,
-                    f"about {number(found.first)} at first, {number(found.best)} at its best, and "
-                    f"{number(found.now)} over the last third of the run",
-                )
-            ],
-            suggestions=[*tips, *advice.lower_lr(run)],
+            explanation=explanation,
+            evidence=[Evidence(found.blocks.name, observation)],
+            suggestions=[tip, *advice.lower_lr(run)],
         )

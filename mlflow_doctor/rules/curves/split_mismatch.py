@@ -44,7 +44,7 @@ class SplitMismatch(Detector):
     @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         run.derive(setup).require_meaningful_level()
-        held_out, unseen = run.derive(validation), run.derive(task).unseen_label_share
+        unseen = run.derive(task).unseen_label_share
         if unseen >= self.unseen_labels:
             yield self.diagnose(
                 Severity.WARNING,
@@ -54,9 +54,13 @@ class SplitMismatch(Detector):
                 suggestions=_advice(run),
             )
             return
-        if not held_out or not run.derive(training):
-            raise NotChecked(f"no {'training' if held_out else 'validation'} loss was logged")
-        if found := run.derive(only_validation_guesses):
+        held_out = run.derive(validation)
+        if not held_out:
+            raise NotChecked("no validation loss was logged")
+        if not run.derive(training):
+            raise NotChecked("no training loss was logged")
+        found = run.derive(only_validation_guesses)
+        if found:
             yield self.diagnose(
                 Severity.WARNING,
                 "Validation was never better than a guess, while training is far better",

@@ -18,8 +18,10 @@ _ALMOST_NOTHING = 0.02
 """A loss below this share of the first one is almost nothing."""
 _ALMOST_NOTHING_FOR_TREES = 0.1
 """Boosting removes a fixed share of the loss in each round, so a short run ends higher than that."""
-_ALMOST_NOTHING_FOR_TEXT, _LEAST_LOSS_OF_TEXT = 0.1, 0.3
-"""With no causal mask, the last token of each window is still unknown. Real text costs more nats a token than this."""
+_ALMOST_NOTHING_FOR_TEXT = 0.1
+"""Text ends higher too: even with no causal mask, the last token of each window is still unknown."""
+_LEAST_LOSS_OF_TEXT = 0.3
+"""Real text costs more nats a token than this."""
 _AT_ONCE = 1 / 10
 """It got there at once if it took less than this share of the run."""
 _PERFECT = 0.999
@@ -58,38 +60,54 @@ class TargetLeak(Detector):
         datasets = [each for data in run.evidence.all(Data) for each in data.datasets if each.predictors is not None]
         for dataset in datasets:
             yield from self._in_dataset(dataset)
-        split = run.derive(validation) or (run.derive(training) if _may_be_language_model(run) else None)
+        split = run.derive(validation)
+        if not split and _may_be_language_model(run):
+            split = run.derive(training)
         if split and len(split.levels) >= _FEWEST_POINTS and not run.derive(setup).meaningless_level:
             yield from self._in_curves(run, split)
         elif not datasets:
-            raise NotChecked("fewer than three evaluations" if split else _NOTHING_TO_JUDGE)
+            if split:
+                raise NotChecked("fewer than three evaluations")
+            raise NotChecked(_NOTHING_TO_JUDGE)
 
     def _in_dataset(self, dataset: DatasetProfile) -> Iterator[Diagnosis]:
         columns = {name: share for name, share in (dataset.predictors or {}).items() if share >= self.explained}
-        if columns and not dataset.held_out:
-            names = listed([*map(repr, columns)])
-            yield self.diagnose(
-                Severity.INFO if dataset.label_from == "position" else Severity.WARNING,
-                f"In {dataset.name}, the label {dataset.label!r} can be read off {names}",
-                confidence=0.85,
-                explanation="A model will use that column alone, and fail where it is not yet known.",
-                evidence=[Evidence(name, f"accounts for {share:.1%} of the label") for name, share in columns.items()],
-                suggestions=[f"Leave {names} out of the inputs, unless it is known before the label is."],
-                subject=dataset.name,
-            )
+        if not columns or dataset.held_out:
+            return
+        severity = Severity.WARNING
+        if dataset.label_from == "position":
+            severity = Severity.INFO
+        names = listed([repr(name) for name in columns])
+        yield self.diagnose(
+            severity,
+            f"In {dataset.name}, the label {dataset.label!r} can be read off {names}",
+            confidence=0.85,
+            explanation="A model will use that column alone, and fail where it is not yet known.",
+            evidence=[Evidence(name, f"accounts for {share:.1%} of the label") for name, share in columns.items()],
+            suggestions=[f"Leave {names} out of the inputs, unless it is known before the label is."],
+            subject=dataset.name,
+        )
 
     def _in_curves(self, run: Run, held_out: Split) -> Iterator[Diagnosis]:
         is_boosting = run.derive(setup).framework is Framework.BOOSTING
-        share = _ALMOST_NOTHING_FOR_TREES if is_boosting else _ALMOST_NOTHING
         is_low_for_text = _may_be_language_model(run) and now(held_out.levels) < _LEAST_LOSS_OF_TEXT
-        seen = _almost_perfect(run, held_out, _ALMOST_NOTHING_FOR_TEXT if is_low_for_text else share)
+        if is_low_for_text:
+            share = _ALMOST_NOTHING_FOR_TEXT
+        elif is_boosting:
+            share = _ALMOST_NOTHING_FOR_TREES
+        else:
+            share = _ALMOST_NOTHING
+        seen = _almost_perfect(run, held_out, share)
         if not seen:
             return
         position, evidence = seen
-        step, top = held_out.levels.step(position), run.evidence.get(TopFeature)
+        step = held_out.levels.step(position)
+        came_at_once = position <= len(held_out.levels) * _AT_ONCE
+        top = run.evidence.get(TopFeature)
         known = run.derive(task)
         # A training loss also nears 0 when a small text has been seen many times.
-        if known.predicts_varied_text and (known.has_fresh_batches or held_out is run.derive(validation)):
+        is_on_new_data = known.has_fresh_batches or held_out is run.derive(validation)
+        if known.predicts_varied_text and is_on_new_data:
             yield self.diagnose(
                 Severity.WARNING,
                 "The next token of varied text is foretold almost perfectly",
@@ -109,9 +127,7 @@ class TargetLeak(Detector):
                 evidence=[evidence, Evidence(top.feature, f"{top.share:.1%} of the importance by {top.by}")],
                 suggestions=[f"Train without {top.feature!r}, unless it is known before the label is."],
             )
-        elif run.finished and (
-            position <= len(held_out.levels) * _AT_ONCE or is_low_for_text or (is_boosting and not top)
-        ):
+        elif run.finished and (came_at_once or is_low_for_text or (is_boosting and not top)):
             yield self.diagnose(
                 Severity.INFO,
                 f"{held_out.name} has been almost perfect since step {step}",
@@ -129,16 +145,19 @@ def _may_be_language_model(run: Run) -> bool:
 
 
 def _almost_perfect(run: Run, held_out: Split, share: float) -> tuple[int, Evidence] | None:
-    """The position from which validation has been almost perfect."""
+    """Return the position from which validation has been almost perfect, and the evidence for it."""
     if held_out.loss is None:
         score = held_out.score
         if not score or not score.kind.is_share or score.now < _PERFECT:
             return None
         position = int((score.points.values >= _PERFECT * score.scale).argmax())
         return position, Evidence(score.points.name, f"now {number(score.now * score.scale)}")
-    train, levels = run.derive(training), held_out.loss
-    # A first loss far above the training loss is a burst, and no level to fall from.
-    first = float((train.loss if train and train.loss else levels).points.values[0])
+    levels = held_out.loss
+    first = float(levels.points.values[0])
+    train = run.derive(training)
+    if train and train.loss:
+        # A first loss far above the training loss is a burst, and no level to fall from.
+        first = float(train.loss.points.values[0])
     if levels.offset or not now(levels) < share * first:
         return None
     position = int((levels.points.values < share * first).argmax())
