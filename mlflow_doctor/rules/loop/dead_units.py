@@ -13,6 +13,10 @@ from mlflow_doctor.rules.loop import reading
 
 _FEWEST_UNITS = 8
 """Most units of a narrower layer may be silent by chance."""
+_USUAL_SHARE = 0.5
+"""Up to this share of a healthy layer's units may be dead."""
+_MOST_SHOWN = 3
+"""This many layers are listed as evidence."""
 
 
 @dataclass
@@ -49,38 +53,40 @@ class DeadUnits(Detector):
     """How many examples a unit must have been silent for."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        layers = [
-            each
-            for each in run.evidence.all(SilentUnits)
-            if each.units >= _FEWEST_UNITS and each.examples >= self.examples
-        ]
-        layers = [
-            each
-            for each in layers
-            if not each.feeds_the_loss or each.silent == each.units or 2 * each.silent <= each.units
-        ]
+        layers = [each for each in run.evidence.all(SilentUnits) if self._can_be_judged(each)]
         if not layers:
             reading.skip(run, "no ReLU layer was observed on enough examples", SilentUnits.kind, "graph")
-        layers.sort(key=lambda each: -each.silent / each.units)
+        layers.sort(key=_dead_share, reverse=True)
         worst = layers[0]
-        dead = worst.silent / worst.units
-        if dead > min(0.5, self.share):
-            yield self.diagnose(
-                Severity.WARNING if dead >= self.share else Severity.INFO,
-                f"{dead:.0%} of the ReLU units after {worst.layer} never fire",
-                explanation="They give 0 for every example, so they get no gradient and will not recover.",
-                confidence=0.85,
-                step=worst.since,
-                evidence=[
-                    Evidence(
-                        each.layer,
-                        f"{each.silent} of {each.units} units silent on {each.examples:,} examples",
-                    )
-                    for each in layers[:3]
-                    if each.silent > each.units / 2
-                ],
-                suggestions=[
-                    "Lower the learning rate or add warm-up, and check the layer's initial bias.",
-                    "Use LeakyReLU or GELU, which keep a gradient below 0.",
-                ],
-            )
+        dead = _dead_share(worst)
+        if dead <= min(_USUAL_SHARE, self.share):
+            return
+        severity = Severity.INFO
+        if dead >= self.share:
+            severity = Severity.WARNING
+        yield self.diagnose(
+            severity,
+            f"{dead:.0%} of the ReLU units after {worst.layer} never fire",
+            explanation="They give 0 for every example, so they get no gradient and will not recover.",
+            confidence=0.85,
+            step=worst.since,
+            evidence=[
+                Evidence(each.layer, f"{each.silent} of {each.units} units silent on {each.examples:,} examples")
+                for each in layers[:_MOST_SHOWN]
+                if _dead_share(each) > _USUAL_SHARE
+            ],
+            suggestions=[
+                "Lower the learning rate or add warm-up, and check the layer's initial bias.",
+                "Use LeakyReLU or GELU, which keep a gradient below 0.",
+            ],
+        )
+
+    def _can_be_judged(self, layer: SilentUnits) -> bool:
+        if layer.units < _FEWEST_UNITS or layer.examples < self.examples:
+            return False
+        may_have_targets_of_zero = layer.feeds_the_loss and layer.silent != layer.units
+        return not may_have_targets_of_zero or _dead_share(layer) <= _USUAL_SHARE
+
+
+def _dead_share(layer: SilentUnits) -> float:
+    return layer.silent / layer.units

@@ -98,9 +98,14 @@ class DoubleSoftmax(Detector):
         yield from self._not_logarithms(run)
 
     def _not_logarithms(self, run: Run) -> Iterator[Diagnosis]:
-        for fact, tally in reading.persistent(reading.asked(run, LARGEST_LOG_PROBABILITY), "measured", self.batches):
+        found = reading.asked(run, LARGEST_LOG_PROBABILITY)
+        for fact, tally in reading.persistent(found, "measured", self.batches):
+            largest = tally.high or 0
+            limit = _ROUNDING
             # Noise-robust losses give nll_loss probabilities on purpose, so there only larger values count.
-            if (tally.high or 0) > _ROUNDING + (fact.subject == "nll_loss"):
+            if fact.subject == "nll_loss":
+                limit += 1
+            if largest > limit:
                 yield self.diagnose(
                     Severity.WARNING,
                     f"{fact.subject} expects log-probabilities, and is given values above 0",
@@ -109,7 +114,7 @@ class DoubleSoftmax(Detector):
                     step=tally.first,
                     subject=fact.subject,
                     evidence=[
-                        Evidence(fact.subject, f"its input reached {number(tally.high or 0)} in a sampled batch"),
+                        Evidence(fact.subject, f"its input reached {number(largest)} in a sampled batch"),
                         *reading.located(tally.location, "the loss is computed here"),
                     ],
                     suggestions=["Apply log_softmax to the model's scores before the loss."],

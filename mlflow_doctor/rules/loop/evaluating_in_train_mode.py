@@ -76,7 +76,10 @@ class EvaluatingInTrainMode(Detector):
         if not guilty:
             return
         first = guilty[0]
-        sign = "updated BatchNorm's running statistics" if first.moved == "statistics" else "drew dropout masks"
+        if first.moved == "statistics":
+            sign = "updated BatchNorm's running statistics"
+        else:
+            sign = "drew dropout masks"
         yield self.diagnose(
             Severity.WARNING,
             f"{first.model} is evaluated in training mode",
@@ -109,25 +112,34 @@ class EvaluatingInTrainMode(Detector):
             )
 
     def _is_validation(self, run: Run, loop: LoopCounts, found: ForwardOnlyPass) -> bool:
-        counts, validations = run.evidence.get(ForwardOnlyCounts) or ForwardOnlyCounts(), run.derive(_validations)
+        """Return whether a pass in training mode that no backward followed was a validation."""
+        counts = run.evidence.get(ForwardOnlyCounts) or ForwardOnlyCounts()
+        validations = run.derive(_validations)
         rounds = max(map(len, validations), default=0)
         if counts.train > loop.steps * _OFTEN and counts.train > 2 * rounds + 1:
             return False  # They come with training steps, far more often than any validation.
-        start, end = found.start - _CLOCK_SLACK, found.end or math.inf
-        times = [series.times for series in validations if series.times is not None]
-        is_scored = any(((each >= start) & (each <= end)).any() for each in times)
+        is_scored = _is_scored(found, validations)
         if found.end is None and not (run.finished or is_scored):
             return False  # The validation may be yet to come, after BatchNorm has been recalibrated.
         # One early pass may be the first of a pool that is pseudo-labelled on every step.
         is_settled = run.finished or loop.steps >= _FIRST_STEPS
         is_adversarial = len(run.evidence.all(OptimizerSteps)) > 1  # The previews of pix2pix are meant to have dropout.
-        if found.other_loader and (rounds or (is_settled and not counts.eval and not is_adversarial)):
+        can_only_be_validation = is_settled and not counts.eval and not is_adversarial
+        if found.other_loader and (rounds or can_only_be_validation):
             return True
         if found.moved == "random" and _samples_in_eval_mode(run):
             return False  # The draws may be a policy's or a sampler's, and not dropout's.
         if not counts.eval:
             return rounds > 0  # No pass in eval mode can have made those scores.
         return is_scored
+
+
+def _is_scored(found: ForwardOnlyPass, validations: list[Series]) -> bool:
+    """Return whether a validation metric was logged between the start of a pass and its end."""
+    start = found.start - _CLOCK_SLACK
+    end = found.end or math.inf
+    times = [series.times for series in validations if series.times is not None]
+    return any(((each >= start) & (each <= end)).any() for each in times)
 
 
 def _samples_in_eval_mode(run: Run) -> bool:

@@ -45,9 +45,13 @@ class LabelsAllIgnored(Detector):
     rule = "labels-all-ignored"
     needs = ("loop",)
     explains = (
-        *reading.POOR_LEARNING, "loss-collapse", "non-finite", "gradient-vanishing", "parameters-not-updated",
+        *reading.POOR_LEARNING,
+        "loss-collapse",
+        "non-finite",
+        "gradient-vanishing",
+        "parameters-not-updated",
         "invariant-violated",
-    )  # fmt: skip
+    )
 
     batches: int = 5
     """How many sampled batches must have no label."""
@@ -56,14 +60,18 @@ class LabelsAllIgnored(Detector):
         found = reading.facts(run, LABELS, reading.HIDDEN_LOSS, "graph")
         for fact, tally in reading.persistent(found, Labels.ALL_IGNORED, self.batches):
             explanation = "With no label left, the loss is 0 or NaN and teaches nothing."
-            yield self._found(Severity.CRITICAL, explanation, 0.98, fact, tally)
+            yield self._found(fact, tally, severity=Severity.CRITICAL, explanation=explanation, confidence=0.98)
         for fact, tally in reading.persistent(found, Labels.ONLY_OTHER_TERMS, self.batches):
-            if fact.answers.keys().isdisjoint((Labels.PRESENT, Labels.ALL_IGNORED)):
-                is_certain = reading.ended_normally(run) and tally.high is not None and tally.high < _REGULARISER
-                explanation = "With no label left, only the loss's other terms teach anything."
-                yield self._found(Severity.WARNING if is_certain else Severity.INFO, explanation, 0.8, fact, tally)
+            if Labels.PRESENT in fact.answers or Labels.ALL_IGNORED in fact.answers:
+                continue
+            is_only_a_regulariser = tally.high is not None and tally.high < _REGULARISER
+            severity = Severity.INFO
+            if is_only_a_regulariser and reading.ended_normally(run):
+                severity = Severity.WARNING
+            explanation = "With no label left, only the loss's other terms teach anything."
+            yield self._found(fact, tally, severity=severity, explanation=explanation, confidence=0.8)
 
-    def _found(self, severity: Severity, explanation: str, confidence: float, fact: Fact, tally: Tally) -> Diagnosis:
+    def _found(self, fact: Fact, tally: Tally, severity: Severity, explanation: str, confidence: float) -> Diagnosis:
         seen = f"{detail(LABELS, tally)}, in {tally.count} of {fact.total} sampled batches"
         return self.diagnose(
             severity,

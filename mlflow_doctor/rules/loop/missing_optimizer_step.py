@@ -19,8 +19,12 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.rules.loop import reading
 
-_LONG_STEPS, _SHORT_STEPS, _STEPS_OF_TWO_BATCHES = 2, 4, 8
-"""The steps in a row that must waste their batches. The fewer batches a step has, the likelier it is meant."""
+_LONG_STEPS = 2
+"""This many steps in a row must waste their batches, where a step has many of them."""
+_SHORT_STEPS = 4
+"""Steps with fewer batches must do so this many times, since it is likelier to be meant."""
+_STEPS_OF_TWO_BATCHES = 8
+"""Steps with only two batches must do so this many times."""
 _LOGGED = 2
 """Losses that are logged meanwhile show that this is training, and not a pass for saliency or for statistics."""
 
@@ -64,50 +68,60 @@ class MissingOptimizerStep(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = run.evidence[LoopCounts]
-        optimizers, pending = (
-            run.evidence.all(OptimizerSteps),
-            {each.optimizer: each for each in run.evidence.all(PendingGradients)},
-        )
+        optimizers = run.evidence.all(OptimizerSteps)
         if not optimizers:
             otherwise = "no torch optimizer holds the parameters that get gradients"
             reading.skip(run, otherwise, OptimizerSteps.kind, "steps", "graph")
+        pending = {each.optimizer: each for each in run.evidence.all(PendingGradients)}
         for position, optimizer in enumerate(optimizers):
+            waiting = pending.get(optimizer.number)
             if optimizer.skipped >= self.skipped_steps:
                 yield self._scaler_skips(optimizer)
-            elif (waiting := pending.get(optimizer.number)) and self._is_overdue(run, loop, optimizer, waiting):
-                yield self._never_steps(optimizer, waiting, str(position))
+            elif waiting and self._is_overdue(run, loop, optimizer, waiting):
+                yield self._never_steps(optimizer, waiting, subject=str(position))
         for fact in reading.asked(run, ACCUMULATION):
-            if (tally := fact.answers.get(Accumulation.ZEROED)) and self._is_waste(fact, tally):
+            tally = fact.answers.get(Accumulation.ZEROED)
+            if tally and self._is_waste(fact, tally):
                 yield self._wastes_batches(fact, tally)
 
     def _is_waste(self, fact: Fact, tally: Tally) -> bool:
+        """Return whether so many steps have had their batches zeroed unused that it cannot be meant."""
         if tally.high == 2:  # A-GEM drops one batch's gradient in two, but for the steps on which it projects.
             return tally.streak >= _STEPS_OF_TWO_BATCHES and Accumulation.KEPT not in fact.answers
-        return tally.streak >= (_LONG_STEPS if (tally.low or 0) >= self.batches else _SHORT_STEPS)
+        if (tally.low or 0) >= self.batches:
+            return tally.streak >= _LONG_STEPS
+        return tally.streak >= _SHORT_STEPS
 
     def _is_overdue(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps, waiting: PendingGradients) -> bool:
+        """Return whether the optimizer should have applied the waiting gradients by now."""
         if waiting.weights_moved:
             return False
-        times = run.series("loss").times
-        logged = len(run.series("loss")) if times is None else int((times > waiting.since).sum())
+        logged = _losses_logged_since(run, waiting.since)
         if not waiting.training and not logged:
             return False
         is_wasted = waiting.discarded >= self.batches - 2
         if optimizer.steps:  # It may have handed over to another, or a pass for Fisher information may follow.
-            return optimizer.last_step >= loop.steps - 1 and is_wasted and logged > _LOGGED and waiting.training
+            stepped_last = optimizer.last_step >= loop.steps - 1
+            return stepped_last and is_wasted and logged > _LOGGED and waiting.training
         if reading.ended_normally(run) or (waiting.epochs and waiting.discarded):
             return True
         return is_wasted and logged >= _LOGGED and not loop.steps
 
     def _never_steps(self, optimizer: OptimizerSteps, waiting: PendingGradients, subject: str) -> Diagnosis:
-        name, has_stepped = optimizer.name, optimizer.steps > 0
+        name = optimizer.name
+        if optimizer.steps > 0:
+            problem = f"The {name} optimizer has stopped stepping"
+            step = optimizer.last_step + 1
+        else:
+            problem = f"The {name} optimizer never steps"
+            step = 0
         seen = f"no step in {waiting.backwards:,} or more backward passes, and the weights have not changed"
         return self.diagnose(
             Severity.CRITICAL,
-            f"The {name} optimizer {'has stopped stepping' if has_stepped else 'never steps'}",
+            problem,
             explanation=f"Backward computes gradients for {listed(waiting.names)}, but nothing applies them.",
             confidence=0.95,
-            step=optimizer.last_step + 1 if has_stepped else 0,
+            step=step,
             subject=subject,
             evidence=[Evidence(name, seen), *reading.located(waiting.location, "backward is called here")],
             suggestions=[
@@ -117,9 +131,8 @@ class MissingOptimizerStep(Detector):
         )
 
     def _wastes_batches(self, fact: Fact, tally: Tally) -> Diagnosis:
-        seen = (
-            f"zeroed unused for {detail(ACCUMULATION, tally)} of a step, on {tally.count} of {fact.total} sampled steps"
-        )
+        batches = detail(ACCUMULATION, tally)
+        seen = f"zeroed unused for {batches} of a step, on {tally.count} of {fact.total} sampled steps"
         return self.diagnose(
             Severity.WARNING,
             "Most batches' gradients are zeroed before an optimizer step uses them",
@@ -136,13 +149,24 @@ class MissingOptimizerStep(Detector):
 
     def _scaler_skips(self, optimizer: OptimizerSteps) -> Diagnosis:
         seen = f"the last {optimizer.skipped:,} steps were skipped"
+        step = optimizer.last_step
+        if optimizer.steps:
+            step += 1
         return self.diagnose(
             Severity.CRITICAL,
             "The GradScaler skips every optimizer step",
             explanation="The gradients are not finite even with the loss scale turned down, so no step is applied.",
             confidence=0.95,
-            step=optimizer.last_step + bool(optimizer.steps),
+            step=step,
             subject="scaler",
             evidence=[Evidence("GradScaler", seen), *reading.located(optimizer.location, "the step is called here")],
             suggestions=["Train in bf16 or fp32: activations that overflow fp16 cannot be mended by loss scaling."],
         )
+
+
+def _losses_logged_since(run: Run, time: float) -> int:
+    """Return how many losses were logged after this time. Without timestamps, all of them count."""
+    loss = run.series("loss")
+    if loss.times is None:
+        return len(loss)
+    return int((loss.times > time).sum())

@@ -53,6 +53,12 @@ class MissingZeroGrad(Detector):
         found = reading.facts(run, GRADIENT_RESET, "no two steps in a row were observed", "steps")
         for fact, tally in reading.persistent(found, Reset.CARRIED_OVER, self.steps):
             seen = f"reused on {tally.count} of {fact.total} sampled steps, in {detail(GRADIENT_RESET, tally)}"
+            if fact.subject == BY_HAND:
+                what_happens = "backward is called here"
+                fix = "Call model.zero_grad() before each backward, since the weights are updated by hand."
+            else:
+                what_happens = "the step is taken here"
+                fix = "Call optimizer.zero_grad() after each optimizer.step(), for every optimizer."
             yield self.diagnose(
                 Severity.CRITICAL,
                 "Gradients are not cleared between optimizer steps",
@@ -62,17 +68,6 @@ class MissingZeroGrad(Detector):
                 step=reading.onset(tally),
                 subject=fact.subject,
                 count=tally.count,
-                evidence=[
-                    Evidence("gradients", seen),
-                    *reading.located(
-                        tally.location,
-                        "backward is called here" if fact.subject == BY_HAND else "the step is taken here",
-                    ),
-                ],
-                suggestions=[
-                    "Call model.zero_grad() before each backward, since the weights are updated by hand."
-                    if fact.subject == BY_HAND
-                    else "Call optimizer.zero_grad() after each optimizer.step(), for every optimizer.",
-                    "To accumulate over several batches, step and zero together, once for all of them.",
-                ],
+                evidence=[Evidence("gradients", seen), *reading.located(tally.location, what_happens)],
+                suggestions=[fix, "To accumulate over several batches, step and zero together, once for all of them."],
             )

@@ -59,29 +59,13 @@ class ParametersNotInOptimizer(Detector):
         missed = [group for group in groups if group.state is Update.NO_OPTIMIZER and group.streak >= self.steps]
         if not missed:
             return
-        # Tensors of no model that have gradients: an image being optimised, or the flat partitions of DeepSpeed.
-        is_foreign = any(not each.model and each.optimizer is not None and each.gradient_norm for each in groups)
-        if is_foreign and not any(group.model and group.optimizer is not None for group in groups):
+        if _trains_only_foreign_tensors(groups):
             raise NotChecked("the optimizer trains tensors that belong to no module")
-        stale = [
-            each for each in groups if each.state is Update.NO_GRADIENT and (not each.model or _is_idle(each, groups))
-        ]
+        stale = [group for group in groups if _is_stale(group, groups)]
         if not stale:
-            missed = [
-                each
-                for each in missed
-                if each.training and not (each.place == "apart" and each.has_peer and _is_copy(each, groups))
-            ]
-        if not missed:
-            return
-        upstream = [group for group in missed if group.place == "before"]
-        learning = reading.size([group for group in groups if group.ever_updated])
-        is_probing = (upstream == missed and reading.size(missed) >= learning) or reading.size(
-            missed
-        ) >= _MUCH_LARGER * learning
-        is_meant = is_probing and not stale and not any(group.was_frozen for group in missed)
-        severity = Severity.CRITICAL if not learning else Severity.INFO if is_meant else Severity.WARNING
-        yield self._report(severity, run, missed, stale, groups)
+            missed = [group for group in missed if group.training and not _is_copy(group, groups)]
+        if missed:
+            yield self._report(run, missed=missed, stale=stale, groups=groups)
 
     def _layers_made_anew(self, run: Run) -> Iterator[Diagnosis]:
         fresh = reading.asked(run, NEW_WEIGHTS)
@@ -101,17 +85,11 @@ class ParametersNotInOptimizer(Detector):
             )
 
     def _report(
-        self,
-        severity: Severity,
-        run: Run,
-        missed: list[ParameterGroup],
-        stale: list[ParameterGroup],
-        groups: list[ParameterGroup],
+        self, run: Run, missed: list[ParameterGroup], stale: list[ParameterGroup], groups: list[ParameterGroup]
     ) -> Diagnosis:
         used = [group for group in groups if group not in stale]
-        evidence = [
-            Evidence(reading.group_names(missed), f"{reading.share(missed, used)} get gradients and never move")
-        ]
+        seen = f"{reading.share(missed, used)} get gradients and never move"
+        evidence = [Evidence(reading.group_names(missed), seen)]
         suggestions = [
             "Pass every trained module's parameters to the optimizer, and keep layers in nn.ModuleList, not a list.",
             "If they are meant to stay fixed, set requires_grad_(False) on them, which also saves time and memory.",
@@ -121,30 +99,61 @@ class ParametersNotInOptimizer(Detector):
             explanation += " They were unfrozen after the optimizer was created without them."
             suggestions[0] = "When you unfreeze them, also call optimizer.add_param_group() with them."
         if stale:
-            evidence.append(
-                Evidence(reading.group_names(stale), "the optimizer holds these, which no running model uses")
-            )
+            seen = "the optimizer holds these, which no running model uses"
+            evidence.append(Evidence(reading.group_names(stale), seen))
             explanation += " The optimizer holds other tensors, so the model changed after it was created."
             suggestions[0] = "Create the optimizer after the model has been copied, wrapped or given new layers."
-        locations = [optimizer.location for optimizer in run.evidence.all(OptimizerSteps) if optimizer.steps]
+        location = next((each.location for each in run.evidence.all(OptimizerSteps) if each.steps), None)
         return self.diagnose(
-            severity,
+            _severity(missed=missed, stale=stale, groups=groups),
             f"No optimizer holds {reading.group_names(missed)}",
             explanation=explanation,
             confidence=0.95 if stale else 0.8,
             step=min(group.since for group in missed),
-            evidence=[*evidence, *reading.located(next(iter(locations), None), "the step is taken here")],
+            evidence=[*evidence, *reading.located(location, "the step is taken here")],
             suggestions=suggestions,
         )
 
 
+def _severity(missed: list[ParameterGroup], stale: list[ParameterGroup], groups: list[ParameterGroup]) -> Severity:
+    learning_size = reading.size([group for group in groups if group.ever_updated])
+    if not learning_size:
+        return Severity.CRITICAL
+    if stale or any(group.was_frozen for group in missed):
+        return Severity.WARNING
+    missed_size = reading.size(missed)
+    is_backbone = all(group.place == "before" for group in missed) and missed_size >= learning_size
+    surrounds_an_adapter = missed_size >= _MUCH_LARGER * learning_size
+    if is_backbone or surrounds_an_adapter:
+        return Severity.INFO
+    return Severity.WARNING
+
+
+def _trains_only_foreign_tensors(groups: list[ParameterGroup]) -> bool:
+    """Return whether the optimizers hold only tensors of no model, and some of them have gradients.
+
+    Those are an image that is being optimised, or the flat partitions of DeepSpeed.
+    """
+    held = [group for group in groups if group.optimizer is not None]
+    return not any(group.model for group in held) and any(group.gradient_norm for group in held)
+
+
+def _is_stale(group: ParameterGroup, groups: list[ParameterGroup]) -> bool:
+    """Return whether an optimizer holds this group although no running model uses it."""
+    if group.state is not Update.NO_GRADIENT:
+        return False
+    return not group.model or _is_idle(group, groups)
+
+
 def _is_idle(group: ParameterGroup, groups: list[ParameterGroup]) -> bool:
-    """Nothing that its optimizer holds gets a gradient."""
+    """Return whether nothing that the group's optimizer holds gets a gradient."""
     return all(other.state is Update.NO_GRADIENT for other in groups if other.optimizer == group.optimizer)
 
 
 def _is_copy(group: ParameterGroup, groups: list[ParameterGroup]) -> bool:
-    """Its model is a second one of the trained model's class and size, such as a target network."""
+    """Return whether the group's model is a second one of the trained model's class and size, as a target net is."""
+    if group.place != "apart" or not group.has_peer:
+        return False
     same_class = [other for other in groups if other.model == group.model]
     left_out = reading.size([other for other in same_class if other.state is Update.NO_OPTIMIZER])
     return left_out == reading.size([other for other in same_class if other.ever_updated])

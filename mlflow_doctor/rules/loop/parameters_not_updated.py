@@ -31,6 +31,10 @@ _LEAST_PUSH = 1e-5
 """A rate times a gradient norm under this may be lost to rounding in float32."""
 _LARGE_PART = 1 / 4
 """A spare head that runs is smaller than this share of the model."""
+_MOSTLY_MOVING = 0.5
+"""A group learns as it should when more than this share of its values has changed."""
+_HANDOVER_STEPS = 2
+"""One stage follows another if it begins within this many steps of the other's end."""
 
 
 @dataclass
@@ -76,28 +80,34 @@ class ParametersNotUpdated(Detector):
         if not loop.backwards:
             yield from self._no_backward(run)
             return
-        if found := self._nothing_trainable(run):
+        found = self._nothing_trainable(run)
+        if found:
             yield found
             return
         everything = reading.trained_groups(run, self.steps)
         for position, optimizer in enumerate(run.evidence.all(OptimizerSteps)):
             held = [group for group in everything if group.optimizer == optimizer.number]
-            if held and optimizer.steps >= self.steps:
-                found = (
-                    self._erased(optimizer, held)
-                    or self._zero_rate(run, loop, optimizer, held)
-                    or self._all_zero(run, loop, optimizer, held)
-                    or self._lost(run, optimizer, held)
-                    or self._cut_off(optimizer, held, everything)
-                )
-                if found:
-                    yield replace(found, subject=f"{found.subject} {position}")
+            if not held or optimizer.steps < self.steps:
+                continue
+            found = (
+                self._erased(optimizer, held)
+                or self._zero_rate(run, loop, optimizer, held)
+                or self._all_zero(run, loop, optimizer, held)
+                or self._lost(run, optimizer, held)
+                or self._cut_off(optimizer, held, everything)
+            )
+            if found:
+                yield replace(found, subject=f"{found.subject} {position}")
 
     def _no_backward(self, run: Run) -> Iterator[Diagnosis]:
-        """Steps alone are also taken to plot a schedule, or to wind it forward, but then no loss is logged."""
+        """Yield the finding for an optimizer that steps with no backward pass.
+
+        Steps alone are also taken to plot a schedule, or to wind it forward, but then no loss is logged.
+        """
         empty = reading.asked(run, EMPTY_STEP)
         found = next(reading.persistent(empty, "never called", self.steps), None)
-        if found is None or len(run.series("loss")) < (1 if run.finished else 2):
+        fewest_losses = 1 if run.finished else 2
+        if found is None or len(run.series("loss")) < fewest_losses:
             reading.skip(run, "no backward pass was observed")
         _, tally = found
         yield self.diagnose(
@@ -146,10 +156,16 @@ class ParametersNotUpdated(Detector):
         given = [group for group in held if group.state is not Update.NO_GRADIENT]
         if not erased or reading.size(erased) < _NEARLY_ALL * reading.size(given):
             return None
-        problem = "Gradients are cleared between backward and the optimizer step"
-        why = "Backward gives them gradients, which are gone when the step is taken."
-        fix = "Move zero_grad() before loss.backward(), or after optimizer.step()."
-        return self._report(Severity.CRITICAL, "erased", problem, why, [fix], optimizer, erased, held)
+        return self._report(
+            Severity.CRITICAL,
+            "Gradients are cleared between backward and the optimizer step",
+            subject="erased",
+            explanation="Backward gives them gradients, which are gone when the step is taken.",
+            suggestions=["Move zero_grad() before loss.backward(), or after optimizer.step()."],
+            optimizer=optimizer,
+            affected=erased,
+            held=held,
+        )
 
     def _zero_rate(
         self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps, held: list[ParameterGroup]
@@ -161,26 +177,48 @@ class ParametersNotUpdated(Detector):
             return None
         if not idle:
             return None
-        problem = f"The learning rate of {reading.group_names(idle)} is 0"
-        why = "They get gradients, which a rate of 0 turns into no change."
-        fixes = ["Give their parameter group a rate above 0, and check the scheduler's number of steps."]
-        severity = Severity.WARNING if optimizer.peak_rate else Severity.CRITICAL
-        return self._report(severity, "rate", problem, why, fixes, optimizer, idle, held)
+        severity = Severity.CRITICAL
+        if optimizer.peak_rate:
+            severity = Severity.WARNING
+        return self._report(
+            severity,
+            f"The learning rate of {reading.group_names(idle)} is 0",
+            subject="rate",
+            explanation="They get gradients, which a rate of 0 turns into no change.",
+            suggestions=["Give their parameter group a rate above 0, and check the scheduler's number of steps."],
+            optimizer=optimizer,
+            affected=idle,
+            held=held,
+        )
 
     def _all_zero(
         self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps, held: list[ParameterGroup]
     ) -> Diagnosis | None:
-        """Only at the end, since a sparse reward or a satisfied margin gives no gradient for a while."""
+        """Return the finding for gradients that were 0 throughout a run that has ended.
+
+        It waits for the end, since a sparse reward or a satisfied margin gives no gradient for a while.
+        """
         zero = self._lasting(held, Update.ZERO_GRADIENT)
+        if zero != held or any(each.since or each.ever_updated for each in zero):
+            return None
         is_explained = reading.answered(run, LABELS, Labels.ALL_IGNORED)
         is_whole_run = reading.ended_normally(run) and loop.sampled_steps >= _SAMPLED_SHARE * loop.steps
-        if zero != held or any(each.since or each.ever_updated for each in zero) or is_explained or not is_whole_run:
+        if is_explained or not is_whole_run:
             return None
-        problem, why = "Every gradient is exactly 0", "That held on every sampled step, from the first to the last."
-        fixes = ["Look for a loss weight, a mask or a clipping limit of 0, and for a loss of round() or argmax()."]
-        return self._report(Severity.WARNING, "zero", problem, why, fixes, optimizer, zero, held)
+        fix = "Look for a loss weight, a mask or a clipping limit of 0, and for a loss of round() or argmax()."
+        return self._report(
+            Severity.WARNING,
+            "Every gradient is exactly 0",
+            subject="zero",
+            explanation="That held on every sampled step, from the first to the last.",
+            suggestions=[fix],
+            optimizer=optimizer,
+            affected=zero,
+            held=held,
+        )
 
     def _lost(self, run: Run, optimizer: OptimizerSteps, held: list[ParameterGroup]) -> Diagnosis | None:
+        """Return the finding for weights that have gradients and a rate, and hardly ever change."""
         pushed = [group for group in held if group.moving_share is not None]
         if not pushed or optimizer.rate_rising or optimizer.name == "LBFGS":  # It stops once it has converged.
             return None
@@ -198,83 +236,129 @@ class ParametersNotUpdated(Detector):
                 "Keep the weights in float32, and get the speed from torch.autocast.",
                 "Or raise the learning rate.",
             ]
-        elif any((group.moving_share or 0) > 0.5 for group in pushed):
+        elif any((group.moving_share or 0) > _MOSTLY_MOVING for group in pushed):
             problem = "The gradients of most layers are too small to change their weights"
             fixes = ["Look for saturated activations and a poor initialisation, or use Adam, which rescales gradients."]
         else:
             problem = "The optimizer steps, but the weights do not change"
             fixes = ["Raise the learning rate if it is tiny, and try the step uncompiled and unfused."]
-        return replace(self._report(Severity.CRITICAL, "lost", problem, why, fixes, optimizer, pushed, held), step=0)
+        found = self._report(
+            Severity.CRITICAL,
+            problem,
+            subject="lost",
+            explanation=why,
+            suggestions=fixes,
+            optimizer=optimizer,
+            affected=pushed,
+            held=held,
+        )
+        return replace(found, step=0)
 
     def _halted(self, optimizer: OptimizerSteps, held: list[ParameterGroup]) -> Diagnosis | None:
-        """Updates that used to arrive have stopped, and neither a decayed rate nor convergence accounts for it."""
+        """Return the finding for updates that have stopped, if neither a decayed rate nor convergence is why."""
         stuck = [group for group in self._lasting(held, Update.UNMOVED) if group.dtype in ("float32", "float64")]
         push = optimizer.rate * max((group.gradient_norm for group in stuck), default=0)
         if not optimizer.standard or push < _LEAST_PUSH or any(group.state is Update.UPDATED for group in held):
             return None
-        problem, why = "The optimizer steps, but the weights no longer change", "They still have gradients and a rate."
-        fixes = ["Check what changed at that step: a recompiled step, or optimizer state that was loaded."]
-        return self._report(Severity.CRITICAL, "lost", problem, why, fixes, optimizer, stuck, held)
+        return self._report(
+            Severity.CRITICAL,
+            "The optimizer steps, but the weights no longer change",
+            subject="lost",
+            explanation="They still have gradients and a rate.",
+            suggestions=["Check what changed at that step: a recompiled step, or optimizer state that was loaded."],
+            optimizer=optimizer,
+            affected=stuck,
+            held=held,
+        )
 
     def _cut_off(
         self, optimizer: OptimizerSteps, held: list[ParameterGroup], everything: list[ParameterGroup]
     ) -> Diagnosis | None:
-        if any(group.state is Update.NO_OPTIMIZER for group in everything) and not any(g.ever_updated for g in held):
+        """Return the finding for parameters that no gradient reaches. It is info if they may be spare."""
+        has_learned = any(group.ever_updated for group in held)
+        if not has_learned and any(group.state is Update.NO_OPTIMIZER for group in everything):
             return None  # The optimizer holds another model's parameters, as parameters-not-in-optimizer says.
-        idle = [group for group in self._lasting(held, Update.NO_GRADIENT) if group.model]
-        if not (idle := [group for group in idle if group.training]):
+        idle = [group for group in self._lasting(held, Update.NO_GRADIENT) if group.model and group.training]
+        if not idle:
             return None
         own = [group for group in idle if not group.is_copy]
-        ran = [group for group in own if group.ran]
-        # A spare head may well run. What lies before the layers that learn, or inside their stack, was to feed them.
-        is_large = reading.size(ran) >= _LARGE_PART * reading.size(held)
-        cut = [each for each in ran if is_large or each.place in ("before", "apart") or each.inside_stack]
-        unexplained = [group for group in own if not group.has_peer or group.place == "before"]
-        if not cut and reading.size(unexplained) >= self.large_share * reading.size(held):
-            cut = unexplained
-        if idle == held and not any(group.ever_updated for group in idle):
+        if idle == held and not has_learned:
             cut = idle
-        elif not own:
+        elif own:
+            cut = self._meant_to_learn(own, held)
+        else:
             return None
         if _was_handed_over(idle, held):
             cut = [group for group in cut if not group.ever_updated]
-        problem = f"No gradient reaches {reading.group_names(cut or idle)}"
+
+        if not cut:
+            severity = Severity.INFO
+        elif all(group.state is Update.NO_GRADIENT and not group.ever_updated for group in everything):
+            severity = Severity.CRITICAL
+        else:
+            severity = Severity.WARNING
+        affected = cut or idle
         why = "They are in the optimizer and require gradients, but the loss does not depend on them."
-        if any(group.ran for group in cut or idle):
+        if any(group.ran for group in affected):
             why += " Their module does run, so its output is detached or unused."
         fixes = [
             "Between that module and backward, look for .detach(), .item(), .data, torch.tensor() or torch.no_grad().",
             "If they are meant to stay fixed, set requires_grad_(False) on them.",
         ]
-        is_total = not any(group.state is not Update.NO_GRADIENT or group.ever_updated for group in everything)
-        severity = Severity.INFO if not cut else Severity.CRITICAL if is_total else Severity.WARNING
-        return self._report(severity, "cut off", problem, why, fixes, optimizer, cut or idle, held)
+        return self._report(
+            severity,
+            f"No gradient reaches {reading.group_names(affected)}",
+            subject="cut off",
+            explanation=why,
+            suggestions=fixes,
+            optimizer=optimizer,
+            affected=affected,
+            held=held,
+        )
+
+    def _meant_to_learn(self, idle: list[ParameterGroup], held: list[ParameterGroup]) -> list[ParameterGroup]:
+        """Return those of the groups without a gradient that cannot be spare parts."""
+        ran = [group for group in idle if group.ran]
+        # A spare head may well run. What lies before the layers that learn, or inside their stack, was to feed them.
+        is_large = reading.size(ran) >= _LARGE_PART * reading.size(held)
+        cut = [group for group in ran if is_large or group.place in ("before", "apart") or group.inside_stack]
+        if cut:
+            return cut
+        unexplained = [group for group in idle if not group.has_peer or group.place == "before"]
+        if reading.size(unexplained) >= self.large_share * reading.size(held):
+            return unexplained
+        return []
 
     def _report(
         self,
         severity: Severity,
-        subject: str,
         problem: str,
+        *,
+        subject: str,
         explanation: str,
         suggestions: list[str],
         optimizer: OptimizerSteps,
-        groups: list[ParameterGroup],
+        affected: list[ParameterGroup],
         held: list[ParameterGroup],
     ) -> Diagnosis:
-        seen = Evidence(reading.group_names(groups), f"{reading.share(groups, held)} of {optimizer.name} are affected")
+        seen = f"{reading.share(affected, held)} of {optimizer.name} are affected"
         return self.diagnose(
             severity,
             problem,
             explanation=explanation,
             confidence=0.9,
-            step=min(group.since for group in groups),
+            step=min(group.since for group in affected),
             subject=subject,
-            evidence=[seen, *reading.located(optimizer.location, "the step is taken here")],
+            evidence=[
+                Evidence(reading.group_names(affected), seen),
+                *reading.located(optimizer.location, "the step is taken here"),
+            ],
             suggestions=suggestions,
         )
 
 
 def _was_handed_over(idle: list[ParameterGroup], held: list[ParameterGroup]) -> bool:
-    """One part began to learn just as another stopped, which is training in stages."""
-    begun = {group.since for group in held if group.state is Update.UPDATED and group.since}
-    return any(group.ever_updated and abs(group.since - step) <= 2 for group in idle for step in begun)
+    """Return whether one part began to learn just as another stopped, which is training in stages."""
+    starts = {group.since for group in held if group.state is Update.UPDATED and group.since}
+    stops = {group.since for group in idle if group.ever_updated}
+    return any(abs(stop - start) <= _HANDOVER_STEPS for stop in stops for start in starts)

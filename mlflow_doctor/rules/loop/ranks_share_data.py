@@ -50,17 +50,20 @@ class RanksShareData(Detector):
         if loop.world_size < 2:
             raise NotChecked("the run has one process")
         found = reading.facts(run, RANK_BATCHES, "no batches of data-parallel ranks could be compared", "ranks")
-        for fact, tally in list(reading.persistent(found, Match.SAME, self.steps))[:1]:
-            seen = f"the same on {detail(RANK_BATCHES, tally)} in {tally.count} of {fact.total} comparisons"
-            yield self.diagnose(
-                Severity.WARNING,
-                "Data-parallel ranks train on the same batches",
-                explanation="They compute the same gradient, so the run costs more devices and learns what one would.",
-                confidence=0.95,
-                step=reading.onset(tally),
-                evidence=[Evidence("batch", seen), *reading.located(tally.location, "backward is called here")],
-                suggestions=[
-                    "Give the DataLoader a DistributedSampler, and call its set_epoch() before each epoch.",
-                    "For an iterable dataset or random indices, shard or seed by rank.",
-                ],
-            )
+        shared = next(reading.persistent(found, Match.SAME, self.steps), None)
+        if shared is None:
+            return
+        fact, tally = shared
+        seen = f"the same on {detail(RANK_BATCHES, tally)} in {tally.count} of {fact.total} comparisons"
+        yield self.diagnose(
+            Severity.WARNING,
+            "Data-parallel ranks train on the same batches",
+            explanation="They compute the same gradient, so the run costs more devices and learns what one would.",
+            confidence=0.95,
+            step=reading.onset(tally),
+            evidence=[Evidence("batch", seen), *reading.located(tally.location, "backward is called here")],
+            suggestions=[
+                "Give the DataLoader a DistributedSampler, and call its set_epoch() before each epoch.",
+                "For an iterable dataset or random indices, shard or seed by rank.",
+            ],
+        )

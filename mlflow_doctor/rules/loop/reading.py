@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from mlflow_doctor.core.diagnosis import Evidence
 from mlflow_doctor.core.errors import NotChecked
@@ -20,6 +20,10 @@ INSTABILITY = ("divergence", "loss-spike", "gradient-explosion", "gradient-noise
 HIDDEN_LOSS = "the loss is computed inside a compiled region, or backward was not observed"
 _ABOUT_HALF = 0.45
 """A mistake in one of two optimizers, or in every other batch, is seen about this often."""
+_MOST_NAMES = 5
+"""A sentence names this many things of a tally."""
+_MOST_TENSORS = 3
+"""A sentence names this many tensors of some groups, and counts the rest."""
 
 
 def why_unobserved(run: Run, *kinds: str) -> str | None:
@@ -28,21 +32,25 @@ def why_unobserved(run: Run, *kinds: str) -> str | None:
 
 
 def skip(run: Run, otherwise: str, *kinds: str) -> NoReturn:
-    """Say why there is nothing to judge: what the probe could not see, if that is the reason."""
+    """Raise `NotChecked`, with what the probe could not see if that is why there is nothing to judge."""
     raise NotChecked(why_unobserved(run, *kinds) or otherwise)
 
 
-def asked(run: Run, question: Question[Any]) -> list[Fact]:
+def asked(run: Run, question: Question[A]) -> list[Fact]:
     """Return the facts of one question, of which there may be none."""
     return [fact for fact in run.evidence.all(Fact) if fact.question == question.kind]
 
 
-def facts(run: Run, question: Question[Any], otherwise: str, *kinds: str) -> list[Fact]:
+def facts(run: Run, question: Question[A], otherwise: str, *kinds: str) -> list[Fact]:
     """Return the facts of one question, and skip the rule if it was never asked."""
-    return asked(run, question) or skip(run, otherwise, question.kind, *kinds)
+    found = asked(run, question)
+    if not found:
+        skip(run, otherwise, question.kind, *kinds)
+    return found
 
 
 def answered(run: Run, question: Question[A], answer: A) -> list[Tally]:
+    """Return the tally of one answer, from each fact of the question that ever had it."""
     return [fact.answers[answer] for fact in asked(run, question) if answer in fact.answers]
 
 
@@ -52,7 +60,7 @@ def sampled_rate(run: Run) -> Series:
 
 
 def persistent(found: Sequence[Fact], answer: str, times: int) -> Iterator[tuple[Fact, Tally]]:
-    """The facts that had this answer that many times in a row, or as often and about half the time."""
+    """Yield the facts that had this answer that many times in a row, or as often and about half the time."""
     for fact in found:
         tally = fact.answers.get(answer)
         if tally and (tally.streak >= times or tally.count >= max(times, _ABOUT_HALF * fact.total)):
@@ -60,19 +68,29 @@ def persistent(found: Sequence[Fact], answer: str, times: int) -> Iterator[tuple
 
 
 def onset(tally: Tally) -> int:
-    return tally.since if 2 * tally.streak > tally.count else tally.first
+    """Return the step at which an answer began: that of its streak if most of its count lies there, or its first."""
+    if 2 * tally.streak > tally.count:
+        return tally.since
+    return tally.first
 
 
 def names(tally: Tally, otherwise: str = "the model") -> str:
-    return listed([*tally.names, *([f"{tally.more_names:,} more"] if tally.more_names else [])], 5) or otherwise
+    """Return the names in a tally as they are listed in a sentence."""
+    shown = list(tally.names)
+    if tally.more_names:
+        shown.append(f"{tally.more_names:,} more")
+    return listed(shown, _MOST_NAMES) or otherwise
 
 
 def located(location: str | None, what: str) -> list[Evidence]:
-    return [Evidence(location, what)] if location else []
+    """Return what happens at a line of the user's code as evidence, or nothing if the line is unknown."""
+    if not location:
+        return []
+    return [Evidence(location, what)]
 
 
 def in_its_words(run: Run, plain: str, **by_framework: str) -> str:
-    """The advice for the loop's framework. TRL's trainers are Trainers, so they fall back on that one's."""
+    """Return the advice for the loop's framework. TRL's trainers are Trainers, so they fall back on that one's."""
     framework = run.evidence[LoopCounts].framework
     if framework == "trl" and framework not in by_framework:
         framework = "trainer"
@@ -80,7 +98,7 @@ def in_its_words(run: Run, plain: str, **by_framework: str) -> str:
 
 
 def trained_groups(run: Run, samples: int) -> list[ParameterGroup]:
-    """The groups that are not frozen, once enough steps have been sampled to judge them."""
+    """Return the groups that are not frozen, and skip the rule until enough steps have been sampled to judge them."""
     groups = [group for group in run.evidence.all(ParameterGroup) if group.state not in (Update.FROZEN, Update.UNUSED)]
     if not groups:
         skip(run, "no step of a torch optimizer was observed", ParameterGroup.kind, "steps", "graph")
@@ -91,20 +109,25 @@ def trained_groups(run: Run, samples: int) -> list[ParameterGroup]:
 
 
 def size(groups: Sequence[ParameterGroup]) -> int:
+    """Return the number of values in these groups."""
     return sum(group.size for group in groups)
 
 
 def group_names(groups: Sequence[ParameterGroup]) -> str:
-    shown = [name for group in groups for name in group.names][:3]
+    """Return the names of the first tensors in these groups, and the number of the others."""
+    shown = [name for group in groups for name in group.names][:_MOST_TENSORS]
     more = sum(group.tensors for group in groups) - len(shown)
-    return listed([*shown, f"{more:,} more"] if more else shown, 4)
+    if more:
+        shown.append(f"{more:,} more")
+    return listed(shown, _MOST_TENSORS + 1)
 
 
 def share(groups: Sequence[ParameterGroup], everything: Sequence[ParameterGroup]) -> str:
+    """Return the size of some groups in words, as in "10 of 1,000 trainable values"."""
     return f"{size(groups):,} of {size(everything):,} trainable values"
 
 
 def ended_normally(run: Run) -> bool:
-    """Whatever comes at the end of an epoch or of the script has had its chance."""
+    """Return whether the run is over, and whatever comes at the end of an epoch or of the script had its chance."""
     ending = run.evidence.get(Ending)
     return run.finished and (ending is None or ending.how == "ended")

@@ -16,8 +16,10 @@ _SAMPLES = 6
 """Fewer samples may all have fallen on the same batch of a short epoch."""
 _LONGER = 5
 """Where batches have been reused before, a stretch must be this many times as long."""
-_MORE_AFTER_FIRST_SLICE, _MORE = 4, 11
-"""How many times its size the tensor must be. Any slice but the first may be a split, or one of ten folds."""
+_MORE_AFTER_FIRST_SLICE = 4
+"""A tensor must be this many times the size of a batch that is its first slice."""
+_MORE = 11
+"""For any other slice it must be this many times, since that may be a split, or one of ten folds."""
 
 
 @dataclass
@@ -55,33 +57,49 @@ class RepeatedBatch(Detector):
         repeats = run.evidence.get(SameBatch)
         if repeats is None or not loop.steps:
             reading.skip(run, "no batch of an optimizer step could be read", SameBatch.kind, "graph")
-        length = repeats.last - repeats.first + 1
+        if not self._is_long_enough(run, loop, repeats):
+            return
+        more = _more_data(repeats)
+        if not more:
+            return
+        seen = f"the same in all {repeats.samples} samples from step {repeats.first} to {repeats.last}"
+        yield self.diagnose(
+            Severity.WARNING,
+            "Every step trains on the same batch",
+            explanation=f"The examples never change, although {more}.",
+            confidence=0.9,
+            step=repeats.first,
+            evidence=[Evidence("batch", seen), *reading.located(repeats.location, "backward is called here")],
+            suggestions=[
+                "Check that the loop uses the batch it has just fetched, and that its index advances.",
+                "Move iter(loader), and any seeding, out of the loop.",
+            ],
+        )
+
+    def _is_long_enough(self, run: Run, loop: LoopCounts, repeats: SameBatch) -> bool:
         was_whole_run = run.finished and not repeats.longest_before and loop.steps < self.steps + 2
-        needed = self.steps // 2 if was_whole_run else max(self.steps, _LONGER * repeats.longest_before)
-        if length >= needed and repeats.samples >= min(_SAMPLES, needed) and (more := _more_data(repeats)):
-            seen = f"the same in all {repeats.samples} samples from step {repeats.first} to {repeats.last}"
-            yield self.diagnose(
-                Severity.WARNING,
-                "Every step trains on the same batch",
-                explanation=f"The examples never change, although {more}.",
-                confidence=0.9,
-                step=repeats.first,
-                evidence=[Evidence("batch", seen), *reading.located(repeats.location, "backward is called here")],
-                suggestions=[
-                    "Check that the loop uses the batch it has just fetched, and that its index advances.",
-                    "Move iter(loader), and any seeding, out of the loop.",
-                ],
-            )
+        if was_whole_run:
+            needed = self.steps // 2
+        else:
+            needed = max(self.steps, _LONGER * repeats.longest_before)
+        length = repeats.last - repeats.first + 1
+        return length >= needed and repeats.samples >= min(_SAMPLES, needed)
 
 
-def _more_data(repeats: SameBatch) -> str:
-    """The proof that there is more data, or nothing."""
+def _more_data(repeats: SameBatch) -> str | None:
+    """Return the proof that there is more data, in words, or None if there is none."""
     if repeats.loader:
-        return {
+        proofs = {
             "used-up": "the DataLoader is used up, and is not started again",
             "moved-on": "the DataLoader went on to other batches, which the model never got",
             "not-advanced": f"the DataLoader has {repeats.loader_length:,} batches",
-        }[repeats.loader]
-    if repeats.storage_ratio >= (_MORE_AFTER_FIRST_SLICE if repeats.is_first_slice and not repeats.first else _MORE):
+        }
+        return proofs[repeats.loader]
+    least_ratio = _MORE
+    if repeats.is_first_slice and not repeats.first:
+        least_ratio = _MORE_AFTER_FIRST_SLICE
+    if repeats.storage_ratio >= least_ratio:
         return f"the batch is a slice of a tensor {repeats.storage_ratio:,} times its size"
-    return f"the batch was taken from {repeats.source_rows:,} rows" if repeats.source_rows else ""
+    if repeats.source_rows:
+        return f"the batch was taken from {repeats.source_rows:,} rows"
+    return None

@@ -76,6 +76,7 @@ class ReplicasDiverged(Detector):
 
 
 def _parted_for_good(fact: Fact) -> bool:
-    """Equal in every comparison up to some step, and in none after it."""
-    same, different = fact.answers.get(Match.SAME), fact.answers.get(Match.DIFFERENT)
+    """Return whether the replicas were equal in every comparison up to some step, and in none after it."""
+    same = fact.answers.get(Match.SAME)
+    different = fact.answers.get(Match.DIFFERENT)
     return bool(same and different and same.count == same.streak and same.first < different.first)

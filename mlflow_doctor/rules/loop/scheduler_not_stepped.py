@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.facts import Tally
+from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.evidence.forward import ForwardOnlyCounts
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import (
@@ -22,17 +22,27 @@ from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.loop import reading
 
 _PER_BATCH = ("OneCycleLR", "CyclicLR")
+"""These are stepped after each batch."""
 _FEW_EPOCHS = 2
-_PER_EPOCH, _WARM_UP_EPOCHS = ("StepLR", "MultiStepLR", "SequentialLR"), 6
+"""A schedule that counts epochs has had its turn to step after this many."""
+_PER_EPOCH = ("StepLR", "MultiStepLR", "SequentialLR")
 """These wait by themselves, so they are stepped at the latest after a warm-up. Others may be started late by hand."""
+_WARM_UP_EPOCHS = 6
+"""A warm-up is over after this many epochs."""
 _STARTS_LATE = ("SWALR",)
-_NOW_AND_THEN, _MANY_EPOCHS = ("ReduceLROnPlateau", "ExponentialLR"), 12
+"""This is meant to be stepped only late in training."""
+_NOW_AND_THEN = ("ReduceLROnPlateau", "ExponentialLR")
 """These are often stepped only every few epochs."""
+_MANY_EPOCHS = 12
+"""Even they are overdue after this many."""
 _FEWEST_STEPS = 8
+"""No scheduler is overdue before the optimizer has taken this many steps."""
 _SELDOM = 4
 """A schedule is stepped too seldom with this many of the optimizer's steps for each of its own."""
-_MOST_EPOCHS, _ROUND_EPOCHS = 1000, 50
-"""A horizon up to the first that is a multiple of the second may count epochs."""
+_ROUND_EPOCHS = 50
+"""A horizon that is a multiple of this may count epochs."""
+_MOST_EPOCHS = 1000
+"""A longer horizon than this does not."""
 
 
 @dataclass
@@ -73,13 +83,14 @@ class SchedulerNotStepped(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = run.evidence[LoopCounts]
-        strays = list(self._strays(run, loop))
+        strays = list(self._strays(run))
         scheduled = [each for each in run.evidence.all(OptimizerSteps) if each.schedulers and each.steps]
         if run.evidence.why_missing("schedulers") or not (scheduled or strays):
             reading.skip(run, "no learning-rate scheduler was observed", "schedulers")
         yield from strays
         for position, optimizer in enumerate(scheduled):
-            if found := self._never(run, loop, optimizer) or self._too_seldom(run, loop, optimizer):
+            found = self._never(run, loop, optimizer) or self._too_seldom(run, loop, optimizer)
+            if found:
                 yield replace(found, subject=str(position))
 
     def _never(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> Diagnosis | None:
@@ -90,51 +101,57 @@ class SchedulerNotStepped(Detector):
         if not is_overdue and not run.finished:
             raise NotChecked("the scheduler has not stepped yet, but may be meant to after each epoch, or later")
         name = schedulers[-1].name
-        found = self._report(optimizer, f"The {name} scheduler is never stepped", name, "no step")
+        found = self._report(optimizer, f"The {name} scheduler is never stepped", name, seen="no step")
         if is_overdue:
             return found
         explanation = f"{found.explanation} The run may have been too short for its first step."
         return replace(found, severity=Severity.INFO, confidence=0.5, explanation=explanation)
 
     def _too_seldom(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> Diagnosis | None:
-        """Only a run that is over shows how many steps the schedule had to cover."""
-        steps, schedulers = optimizer.steps, optimizer.schedulers
+        """Return the finding for a scheduler that is stepped only after training, or once for many batches.
+
+        Only a run that is over shows how many steps the schedule had to cover.
+        """
+        steps = optimizer.steps
+        schedulers = optimizer.schedulers
         if not reading.ended_normally(run) or any(each.name in _STARTS_LATE + _NOW_AND_THEN for each in schedulers):
             return None
-        name = schedulers[-1].name
         is_main_stage = _epochs(loop, optimizer) > _FEW_EPOCHS and steps > loop.steps / 2
         if is_main_stage and all(each.first_after == steps for each in schedulers):
-            return self._report(optimizer, f"The {name} scheduler is stepped only after training", name, "no step")
+            name = schedulers[-1].name
+            return self._report(optimizer, f"The {name} scheduler is stepped only after training", name, seen="no step")
         for each in schedulers:
-            (calls, steps_then), horizon = each.pace, each.horizon or 0
+            calls, steps_then = each.pace
+            horizon = each.horizon or 0
             is_seldom = calls and steps_then >= max(steps / 2, _SELDOM * (calls + 1))
             if is_seldom and _is_laid_out_over(steps, horizon, run):
                 return replace(
-                    self._report(optimizer, f"The {each.name} scheduler is stepped too seldom", each.name, ""),
+                    self._report(optimizer, f"The {each.name} scheduler is stepped too seldom", each.name, seen=""),
                     explanation=f"Its schedule is laid out over {horizon:,} steps, so the rate stays near its start.",
                     evidence=_evidence(optimizer, each.name, counted(calls, "step"), steps_then),
                     suggestions=["Call scheduler.step() after each optimizer.step(), not after each epoch."],
                 )
         return None
 
-    def _strays(self, run: Run, loop: LoopCounts) -> Iterator[Diagnosis]:
+    def _strays(self, run: Run) -> Iterator[Diagnosis]:
+        """Yield a finding for each scheduler that belongs to another optimizer than the one that steps."""
         for fact in reading.asked(run, SCHEDULER_TARGET):
-            # An optimizer of another class may be waiting for a later stage.
-            tally = fact.answers.get(SchedulerTarget.REPLACED) or (
-                reading.ended_normally(run) and fact.answers.get(SchedulerTarget.IDLE)
-            )
-            if not tally or SchedulerTarget.NEXT_STAGE in fact.answers:
+            tally = _tally_of_stray(run, fact)
+            if not tally:
                 continue
-            for optimizer in (each for each in run.evidence.all(OptimizerSteps) if each.subject == fact.subject):
+            for optimizer in run.evidence.all(OptimizerSteps):
+                if optimizer.subject != fact.subject or optimizer.rate_changed or optimizer.schedulers:
+                    continue
                 # A wrapper may copy the rate across, which takes a later sample to show.
-                if not optimizer.rate_changed and not optimizer.schedulers and _is_sampled_after(run, tally):
-                    name = detail(SCHEDULER_TARGET, tally)
-                    problem = f"The {name} scheduler belongs to an optimizer that is not the one that steps"
-                    yield replace(
-                        self._report(optimizer, problem, name, "no effect"),
-                        subject=fact.subject,
-                        suggestions=["Create the scheduler after the optimizer that is used, and from it."],
-                    )
+                if not _is_sampled_after(run, tally):
+                    continue
+                name = detail(SCHEDULER_TARGET, tally)
+                problem = f"The {name} scheduler belongs to an optimizer that is not the one that steps"
+                yield replace(
+                    self._report(optimizer, problem, name, seen="no effect"),
+                    subject=fact.subject,
+                    suggestions=["Create the scheduler after the optimizer that is used, and from it."],
+                )
 
     def _report(self, optimizer: OptimizerSteps, problem: str, name: str, seen: str) -> Diagnosis:
         return self.diagnose(
@@ -148,7 +165,10 @@ class SchedulerNotStepped(Detector):
         )
 
     def _is_overdue(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> bool:
-        steps, schedulers, epochs = optimizer.steps, optimizer.schedulers, _epochs(loop, optimizer)
+        """Return whether one of the optimizer's schedulers should have been stepped by now."""
+        steps = optimizer.steps
+        schedulers = optimizer.schedulers
+        epochs = _epochs(loop, optimizer)
         if steps < _FEWEST_STEPS:
             return False
         if any(each.name in _PER_BATCH and steps > 1 + epochs for each in schedulers):
@@ -165,7 +185,19 @@ class SchedulerNotStepped(Detector):
             return True
         if loop.epochs is not None:
             return epochs > 0 or (steps >= self.steps and is_at_zero)
-        return steps >= self.steps or (run.evidence.get(ForwardOnlyCounts) or ForwardOnlyCounts()).eval >= _FEW_EPOCHS
+        evaluations = run.evidence.get(ForwardOnlyCounts) or ForwardOnlyCounts()
+        return steps >= self.steps or evaluations.eval >= _FEW_EPOCHS
+
+
+def _tally_of_stray(run: Run, fact: Fact) -> Tally | None:
+    if SchedulerTarget.NEXT_STAGE in fact.answers:
+        return None
+    if SchedulerTarget.REPLACED in fact.answers:
+        return fact.answers[SchedulerTarget.REPLACED]
+    # Until the run is over, an optimizer of another class may be waiting for a later stage.
+    if reading.ended_normally(run):
+        return fact.answers.get(SchedulerTarget.IDLE)
+    return None
 
 
 def _epochs(loop: LoopCounts, optimizer: OptimizerSteps) -> int:
@@ -173,11 +205,15 @@ def _epochs(loop: LoopCounts, optimizer: OptimizerSteps) -> int:
 
 
 def _is_laid_out_over(steps: int, horizon: int, run: Run) -> bool:
-    """A run that stops early may by chance have taken about as many steps as it had planned epochs."""
+    """Return whether a schedule's horizon was meant as this number of steps.
+
+    A run that stops early may by chance have taken about as many steps as it had planned epochs.
+    """
     if any("epoch" in name.lower() and value == str(horizon) for name, value in run.params.items()):
         return False
     could_be_epochs = horizon <= _MOST_EPOCHS and horizon % _ROUND_EPOCHS == 0
-    return horizon == steps or (abs(horizon - steps) <= steps / 10 and not could_be_epochs)
+    is_close = abs(horizon - steps) <= steps / 10
+    return horizon == steps or (is_close and not could_be_epochs)
 
 
 def _is_sampled_after(run: Run, tally: Tally) -> bool:

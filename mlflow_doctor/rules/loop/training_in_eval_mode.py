@@ -51,7 +51,10 @@ class TrainingInEvalMode(Detector):
         found = reading.facts(run, MODE, "no step of a module was observed", "steps", "graph")
         for fact, tally in reading.persistent(found, Mode.EVAL, self.steps):
             seen = f"in eval mode on {tally.count} of {fact.total} sampled steps"
-            when = "after each validation pass" if reading.onset(tally) else "before training; loaders may leave it off"
+            if reading.onset(tally):
+                when = "after each validation pass"
+            else:
+                when = "before training; loaders may leave it off"
             yield self.diagnose(
                 Severity.WARNING,
                 f"{reading.names(tally)} is trained in eval mode",

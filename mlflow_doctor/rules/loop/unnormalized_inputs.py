@@ -13,12 +13,16 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.loop import reading
 
-_BATCHES, _BATCHES_AFTER_A_JUMP = 3, 6
-"""The sampled batches that must be large, from the start or after a change."""
+_BATCHES = 3
+"""This many sampled batches must be large, if they were so from the start."""
+_BATCHES_AFTER_A_JUMP = 6
+"""This many must be large after a change."""
 _JUMP = 5
 """Inputs that become large must be this many times as large as any before."""
 _BRIGHT_PIXEL = 200
 """A batch of raw images has a value above this."""
+_WHITE_PIXEL = 255
+"""It has no value above this."""
 
 
 @dataclass
@@ -52,39 +56,62 @@ class UnnormalizedInputs(Detector):
     """The root mean square that the inputs must exceed."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        hidden = "no trained linear, convolutional or recurrent layer was seen to take floating-point data"
-        found = run.evidence.all(InputScale) or reading.skip(run, hidden, InputScale.kind, "graph")
-        large = [(_is_harmless(each), samples, each) for each in found if (samples := self._large_samples(each))]
-        for is_harmless, samples, scale in sorted(large, key=lambda each: (each[0], each[1][0]))[:1]:
+        found = run.evidence.all(InputScale)
+        if not found:
+            hidden = "no trained linear, convolutional or recurrent layer was seen to take floating-point data"
+            reading.skip(run, hidden, InputScale.kind, "graph")
+        large = [each for each in found if self._large_samples(each)]
+        if large:
+            # A harmful input comes before a harmless one, and then the one that was large first.
+            worst = min(large, key=lambda each: (_is_harmless(each), self._large_samples(each)[0]))
+            yield self._found(worst)
+
+    def _found(self, scale: InputScale) -> Diagnosis:
+        if _is_harmless(scale):
+            severity = Severity.INFO
+            explanation = "A normalisation follows the first layer, so it matters only if features differ in scale."
+        else:
+            severity = Severity.WARNING
             explanation = "Initial weights and usual learning rates assume inputs of about size 1."
-            if is_harmless:
-                explanation = "A normalisation follows the first layer, so it matters only if features differ in scale."
-            least = number(min(size for _, size in samples))
-            seen = f"values from {scale.low:.3g} to {scale.high:.3g}, with mean {scale.mean:.3g}"
-            seen += "" if scale.loader_size is None else f", from data of size {scale.loader_size:.3g}"
-            yield self.diagnose(
-                Severity.INFO if is_harmless else Severity.WARNING,
-                f"The inputs are not normalised: their typical size is {least} or more",
-                explanation=explanation,
-                confidence=0.85,
-                step=samples[0][0],
-                evidence=[
-                    Evidence(f"input of {scale.layer or 'the model'}", seen),
-                    *reading.located(scale.location, "backward is called here"),
-                ],
-                suggestions=["Divide pixels by 255, or standardise each feature with the training set's statistics."],
-            )
+        samples = self._large_samples(scale)
+        first_step, _ = samples[0]
+        least = number(min(size for _, size in samples))
+        seen = f"values from {scale.low:.3g} to {scale.high:.3g}, with mean {scale.mean:.3g}"
+        if scale.loader_size is not None:
+            seen += f", from data of size {scale.loader_size:.3g}"
+        return self.diagnose(
+            severity,
+            f"The inputs are not normalised: their typical size is {least} or more",
+            explanation=explanation,
+            confidence=0.85,
+            step=first_step,
+            evidence=[
+                Evidence(f"input of {scale.layer or 'the model'}", seen),
+                *reading.located(scale.location, "backward is called here"),
+            ],
+            suggestions=["Divide pixels by 255, or standardise each feature with the training set's statistics."],
+        )
 
     def _large_samples(self, scale: InputScale) -> list[tuple[int, float]]:
-        late = list(takewhile(lambda sample: sample[1] > self.size, reversed(scale.samples)))[::-1]
+        """Return the step and the size of each of the latest large batches, if they are enough to count."""
+        late = list(takewhile(lambda sample: sample[1] > self.size, reversed(scale.samples)))
+        late.reverse()
         usual = [size for _, size in scale.samples[: len(scale.samples) - len(late)]]
-        if not usual:
-            return late if len(late) >= _BATCHES else []
-        # Inputs that drift or hover about the limit pass through the sizes near it. A change of data does not.
-        is_jump = all(size > max(2 * self.size, _JUMP * max(usual)) for _, size in late)
-        return late if is_jump and len(late) >= _BATCHES_AFTER_A_JUMP else []
+        if usual:
+            # Inputs that drift or hover about the limit pass through the sizes near it. A change of data does not.
+            is_jump = all(size > max(2 * self.size, _JUMP * max(usual)) for _, size in late)
+            is_enough = is_jump and len(late) >= _BATCHES_AFTER_A_JUMP
+        else:
+            is_enough = len(late) >= _BATCHES
+        if not is_enough:
+            return []
+        return late
 
 
 def _is_harmless(scale: InputScale) -> bool:
-    """Pretrained weights and whatever serves the model expect scaled pixels, whether or not a norm follows."""
-    return scale.is_normalised and not (scale.low >= 0 and _BRIGHT_PIXEL < scale.high <= 255)
+    """Return whether a normalisation makes up for the size of the inputs.
+
+    Pretrained weights and whatever serves the model expect scaled pixels, whether or not a norm follows.
+    """
+    are_raw_pixels = scale.low >= 0 and _BRIGHT_PIXEL < scale.high <= _WHITE_PIXEL
+    return scale.is_normalised and not are_raw_pixels
