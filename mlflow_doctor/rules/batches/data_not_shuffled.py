@@ -49,7 +49,8 @@ class DataNotShuffled(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = run.evidence[LoopCounts]
-        labels, order = run.evidence.get(ClassLabels), run.evidence.get(EpochOrder)
+        labels = run.evidence.get(ClassLabels)
+        order = run.evidence.get(EpochOrder)
         if labels is None and order is None:
             reading.skip(run, "neither a classifier's labels nor two shuffled epochs were seen", ClassLabels.kind)
         if labels is not None and _is_by_class(labels, loop):
@@ -77,11 +78,10 @@ class DataNotShuffled(Detector):
         )
 
     def _same_order(self, order: EpochOrder) -> Diagnosis:
-        fix = (
-            "Call sampler.set_epoch(epoch) before each epoch."
-            if order.has_set_epoch
-            else "Seed once, before the epochs."
-        )
+        if order.has_set_epoch:
+            fix = "Call sampler.set_epoch(epoch) before each epoch."
+        else:
+            fix = "Seed once, before the epochs."
         return self.diagnose(
             Severity.WARNING,
             f"The {order.sampler} gives the same order in every epoch",
@@ -98,18 +98,24 @@ class DataNotShuffled(Detector):
 
 
 def _is_by_class(labels: ClassLabels, loop: LoopCounts) -> bool:
-    stretches, size = labels.stretches, max(labels.batch_size, _FEWEST_ROWS)
+    """Return whether the labels come one class after another."""
+    stretches = labels.stretches
     if len(stretches) < 2 or (labels.takes_series and not loop.epochs):
         return False
     if labels.came_back and (labels.loader_length or labels.takes_series):  # With no loader, that may be a new epoch.
         return False
-    if labels.is_sorted and len(stretches) >= _SMALL_CLASSES and sum(stretches) >= 2 * len(stretches):
+    has_many_rising_classes = labels.is_sorted and len(stretches) >= _SMALL_CLASSES
+    if has_many_rising_classes and sum(stretches) >= 2 * len(stretches):
         return not labels.came_back
-    if labels.is_whole_epoch and sum(rows >= size for rows in stretches) > max(1, len(stretches) / 2):
+
+    batch_size = max(labels.batch_size, _FEWEST_ROWS)
+    long_stretches = sum(rows >= batch_size for rows in stretches)
+    if labels.is_whole_epoch and long_stretches > max(1, len(stretches) / 2):
         return True
-    if not labels.loader_length and labels.is_sorted and len(stretches) >= _RISING_CLASSES:
-        return min(stretches[:2]) >= 2 * size
-    usual = (
-        _SHARE_OF_A_CLASS * labels.loader_length / labels.classes if labels.loader_length else _BATCHES_WITHOUT_A_LOADER
-    )
-    return labels.first_stretch_batches >= usual and min(stretches[:2]) >= 2 * size
+    first_two_are_long = min(stretches[:2]) >= 2 * batch_size
+    if not first_two_are_long:
+        return False
+    if labels.loader_length:
+        return labels.first_stretch_batches >= _SHARE_OF_A_CLASS * labels.loader_length / labels.classes
+    has_rising_classes = labels.is_sorted and len(stretches) >= _RISING_CLASSES
+    return has_rising_classes or labels.first_stretch_batches >= _BATCHES_WITHOUT_A_LOADER

@@ -38,8 +38,11 @@ class EndTokenNotLearned(Detector):
         found = tokens.rows(run)
         if found.end_token is None:
             raise NotChecked("the model has no config that names its end token")
-        ended = 0 if found.closing_token_is_added else found.rows_with_ignored_end
-        ended += 0 if found.has_closing_token else found.rows_padded_with_end
+        ended = 0
+        if not found.closing_token_is_added:
+            ended += found.rows_with_ignored_end
+        if not found.has_closing_token:
+            ended += found.rows_padded_with_end
         if not found.end_labels and 2 * ended >= found.rows:
             seen = f"token {found.end_token} ends a text in {ended:,} of {found.rows:,} rows, and is masked there"
             fix = "Use a pad token that is not the end token, and end each text with the end token."

@@ -43,12 +43,14 @@ class LabelsMisaligned(Detector):
         if found.offsets.get(1):
             return
         if found.offsets.get(2, 0) >= tokens.FEWEST_BATCHES:
-            problem, seen = "The labels are shifted twice", "each target is the input two positions later"
+            problem = "The labels are shifted twice"
+            seen = "each target is the input two positions later"
             why = "The model learns to predict the token after next, and generates nonsense."
             fix = "Shift once. A Hugging Face causal model shifts by itself, so pass it labels=input_ids."
             fix = reading.in_its_words(run, fix, trainer="Let labels be a copy of input_ids. The model shifts them.")
         elif found.offsets.get(0, 0) >= tokens.FEWEST_BATCHES and found.is_causal and not found.may_shift_inside:
-            problem, seen = "The labels are not shifted", "each target is the input at the same position"
+            problem = "The labels are not shifted"
+            seen = "each target is the input at the same position"
             why = "The model is shown the token that it is asked for, so it learns to copy and the loss falls to 0."
             fix = "Score logits[:, :-1] against ids[:, 1:], or take the targets one token later than the inputs."
         else:

@@ -46,8 +46,12 @@ class LabelsMostlyIgnored(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.rows(run)
-        empty, cut = found.rows_without_label, found.rows_cut_in_the_answer if found.end_labels else 0
-        if empty < found.rows and (share := (empty + cut) / found.rows) >= self.share:
+        empty = found.rows_without_label
+        cut = 0
+        if found.end_labels:
+            cut = found.rows_cut_in_the_answer
+        share = (empty + cut) / found.rows
+        if empty < found.rows and share >= self.share:
             seen = f"of {found.rows:,} rows, {empty:,} have no label and {cut:,} have lost the end of their answer"
             fix = reading.in_its_words(
                 run,

@@ -42,7 +42,8 @@ class MissingAttentionMask(Detector):
         found = tokens.batches(run)
         if not found.attended:
             raise NotChecked("no attention layer could be seen")
-        if (share := found.attended_padding / found.attended) >= self.share:
+        share = found.attended_padding / found.attended
+        if share >= self.share:
             side = "left" if found.is_left_padded else "right"
             fix = reading.in_its_words(
                 run,

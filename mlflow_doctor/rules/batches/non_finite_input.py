@@ -38,26 +38,28 @@ class NonFiniteInput(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         rows = run.evidence.all(BadRow)
-        if not rows and (reason := reading.why_unobserved(run, BadRow.kind)):
-            raise NotChecked(reason)
-        if rows:
-            first = rows[0]
-            yield self.diagnose(
-                Severity.CRITICAL,
-                f"{_named(first).capitalize()} holds NaN or infinity, in {first.field}",
-                explanation="The loss of its batch was not finite.",
-                confidence=0.95,
-                step=first.step,
-                count=len(rows),
-                evidence=[
-                    *(Evidence(each.field, f"{_named(each)}, at optimizer step {each.step}") for each in rows),
-                    *reading.located(first.location, "backward is called here"),
-                ],
-                suggestions=[
-                    "Drop or fill such rows. If the stored data is finite, look for a division by 0 or a log of 0."
-                ],
-            )
+        if not rows:
+            reason = reading.why_unobserved(run, BadRow.kind)
+            if reason:
+                raise NotChecked(reason)
+            return
+        first = rows[0]
+        evidence = [Evidence(each.field, f"{_named(each)}, at optimizer step {each.step}") for each in rows]
+        yield self.diagnose(
+            Severity.CRITICAL,
+            f"{_named(first).capitalize()} holds NaN or infinity, in {first.field}",
+            explanation="The loss of its batch was not finite.",
+            confidence=0.95,
+            step=first.step,
+            count=len(rows),
+            evidence=[*evidence, *reading.located(first.location, "backward is called here")],
+            suggestions=[
+                "Drop or fill such rows. If the stored data is finite, look for a division by 0 or a log of 0."
+            ],
+        )
 
 
 def _named(row: BadRow) -> str:
-    return f"row {row.position} of a batch" if row.index is None else f"row {row.index} of the dataset"
+    if row.index is None:
+        return f"row {row.position} of a batch"
+    return f"row {row.index} of the dataset"

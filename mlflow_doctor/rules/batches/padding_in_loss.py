@@ -43,7 +43,9 @@ class PaddingInLoss(Detector):
         found = tokens.batches(run)
         if not found.labels:
             raise NotChecked("no loss was seen to average over a label for each position")
-        if (share := found.padding_labels / found.labels) >= self.share:
+        share = found.padding_labels / found.labels
+        if share >= self.share:
+            seen = f"{found.padding_labels:,} of {found.labels:,} are on padding"
             fix = reading.in_its_words(
                 run,
                 f"Set the labels to -100 where the input is padding, or give the loss ignore_index={found.pad_token}.",
@@ -56,8 +58,6 @@ class PaddingInLoss(Detector):
                 explanation="The loss mostly rewards predicting padding, so it is far lower than that on real tokens.",
                 confidence=0.95,
                 step=found.step,
-                evidence=tokens.evidence(
-                    found, "labels", f"{found.padding_labels:,} of {found.labels:,} are on padding"
-                ),
+                evidence=tokens.evidence(found, "labels", seen),
                 suggestions=[fix],
             )

@@ -13,10 +13,24 @@ from mlflow_doctor.core.evidence.batches import SplitInputs
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
-_LIMITS_OF_IMAGES = 2.2, 0.8
-"""The factor between the spreads, and the shift of the mean in standard deviations. Augmentation stays within both."""
-_LIMITS = {2: (2.5, 8.0), 3: (8.0, 8.0)}
-"""The same for tables and sequences, by their dimensions. A series may drift far from where it began."""
+_Moments = tuple[float, float]
+"""The mean and the standard deviation of a batch."""
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """How far two batches may differ and still have been prepared in the same way."""
+
+    factor: float
+    """The factor between their spreads."""
+    shift: float
+    """The shift of the mean, in standard deviations."""
+
+
+_LIMITS_OF_IMAGES = _Limits(factor=2.2, shift=0.8)
+"""Augmentation stays within these."""
+_LIMITS = {2: _Limits(factor=2.5, shift=8.0), 3: _Limits(factor=8.0, shift=8.0)}
+"""The limits for tables and sequences, by their dimensions. A series may drift far from where it began."""
 _SAME_END = 0.15
 """Two ranges are the same if their ends are within this share of their width."""
 _FEWEST_BATCHES = 3
@@ -53,56 +67,75 @@ class PreprocessingMismatch(Detector):
         ]
         if not found:
             reading.skip(run, "no floating-point input was seen in both training and evaluation", SplitInputs.kind)
-        for inputs in [each for each in found if _differs(each)][:1]:
-            yield self.diagnose(
-                Severity.WARNING,
-                "Evaluation inputs are scaled differently from training inputs",
-                explanation="The model is scored on inputs unlike those that it learned from.",
-                confidence=0.85,
-                step=inputs.step,
-                evidence=[
-                    Evidence(inputs.name, f"{_described(inputs.training)} in training"),
-                    Evidence(inputs.name, f"{_described(inputs.evaluation)} in evaluation"),
-                    *reading.located(inputs.location, "evaluation runs here"),
-                ],
-                suggestions=["Give both splits the same scaling and Normalize, with the training set's statistics."],
-            )
+        inputs = next((each for each in found if _differs(each)), None)
+        if inputs is None:
+            return
+        yield self.diagnose(
+            Severity.WARNING,
+            "Evaluation inputs are scaled differently from training inputs",
+            explanation="The model is scored on inputs unlike those that it learned from.",
+            confidence=0.85,
+            step=inputs.step,
+            evidence=[
+                Evidence(inputs.name, f"{_described(inputs.training)} in training"),
+                Evidence(inputs.name, f"{_described(inputs.evaluation)} in evaluation"),
+                *reading.located(inputs.location, "evaluation runs here"),
+            ],
+            suggestions=["Give both splits the same scaling and Normalize, with the training set's statistics."],
+        )
 
 
 def _differs(inputs: SplitInputs) -> bool:
-    factor, shift = _LIMITS.get(inputs.dimensions, _LIMITS_OF_IMAGES)
-    if inputs.dimensions in _LIMITS and (_drifts(inputs.training) or _drifts(inputs.evaluation)):
+    """Return whether the evaluation batches have another scale or offset than the training batches."""
+    limits = _LIMITS.get(inputs.dimensions, _LIMITS_OF_IMAGES)
+    is_image = inputs.dimensions not in _LIMITS
+    if not is_image and (_drifts(inputs.training) or _drifts(inputs.evaluation)):
         return False
     if inputs.training_range and inputs.evaluation_range:
-        (low, high), (own_low, own_high) = inputs.training_range, inputs.evaluation_range
+        low, high = inputs.training_range
+        eval_low, eval_high = inputs.evaluation_range
         near = _SAME_END * (high - low)
-        if abs(own_low - low) < near and abs(own_high - high) < near:
+        if abs(eval_low - low) < near and abs(eval_high - high) < near:
             return False  # Masks and borders change the mean and the spread. Another scaling would move an end too.
-        is_one_centred = min(low, own_low) < -near and max(low, own_low) >= 0
-        if is_one_centred and inputs.dimensions not in _LIMITS:  # That is a second sign, so the usual batch will do.
-            (mean, spread), (own_mean, own_spread) = _usual(inputs.training), _usual(inputs.evaluation)
-            if abs(own_mean - mean) > shift * max(spread, own_spread):
-                return True
+        is_one_centred = min(low, eval_low) < -near and max(low, eval_low) >= 0
+        # That is a second sign, so the usual batch will do.
+        if is_one_centred and is_image and _is_shifted(_usual(inputs.training), _usual(inputs.evaluation), limits):
+            return True
+    return all(
+        _is_scaled(training, evaluation, limits, is_image) or _is_shifted(training, evaluation, limits)
+        for training in inputs.training
+        for evaluation in inputs.evaluation
+    )
 
-    def is_far(mean: float, spread: float, own_mean: float, own_spread: float) -> bool:
+
+def _is_scaled(training: _Moments, evaluation: _Moments, limits: _Limits, is_image: bool) -> bool:
+    _, spread = training
+    eval_mean, eval_spread = evaluation
+    size = eval_spread
+    if not is_image:
         # Neighbouring rows of a table or a series may be much alike, so there only their whole size can be too small.
-        size = own_spread if inputs.dimensions not in _LIMITS else math.hypot(own_mean, own_spread)
-        is_scaled = own_spread > factor * spread or size < spread / factor
-        return is_scaled or abs(own_mean - mean) > shift * max(spread, own_spread)
-
-    return all(is_far(*training, *evaluation) for training in inputs.training for evaluation in inputs.evaluation)
+        size = math.hypot(eval_mean, eval_spread)
+    return eval_spread > limits.factor * spread or size < spread / limits.factor
 
 
-def _drifts(batches: list[tuple[float, float]]) -> bool:
-    """The batches of a series that is read in order differ more than their own values do."""
+def _is_shifted(training: _Moments, evaluation: _Moments, limits: _Limits) -> bool:
+    mean, spread = training
+    eval_mean, eval_spread = evaluation
+    return abs(eval_mean - mean) > limits.shift * max(spread, eval_spread)
+
+
+def _drifts(batches: list[_Moments]) -> bool:
+    """Return whether the batches differ more than their own values do, as those of a series read in order do."""
     means = [mean for mean, _ in batches]
-    return max(means) - min(means) > _usual(batches)[1]
+    _, usual_spread = _usual(batches)
+    return max(means) - min(means) > usual_spread
 
 
-def _usual(batches: list[tuple[float, float]]) -> tuple[float, float]:
+def _usual(batches: list[_Moments]) -> _Moments:
     means, spreads = zip(*batches, strict=True)
     return median(means), median(spreads)
 
 
-def _described(batches: list[tuple[float, float]]) -> str:
-    return "mean {:.2g} and standard deviation {:.2g}".format(*_usual(batches))
+def _described(batches: list[_Moments]) -> str:
+    mean, spread = _usual(batches)
+    return f"mean {mean:.2g} and standard deviation {spread:.2g}"

@@ -15,15 +15,17 @@ _FEWEST_ROWS = 8
 
 
 def batches(run: Run) -> TokenBatches:
-    found = run.evidence.get(TokenBatches) or reading.skip(
-        run, "no token ids were seen to enter a model", TokenBatches.kind
-    )
+    """Return what was seen of the token ids, and skip the rule if that is too few batches."""
+    found = run.evidence.get(TokenBatches)
+    if found is None:
+        reading.skip(run, "no token ids were seen to enter a model", TokenBatches.kind)
     if found.batches < FEWEST_BATCHES:
         raise NotChecked("too few batches of token ids were seen")
     return found
 
 
 def rows(run: Run) -> TokenBatches:
+    """Return what was seen of the token ids, and skip the rule if too few rows had their next tokens as labels."""
     found = batches(run)
     if found.rows < _FEWEST_ROWS:
         raise NotChecked("too few rows were seen whose labels are their next tokens")
@@ -31,4 +33,5 @@ def rows(run: Run) -> TokenBatches:
 
 
 def evidence(found: TokenBatches, subject: str, seen: str) -> list[Evidence]:
+    """Return an observation, followed by the line from which training runs."""
     return [Evidence(subject, seen), *reading.located(found.location, "training runs from here")]
