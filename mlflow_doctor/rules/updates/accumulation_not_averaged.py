@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.facts import Tally
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import BATCH_WEIGHT
 from mlflow_doctor.core.run import Run
@@ -52,24 +53,34 @@ class AccumulationNotAveraged(Detector):
             raise NotChecked("the loop is not a Hugging Face Trainer's")
         found = reading.facts(run, BATCH_WEIGHT, "no loss of torch's was seen in a step of several batches")
         for _, tally in reading.persistent(found, "measured", self.steps):
-            # The Trainer multiplies by the number of processes, since DDP averages over them.
-            weights = [each for each in (tally.low, tally.high) if each is not None]
-            if weights and any(
-                all(abs(each / whole - 1) <= _TOLERANCE for each in weights) for whole in (1, loop.world_size)
-            ):
-                batches = tally.details["batches"]
-                yield self.diagnose(
-                    Severity.WARNING,
-                    f"The losses of {batches} accumulated batches are added up, and not averaged",
-                    explanation=f"The logged loss and the gradient are {batches} times too large.",
-                    confidence=0.9,
-                    step=tally.first,
-                    evidence=[
-                        Evidence("loss", f"backward was given a batch's undivided mean on {tally.count} sampled steps"),
-                        *reading.located(tally.location, "training runs from here"),
-                    ],
-                    suggestions=[
-                        "In forward or compute_loss, sum the loss and divide it by num_items_in_batch.",
-                        "Or set trainer.model_accepts_loss_kwargs = False, so that the Trainer divides it.",
-                    ],
-                )
+            if not _is_undivided(tally, loop.world_size):
+                continue
+            batches = tally.details["batches"]
+            yield self.diagnose(
+                Severity.WARNING,
+                f"The losses of {batches} accumulated batches are added up, and not averaged",
+                explanation=f"The logged loss and the gradient are {batches} times too large.",
+                confidence=0.9,
+                step=tally.first,
+                evidence=[
+                    Evidence("loss", f"backward was given a batch's undivided mean on {tally.count} sampled steps"),
+                    *reading.located(tally.location, "training runs from here"),
+                ],
+                suggestions=[
+                    "In forward or compute_loss, sum the loss and divide it by num_items_in_batch.",
+                    "Or set trainer.model_accepts_loss_kwargs = False, so that the Trainer divides it.",
+                ],
+            )
+
+
+def _is_undivided(tally: Tally, world_size: int) -> bool:
+    """Return whether backward was given the whole mean loss of each batch."""
+    weights = [each for each in (tally.low, tally.high) if each is not None]
+    if not weights:
+        return False
+    # The Trainer multiplies by the number of processes, since DDP averages over them.
+    return _are_near(weights, 1) or _are_near(weights, world_size)
+
+
+def _are_near(weights: list[float], whole: int) -> bool:
+    return all(abs(each / whole - 1) <= _TOLERANCE for each in weights)

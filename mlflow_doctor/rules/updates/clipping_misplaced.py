@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.evidence.facts import Tally
+from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.evidence.questions import CLIP, UNSCALE
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
@@ -52,18 +52,29 @@ class ClippingMisplaced(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = reading.facts(run, CLIP, "no whole step of a torch optimizer was observed", "clipping", "steps")
-        for _, tally in list(reading.persistent(reading.asked(run, UNSCALE), "late", self.steps))[:1]:
-            if tally.high is not None and tally.high < _TINY_LIMIT:
-                why = f"They are still multiplied by the scale, so the limit is in effect {number(tally.high)}."
-                fix = "Call scaler.unscale_(optimizer) before clipping, or clip with accelerator.clip_grad_norm_."
-                yield self._report(run, "Gradients are clipped before they are unscaled", why, fix, tally)
-        for _, tally in list(reading.persistent(found, "misplaced", self.steps))[:1]:
-            if tally.high is not None and tally.high <= _ONLY_MEASURES:
-                why = "The call comes after the step or before backward, so the step uses unclipped gradients."
-                fix = "Clip between loss.backward() and optimizer.step()."
-                yield self._report(run, "Clipping has no effect on the optimizer's step", why, fix, tally)
+        late = self._first_persistent(reading.asked(run, UNSCALE), "late")
+        if late and late.high is not None and late.high < _TINY_LIMIT:
+            yield self._report(
+                run,
+                late,
+                problem="Gradients are clipped before they are unscaled",
+                explanation=f"They are still multiplied by the scale, so the limit is in effect {number(late.high)}.",
+                fix="Call scaler.unscale_(optimizer) before clipping, or clip with accelerator.clip_grad_norm_.",
+            )
+        misplaced = self._first_persistent(found, "misplaced")
+        if misplaced and misplaced.high is not None and misplaced.high <= _ONLY_MEASURES:
+            yield self._report(
+                run,
+                misplaced,
+                problem="Clipping has no effect on the optimizer's step",
+                explanation="The call comes after the step or before backward, so the step uses unclipped gradients.",
+                fix="Clip between loss.backward() and optimizer.step().",
+            )
 
-    def _report(self, run: Run, problem: str, explanation: str, fix: str, tally: Tally) -> Diagnosis:
+    def _first_persistent(self, facts: list[Fact], answer: str) -> Tally | None:
+        return next((tally for _, tally in reading.persistent(facts, answer, self.steps)), None)
+
+    def _report(self, run: Run, tally: Tally, problem: str, explanation: str, fix: str) -> Diagnosis:
         return self.diagnose(
             Severity.WARNING,
             problem,

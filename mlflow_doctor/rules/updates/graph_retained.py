@@ -41,9 +41,9 @@ class GraphRetained(Detector):
     """For how many steps a graph must live."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        kept = run.evidence.get(RetainedGraphs) or reading.skip(
-            run, "no optimizer step was observed", RetainedGraphs.kind
-        )
+        kept = run.evidence.get(RetainedGraphs)
+        if kept is None:
+            reading.skip(run, "no optimizer step was observed", RetainedGraphs.kind)
         if kept.graphs >= _FEWEST_GRAPHS and kept.age >= self.steps:
             seen = f"those of {kept.graphs} sampled steps were all alive, the oldest after {kept.age:,} steps"
             yield self.diagnose(

@@ -46,11 +46,18 @@ class PrecisionOverflow(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         origin = run.evidence.get(NonFiniteOrigin)
-        if origin is None and (reason := reading.why_unobserved(run, NonFiniteOrigin.kind)):
-            raise NotChecked(reason)
-        if origin is None or origin.dtype != "float16" or origin.operation in _FAIL_IN_ANY_PRECISION:
+        if origin is None:
+            reason = reading.why_unobserved(run, NonFiniteOrigin.kind)
+            if reason:
+                raise NotChecked(reason)
+            return
+        if origin.dtype != "float16" or origin.operation in _FAIL_IN_ANY_PRECISION:
             return
         layer = origin.name.removesuffix(".weight") or "the model"
+        if origin.place == "input":
+            problem = f"The input of {layer} overflowed float16"
+        else:
+            problem = f"An activation after {layer} overflowed float16"
         seen = f"the result of {origin.operation} was the first that was not finite"
         if origin.peak >= _NEAR_THE_LIMIT:
             seen += f", and finite values had reached {origin.peak:,.0f} of {_LARGEST_FLOAT16:,}"
@@ -63,7 +70,7 @@ class PrecisionOverflow(Detector):
         )
         yield self.diagnose(
             Severity.CRITICAL,
-            f"{'The input of' if origin.place == 'input' else 'An activation after'} {layer} overflowed float16",
+            problem,
             explanation="The inputs and the weights were finite. Loss scaling does not reach the forward pass.",
             confidence=0.85,
             step=origin.step,

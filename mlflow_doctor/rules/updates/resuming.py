@@ -21,6 +21,8 @@ _FIRST_POINTS = 5
 
 @dataclass(frozen=True)
 class Resume:
+    """The start of a resumed training, and the losses on each side of it."""
+
     start: TrainingStart
     before: Series
     """The losses that this run had logged by then. Empty if the earlier part is another run."""
@@ -28,26 +30,37 @@ class Resume:
 
 
 def resume(run: Run) -> Resume | None:
-    """The latest start with a new model whose logged steps go on from an earlier training."""
-    loop, loss = run.evidence[LoopCounts], run.series("loss").finite()
+    """Return the latest start, if it has a new model whose logged steps go on from an earlier training."""
+    loop = run.evidence[LoopCounts]
     starts = run.evidence.all(TrainingStart)
     if not starts or not starts[-1].is_new_model:
         return None
     start = starts[-1]
-    is_earlier = np.zeros(len(loss), bool) if loss.times is None else loss.times < start.opened_at - _CLOCK_SLACK
-    before, after = loss[is_earlier], loss[~is_earlier]
-    if len(before):
-        goes_on = len(after) and after.steps[0] > (before.steps[0] + before.steps[-1]) / 2
+    before, after = _split_at(run.series("loss").finite(), start.opened_at - _CLOCK_SLACK)
+    if before:
+        halfway = (before.steps[0] + before.steps[-1]) / 2
+        goes_on = len(after) > 0 and after.steps[0] > halfway
     else:
         goes_on = start.loaded_weights and _begins_late(after, loop)
-    return Resume(start, before, after) if goes_on else None
+    if not goes_on:
+        return None
+    return Resume(start, before, after)
+
+
+def _split_at(loss: Series, time: float) -> tuple[Series, Series]:
+    """Return the losses that were logged before a time, and the others. Without timestamps, none is earlier."""
+    if loss.times is None:
+        return loss.head(0), loss
+    is_earlier = loss.times < time
+    return loss[is_earlier], loss[~is_earlier]
 
 
 def _begins_late(loss: Series, loop: LoopCounts) -> bool:
+    """Return whether the logged steps begin far from 0, and are not those that this process has counted."""
+    if len(loss) < 2:
+        return False
     interval = median(np.diff(loss.steps[:_FIRST_POINTS]).astype(float))
     # Logging may also begin after a warm-up. Its steps are then those that this process has counted.
-    last = loss.steps[-1] if len(loss) else 0
-    is_own_count = any(
-        count - 2 * interval <= last <= count + interval for count in (loop.steps, loop.backwards, loop.epochs or 0)
-    )
-    return len(loss) > 1 and 0 < _LATE_START * interval < loss.steps[0] and not is_own_count
+    own_counts = (loop.steps, loop.backwards, loop.epochs or 0)
+    is_own_count = any(count - 2 * interval <= loss.steps[-1] <= count + interval for count in own_counts)
+    return 0 < _LATE_START * interval < loss.steps[0] and not is_own_count

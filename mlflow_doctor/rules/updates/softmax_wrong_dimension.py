@@ -35,9 +35,15 @@ class SoftmaxWrongDimension(Detector):
     rule = "softmax-wrong-dimension"
     needs = ("loop",)
     explains = (
-        *reading.POOR_LEARNING, "double-softmax", "loss-collapse", "gradient-vanishing", "parameters-not-updated",
-        "invariant-violated", "input-ignored", "cannot-fit-one-batch",
-    )  # fmt: skip
+        *reading.POOR_LEARNING,
+        "double-softmax",
+        "loss-collapse",
+        "gradient-vanishing",
+        "parameters-not-updated",
+        "invariant-violated",
+        "input-ignored",
+        "cannot-fit-one-batch",
+    )
 
     batches: int = 3
     """How many sampled batches must show it."""
@@ -50,16 +56,23 @@ class SoftmaxWrongDimension(Detector):
                 "With one output, use binary_cross_entropy_with_logits. For a softmax, give the layer two outputs.",
                 keras='Give the last layer activation="sigmoid".',
             )
-            why = "Its result is 1 for every input, so no gradient passes."
-            yield self._report(Severity.CRITICAL, "The softmax is taken over a single unit", why, fix, tally)
-        for _, tally in reading.persistent(found, SoftmaxAxis.OTHER, self.batches):
-            why, fix = (
-                "The scores are normalised across rows or positions.",
-                "Take it over the classes, usually dim=-1.",
+            yield self._report(
+                tally,
+                severity=Severity.CRITICAL,
+                problem="The softmax is taken over a single unit",
+                explanation="Its result is 1 for every input, so no gradient passes.",
+                fix=fix,
             )
-            yield self._report(Severity.WARNING, "The softmax is not taken over the classes", why, fix, tally)
+        for _, tally in reading.persistent(found, SoftmaxAxis.OTHER, self.batches):
+            yield self._report(
+                tally,
+                severity=Severity.WARNING,
+                problem="The softmax is not taken over the classes",
+                explanation="The scores are normalised across rows or positions.",
+                fix="Take it over the classes, usually dim=-1.",
+            )
 
-    def _report(self, severity: Severity, problem: str, explanation: str, fix: str, tally: Tally) -> Diagnosis:
+    def _report(self, tally: Tally, severity: Severity, problem: str, explanation: str, fix: str) -> Diagnosis:
         return self.diagnose(
             severity,
             problem,

@@ -13,9 +13,12 @@ from mlflow_doctor.core.text import listed, number
 from mlflow_doctor.rules.loop import reading
 from mlflow_doctor.rules.updates.resuming import resume
 
-_SAME_RATE, _OTHER_RATE = 0.05, 1.5
-"""Rates within this share are taken for one setting, and rates this many times apart for a break in the schedule."""
+_SAME_RATE = 0.05
+"""Rates within this share of each other are taken for one setting."""
+_OTHER_RATE = 1.5
+"""Rates that are this many times apart are taken for a break in the schedule."""
 _RESTARTING = ("CosineAnnealingWarmRestarts", "CyclicLR")
+"""These go back to their first rate by design."""
 
 
 @dataclass
@@ -47,48 +50,69 @@ class StateNotRestored(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         if not run.evidence.all(TrainingStart):
             reading.skip(run, "no step of a torch optimizer was observed", TrainingStart.kind)
-        if (resumed := run.derive(resume)) is None:
+        resumed = run.derive(resume)
+        if resumed is None:
             return
-        start, rates = resumed.start, _earlier_rates(run, resumed.start)
-        first_rate = max(rates, default=0) or run.number("lr", "learning_rate") or start.base_rate
-        # A schedule may have left its peak before its rate was first logged.
-        highest = first_rate * (_OTHER_RATE if rates else 1 + _SAME_RATE)
-        if not first_rate * (1 - _SAME_RATE) <= start.base_rate <= highest and not start.had_state:
-            return  # It is a second stage.
-        later = run.series("lr").finite().values[len(rates) :].tolist()
-        lost = {
-            "optimizer": start.keeps_state and not start.had_state,
-            "scheduler": _starts_again(start, rates, later),
-        }
-        if parts := [part for part, is_lost in lost.items() if is_lost]:
-            evidence = [Evidence(start.optimizer, "had no state at its first step")] if lost["optimizer"] else []
-            earlier = f", after {number(rates[-1])}" if rates else ""
-            seen = f"is at its beginning, with a rate of {number(start.rate)}{earlier}"
-            evidence += [Evidence(start.scheduler, seen)] if lost["scheduler"] else []
-            fix = reading.in_its_words(
-                run,
-                f"Save and load the state_dict of the {' and the '.join(parts)} along with the model's.",
-                trainer="Call trainer.train(resume_from_checkpoint=...), and save without save_only_model.",
-                lightning="Call trainer.fit(model, ckpt_path=...), since load_from_checkpoint restores only weights.",
-            )
-            yield self.diagnose(
-                Severity.WARNING,
-                f"The run was resumed without the state of its {listed(parts)}",
-                explanation="Training goes on from the saved weights, but not as it would have without the break.",
-                confidence=0.85,
-                step=resumed.after.steps[0],
-                evidence=[*evidence, *reading.located(start.location, "the step is taken here")],
-                suggestions=[fix],
-            )
+        start = resumed.start
+        earlier_rates = _earlier_rates(run, start)
+        if _is_second_stage(run, start, earlier_rates):
+            return
+        later_rates = run.series("lr").finite().values[len(earlier_rates) :].tolist()
+
+        lost = []
+        evidence = []
+        if start.keeps_state and not start.had_state:
+            lost.append("optimizer")
+            evidence.append(Evidence(start.optimizer, "had no state at its first step"))
+        if _starts_again(start, earlier_rates, later_rates):
+            seen = f"is at its beginning, with a rate of {number(start.rate)}"
+            if earlier_rates:
+                seen += f", after {number(earlier_rates[-1])}"
+            lost.append("scheduler")
+            evidence.append(Evidence(start.scheduler, seen))
+        if not lost:
+            return
+        fix = reading.in_its_words(
+            run,
+            f"Save and load the state_dict of the {' and the '.join(lost)} along with the model's.",
+            trainer="Call trainer.train(resume_from_checkpoint=...), and save without save_only_model.",
+            lightning="Call trainer.fit(model, ckpt_path=...), since load_from_checkpoint restores only weights.",
+        )
+        yield self.diagnose(
+            Severity.WARNING,
+            f"The run was resumed without the state of its {listed(lost)}",
+            explanation="Training goes on from the saved weights, but not as it would have without the break.",
+            confidence=0.85,
+            step=resumed.after.steps[0],
+            evidence=[*evidence, *reading.located(start.location, "the step is taken here")],
+            suggestions=[fix],
+        )
 
 
 def _earlier_rates(run: Run, start: TrainingStart) -> list[float]:
     rates = run.series("lr").finite()
-    return [] if rates.times is None else rates.values[rates.times < start.opened_at].tolist()
+    if rates.times is None:
+        return []
+    return rates.values[rates.times < start.opened_at].tolist()
+
+
+def _is_second_stage(run: Run, start: TrainingStart, earlier_rates: list[float]) -> bool:
+    """Return whether a fresh optimizer has another rate than the training before it, and so is meant to be new."""
+    if start.had_state:
+        return False
+    first_rate = max(earlier_rates, default=0) or run.number("lr", "learning_rate") or start.base_rate
+    lowest = first_rate * (1 - _SAME_RATE)
+    highest = first_rate * (1 + _SAME_RATE)
+    if earlier_rates:  # A schedule may have left its peak before its rate was first logged.
+        highest = first_rate * _OTHER_RATE
+    return not lowest <= start.base_rate <= highest
 
 
 def _starts_again(start: TrainingStart, earlier_rates: list[float], later_rates: list[float]) -> bool:
-    """A new schedule may be laid out over the steps that are left. Then the rate goes on from where it was."""
+    """Return whether the schedule is back at its beginning.
+
+    A new schedule may be laid out over the steps that are left. Then the rate goes on from where it was.
+    """
     if not start.scheduler or start.scheduler_position or start.scheduler in _RESTARTING:
         return False
     is_timed = start.scheduler != "ReduceLROnPlateau"

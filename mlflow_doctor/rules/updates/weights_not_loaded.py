@@ -15,8 +15,10 @@ from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.loop import reading
 from mlflow_doctor.rules.updates.resuming import Resume, resume
 
-_LEAST_FALL, _UNDONE = 0.3, 0.8
-"""The loss must have fallen by this share before a resume, and be back by this share of that fall after it."""
+_LEAST_FALL = 0.3
+"""The loss must have fallen by this share before a resume."""
+_UNDONE = 0.8
+"""After the resume, it must be back by this share of that fall."""
 _LAST_POINTS = 5
 """The level before the resume is the median of this many."""
 
@@ -46,40 +48,43 @@ class WeightsNotLoaded(Detector):
     explains = (*reading.POOR_LEARNING, *reading.INSTABILITY, "state-not-restored", "overfitting", "lr-anomaly")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        if reason := reading.why_unobserved(run, "saved state", PartialLoad.kind):
+        reason = reading.why_unobserved(run, "saved state", PartialLoad.kind)
+        if reason:
             raise NotChecked(reason)
-        failed = [each for each in run.evidence.all(PartialLoad) if each.would_match > each.loaded or not each.loaded]
-        for load in failed[:1]:
-            yield self._keys_differ(load)
-        if not failed and (resumed := run.derive(resume)) and _is_back_at_its_start(resumed):
+        for load in run.evidence.all(PartialLoad):
+            if load.would_match > load.loaded or not load.loaded:
+                yield self._keys_differ(load)
+                return
+        resumed = run.derive(resume)
+        if resumed and _is_back_at_its_start(resumed):
             yield self._starts_again(resumed)
 
     def _keys_differ(self, load: PartialLoad) -> Diagnosis:
-        given = f"it was given {load.unexpected_key}" if load.unexpected_key else "it was given no key"
-        fix = "Compare the checkpoint's keys with model.state_dict().keys(). It may hold the weights under one key."
+        given = load.unexpected_key or "no key"
         if load.would_match:
-            changes = [
-                f"{verb} the prefix {prefix!r}"
-                for verb, prefix in (("remove", load.remove_prefix), ("add", load.add_prefix))
-                if prefix
-            ]
-            fix = f"In the checkpoint's keys, {' and '.join(changes)}. Then {load.would_match:,} more match."
+            severity = Severity.CRITICAL
+            fix = f"In the checkpoint's keys, {_change_of_prefix(load)}. Then {load.would_match:,} more match."
+        else:
+            severity = Severity.WARNING
+            fix = "Compare the checkpoint's keys with model.state_dict().keys(). It may hold the weights under one key."
         return self.diagnose(
-            Severity.CRITICAL if load.would_match else Severity.WARNING,
+            severity,
             f"{load.missing:,} of the {load.missing + load.loaded:,} tensors of {load.module} were not loaded",
             explanation="The keys of the checkpoint are not those of the model, and strict=False let that pass.",
             confidence=0.95,
             step=load.step,
             evidence=[
-                Evidence(load.module, f"it wants {load.missing_key}, and {given}"),
+                Evidence(load.module, f"it wants {load.missing_key}, and it was given {given}"),
                 *reading.located(load.location, "the weights are loaded here"),
             ],
             suggestions=[fix, "Load with strict=True, or check the missing_keys that it returns."],
         )
 
     def _starts_again(self, resumed: Resume) -> Diagnosis:
-        before, after = resumed.before, resumed.after
-        first, last, again = map(number, (before.values[0], before.values[-1], after.values[0]))
+        after = resumed.after
+        first = number(resumed.before.values[0])
+        last = number(resumed.before.values[-1])
+        again = number(after.values[0])
         seen = f"{first} at first, {last} before the resume, and {again} after it"
         return self.diagnose(
             Severity.CRITICAL,
@@ -94,9 +99,22 @@ class WeightsNotLoaded(Detector):
         )
 
 
+def _change_of_prefix(load: PartialLoad) -> str:
+    changes = []
+    if load.remove_prefix:
+        changes.append(f"remove the prefix {load.remove_prefix!r}")
+    if load.add_prefix:
+        changes.append(f"add the prefix {load.add_prefix!r}")
+    return " and ".join(changes)
+
+
 def _is_back_at_its_start(resumed: Resume) -> bool:
     if len(resumed.before) < 2:
         return False
-    first, last = resumed.before.values[0], median(resumed.before.values[1:][-_LAST_POINTS:])
+    first = resumed.before.values[0]
+    last = median(resumed.before.values[1:][-_LAST_POINTS:])
     has_fallen = first > 0 and last < (1 - _LEAST_FALL) * first
-    return bool(has_fallen and _UNDONE <= (resumed.after.values[0] - last) / (first - last) <= 1 / _UNDONE**2)
+    if not has_fallen:
+        return False
+    undone = (resumed.after.values[0] - last) / (first - last)
+    return bool(_UNDONE <= undone <= 1 / _UNDONE**2)
