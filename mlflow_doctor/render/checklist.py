@@ -9,26 +9,41 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.text import counted, duration, size
 
+_ASSUMED_STEPS = 1000
+"""The cost of a run whose length is not known is given for this many steps."""
+
 
 def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
-    """A row for each experiment and for each other rule that failed, and one for all the rest."""
+    """Return a row for each experiment and for each other rule that failed, and one for all the rest."""
     reasons = {skip.rule: skip.reason for skip in report.skipped}
-    rows = []
+    rows = [["result", "check", "why"]]
     for rule in dict.fromkeys([*experiments, *report.flagged_rules]):
-        found = next((each.problem for each in report.diagnoses if each.rule == rule), "")
-        result = "failed" if rule in report.flagged_rules else "not applicable" if rule in reasons else "passed"
-        rows.append([result, rule, found or reasons.get(rule, "")])
-    if others := len(set(report.passed) - set(experiments)):
+        if rule in report.flagged_rules:
+            result = "failed"
+        elif rule in reasons:
+            result = "not applicable"
+        else:
+            result = "passed"
+        problem = next((found.problem for found in report.diagnoses if found.rule == rule), "")
+        rows.append([result, rule, problem or reasons.get(rule, "")])
+    others = len(set(report.passed) - set(experiments))
+    if others:
         rows.append(["passed", counted(others, "other check"), "of the machine, the data and the loop"])
-    return Section("Checklist", table=[["result", "check", "why"], *rows])
+    return Section("Checklist", table=rows)
 
 
 def cost_section(cost: TrainingCost) -> Section:
+    """Return the time and memory that the first steps took, and the time that the whole run should take."""
     facts = {"Steps taken": f"{cost.steps:,}"}
     if cost.seconds_a_step is not None:
-        facts["Time a step"] = f"{duration(cost.seconds_a_step)} (median{', not compiled' * cost.was_compiled})"
-        steps = cost.planned_steps or 1000
-        label = "Whole run" if cost.planned_steps else "Whole run, of unknown length"
+        basis = "median"
+        if cost.was_compiled:
+            basis += ", not compiled"
+        facts["Time a step"] = f"{duration(cost.seconds_a_step)} ({basis})"
+        label = "Whole run"
+        if not cost.planned_steps:
+            label += ", of unknown length"
+        steps = cost.planned_steps or _ASSUMED_STEPS
         facts[label] = f"about {duration(steps * cost.seconds_a_step)} for {steps:,} steps, without evaluation"
     facts["Peak memory"] = f"{size(cost.peak_memory)} on the {cost.device}"
     return Section("The first steps", facts=facts)

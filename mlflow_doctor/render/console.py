@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -13,7 +14,8 @@ from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.core.text import printable
 
 _COLOURS = {Severity.CRITICAL: "1;31", Severity.WARNING: "1;33", Severity.INFO: "1;36"}
-_BOLD, _DIM = "1", "2"
+_BOLD = "1"
+_DIM = "2"
 
 
 @dataclass
@@ -26,43 +28,72 @@ class ConsoleReporter:
     def __call__(self, diagnosis: Diagnosis, run_name: str = "") -> None:
         stream = self.stream or sys.stderr
         with ignoring(OSError, ValueError, AttributeError):  # The stream may be closed or missing.
-            color = stream.isatty() and not os.environ.get("NO_COLOR") if self.color is None else self.color
-            where = f" [{printable(run_name)}]" if run_name else ""
-            text = describe(diagnosis, color, prefix=f"mlflow-doctor{where}: ", brief=True)
+            color = self.color
+            if color is None:
+                color = stream.isatty() and not os.environ.get("NO_COLOR")
+            speaker = "mlflow-doctor"
+            if run_name:
+                speaker += f" [{printable(run_name)}]"
+            text = describe(diagnosis, color, prefix=f"{speaker}: ", brief=True)
             # The blank line first steps off a progress bar. One write keeps threads from interleaving.
             stream.write(f"\n{text}\n")
             stream.flush()
 
 
 def paint(text: str, style: str, color: bool) -> str:
-    return f"\x1b[{style}m{text}\x1b[0m" if color else text
+    """Return the text in an ANSI style, or as it is without `color`."""
+    if not color:
+        return text
+    return f"\x1b[{style}m{text}\x1b[0m"
 
 
 def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: bool = False) -> str:
-    when = "" if found.step is None else f" at step {found.step}"
-    times = f", {found.count} times" if found.count > 1 and found.step is not None else ""
-    title = paint(f"{found.severity.value.upper()} {printable(found.rule)}", _COLOURS[found.severity], color)
-    lines = [f"{prefix}{title}{when} " + paint(f"(confidence {found.confidence:.0%}{times})", _DIM, color)]
-    lines.append("  " + paint(printable(found.problem), _BOLD, color))
-    if found.location:
-        lines.append("  " + paint("at       ", _DIM, color) + printable(found.location))
-    rows = [("why", printable(found.explanation))] if found.explanation and not brief else []
-    rows += [("cause", f"probably {printable(found.explained_by)}")] if found.explained_by else []
-    most = 1 if brief and found.explained_by else None  # Its cause has already been printed in full.
-    for item in found.evidence[:most]:
-        # Joined first, a column named `token` and what was seen of it would pass for a name and its secret.
-        rows.append(("evidence", f"{printable(item.metric)}: {printable(item.observation)}"))
-    rows += [("try", printable(suggestion)) for suggestion in found.suggestions[:most]]
-    # Lines are not wrapped here, so that a suggested command can be copied whole.
-    lines += ["  " + paint(f"{label:<9}", _DIM, color) + text for label, text in rows]
+    """Return a diagnosis as lines of text. They are not wrapped, so that a suggested command can be copied whole."""
+    lines = [
+        prefix + _heading(found, color),
+        "  " + paint(printable(found.problem), _BOLD, color),
+    ]
+    lines += [_labelled(label, text, color) for label, text in _details(found, brief)]
     return "\n".join(lines)
 
 
+def _heading(found: Diagnosis, color: bool) -> str:
+    title = paint(f"{found.severity.value.upper()} {printable(found.rule)}", _COLOURS[found.severity], color)
+    remark = f"confidence {found.confidence:.0%}"
+    if found.step is not None:
+        title += f" at step {found.step}"
+        if found.count > 1:
+            remark += f", {found.count} times"
+    return title + " " + paint(f"({remark})", _DIM, color)
+
+
+def _details(found: Diagnosis, brief: bool) -> Iterator[tuple[str, str]]:
+    """Yield the label and the text of each line that follows the problem."""
+    if found.location:
+        yield "at", printable(found.location)
+    if found.explanation and not brief:
+        yield "why", printable(found.explanation)
+    if found.explained_by:
+        yield "cause", f"probably {printable(found.explained_by)}"
+    most = None
+    if brief and found.explained_by:
+        most = 1  # Its cause has already been printed in full.
+    for item in found.evidence[:most]:
+        # Joined first, a column named `token` and what was seen of it would pass for a name and its secret.
+        yield "evidence", f"{printable(item.metric)}: {printable(item.observation)}"
+    for suggestion in found.suggestions[:most]:
+        yield "try", printable(suggestion)
+
+
+def _labelled(label: str, text: str, color: bool) -> str:
+    return "  " + paint(f"{label:<9}", _DIM, color) + text
+
+
 def describe_all(report: Report, color: bool = False) -> str:
-    """Each cause in full, with its symptoms folded under it."""
+    """Return each cause in full, with its symptoms folded under it."""
     blocks = []
     for cause in report.causes:
-        symptoms = [f"  {paint('led to   ', _DIM, color)}{printable(str(each))}" for each in report.symptoms_of(cause)]
+        symptoms = [_labelled("led to", printable(str(symptom)), color) for symptom in report.symptoms_of(cause)]
         blocks.append("\n".join([describe(cause, color), *symptoms]))
     return "\n\n".join(blocks)
 
@@ -75,5 +106,9 @@ def score_of(report: Report) -> str:
 
 
 def plain_summary(report: Report) -> str:
+    """Return the verdict and the diagnoses of a report, without colour."""
     verdict = f"{report.label.upper()}{score_of(report)}: {printable(report.summary)}"
-    return "\n\n".join(filter(None, (verdict, describe_all(report))))
+    diagnoses = describe_all(report)
+    if not diagnoses:
+        return verdict
+    return f"{verdict}\n\n{diagnoses}"

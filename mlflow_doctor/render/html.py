@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import jinja2
 
@@ -18,17 +17,23 @@ from mlflow_doctor.core.comparison import VERDICTS, Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.report import LABELS, WENT_WRONG, Report
 from mlflow_doctor.core.roles import ROLES
+from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.section import Section
+from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.version import __version__
 from mlflow_doctor.render.plot import Plot, plot, shared_span
 from mlflow_doctor.render.wording import describe_parting, describe_ranking, notes_of
 
 LOCAL_UI = "http://127.0.0.1:5000"
 """Where `mlflow ui` listens by default."""
+
 # These keep the page under 500 KB whatever was logged.
-_MOST_PLOTS, _MOST_ROWS, _LONGEST_CELL = 20, 150, 200
+_MOST_PLOTS = 20
+_MOST_ROWS = 150
+_LONGEST_CELL = 200
 
-
+_MOST_PLOTS_A_FINDING = 2
 _FILE_AND_LINE = re.compile(r"(?:[^:]|:\\)+(?:\.\w+|>):\d+(?: in \S+)?")
 
 Errors = Sequence[Mapping[str, str]]
@@ -53,9 +58,15 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(number=text.number, counted=text.counted, duration=text.duration, short=_short)
-    environment.globals.update(version=__version__, labels=LABELS, verdicts=VERDICTS, most_rows=_MOST_ROWS)
-    environment.globals.update(describe_parting=describe_parting, describe_ranking=describe_ranking)
-    environment.globals.update(comparison_plots=_comparison_plots)
+    environment.globals.update(
+        version=__version__,
+        labels=LABELS,
+        verdicts=VERDICTS,
+        most_rows=_MOST_ROWS,
+        describe_parting=describe_parting,
+        describe_ranking=describe_ranking,
+        comparison_plots=_comparison_plots,
+    )
     return environment
 
 
@@ -68,13 +79,16 @@ def _shown(value: object) -> object:
 
 def _short(value: object) -> str:
     shown = text.printable(str(value))
-    return shown if len(shown) <= _LONGEST_CELL else f"{shown[:_LONGEST_CELL]}…"
+    if len(shown) > _LONGEST_CELL:
+        return f"{shown[:_LONGEST_CELL]}…"
+    return shown
 
 
 def page(*reports: Report, errors: Errors = ()) -> str:
-    """With several reports, an index comes first."""
-    views, went_wrong = [_view(report) for report in reports], sum(each.label in WENT_WRONG for each in reports)
-    index = sorted(enumerate(reports, 1), key=lambda each: LABELS.index(each[1].label))
+    """Return one page for the reports. If there are several, an index comes first."""
+    views = [_view(report) for report in reports]
+    went_wrong = sum(report.label in WENT_WRONG for report in reports)
+    index = sorted(enumerate(reports, 1), key=lambda numbered: LABELS.index(numbered[1].label))
     template = _templates().get_template("report.html")
     return template.render(views=views, index=index, went_wrong=went_wrong, errors=errors)
 
@@ -84,75 +98,108 @@ def comparison_page(comparison: Comparison, note: str) -> str:
 
 
 def _comparison_plots(comparison: Comparison) -> list[Plot]:
-    pairs = [each.curves for each in comparison.measures if each.has_curves]
+    pairs = [measure.curves for measure in comparison.measures if measure.has_curves]
     if not pairs:
         return []
     curves = [series for pair in pairs for series in pair]
     span = shared_span(max(curves, key=len), curves)
-    return [plot(ours, comparison.parts_at_step, span, theirs) for ours, theirs in pairs]
+    return [plot(ours, mark=comparison.parts_at_step, span=span, baseline=theirs) for ours, theirs in pairs]
 
 
 def notebook_frame(report: Report) -> str:
-    """In a frame, so that the page's styles and the notebook's leave each other alone."""
+    """Return the report's page in a frame, so that its styles and the notebook's leave each other alone."""
     style = "width:100%;height:640px;border:0"
-    return (
-        f'<iframe sandbox title="mlflow-doctor report" style="{style}" srcdoc="{html.escape(page(report))}"></iframe>'
-    )
+    source = html.escape(page(report))
+    return f'<iframe sandbox title="mlflow-doctor report" style="{style}" srcdoc="{source}"></iframe>'
 
 
 def overview_page(overview: Overview, title: str, ui_url: str | None, errors: Errors = ()) -> str:
+    """Return the page of a scan. Its runs link to `ui_url`, or else to their own store, or else to a local UI."""
+
     def link(run: Outcome) -> str:
+        if ui_url is None and run.url:
+            return run.url
         base = (ui_url or LOCAL_UI).rstrip("/")
-        by_store = run.url if ui_url is None else None
-        return by_store or f"{base}/#/experiments/{run.experiment_id}/runs/{run.trial.run_id}"
+        return f"{base}/#/experiments/{run.experiment_id}/runs/{run.trial.run_id}"
 
     return _templates().get_template("overview.html").render(overview=overview, title=title, link=link, errors=errors)
 
 
-def _view(report: Report) -> dict[str, Any]:
-    run = report.run
-    curves = (
-        {series.name: series for series in [*run.curves, run.series("loss"), run.series("eval_loss")]} if run else {}
-    )
-    curves = {name: series for name, series in curves.items() if len(series) > 1}
-    main = curves.get(run.series("loss").name) if run else None
-    span = shared_span(main or max(curves.values(), key=len), curves.values()) if curves else None
-    plotted: list[str] = []
-
-    def finding(found: Diagnosis, known: list[str]) -> _Finding:
-        """`known` holds the curves that are drawn already, beside the same cause."""
-        names = dict.fromkeys(item.metric for item in found.evidence if item.metric in curves)
-        drawn = [name for name in names if name not in known][: max(0, min(2, _MOST_PLOTS - len(plotted)))]
-        plotted.extend(drawn)
-        known.extend(drawn)
-        texts = (text for item in found.evidence for text in (item.metric, item.observation))
-        location = next(filter(_FILE_AND_LINE.fullmatch, texts), None)
-        return _Finding(found, [plot(curves[name], found.step, span) for name in drawn], location)
-
-    cards = []
-    for cause in report.causes:
-        known: list[str] = []
-        cards.append([finding(found, known) for found in (cause, *report.symptoms_of(cause))])
-    sections = []
-    for section in report.sections:
-        drawn = [series for series in section.plots if len(series)][: max(0, _MOST_PLOTS - len(plotted))]
-        plotted += [series.name for series in drawn]
-        sections.append((section, [plot(series, span=span) for series in drawn]))
-    order: dict[str | None, int] = {role: position for position, role in enumerate(ROLES)}
-    others = sorted(
-        (curves[name] for name in curves if name not in plotted), key=lambda s: order.get(s.role, len(order))
-    )
+def _view(report: Report) -> dict[str, object]:
+    """Return what the template shows of one report. The findings get their plots first, and then the sections."""
+    plotter = _Plotter(report.run)
+    cards = [plotter.card(cause, report.symptoms_of(cause)) for cause in report.causes]
+    sections = [(section, plotter.plots_of(section)) for section in report.sections]
+    params: list[tuple[str, str]] = []
+    if report.run:
+        params = sorted(report.run.params.items())
     skipped = defaultdict(list)
     for skip in report.skipped:
         skipped[skip.reason].append(skip.rule)
     return {
         "report": report,
         "cards": cards,
-        "plots": [plot(series, span=span) for series in others[: max(0, _MOST_PLOTS - len(plotted))]],
+        "plots": plotter.remaining_plots(),
         "notes": notes_of(report),
-        "has_plotted": any(each.plots for card in cards for each in card),
+        "has_plotted": any(finding.plots for card in cards for finding in card),
         "sections": sections,
-        "params": sorted(run.params.items()) if run else [],
+        "params": params,
         "metrics": sorted(report.metrics.items(), key=lambda item: item[1].role is None),
         "skipped": skipped,
     }
+
+
+class _Plotter:
+    """Draws the plots of one report on a shared axis of steps, until the page has no room for more."""
+
+    def __init__(self, run: Run | None) -> None:
+        self._curves: dict[str, Series] = {}
+        self._span: tuple[int, int] | None = None
+        self._plotted: list[str] = []
+        if not run:
+            return
+        loss = run.series("loss")
+        by_name = {series.name: series for series in [*run.curves, loss, run.series("eval_loss")]}
+        self._curves = {name: series for name, series in by_name.items() if len(series) > 1}
+        if self._curves:
+            main = self._curves.get(loss.name) or max(self._curves.values(), key=len)
+            self._span = shared_span(main, self._curves.values())
+
+    @property
+    def _room(self) -> int:
+        return max(0, _MOST_PLOTS - len(self._plotted))
+
+    def card(self, cause: Diagnosis, symptoms: Sequence[Diagnosis]) -> list[_Finding]:
+        """Return a cause and its symptoms, each with the curves of its evidence. No curve is on a card twice."""
+        card = []
+        on_card: list[str] = []
+        for found in (cause, *symptoms):
+            cited = dict.fromkeys(item.metric for item in found.evidence if item.metric in self._curves)
+            new = [name for name in cited if name not in on_card]
+            drawn = new[: min(_MOST_PLOTS_A_FINDING, self._room)]
+            self._plotted += drawn
+            on_card += drawn
+            plots = [plot(self._curves[name], mark=found.step, span=self._span) for name in drawn]
+            card.append(_Finding(found, plots, _location(found)))
+        return card
+
+    def plots_of(self, section: Section) -> list[Plot]:
+        drawn = [series for series in section.plots if len(series)][: self._room]
+        self._plotted += [series.name for series in drawn]
+        return [plot(series, span=self._span) for series in drawn]
+
+    def remaining_plots(self) -> list[Plot]:
+        """Return the plots of the curves that are not drawn yet, in the order of their roles."""
+        order: dict[str | None, int] = {role: position for position, role in enumerate(ROLES)}
+        others = [series for name, series in self._curves.items() if name not in self._plotted]
+        others.sort(key=lambda series: order.get(series.role, len(order)))
+        return [plot(series, span=self._span) for series in others[: self._room]]
+
+
+def _location(found: Diagnosis) -> str | None:
+    """Return the first piece of a diagnosis's evidence that is a file and a line."""
+    for item in found.evidence:
+        for piece in (item.metric, item.observation):
+            if _FILE_AND_LINE.fullmatch(piece):
+                return piece
+    return None

@@ -10,7 +10,7 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import pairwise
 
@@ -22,16 +22,20 @@ _EXAMPLE = re.compile(r"^(Bad|Mended):\n((?:\n+    .*)+)", re.MULTILINE)
 
 def _docstring(detector: Detector) -> str:
     text = type(detector).__doc__ or ""
-    made_up_by_dataclass = text.startswith(f"{type(detector).__name__}(")
-    return "" if made_up_by_dataclass else inspect.cleandoc(text)
+    is_made_up_by_dataclass = text.startswith(f"{type(detector).__name__}(")
+    if is_made_up_by_dataclass:
+        return ""
+    return inspect.cleandoc(text)
 
 
 def summary(detector: Detector) -> str:
-    return " ".join(_docstring(detector).partition("\n\n")[0].split())
+    """Return the first paragraph of the manual, on one line."""
+    first_paragraph = _docstring(detector).partition("\n\n")[0]
+    return " ".join(first_paragraph.split())
 
 
 def examples(detector: Detector) -> list[tuple[str, str]]:
-    """The label and the code of each example."""
+    """Return the label and the code of each example."""
     return [_label_and_code(found) for found in _EXAMPLE.finditer(_docstring(detector))]
 
 
@@ -40,26 +44,41 @@ def _label_and_code(found: re.Match[str]) -> tuple[str, str]:
 
 
 def markdown_page(detector: Detector) -> str:
-    """The manual with each example in a fenced block."""
+    """Return the manual with each example in a fenced block."""
+    return _EXAMPLE.sub(_fenced, page(detector))
 
-    def fenced(found: re.Match[str]) -> str:
-        label, code = _label_and_code(found)
-        return f"{label}:\n\n```{'console' if code.startswith('$ ') else 'py'}\n{code}\n```"
 
-    return _EXAMPLE.sub(fenced, page(detector))
+def _fenced(example: re.Match[str]) -> str:
+    label, code = _label_and_code(example)
+    language = "console" if code.startswith("$ ") else "py"
+    return f"{label}:\n\n```{language}\n{code}\n```"
 
 
 def page(detector: Detector) -> str:
-    """The manual as plain text."""
-    inputs = (("Needs", _names(detector.needs)), ("Also uses", _names(detector.uses)), ("Explains", detector.explains))
-    facts = [f"- {label}: {', '.join(f'`{name}`' for name in names)}" for label, names in inputs if names]
+    """Return the manual as plain text."""
+    facts = "\n".join([*_input_lines(detector), *_setting_lines(detector)])
+    return "\n\n".join(filter(None, (_docstring(detector), facts)))
+
+
+def _input_lines(detector: Detector) -> Iterator[str]:
+    for label, names in (
+        ("Needs", _names(detector.needs)),
+        ("Also uses", _names(detector.uses)),
+        ("Explains", detector.explains),
+    ):
+        if names:
+            quoted = ", ".join(f"`{name}`" for name in names)
+            yield f"- {label}: {quoted}"
+
+
+def _setting_lines(detector: Detector) -> Iterator[str]:
     notes = _field_notes(type(detector))
-    settings = [
-        f"- Setting `{field.name} = {getattr(detector, field.name)!r}`: {notes.get(field.name, '')}".rstrip(": ")
-        for field in fields(detector)
-        if field.name != "cooldown"  # Every rule has it.
-    ]
-    return "\n\n".join(filter(None, (_docstring(detector), "\n".join(facts + settings))))
+    for field in fields(detector):
+        if field.name == "cooldown":  # Every rule has it.
+            continue
+        value = getattr(detector, field.name)
+        note = notes.get(field.name, "")
+        yield f"- Setting `{field.name} = {value!r}`: {note}".rstrip(": ")
 
 
 def _names(inputs: Sequence[Input]) -> list[str]:
@@ -68,7 +87,7 @@ def _names(inputs: Sequence[Input]) -> list[str]:
 
 
 def _field_notes(rule: type) -> dict[str, str]:
-    """Python drops the string that follows a field, so it is read from the source."""
+    """Return the string that follows each field. Python drops it, so it is read from the source."""
     notes: dict[str, str] = {}
     for owner in reversed(rule.__mro__):
         try:

@@ -15,10 +15,12 @@ from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.render.time_sections import time_sections
 
-_MOST_OPTIMIZERS, _MOST_PARAMS = 8, 6
+_MOST_OPTIMIZERS = 8
+_MOST_PARAMS = 6
 
 
 def built_in_sections(report: Report) -> Iterator[Section]:
+    """Yield each section for which the report's run has evidence."""
     if report.run is None:
         return
     yield from time_sections(report)
@@ -27,43 +29,58 @@ def built_in_sections(report: Report) -> Iterator[Section]:
         if found and found.facts:
             yield Section(title, facts=found.facts)
     if LoopCounts in evidence:
-        yield _loop(evidence)
+        yield Section("Training loop", facts=_loop_facts(evidence), table=_parameter_table(evidence))
 
 
 def sweep_section(sweep: Sweep) -> Section:
-    objective, varied = sweep.objective, sweep.varied[:_MOST_PARAMS]
-    rows = [
-        [
-            trial.name or trial.run_id,
-            trial.state,
-            *([trial.metrics.get(objective.metric, "")] if objective else []),
-            *(trial.params.get(param, "") for param in varied),
-        ]
-        for trial in sweep.trials
-    ]
-    headings = ["Run", "State", *([objective.metric] if objective else []), *varied]
-    text = " ".join(f"{each}." for each in sweep.ranges) or "No param's values clearly part good runs from poor ones."
-    facts = {f"Best {param}": value for param, value in sweep.best_params.items()}
-    return Section("Nested runs, best first", text, facts, [headings, *rows])
+    """Return the table of a sweep's trials, with the params that the best of them had."""
+    varied = sweep.varied[:_MOST_PARAMS]
+    metrics = []
+    if sweep.objective:
+        metrics.append(sweep.objective.metric)
+    rows: list[list[object]] = [["Run", "State", *metrics, *varied]]
+    for trial in sweep.trials:
+        results = [trial.metrics.get(metric, "") for metric in metrics]
+        params = [trial.params.get(param, "") for param in varied]
+        rows.append([trial.name or trial.run_id, trial.state, *results, *params])
+    ranges = " ".join(f"{sentence}." for sentence in sweep.ranges)
+    return Section(
+        "Nested runs, best first",
+        text=ranges or "No param's values clearly part good runs from poor ones.",
+        facts={f"Best {param}": value for param, value in sweep.best_params.items()},
+        table=rows,
+    )
 
 
-def _loop(evidence: EvidenceStore) -> Section:
+def _loop_facts(evidence: EvidenceStore) -> dict[str, str]:
     loop = evidence[LoopCounts]
-    devices = f" on {', '.join(loop.devices)}" if loop.devices else ""
-    processes = f", in {loop.world_size} processes" if loop.world_size > 1 else ""
-    facts = {
-        "Steps": f"{counted(loop.steps, 'optimizer step')} and {counted(loop.backwards, 'backward call')}, "
-        f"of which {counted(loop.sampled_steps, 'step')} were examined",
-        "Model": counted(loop.parameter_count, "parameter") + devices + processes,
-    }
+    steps = (
+        f"{counted(loop.steps, 'optimizer step')} and {counted(loop.backwards, 'backward call')}, "
+        f"of which {counted(loop.sampled_steps, 'step')} were examined"
+    )
+    model = counted(loop.parameter_count, "parameter")
+    if loop.devices:
+        model += f" on {', '.join(loop.devices)}"
+    if loop.world_size > 1:
+        model += f", in {loop.world_size} processes"
+    facts = {"Steps": steps, "Model": model}
     for position, optimizer in enumerate(evidence.all(OptimizerSteps)[:_MOST_OPTIMIZERS], 1):
-        schedulers = ", ".join(each.name for each in optimizer.schedulers)
-        label = "Optimizer" + f" {position}" * (position > 1)
+        label = "Optimizer"
+        if position > 1:
+            label += f" {position}"
         facts[label] = f"{optimizer.name} at a rate of {number(optimizer.rate)}"
-        facts[label] += f", with {schedulers}" * bool(schedulers)
-    rows = [
-        ("".join(group.names[:1]), group.tensors, group.size, group.dtype, group.state)
-        for group in evidence.all(ParameterGroup)
-    ]
-    headings = [("Parameters such as", "Tensors", "Size", "Type", "State")] * bool(rows)
-    return Section("Training loop", facts=facts, table=[*headings, *rows])
+        schedulers = ", ".join(scheduler.name for scheduler in optimizer.schedulers)
+        if schedulers:
+            facts[label] += f", with {schedulers}"
+    return facts
+
+
+def _parameter_table(evidence: EvidenceStore) -> list[tuple[object, ...]]:
+    groups = evidence.all(ParameterGroup)
+    if not groups:
+        return []
+    rows: list[tuple[object, ...]] = [("Parameters such as", "Tensors", "Size", "Type", "State")]
+    for group in groups:
+        example = next(iter(group.names), "")
+        rows.append((example, group.tensors, group.size, group.dtype, group.state))
+    return rows

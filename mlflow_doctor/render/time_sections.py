@@ -13,7 +13,10 @@ from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, duration, listed, number, size
 
-_PLOTTED_SHARE, _MOST_PLOTS = 0.05, 4
+_PLOTTED_SHARE = 0.05
+_MOST_PLOTS = 4
+_MOST_RANKS = 8
+_STUCK_RULES = {"hung", "ranks-out-of-step"}
 _CLOCKS = {
     "cuda": "Times are those on the GPU.",
     "host": "Times are the host's, so a phase that waits for the device holds the device's earlier work too.",
@@ -21,52 +24,77 @@ _CLOCKS = {
 
 
 def time_sections(report: Report) -> Iterator[Section]:
-    if report.run is None or (loop := report.run.evidence.get(LoopCounts)) is None:
+    """Yield the stacks of a loop that is stuck, and the time budget of one that was timed."""
+    if report.run is None:
         return
-    if (stall := report.run.evidence.get(Stall)) and {"hung", "ranks-out-of-step"}.intersection(report.flagged_rules):
+    loop = report.run.evidence.get(LoopCounts)
+    if loop is None:
+        return
+    stall = report.run.evidence.get(Stall)
+    if stall and _STUCK_RULES.intersection(report.flagged_rules):
         yield _stacks(stall)
-    if (budget := report.run.evidence.get(TimeBudget)) and budget.whole.total:
+    budget = report.run.evidence.get(TimeBudget)
+    if budget and budget.whole.total:
         yield _budget(loop, budget)
 
 
 def _budget(loop: LoopCounts, budget: TimeBudget) -> Section:
     whole = budget.whole
-    step = duration(whole.total / whole.steps)
     shares = {phase: whole.seconds[phase] / whole.total for phase in PHASES if whole.seconds[phase]}
+    notes = []
+    if budget.clock in _CLOCKS:
+        notes.append(_CLOCKS[budget.clock])
+    if DATA not in shares:
+        notes.append("No DataLoader was seen, so forward includes the data.")
+    return Section(
+        "Where the time goes",
+        text=" ".join(notes),
+        facts=_budget_facts(loop, budget),
+        plots=_phase_plots(budget, shares),
+        shares={PHASE_NAMES[phase]: share for phase, share in shares.items()},
+    )
+
+
+def _budget_facts(loop: LoopCounts, budget: TimeBudget) -> dict[str, str]:
+    whole = budget.whole
+    step = duration(whole.total / whole.steps)
     facts = {"Timed": f"{counted(whole.steps, 'step')} in {duration(whole.total)}, {step} each"}
     if loop.batch_size:
         samples = loop.batch_size * loop.backwards * whole.steps / max(1, loop.steps)
-        facts["Samples a second"] = f"about {number(samples / whole.total)}" + " on this rank" * (loop.world_size > 1)
-    peaks = ((budget.peak_memory, "in this process"), (budget.peak_device_memory, "of tensors on the GPU"))
-    if memory := [f"{size(peak)} {where}" for peak, where in peaks if peak]:
-        facts["Peak memory"] = ", ".join(memory)
-    steps = np.array([each.last_step for each in budget.stretches])
+        rate = f"about {number(samples / whole.total)}"
+        if loop.world_size > 1:
+            rate += " on this rank"
+        facts["Samples a second"] = rate
+    peaks = []
+    if budget.peak_memory:
+        peaks.append(f"{size(budget.peak_memory)} in this process")
+    if budget.peak_device_memory:
+        peaks.append(f"{size(budget.peak_device_memory)} of tensors on the GPU")
+    if peaks:
+        facts["Peak memory"] = ", ".join(peaks)
+    return facts
+
+
+def _phase_plots(budget: TimeBudget, shares: dict[str, float]) -> list[Series]:
+    """Return how the time of each of the largest phases changed over the run."""
+    if len(budget.stretches) <= 1:
+        return []
+    steps = np.array([stretch.last_step for stretch in budget.stretches])
     largest = sorted(shares, key=shares.__getitem__, reverse=True)[:_MOST_PLOTS]
-    plots = [
-        Series(
-            f"{PHASE_NAMES[phase]}, ms a step",
-            steps,
-            np.array([1e3 * each.per_step(phase) for each in budget.stretches]),
-        )
-        for phase in largest
-        if shares[phase] >= _PLOTTED_SHARE and len(steps) > 1
-    ]
-    notes = [
-        _CLOCKS.get(budget.clock, ""),
-        "No DataLoader was seen, so forward includes the data." * (DATA not in shares),
-    ]
-    named = {PHASE_NAMES[phase]: share for phase, share in shares.items()}
-    return Section("Where the time goes", " ".join(filter(None, notes)), facts, plots=plots, shares=named)
+    plots = []
+    for phase in largest:
+        if shares[phase] >= _PLOTTED_SHARE:
+            milliseconds = np.array([1e3 * stretch.per_step(phase) for stretch in budget.stretches])
+            plots.append(Series(f"{PHASE_NAMES[phase]}, ms a step", steps, milliseconds))
+    return plots
 
 
 def _stacks(stall: Stall) -> Section:
-    rows = [
-        (
-            listed([str(rank) for rank in group.ranks], 8) if not depth else "",
-            "" if depth else group.position.steps,
-            line,
-        )
-        for group in stall.groups
-        for depth, line in enumerate([str(frame) for frame in group.position.stack[::-1]] or ["no answer"])
-    ]
-    return Section("Where each rank is stuck", table=[("Ranks", "Steps", "Python stack, innermost first"), *rows])
+    rows: list[tuple[object, ...]] = [("Ranks", "Steps", "Python stack, innermost first")]
+    for group in stall.groups:
+        ranks = listed([str(rank) for rank in group.ranks], _MOST_RANKS)
+        frames = [str(frame) for frame in reversed(group.position.stack)] or ["no answer"]
+        rows.append((ranks, group.position.steps, frames[0]))
+        for frame_text in frames[1:]:
+            rows.append(("", "", frame_text))
+    return Section("Where each rank is stuck", table=rows)

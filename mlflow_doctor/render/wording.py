@@ -11,7 +11,10 @@ _MOST_PARAMS = 6
 
 
 def notes_of(report: Report) -> list[str]:
-    """A preflight's notes repeat the facts of its sections for programs that read them. Displays show each once."""
+    """Return the notes that no section shows already.
+
+    A preflight's notes repeat the facts of its sections, for programs that read them.
+    """
     facts = tuple(
         f"{label}: {fact.rstrip('…')}" for section in report.sections for label, fact in section.facts.items()
     )
@@ -19,15 +22,28 @@ def notes_of(report: Report) -> list[str]:
 
 
 def describe_parting(comparison: Comparison) -> str:
+    """Return a sentence on where the curves of two runs part or end, or nothing if that explains nothing."""
     if comparison.parts_at_step is not None:
         return f"The curves part at step {comparison.parts_at_step}."
-    curves = [each for each in comparison.measures if each.has_curves]
-    differing = [each for each in curves if each.verdict == comparison.verdict != "same"]
-    ours, theirs = (int(each.steps[-1]) for each in differing[0].curves) if differing else (0, 0)
-    return f"The curves do not part, but one ends at step {ours} and the other at {theirs}." * (ours != theirs)
+    if comparison.verdict == "same":
+        return ""
+    differing = [each for each in comparison.measures if each.has_curves and each.verdict == comparison.verdict]
+    if not differing:
+        return ""
+    ours, theirs = (int(curve.steps[-1]) for curve in differing[0].curves)
+    if ours == theirs:
+        return ""
+    return f"The curves do not part, but one ends at step {ours} and the other at {theirs}."
 
 
 def describe_ranking(group: Group) -> str:
-    among = f"Under {group.parent.trial.name}" if group.parent else f"Of {len(group.sweep.trials):,} runs"
+    """Return a sentence on the best of a group of runs, and the params that it had."""
+    if group.parent:
+        among = f"Under {group.parent.trial.name}"
+    else:
+        among = f"Of {len(group.sweep.trials):,} runs"
+    sentence = f"{among}, {group.sweep.result}"
     params = [f"{name}={value}" for name, value in group.sweep.best_params.items()]
-    return f"{among}, {group.sweep.result}" + f", with {listed(params, _MOST_PARAMS)}" * bool(params)
+    if params:
+        sentence += f", with {listed(params, _MOST_PARAMS)}"
+    return sentence
