@@ -12,18 +12,25 @@ import sys
 import threading
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
 
+if TYPE_CHECKING:
+    from mlflow.tracking._tracking_service.client import TrackingServiceClient
+
 _OBSERVED = ("create_run", "log_metric", "log_batch", "log_param", "set_tag", "set_terminated")
 _TIMED = ("log_metric", "log_batch", "log_param", "set_tag")
 _CALLS = "mlflow_doctor.tracking.calls"
 
+_broken = False
+"""Whether the rest of the doctor failed to import. That is said once, and not tried again."""
+
 
 def attach() -> None:
+    """Wrap the methods that we observe, unless they are wrapped already, and install the exit handlers."""
     from mlflow.tracking._tracking_service.client import TrackingServiceClient
 
     # If one is missing, none is wrapped.
@@ -43,17 +50,23 @@ def attach() -> None:
 
 
 def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method that calls MLflow's own, and then tells the doctor of the call."""
+    is_timed = name in _TIMED
+
     @functools.wraps(original)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        timer, result = ROUTER.timer if name in _TIMED else None, None
-        phase = timer.begin_logging() if timer else None
+    def wrapper(self: TrackingServiceClient, *args: Any, **kwargs: Any) -> Any:
+        timer = ROUTER.timer if is_timed else None
+        phase = None
+        if timer:
+            phase = timer.begin_logging()
+        result = None
         try:
             result = original(self, *args, **kwargs)
         except Exception:
             if name != "set_terminated":
                 raise
             # The store is gone, but the user should still get the report. MLflow's error is not their crash.
-            _tell("termination_failed", self, None, args, kwargs)
+            _tell("termination_failed", client=self, result=None, args=args, kwargs=kwargs)
             raise
         finally:
             if timer and phase:
@@ -66,13 +79,21 @@ def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _open_resumed() -> None:
-    """`start_run(run_id)` goes through no method that we wrap, and the first write may come a whole epoch later."""
+    """Take up MLflow's active run as training begins.
+
+    `start_run(run_id)` goes through no method that we wrap, and the first write may come a whole epoch later.
+    """
     mlflow = sys.modules["mlflow"]
-    if (run := mlflow.active_run()) is not None:
-        _tell("training_began", None, None, (mlflow.get_tracking_uri(), run.info.run_id), {})
+    run = mlflow.active_run()
+    if run is not None:
+        address = (mlflow.get_tracking_uri(), run.info.run_id)
+        _tell("training_began", client=None, result=None, args=address, kwargs={})
 
 
-def _tell(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _tell(
+    name: str, client: TrackingServiceClient | None, result: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Pass a call on to the rest of the doctor, which is imported the first time."""
     global _broken
     calls = sys.modules.get(_CALLS)
     if calls is None or not hasattr(calls, "observe"):  # Another thread may be halfway through the import.
@@ -86,9 +107,6 @@ def _tell(name: str, client: Any, result: Any, args: tuple[Any, ...], kwargs: di
             print(f"mlflow-doctor: failed to load, so runs are not checked: {error!r}", file=sys.stderr)
             return
     calls.observe(name, client, result, args, kwargs)
-
-
-_broken = False
 
 
 def _on_exit(moment: str) -> None:

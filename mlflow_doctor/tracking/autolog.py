@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlflow_doctor.core.errors import TrainingStopped
+
+if TYPE_CHECKING:
+    from logging import Logger
 
 _NEWEST_METRICS = 100
 """Only this many buffered metrics are searched, which covers the step that was just recorded."""
@@ -16,7 +19,7 @@ _NEWEST_METRICS = 100
 class _ReraisingLogger:
     """Stands in for the logger that those exception handlers call."""
 
-    def __init__(self, logger: Any) -> None:
+    def __init__(self, logger: Logger) -> None:
         self._logger = logger
 
     def __getattr__(self, name: str) -> Any:
@@ -30,13 +33,16 @@ class _ReraisingLogger:
 
 @functools.cache
 def send_nan_at_once() -> None:
-    """Autologging holds metrics back to save time, which would delay a stop. Called only if `stop_on` is set."""
+    """Make autologging send a value that is not finite at once. This is called only if `stop_on` is set.
+
+    Autologging holds metrics back to save time, which would delay a stop.
+    """
     from mlflow.utils.autologging_utils import BatchMetricsLogger
 
     is_due = BatchMetricsLogger._should_flush
 
     @functools.wraps(is_due)
-    def should_flush(logger: Any) -> bool:
+    def should_flush(logger: BatchMetricsLogger) -> bool:
         values = (metric.value for metric in logger.data[-_NEWEST_METRICS:])
         return is_due(logger) or any(isinstance(value, float) and not math.isfinite(value) for value in values)
 
@@ -44,7 +50,10 @@ def send_nan_at_once() -> None:
 
 
 def let_stops_through() -> None:
-    """Called only when a stop is about to be raised, so autologging is untouched for everyone else."""
+    """Make the exception handlers of autologging raise a stop again.
+
+    This is called only when a stop is about to be raised, so autologging is untouched for everyone else.
+    """
     safety: Any = sys.modules.get("mlflow.utils.autologging_utils.safety")
     if hasattr(safety, "_logger") and not isinstance(safety._logger, _ReraisingLogger):
         safety._logger = _ReraisingLogger(safety._logger)

@@ -7,12 +7,17 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlflow_doctor.core.threads import is_our_thread, run_in_background
 from mlflow_doctor.tracking import workspaces
 from mlflow_doctor.tracking.dialects import is_server
 from mlflow_doctor.tracking.forks import between_forks
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run as MlflowRun
+    from mlflow.entities import RunInfo
 
 _POOLS_FOR_THREADS = ("QueuePool", "NullPool")
 """SQLAlchemy's other pools hand one connection to every thread, or close one thread's connection from another."""
@@ -21,7 +26,7 @@ _POOLS_FOR_THREADS = ("QueuePool", "NullPool")
 class RunClient:
     """An MlflowClient whose calls stay in the run's workspace, clear of forks, and on threads that are safe."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: MlflowClient) -> None:
         self._client = client
         self._workspace = workspaces.current()
         self.allows_threads = _allows_threads(client)
@@ -31,10 +36,16 @@ class RunClient:
 
     @contextlib.contextmanager
     def access(self) -> Iterator[None]:
+        """Enter the workspace of the run and hold forks back. Raise if this thread may not use the store."""
         if not self.allows_threads and is_our_thread():
             raise RuntimeError("this tracking store cannot be used from a second thread")
-        # A server holds no lock that a fork could inherit, and a dead one must not hold up every fork.
-        with self.in_workspace(), contextlib.nullcontext() if is_server(self._client.tracking_uri) else between_forks():
+        fork_guard: contextlib.AbstractContextManager[None]
+        if is_server(self._client.tracking_uri):
+            # A server holds no lock that a fork could inherit, and a dead one must not hold up every fork.
+            fork_guard = contextlib.nullcontext()
+        else:
+            fork_guard = between_forks()
+        with self.in_workspace(), fork_guard:
             yield
 
     def __getattr__(self, name: str) -> Any:
@@ -49,21 +60,22 @@ class RunClient:
         return call
 
 
-def direct_access(client: Any) -> contextlib.AbstractContextManager[None]:
-    """Wrap in this whatever reaches the store other than through the client's methods."""
-    return client.access() if isinstance(client, RunClient) else contextlib.nullcontext()
+def direct_access(client: MlflowClient | RunClient) -> contextlib.AbstractContextManager[None]:
+    """Return the context for whatever reaches the store other than through the client's methods."""
+    if isinstance(client, RunClient):
+        return client.access()
+    return contextlib.nullcontext()
 
 
-def _allows_threads(client: Any) -> bool:
+def _allows_threads(client: MlflowClient) -> bool:
     engine = getattr(client._tracking_client.store, "engine", None)
     if engine is None:
         return True
-    # An in-memory database belongs to one connection, whatever the pool.
-    url = engine.url
-    in_memory = engine.name == "sqlite" and (
-        ":memory:" in (url.database or ":memory:") or "memory" in url.query.values()
-    )
-    return type(engine.pool).__name__ in _POOLS_FOR_THREADS and not in_memory
+    if engine.name == "sqlite":
+        database = engine.url.database or ":memory:"
+        if ":memory:" in database or "memory" in engine.url.query.values():
+            return False  # An in-memory database belongs to one connection, whatever the pool.
+    return type(engine.pool).__name__ in _POOLS_FOR_THREADS
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +85,13 @@ class TrackedRun:
     client: RunClient
     run_id: str
     tracking_uri: str
-    known: Any = None
+    known: MlflowRun | None = None
     """The run as MLflow returned it, if we saw that. Otherwise the store is asked on first use."""
 
     @cached_property
-    def _info(self) -> Any:
-        return (self.known or self.client.get_run(self.run_id)).info
+    def _info(self) -> RunInfo:
+        run = self.known or self.client.get_run(self.run_id)
+        return run.info
 
     @property
     def experiment_id(self) -> str:

@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,14 +31,21 @@ from mlflow_doctor.core.threads import run_in_background
 from mlflow_doctor.engine.notices import harmless, say_once
 
 if TYPE_CHECKING:
+    from mlflow.data.dataset import Dataset
+    from mlflow.entities import Dataset as Description
+    from mlflow.entities import DatasetInput
+
     from mlflow_doctor.collect.dataset.inspector import Inspector
 
 MOST_DATASETS = 8
 CLOSING_WAIT = 3.0
+_CANCEL_ATTEMPTS = 20
+_CANCEL_WAIT = 0.1
+_HELD_OUT_CONTEXTS = ("val", "eval", "test", "dev", "hold", "held")
 
 _collectors: weakref.WeakValueDictionary[str, DatasetCollector] = weakref.WeakValueDictionary()
 _working: weakref.WeakSet[DatasetCollector] = weakref.WeakSet()
-_described: dict[int, weakref.ref[Any]] = {}
+_described: dict[int, weakref.ref[Dataset]] = {}
 """The dataset behind each description that is alive, by the description's `id`."""
 
 
@@ -50,6 +57,8 @@ class _Job(NamedTuple):
 
 
 class DatasetCollector(Collector):
+    """Inspects the datasets of one run, one after another, in a thread that lives while there are any."""
+
     name = Data.kind
 
     def __init__(self, context: RunContext) -> None:
@@ -57,14 +66,19 @@ class DatasetCollector(Collector):
         self._lock = threading.Lock()
         self._jobs: deque[_Job] = deque()
         self._seen: dict[tuple[str, str], str] = {}
+        """The name that we gave each dataset, by its digest and its context."""
         self._inspector: Inspector | None = None
         self._thread: threading.Thread | None = None
         self._data: Data | None = None
         self._unchecked: dict[str, str] = {}
-        self._is_working = self._stopped = self._cancelled = False
+        """Why a dataset is not checked, by its name."""
+        self._is_working = False
+        self._stopped = False
+        self._cancelled = False
 
     def start(self) -> None:
-        self._stopped = self._cancelled = False
+        self._stopped = False
+        self._cancelled = False
         _install()
         _collectors[self._context.source] = self
 
@@ -76,7 +90,8 @@ class DatasetCollector(Collector):
                 self._close()
 
     def collect(self, wait: bool) -> list[Measurement]:
-        if wait and (thread := self._thread):
+        thread = self._thread
+        if wait and thread:
             thread.join(CLOSING_WAIT)
             if self._stopped:
                 self.cancel()
@@ -89,35 +104,45 @@ class DatasetCollector(Collector):
         return found
 
     def cancel(self) -> None:
-        """A thread that is inside DuckDB when the interpreter ends can abort the process."""
+        """End the work now. A thread that is inside DuckDB when the interpreter ends can abort the process."""
         self._cancelled = True
         self._jobs.clear()
-        for _ in range(20):
+        for _ in range(_CANCEL_ATTEMPTS):
             if not (self._thread and self._thread.is_alive()):
                 return
-            if inspector := self._inspector:
+            inspector = self._inspector
+            if inspector:
                 inspector.cancel()
-            self._thread.join(0.1)
+            self._thread.join(_CANCEL_WAIT)
 
-    def offer(self, dataset: Any, description: Any, context: str) -> None:
-        """In the user's thread, so it only takes note."""
+    def offer(self, dataset: Dataset, description: Description, context: str) -> None:
+        """Queue a dataset to be checked. This runs in the user's thread, so it only takes note."""
         if (description.digest, context) in self._seen or len(self._seen) >= MOST_DATASETS:
             return
-        name = description.name + (f" ({context})" if context else "")
-        name += f" {description.digest}" * (name in self._seen.values())
+        name = self._name_for(description, context)
         self._seen[description.digest, context] = name
         sources = _sources(name, dataset, description)
         if sources is None:
             self._unchecked[name] = "is neither a pandas DataFrame nor a local CSV, JSON Lines or Parquet file"
             return
         self._unchecked[name] = "had not been checked to the end"
-        targets = getattr(dataset, "targets", None)
+        job = _Job(name=name, sources=sources, label=_label(dataset), split=_split(context))
         with self._lock:
-            self._jobs.append(_Job(name, sources, None if targets is None else str(targets), _split(context)))
-            must_start, self._is_working = not self._is_working, True
-        if must_start:
+            self._jobs.append(job)
+            was_working = self._is_working
+            self._is_working = True
+        if not was_working:
             _working.add(self)
             self._thread = run_in_background(self._work, "mlflow-doctor-data")
+
+    def _name_for(self, description: Description, context: str) -> str:
+        """Return a name that tells the dataset from the others of this run."""
+        name = description.name
+        if context:
+            name += f" ({context})"
+        if name in self._seen.values():
+            name += f" {description.digest}"
+        return name
 
     def _work(self) -> None:
         while True:
@@ -148,68 +173,96 @@ class DatasetCollector(Collector):
                 say_once(f"the dataset {job.name} {self._unchecked[job.name]}")
 
     def _close(self) -> None:
-        inspector, self._inspector = self._inspector, None
+        inspector = self._inspector
+        self._inspector = None
         if inspector:
             inspector.close()
 
 
-def _sources(name: str, dataset: Any, description: Any) -> Callable[[], list[Source]] | None:
+def _sources(name: str, dataset: Dataset, description: Description) -> Callable[[], list[Source]] | None:
+    """Return a function that opens the dataset, or None if it is of no kind that we can read."""
     kinds = {kind.__name__ for kind in type(dataset).__mro__}
     if "PandasDataset" in kinds:
         frame = Frame(name, dataset.df)
         return lambda: [frame]
-    # Of an array that was cut from a file, the file says nothing.
-    path = local_path(json.loads(description.source).get("uri")) if "MetaDataset" in kinds else None
+    if "MetaDataset" not in kinds:
+        return None  # Of an array that was cut from a file, the file says nothing.
+    path = local_path(json.loads(description.source).get("uri"))
     if not path or not (is_dataset_name(path) or os.path.isdir(path)):
         return None
     absolute = Path(path).absolute()
     return lambda: [open_file(file) for file in find_files([absolute])]
 
 
+def _label(dataset: Dataset) -> str | None:
+    targets = getattr(dataset, "targets", None)
+    if targets is None:
+        return None
+    return str(targets)
+
+
 def _split(context: str) -> Split:
-    if context.lower().startswith(("val", "eval", "test", "dev", "hold", "held")):
+    if context.lower().startswith(_HELD_OUT_CONTEXTS):
         return "held_out"
-    return "train" if context.lower().startswith("train") or not context else "other"
+    if not context or context.lower().startswith("train"):
+        return "train"
+    return "other"
 
 
 @functools.cache
 def _install() -> None:
+    """Put the two wrappers in place, once in a process."""
     from mlflow.data.dataset import Dataset
     from mlflow.tracking._tracking_service.client import TrackingServiceClient
 
-    to_description, log_inputs = Dataset._to_mlflow_entity, TrackingServiceClient.log_inputs
+    to_description = Dataset._to_mlflow_entity
+    log_inputs = TrackingServiceClient.log_inputs
 
     @functools.wraps(to_description)
-    def noting(dataset: Any) -> Any:
+    def noting(dataset: Dataset) -> Description:
         description = to_description(dataset)
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        # Autologging describes whatever array it meets, without its labels, on each fit.
-        if _collectors and (caller == "mlflow.tracking.fluent" or not caller.startswith("mlflow.")):
+        if _collectors and _is_users_call(caller):
             with harmless("noting a dataset"):
                 weakref.finalize(description, _described.pop, id(description), None)
                 _described[id(description)] = weakref.ref(dataset)
         return description
 
     @functools.wraps(log_inputs)
-    def handing_over(client: Any, *args: Any, **kwargs: Any) -> Any:
+    def handing_over(client: TrackingServiceClient, *args: Any, **kwargs: Any) -> Any:
         result = log_inputs(client, *args, **kwargs)
         with harmless("noting a dataset"):
             _hand_over(*args, **kwargs)
         return result
 
-    Dataset._to_mlflow_entity, TrackingServiceClient.log_inputs = noting, handing_over
+    Dataset._to_mlflow_entity = noting
+    TrackingServiceClient.log_inputs = handing_over
     atexit.register(_cancel_all)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_collectors.clear)
 
 
-def _hand_over(run_id: str, datasets: Any = None, *_: Any, **__: Any) -> None:
-    if collector := _collectors.get(run_id):
-        for logged in datasets or ():
-            reference = _described.get(id(logged.dataset))
-            if reference and (dataset := reference()) is not None:
-                tags = {tag.key: tag.value for tag in logged.tags or ()}
-                collector.offer(dataset, logged.dataset, str(tags.get("mlflow.data.context", "")))
+def _is_users_call(calling_module: str) -> bool:
+    """Return whether the user had a dataset described, directly or through `mlflow.log_input`.
+
+    Autologging describes whatever array it meets, without its labels, on each fit.
+    """
+    return calling_module == "mlflow.tracking.fluent" or not calling_module.startswith("mlflow.")
+
+
+def _hand_over(run_id: str, datasets: Sequence[DatasetInput] | None = None, *_args: object, **_kwargs: object) -> None:
+    """Offer each dataset that was logged to the collector of its run. The arguments are those of `log_inputs`."""
+    collector = _collectors.get(run_id)
+    if not collector:
+        return
+    for logged in datasets or ():
+        reference = _described.get(id(logged.dataset))
+        if not reference:
+            continue
+        dataset = reference()
+        if dataset is not None:
+            tags = {tag.key: tag.value for tag in logged.tags or ()}
+            collector.offer(dataset, logged.dataset, str(tags.get("mlflow.data.context", "")))
 
 
 def _cancel_all() -> None:

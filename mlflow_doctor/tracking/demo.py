@@ -47,6 +47,7 @@ def save_view(uri: str, experiment_id: str) -> str | None:
 
 
 def train_all(uri: str, folder: Path, tell: Callable[[str], None]) -> Iterator[Outcome]:
+    """Run each training as an MLflow run, and yield its outcome. `tell` gets a line of progress for the user."""
     enable()
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     mlflow.set_tracking_uri(uri)
@@ -67,6 +68,7 @@ def train_all(uri: str, folder: Path, tell: Callable[[str], None]) -> Iterator[O
             mlflow.log_params(dict(training.params))
             training.run(lambda metrics, step: mlflow.log_metrics(dict(metrics), step))
         finished = client.get_run(run.info.run_id)
-        if (report := stored.read_report(client, finished)) is None:
+        report = stored.read_report(client, finished)
+        if report is None:
             raise InputError(f"The run {training.name} got no report. Is mlflow-doctor installed in this environment?")
         yield Outcome.of(report, experiment.experiment_id, trial_of(finished))

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode, urlsplit
 
 from mlflow_doctor.tracking import workspaces
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run as MlflowRun
+
 LONGEST_TAG = 1000
 """Azure ML cuts a value here, which is the lowest limit of any store."""
 LONGEST_HOSTED_DESCRIPTION = 5000
+_AZURE_STATUSES = {"RUNNING": "Running", "FINISHED": "Finished"}
 
 
 def is_server(tracking_uri: str) -> bool:
@@ -25,37 +30,55 @@ def is_azure(tracking_uri: str) -> bool:
 
 
 def status_filter(tracking_uri: str, status: str) -> str:
-    azure = {"RUNNING": "Running", "FINISHED": "Finished"}
-    return f"attributes.status = '{azure[status] if is_azure(tracking_uri) else status}'"
+    """Return the filter that finds runs with this status, as the store spells it."""
+    if is_azure(tracking_uri):
+        status = _AZURE_STATUSES[status]
+    return f"attributes.status = '{status}'"
 
 
 def true_tag_filters(tracking_uri: str, tag: str) -> list[str]:
-    """One search for each of these. `set_tag(key, True)` stores "True", and Azure ML has no ILIKE."""
-    tests = ["= 'true'", "= 'True'"] if is_azure(tracking_uri) else ["ILIKE 'true'"]
-    return [f"tags.`{tag}` {test}" for test in tests]
+    """Return the filters that find runs whose tag is true. Each takes a search of its own.
+
+    `set_tag(key, True)` stores "True", and Azure ML has no ILIKE.
+    """
+    if is_azure(tracking_uri):
+        return [f"tags.`{tag}` = 'true'", f"tags.`{tag}` = 'True'"]
+    return [f"tags.`{tag}` ILIKE 'true'"]
 
 
 def page_link(tracking_uri: str, experiment_id: str, path: str = "", **query: str) -> str | None:
-    """A page under an experiment, relative to the store's UI. Azure ML has a UI of its own, with other pages."""
+    """Return the link to a page under an experiment, relative to the store's UI.
+
+    There is none for Azure ML, which has a UI of its own, with other pages.
+    """
     if is_azure(tracking_uri):
         return None
-    if (workspace := workspaces.current()) not in (None, workspaces.DEFAULT):
+    workspace = workspaces.current()
+    if workspace not in (None, workspaces.DEFAULT):
         query["workspace"] = str(workspace)
     root = "/ml" if tracking_uri.startswith("databricks") else "#"
-    return f"{root}/experiments/{experiment_id}{path}" + f"?{urlencode(query, quote_via=quote)}" * bool(query)
+    link = f"{root}/experiments/{experiment_id}{path}"
+    if query:
+        link += f"?{urlencode(query, quote_via=quote)}"
+    return link
 
 
-def run_link(tracking_uri: str, run: Any, artifact: str = "") -> str | None:
-    path = f"/runs/{run.info.run_id}" + f"/artifacts/{artifact}" * bool(artifact)
+def run_link(tracking_uri: str, run: MlflowRun, artifact: str = "") -> str | None:
+    """Return the link to a run's page, or to one of its artifacts, relative to the store's UI."""
+    path = f"/runs/{run.info.run_id}"
+    if artifact:
+        path += f"/artifacts/{artifact}"
     return page_link(tracking_uri, run.info.experiment_id, path)
 
 
-def run_url(client: Any, run: Any, ui_url: str | None = None) -> str | None:
-    """The run's page, without any credentials of the URI. `ui_url` stands in for a store that is no server."""
+def run_url(client: MlflowClient, run: MlflowRun, ui_url: str | None = None) -> str | None:
+    """Return the address of a run's page, without credentials. `ui_url` stands in for a store that is no server."""
     uri = client.tracking_uri
     if ui_url is None and uri.startswith("databricks"):
         ui_url = client._tracking_client.store.get_host_creds().host
-    parts, link = urlsplit(ui_url or uri), run_link(uri, run)
+    parts = urlsplit(ui_url or uri)
+    link = run_link(uri, run)
     if link is None or parts.scheme not in ("http", "https"):
         return None
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/{link.lstrip('/')}"
+    host = parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{host}{parts.path.rstrip('/')}/{link.lstrip('/')}"

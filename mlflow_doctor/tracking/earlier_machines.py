@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from mlflow_doctor.collect.machine.snapshot import changes_since
 from mlflow_doctor.core.config import Config
@@ -19,18 +20,25 @@ SWEEP_SECONDS = 24 * 3600
 _RUNS_SEARCHED = 50
 
 Experiment = tuple[str, str]
+"""A tracking URI and the id of an experiment."""
 Problem = tuple[str, str]
 """A rule and a subject."""
-Sighting = tuple[str, float]
-"""The run that had the warning, and when that began."""
+
+
+class Sighting(NamedTuple):
+    """The run that had a warning, and when that run began."""
+
+    run_id: str
+    began_at: float
+
 
 _raised: dict[Experiment, dict[Problem, Sighting]] = {}
 _unchanged: dict[Experiment, Baseline] = {}
 
 
 def baseline(tracked: TrackedRun, machine: Machine) -> Baseline | None:
-    """How the software differs from that of the last healthy run."""
-    experiment = tracked.tracking_uri, tracked.experiment_id
+    """Return how the software differs from that of the last healthy run, or None if there is none to compare with."""
+    experiment = (tracked.tracking_uri, tracked.experiment_id)
     if experiment in _unchanged:  # Packages do not change within a process.
         return _unchanged[experiment]
     healthy = f"tags.`{tags.STATUS}` = 'healthy' and {dialects.status_filter(tracked.tracking_uri, 'FINISHED')}"
@@ -45,42 +53,48 @@ def baseline(tracked: TrackedRun, machine: Machine) -> Baseline | None:
 
 
 def already_raised(tracked: TrackedRun, machine: Machine, config: Config) -> list[Raised]:
-    """The machine warnings that a recent run had on this host. This run's own are remembered for the next."""
+    """Return the machine warnings that a recent run had on this host. This run's own are remembered for the next."""
     rules = rules_for_preflight(config, lenient=True)
-    found = verdict(machine, None, rules).diagnoses
-    warnings = {(each.rule, each.subject) for each in found if each.severity is Severity.WARNING}
+    diagnoses = verdict(machine, None, rules).diagnoses
+    warnings = {(found.rule, found.subject) for found in diagnoses if found.severity is Severity.WARNING}
     # With a GPU or a rented disk, more warnings may follow from the params or the loop.
     more_may_follow = machine.provider or machine.nvidia.gpus
     if not warnings and not more_may_follow:
         return []
-    now, experiment = time.time(), (tracked.tracking_uri, tracked.experiment_id)
-    known = {key: then for key, then in _raised.get(experiment, {}).items() if then[1] > now - SWEEP_SECONDS}
+
+    now = time.time()
+    experiment = (tracked.tracking_uri, tracked.experiment_id)
+    remembered = _raised.get(experiment, {})
+    known = {problem: seen for problem, seen in remembered.items() if seen.began_at > now - SWEEP_SECONDS}
     if more_may_follow or warnings - known.keys():
-        known |= _in_store(
-            tracked, machine, {each.rule for each in rules.detectors if Machine in records_among(each.needs)}
-        )
-    _raised[experiment] = dict.fromkeys(warnings, (tracked.run_id, now)) | known
+        machine_rules = {detector.rule for detector in rules.detectors if Machine in records_among(detector.needs)}
+        known.update(_in_store(tracked, machine, machine_rules))
+    _raised[experiment] = dict.fromkeys(warnings, Sighting(tracked.run_id, now)) | known
     return [
-        Raised(rule=rule, subject=subject, run_id=run)
-        for (rule, subject), (run, _) in known.items()
-        if run != tracked.run_id
+        Raised(rule=rule, subject=subject, run_id=seen.run_id)
+        for (rule, subject), seen in known.items()
+        if seen.run_id != tracked.run_id
     ]
 
 
 def _in_store(tracked: TrackedRun, machine: Machine, rules: set[str]) -> Iterator[tuple[Problem, Sighting]]:
+    """Yield the warnings of these rules that recent runs had on this host. It reads at most one run for each rule."""
     since = int(1000 * (time.time() - SWEEP_SECONDS))
     flagged = f"tags.`{tags.STATUS}` != 'healthy' and tags.`{tags.STATUS}` != 'unknown'"
     reads_left = len(rules)
     for run in tracked.client.search_runs([tracked.experiment_id], flagged, max_results=_RUNS_SEARCHED):
-        if (
-            reads_left
-            and run.info.run_id != tracked.run_id
-            and run.info.start_time > since
-            and rules.intersection(tags.flagged_rules(run))
-        ):
-            reads_left -= 1
-            earlier = stored.read_evidence(tracked.client, run).get(Machine)
-            report = stored.read_report(tracked.client, run) if earlier and earlier.host == machine.host else None
-            for each in report.diagnoses if report else ():
-                if each.rule in rules and each.severity is Severity.WARNING:
-                    yield (each.rule, each.subject), (run.info.run_id, run.info.start_time / 1000)
+        if not reads_left:
+            return
+        is_another_recent_run = run.info.run_id != tracked.run_id and run.info.start_time > since
+        if not is_another_recent_run or rules.isdisjoint(tags.flagged_rules(run)):
+            continue
+        reads_left -= 1
+        earlier = stored.read_evidence(tracked.client, run).get(Machine)
+        if not earlier or earlier.host != machine.host:
+            continue
+        report = stored.read_report(tracked.client, run)
+        if not report:
+            continue
+        for found in report.diagnoses:
+            if found.rule in rules and found.severity is Severity.WARNING:
+                yield (found.rule, found.subject), Sighting(run.info.run_id, run.info.start_time / 1000)

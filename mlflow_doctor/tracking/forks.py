@@ -11,7 +11,10 @@ _FORK_WAIT = 2.0
 
 
 class _ForkLock:
-    """The child would inherit SQLite's lock without the thread that holds it, and could never write again."""
+    """Makes a fork and our calls to the store wait for each other.
+
+    The child would inherit SQLite's lock without the thread that holds it, and could never write again.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -23,7 +26,11 @@ class _ForkLock:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        me, changed, inside = threading.get_ident(), self._changed, self._inside
+        """Hold forks back while the block runs."""
+        me = threading.get_ident()
+        # A fork inside the block resets both in the child, which must still leave the ones that it entered.
+        changed = self._changed
+        inside = self._inside
         with changed:
             changed.wait_for(lambda: not self._forking or me in inside, _FORK_WAIT)
             inside.append(me)

@@ -7,13 +7,15 @@ import sys
 import threading
 from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mlflow_doctor.engine.live_run import LiveRun
 from mlflow_doctor.engine.ruleset import rules_in_force
 from mlflow_doctor.tracking.endings import identity
 
 if TYPE_CHECKING:
+    from mlflow.entities import Run as MlflowRun
+
     from mlflow_doctor.tracking.live_store import LiveStore
 
 _MOST_UNSTARTED = 64
@@ -24,6 +26,8 @@ _MOST_IDLE = 8
 
 @dataclass(frozen=True, eq=False)
 class OpenRun:
+    """An MLflow run that this process writes to, and the live run that judges it."""
+
     run_id: str
     live: LiveRun
     store: LiveStore
@@ -32,7 +36,7 @@ class OpenRun:
     handling_at_start: object
     """The exception that was being handled when it was created, which is not this run's crash."""
 
-    def start(self, run: Any) -> None:
+    def start(self, run: MlflowRun) -> None:
         self.store.remember(run)
         self.live.describe(name=run.info.run_name or "", url=self.store.url_of(run))
         self.live.record_tags(run.data.tags)
@@ -42,7 +46,8 @@ class OpenRun:
 _open: dict[str, OpenRun] = {}
 _parents: set[str] = set()
 """In a forked worker: the runs that belong to the process it was forked from."""
-_ended_during_error: deque[tuple[str, str, Any]] = deque(maxlen=16)
+_ended_during_error: deque[tuple[str, str, object]] = deque(maxlen=16)
+"""The tracking URI and the id of each run that was ended during an exception, and that exception's identity."""
 _lock = threading.RLock()
 
 
@@ -51,11 +56,21 @@ def find(run_id: str) -> OpenRun | None:
 
 
 def newest() -> OpenRun | None:
-    return next((each for each in reversed(list(_open.values())) if each.live.is_started), None)
+    """Return the run that was opened last, among those that have started."""
+    for opened in reversed(_snapshot()):
+        if opened.live.is_started:
+            return opened
+    return None
 
 
-def create(tracking_uri: str, run: Any) -> OpenRun:
-    idle = sum(each.live.is_started and each.live.is_idle() for each in list(_open.values()))
+def _snapshot() -> list[OpenRun]:
+    """Return the open runs, oldest first, in a list that no other thread changes."""
+    return list(_open.values())
+
+
+def create(tracking_uri: str, run: MlflowRun) -> OpenRun:
+    """Open a run that MLflow has just created, and start it unless too many others are idle."""
+    idle = sum(each.live.is_started and each.live.is_idle() for each in _snapshot())
     opened = _add(tracking_uri, run.info.run_id, is_resumed=False)
     if idle < _MOST_IDLE:
         opened.start(run)
@@ -63,27 +78,38 @@ def create(tracking_uri: str, run: Any) -> OpenRun:
 
 
 def find_or_adopt(tracking_uri: str, run_id: str) -> OpenRun | None:
-    """A run that we did not see created is taken up on its first write."""
+    """Return the open run. One that we did not see created is taken up here, on its first write."""
     if run_id in _open or run_id in _parents:
         return _open.get(run_id)
     import mlflow
 
     with _lock:
         if run_id not in _open:
-            opened, resumed = _add(tracking_uri, run_id, is_resumed=True), mlflow.active_run()
-            if resumed is not None and resumed.info.run_id == run_id:
-                opened.start(resumed)
+            opened = _add(tracking_uri, run_id, is_resumed=True)
+            active = mlflow.active_run()
+            if active is not None and active.info.run_id == run_id:
+                opened.start(active)
         return _open.get(run_id)
 
 
 def _add(tracking_uri: str, run_id: str, is_resumed: bool) -> OpenRun:
     from mlflow_doctor.tracking.live_store import LiveStore
 
-    for oldest in [each for each in list(_open.values()) if not each.live.is_started][:-_MOST_UNSTARTED]:
+    unstarted = [each for each in _snapshot() if not each.live.is_started]
+    for oldest in unstarted[:-_MOST_UNSTARTED]:
         forget(oldest)
-    store, handling = LiveStore(tracking_uri, run_id, is_resumed), None if is_resumed else identity(sys.exc_info()[1])
-    live = LiveRun(rules_in_force(), run_id, store)
-    opened = _open[run_id] = OpenRun(run_id, live, store, threading.get_ident(), handling)
+    store = LiveStore(tracking_uri, run_id, is_resumed)
+    handling = None
+    if not is_resumed:
+        handling = identity(sys.exc_info()[1])
+    opened = OpenRun(
+        run_id=run_id,
+        live=LiveRun(rules_in_force(), run_id, store),
+        store=store,
+        opened_by=threading.get_ident(),
+        handling_at_start=handling,
+    )
+    _open[run_id] = opened
     return opened
 
 
@@ -92,23 +118,28 @@ def forget(opened: OpenRun) -> None:
 
 
 def abandon_all() -> None:
-    for opened in list(_open.values()):
+    for opened in _snapshot():
         forget(opened)
         opened.live.abandon()
 
 
 def note_ended_during(tracking_uri: str, run_id: str, error: BaseException) -> None:
-    """The run was ended as FINISHED while this exception was in flight. It crashed if that ends the process."""
+    """Note that a run was ended as FINISHED with this exception in flight. It crashed if that ends the process."""
     _ended_during_error.append((tracking_uri, run_id, identity(error)))
 
 
 def to_close_at_exit(uncaught: BaseException | None) -> list[OpenRun]:
-    started = [each for each in list(_open.values()) if each.live.is_started]
-    closing = [each for each in started if uncaught is not None or not each.live.is_idle(collect=True)]
+    """Forget and return the runs that need a closing report. `uncaught` is the exception that ends the process."""
+    closing = [each for each in _snapshot() if each.live.is_started]
+    if uncaught is None:
+        closing = [each for each in closing if not each.live.is_idle(collect=True)]
     while _ended_during_error:
-        tracking_uri, run_id, seen = _ended_during_error.pop()
-        if seen == identity(uncaught) and (opened := find_or_adopt(tracking_uri, run_id)) and opened not in closing:
-            closing.append(opened)
+        tracking_uri, run_id, in_flight = _ended_during_error.pop()
+        if in_flight != identity(uncaught):
+            continue
+        crashed = find_or_adopt(tracking_uri, run_id)
+        if crashed and crashed not in closing:
+            closing.append(crashed)
     for opened in closing:
         forget(opened)
     return closing

@@ -36,13 +36,17 @@ class MachineCollector(Collector):
     name = Machine.kind
 
     def __init__(self, context: RunContext, tracked: TrackedRun) -> None:
-        self._context, self._tracked = context, tracked
+        self._context = context
+        self._tracked = tracked
         self._machine: Machine | None = None
         self._why_not = "the inspection of the machine had not finished"
         self._destinations = Destinations(tracking_uri=tracked.tracking_uri)
         self._lock = threading.Lock()
-        self._taken, self._compared = threading.Event(), threading.Event()
-        self._started = self._stopped = self._settling = False
+        self._taken = threading.Event()
+        self._compared = threading.Event()
+        self._started = False
+        self._stopped = False
+        self._settling = False
 
     def start(self) -> None:
         self._stopped = False
@@ -57,22 +61,32 @@ class MachineCollector(Collector):
         self._stopped = True
 
     def places(self) -> list[DiskPlace]:
-        return self._machine.places if self._machine else []
+        """Return the places that the run writes to, as far as they are known yet."""
+        if not self._machine:
+            return []
+        return self._machine.places
 
     def collect(self, wait: bool) -> list[Measurement]:
-        if wait and self._taken.wait(_SNAPSHOT_WAIT):
-            self._compared.wait(_STORE_WAIT)
-            self._compared.set()  # A slow store costs only the comparison with earlier runs.
-            if self._stopped and self._machine and self._machine.provider and not self._settling:
-                thread = self._tracked.in_background(self._settle, "mlflow-doctor-machine")
-                if thread:
-                    thread.join(_STORE_WAIT)
+        if wait:
+            self._wait_for_inspection()
         if not self._stopped:
             self._update()
         # Until the comparison, a warning that this sweep has already had would be printed again.
         if self._machine and self._compared.is_set():
             return [self._machine]
         return [Missing(Machine.kind, self._why_not)]
+
+    def _wait_for_inspection(self) -> None:
+        if not self._taken.wait(_SNAPSHOT_WAIT):
+            return
+        self._compared.wait(_STORE_WAIT)
+        self._compared.set()  # A slow store costs only the comparison with earlier runs.
+        is_rented = self._machine and self._machine.provider
+        ended_unsettled = self._stopped and not self._settling
+        if is_rented and ended_unsettled:
+            thread = self._tracked.in_background(self._settle, "mlflow-doctor-machine")
+            if thread:
+                thread.join(_STORE_WAIT)
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
@@ -83,24 +97,27 @@ class MachineCollector(Collector):
         try:
             if self._tracked.known is not None:  # Otherwise it takes a call to the store, which `_settle` makes.
                 self._destinations = replace(self._destinations, artifact_uri=self._tracked.artifact_uri)
-            self._machine = machine = take_snapshot(self._destinations, asked=self._context.config.strict)
+            machine = take_snapshot(self._destinations, asked=self._context.config.strict)
+            self._machine = machine
         except Exception as error:
             reraise_if_from_signal()
             self._why_not = f"the inspection of the machine failed: {describe(error)}"
         else:
             self._taken.set()
-            # Other runs may be unreadable or forbidden to this user. The rules then do without them.
-            with ignoring(Exception):
-                self._update(
-                    already_raised=earlier_machines.already_raised(self._tracked, machine, self._context.config)
-                )
-            with ignoring(Exception):
-                self._update(baseline=earlier_machines.baseline(self._tracked, machine))
+            self._compare_with_earlier_runs(machine)
         self._taken.set()
         self._compared.set()
         self._context.request_check()
 
+    def _compare_with_earlier_runs(self, machine: Machine) -> None:
+        # Other runs may be unreadable or forbidden to this user. The rules then do without them.
+        with ignoring(Exception):
+            self._update(already_raised=earlier_machines.already_raised(self._tracked, machine, self._context.config))
+        with ignoring(Exception):
+            self._update(baseline=earlier_machines.baseline(self._tracked, machine))
+
     def _settle(self) -> None:
+        """Find the places that the run writes to again, now that its params may name an output folder."""
         if self._machine is None:
             return
         self._settling = True

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 _ENDPOINT = "/ajax-api/2.0/mlflow/metrics/get-history-bulk"
 MOST_POINTS = 25_000
@@ -11,8 +14,8 @@ MOST_POINTS = 25_000
 _without_endpoint: set[str] = set()
 
 
-def read_rows(client: Any, run_id: str, name: str) -> list[tuple[int, int, float]] | None:
-    """Timestamp, step and value of each point, or None if this history must be read through the public API."""
+def read_rows(client: MlflowClient, run_id: str, name: str) -> list[tuple[int, int, float]] | None:
+    """Return the timestamp, step and value of each point, or None if the history needs the public API."""
     if not client.tracking_uri.startswith("http") or client.tracking_uri in _without_endpoint:
         return None
     from mlflow.utils.rest_utils import http_request
@@ -21,8 +24,11 @@ def read_rows(client: Any, run_id: str, name: str) -> list[tuple[int, int, float
     query = {"run_id": run_id, "metric_key": name, "max_results": MOST_POINTS}
     response = http_request(credentials, _ENDPOINT, "GET", params=query)
     try:
-        rows = [(int(m["timestamp"]), int(m["step"]), float(m["value"])) for m in response.json()["metrics"]]
+        points = response.json()["metrics"]
+        rows = [(int(point["timestamp"]), int(point["step"]), float(point["value"])) for point in points]
     except (ValueError, KeyError, TypeError):  # A gateway may pass on only the public API.
         _without_endpoint.add(client.tracking_uri)
         return None
-    return rows if 0 < len(rows) < MOST_POINTS else None
+    if not rows or len(rows) >= MOST_POINTS:
+        return None
+    return rows

@@ -6,7 +6,7 @@ import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlflow_doctor.analysis.overview import Outcome
 from mlflow_doctor.analysis.sweep import Sweep, is_pruned, named_objective
@@ -17,6 +17,7 @@ from mlflow_doctor.core.evidence.data import TopFeature
 from mlflow_doctor.core.evidence.process import Activity, Ending
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.core.version import __version__
 from mlflow_doctor.engine.builder import RunBuilder, Saved
 from mlflow_doctor.engine.findings import IGNORE_TAG
@@ -28,22 +29,34 @@ from mlflow_doctor.tracking.importance import top_feature
 from mlflow_doctor.tracking.references import ReferenceFinder, logged_datasets
 from mlflow_doctor.tracking.sweeps import PARENT, sweep_under, trial_of, with_sweep
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run as MlflowRun
+
+_FINGERPRINT_LENGTH = 16
+
 
 @dataclass(frozen=True)
 class Scanned:
+    """What came of scanning one run."""
+
     run_id: str
     report: Report | None = None
     outcome: Outcome | None = None
     error: str | None = None
-    """With a report too, if it was the writing that failed."""
+    """What went wrong. There is a report too, if it was the writing that failed."""
     unchanged: bool = False
+    """Whether the report is the stored one, because nothing that it depends on has changed."""
 
 
 @dataclass
 class Scanner:
-    """A run is judged with the settings of its own process, or else with `defaults`. `overrides` go on top."""
+    """Judges the runs of one store.
 
-    client: Any
+    A run is judged with the settings of its own process, or else with `defaults`. `overrides` go on top.
+    """
+
+    client: MlflowClient
     defaults: Config
     overrides: Mapping[str, Any] = field(default_factory=dict)
     dry_run: bool = False
@@ -56,50 +69,76 @@ class Scanner:
     def __post_init__(self) -> None:
         self._references = ReferenceFinder(self.client)
 
-    def scan(self, run: Any) -> Scanned:
-        """Never raises, so that one bad run does not stop the rest."""
+    def scan(self, run: MlflowRun) -> Scanned:
+        """Judge a run and write the verdict back. This never raises, so that one bad run does not stop the rest."""
         run_id = run.info.run_id
         try:
             saved = stored.read_saved(self.client, run, refuse_newer=True)
             rules = self.rules_for(saved.report)
-            sweep = sweep_under(self.client, run, named_objective(self.objective) if self.objective else None)
+            sweep = self._sweep_under(run)
             fingerprint = self._fingerprint(run, rules, sweep)
-            if not (self.force or self.keeps_run or sweep) and (kept := self._stored_verdict(run, saved, fingerprint)):
-                return Scanned(run_id, kept, _outcome(run, kept, self.client), unchanged=True)
+            must_judge_again = self.force or self.keeps_run or sweep
+            if not must_judge_again:
+                kept = self._stored_verdict(run, saved, fingerprint)
+                if kept:
+                    return Scanned(run_id, report=kept, outcome=_outcome(run, kept, self.client), unchanged=True)
             builder = self.builder_for(run, rules, saved)
             self.read_into(builder, run)
             report = with_sweep(self.judge(builder, run), sweep)
         except Exception as error:
             return Scanned(run_id, error=describe(error))
-        failure = None if saved.may_replace else f"only the tags were written, because {saved.lost}"
+        failure = self._write_if_new(run, report, saved, fingerprint)
+        if not self.keeps_run:
+            report = replace(report, run=None)
+        return Scanned(run_id, report=report, outcome=_outcome(run, report, self.client), error=failure)
+
+    def _sweep_under(self, run: MlflowRun) -> Sweep | None:
+        objective = None
+        if self.objective:
+            objective = named_objective(self.objective)
+        return sweep_under(self.client, run, objective)
+
+    def _write_if_new(self, run: MlflowRun, report: Report, saved: Saved, fingerprint: str) -> str | None:
+        """Write the verdict unless the run has it already. Return what could not be written and why, or None."""
         try:
             if self.force or self._stored_verdict(run, saved, fingerprint) is None:
                 self.write(run, report, saved, fingerprint)
         except Exception as error:
-            failure = f"the verdict could not be written: {describe(error)}"
-        report = report if self.keeps_run else replace(report, run=None)
-        return Scanned(run_id, report, _outcome(run, report, self.client), failure)
+            return f"the verdict could not be written: {describe(error)}"
+        if not saved.may_replace:
+            return f"only the tags were written, because {saved.lost}"
+        return None
 
     def rules_for(self, earlier: Report | None) -> RuleSet:
+        """Return the rules for a run that has this stored report."""
         config = self.defaults
         if earlier is not None and earlier.own_settings is not None:
-            config = Config().updated({key: val for key, val in earlier.own_settings.items() if hasattr(config, key)})
+            known_settings = {key: value for key, value in earlier.own_settings.items() if hasattr(config, key)}
+            config = Config().updated(known_settings)
         return RuleSet(config.updated(self.overrides), lenient=True)
 
-    def _stored_verdict(self, run: Any, saved: Saved, fingerprint: str) -> Report | None:
+    def _stored_verdict(self, run: MlflowRun, saved: Saved, fingerprint: str) -> Report | None:
+        """Return the verdict that the run has, if it still holds."""
         earlier = saved.report
-        if saved.lost and not (earlier and earlier.lost_evidence):
+        knows_of_loss = earlier and earlier.lost_evidence
+        if saved.lost and not knows_of_loss:
             return None
-        if run.data.tags.get(tags.CHECKED) != fingerprint or run.info.status == "RUNNING":  # It may have stalled.
+        if run.data.tags.get(tags.CHECKED) != fingerprint:
             return None
-        if not tags.was_judged(run):
-            ending = "pruned" if is_pruned(run.data.tags) else None
-            name = run.info.run_name or ""
-            return Report(run.info.run_id, name, judged=False, run_status=run.info.status, ending=ending)
-        return earlier
+        if run.info.status == "RUNNING":
+            return None  # It may have stalled.
+        if tags.was_judged(run):
+            return earlier
+        return Report(
+            source=run.info.run_id,
+            name=run.info.run_name or "",
+            judged=False,
+            run_status=run.info.status,
+            ending="pruned" if is_pruned(run.data.tags) else None,
+        )
 
-    def _fingerprint(self, run: Any, rules: RuleSet, sweep: Sweep | None) -> str:
-        """Of all that a verdict depends on."""
+    def _fingerprint(self, run: MlflowRun, rules: RuleSet, sweep: Sweep | None) -> str:
+        """Return a hash of all that a verdict depends on."""
         parts = [
             __version__,
             [(repr(detector), registry().rules[detector.rule].origin) for detector in rules.detectors],
@@ -110,30 +149,38 @@ class Scanner:
             sorted(reading.latest_metrics(run).items()),
             sorted(run.data.params.items()),
         ]
-        return hashlib.sha256(storage.dumps_verbatim(parts).encode()).hexdigest()[:16]
+        return hashlib.sha256(storage.dumps_verbatim(parts).encode()).hexdigest()[:_FINGERPRINT_LENGTH]
 
-    def builder_for(self, run: Any, rules: RuleSet, saved: Saved) -> RunBuilder:
-        builder = RunBuilder(rules, run.info.run_id, run.info.run_name or "")
+    def builder_for(self, run: MlflowRun, rules: RuleSet, saved: Saved) -> RunBuilder:
+        builder = RunBuilder(rules, source=run.info.run_id, name=run.info.run_name or "")
         builder.saved = saved
         return builder
 
-    def read_into(self, builder: RunBuilder, run: Any, known: dict[str, Series] | None = None) -> None:
-        """`known` holds the series of an earlier call, and gets those of this one. Only what is new is read."""
+    def read_into(self, builder: RunBuilder, run: MlflowRun, known: dict[str, Series] | None = None) -> None:
+        """Read the run's metrics into the builder.
+
+        `known` holds the series of an earlier call, and gets those of this one. Only what is new is read.
+        """
         latest = reading.latest_metrics(run)
         names = reading.worth_reading(builder.history.wants, latest)
         for name in names:
-            series = reading.refresh(self.client, run.info.run_id, name, latest[name], (known or {}).get(name))
+            read_before = None
+            if known is not None:
+                read_before = known.get(name)
+            series = reading.refresh(self.client, run.info.run_id, name, latest=latest[name], known=read_before)
             builder.history.extend(series)
             if known is not None:
                 known[name] = series
-        summaries = reading.summaries_of_unread(
-            latest, names, builder.saved.report.metrics if builder.saved.report else {}
-        )
-        for name, summary in summaries.items():
+        earlier: Mapping[str, Summary] = {}
+        if builder.saved.report:
+            earlier = builder.saved.report.metrics
+        for name, summary in reading.summaries_of_unread(latest, names, earlier).items():
             builder.history.adopt_summary(name, summary)
 
-    def judge(self, builder: RunBuilder, run: Any) -> Report:
-        builder.params, builder.tags = dict(run.data.params), dict(run.data.tags)
+    def judge(self, builder: RunBuilder, run: MlflowRun) -> Report:
+        """Add what the store knows of the run besides its metrics, and return its report."""
+        builder.params = dict(run.data.params)
+        builder.tags = dict(run.data.tags)
         saved = builder.saved.evidence
         ending = saved.get(Ending)
         if ending is None or ending.how == "running":
@@ -146,38 +193,48 @@ class Scanner:
         # A run that its process closed but left RUNNING has ended all the same.
         return builder.judge(finished=activity.status != "RUNNING")
 
-    def write(self, run: Any, report: Report, saved: Saved, fingerprint: str | None = None) -> None:
+    def write(self, run: MlflowRun, report: Report, saved: Saved, fingerprint: str | None = None) -> None:
+        """Write a report to its run, unless that is better left to the run's own process."""
         if self.dry_run:
             return
         fresh = self.client.get_run(run.info.run_id)
         state = fresh.data.tags.get(tags.CHECKED)
         if state in (tags.LIVE, tags.CLOSED) and state != run.data.tags.get(tags.CHECKED):
             return  # Its own process has written since we read, and knows more than we do.
-        if reports_for_itself(fresh) and "stalled" not in {*report.flagged_rules, *tags.flagged_rules(fresh)}:
+        is_or_was_stalled = "stalled" in report.flagged_rules or "stalled" in tags.flagged_rules(fresh)
+        if reports_for_itself(fresh) and not is_or_was_stalled:
             return
         stored.write(self.client, fresh, report, files=saved.may_replace)
-        if (
-            fingerprint and saved.may_replace and fresh.info.status != "RUNNING"
-        ):  # This comes last, so that an interrupted write is done again.
+        # The fingerprint comes last, so that an interrupted write is done again.
+        if fingerprint and saved.may_replace and fresh.info.status != "RUNNING":
             tags.set_tags(self.client, run.info.run_id, {tags.CHECKED: fingerprint})
 
 
-def reports_for_itself(run: Any) -> bool:
+def reports_for_itself(run: MlflowRun) -> bool:
+    """Return whether the run is going on, with the doctor inside its own process."""
     return run.info.status == "RUNNING" and run.data.tags.get(tags.CHECKED) == tags.LIVE
 
 
-def _activity(run: Any) -> Activity:
-    stamps = {name: row[0] / 1000 for name, row in reading.latest_metrics(run).items()}
-    system = [stamp for name, stamp in stamps.items() if name.startswith("system/")]
-    logged = [stamp for name, stamp in stamps.items() if not name.startswith("system/")]
-    left_open = run.info.status == "RUNNING" and run.data.tags.get(tags.CHECKED) == tags.CLOSED
+def _activity(run: MlflowRun) -> Activity:
+    seconds = {name: timestamp / 1000 for name, (timestamp, _, _) in reading.latest_metrics(run).items()}
+    system = [moment for name, moment in seconds.items() if name.startswith("system/")]
+    logged = [moment for name, moment in seconds.items() if not name.startswith("system/")]
+    started_at = (run.info.start_time or time.time() * 1000) / 1000
+    status = run.info.status
+    if status == "RUNNING" and run.data.tags.get(tags.CHECKED) == tags.CLOSED:
+        status = "LEFT_OPEN"
     return Activity(
-        status="LEFT_OPEN" if left_open else run.info.status,
-        last_logged_at=max([(run.info.start_time or time.time() * 1000) / 1000, *logged]),
+        status=status,
+        last_logged_at=max([started_at, *logged]),
         last_system_metric_at=max(system, default=None),
     )
 
 
-def _outcome(run: Any, report: Report, client: Any) -> Outcome:
-    trial, parent = trial_of(run, report.ending == "pruned"), run.data.tags.get(PARENT)
-    return Outcome.of(report, run.info.experiment_id, trial, parent, run_url(client, run))
+def _outcome(run: MlflowRun, report: Report, client: MlflowClient) -> Outcome:
+    return Outcome.of(
+        report,
+        experiment_id=run.info.experiment_id,
+        trial=trial_of(run, was_pruned=report.ending == "pruned"),
+        parent=run.data.tags.get(PARENT),
+        url=run_url(client, run),
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mlflow.entities import RunTag
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
@@ -17,7 +17,14 @@ from mlflow_doctor.tracking import dialects
 from mlflow_doctor.tracking.artifacts import FOLDER
 from mlflow_doctor.tracking.client import direct_access
 
-STATUS, SCORE, RULES, SUMMARY = "doctor.status", "doctor.score", "doctor.rules", "doctor.summary"
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run as MlflowRun
+
+STATUS = "doctor.status"
+SCORE = "doctor.score"
+RULES = "doctor.rules"
+SUMMARY = "doctor.summary"
 REPORT = "doctor.report"
 """The path of the newest report, on a store where it could not replace the first."""
 BEST = "doctor.best"
@@ -26,23 +33,24 @@ JUDGED = "doctor.judged"
 """On a run that has a report, though its status is `unknown`."""
 CHECKED = "doctor.checked"
 """`live` while the run's own process reports, `closed` after that, or the fingerprint that a scan judged."""
-LIVE, CLOSED = "live", "closed"
+LIVE = "live"
+CLOSED = "closed"
 DESCRIPTION = "mlflow.note.content"
 
 _OURS = (CHECKED, SCORE, RULES, SUMMARY, REPORT, BEST, PRUNED_TAG, JUDGED, STATUS)
 _LONGEST_SUMMARY = 250
 
 
-def flagged_rules(run: Any) -> list[str]:
+def flagged_rules(run: MlflowRun) -> list[str]:
     return [rule for rule in run.data.tags.get(RULES, "").split(",") if rule]
 
 
-def was_judged(run: Any) -> bool:
+def was_judged(run: MlflowRun) -> bool:
     return run.data.tags.get(STATUS, "unknown") != "unknown" or JUDGED in run.data.tags
 
 
-def write_verdict(client: Any, run: Any, report: Report, more: Mapping[str, str]) -> None:
-    """`run` should be freshly read, since its description is edited."""
+def write_verdict(client: MlflowClient, run: MlflowRun, report: Report, more: Mapping[str, str]) -> None:
+    """Write the verdict as tags, with `more` of them. `run` should be freshly read, since its description is edited."""
     rules = ",".join(report.flagged_rules)
     if len(rules) > dialects.LONGEST_TAG:
         rules = rules[: dialects.LONGEST_TAG].rpartition(",")[0]
@@ -59,7 +67,8 @@ def write_verdict(client: Any, run: Any, report: Report, more: Mapping[str, str]
     if report.judged and report.status == "unknown":
         verdict[JUDGED] = "true"
     # A search for healthy runs must not find one that failed for a reason that we did not see.
-    if report.is_healthy and report.label in WENT_WRONG and report.ending != "interrupted":
+    failed_unseen = report.is_healthy and report.label in WENT_WRONG and report.ending != "interrupted"
+    if failed_unseen:
         verdict |= {STATUS: "unknown", JUDGED: "true"}
     if report.ending == "pruned":
         verdict[PRUNED_TAG] = "true"
@@ -69,14 +78,19 @@ def write_verdict(client: Any, run: Any, report: Report, more: Mapping[str, str]
     write_description(client, run, report, more.get(REPORT))
 
 
-def lacks_section(run: Any, report: Report) -> bool:
+def lacks_section(run: MlflowRun, report: Report) -> bool:
+    """Return whether the report has a verdict that the description of the run does not show."""
     return bool(report.verdict) and not markdown.has_section(run.data.tags.get(DESCRIPTION, ""))
 
 
-def write_description(client: Any, run: Any, report: Report, report_path: str | None = None) -> None:
-    page = (report_path or run.data.tags.get(REPORT, f"{FOLDER}/report.json")).removesuffix(".json") + ".html"
+def write_description(client: MlflowClient, run: MlflowRun, report: Report, report_path: str | None = None) -> None:
+    """Put our section into the description of the run, or take it out if the report calls for none."""
+    report_file = report_path or run.data.tags.get(REPORT, f"{FOLDER}/report.json")
+    page = report_file.removesuffix(".json") + ".html"
     section = markdown.section(report, dialects.run_link(client.tracking_uri, run, page), page)
-    limit = dialects.LONGEST_HOSTED_DESCRIPTION if dialects.is_hosted(client.tracking_uri) else MAX_TAG_VAL_LENGTH
+    limit = MAX_TAG_VAL_LENGTH
+    if dialects.is_hosted(client.tracking_uri):
+        limit = dialects.LONGEST_HOSTED_DESCRIPTION
     old = run.data.tags.get(DESCRIPTION, "")
     new = markdown.with_section(old, section, limit)
     if old and not new:
@@ -85,14 +99,14 @@ def write_description(client: Any, run: Any, report: Report, report_path: str | 
         set_tags(client, run.info.run_id, {DESCRIPTION: new})
 
 
-def set_tags(client: Any, run_id: str, tags: Mapping[str, str]) -> None:
+def set_tags(client: MlflowClient, run_id: str, tags: Mapping[str, str]) -> None:
     # This goes straight to the store, because the client's `log_batch` is observed by us and by MLflow's telemetry.
     with direct_access(client):
         run_tags = [RunTag(key, value) for key, value in tags.items()]
         client._tracking_client.store.log_batch(run_id=run_id, metrics=[], params=[], tags=run_tags)
 
 
-def _delete_tag(client: Any, run_id: str, key: str) -> None:
+def _delete_tag(client: MlflowClient, run_id: str, key: str) -> None:
     try:
         client.delete_tag(run_id, key)
     except Exception:
@@ -101,12 +115,12 @@ def _delete_tag(client: Any, run_id: str, key: str) -> None:
             raise
 
 
-def was_written(run: Any) -> bool:
+def was_written(run: MlflowRun) -> bool:
     return any(tag in run.data.tags for tag in _OURS)
 
 
-def clear(client: Any, run: Any) -> None:
-    """The status tag goes last, so that an interrupted call can be repeated."""
+def clear(client: MlflowClient, run: MlflowRun) -> None:
+    """Remove our section and our tags. The status tag goes last, so that an interrupted call can be repeated."""
     write_description(client, run, Report())
     for tag in _OURS:
         if tag in run.data.tags:
