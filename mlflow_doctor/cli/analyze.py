@@ -19,6 +19,8 @@ from mlflow_doctor.core.errors import DoctorError
 from mlflow_doctor.engine.files import judge_file, logs_in, reference_collectors
 from mlflow_doctor.engine.ruleset import RuleSet
 
+_STANDARD_INPUT = "-"
+
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
@@ -44,14 +46,17 @@ def analyze(paths: tuple[str, ...], settings: dict[str, Any], output: Output) ->
                     for report in judge_file(log, source, rules, references):
                         output.show(report)
                 except DoctorError as error:
-                    output.error(source, str(error).replace(str(path), name) if typed == "-" else str(error))
+                    message = str(error)
+                    if typed == _STANDARD_INPUT:
+                        message = message.replace(str(path), name)
+                    output.error(source, message)
     output.finish()
 
 
 @contextlib.contextmanager
 def _as_path(typed: str) -> Iterator[tuple[Path, str]]:
-    """The path to read, and what to call it. Readers may go over a file twice, so a pipe is saved first."""
-    if typed != "-":
+    """Give the path to read, and what to call it. Readers may go over a file twice, so a pipe is saved first."""
+    if typed != _STANDARD_INPUT:
         yield Path(typed), typed
         return
     with tempfile.TemporaryDirectory(prefix="mlflow-doctor-") as folder:

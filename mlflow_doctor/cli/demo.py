@@ -33,7 +33,8 @@ def demo(folder: Path) -> None:
     from mlflow_doctor.tracking.demo import check_store, save_view, train_all
 
     check_store(folder / "mlflow.db")
-    console, overview = terminal.make_console(), Overview()
+    console = terminal.make_console()
+    overview = Overview()
     uri = f"sqlite:///{folder.resolve() / 'mlflow.db'}"
     for outcome in train_all(uri, folder.resolve(), lambda text: console.print(f"\n{text}", style="bold")):
         overview.add(outcome)
@@ -41,12 +42,19 @@ def demo(folder: Path) -> None:
         _check_a_script(console)
     console.print()
     terminal.print_overview(console, overview)
-    beside_us = Path(sys.executable).with_name("mlflow")
-    command = [str(beside_us) if beside_us.exists() else "mlflow", "ui", "--backend-store-uri", uri]
+    command = [_mlflow_program(), "ui", "--backend-store-uri", uri]
     console.print("\nTo see them in the MLflow UI, start it:\n")
     console.print(f"  {shlex.join(command)}\n", style="bold", soft_wrap=True)
     console.print("Then open the runs, with their verdicts as columns:\n")
     console.print(f"  {LOCAL_UI}/{save_view(uri, outcome.experiment_id)}\n", style="bold", soft_wrap=True)
+
+
+def _mlflow_program() -> str:
+    """Return the `mlflow` of this environment, which need not be on the PATH."""
+    beside_us = Path(sys.executable).with_name("mlflow")
+    if beside_us.exists():
+        return str(beside_us)
+    return "mlflow"
 
 
 def _check_a_script(console: Console) -> None:
@@ -62,5 +70,7 @@ def _check_a_script(console: Console) -> None:
     # Our own script writes nothing, so it needs no isolation, and the demo works where there is none.
     report, trouble = run_check(Launch([sys.executable, *arguments], isolation=IN_PLACE), Effort(), Config())
     if report is None:
-        raise InputError(trouble.for_terminal() if trouble else "The check saw no training.")
+        if trouble:
+            raise InputError(trouble.for_terminal())
+        raise InputError("The check saw no training.")
     print_checklist(console, report)

@@ -29,12 +29,16 @@ def learn(runs: tuple[str, ...], output: Path | None, tracking_uri: str | None) 
 
     Later runs are held to the file through the `reference` setting, or with `scan --reference FILE`.
     """
-    destination = output and OutputFile(output, INVARIANTS)
+    destination = None
+    if output:
+        destination = OutputFile(output, INVARIANTS)
 
     from mlflow_doctor.tracking.connect import connect
     from mlflow_doctor.tracking.references import ReferenceFinder
 
-    finder, config, runs = ReferenceFinder(connect(tracking_uri)), Config.load(), tuple(dict.fromkeys(runs))
+    finder = ReferenceFinder(connect(tracking_uri))
+    config = Config.load()
+    runs = tuple(dict.fromkeys(runs))
     references = [finder.read(run, config) for run in runs]
     for run, reference in zip(runs, references, strict=True):
         if reference.problem:

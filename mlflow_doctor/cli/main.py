@@ -28,18 +28,24 @@ _COMMANDS = {
     "skill": "skill",
     "demo": "demo",
 }
+"""The module of each built-in command, in the order in which the help lists them."""
 
 
 class _Commands(click.Group):
+    """Finds built-in and plugin commands on demand, and turns our errors into one line and an exit status."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list({**_COMMANDS, **_plugins_commands()})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
-            return getattr(import_module(f"mlflow_doctor.cli.{_COMMANDS[cmd_name]}"), cmd_name)
-        if (command := _plugins_commands().get(cmd_name)) or ctx.resilient_parsing:
+            module = import_module(f"mlflow_doctor.cli.{_COMMANDS[cmd_name]}")
+            return getattr(module, cmd_name)
+        command = _plugins_commands().get(cmd_name)
+        if command or ctx.resilient_parsing:
             return command
-        raise click.UsageError(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, self.list_commands(ctx))}", ctx)
+        hint = did_you_mean(cmd_name, self.list_commands(ctx))
+        raise click.UsageError(f"No such command {cmd_name!r}.{hint}", ctx)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -64,6 +70,7 @@ def _plugins_commands() -> dict[str, click.Command]:
 
 
 def complain(message: str) -> None:
+    """Print a line to stderr, under our name."""
     click.echo(f"mlflow-doctor: {printable(message)}", err=True)
 
 

@@ -24,11 +24,19 @@ tracking_uri_option = click.option(
 
 
 def settings_options(command: Command) -> Command:
+    """Add the options that choose and set rules, and hand the command `settings`."""
+
     @functools.wraps(command)
     def with_settings(**options: Any) -> Any:
-        given = {name: options.pop(name) for name in ("select", "ignore", "roles", "rules", "reference")}
-        settings: dict[str, Any] = {name: list(values) for name, values in given.items() if values}
-        settings |= {name: ",".join(given[name]) for name in ("select", "ignore") if given[name]}
+        settings: dict[str, Any] = {}
+        for name in ("select", "ignore"):
+            values = options.pop(name)
+            if values:
+                settings[name] = ",".join(values)
+        for name in ("roles", "rules", "reference"):
+            values = options.pop(name)
+            if values:
+                settings[name] = list(values)
         return command(settings=settings, **options)
 
     return decorated(
@@ -58,10 +66,17 @@ def output_options_failing_on(severity: str) -> Callable[[Command], Command]:
 
 
 def output_options(command: Command, fail_on: str = "critical") -> Command:
+    """Add the options that say where reports go and what fails, and hand the command `output`."""
+
     @functools.wraps(command)
     def with_output(**options: Any) -> Any:
-        chosen = [options.pop(name) for name in ("output_format", "json_out", "html", "fail_on")]
-        return command(output=Output(*chosen), **options)
+        output = Output(
+            output_format=options.pop("output_format"),
+            json_out=options.pop("json_out"),
+            html=options.pop("html"),
+            fail_on=options.pop("fail_on"),
+        )
+        return command(output=output, **options)
 
     return decorated(
         with_output,
@@ -84,6 +99,7 @@ def output_options(command: Command, fail_on: str = "critical") -> Command:
 
 
 def decorated(command: Command, options: Sequence[Callable[[Command], Command]]) -> Command:
+    """Return the command with these options, which its help lists in this order."""
     for option in reversed(options):
         command = option(command)
     return command

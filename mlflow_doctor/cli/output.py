@@ -19,21 +19,32 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _FAILING = {"warning": ("warning", "critical"), "critical": ("critical",), "never": ()}
+"""The statuses that make the exit status 1, for each value of --fail-on."""
+_SPOOL_BYTES_IN_MEMORY = 1 << 20
 
 
 class Output:
-    """Call `show` or `add` with each report, `error` for each unreadable input, and `finish` last."""
+    """Takes the reports and the errors of a command to the terminal, the JSON and the page.
+
+    Call `show` or `add` with each report, `error` for each unreadable input, and `finish` last.
+    """
 
     def __init__(self, output_format: str, json_out: Path | None, html: Path | None, fail_on: str) -> None:
         self.is_text = output_format == "text"
-        self.html = html and OutputFile(html, PAGE)
-        self._json_out = json_out and OutputFile(json_out, REPORTS)
+        self.html: OutputFile | None = None
+        if html:
+            self.html = OutputFile(html, PAGE)
+        self._json_out: OutputFile | None = None
+        if json_out:
+            self._json_out = OutputFile(json_out, REPORTS)
         self._fail_on = fail_on
         self.errors: list[dict[str, str]] = []
         self._shown: list[Report] = []
         self._failed = False
         # Reports wait on disk, so that memory stays flat however many runs there are.
-        self._spool = tempfile.SpooledTemporaryFile(1 << 20, "w+") if json_out or not self.is_text else None  # noqa: SIM115
+        self._spool: IO[str] | None = None
+        if json_out or not self.is_text:
+            self._spool = tempfile.SpooledTemporaryFile(_SPOOL_BYTES_IN_MEMORY, "w+")  # noqa: SIM115
 
     @cached_property
     def console(self) -> Console:
@@ -50,10 +61,15 @@ class Output:
             if report.gaps:  # Anything may be hiding there.
                 self.count("critical")
         if self._spool is not None:
-            self._spool.write(",\n" * bool(self._spool.tell()) + storage.dumps(report.to_dict()))
+            text = storage.dumps(report.to_dict())
+            if self._spool.tell():
+                text = f",\n{text}"
+            self._spool.write(text)
 
     def count(self, status: str) -> None:
-        self._failed = self._failed or status in _FAILING[self._fail_on]
+        """Let the status of a report count towards the exit status."""
+        if status in _FAILING[self._fail_on]:
+            self._failed = True
 
     def show(self, report: Report, checks: bool = False) -> None:
         """Add a report, print it in full, and keep it for the page. With `checks`, what passed is named."""
@@ -64,11 +80,13 @@ class Output:
             print_report(self.console, report, checks)
 
     def error(self, source: str, message: str, say: bool = True) -> None:
+        """Note an input that could not be read, which makes the exit status 2. With `say`, it is printed too."""
         self.errors.append({"source": source, "error": message})
         if say:
-            complain(message if source in message else f"{source}: {message}")
+            complain(with_source(source, message))
 
     def finish(self, page: str | None = None, **more_json: Any) -> NoReturn:
+        """Write the JSON and the page, and exit. `page` replaces the page of the reports that were shown."""
         if not self.is_text:
             self._write_json(sys.stdout, more_json)
         if self._json_out:
@@ -80,7 +98,9 @@ class Output:
             page = page or html.page(*self._shown, errors=self.errors)
             with self.html.open() as file:
                 file.write(page)
-        sys.exit(2 if self.errors else int(self._failed))
+        if self.errors:
+            sys.exit(2)
+        sys.exit(int(self._failed))
 
     def _write_json(self, file: IO[str], more: Mapping[str, Any]) -> None:
         assert self._spool is not None
@@ -89,3 +109,10 @@ class Output:
         shutil.copyfileobj(self._spool, file)
         rest = storage.dumps({"errors": self.errors, **more})
         file.write(f"\n],{rest.removeprefix('{')}\n")
+
+
+def with_source(source: str, message: str) -> str:
+    """Return the message with its source in front, unless it names that already."""
+    if source in message:
+        return message
+    return f"{source}: {message}"

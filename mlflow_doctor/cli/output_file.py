@@ -69,7 +69,8 @@ class OutputFile:
         if self._standard_stream() is not None:
             return
         exists = path.exists()
-        if not path.parent.is_dir() or not os.access(path if exists else path.parent, os.W_OK):
+        must_be_writable = path if exists else path.parent
+        if not path.parent.is_dir() or not os.access(must_be_writable, os.W_OK):
             raise InputError(f"Cannot write {path}: its folder is missing or read-only.")
         if exists and not self._may_be_replaced():
             raise InputError(

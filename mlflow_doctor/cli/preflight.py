@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +58,8 @@ def preflight(
         data = inspect_data(dataset or None, eval_dataset or None, label_column, input_column, _progress)
     except InputError as error:  # The machine is still worth reporting.
         message = str(error)
-        output.error(next((path for path in (*dataset, *eval_dataset) if path in message), ""), message)
+        source = next((path for path in (*dataset, *eval_dataset) if path in message), "")
+        output.error(source, message)
         report = verdict(machine, None, rules, without_data="the dataset could not be read")
         output.show(replace(report, judged=False, why_unjudged="The dataset could not be read"), checks=True)
     else:
@@ -68,21 +69,31 @@ def preflight(
 
 @contextlib.contextmanager
 def _progress(inspector: Inspector, total_bytes: int) -> Iterator[None]:
+    """Show on stderr how far the inspection of a large dataset has come, for as long as the block runs."""
     if total_bytes < _LARGE:
         yield
         return
     from rich.console import Console
     from rich.text import Text
 
-    console, done = Console(stderr=True), threading.Event()
+    console = Console(stderr=True)
+    done = threading.Event()
     on_terminal = sys.stderr.isatty()
 
+    def show_until_done(show: Callable[[Text], None]) -> None:
+        while not done.wait(_SECONDS_BETWEEN_UPDATES[on_terminal]):
+            activity, percent = inspector.progress()
+            line = printable(activity)
+            if percent is not None:
+                line += f": {percent:.0f}%"
+            show(Text(line))
+
     def report() -> None:
-        with console.status("") if on_terminal else contextlib.nullcontext() as status:
-            while not done.wait(_SECONDS_BETWEEN_UPDATES[on_terminal]):
-                activity, percent = inspector.progress()
-                line = Text(printable(activity) + ("" if percent is None else f": {percent:.0f}%"))
-                (status.update if status else console.print)(line)
+        if on_terminal:
+            with console.status("") as status:
+                show_until_done(status.update)
+        else:
+            show_until_done(console.print)
 
     console.print(f"Checking {size(total_bytes)} of data...", highlight=False)
     thread = threading.Thread(target=report, daemon=True)

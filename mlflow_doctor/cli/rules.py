@@ -35,7 +35,6 @@ def explain(rule: str) -> None:
     """Print a rule's manual: what it finds, why it matters, and its settings."""
     known = registry().rules
     if rule not in known:
-        raise SettingsError(
-            f"There is no rule {rule!r}.{did_you_mean(rule, known) or ' `mlflow-doctor rules` lists them.'}"
-        )
+        hint = did_you_mean(rule, known) or " `mlflow-doctor rules` lists them."
+        raise SettingsError(f"There is no rule {rule!r}.{hint}")
     click.echo(f"{rule} ({known[rule].origin})\n\n{manual.page(known[rule].detector)}")

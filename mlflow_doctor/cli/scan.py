@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
 from rich.console import Console
@@ -23,7 +23,12 @@ from mlflow_doctor.render import terminal
 from mlflow_doctor.tracking.connect import connect
 from mlflow_doctor.tracking.dialects import is_server
 
+if TYPE_CHECKING:
+    from mlflow_doctor.tracking.scan import Scanned
+
 T = TypeVar("T")
+
+_JOBS_FOR_A_SERVER = 4
 
 
 @click.command()
@@ -46,7 +51,8 @@ def scan(
     dask: str | None,
     ui_url: str | None,
     objective: str | None,
-    **switches: bool,
+    dry_run: bool,
+    force: bool,
 ) -> None:
     """Diagnose the runs in an MLflow store, and write each verdict back to its run."""
     if selection.is_empty:
@@ -55,30 +61,26 @@ def scan(
     client = connect(selection.tracking_uri)
     runs = selection.runs(client, output.error)
     if clear:
-        _clear(client, runs, output, switches["dry_run"])
+        _clear(client, runs, output, dry_run)
 
     from mlflow_doctor.tracking import mapping
     from mlflow_doctor.tracking.scan import Scanner
 
-    in_full = len(selection.run_ids) == 1 and not (selection.experiments or selection.everything or selection.filter)
-    scanner = Scanner(client, Config.load(), Config.overrides(settings), objective=objective, **switches)
-    scanner.keeps_run = in_full and output.html is not None
-    jobs = jobs or (4 if is_server(client.tracking_uri) else 1)
-    results = mapping.on_dask(scanner, runs, dask) if dask and not in_full else mapping.in_threads(scanner, runs, jobs)
-    overview, unchanged = Overview(named_objective(objective) if objective else None), 0
-    for scanned in _with_progress(results):
-        if scanned.error:
-            output.error(scanned.run_id, scanned.error)
-        if scanned.report and scanned.outcome:
-            output.show(scanned.report) if in_full else output.add(scanned.report)
-            overview.add(scanned.outcome)
-            unchanged += scanned.unchanged
-    if output.is_text and not in_full:
-        terminal.print_overview(output.console, overview, len(output.errors))
-    if objective and overview.statuses and not any(group.sweep.best for group in overview.groups()):
-        output.error("--objective", f"No finished run has the metric {named_objective(objective).metric!r}.")
-    if unchanged:
-        click.echo(f"{counted(unchanged, 'run')} had not changed since the last scan. --force judges again.", err=True)
+    in_full = selection.is_one_run
+    scanner = Scanner(
+        client,
+        defaults=Config.load(),
+        overrides=Config.overrides(settings),
+        dry_run=dry_run,
+        force=force,
+        objective=objective,
+        keeps_run=in_full and output.html is not None,
+    )
+    if dask and not in_full:
+        results = mapping.on_dask(scanner, runs, dask)
+    else:
+        results = mapping.in_threads(scanner, runs, jobs or _default_jobs(client.tracking_uri))
+    overview = _report_all(results, output, objective, in_full)
     page = None
     if output.html and not in_full:
         from mlflow_doctor.render.html import overview_page
@@ -87,23 +89,62 @@ def scan(
     output.finish(page, overview=overview.to_dict())
 
 
-def _clear(client: Any, runs: Iterable[Any], output: Output, dry_run: bool) -> None:
+def _default_jobs(tracking_uri: str) -> int:
+    if is_server(tracking_uri):
+        return _JOBS_FOR_A_SERVER
+    return 1
+
+
+def _report_all(results: Iterable[Scanned], output: Output, objective: str | None, in_full: bool) -> Overview:
+    """Hand each result to the output, and return their overview. With `in_full`, reports are printed in its place."""
+    ranked_by = None
+    if objective:
+        ranked_by = named_objective(objective)
+    overview = Overview(ranked_by)
+    unchanged = 0
+    for scanned in _with_progress(results):
+        if scanned.error:
+            output.error(scanned.run_id, scanned.error)
+        if not (scanned.report and scanned.outcome):
+            continue
+        if in_full:
+            output.show(scanned.report)
+        else:
+            output.add(scanned.report)
+        overview.add(scanned.outcome)
+        if scanned.unchanged:
+            unchanged += 1
+
+    if output.is_text and not in_full:
+        terminal.print_overview(output.console, overview, unread=len(output.errors))
+    if ranked_by and overview.statuses and not any(group.sweep.best for group in overview.groups()):
+        output.error("--objective", f"No finished run has the metric {ranked_by.metric!r}.")
+    if unchanged:
+        click.echo(f"{counted(unchanged, 'run')} had not changed since the last scan. --force judges again.", err=True)
+    return overview
+
+
+def _clear(client: Any, runs: Iterable[Any], output: Output, dry_run: bool) -> NoReturn:
+    """Remove what we wrote from each run, and exit."""
     from mlflow_doctor.tracking import stored, tags
 
     cleared = 0
     for run in _with_progress(filter(tags.was_written, runs)):
         try:
-            if not dry_run and (left := stored.clear(client, run)):
-                complain(f"The store cannot delete {', '.join(left)} of run {run.info.run_id}.")
+            if not dry_run:
+                left = stored.clear(client, run)
+                if left:
+                    complain(f"The store cannot delete {', '.join(left)} of run {run.info.run_id}.")
             cleared += 1
         except Exception as error:
             output.error(run.info.run_id, describe(error))
-    click.echo(f"{'Would clear' if dry_run else 'Cleared'} {counted(cleared, 'run')}.", err=True)
+    verb = "Would clear" if dry_run else "Cleared"
+    click.echo(f"{verb} {counted(cleared, 'run')}.", err=True)
     output.finish()
 
 
 def _with_progress(items: Iterable[T]) -> Iterator[T]:
-    """MLflow cannot count runs without listing them all, so the bar has no end."""
+    """Yield the items under a progress bar. MLflow cannot count runs without listing them, so the bar has no end."""
     console = Console(stderr=True)
     columns = (BarColumn(), TextColumn("{task.completed:,.0f} runs"), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:

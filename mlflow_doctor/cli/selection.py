@@ -16,6 +16,8 @@ from mlflow_doctor.tracking.connect import active_run, find_experiments, find_ru
 
 @dataclass(frozen=True)
 class Selection:
+    """The store, and the experiments, runs and filter, that the user named."""
+
     tracking_uri: str | None
     experiments: Sequence[str]
     run_ids: Sequence[str]
@@ -24,34 +26,56 @@ class Selection:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.experiments or self.run_ids or self.filter or self.everything)
+        return not self.run_ids and not self._needs_search
+
+    @property
+    def is_one_run(self) -> bool:
+        return len(self.run_ids) == 1 and not self._needs_search
+
+    @property
+    def _needs_search(self) -> bool:
+        return bool(self.experiments or self.everything or self.filter)
 
     def title(self, client: Any) -> str:
-        """The names of the experiments, even where they were given by id."""
-        named = find_experiments(client, self.experiments) if self.experiments else []
-        return ", ".join(experiment.name for experiment in named) or "Scanned runs"
+        """Return the names of the experiments, even where they were given by id."""
+        names: list[str] = []
+        if self.experiments:
+            names = [experiment.name for experiment in find_experiments(client, self.experiments)]
+        return ", ".join(names) or "Scanned runs"
 
     def runs(self, client: Any, on_error: Callable[[str, str], None], also: str = "") -> Iterator[Any]:
-        """`also` narrows the search. A filter by itself looks in all experiments."""
-        searches = self.experiments or self.everything or self.filter
-        experiments = find_experiments(client, self.experiments or None) if searches else []
+        """Yield the runs that were named by id, and then those that the search finds.
+
+        `also` narrows the search. A filter by itself looks in all experiments.
+        """
+        experiment_ids: list[str] = []
+        if self._needs_search:
+            experiments = find_experiments(client, self.experiments or None)
+            experiment_ids = [experiment.experiment_id for experiment in experiments]
         for run_id in dict.fromkeys(self.run_ids):
             try:
                 yield active_run(client, run_id)
             except InputError as error:
                 on_error(run_id, str(error))
-        ids = [experiment.experiment_id for experiment in experiments]
-        found = find_runs(client, ids, " AND ".join(filter(None, (self.filter, also))))
-        yield from (run for run in found if run.info.run_id not in self.run_ids)
+        filter_string = " AND ".join(filter(None, (self.filter, also)))
+        for run in find_runs(client, experiment_ids, filter_string):
+            if run.info.run_id not in self.run_ids:
+                yield run
 
 
 def selection_options(command: Command) -> Command:
-    """Hands the command `selection`."""
+    """Add the options that choose runs, and hand the command `selection`."""
 
     @functools.wraps(command)
     def with_selection(**options: Any) -> Any:
-        chosen = [options.pop(name) for name in ("tracking_uri", "experiments", "run_ids", "filter", "everything")]
-        return command(selection=Selection(*chosen), **options)
+        selection = Selection(
+            tracking_uri=options.pop("tracking_uri"),
+            experiments=options.pop("experiments"),
+            run_ids=options.pop("run_ids"),
+            filter=options.pop("filter"),
+            everything=options.pop("everything"),
+        )
+        return command(selection=selection, **options)
 
     return decorated(
         with_selection,

@@ -27,11 +27,13 @@ def show(path: str, output: Output) -> None:
 
 
 def _read(path: str) -> list[Report]:
+    """Return the reports in a file, which holds one, or a list of them under "runs"."""
     try:
         if Path(path).stat().st_size > _LARGEST_BYTES:
             raise InputError(f"{path} is over the limit of 1 GiB for a report.")
         saved = storage.loads(Path(path).read_bytes(), path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    is_a_list = isinstance(saved, dict) and isinstance(saved.get("runs"), list)
-    return [Report.from_dict(data, path) for data in (saved["runs"] if is_a_list else [saved])]
+    if isinstance(saved, dict) and isinstance(saved.get("runs"), list):
+        return [Report.from_dict(data, path) for data in saved["runs"]]
+    return [Report.from_dict(saved, path)]

@@ -13,7 +13,7 @@ import click
 
 from mlflow_doctor.cli.main import complain
 from mlflow_doctor.cli.options import output_options, settings_options
-from mlflow_doctor.cli.output import Output
+from mlflow_doctor.cli.output import Output, with_source
 from mlflow_doctor.cli.selection import Selection, selection_options
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.diagnosis import Severity
@@ -26,6 +26,8 @@ from mlflow_doctor.render.console import ConsoleReporter
 
 Poll = Callable[[], Iterable[Update]]
 _MOST_REPORTS = 1000
+_THE_STORE = "the store"
+"""The source that a failure of a whole round is put down to."""
 
 
 @click.command()
@@ -50,12 +52,16 @@ def watch(
     With no path and no selection, it follows every running run in the store.
     """
     rules = RuleSet(Config.load(settings))
-    polls: list[Poll] = [FileWatcher(paths, rules).poll] if paths else []
-    if not paths or not selection.is_empty:
-        polls.append(
-            _store_poll(replace(selection, everything=selection.is_empty or selection.everything), settings, dry_run)
-        )
-    rounds = _Rounds(polls, ConsoleReporter(stream=sys.stdout if output.is_text else sys.stderr))
+    polls: list[Poll] = []
+    if paths:
+        polls.append(FileWatcher(paths, rules).poll)
+    elif selection.is_empty:
+        selection = replace(selection, everything=True)
+    if not selection.is_empty:
+        polls.append(_store_poll(selection, settings, dry_run))
+
+    stream = sys.stdout if output.is_text else sys.stderr
+    rounds = _Rounds(polls, ConsoleReporter(stream=stream))
     with contextlib.suppress(KeyboardInterrupt):
         rounds.do(forgiving=False)
         if not once:
@@ -63,14 +69,17 @@ def watch(
         while not once:
             time.sleep(interval)
             rounds.do(forgiving=True)
+
     for report in rounds.reports.values():
         output.add(report, for_page=True)
-    for source, message in rounds.troubles.items() if once else ():
-        output.error(source, message, say=False)
+    if once:
+        for source, message in rounds.troubles.items():
+            output.error(source, message, say=False)
     output.finish()
 
 
 def _store_poll(selection: Selection, settings: dict[str, Any], dry_run: bool) -> Poll:
+    """Return a function that does one round over the selected runs that are running."""
     from mlflow_doctor.tracking.connect import connect
 
     client = connect(selection.tracking_uri)
@@ -79,6 +88,9 @@ def _store_poll(selection: Selection, settings: dict[str, Any], dry_run: bool) -
     from mlflow_doctor.tracking.scan import Scanner
     from mlflow_doctor.tracking.watch import StoreWatcher
 
+    def new_scanner() -> Scanner:
+        return Scanner(client, defaults=Config.load(), overrides=Config.overrides(settings), dry_run=dry_run)
+
     def refuse(run_id: str, message: str) -> None:
         raise InputError(message)
 
@@ -86,18 +98,24 @@ def _store_poll(selection: Selection, settings: dict[str, Any], dry_run: bool) -
         runs = selection.runs(client, refuse, also=status_filter(client.tracking_uri, "RUNNING"))
         return (run for run in runs if run.info.status == "RUNNING")
 
-    return StoreWatcher(lambda: Scanner(client, Config.load(), Config.overrides(settings), dry_run), running).poll
+    return StoreWatcher(new_scanner, running).poll
 
 
 class _Rounds:
+    """Polls the sources, announces their warnings, and keeps the newest report of each."""
+
     def __init__(self, polls: list[Poll], announce: ConsoleReporter) -> None:
-        self._polls, self._announce = polls, announce
+        self._polls = polls
+        self._announce = announce
         self.reports: dict[str, Report] = {}
         self.troubles: dict[str, str] = {}
         """What is wrong with each source at present. It is said when it begins, not in every round."""
 
     def do(self, forgiving: bool) -> None:
-        """A store that is down ends the first round, since that is likely a mistyped address, but no later one."""
+        """Do one round.
+
+        A store that is down ends the first round, since that is likely a mistyped address, but no later one.
+        """
         troubles = {}
         for poll in self._polls:
             try:
@@ -109,14 +127,15 @@ class _Rounds:
             except Exception as error:
                 if not forgiving:
                     raise
-                troubles["the store"] = f"{describe(error)}. Trying again."
+                troubles[_THE_STORE] = f"{describe(error)}. Trying again."
         for source in troubles.keys() - self.troubles.keys():
-            complain(troubles[source] if source in troubles[source] else f"{source}: {troubles[source]}")
-        if "the store" in self.troubles.keys() - troubles.keys():
+            complain(with_source(source, troubles[source]))
+        if _THE_STORE in self.troubles and _THE_STORE not in troubles:
             complain("The store is back.")
         self.troubles = troubles
 
     def _take(self, source: str, report: Report, update: Update) -> None:
+        # Taken out and put back, the source goes to the end, so the one that is dropped has been quiet for longest.
         self.reports.pop(source, None)
         self.reports[source] = report
         if len(self.reports) > _MOST_REPORTS:
