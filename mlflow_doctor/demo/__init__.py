@@ -8,6 +8,8 @@ Log = Callable[[Mapping[str, float], int], None]
 
 @dataclass(frozen=True)
 class DemoRun:
+    """One training of the demo. `story` tells the user what is wrong with it, and `run` trains it."""
+
     name: str
     story: str
     params: Mapping[str, object]

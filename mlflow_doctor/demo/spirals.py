@@ -9,11 +9,22 @@ import numpy as np
 from mlflow_doctor.core.series import Floats, Ints
 from mlflow_doctor.demo import DemoRun, Log
 
-STEPS, CLASSES = 1500, 3
+STEPS = 1500
+CLASSES = 3
+_BATCH_SIZE = 128
+_HELD_OUT_ROWS = 1000
+_MOMENTUM = 0.9
+_LOG_EVERY = 10
+_VALIDATE_EVERY = 100
+_CORRUPT_STEP = 840
+_RESUMED_AFTER = 800
+_RATE_JUMP = 100
 
 
 def spirals(count: int, random: np.random.Generator) -> tuple[Floats, Ints]:
-    labels, radius = random.integers(CLASSES, size=count), random.uniform(0.1, 1, count)
+    """Return noisy points on three spirals, and the spiral that each belongs to."""
+    labels = random.integers(CLASSES, size=count)
+    radius = random.uniform(0.1, 1, count)
     angle = labels * 2 * np.pi / CLASSES + 4 * radius + random.normal(0, 0.55, count)
     return 2 * radius[:, None] * np.c_[np.cos(angle), np.sin(angle)], labels
 
@@ -34,23 +45,30 @@ def _loss_and_gradients(weights: list[Floats], inputs: Floats, labels: Ints) -> 
 
 def _train(log: Log, lr: float, rows: int, fault: str = "") -> None:
     random = np.random.default_rng(0)
-    (inputs, labels), held_out = spirals(rows, random), spirals(1000, random)
-    shapes = (((2, 48), 0.7), (48, 0), ((48, 48), 0.2), (48, 0), ((48, CLASSES), 0.01))
-    weights = [np.asarray(random.normal(0, scale, shape)) for shape, scale in shapes]
+    inputs, labels = spirals(rows, random)
+    held_out = spirals(_HELD_OUT_ROWS, random)
+    shapes_and_scales = (((2, 48), 0.7), (48, 0), ((48, 48), 0.2), (48, 0), ((48, CLASSES), 0.01))
+    weights = [np.asarray(random.normal(0, scale, shape)) for shape, scale in shapes_and_scales]
     speeds = [np.zeros_like(weight) for weight in weights]
     for step in range(1, STEPS + 1):
-        picks = random.integers(rows, size=128)
-        batch = inputs[picks] * (np.nan if fault == "nan" and step == 840 else 1)
-        rate = lr * (100 if fault == "lr-jump" and step > 800 else 1)
+        picks = random.integers(rows, size=_BATCH_SIZE)
+        batch = inputs[picks]
+        if fault == "nan" and step == _CORRUPT_STEP:
+            batch = batch * np.nan
+        rate = lr
+        if fault == "lr-jump" and step > _RESUMED_AFTER:
+            rate = lr * _RATE_JUMP
         with np.errstate(all="ignore"):
             loss, gradients = _loss_and_gradients(weights, batch, labels[picks])
             for weight, speed, gradient in zip(weights, speeds, gradients, strict=True):
-                speed[...] = 0.9 * speed + gradient
+                speed[...] = _MOMENTUM * speed + gradient
                 weight -= rate * speed
-            if step % 10 == 0 or step == 1:
+            if step % _LOG_EVERY == 0 or step == 1:
                 norm = float(np.sqrt(sum((gradient**2).sum() for gradient in gradients)))
-                validation = {"val_loss": _loss_and_gradients(weights, *held_out)[0]} if step % 100 == 0 else {}
-                log({"loss": loss, "grad_norm": norm, "lr": rate, **validation}, step)
+                metrics = {"loss": loss, "grad_norm": norm, "lr": rate}
+                if step % _VALIDATE_EVERY == 0:
+                    metrics["val_loss"] = _loss_and_gradients(weights, *held_out)[0]
+                log(metrics, step)
 
 
 def _training(name: str, story: str, lr: float = 0.02, rows: int = 5000, fault: str = "") -> DemoRun:

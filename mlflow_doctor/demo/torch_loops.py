@@ -11,28 +11,35 @@ from torch import nn
 from mlflow_doctor.demo import DemoRun, Log
 from mlflow_doctor.demo.spirals import CLASSES, spirals
 
+_STEPS = 400
+_BATCH_SIZE = 128
+_RATE = 3e-3
+_LOG_EVERY = 5
+
 
 def _train(log: Log, bug: str = "") -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     inputs, labels = map(torch.as_tensor, spirals(5000, np.random.default_rng(0)))
     model = nn.Sequential(nn.Linear(2, 48), nn.ReLU(), nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, CLASSES))
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=_RATE)
     if bug == "new-head":
         model[-1] = nn.Linear(48, CLASSES)
-    for step in range(400):
-        picks = torch.randint(len(inputs), (128,))
+    for step in range(_STEPS):
+        picks = torch.randint(len(inputs), (_BATCH_SIZE,))
         scores = model(inputs[picks].float())
-        loss = nn.functional.cross_entropy(scores.softmax(1) if bug == "softmax" else scores, labels[picks])
+        if bug == "softmax":
+            scores = scores.softmax(1)
+        loss = nn.functional.cross_entropy(scores, labels[picks])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if step % 5 == 0:
+        if step % _LOG_EVERY == 0:
             log({"loss": loss.item()}, step)
 
 
 TRAININGS = [
-    DemoRun(name, story, {"lr": 3e-3, "num_classes": CLASSES}, partial(_train, bug=bug))
+    DemoRun(name, story, {"lr": _RATE, "num_classes": CLASSES}, partial(_train, bug=bug))
     for name, story, bug in (
         ("torch-baseline", "nothing is wrong", ""),
         ("torch-new-head", "the last layer was replaced after the optimizer was made", "new-head"),

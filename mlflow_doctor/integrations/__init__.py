@@ -9,6 +9,7 @@ _HOMES = {
     "HuggingFaceCallback": ("huggingface", "transformers"),
     "LightningCallback": ("lightning", "lightning"),
 }
+"""The module of each class, and the package that it needs."""
 
 if TYPE_CHECKING:
     from mlflow_doctor.integrations.callback import DoctorCallback
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, extra = _HOMES[name]
+    module, package = _HOMES[name]
     try:
         return getattr(import_module(f"{__name__}.{module}"), name)
     except ModuleNotFoundError as error:
-        raise ImportError(f"{name} needs {extra}. Install it with: pip install {extra}") from error
+        raise ImportError(f"{name} needs {package}. Install it with: pip install {package}") from error
