@@ -7,8 +7,12 @@ from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES, Stretch, TimeB
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 
-_EARLY_SHARE, _RECENT_SHARE = 3, 10
-"""The first third of the run is compared with its last tenth."""
+# The first third of the run is compared with its last tenth.
+_EARLY_PARTS = 3
+_RECENT_PARTS = 10
+_FEWEST_RECENT_STRETCHES = 2
+_LEAST_GROWTH = 1 / 2
+"""A loop has slowed down if a step has grown by this share."""
 
 
 def _budget(run: Run) -> TimeBudget | None:
@@ -16,24 +20,30 @@ def _budget(run: Run) -> TimeBudget | None:
 
 
 def phase_that_grew(run: Run) -> list[Evidence]:
-    """The phase that accounts for most of a slowdown, if the loop was timed and did slow down."""
+    """Return the phase that accounts for most of a slowdown, if the loop was timed and did slow down."""
     budget = _budget(run)
-    if budget is None or len(parts := budget.stretches) < _EARLY_SHARE:
+    if budget is None or len(budget.stretches) < _EARLY_PARTS:
         return []
-    early = Stretch.joined(parts[: len(parts) // _EARLY_SHARE])
-    recent = Stretch.joined(parts[-max(2, len(parts) // _RECENT_SHARE) :])
+    early_count = len(budget.stretches) // _EARLY_PARTS
+    recent_count = max(_FEWEST_RECENT_STRETCHES, len(budget.stretches) // _RECENT_PARTS)
+    early = Stretch.joined(budget.stretches[:early_count])
+    recent = Stretch.joined(budget.stretches[-recent_count:])
     growth = {phase: recent.per_step(phase) - early.per_step(phase) for phase in PHASES}
-    phase = max(growth, key=growth.__getitem__)
-    if sum(growth.values()) < early.total / early.steps / 2:
+    if sum(growth.values()) < early.total / early.steps * _LEAST_GROWTH:
         return []
+    phase = max(growth, key=growth.__getitem__)
     change = f"from {duration(early.per_step(phase))} to {duration(recent.per_step(phase))} a step"
     return [Evidence(PHASE_NAMES[phase], f"the phase that grew most, {change}")]
 
 
 def largest_phase(run: Run) -> list[Evidence]:
-    if (budget := _budget(run)) is None or not (whole := budget.whole).total:
+    """Return the phase that takes the most time, if the loop was timed."""
+    budget = _budget(run)
+    if budget is None:
+        return []
+    whole = budget.whole
+    if not whole.total:
         return []
     phase = max(PHASES, key=whole.per_step)
-    return [
-        Evidence(PHASE_NAMES[phase], f"the largest phase, with {whole.seconds[phase] / whole.total:.0%} of the time")
-    ]
+    share = whole.seconds[phase] / whole.total
+    return [Evidence(PHASE_NAMES[phase], f"the largest phase, with {share:.0%} of the time")]

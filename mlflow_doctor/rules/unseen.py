@@ -9,22 +9,29 @@ from mlflow_doctor.core.run import Run
 
 
 def unseen(run: Run) -> list[str]:
-    """The whole kinds of evidence that this training could have had, and lacks."""
+    """Return the whole kinds of evidence that this training could have had, and lacks."""
     if not run.has_training:
         return []
-    known, missing = run.derive(setup), []
+    known = run.derive(setup)
+    missing = []
     if LoopCounts not in run.evidence.classes() and known.framework is not Framework.BOOSTING:
         missing.append("the training loop was not observed")
-    if not (run.series("eval_loss") or run.series("eval_score") or known.meaningless_level):
+    has_validation = run.series("eval_loss") or run.series("eval_score")
+    if not has_validation and not known.meaningless_level:
         missing.append("no validation was logged")
     return missing
 
 
 def plugin_notes(run: Run, rules: Collection[str]) -> list[str]:
-    """`rules` are those that are installed."""
-    samples_text = run.param("num_generations") or any(
-        "completions/" in name or "objective/" in name for name in run.metrics
-    )
-    if "kl-runaway" in rules or not (samples_text or is_preference_tuning(run)):
+    """Return a note on each plugin that has rules for this kind of run. `rules` are those that are installed."""
+    if "kl-runaway" in rules:
+        return []
+    if not _samples_text(run) and not is_preference_tuning(run):
         return []
     return ["This looks like DPO or reinforcement learning of a language model. mlflow-doctor-llm has rules for those."]
+
+
+def _samples_text(run: Run) -> bool:
+    if run.param("num_generations"):
+        return True
+    return any("completions/" in name or "objective/" in name for name in run.metrics)

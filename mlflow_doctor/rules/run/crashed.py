@@ -9,88 +9,102 @@ from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.run import Run
 
-# A pattern in "Type: message", what it means, and what to try. The first match counts.
+
+@dataclass(frozen=True)
+class _Failure:
+    """A common way to crash, what it means, and what to try."""
+
+    pattern: str
+    """It is searched for in "Type: message"."""
+    meaning: str
+    advice: tuple[str, ...]
+
+
+# The first match counts.
 _KNOWN = (
-    (
-        r"^time limit",
-        "The scheduler ended the job",
-        ("Resume from the last checkpoint. Ask for more time, or save and requeue before the limit.",),
+    _Failure(
+        pattern=r"^time limit",
+        meaning="The scheduler ended the job",
+        advice=("Resume from the last checkpoint. Ask for more time, or save and requeue before the limit.",),
     ),
-    (
-        r"^non-finite loss",
-        "The script stopped itself",
-        ("Lower the learning rate or clip the gradient, and check the last batches for NaN inputs.",),
+    _Failure(
+        pattern=r"^non-finite loss",
+        meaning="The script stopped itself",
+        advice=("Lower the learning rate or clip the gradient, and check the last batches for NaN inputs.",),
     ),
-    (
-        r"^SIGKILL",
-        "The process was killed, most likely for lack of memory",
-        ("Look for `Out of memory` in dmesg, and lower num_workers or the batch size{batch}.",),
+    _Failure(
+        pattern=r"^SIGKILL",
+        meaning="The process was killed, most likely for lack of memory",
+        advice=("Look for `Out of memory` in dmesg, and lower num_workers or the batch size{batch}.",),
     ),
-    (
-        r"^out-of-memory kill|DefaultCPUAllocator|^MemoryError|Cannot allocate memory|"
+    _Failure(
+        pattern=r"^out-of-memory kill|DefaultCPUAllocator|^MemoryError|Cannot allocate memory|"
         r"Unable to allocate|is killed by signal: Killed",
-        "The machine ran out of memory",
-        ("Lower num_workers or the batch size{batch}, or stream the dataset instead of loading it whole.",),
+        meaning="The machine ran out of memory",
+        advice=("Lower num_workers or the batch size{batch}, or stream the dataset instead of loading it whole.",),
     ),
-    (
-        r"OutOfMemory|out of memory|ResourceExhausted|CUBLAS_STATUS_ALLOC_FAILED",
-        "The GPU ran out of memory",
-        (
+    _Failure(
+        pattern=r"OutOfMemory|out of memory|ResourceExhausted|CUBLAS_STATUS_ALLOC_FAILED",
+        meaning="The GPU ran out of memory",
+        advice=(
             "Halve the batch size{batch} and double gradient accumulation, which keeps the effective batch.",
             "Turn on gradient checkpointing or bf16, and run evaluation under torch.no_grad().",
             "If it came after many steps, look for a kept tensor, such as total += loss without .item().",
         ),
     ),
-    (
-        r"shared memory|[Bb]us error|/torch_\w+.*No space left",
-        "DataLoader workers ran out of shared memory",
-        ("Start the container with --shm-size=8g or --ipc=host, or lower num_workers.",),
+    _Failure(
+        pattern=r"shared memory|[Bb]us error|/torch_\w+.*No space left",
+        meaning="DataLoader workers ran out of shared memory",
+        advice=("Start the container with --shm-size=8g or --ipc=host, or lower num_workers.",),
     ),
-    (
-        r"No space left|Disk quota|disk is full|PytorchStreamWriter failed",
-        "The disk is full",
-        ("Keep fewer checkpoints (save_total_limit, save_top_k), or write them to a larger volume.",),
+    _Failure(
+        pattern=r"No space left|Disk quota|disk is full|PytorchStreamWriter failed",
+        meaning="The disk is full",
+        advice=("Keep fewer checkpoints (save_total_limit, save_top_k), or write them to a larger volume.",),
     ),
-    (
-        r"device-side assert|Target -?\d+ is out of bounds|index out of range in self",
-        "A label or token id is out of range",
-        (
+    _Failure(
+        pattern=r"device-side assert|Target -?\d+ is out of bounds|index out of range in self",
+        meaning="A label or token id is out of range",
+        advice=(
             "Check that labels are below the number of classes, and token ids below the embedding size.",
             "On a GPU, rerun with CUDA_LAUNCH_BLOCKING=1 to get the line at fault.",
         ),
     ),
-    (
-        r"^MlflowException: API request to .* failed",
-        "The tracking server could not be reached",
-        ("Rerun once it is back. To outlast an outage, raise MLFLOW_HTTP_REQUEST_MAX_RETRIES or log asynchronously.",),
+    _Failure(
+        pattern=r"^MlflowException: API request to .* failed",
+        meaning="The tracking server could not be reached",
+        advice=(
+            "Rerun once it is back. To outlast an outage, raise MLFLOW_HTTP_REQUEST_MAX_RETRIES or log asynchronously.",
+        ),
     ),
-    (
-        r"NCCL|DistBackendError|DistNetworkError|Connection closed by peer",
-        "Communication between ranks failed",
-        ("Read the other ranks' logs: the first one to fail holds the cause. NCCL_DEBUG=INFO tells more.",),
+    _Failure(
+        pattern=r"NCCL|DistBackendError|DistNetworkError|Connection closed by peer",
+        meaning="Communication between ranks failed",
+        advice=("Read the other ranks' logs: the first one to fail holds the cause. NCCL_DEBUG=INFO tells more.",),
     ),
-    (
-        r"on the same device|Input type \(.*\) and weight type",
-        "Tensors are on different devices or of different types",
-        ("Move each batch to the model's device and dtype, with .to(device).",),
+    _Failure(
+        pattern=r"on the same device|Input type \(.*\) and weight type",
+        meaning="Tensors are on different devices or of different types",
+        advice=("Move each batch to the model's device and dtype, with .to(device).",),
     ),
-    (
-        r"shapes cannot be multiplied|size mismatch|must match the size of tensor|to match target batch_size",
-        "Tensor shapes do not match",
-        ("Print the shapes at the line below. If it came at an epoch's end, try drop_last=True.",),
+    _Failure(
+        pattern=r"shapes cannot be multiplied|size mismatch|must match the size of tensor|to match target batch_size",
+        meaning="Tensor shapes do not match",
+        advice=("Print the shapes at the line below. If it came at an epoch's end, try drop_last=True.",),
     ),
-    (
-        r"num_samples=0|[Dd]ataset (is|was) empty|empty dataset|with 0 sample|not to be a single sample|Empty data",
-        "The dataset is empty",
-        (
+    _Failure(
+        pattern=r"num_samples=0|[Dd]ataset (is|was) empty|empty dataset|with 0 sample|"
+        r"not to be a single sample|Empty data",
+        meaning="The dataset is empty",
+        advice=(
             "Print its length after each step that drops rows: a filter by length, a split, or a pattern of files. "
             "TRL drops each row whose answer is cut off by max_length.",
         ),
     ),
-    (
-        r"DataLoader worker",
-        "A DataLoader worker failed",
-        ("Rerun with num_workers=0 to get the worker's own traceback.",),
+    _Failure(
+        pattern=r"DataLoader worker",
+        meaning="A DataLoader worker failed",
+        advice=("Rerun with num_workers=0 to get the worker's own traceback.",),
     ),
 )
 
@@ -122,7 +136,9 @@ class Crashed(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         ending = run.evidence[Ending]
         loss = run.series("loss")
-        step = int(loss.steps[-1]) if loss else None
+        step = None
+        if loss:
+            step = int(loss.steps[-1])
         if ending.how in ("ended", "unobserved") and ending.status == "FAILED":
             yield self.diagnose(
                 Severity.INFO,
@@ -138,24 +154,45 @@ class Crashed(Detector):
             yield self._crash(run, ending, step)
 
     def _crash(self, run: Run, ending: Ending, step: int | None) -> Diagnosis:
-        said = f"{ending.exception}: {' '.join(ending.message.split())}".removesuffix(": ")
-        loop = run.evidence.get(LoopCounts)
-        has_trained = bool(run.series("loss") or run.series("eval_loss") or (loop and loop.steps))
-        then = "resume from the last checkpoint" if has_trained else "start again, since no step was logged"
-        meaning, advice = next(
-            ((meaning, advice) for pattern, meaning, advice in _KNOWN if re.search(pattern, said)),
-            ("The run crashed", (f"Mend the error at the line below, and {then}.",)),
-        )
-        size = run.number("per_device_train_batch_size", "batch_size", "train_batch_size", "batch")
-        batch = f" from {size:.0f} to {size // 2:.0f}" if size and size >= 2 else ""
+        message = " ".join(ending.message.split())
+        said = f"{ending.exception}: {message}".removesuffix(": ")
+        failure = _recognise(run, said)
+        explanation = "The run ended before its work was done."
+        if ending.status != "FAILED":
+            explanation += " MLflow may show the run as FINISHED or RUNNING all the same."
+        evidence = [Evidence("exception", said)]
+        if ending.where:
+            evidence.append(Evidence("raised at", ending.where))
         where = ending.where or "the line that raised it"
-        hidden = " MLflow may show the run as FINISHED or RUNNING all the same." * (ending.status != "FAILED")
+        batch = _halved_batch(run)
         return self.diagnose(
             Severity.CRITICAL,
-            f"{meaning} ({ending.exception})",
+            f"{failure.meaning} ({ending.exception})",
             step=step,
             confidence=1.0,
-            explanation=f"The run ended before its work was done.{hidden}",
-            evidence=[Evidence("exception", said), *[Evidence("raised at", where)] * bool(ending.where)],
-            suggestions=[text.format(batch=batch).replace("the line below", where) for text in advice],
+            explanation=explanation,
+            evidence=evidence,
+            suggestions=[text.format(batch=batch).replace("the line below", where) for text in failure.advice],
         )
+
+
+def _recognise(run: Run, said: str) -> _Failure:
+    """Return the known failure that the exception's text matches, or else one that fits any crash."""
+    for failure in _KNOWN:
+        if re.search(failure.pattern, said):
+            return failure
+    loop = run.evidence.get(LoopCounts)
+    has_trained = run.series("loss") or run.series("eval_loss") or (loop and loop.steps)
+    if has_trained:
+        then = "resume from the last checkpoint"
+    else:
+        then = "start again, since no step was logged"
+    return _Failure(pattern="", meaning="The run crashed", advice=(f"Mend the error at the line below, and {then}.",))
+
+
+def _halved_batch(run: Run) -> str:
+    """Return words such as " from 64 to 32", or nothing if the run has no batch size that can be halved."""
+    size = run.number("per_device_train_batch_size", "batch_size", "train_batch_size", "batch")
+    if size and size >= 2:
+        return f" from {size:.0f} to {size // 2:.0f}"
+    return ""

@@ -8,6 +8,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.process import Activity
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Floats
 from mlflow_doctor.core.text import duration
 
 _FEWEST_POINTS = 4
@@ -50,28 +51,49 @@ class Stalled(Detector):
             return
         if run.observed_at is None:
             raise NotChecked("the time of the observation is not known")
-        logged = [s.times for s in run.curves if s.times is not None and s.name in run.metrics and s.role]
-        times = np.unique(np.concatenate(logged)) if logged else np.empty(0)
+        times = _logging_times(run)
         silence = run.observed_at - max(activity.last_logged_at, times.max(initial=0))
-        has_rhythm = len(times) >= _FEWEST_POINTS
-        pause = float(np.diff(times).max()) if has_rhythm else 0.0
-        if silence < max(self.min_seconds, self.ratio * pause if has_rhythm else _UNKNOWN_RHYTHM_SECONDS):
+        if len(times) >= _FEWEST_POINTS:
+            pause = float(np.diff(times).max())
+            allowed = self.ratio * pause
+            rhythm = f"its longest pause before was {duration(pause)}"
+            confidence = 0.9
+        else:
+            allowed = _UNKNOWN_RHYTHM_SECONDS
+            rhythm = "it logged almost nothing before"
+            confidence = 0.6
+        if silence < max(self.min_seconds, allowed):
             return
+
+        since_heartbeat = run.observed_at - (activity.last_system_metric_at or 0)
+        if since_heartbeat < silence * _ALIVE_SHARE:
+            explanation = "System metrics still arrive, so the process lives and training hangs."
+        else:
+            explanation = "The job was killed or pre-empted, hangs, or ended without closing its run."
+        severity = Severity.WARNING
+        if not run.has_training:  # With no curve this may be a sweep's parent or a forgotten notebook.
+            severity = Severity.INFO
         loss = run.series("loss")
-        heartbeat = run.observed_at - (activity.last_system_metric_at or 0) < silence * _ALIVE_SHARE
-        rhythm = f"its longest pause before was {duration(pause)}" if has_rhythm else "it logged almost nothing before"
         yield self.diagnose(
-            # With no curve this may be a sweep's parent or a forgotten notebook.
-            Severity.WARNING if run.has_training else Severity.INFO,
+            severity,
             f"The run says RUNNING but has logged nothing for {duration(silence)}",
             step=loss.steps[-1] if loss else None,
-            confidence=0.9 if has_rhythm else 0.6,
-            explanation="System metrics still arrive, so the process lives and training hangs."
-            if heartbeat
-            else "The job was killed or pre-empted, hangs, or ended without closing its run.",
+            confidence=confidence,
+            explanation=explanation,
             evidence=[Evidence("timestamps", f"silent for {duration(silence)}; {rhythm}")],
             suggestions=[
                 "Check that the job is alive. If it is, `py-spy dump --pid PID` shows where it hangs.",
                 "If it is gone, resume from its last checkpoint, and mark this run KILLED.",
             ],
         )
+
+
+def _logging_times(run: Run) -> Floats:
+    """Return each moment at which the run logged a metric that has a role, in order."""
+    times = []
+    for series in run.curves:
+        if series.times is not None and series.name in run.metrics and series.role:
+            times.append(series.times)
+    if not times:
+        return np.empty(0)
+    return np.unique(np.concatenate(times))

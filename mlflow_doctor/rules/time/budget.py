@@ -13,7 +13,8 @@ from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.gauges import HOUR, MINUTE
 from mlflow_doctor.rules.loop import reading
 
-_UNITS, _FEWEST_UNITS = ((HOUR, "hours"), (MINUTE, "minutes")), 10
+_UNITS = ((HOUR, "hours"), (MINUTE, "minutes"))
+_FEWEST_UNITS = 10
 """A time is given in whole units, so it needs this many of them to be exact enough."""
 
 
@@ -29,30 +30,50 @@ class TimeRule(Detector):
     """How much must have been lost so far. Every toy job is bound by its loader and its logging."""
 
     def matters(self, lost: float, total: float) -> bool:
+        """Return whether losing this many of the loop's `total` seconds is worth a warning."""
         return lost > 0 and lost >= max(self.min_seconds, self.share * total)
 
     def is_bound_by(self, budget: TimeBudget, phase: str) -> bool:
-        """The worst stretch counts as a usual one, so that one pause, such as filling a buffer, is not enough."""
-        spent = sorted(each.seconds.get(phase, 0.0) for each in budget.stretches)
-        excess = spent[-1] - (spent[-2] if len(spent) > 1 else 0.0)
+        """Return whether the time spent in a phase matters.
+
+        The worst stretch counts as a usual one, so that one pause, such as filling a buffer, is not enough.
+        """
+        spent = sorted(stretch.seconds.get(phase, 0.0) for stretch in budget.stretches)
+        second_worst = 0.0
+        if len(spent) > 1:
+            second_worst = spent[-2]
+        excess = spent[-1] - second_worst
         return self.matters(sum(spent) - excess, budget.whole.total - excess)
 
 
+def any_budget(run: Run) -> TimeBudget:
+    """Return the time budget, whichever clock it was measured by, or skip the rule."""
+    return run.evidence.get(TimeBudget) or reading.skip(run, "too few optimizer steps were timed", TimeBudget.kind)
+
+
 def trusted_budget(run: Run) -> TimeBudget:
-    budget = run.evidence.get(TimeBudget) or reading.skip(run, "too few optimizer steps were timed", TimeBudget.kind)
+    """Return the time budget, or skip the rule if there is none that says where the device's time went."""
+    budget = any_budget(run)
     if budget.clock == "host":
         raise NotChecked("the time on the device was not measured")
     return budget
 
 
 def part_of(lost: float, total: float) -> str:
-    """As in "about 41 of these 60 minutes"."""
-    size, unit = next((each for each in _UNITS if total >= _FEWEST_UNITS * each[0]), (1, "seconds"))
+    """Return words such as "about 41 of these 60 minutes", for two times in seconds."""
+    size, unit = _unit_for(total)
     return f"about {lost / size:,.0f} of these {total / size:,.0f} {unit}"
 
 
+def _unit_for(seconds: float) -> tuple[float, str]:
+    for size, unit in _UNITS:
+        if seconds >= _FEWEST_UNITS * size:
+            return size, unit
+    return 1.0, "seconds"
+
+
 def per_step(whole: Stretch, phase: str) -> Evidence:
+    """Return how much of a step a phase takes."""
+    part = duration(whole.per_step(phase))
     step = duration(whole.total / whole.steps)
-    return Evidence(
-        PHASE_NAMES[phase], f"{duration(whole.per_step(phase))} of a {step} step, over {whole.steps:,} steps"
-    )
+    return Evidence(PHASE_NAMES[phase], f"{part} of a {step} step, over {whole.steps:,} steps")

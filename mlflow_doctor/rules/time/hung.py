@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.evidence.time import DATA
+from mlflow_doctor.core.evidence.time import DATA, Stall
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.time import stalls
@@ -46,10 +46,6 @@ class Hung(Detector):
         if stall is None or not stalls.is_hang(run, stall, self.minutes):
             return
         seconds = stalls.still_seconds(run, stall)
-        first = next((each for each in stall.groups if not stalls.is_waiting(each.position)), stall.groups[0]).position
-        advice = [f"Find what {stalls.own_line(first)} waits for, and give that a time-out."] if first.stack else []
-        if first.phase == DATA:
-            advice.append("If the DataLoader has workers, rerun with num_workers=0 to see where they are stuck.")
         yield self.diagnose(
             Severity.WARNING,
             f"Training has been stuck for {duration(seconds)}",
@@ -57,7 +53,18 @@ class Hung(Detector):
             explanation=f"No stack has changed since. The longest pause before was {duration(stall.longest_pause)}.",
             confidence=0.85,
             evidence=stalls.stacks(stall),
-            suggestions=[*advice, "`py-spy dump --native --pid PID` shows the other threads and the native stack."],
+            suggestions=list(_advice(stall)),
             subject=f"step {stall.step}",
             lost_seconds=seconds,
         )
+
+
+def _advice(stall: Stall) -> Iterator[str]:
+    """Yield what to try, for the first rank that is not merely waiting for the others."""
+    not_waiting = (group for group in stall.groups if not stalls.is_waiting(group.position))
+    stuck = next(not_waiting, stall.groups[0]).position
+    if stuck.stack:
+        yield f"Find what {stalls.own_line(stuck)} waits for, and give that a time-out."
+    if stuck.phase == DATA:
+        yield "If the DataLoader has workers, rerun with num_workers=0 to see where they are stuck."
+    yield "`py-spy dump --native --pid PID` shows the other threads and the native stack."

@@ -19,6 +19,8 @@ _FEWEST_LOOKS = 5
 """Fewer readings of the stack could land anywhere."""
 _MOST_WORKERS = 16
 """More seldom help, and each holds a copy of the dataset."""
+_FEWEST_WORKERS = 2
+_MOST_WORKERS_A_CORE = 2
 
 
 @dataclass
@@ -50,25 +52,36 @@ class InputBound(TimeRule):
             return
         whole = budget.whole
         lost = whole.seconds[DATA]
-        settings = f"num_workers={loader.workers}, persistent_workers={loader.is_persistent}"
-        settings += f", pin_memory={loader.is_pinned}" * (budget.clock == "cuda")
-        cores = f"; {loader.cores:.3g} cores for this process" if loader.cores else ""
+        is_on_gpu = budget.clock == "cuda"
         yield self.diagnose(
             Severity.WARNING,
             f"The loop waits for its DataLoader {lost / whole.total:.0%} of the time",
             explanation=f"A loader that kept up would save {part_of(lost, whole.total)}.",
             confidence=0.95,
-            evidence=[per_step(whole, DATA), *_places(loader), Evidence("DataLoader", settings + cores)],
-            suggestions=list(_advice(run, loader, whole, budget.clock == "cuda")),
+            evidence=[per_step(whole, DATA), _place(loader), _settings(loader, is_on_gpu)],
+            suggestions=list(_advice(run, loader, whole, is_on_gpu)),
             lost_seconds=lost,
         )
 
 
-def _places(loader: TrainingLoader) -> list[Evidence]:
-    looks, place = sum(loader.places.values()), max(loader.places, key=loader.places.__getitem__, default="")
+def _place(loader: TrainingLoader) -> Evidence:
+    """Return the line at which the loop was most often seen waiting, or else the code that reads the samples."""
+    looks = sum(loader.places.values())
+    place = max(loader.places, key=loader.places.__getitem__, default="")
     if place and looks >= _FEWEST_LOOKS:
-        return [Evidence(place, f"the loop was here in {loader.places[place]} of {looks} looks while it waited")]
-    return [Evidence(loader.reader, "samples are read here" + ", in the workers" * bool(loader.workers))]
+        return Evidence(place, f"the loop was here in {loader.places[place]} of {looks} looks while it waited")
+    if loader.workers:
+        return Evidence(loader.reader, "samples are read here, in the workers")
+    return Evidence(loader.reader, "samples are read here")
+
+
+def _settings(loader: TrainingLoader, is_on_gpu: bool) -> Evidence:
+    text = f"num_workers={loader.workers}, persistent_workers={loader.is_persistent}"
+    if is_on_gpu:
+        text += f", pin_memory={loader.is_pinned}"
+    if loader.cores:
+        text += f"; {loader.cores:.3g} cores for this process"
+    return Evidence("DataLoader", text)
 
 
 def _advice(run: Run, loader: TrainingLoader, whole: Stretch, is_on_gpu: bool) -> Iterator[str]:
@@ -76,22 +89,19 @@ def _advice(run: Run, loader: TrainingLoader, whole: Stretch, is_on_gpu: bool) -
         trainer = f"TrainingArguments(dataloader_{name}={value})"
         return reading.in_its_words(run, f"DataLoader({name}={value})", trainer=trainer)
 
-    waited, workers = whole.seconds[DATA], loader.workers
-    cores = max(1, int(loader.cores or _MOST_WORKERS))
-    if (
-        workers
-        and not loader.is_persistent
-        and loader.passes > 1
-        and loader.starting_seconds > _STARTING_SHARE * waited
-    ):
+    workers = loader.workers
+    restarts_workers = workers and not loader.is_persistent and loader.passes > 1
+    if restarts_workers and loader.starting_seconds > _STARTING_SHARE * whole.seconds[DATA]:
         cost = f"starting {loader.passes:,} epochs took {duration(loader.starting_seconds)}"
         yield f"Keep the workers between epochs, since {cost}: {setting('persistent_workers', True)}."
-    # Each worker makes a batch in `workers` steps' time, and together they must make one while the model computes.
-    needed = math.ceil((workers * whole.total or waited) / max(whole.total - waited, waited / _MOST_WORKERS))
-    wanted = min(max(needed, 2), cores, max(_MOST_WORKERS, 2 * workers))
+
+    cores = max(1, int(loader.cores or _MOST_WORKERS))
+    needed = _workers_needed(workers, whole)
+    most = min(cores, max(_MOST_WORKERS, 2 * workers))
+    wanted = min(max(needed, _FEWEST_WORKERS), most)
     if wanted > workers:
         yield f"Load batches in {counted(wanted, 'worker')}: {setting('num_workers', wanted)}."
-    elif workers > 2 * cores:
+    elif workers > _MOST_WORKERS_A_CORE * cores:
         crowded = f"{workers} workers share {counted(cores, 'core')}"
         yield f"{crowded}. Unless they wait for a network, use fewer: {setting('num_workers', cores)}."
     if needed > wanted:
@@ -101,3 +111,14 @@ def _advice(run: Run, loader: TrainingLoader, whole: Stretch, is_on_gpu: bool) -
         )
     if is_on_gpu and not loader.is_pinned:
         yield f"Copy batches to the GPU sooner: {setting('pin_memory', True)}."
+
+
+def _workers_needed(workers: int, whole: Stretch) -> int:
+    """Return how many workers would keep up with the model.
+
+    Each worker makes a batch in `workers` steps' time, and together they must make one while the model computes.
+    """
+    waited = whole.seconds[DATA]
+    loading = workers * whole.total or waited
+    computing = max(whole.total - waited, waited / _MOST_WORKERS)
+    return math.ceil(loading / computing)

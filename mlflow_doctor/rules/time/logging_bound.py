@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.evidence.time import LOGGING
+from mlflow_doctor.core.evidence.time import LOGGING, TimeBudget
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.loop import reading
@@ -36,20 +36,9 @@ class LoggingBound(TimeRule):
         budget = trusted_budget(run)
         if not budget.logging_calls or not self.is_bound_by(budget, LOGGING):
             return
-        whole, calls = budget.whole, budget.logging_calls
+        whole = budget.whole
+        calls = budget.logging_calls
         lost = whole.seconds[LOGGING]
-        in_background = reading.in_its_words(
-            run,
-            "call mlflow.config.enable_async_logging() before the loop",
-            trainer="set MLFLOW_ENABLE_ASYNC_LOGGING=true",
-            lightning="pass MLFlowLogger(synchronous=False)",
-        )
-        less_often = reading.in_its_words(
-            run,
-            "Log every 50th step, and send a step's metrics in one call of mlflow.log_metrics.",
-            trainer="Log less often: raise logging_steps in TrainingArguments.",
-            lightning="Log less often: raise log_every_n_steps in the Trainer.",
-        )
         seen = f"{calls:,} of {duration(lost / calls)} each, of which {budget.synchronous_calls:,} waited for the store"
         yield self.diagnose(
             Severity.WARNING,
@@ -57,9 +46,24 @@ class LoggingBound(TimeRule):
             explanation=f"Logging that did not hold the loop up would save {part_of(lost, whole.total)}.",
             confidence=0.95,
             evidence=[per_step(whole, LOGGING), Evidence("calls", seen)],
-            suggestions=[
-                *[f"Log in the background: {in_background}."] * (2 * budget.synchronous_calls > calls),
-                less_often,
-            ],
+            suggestions=list(_advice(run, budget)),
             lost_seconds=lost,
         )
+
+
+def _advice(run: Run, budget: TimeBudget) -> Iterator[str]:
+    most_calls_wait = 2 * budget.synchronous_calls > budget.logging_calls
+    if most_calls_wait:
+        how = reading.in_its_words(
+            run,
+            "call mlflow.config.enable_async_logging() before the loop",
+            trainer="set MLFLOW_ENABLE_ASYNC_LOGGING=true",
+            lightning="pass MLFlowLogger(synchronous=False)",
+        )
+        yield f"Log in the background: {how}."
+    yield reading.in_its_words(
+        run,
+        "Log every 50th step, and send a step's metrics in one call of mlflow.log_metrics.",
+        trainer="Log less often: raise logging_steps in TrainingArguments.",
+        lightning="Log less often: raise log_every_n_steps in the Trainer.",
+    )

@@ -50,50 +50,72 @@ class RanksOutOfStep(Detector):
         if run.evidence[LoopCounts].world_size == 1:
             raise NotChecked("there is one rank")
         stall = stalls.latest(run)
-        if stall is None or not (_has_timed_out(run, stall) or stalls.is_hang(run, stall, self.minutes)):
+        if stall is None:
+            return
+        if not _has_timed_out(run, stall) and not stalls.is_hang(run, stall, self.minutes):
             return
         groups = _by_place(stall)
-        counts = {stalls.count_of(each.position) for each in groups}
-        calls = {stalls.collective(each.position) for each in groups}
-        is_apart = (len(counts) > 1 and stalls.are_comparable(stall)) or len(calls) > 1
-        if not is_apart or not any(stalls.is_waiting(each.position) for each in groups):
+        some_rank_waits = any(stalls.is_waiting(group.position) for group in groups)
+        if not some_rank_waits or not _are_apart(stall, groups):
             return
-        places = "; ".join(map(stalls.where, groups[:_MOST_PLACES])) + "; others are elsewhere" * bool(
-            groups[_MOST_PLACES:]
-        )
         yield self.diagnose(
             Severity.CRITICAL,
-            places[0].upper() + places[1:],
+            _places(groups),
             step=stall.step,
             explanation="A collective completes only when every rank makes the same call.",
             confidence=0.9,
             evidence=stalls.stacks(stall),
             suggestions=[_advice(groups)],
             subject=f"step {stall.step}",
-            lost_seconds=min(each.seconds for each in groups),
+            lost_seconds=min(group.seconds for group in groups),
         )
 
 
 def _has_timed_out(run: Run, stall: Stall) -> bool:
-    """A rank that was still moving, such as one that evaluates for longer than the time-out, is not out of step."""
+    """Return whether the failure of a collective ended the run in this stall, with every rank standing still.
+
+    A rank that was still moving, such as one that evaluates for longer than the time-out, is not out of step.
+    """
     ending = run.evidence.get(Ending)
-    has_failed = ending and ending.how == "crash" and _COLLECTIVE_FAILED.search(f"{ending.exception} {ending.message}")
+    if not ending or ending.how != "crash":
+        return False
+    if not _COLLECTIVE_FAILED.search(f"{ending.exception} {ending.message}"):
+        return False
     # The stack changes when the error is raised. A short stall that ended in that way may have been an earlier one.
-    is_the_last = not stall.is_over or 2 * max(each.seconds for each in stall.groups) >= (stall.timeout or 0)
-    return bool(has_failed) and is_the_last and all(each.seconds for each in stall.groups)
+    is_the_last = not stall.is_over or 2 * max(group.seconds for group in stall.groups) >= (stall.timeout or 0)
+    return is_the_last and all(group.seconds for group in stall.groups)
+
+
+def _are_apart(stall: Stall, groups: list[StoppedRanks]) -> bool:
+    """Return whether the ranks are at different steps or in different collectives."""
+    counts = {stalls.count_of(group.position) for group in groups}
+    calls = {stalls.collective(group.position) for group in groups}
+    at_different_steps = len(counts) > 1 and stalls.are_comparable(stall)
+    return at_different_steps or len(calls) > 1
 
 
 def _by_place(stall: Stall) -> list[StoppedRanks]:
-    """Those furthest behind come first. Ranks that would be described alike are merged."""
+    """Return the groups of ranks, those furthest behind first. Ranks that would be described alike are merged."""
     merged: dict[str, StoppedRanks] = {}
     for group in sorted(stall.groups, key=lambda each: stalls.count_of(each.position)):
-        same = merged.setdefault(stalls.where(replace(group, ranks=[0])), replace(group, ranks=[]))
+        place = stalls.where(replace(group, ranks=[0]))
+        same = merged.setdefault(place, replace(group, ranks=[]))
         same.ranks = sorted([*same.ranks, *group.ranks])
     return list(merged.values())
 
 
+def _places(groups: list[StoppedRanks]) -> str:
+    """Return one sentence on where the ranks are."""
+    clauses = [stalls.where(group) for group in groups[:_MOST_PLACES]]
+    if len(groups) > _MOST_PLACES:
+        clauses.append("others are elsewhere")
+    sentence = "; ".join(clauses)
+    return sentence[0].upper() + sentence[1:]
+
+
 def _advice(groups: list[StoppedRanks]) -> str:
-    behind, ahead = groups[0], groups[-1]
+    behind = groups[0]
+    ahead = groups[-1]
     if behind.position.has_left_pass and not ahead.position.has_left_pass:
         return (
             "Give every rank the same number of batches, as DistributedSampler does, or wrap the loop in "

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.evidence.time import Recompilations, TimeBudget
+from mlflow_doctor.core.evidence.time import Recompilations
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.rules.loop import reading
-from mlflow_doctor.rules.time.budget import TimeRule, part_of
+from mlflow_doctor.rules.time.budget import TimeRule, any_budget, part_of
 
 
 @dataclass
@@ -36,12 +35,11 @@ class Recompiling(TimeRule):
     """How often one function must have been recompiled."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        budget = run.evidence.get(TimeBudget) or reading.skip(
-            run, "too few optimizer steps were timed", TimeBudget.kind
-        )
+        budget = any_budget(run)
         repeated = [each for each in run.evidence.all(Recompilations) if each.count >= self.times]
         lost = sum(each.seconds for each in repeated)
-        if not self.matters(lost, total := max(lost, budget.whole.total)):
+        total = max(lost, budget.whole.total)
+        if not self.matters(lost, total):
             return
         worst = max(repeated, key=lambda each: each.seconds)
         if "size mismatch" in worst.reason or "stride mismatch" in worst.reason:

@@ -49,48 +49,73 @@ class Straggler(TimeRule):
     """The share of the loop's time that must be lost."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        loop = run.evidence[LoopCounts]
-        otherwise = "there is one rank" if loop.world_size == 1 else "no other rank's steps were timed"
-        paces = run.evidence.get(RankPaces) or reading.skip(run, otherwise, *[Stall.kind] * (loop.world_size > 1))
+        paces = _paces(run)
         trusted_budget(run)
         for phase in (*_ALONE, *_MAY_WAIT):
             slow = max(paces.slowest, key=lambda each: each.stretch.per_step(phase))
-            others, spent = _others(paces, slow), slow.stretch
-            excess, step = spent.per_step(phase) - others[phase], spent.total / spent.steps
+            spent = slow.stretch
+            others = _others(paces, slow)
+            excess = spent.per_step(phase) - others[phase]
+            step = spent.total / spent.steps
             keeps_pace = abs(sum(others.values()) - step) <= min(_SAME_PACE * step, excess / 2)
             waits_in_backward = others[phases.BACKWARD] - spent.per_step(phases.BACKWARD) >= excess / 2
             is_cause = phase in _ALONE or paces.ranks > 2 or waits_in_backward
             if keeps_pace and is_cause and self.matters(excess * spent.steps, spent.total):
-                yield self._finding(paces, slow, phase, others[phase])
+                yield self._finding(paces, slow, phase, usual=others[phase])
                 return
 
     def _finding(self, paces: RankPaces, slow: RankPace, phase: str, usual: float) -> Diagnosis:
-        spent, who = slow.stretch, f"rank {slow.rank} on {slow.host}"
+        spent = slow.stretch
         lost = (spent.per_step(phase) - usual) * spent.steps
-        others = "the other rank" if paces.ranks == 2 else f"the median of {paces.ranks:,} ranks"
+        if paces.ranks == 2:
+            others = "the other rank"
+        else:
+            others = f"the median of {paces.ranks:,} ranks"
         seen = f"{duration(spent.per_step(phase))} a step, against {duration(usual)} for {others}"
-        in_phase = f"in {PHASE_NAMES[phase]}"
-        advice = {
-            phases.DATA: f"Look at the disk, the network and the free cores of {slow.host}, and at this rank's shard.",
-            phases.LOGGING: "Log in the background: call mlflow.config.enable_async_logging() before the loop.",
-            phases.EVALUATION: "Split the evaluation between the ranks, or evaluate less often.",
-            phases.CHECKPOINT: "Save less often, or in the background with torch.distributed.checkpoint.async_save.",
-            phases.OTHER: "Look for work that only this rank does between steps.",
-        }
-        slow_device = f"Look for throttling or another job on {slow.host}, and give each rank equally large batches."
+        if phase == phases.DATA:
+            at_what = "at loading data"
+        else:
+            at_what = f"in {PHASE_NAMES[phase]}"
+        severity = Severity.WARNING
+        if phase in _SHARED_OUT:
+            severity = Severity.INFO
         return self.diagnose(
-            Severity.INFO if phase in _SHARED_OUT else Severity.WARNING,
-            f"The other ranks wait for {who}, which is slow {'at loading data' if phase == phases.DATA else in_phase}",
+            severity,
+            f"The other ranks wait for rank {slow.rank} on {slow.host}, which is slow {at_what}",
             explanation=f"At the others' pace the job would save {part_of(lost, spent.total)}.",
             confidence=0.85,
             evidence=[Evidence(f"rank {slow.rank}, {PHASE_NAMES[phase]}", seen)],
-            suggestions=[advice.get(phase, slow_device)],
+            suggestions=[_advice(phase, slow.host)],
             lost_seconds=lost,
         )
 
 
+def _paces(run: Run) -> RankPaces:
+    """Return the paces of the ranks, or skip the rule."""
+    world_size = run.evidence[LoopCounts].world_size
+    paces = run.evidence.get(RankPaces)
+    if paces:
+        return paces
+    if world_size == 1:
+        reading.skip(run, "there is one rank")
+    reading.skip(run, "no other rank's steps were timed", Stall.kind)
+
+
 def _others(paces: RankPaces, slow: RankPace) -> dict[str, float]:
+    """Return the seconds that the ranks other than the slow one spend in each phase of a step."""
     if paces.ranks > 2:
         return paces.typical
     other = next(each for each in paces.slowest if each is not slow)
     return {phase: other.stretch.per_step(phase) for phase in PHASES}
+
+
+def _advice(phase: str, host: str) -> str:
+    by_phase = {
+        phases.DATA: f"Look at the disk, the network and the free cores of {host}, and at this rank's shard.",
+        phases.LOGGING: "Log in the background: call mlflow.config.enable_async_logging() before the loop.",
+        phases.EVALUATION: "Split the evaluation between the ranks, or evaluate less often.",
+        phases.CHECKPOINT: "Save less often, or in the background with torch.distributed.checkpoint.async_save.",
+        phases.OTHER: "Look for work that only this rank does between steps.",
+    }
+    slow_device = f"Look for throttling or another job on {host}, and give each rank equally large batches."
+    return by_phase.get(phase, slow_device)

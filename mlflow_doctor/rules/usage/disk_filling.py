@@ -53,10 +53,7 @@ class DiskFilling(Detector):
     """How long the disk must have been watched."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        disks = {disk: free for disk, free in sampled(run, "disk_left").items() if free.covers(self.min_minutes)}
-        if not disks:  # MLflow watches only the root filesystem
-            roots = logged_bytes(run, "disk_available").items()
-            disks = {Device("/", disk.node): free for disk, free in roots if free.covers(self.min_minutes)}
+        disks = self._watched(run)
         if not disks:
             raise NotChecked(f"free disk space was not sampled for {self.min_minutes:g} minutes")
         for disk, free in disks.items():
@@ -66,8 +63,8 @@ class DiskFilling(Detector):
             if trend is None or trend.growth < left * _LEAST_SHARE:
                 continue
             seconds_left = left / trend.rate
-            severity = urgency(run, seconds_left, free.minutes * MINUTE)
-            if severity is Severity.WARNING and not run.has_training:  # it may still be fetching its data
+            severity = urgency(run, seconds_left, elapsed=free.minutes * MINUTE)
+            if severity is Severity.WARNING and not run.has_training:  # It may still be fetching its data.
                 severity = Severity.INFO
             will_be = "would have been" if run.finished else "will be"
             yield self.diagnose(
@@ -81,3 +78,11 @@ class DiskFilling(Detector):
                 ],
                 subject=mount,
             )
+
+    def _watched(self, run: Run) -> dict[Device, Gauge]:
+        """Return the free space of each disk that was watched for long enough, by us or else by MLflow."""
+        ours = {disk: free for disk, free in sampled(run, "disk_left").items() if free.covers(self.min_minutes)}
+        if ours:
+            return ours
+        roots = logged_bytes(run, "disk_available")  # MLflow watches only the root filesystem.
+        return {Device("/", disk.node): free for disk, free in roots.items() if free.covers(self.min_minutes)}

@@ -13,11 +13,14 @@ from mlflow_doctor.rules.gauges import MINUTE, Device, Gauge, logged, logged_byt
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.phases import largest_phase, phase_that_grew
 
-_PERCENT, _MEMORY = "gpu_*_utilization_percentage", "gpu_*_memory_usage"
+_PERCENT = "gpu_*_utilization_percentage"
+_MEMORY = "gpu_*_memory_usage"
 _UNUSED_BELOW = 0.75 * GIB
 """The driver reserves some memory on a GPU that no job uses."""
 _PARTS = 4
 """The present pace is that of the last of this many parts of the time."""
+_RECOVERED_FACTOR = 2
+"""A job has found its pace if that is this many times the utilisation of an idle GPU."""
 _LEAST_WORKERS = 4
 """This many loader workers keep most GPUs supplied."""
 
@@ -53,19 +56,28 @@ class GpuIdle(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         gpus = self._watched(run, sampled(run, "gpu_percent"), sampled(run, "gpu_used"))
-        gpus = gpus or self._watched(run, logged(run, _PERCENT), logged_bytes(run, _MEMORY))
+        if not gpus:
+            gpus = self._watched(run, logged(run, _PERCENT), logged_bytes(run, _MEMORY))
         if not gpus:
             raise NotChecked(f"no GPU of this job was sampled over {self.min_minutes:g} minutes of training")
         gpu, busiest = max(gpus.items(), key=lambda each: each[1].values.mean())
         index = gpu.name + gpu.on_node
         mean = float(busiest.values.mean())
+        present = float(np.array_split(busiest.values, _PARTS)[-1].mean())
         # A job that has found its pace since is no longer worth an interruption.
-        if max(mean, float(np.array_split(busiest.values, _PARTS)[-1].mean()) / 2) >= self.min_percent:
+        has_recovered = present >= _RECOVERED_FACTOR * self.min_percent
+        if mean >= self.min_percent or has_recovered:
             return
+        severity = Severity.INFO
+        if len(run.series("loss")) > 1:
+            severity = Severity.WARNING
+        problem = f"GPU {index} was busy only {mean:.0f}% of the time"
+        if len(gpus) > 1:
+            problem += ", and the others less"
         workers = max(_LEAST_WORKERS, 2 * (job.loader_workers(run) or 0))
         yield self.diagnose(
-            Severity.WARNING if len(run.series("loss")) > 1 else Severity.INFO,
-            f"GPU {index} was busy only {mean:.0f}% of the time" + (", and the others less" if len(gpus) > 1 else ""),
+            severity,
+            problem,
             explanation="The GPU waits for the rest of the job, most often for its data.",
             evidence=[
                 Evidence(f"GPU {index}", f"mean utilisation {mean:.1f}% over {duration(busiest.minutes * MINUTE)}"),
@@ -78,7 +90,7 @@ class GpuIdle(Detector):
         )
 
     def _watched(self, run: Run, percents: dict[Device, Gauge], memories: dict[Device, Gauge]) -> dict[Device, Gauge]:
-        """The utilisation, while the job trained, of the GPUs that it may be using."""
+        """Return the utilisation, while the job trained, of the GPUs that it may be using."""
         times = run.series("loss").times
         watched = {}
         for gpu, percent in percents.items():
