@@ -22,12 +22,15 @@ Rows = list[list[str]]
 
 # Few enough that a batch dies young, before the garbage collector has looked at it twice.
 _BATCH_ROWS = 500
+_BATCH_CHARACTERS = 1 << 16
 _RECENT_ROWS = 20
+_FEWEST_RECENT_ROWS = 5
+_REMARKS = ("#", "```")
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|nan", re.IGNORECASE)
 
 
 def is_delimited(path: Path, head: str) -> bool:
-    """Whether a text of unknown format is a table: a column holds numbers, under a header that holds none."""
+    """Return whether a text of unknown format is a table: a column holds numbers, under a header that holds none."""
     try:
         dialect = sniff(path, head, names.is_known)
     except InputError:
@@ -40,8 +43,9 @@ def is_delimited(path: Path, head: str) -> bool:
 
 
 def read_delimited(path: Path, head: str) -> Table:
+    """Read a CSV or TSV file that begins with `head`."""
     dialect = sniff(path, head, names.is_known)
-    if not any(map(str.isalpha, "".join(dialect.names).lower().replace("e", "").replace("nan", ""))):
+    if not _has_words(dialect.names):
         raise InputError(f"{path} has no header. Add a first line that names the columns, such as step,loss.")
     reader = _Reader(path, dialect)
     with open_text(path) as file:
@@ -52,21 +56,32 @@ def read_delimited(path: Path, head: str) -> Table:
     return reader.table
 
 
+def _has_words(cells: Sequence[str]) -> bool:
+    """Return whether the cells have letters other than those of numbers such as `1e-3` and `nan`."""
+    text = "".join(cells).lower().replace("e", "").replace("nan", "")
+    return any(map(str.isalpha, text))
+
+
 class _Reader:
+    """Fills a table from a file, a batch of rows at a time."""
+
     def __init__(self, path: Path, dialect: Dialect) -> None:
         self.dialect = dialect
         self.table = Table(path, decimal_mark(cell for row in dialect.sample for cell in row))
         self.too_wide = 0
+        self._last_line = "\n"
         self._use_header(dialect.names)
 
     def _use_header(self, cells: Sequence[str]) -> None:
         self.header: list[str] = []
-        seen: dict[str, int] = {}
+        seen: Counter[str] = Counter()
         for name in map(str.strip, cells):
-            seen[name] = seen.get(name, 0) + 1
-            self.header.append(f"{name} ({seen[name]})" if name and seen[name] > 1 else name)
+            seen[name] += 1
             if name:
-                self.table.column(self.header[-1])
+                if seen[name] > 1:
+                    name = f"{name} ({seen[name]})"
+                self.table.column(name)
+            self.header.append(name)
         self._names = frozenset(filter(None, self.header))
 
     def read(self, file: TextIO) -> None:
@@ -76,61 +91,66 @@ class _Reader:
         before: Rows = []
         while batch:
             following = list(islice(filled, _BATCH_ROWS))
-            if not following and not self._last_line.endswith("\n") and self._is_cut(before + batch):
+            ends_inside_line = not following and not self._last_line.endswith("\n")
+            if ends_inside_line and self._is_cut(before + batch):
                 batch.pop()
                 self.table.notes.append("The last line was cut off, and was left out.")
             self._add(batch)
-            before, batch = batch, following
+            before = batch
+            batch = following
         if self.too_wide:
-            problem = f"{counted(self.too_wide, 'row')} with more cells than the header's {len(self.header)}"
-            if self.too_wide > self.table.length:
-                raise InputError(
-                    f"{self.table.path} has {problem}. Name every column, and quote cells that hold "
-                    f"{self.dialect.separator!r}."
-                )
-            self.table.notes.append(f"Left out {problem}.")
+            self._report_wide_rows()
+
+    def _report_wide_rows(self) -> None:
+        problem = f"{counted(self.too_wide, 'row')} with more cells than the header's {len(self.header)}"
+        if self.too_wide > self.table.length:
+            raise InputError(
+                f"{self.table.path} has {problem}. Name every column, and quote cells that hold "
+                f"{self.dialect.separator!r}."
+            )
+        self.table.notes.append(f"Left out {problem}.")
 
     def _lines(self, file: TextIO) -> Iterator[str]:
-        self._last_line = "\n"
         for _ in range(self.dialect.lines_before_data):
             file.readline()
-        while lines := file.readlines(1 << 16):
-            if "\0" in "".join(lines):  # a crash can leave a block of zeros behind
+        while lines := file.readlines(_BATCH_CHARACTERS):
+            if "\0" in "".join(lines):  # A crash can leave a block of zeros behind.
                 lines = [line.replace("\0", "") for line in lines]
             self._last_line = lines[-1]
             yield from lines
 
     def _is_cut(self, rows: Rows) -> bool:
-        """Whether a last line that has no line end stopped early: it lacks cells, or its last number lacks digits."""
+        """Return whether a last line with no line end stopped early, and lacks cells or its last digits."""
         last = rows[-1]
         if len(last) != len(self.header):
-            return len(last) < len(self.header) and not last[0].startswith(("#", "```"))
+            return len(last) < len(self.header) and not last[0].startswith(_REMARKS)
         earlier = [row[-1] for row in rows[-_RECENT_ROWS:-1] if len(row) == len(last)]
-        if len(earlier) < 5 or last[-1].strip(" +-").lower() in ("nan", "inf"):
-            return False
-        shortest, longest = min(map(len, earlier)), max(map(len, earlier))
-        has_exponents = all("e-" in cell for cell in earlier)
-        return len(last[-1]) < 2 * shortest - longest - 1 or (
-            has_exponents and not last[-1].partition("e-")[2].strip("0")
-        )
+        return _lacks_digits(last[-1], earlier)
 
     def _add(self, rows: Rows) -> None:
-        if set(map(len, rows)) == {len(self.header)}:
-            columns = list(zip(*rows, strict=True))
-            if not any(cell.strip() in self._names for cell in set(columns[0]) if not cell[-1:].isdigit()):
+        is_even = set(map(len, rows)) == {len(self.header)}
+        if is_even:
+            columns = _columns_of(rows)
+            may_hold_header = any(cell.strip() in self._names for cell in set(columns[0]) if not cell[-1:].isdigit())
+            if not may_hold_header:
                 self._add_columns(columns)
                 return
+        self._add_one_by_one(rows)
+
+    def _add_one_by_one(self, rows: Rows) -> None:
         even: Rows = []
         for row in rows:
-            if self._is_header(row):  # another run was appended
-                self._add_columns(list(zip(*even, strict=True)))
+            width = len(self.header)
+            if self._is_header(row):  # Another run was appended.
+                self._add_columns(_columns_of(even))
                 even = []
                 self._use_header(row)
-            elif any(map(str.strip, row[len(self.header) :])):
+            elif any(map(str.strip, row[width:])):
                 self.too_wide += 1
-            elif not row[0].startswith(("#", "```")):
-                even.append((row + [""] * len(self.header))[: len(self.header)])
-        self._add_columns(list(zip(*even, strict=True)))
+            elif not row[0].startswith(_REMARKS):
+                padded = row + [""] * width
+                even.append(padded[:width])
+        self._add_columns(_columns_of(even))
 
     def _is_header(self, row: list[str]) -> bool:
         return sum(cell.strip() in self._names for cell in row) >= min(2, len(self._names))
@@ -142,9 +162,12 @@ class _Reader:
         rows = range(table.length, table.length + len(columns[0]))
         every_row = np.arange(rows.start, rows.stop, dtype=np.int64).tobytes()
         for name, cells in zip(self.header, columns, strict=True):
-            if not name:  # pandas writes its index so
+            if not name:  # pandas writes its index so.
                 continue
-            if names.plain(name) in names.RUN_IDS or (values := self._plain_numbers(cells)) is None:
+            values = None
+            if names.plain(name) not in names.RUN_IDS:
+                values = self._plain_numbers(cells)
+            if values is None:
                 for row, cell in zip(rows, cells, strict=True):
                     table.add_text(name, row, cell)
                 continue
@@ -157,7 +180,7 @@ class _Reader:
         table.length = rows.stop
 
     def _plain_numbers(self, cells: Sequence[str]) -> list[float] | None:
-        """The quick way, for cells that are all plain numbers or empty."""
+        """Return the numbers the quick way, if all cells are plain numbers or empty."""
         if self.table.decimal_mark == ",":
             if "." in "".join(cells):
                 return None
@@ -166,3 +189,19 @@ class _Reader:
             return list(map(float, filter(None, cells)))
         except ValueError:
             return None
+
+
+def _columns_of(rows: Rows) -> list[tuple[str, ...]]:
+    return list(zip(*rows, strict=True))
+
+
+def _lacks_digits(cell: str, earlier: Sequence[str]) -> bool:
+    """Return whether a number is far shorter than those above it, or lacks the exponent that they all have."""
+    if len(earlier) < _FEWEST_RECENT_ROWS or cell.strip(" +-").lower() in ("nan", "inf"):
+        return False
+    shortest = min(map(len, earlier))
+    spread = max(map(len, earlier)) - shortest
+    if len(cell) < shortest - spread - 1:
+        return True
+    exponent = cell.partition("e-")[2].strip("0")
+    return not exponent and all("e-" in each for each in earlier)

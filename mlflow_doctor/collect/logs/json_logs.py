@@ -21,57 +21,68 @@ _DOCUMENT_START = re.compile(r'^[ \t]*(\{\s*"|\[\s*\{)', re.MULTILINE)
 _HISTORY_START = re.compile(r'"log_history"\s*:\s*\[')
 _NEXT_RECORD = re.compile(r"[\s,]*(?=\{)")
 _MOST_TITLE_LINES = 2
+_BATCH_CHARACTERS = 1 << 15
+
+_Record = dict[str, object]
 
 
 def is_json(head: str) -> bool:
+    """Return whether a text begins as JSON, or has a line that does."""
     return bool(_DOCUMENT_START.search(head)) or head.lstrip().startswith(("{", "[[", "[]"))
 
 
 def is_only_json(head: str) -> bool:
-    """Console output may also hold some JSON, such as its settings."""
+    """Return whether a text is JSON and little else. Console output may also hold some JSON, such as its settings."""
     lines = [line for line in head.split("\n") if line.strip()]
-    if 2 * sum(map(bool, map(_RECORD_LINE.match, lines))) > len(lines):
+    records = [line for line in lines if _RECORD_LINE.match(line)]
+    if 2 * len(records) > len(lines):
         return True
     start = _DOCUMENT_START.search(head)
     if start is None or head.count("\n", 0, start.start()) > _MOST_TITLE_LINES:
         return False
     try:
-        rest = head[DECODER.raw_decode(head, start.start(1))[1] :].strip()
+        _, end = DECODER.raw_decode(head, start.start(1))
     except (ValueError, RecursionError):
         return True
+    rest = head[end:].strip()
     return rest.count("\n") < _MOST_TITLE_LINES or all(line.lstrip()[:1] in '{}[]"' for line in rest.split("\n"))
 
 
 def read_json(path: Path, head: str) -> tuple[Table, dict[str, str]]:
-    """The records, and the params that the file holds beside them."""
+    """Return the records of a file, and the params that it holds beside them."""
     table = Table(path)
     start = _DOCUMENT_START.search(head)
     if start is None:
         raise InputError(f"{path} holds no JSON records. Each is an object, with its names in double quotes.")
     try:
-        is_one_line = "\n" not in head[start.start() :].strip()
-        if _RECORD_LINE.match(head, start.start()) and not is_one_line and not _HISTORY_START.search(head):
+        if _is_json_lines(head, start.start()):
             _read_lines(table)
             return table, {}
-        return table, _read_document(table, start.start(1))
+        params = _read_document(table, start.start(1))
     except RecursionError:
         raise InputError(f"{path} is nested more than {limits.DEEPEST_NESTING} levels deep, the limit.") from None
+    return table, params
+
+
+def _is_json_lines(head: str, start: int) -> bool:
+    has_several_lines = "\n" in head[start:].strip()
+    return has_several_lines and bool(_RECORD_LINE.match(head, start)) and not _HISTORY_START.search(head)
 
 
 def _read_lines(table: Table) -> None:
     unreadable: list[int] = []
-    seen, last_line = 0, ""
+    seen = 0
+    last_line = ""
     with open_text(table.path) as file:
-        while lines := file.readlines(1 << 15):
-            try:
-                records = DECODER.decode(f"[{','.join(lines)}]")  # one call for many lines is twice as quick
-            except ValueError:
-                records = None
-            if records is None or set(map(type, records)) != {dict}:
+        while lines := file.readlines(_BATCH_CHARACTERS):
+            records = _all_at_once(lines)
+            if records is None:
                 records = list(_one_by_one(lines, seen + 1, unreadable))
             table.add_records(records)
-            seen, last_line = seen + len(lines), lines[-1]
-    if unreadable and unreadable[-1] == seen and last_line.lstrip().startswith("{") and last_line[-1] != "\n":
+            seen += len(lines)
+            last_line = lines[-1]
+    ends_inside_record = last_line.lstrip().startswith("{") and not last_line.endswith("\n")
+    if ends_inside_record and unreadable and unreadable[-1] == seen:
         unreadable.pop()
         table.notes.append("The last line was cut off, and was left out.")
     if unreadable:
@@ -80,20 +91,35 @@ def _read_lines(table: Table) -> None:
         )
 
 
-def _one_by_one(lines: list[str], first: int, unreadable: list[int]) -> Iterator[dict[str, Any]]:
+def _all_at_once(lines: list[str]) -> list[_Record] | None:
+    """Return the records, if every line is one. One call for many lines is twice as quick."""
+    try:
+        records = DECODER.decode(f"[{','.join(lines)}]")
+    except ValueError:
+        return None
+    if set(map(type, records)) != {dict}:
+        return None
+    return records
+
+
+def _one_by_one(lines: list[str], first: int, unreadable: list[int]) -> Iterator[_Record]:
+    """Yield the records, and add the numbers of the other lines to `unreadable`."""
     for number, line in enumerate(lines, first):
-        if text := line.strip("\0 \t\n,"):
-            try:
-                record = DECODER.decode(text)
-            except ValueError:
-                record = None
-            if isinstance(record, dict):
-                yield record
-            else:
-                unreadable.append(number)
+        text = line.strip("\0 \t\n,")
+        if not text:
+            continue
+        try:
+            record = DECODER.decode(text)
+        except ValueError:
+            record = None
+        if isinstance(record, dict):
+            yield record
+        else:
+            unreadable.append(number)
 
 
 def _read_document(table: Table, start: int) -> dict[str, str]:
+    """Add the records of a document to the table, and return the params that it holds beside them."""
     limits.check_size(table.path, limits.LARGEST_JSON_DOCUMENT)
     with open_text(table.path) as file:
         text = file.read()
@@ -102,7 +128,7 @@ def _read_document(table: Table, start: int) -> dict[str, str]:
     except json.JSONDecodeError as error:
         _salvage(table, text, start, error)
         return {}
-    if isinstance(document, dict) and _NEXT_RECORD.match(text, end):  # indented records, one after another
+    if isinstance(document, dict) and _NEXT_RECORD.match(text, end):  # Indented records, one after another.
         table.add_records(_records_from(text, start))
         return {}
     if isinstance(document, dict) and isinstance(document.get("history"), dict | list):
@@ -110,23 +136,30 @@ def _read_document(table: Table, start: int) -> dict[str, str]:
     if isinstance(document, list):
         table.add_records(record for record in document if isinstance(record, dict))
         return {}
-    if isinstance(history := document.get("log_history"), list):
+    history = document.get("log_history")
+    if isinstance(history, list):
         table.add_records(record for record in history if isinstance(record, dict))
         return as_params(document)
     lists = {name: values for name, values in document.items() if isinstance(values, list) and len(values) > 1}
-    table.add_records(_rows_of(lists) if lists else [document])
+    if lists:
+        table.add_records(_rows_of(lists))
+    else:
+        table.add_records([document])
     return {}
 
 
-def _rows_of(lists: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
-    """As in Keras's `history.history`. A shorter list, such as a loss per epoch, is spread over the longest."""
+def _rows_of(lists: dict[str, list[Any]]) -> Iterator[_Record]:
+    """Yield the rows of an object of lists, such as Keras's `history.history`.
+
+    A shorter list, such as a loss per epoch, is spread over the longest.
+    """
     length = max(map(len, lists.values()))
     by_gap: dict[int, list[str]] = {}
     for name, values in lists.items():
         by_gap.setdefault(length // len(values), []).append(name)
     # Only the cells that hold something are made. Padding each list would take memory for lists times rows.
     for row in range(length):
-        record: dict[str, Any] = {}
+        record: _Record = {}
         for gap, names in by_gap.items():
             position, rest = divmod(row + 1, gap)
             if not rest:
@@ -135,19 +168,25 @@ def _rows_of(lists: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
 
 
 def _salvage(table: Table, text: str, start: int, error: json.JSONDecodeError) -> None:
-    """Reads the whole records of a document that was cut off or is damaged."""
-    if history := _HISTORY_START.search(text):
+    """Read the whole records of a document that was cut off or is damaged."""
+    history = _HISTORY_START.search(text)
+    if history:
         table.add_records(_records_from(text, history.end()))
     elif text[start] == "[":
         table.add_records(_records_from(text, start + 1))
-    is_cut = "\n" not in text[error.pos :].strip() and not text[error.pos :].rstrip().endswith(("}", "]"))
-    problem = "was cut off" if is_cut else f"is not valid JSON at line {error.lineno} ({error.msg})"
+    rest = text[error.pos :].strip()
+    is_cut = "\n" not in rest and not rest.endswith(("}", "]"))
+    if is_cut:
+        problem = "was cut off"
+    else:
+        problem = f"is not valid JSON at line {error.lineno} ({error.msg})"
     if not table.length:
         raise InputError(f"{table.path} {problem}, and has no whole record before that.")
     table.notes.append(f"The file {problem}. Read the {counted(table.length, 'record')} before that.")
 
 
-def _records_from(text: str, position: int) -> Iterator[dict[str, Any]]:
+def _records_from(text: str, position: int) -> Iterator[_Record]:
+    """Yield the records that follow one another from a position, up to the first that is not whole."""
     while gap := _NEXT_RECORD.match(text, position):
         try:
             record, position = DECODER.raw_decode(text, gap.end())

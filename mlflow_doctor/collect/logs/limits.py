@@ -21,7 +21,9 @@ MOST_FOLDER_ENTRIES = 200_000
 
 
 def check_size(path: Path, limit: int) -> None:
-    if (size := size_of(path)) > limit:
+    """Raise InputError if a file has more bytes than the limit."""
+    size = size_of(path)
+    if size > limit:
         raise InputError(
             f"{path} is {size // MIB:,} MiB, and the limit for this format is {limit // MIB:,} MiB. "
             "Split it, or keep every tenth line."
@@ -29,5 +31,6 @@ def check_size(path: Path, limit: int) -> None:
 
 
 def check_runs(path: Path, count: int) -> None:
+    """Raise InputError if a file holds too many runs."""
     if count > MOST_RUNS:
         raise InputError(f"{path} holds more than {MOST_RUNS:,} runs, the limit. Split it.")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from mlflow_doctor.collect.files import open_text
 from mlflow_doctor.collect.logs import limits
@@ -15,37 +14,46 @@ _MOST_ENTRIES = 5000
 _DEEPEST = 4
 
 
-def as_params(settings: Any) -> dict[str, str]:
-    """The scalars in nested settings, as text under dotted names."""
-    entries = islice(_entries(settings, "", 1), _MOST_ENTRIES)  # YAML aliases can make a small file endless
+def as_params(settings: object) -> dict[str, str]:
+    """Return the scalars in nested settings, as text under dotted names."""
+    # YAML aliases can make a small file endless.
+    entries = islice(_entries(settings, prefix="", depth=1), _MOST_ENTRIES)
     return {name: _text(value) for name, value in entries if isinstance(value, str | int | float)}
 
 
-def _entries(settings: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(settings, Mapping) and depth <= _DEEPEST:
-        for key, value in settings.items():
-            yield f"{prefix}{key}", value
-            yield from _entries(value, f"{prefix}{key}.", depth + 1)
+def _entries(settings: object, prefix: str, depth: int) -> Iterator[tuple[str, object]]:
+    if not isinstance(settings, Mapping) or depth > _DEEPEST:
+        return
+    for key, value in settings.items():
+        yield f"{prefix}{key}", value
+        yield from _entries(value, f"{prefix}{key}.", depth + 1)
 
 
 def _text(value: str | int | float) -> str:
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
 def params_in(folder: Path, notes: list[str]) -> dict[str, str]:
-    """The settings that a training tool saved beside its log."""
+    """Return the settings that a training tool saved beside its log. A file that cannot be read gets a note."""
     params: dict[str, str] = {}
-    for path in (folder / name for name in _SETTINGS_FILES):
+    for name in _SETTINGS_FILES:
+        path = folder / name
         if path.is_file() and path.stat().st_size <= limits.LARGEST_SETTINGS_FILE:
-            import yaml
-
-            try:
-                with open_text(path) as file:
-                    # This loader makes only text, lists and tables, and passes over Lightning's Python tags.
-                    found = as_params(yaml.load(file, yaml.BaseLoader))
-            except (yaml.YAMLError, RecursionError, OSError):
-                reraise_if_from_signal()
-                notes.append(f"{path.name} could not be read as YAML, so its settings were not used.")
-            else:
-                params |= {name: value for name, value in found.items() if value not in ("null", "~", "")}
+            params |= _read_yaml(path, notes)
     return params
+
+
+def _read_yaml(path: Path, notes: list[str]) -> dict[str, str]:
+    import yaml
+
+    try:
+        with open_text(path) as file:
+            # This loader makes only text, lists and tables, and passes over Lightning's Python tags.
+            found = as_params(yaml.load(file, yaml.BaseLoader))
+    except (yaml.YAMLError, RecursionError, OSError):
+        reraise_if_from_signal()
+        notes.append(f"{path.name} could not be read as YAML, so its settings were not used.")
+        return {}
+    return {name: value for name, value in found.items() if value not in ("null", "~", "")}

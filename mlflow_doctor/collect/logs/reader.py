@@ -13,25 +13,44 @@ from mlflow_doctor.collect.logs.exports import runs_of
 from mlflow_doctor.collect.logs.folders import Found, runs_in
 from mlflow_doctor.collect.logs.json_logs import is_json, is_only_json, read_json
 from mlflow_doctor.collect.logs.params import params_in
+from mlflow_doctor.collect.logs.table import Table
 from mlflow_doctor.collect.logs.tensorboard import is_event_file, read_events
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.text import listed
 
+_SIGNATURE_BYTES = 64
+"""This much of a file tells a binary format."""
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
 
 def read_log(path: Path) -> Log:
-    """One log: a file, or a folder that holds one run. Raises InputError, with the cause, for anything else."""
+    """Read one log: a file, or a folder that holds one run. Raises InputError, with the cause, for anything else."""
     with reading(path):
-        run = _only_run(path) if path.is_dir() else Found(path, [path])
+        if path.is_dir():
+            run = _only_run(path)
+        else:
+            run = Found(path, [path])
         first = run.files[0]
         home = run.path if run.path.is_dir() else first.parent
-        log = read_events(run.files, home) if len(run.files) > 1 else _read_file(first, home)
         notes: list[str] = []
-        if first != path and len(run.files) == 1:
-            notes.append(f"Read {first.relative_to(path)}.")
+        if len(run.files) > 1:
+            log = read_events(run.files, home)
+        else:
+            log = _read_file(first, home)
+            if first != path:
+                notes.append(f"Read {first.relative_to(path)}.")
         params = params_in(home, notes)
-        logs = [replace(each, params={**params, **each.params}, notes=[*notes, *each.notes]) for each in log.each_run()]
-        return replace(log, runs=logs) if log.runs else logs[0]
+        return _with_context(log, params, notes)
+
+
+def _with_context(log: Log, params: dict[str, str], notes: list[str]) -> Log:
+    """Return a log with these params and notes in each of its runs. A run's own params win."""
+    runs = [replace(run, params={**params, **run.params}, notes=[*notes, *run.notes]) for run in log.each_run()]
+    if log.runs:
+        return replace(log, runs=runs)
+    return runs[0]
 
 
 def _only_run(folder: Path) -> Found:
@@ -52,34 +71,50 @@ def _only_run(folder: Path) -> Found:
 
 
 def _read_file(path: Path, home: Path) -> Log:
-    size_of(path)
+    size_of(path)  # This refuses a pipe, a device and an empty file.
     with path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(_SIGNATURE_BYTES)
     if is_event_file(path.name) or b"\rbrain.Event:" in start:
         return read_events([path], home)
     if start.startswith(wandb.MAGIC):
         table, params = wandb.read_wandb(path)
-    else:
-        head = read_head(path)
-        kind = _text_format(path, head)
-        if kind == "console":
-            limits.check_size(path, limits.LARGEST_CONSOLE_LOG)
-            return read_console(path)
-        limits.check_size(path, limits.LARGEST_TEXT_FILE)
-        table, params = read_json(path, head) if kind == "json" else (read_delimited(path, head), {})
+        return _log_of(table, params)
+    return _read_text(path)
+
+
+def _read_text(path: Path) -> Log:
+    head = read_head(path)
+    kind = _text_format(path, head)
+    if kind == "console":
+        limits.check_size(path, limits.LARGEST_CONSOLE_LOG)
+        return read_console(path)
+    limits.check_size(path, limits.LARGEST_TEXT_FILE)
+    if kind == "json":
+        table, params = read_json(path, head)
+        return _log_of(table, params)
+    return _log_of(read_delimited(path, head), params={})
+
+
+def _log_of(table: Table, params: dict[str, str]) -> Log:
     runs = runs_of(table)
     if len(runs) > 1:
         table.numeric()  # The notes on cells that were left out go with every run.
         for _, part in runs:
             part.notes = list(table.notes)
-    logs = [Log(to_series(part), params, part.notes, name) for name, part in runs]
-    return logs[0] if len(logs) == 1 else Log([], runs=logs)
+    logs = [Log(series=to_series(part), params=params, notes=part.notes, name=name) for name, part in runs]
+    if len(logs) == 1:
+        return logs[0]
+    return Log([], runs=logs)
 
 
 def _text_format(path: Path, head: str) -> Literal["json", "table", "console"]:
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv") and not head.lstrip().startswith(("{", "[{")):
+    if suffix in _TABLE_SUFFIXES and not head.lstrip().startswith(("{", "[{")):
         return "table"
-    if suffix in (".csv", ".tsv", ".json", ".jsonl", ".ndjson"):
+    if suffix in _TABLE_SUFFIXES or suffix in _JSON_SUFFIXES:
         return "json" if is_json(head) else "table"
-    return "json" if is_only_json(head) else "table" if is_delimited(path, head) else "console"
+    if is_only_json(head):
+        return "json"
+    if is_delimited(path, head):
+        return "table"
+    return "console"

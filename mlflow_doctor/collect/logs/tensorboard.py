@@ -1,5 +1,7 @@
 """TensorBoard event files: records of a length, a checksum, an `Event` message and another checksum."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
@@ -8,7 +10,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +19,10 @@ from mlflow_doctor.collect.logs.params import as_params
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.series import Series
+
+if TYPE_CHECKING:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
 
 _HEADER = struct.Struct("<Q4x")
 _CHECKSUM_BYTES = 4
@@ -30,15 +36,18 @@ _PEEKED_RECORDS = 500
 
 
 def is_event_file(name: str) -> bool:
+    """Return whether a file's name is that of an event file."""
     return "tfevents" in name and not name.endswith((".profile-empty", ".csv", ".json"))
 
 
 def files_of_same_writer(subfolder: Path) -> list[Path]:
-    """The event files in a subfolder, if the `add_scalars` or `add_hparams` of the parent folder's writer made it."""
+    """Return a subfolder's event files, if the `add_scalars` or `add_hparams` of the parent's writer made it."""
     # tensorboardX writes `add_scalars` one level deeper than PyTorch does.
     found = (path for pattern in ("*tfevents*", "*/*tfevents*") for path in subfolder.glob(pattern))
     files = sorted(path for path in found if is_event_file(path.name) and path.is_file())
-    return files if all(_is_side_file(path, subfolder.parent) for path in files) else []
+    if all(_is_side_file(path, subfolder.parent) for path in files):
+        return files
+    return []
 
 
 def _is_side_file(path: Path, root: Path) -> bool:
@@ -49,21 +58,25 @@ def _is_side_file(path: Path, root: Path) -> bool:
 
 
 def _holds_closing_values(scalar_tags: list[str], has_hparams: bool) -> bool:
-    return has_hparams and len(set(scalar_tags)) == len(scalar_tags) < _PEEKED_RECORDS / 2
+    """Return whether a file is that of `add_hparams`, which has one value for each of a few tags."""
+    has_each_once = len(set(scalar_tags)) == len(scalar_tags)
+    return has_hparams and has_each_once and len(scalar_tags) < _PEEKED_RECORDS / 2
 
 
 def _peek(path: Path) -> tuple[list[str], bool]:
-    """The tags of the first scalars, and whether hyperparameters are among the first records."""
-    event, damaged = _event_classes(path)
-    values: list[Any] = []
-    with contextlib.suppress(EOFError, damaged):
+    """Return the tags of the first scalars, and whether hyperparameters are among the first records."""
+    event_class, decode_error = _event_classes(path)
+    values: list[Summary.Value] = []
+    with contextlib.suppress(EOFError, decode_error):
         for record in islice(_records(path), _PEEKED_RECORDS):
-            values += event.FromString(record).summary.value
-    return [each.tag for each in values if _scalar(each) is not None], any(each.tag == _HPARAMS_TAG for each in values)
+            values += event_class.FromString(record).summary.value
+    scalar_tags = [value.tag for value in values if _scalar(value) is not None]
+    has_hparams = any(value.tag == _HPARAMS_TAG for value in values)
+    return scalar_tags, has_hparams
 
 
-def _event_classes(path: Path) -> tuple[Any, type[Exception]]:
-    """The `Event` message, and the error that a damaged one raises."""
+def _event_classes(path: Path) -> tuple[type[Event], type[Exception]]:
+    """Return the `Event` message, and the error that a damaged one raises."""
     try:
         from google.protobuf.message import DecodeError
         from tensorboard.compat.proto.event_pb2 import Event
@@ -75,14 +88,15 @@ def _event_classes(path: Path) -> tuple[Any, type[Exception]]:
 
 
 def read_events(files: Sequence[Path], root: Path) -> Log:
-    """The event files of one run. Tags in a subfolder of `root`, such as `validation`, are named after it."""
+    """Read the event files of one run. Tags in a subfolder of `root`, such as `validation`, are named after it."""
     events = _Events(root)
     for path in files:
         if path.stat().st_size:
             limits.check_size(path, limits.LARGEST_BINARY_FILE)
             events.read(path)
     if not events.points:
-        raise InputError(" ".join([f"{files[0] if len(files) == 1 else root} has no scalars.", *events.notes]))
+        source = files[0] if len(files) == 1 else root
+        raise InputError(" ".join([f"{source} has no scalars.", *events.notes]))
     series = [
         Series(name, np.array(steps), np.array(values), np.array(times))
         for name, (steps, values, times) in events.points.items()
@@ -91,34 +105,42 @@ def read_events(files: Sequence[Path], root: Path) -> Log:
 
 
 class _Events:
+    """Gathers the scalars and the params of a run's event files."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.points: dict[str, tuple[array[int], array[float], array[float]]] = {}
+        """The steps, values and times of each scalar."""
         self.params: dict[str, str] = {}
         self.notes: list[str] = []
 
     def read(self, path: Path) -> None:
-        message, damaged = _event_classes(path)
+        event_class, decode_error = _event_classes(path)
         folder = _folder_of(path, self.root)
         # The closing values that `add_hparams` writes beside its params are no points of a curve.
         only_params = bool(folder) and _holds_closing_values(*_peek(path))
         try:
-            for event in map(message.FromString, _records(path)):
+            for event in map(event_class.FromString, _records(path)):
                 for value in event.summary.value:
-                    if (number := _scalar(value)) is not None:
-                        if not only_params:
-                            self._add(_name(folder, value.tag), event.step, number, event.wall_time)
-                    elif value.tag == _HPARAMS_TAG:
-                        self.params |= _hparams(value)
-                    elif value.tag in _TRAINER_SETTINGS:
-                        with contextlib.suppress(ValueError, IndexError, RecursionError):  # someone else's text
-                            self.params = as_params(json.loads(value.tensor.string_val[0])) | self.params
-        except (EOFError, damaged):
+                    number = _scalar(value)
+                    if number is None:
+                        self._add_params(value)
+                    elif not only_params:
+                        self._add(_name(folder, value.tag), event.step, number, event.wall_time)
+        except (EOFError, decode_error):
             self.notes.append(f"{path.name} was cut off or is damaged. Read the events before that.")
+
+    def _add_params(self, value: Summary.Value) -> None:
+        if value.tag == _HPARAMS_TAG:
+            self.params |= _hparams(value)
+        elif value.tag in _TRAINER_SETTINGS:
+            with contextlib.suppress(ValueError, IndexError, RecursionError):  # It may be someone else's text.
+                settings = json.loads(value.tensor.string_val[0])
+                self.params = as_params(settings) | self.params
 
     def _add(self, name: str, step: int, value: float, time: float) -> None:
         if name not in self.points:
-            self.points[name] = array("q"), array("d"), array("d")
+            self.points[name] = (array("q"), array("d"), array("d"))
         steps, values, times = self.points[name]
         steps.append(step)
         values.append(value)
@@ -126,11 +148,14 @@ class _Events:
 
 
 def _records(path: Path) -> Iterator[bytes]:
+    """Yield each record that may hold a scalar. Raises EOFError if the file was cut off."""
     left = path.stat().st_size
     with path.open("rb") as file:
         while left:
             header = file.read(_HEADER.size)
-            length = _HEADER.unpack(header)[0] if len(header) == _HEADER.size else 0
+            if len(header) < _HEADER.size:
+                raise EOFError
+            length = _HEADER.unpack(header)[0]
             left -= _HEADER.size + length + _CHECKSUM_BYTES
             if left < 0 or not length:
                 raise EOFError
@@ -140,8 +165,11 @@ def _records(path: Path) -> Iterator[bytes]:
                 yield file.read(length + _CHECKSUM_BYTES)[:length]
 
 
-def _scalar(value: Any) -> float | None:
-    """PyTorch writes a scalar as a plain value, and TensorFlow 2 as a tensor with no dimensions."""
+def _scalar(value: Summary.Value) -> float | None:
+    """Return the number, if a value is a scalar.
+
+    PyTorch writes a scalar as a plain value, and TensorFlow 2 as a tensor with no dimensions.
+    """
     kind = value.WhichOneof("value")
     if kind == "simple_value":
         return value.simple_value
@@ -153,11 +181,16 @@ def _scalar(value: Any) -> float | None:
     return None
 
 
-def _hparams(value: Any) -> dict[str, str]:
+def _hparams(value: Summary.Value) -> dict[str, str]:
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-    given = HParamsPluginData.FromString(value.metadata.plugin_data.content).session_start_info.hparams
-    return as_params({name: getattr(each, kind) for name, each in given.items() if (kind := each.WhichOneof("kind"))})
+    data = HParamsPluginData.FromString(value.metadata.plugin_data.content)
+    settings = {}
+    for name, setting in data.session_start_info.hparams.items():
+        kind = setting.WhichOneof("kind")
+        if kind:
+            settings[name] = getattr(setting, kind)
+    return as_params(settings)
 
 
 def _folder_of(path: Path, root: Path) -> str:
@@ -165,11 +198,20 @@ def _folder_of(path: Path, root: Path) -> str:
 
 
 def _key_of_add_scalars(folder: str, tag: str) -> str:
-    """`add_scalars("loss", {"val": x})` writes the tag `loss` to the folder `loss_val`. The key is "val"."""
-    return folder[len(tag) + 1 :] if folder.replace("/", "_").startswith(f"{tag.replace('/', '_')}_") else ""
+    """Return the key that `add_scalars` was given, or "" if that did not write this tag.
+
+    `add_scalars("loss", {"val": x})` writes the tag `loss` to the folder `loss_val`, and the key is "val".
+    """
+    prefix = tag.replace("/", "_") + "_"
+    if folder.replace("/", "_").startswith(prefix):
+        return folder[len(prefix) :]
+    return ""
 
 
 def _name(folder: str, tag: str) -> str:
-    if key := _key_of_add_scalars(folder, tag):
+    if not folder:
+        return tag
+    key = _key_of_add_scalars(folder, tag)
+    if key:
         return f"{tag}/{key}"
-    return f"{folder}/{tag}" if folder else tag
+    return f"{folder}/{tag}"

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from mlflow_doctor.collect.logs.console.lines import without_prefix
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.secrets import without_secrets
 
-_LONGEST_LINE, _LONGEST_MESSAGE = 4000, 600
+_LONGEST_LINE = 4000
+_LONGEST_MESSAGE = 600
 # What schedulers, shells, launchers and scripts print as they end a job, best sign first.
 _KILLS = {
     "time limit": re.compile(r"DUE TO TIME LIMIT|TERM_RUNLIMIT|job killed: walltime"),
@@ -21,6 +22,7 @@ _KILLS = {
 }
 _LABELS = re.compile(r"(?:\[[^\]]{1,60}\]:? ?| {0,4}\d{1,5}: )*")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
+_LIBRARY = re.compile("-packages|/lib/python|<frozen")
 _EXCEPTION = re.compile(r"(?:\w+\.)*([A-Z]\w+)(?::\s*(.*))?")
 _SURVIVED = re.compile(r"Exception ignored|Logging error|Exception in thread|WARNING|[Rr]etry")
 """A traceback that follows one of these did not end the process."""
@@ -29,39 +31,81 @@ _LAUNCHERS = ("ChildFailedError", "CalledProcessError", "ProcessExitedException"
 _ON_PURPOSE = re.compile(r"KeyboardInterrupt|Pruned|TrainingStopped|SignalException|SIGTERMException|BdbQuit")
 
 
+class _Cause(NamedTuple):
+    """An exception or a kill that may have ended the process."""
+
+    kind: str
+    message: str
+    where: str | None = None
+
+
 def ending(lines: Sequence[str]) -> Ending | None:
     """Return how the process ended, if these lines show a crash."""
-    lines = [without_prefix(_LABELS.sub("", without_prefix(line[:_LONGEST_LINE]), count=1)).rstrip() for line in lines]
+    lines = [_bare(line) for line in lines]
     raised = list(_exceptions(lines))
-    if any(_ON_PURPOSE.search(each["type"]) for each in raised) and not any(map(_KILLS["time limit"].search, lines)):
+    was_on_purpose = any(_ON_PURPOSE.search(each.kind) for each in raised)
+    if was_on_purpose and not any(map(_KILLS["time limit"].search, lines)):
         return None
     # The first rank to fail holds the cause, and its launcher only says that it failed.
-    own = [each for each in raised if each["type"] not in _LAUNCHERS and not _ON_PURPOSE.search(each["type"])]
-    kills = [{"type": kind, "message": line} for kind, sign in _KILLS.items() for line in lines if sign.search(line)]
-    by_scheduler = [each for each in kills if each["type"] in ("time limit", "out-of-memory kill")]
-    for found in (*by_scheduler, *own, *kills, *raised):
-        message = without_secrets(found["message"])[:_LONGEST_MESSAGE]
-        return Ending("crash", "FAILED", exception=found["type"], message=message, where=found.get("where"))
-    return None
+    own = [each for each in raised if each.kind not in _LAUNCHERS and not _ON_PURPOSE.search(each.kind)]
+    kills = list(_kills(lines))
+    by_scheduler = [each for each in kills if each.kind in ("time limit", "out-of-memory kill")]
+    best_first = [*by_scheduler, *own, *kills, *raised]
+    if not best_first:
+        return None
+    cause = best_first[0]
+    message = without_secrets(cause.message)[:_LONGEST_MESSAGE]
+    return Ending("crash", "FAILED", exception=cause.kind, message=message, where=cause.where)
 
 
-def _exceptions(lines: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """The last exception of each chain of tracebacks."""
-    found: dict[str, Any] | None = None
-    frames: list[tuple[str, ...]] | None = None
-    before, is_survived = "", False
+def _bare(line: str) -> str:
+    """Return a line without the prefixes and labels that launchers and loggers put before it."""
+    line = without_prefix(line[:_LONGEST_LINE])
+    line = _LABELS.sub("", line, count=1)
+    return without_prefix(line).rstrip()
+
+
+def _kills(lines: Sequence[str]) -> Iterator[_Cause]:
+    for kind, sign in _KILLS.items():
+        for line in filter(sign.search, lines):
+            yield _Cause(kind, line)
+
+
+def _exceptions(lines: Sequence[str]) -> Iterator[_Cause]:
+    """Yield the last exception of each chain of tracebacks."""
+    found: _Cause | None = None
+    frames: list[tuple[str, ...]] = []
+    is_in_traceback = False
+    is_survived = False
+    before = ""
     for line in filter(None, lines):
         if "Traceback (most recent call last)" in line:
-            if not before.startswith(_CHAINED) and frames is None:
-                yield from filter(None, [found])
+            begins_chain = not is_in_traceback and not before.startswith(_CHAINED)
+            if begins_chain:
+                if found is not None:
+                    yield found
                 is_survived = bool(_SURVIVED.search(before))
-            found, frames = None, frames or []
-        elif frames is not None and (frame := _FRAME.search(line)):
-            frames.append(frame.groups())
-        elif frames is not None and (raised := _EXCEPTION.fullmatch(line)):
-            users = [each for each in frames if not re.search("-packages|/lib/python|<frozen", each[0])] or frames
-            where = "{}:{} in {}".format(*users[-1]) if users else None
-            found = None if is_survived else {"type": raised[1], "message": raised[2] or "", "where": where}
-            frames = None
+            found = None
+            is_in_traceback = True
+        elif is_in_traceback:
+            frame = _FRAME.search(line)
+            raised = _EXCEPTION.fullmatch(line)
+            if frame:
+                frames.append(frame.groups())
+            elif raised:
+                if not is_survived:
+                    found = _Cause(kind=raised[1], message=raised[2] or "", where=_where(frames))
+                frames = []
+                is_in_traceback = False
         before = line
-    yield from filter(None, [found])
+    if found is not None:
+        yield found
+
+
+def _where(frames: Sequence[tuple[str, ...]]) -> str | None:
+    """Return the innermost frame of the user's own code or, if there is none, the innermost of all."""
+    if not frames:
+        return None
+    own = [frame for frame in frames if not _LIBRARY.search(frame[0])]
+    file, line, function = (own or frames)[-1]
+    return f"{file}:{line} in {function}"

@@ -9,10 +9,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from mlflow_doctor.collect.logs.console.lines import LONGEST_LINE, Layout, Place, Template, parse
 from mlflow_doctor.core.series import Floats, Ints
@@ -21,14 +22,26 @@ MOST_CELLS = 4_000_000
 """Past this many numbers, the commonest layout keeps only every second line."""
 _CHUNK = 1 << 20
 _TAIL = 1 << 18
-_MOST_SHAPES, _MOST_LAYOUTS = 50_000, 4000
+_MOST_SHAPES = 50_000
+_MOST_CHUNKS_OF_SHAPES = 16
+_MOST_LAYOUTS = 4000
 _LONGEST_NUMBER = 32
-_FIRST_BUDGET, _BUDGET_SHARE, _COST_OF_A_LINE = 1_500_000, 0.01, 50
-"""Parsing is a hundred times slower than cutting, so it gets this many characters and this share of the file."""
 
+# Parsing is a hundred times slower than cutting, so it gets this many characters and this share of the file.
+_FIRST_BUDGET = 1_500_000
+_BUDGET_SHARE = 0.01
+_COST_OF_A_LINE = 50
+
+# Templates are known by their numbers. These two stand for a line with no fields, and for one of a new shape.
+_NO_TEMPLATE = 0
+_NEW_SHAPE = -1
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))")
 _HINT = re.compile(rb"loss|epoch|\bnan\b")
 _IN_NAME = np.array([(chr(byte).isalpha() and byte < 128) or chr(byte) in "_@" for byte in range(256)])
+
+_Bytes = NDArray[np.uint8]
 
 
 @dataclass
@@ -41,29 +54,55 @@ class Rows:
     stride: int = 1
 
     def add(self, block: Floats) -> None:
-        self.blocks.append(_thinned(block, self.stride, -self.seen % self.stride))
-        self.seen, self.kept = self.seen + len(block), self.kept + len(self.blocks[-1])
+        """Add one in `stride` of these lines."""
+        thinned = _thinned(block, self.stride, first=-self.seen % self.stride)
+        self.blocks.append(thinned)
+        self.seen += len(block)
+        self.kept += len(thinned)
 
     def halve(self) -> None:
-        self.blocks = [_thinned(self.whole(), 2, 0)]
-        self.stride, self.kept = self.stride * 2, len(self.blocks[0])
+        """Keep only every second line, of those so far and of those to come."""
+        thinned = _thinned(self.whole(), stride=2, first=0)
+        self.blocks = [thinned]
+        self.stride *= 2
+        self.kept = len(thinned)
 
     def whole(self) -> Floats:
+        """Return all the lines that were kept, as one block."""
         self.blocks = [np.concatenate(self.blocks)]
         return self.blocks[0]
 
 
 def _thinned(block: Floats, stride: int, first: int) -> Floats:
-    """The last row stays, and so does the first one that is not finite."""
+    """Return one row in `stride`. The last row stays, and so does the first one that is not finite."""
     if stride == 1:
         return block
     keep = np.zeros(len(block), bool)
-    keep[first::stride] = keep[-1] = True
-    keep[np.flatnonzero(~np.isfinite(block).all(axis=1))[:1]] = True
+    keep[first::stride] = True
+    keep[-1] = True
+    not_finite = np.flatnonzero(~np.isfinite(block).all(axis=1))
+    keep[not_finite[:1]] = True
     return block[keep]
 
 
+class _Chunk:
+    """Some lines of a file, with the places of their digits. A piece is a line, or one redraw of a line."""
+
+    def __init__(self, data: bytes) -> None:
+        self.text: _Bytes = np.frombuffer(b"\r\r" + data + b"\r" * _LONGEST_NUMBER, np.uint8)
+        self.starts, self.ends, self.shapes = _shapes(self.text)
+        self.breaks: Ints = np.flatnonzero((self.text == ord("\n")) | (self.text == ord("\r")))
+        """The position of the line break before each piece."""
+
+    def text_of(self, piece: int) -> str:
+        start = self.breaks[piece] + 1
+        end = self.breaks[piece + 1]
+        return self.text[start:end].tobytes().decode(errors="replace")
+
+
 class Scan:
+    """Reads a file to its end, and holds the numbers of its lines by layout."""
+
     def __init__(self, file: BinaryIO) -> None:
         self.rows: dict[Layout, Rows] = {}
         self.tail = b""
@@ -75,9 +114,12 @@ class Scan:
         """The lines that may hold a metric and were not parsed, for lack of budget."""
         self._pieces = 0
         self._shapes: dict[bytes, int] = {}
-        self._numbers: dict[Template | None, int] = {None: 0}
+        self._numbers: dict[Template | None, int] = {None: _NO_TEMPLATE}
         self._budget = float(_FIRST_BUDGET)
-        rest = file.read(3).removeprefix(b"\xef\xbb\xbf")
+        self._read(file)
+
+    def _read(self, file: BinaryIO) -> None:
+        rest = file.read(len(_BYTE_ORDER_MARK)).removeprefix(_BYTE_ORDER_MARK)
         while data := file.read(_CHUNK):
             data = rest + data
             end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -86,59 +128,81 @@ class Scan:
         self._add(rest + b"\r", is_unended=True)
 
     def _add(self, data: bytes, is_unended: bool = False) -> None:
-        data = (_ESCAPE.sub(b"", data) if b"\x1b" in data else data).translate(None, b"\b\0")
-        data = data.replace("\u00a0".encode(), b" ")  # Text that is copied from a web page has no-break spaces.
+        data = _plain_text(data)
         self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
-        text = np.frombuffer(b"\r\r" + data + b"\r" * _LONGEST_NUMBER, np.uint8)
-        starts, ends, shapes = _shapes(text)
-        breaks = np.flatnonzero((text == ord("\n")) | (text == ord("\r")))
-        # A number that ends the file may have lost its last digits, if no line of this shape came before.
-        if is_unended and re.search(rb"[\d.][-+e]{0,2}\r\Z", data):
-            self.was_cut = shapes[1] not in self._shapes or bool(re.search(rb"e[-+]0\r\Z", data))
-            if self.was_cut:
-                return
-        numbers = self._template_numbers(shapes[:-1], text, breaks)
-        lines = self.lines + 1 + np.cumsum(text[breaks] == ord("\n"))
-        first_runs = starts.searchsorted(breaks)
-        templates, order = list(self._numbers), np.argsort(numbers, kind="stable")
-        blocks: dict[Layout, list[Floats]] = {}
-        for pieces in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-            if template := templates[numbers[pieces[0]]]:
-                values = _values(template, text, starts, ends, first_runs[pieces])
-                block = np.column_stack((self._pieces + pieces, lines[pieces], values))
-                blocks.setdefault(template.layout, []).append(block)
-        for layout, parts in blocks.items():
+        chunk = _Chunk(data)
+        if is_unended and self._is_cut(data, chunk):
+            self.was_cut = True
+            return
+        lines = self.lines + 1 + np.cumsum(chunk.text[chunk.breaks] == ord("\n"))
+        for layout, parts in self._blocks(chunk, lines).items():
             block = np.concatenate(parts)
-            self.rows.setdefault(layout, Rows()).add(block[block[:, 0].argsort()] if len(parts) > 1 else block)
-        self.lines, self._pieces = int(lines[-1]) - 1, self._pieces + len(breaks)
+            if len(parts) > 1:
+                block = block[block[:, 0].argsort()]
+            self.rows.setdefault(layout, Rows()).add(block)
+        self.lines = int(lines[-1]) - 1
+        self._pieces += len(chunk.breaks)
         self._keep_within_limits()
 
-    def _template_numbers(self, shapes: list[bytes], text: Any, breaks: Ints) -> Ints:
-        known = self._shapes
-        numbers = np.fromiter(map(known.get, shapes, repeat(-1)), np.int64, len(shapes))
+    def _is_cut(self, data: bytes, chunk: _Chunk) -> bool:
+        """Return whether a number that ends the file has lost its last digits.
+
+        It may have, if no line of this shape came before.
+        """
+        ends_in_number = re.search(rb"[\d.][-+e]{0,2}\r\Z", data)
+        if not ends_in_number:
+            return False
+        ends_in_exponent = bool(re.search(rb"e[-+]0\r\Z", data))
+        return chunk.shapes[1] not in self._shapes or ends_in_exponent
+
+    def _blocks(self, chunk: _Chunk, lines: Ints) -> dict[Layout, list[Floats]]:
+        """Return the rows of a chunk by layout, with one block for each template."""
+        numbers = self._template_numbers(chunk)
+        templates = list(self._numbers)
+        first_runs = chunk.starts.searchsorted(chunk.breaks)
+        order = np.argsort(numbers, kind="stable")
+        changes = np.flatnonzero(np.diff(numbers[order])) + 1
+        blocks: dict[Layout, list[Floats]] = {}
+        for pieces in np.split(order, changes):
+            template = templates[numbers[pieces[0]]]
+            if template:
+                values = _values(template, chunk, first_runs[pieces])
+                block = np.column_stack((self._pieces + pieces, lines[pieces], values))
+                blocks.setdefault(template.layout, []).append(block)
+        return blocks
+
+    def _template_numbers(self, chunk: _Chunk) -> Ints:
+        """Return the number of each piece's template. One piece of each new shape is parsed, while the budget lasts."""
+        shapes = chunk.shapes[:-1]
+        numbers = np.fromiter(map(self._shapes.get, shapes, repeat(_NEW_SHAPE)), np.int64, len(shapes))
         new: dict[bytes, list[int]] = {}
-        for piece in np.flatnonzero(numbers < 0).tolist():
+        for piece in np.flatnonzero(numbers == _NEW_SHAPE).tolist():
             new.setdefault(shapes[piece], []).append(piece)
-        self._budget += len(text) * _BUDGET_SHARE
+        self._budget += len(chunk.text) * _BUDGET_SHARE
         hinted = {shape for shape in new if _HINT.search(shape.lower())}
         for shape in sorted(new, key=lambda shape: (shape not in hinted, -len(new[shape]))):
-            pieces, template = new[shape], None
-            if len(shape) <= LONGEST_LINE and (shape in hinted or b"0" in shape or b"  " in shape.strip()):
-                # Half of the first budget is kept for the lines that are likely to matter.
-                if self._budget < (0 if shape in hinted else _FIRST_BUDGET / 2):
-                    self.passed_over += len(pieces) * (shape in hinted)
-                    numbers[pieces] = 0
-                    continue
-                self._budget -= len(shape) + _COST_OF_A_LINE
-                template = parse(text[breaks[pieces[0]] + 1 : breaks[pieces[0] + 1]].tobytes().decode(errors="replace"))
-            numbers[pieces] = known[shape] = self._numbers.setdefault(template, len(self._numbers))
+            numbers[new[shape]] = self._learn(shape, new[shape], chunk, is_hinted=shape in hinted)
         return numbers
 
+    def _learn(self, shape: bytes, pieces: list[int], chunk: _Chunk, is_hinted: bool) -> int:
+        """Return the number of a new shape's template, and remember it unless the budget was too low to parse it."""
+        template = None
+        may_hold_fields = is_hinted or b"0" in shape or b"  " in shape.strip()
+        if may_hold_fields and len(shape) <= LONGEST_LINE:
+            # Half of the first budget is kept for the lines that are likely to matter.
+            reserve = 0 if is_hinted else _FIRST_BUDGET / 2
+            if self._budget < reserve:
+                if is_hinted:
+                    self.passed_over += len(pieces)
+                return _NO_TEMPLATE
+            self._budget -= len(shape) + _COST_OF_A_LINE
+            template = parse(chunk.text_of(pieces[0]))
+        number = self._numbers.setdefault(template, len(self._numbers))
+        self._shapes[shape] = number
+        return number
+
     def _keep_within_limits(self) -> None:
-        if len(self._shapes) > _MOST_SHAPES or sum(map(len, self._shapes)) > 16 * _CHUNK:
-            self._shapes = {shape: number for shape, number in self._shapes.items() if number}
-        if len(self._numbers) > _MOST_SHAPES // 2 or len(self._shapes) > _MOST_SHAPES:
-            self._shapes, self._numbers = {}, {None: 0}
+        self._forget_shapes()
         if len(self.rows) > _MOST_LAYOUTS:
             by_use = sorted(self.rows.items(), key=lambda each: (each[1].seen, each[0].kind == "header"))
             self.rows = dict(by_use[-_MOST_LAYOUTS // 2 :])
@@ -146,43 +210,77 @@ class Scan:
             cells = {layout: rows.kept * rows.blocks[0].shape[1] for layout, rows in self.rows.items()}
             if sum(cells.values()) <= MOST_CELLS:
                 return
-            self.rows[max(cells, key=cells.__getitem__)].halve()
+            largest = max(cells, key=cells.__getitem__)
+            self.rows[largest].halve()
+
+    def _forget_shapes(self) -> None:
+        """Forget shapes if there are too many: first those with no fields, then all."""
+        if len(self._shapes) > _MOST_SHAPES or sum(map(len, self._shapes)) > _MOST_CHUNKS_OF_SHAPES * _CHUNK:
+            self._shapes = {shape: number for shape, number in self._shapes.items() if number != _NO_TEMPLATE}
+        if len(self._numbers) > _MOST_SHAPES // 2 or len(self._shapes) > _MOST_SHAPES:
+            self._shapes = {}
+            self._numbers = {None: _NO_TEMPLATE}
 
 
-def _shapes(text: Any) -> tuple[Ints, Ints, list[bytes]]:
-    """Where each run of digits starts and ends, and the shape of the text after each line break."""
+def _plain_text(data: bytes) -> bytes:
+    """Return text without colour codes, backspaces and zero bytes."""
+    if b"\x1b" in data:
+        data = _ESCAPE.sub(b"", data)
+    data = data.translate(None, b"\b\0")
+    return data.replace("\u00a0".encode(), b" ")  # Text that is copied from a web page has no-break spaces.
+
+
+def _shapes(text: _Bytes) -> tuple[Ints, Ints, list[bytes]]:
+    """Return where each run of digits starts and ends, and the shape of the text after each line break."""
     is_digit = text - ord("0") < 10
     edges = np.flatnonzero(is_digit[1:] != is_digit[:-1]) + 1
-    starts, ends = edges[::2].copy(), edges[1::2].copy()
+    starts = edges[::2].copy()
+    ends = edges[1::2].copy()
     # One or two digits that end a word, as in `acc1` and `mAP50`, are part of a name.
     is_name = _IN_NAME[text[starts - 1]] & (ends - starts <= 2) & ~is_digit[starts - 2]
-    shape, keep = text.copy(), ~is_digit
+    shape = text.copy()
     shape[starts[~is_name]] = ord("0")
-    keep[starts] = keep[ends[is_name] - 1] = True
-    return starts, ends, shape[keep].tobytes().replace(b"\r", b"\n").split(b"\n")[1:]
+    keep = ~is_digit
+    keep[starts] = True
+    keep[ends[is_name] - 1] = True
+    shapes = shape[keep].tobytes().replace(b"\r", b"\n").split(b"\n")
+    return starts, ends, shapes[1:]
 
 
-def _values(template: Template, text: Any, starts: Ints, ends: Ints, first_runs: Ints) -> Floats:
-    """A row of numbers for each line, given the position of its first run of digits among all."""
+def _values(template: Template, chunk: _Chunk, first_runs: Ints) -> Floats:
+    """Return a row of numbers for each line, given the position of its first run of digits among all."""
     values = np.empty((len(first_runs), len(template.places)))
-    places = {column: place for column, place in enumerate(template.places) if isinstance(place, Place)}
+    places: dict[int, Place] = {}
     for column, place in enumerate(template.places):
-        if isinstance(place, str):
+        if isinstance(place, Place):
+            places[column] = place
+        else:
             values[:, column] = float(place)
     if places:
-        first, last, lead, has_commas = np.array(list(places.values())).T
-        begins = starts[first_runs[:, None] + first] - lead
-        widths = ends[first_runs[:, None] + last] - begins
-        width = min(int(widths.max()), _LONGEST_NUMBER)
-        cut = sliding_window_view(text, width)[begins]
-        cut *= np.arange(width) < widths[..., None]
-        cut[widths > width] = ord("0")
-        cells = cut.view(f"S{width}")[..., 0]
-        for column in np.flatnonzero(has_commas).tolist():
-            cells[:, column] = [cell.replace(b",", b"") for cell in cells[:, column].tolist()]
-        with np.errstate(over="ignore"):
-            found = cells.astype(np.float64)
-        for row, column in np.argwhere(widths > width):  # A diverged loss in fixed notation has dozens of digits.
-            found[row, column] = float(text[begins[row, column] :][: widths[row, column]].tobytes().replace(b",", b""))
-        values[:, list(places)] = found
+        values[:, list(places)] = _cut_out(list(places.values()), chunk, first_runs)
     return values
+
+
+def _cut_out(places: list[Place], chunk: _Chunk, first_runs: Ints) -> Floats:
+    """Return the numbers at these places of each line. They are cut out at one width, and converted all at once."""
+    first, last, lead, has_commas = np.array(places).T
+    begins = chunk.starts[first_runs[:, None] + first] - lead
+    widths = chunk.ends[first_runs[:, None] + last] - begins
+    width = min(int(widths.max()), _LONGEST_NUMBER)
+    is_too_wide = widths > width
+
+    cut = sliding_window_view(chunk.text, width)[begins]
+    cut *= np.arange(width) < widths[..., None]
+    cut[is_too_wide] = ord("0")
+    cells = cut.view(f"S{width}")[..., 0]
+    for column in np.flatnonzero(has_commas).tolist():
+        cells[:, column] = [cell.replace(b",", b"") for cell in cells[:, column].tolist()]
+    with np.errstate(over="ignore"):
+        numbers = cells.astype(np.float64)
+
+    # A diverged loss in fixed notation has dozens of digits.
+    for row, column in np.argwhere(is_too_wide):
+        begin = begins[row, column]
+        digits = chunk.text[begin : begin + widths[row, column]].tobytes()
+        numbers[row, column] = float(digits.replace(b",", b""))
+    return numbers

@@ -9,12 +9,15 @@ from functools import cached_property
 import numpy as np
 
 from mlflow_doctor.collect.logs.console.columns import Columns, Selection
-from mlflow_doctor.collect.logs.console.lines import RANK, TOTAL, UNNAMED, Layout, counter_name
+from mlflow_doctor.collect.logs.console.lines import RANK, TOTAL, UNNAMED, Layout, counter_name, is_counter
 from mlflow_doctor.collect.logs.console.scanning import Rows
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.series import Floats
 
-_MOST_STREAMS, _MOST_LAYOUTS, _MOST_COLUMNS = 40, 200, 200
+_MOST_STREAMS = 40
+_MOST_LAYOUTS = 200
+_MOST_COLUMNS = 200
+_NO_HEADER = -1
 _FEWEST_EVALUATIONS = 2
 """One short pass may be anything, such as a second training on less data."""
 _LONGEST_EVALUATION = 0.5
@@ -23,6 +26,8 @@ _LONGEST_EVALUATION = 0.5
 
 @dataclass(frozen=True, eq=False)
 class Stream:
+    """The numbers that one print statement printed, with a row for each of its lines."""
+
     layout: Layout
     """The commonest of its layouts."""
     order: Floats
@@ -39,65 +44,109 @@ class Stream:
 
     @cached_property
     def roles(self) -> dict[str, str | None]:
-        """Of each field that is not a counter."""
-        return {name: recognise(name, {}).role for name in self.columns if name[0] != "#"}
+        """The role of each field that is not a counter."""
+        return {name: recognise(name, {}).role for name in self.columns if not is_counter(name)}
+
+    @property
+    def has_roles(self) -> bool:
+        """Whether any field's name says what it is."""
+        return any(self.roles.values())
+
+    def fields_with_role(self, role: str | None) -> list[str]:
+        return [name for name, its_role in self.roles.items() if its_role == role]
 
 
 def streams_of(rows: Mapping[Layout, Rows]) -> list[Stream]:
-    """The longest first."""
+    """Return the streams of a file, the longest first."""
     parts = [_stream(layout, each) for layout, each in rows.items() if layout.kind == "fields"]
-    parts = sorted([*parts, *_under_headers(rows)], key=lambda part: (not any(part.roles.values()), -len(part)))
-    groups: list[list[Stream]] = []
-    for part in parts[:_MOST_LAYOUTS]:
-        if group := next((group for group in groups if _belongs(part, group[0])), None):
-            group.append(part)
-        else:
-            groups.append([part])
-    joined = (_of_first_rank(_joined(group)) for group in groups if sum(map(len, group)) > 1)
-    found = [part for stream in joined for part in _apart_from_evaluations(stream)]
+    parts.extend(_under_headers(rows))
+    parts.sort(key=lambda part: (not part.has_roles, -len(part)))
+    found: list[Stream] = []
+    for group in _grouped(parts[:_MOST_LAYOUTS]):
+        if sum(map(len, group)) > 1:
+            stream = _of_first_rank(_joined(group))
+            found.extend(_apart_from_evaluations(stream))
     return sorted(found[:_MOST_STREAMS], key=len, reverse=True)
 
 
 def _stream(layout: Layout, rows: Rows) -> Stream:
     order, lines, *values = rows.whole().T
     columns = Columns(len(order), dict(zip(layout.names, values, strict=True)))
-    return Stream(layout, order, lines, columns, rows.stride)
+    return Stream(layout=layout, order=order, lines=lines, columns=columns, stride=rows.stride)
 
 
 def _under_headers(rows: Mapping[Layout, Rows]) -> Iterator[Stream]:
-    """A row of bare numbers takes its names from the nearest header above it."""
+    """Yield the rows of bare numbers, each with the names of the nearest header above it."""
     headers = [layout for layout in rows if layout.kind == "header"]
     if not headers:
         return
     places = np.concatenate([rows[header].whole()[:, 0] for header in headers])
-    owners = np.repeat(np.arange(len(headers)), [rows[header].kept for header in headers])[places.argsort()]
+    counts = [rows[header].kept for header in headers]
+    owners = np.repeat(np.arange(len(headers)), counts)[places.argsort()]
     places.sort()
-    for layout in (layout for layout in rows if layout.kind == "row"):
-        stream, (width, _, label) = _stream(layout, rows[layout]), layout.label.partition(" ")
-        above = np.append(owners, -1)[places.searchsorted(stream.order) - 1]
-        for owner in np.unique(above[above >= 0]):
-            cells = headers[owner].names
-            cells = cells if len(cells) == int(width) else tuple(" ".join(cells).split())
-            if len(cells) == int(width):
-                part = stream[above == owner]
-                names = {position: _column_name(cells[int(position)]) for position in part.columns}
-                yield replace(part, layout=layout._replace(label=label), columns=part.columns.renamed(names))
+    for layout, its_rows in rows.items():
+        if layout.kind != "row":
+            continue
+        stream = _stream(layout, its_rows)
+        width, _, label = layout.label.partition(" ")
+        above = np.append(owners, _NO_HEADER)[places.searchsorted(stream.order) - 1]
+        for owner in np.unique(above[above != _NO_HEADER]):
+            cells = _cells_of(headers[owner], int(width))
+            if cells is None:
+                continue
+            part = stream[above == owner]
+            names = {position: _column_name(cells[int(position)]) for position in part.columns}
+            yield replace(part, layout=layout._replace(label=label), columns=part.columns.renamed(names))
+
+
+def _cells_of(header: Layout, width: int) -> tuple[str, ...] | None:
+    """Return a header's cells, or else its words, if they are as many as the cells of a row."""
+    if len(header.names) == width:
+        return header.names
+    words = tuple(" ".join(header.names).split())
+    if len(words) == width:
+        return words
+    return None
 
 
 def _column_name(cell: str) -> str:
-    name = (cell if "(" in cell else cell.rstrip(")")).lstrip("#") or "number"
-    return counter_name(name, True) or name
+    if "(" not in cell:
+        cell = cell.rstrip(")")
+    name = cell.lstrip("#") or "number"
+    return counter_name(name, is_whole=True) or name
+
+
+def _grouped(parts: list[Stream]) -> list[list[Stream]]:
+    """Group the parts that one print statement made."""
+    groups: list[list[Stream]] = []
+    for part in parts:
+        for group in groups:
+            if _belongs(part, group[0]):
+                group.append(part)
+                break
+        else:
+            groups.append([part])
+    return groups
 
 
 def _belongs(part: Stream, first: Stream) -> bool:
-    """A field may come and go, as Keras's `val_loss` does, and Megatron's loss once it is NaN."""
-    counters = [{name for name in each.columns if name[0] == "#"} - {RANK, TOTAL} for each in (part, first)]
-    if counters[0] != counters[1] or part.layout[2:] != first.layout[2:]:
+    """Return whether two parts come from one print statement.
+
+    A field may come and go, as Keras's `val_loss` does, and Megatron's loss once it is NaN.
+    """
+    counters = _counters_of(part)
+    is_drawn_alike = part.layout.redraw == first.layout.redraw and part.layout.label == first.layout.label
+    if counters != _counters_of(first) or not is_drawn_alike:
         return False
-    if part.layout.redraw == "step" and f"{UNNAMED}0" in counters[0] and not (part.roles and first.roles):
-        return not part.roles and not first.roles
-    shared, fewer = len(part.roles.keys() & first.roles.keys()), min(len(part.roles), len(first.roles))
-    return 2 * shared > fewer or not (part.roles or first.roles)
+    if not part.roles and not first.roles:
+        return True
+    shared = len(part.roles.keys() & first.roles.keys())
+    fewer = min(len(part.roles), len(first.roles))
+    return 2 * shared > fewer
+
+
+def _counters_of(stream: Stream) -> set[str]:
+    return set(filter(is_counter, stream.columns)) - {RANK, TOTAL}
 
 
 def _joined(parts: list[Stream]) -> Stream:
@@ -117,31 +166,53 @@ def _joined(parts: list[Stream]) -> Stream:
 
 
 def _apart_from_evaluations(stream: Stream) -> list[Stream]:
-    """A loop may print its evaluations in the same words. They are shorter passes, each between two of training."""
+    """Split a stream in two, if a loop prints its evaluations in the same words as its training.
+
+    Evaluations are shorter passes, each between two of training.
+    """
     totals = stream.columns.get(TOTAL)
-    if totals is None or stream.layout.label or not any(stream.roles.values()):
+    if totals is None or stream.layout.label or not stream.has_roles:
         return [stream]
     is_short = (totals > 0) & (totals <= _LONGEST_EVALUATION * totals.max())
+    stays_short = is_short[1:] & is_short[:-1]
     counters = (stream.columns[name] for name in stream.columns if name.startswith(UNNAMED))
-    follows_itself = any((np.diff(values) < 0)[is_short[1:] & is_short[:-1]].any() for values in counters)
+    follows_itself = any((np.diff(values) < 0)[stays_short].any() for values in counters)
     passes = (is_short[1:] > is_short[:-1]).sum()
-    if follows_itself or not _FEWEST_EVALUATIONS <= passes < is_short.sum() or np.ptp(totals[is_short]):
+    if follows_itself or not _FEWEST_EVALUATIONS <= passes < is_short.sum():
         return [stream]
-    short = stream[is_short]
-    names = {name: name for name in short.columns} | {field: f"val/{field}" for field in short.roles}
-    columns = short.columns.renamed(names)
-    return [stream[~is_short], replace(short, layout=short.layout._replace(label="val"), columns=columns)]
+    differ_in_length = np.ptp(totals[is_short]) != 0
+    if differ_in_length:
+        return [stream]
+    return [stream[~is_short], _as_validation(stream[is_short])]
+
+
+def _as_validation(stream: Stream) -> Stream:
+    names = {name: name for name in stream.columns}
+    names |= {field: f"val/{field}" for field in stream.roles}
+    return replace(stream, layout=stream.layout._replace(label="val"), columns=stream.columns.renamed(names))
 
 
 def _of_first_rank(stream: Stream) -> Stream:
+    """Return the rows of one rank, without the column of ranks."""
     if RANK not in stream.columns:
         return stream
     row_ranks = stream.columns[RANK]
-    ranks, counts = np.unique(row_ranks, return_counts=True)
-    usual = ranks[2 * counts >= counts.max()]
-    # In a pipeline only the last stage has the loss, and the others print a constant in its place.
-    losses = [name for name, role in stream.roles.items() if role == "loss"][:1]
-    varied = (rank for rank in usual for loss in losses if np.ptp(stream.columns[loss][row_ranks == rank]) != 0)
-    first = next(varied, usual[0])
+    first = _first_rank(stream, row_ranks)
     columns = stream.columns.renamed({name: name for name in stream.columns if name != RANK})
     return replace(stream, columns=columns)[row_ranks == first]
+
+
+def _first_rank(stream: Stream, row_ranks: Floats) -> float:
+    """Return the lowest of the ranks that print often, and preferably one whose loss varies.
+
+    In a pipeline only the last stage has the loss, and the others print a constant in its place.
+    """
+    ranks, counts = np.unique(row_ranks, return_counts=True)
+    usual = ranks[2 * counts >= counts.max()]
+    losses = stream.fields_with_role("loss")
+    if losses:
+        loss = stream.columns[losses[0]]
+        for rank in usual:
+            if np.ptp(loss[row_ranks == rank]) != 0:
+                return float(rank)
+    return float(usual[0])
