@@ -11,63 +11,84 @@ _SPACE = r"[\s\x{a0}\x{2000}-\x{200a}\x{202f}\x{3000}]"
 
 
 def mask_names(plan: Plan) -> list[str]:
+    """Return the names of the columns whose bits say which cells a row lacks."""
     return [f"gaps{index}" for index in range(0, len(plan.columns), GAPS_PER_MASK)]
 
 
 def table_definition(plan: Plan) -> str:
-    """`input` and `loose` ignore case and spacing, and `exact` does not. `input` is null for a row with no input."""
+    """Return the columns of a table of fingerprints.
+
+    `input` and `loose` ignore case and spacing, and `exact` does not. `input` is null for a row with no input.
+    """
     masks = "".join(f", {name} BIGINT" for name in mask_names(plan))
     return f"(input UBIGINT, loose UBIGINT, exact UBIGINT, label VARCHAR{masks})"
 
 
 def select(plan: Plan, positions: Mapping[Column, int], source: str, skip_empty_rows: bool) -> str:
-    """`positions` says which of the source's c0, c1... each column is. One that it lacks is missing in each row."""
-    number = {column: index for index, column in enumerate(plan.columns)}
-    raw = [
-        f"{f'c{positions[column]}' if column in positions else 'NULL'} AS raw{index}"
-        for column, index in number.items()
-    ]
-    plain = [f"{_plain(column, f'raw{index}')} AS plain{index}" for column, index in number.items()]
-    gaps = {column: _is_gap(column, index) for column, index in number.items()}
+    """Return the query that makes the fingerprint of each row of a source.
 
-    def hashed(columns: Sequence[Column], exact: bool = False) -> str:
-        # Sorted, so that the order of a file's columns does not matter.
-        cells = [_cell_hash(each, number[each], exact) for each in sorted(columns, key=lambda each: each.key)]
-        return f"hash({', '.join(cells)})"
-
+    `positions` says which of the source's c0, c1... each column is. One that it lacks is missing in each row.
+    """
+    indices = {column: index for index, column in enumerate(plan.columns)}
+    gaps = {column: _is_gap(column, index) for column, index in indices.items()}
+    no_input = " AND ".join(gaps[column] for column in plan.inputs)
     label = "NULL"
     if plan.label and plan.label.can_be_classes:
-        label = f"CASE WHEN NOT {gaps[plan.label]} THEN {_label(plan.label, number[plan.label])} END"
-    masks = [
-        " + ".join(
-            f"({gap}::BIGINT << {bit})" for bit, gap in enumerate(list(gaps.values())[start : start + GAPS_PER_MASK])
-        )
-        for start in range(0, len(gaps), GAPS_PER_MASK)
+        label = f"CASE WHEN NOT {gaps[plan.label]} THEN {_label(plan.label, indices[plan.label])} END"
+    fingerprint = [
+        f"CASE WHEN NOT ({no_input}) THEN {_row_hash(plan.inputs, indices, exact=False)} END",
+        _row_hash(plan.compared, indices, exact=False),
+        _row_hash(plan.compared, indices, exact=True),
+        label,
+        *_masks(list(gaps.values())),
     ]
-    no_input = " AND ".join(gaps[column] for column in plan.inputs)
+    raw = _select_raw(plan, positions, source, skip_empty_rows)
+    plain = [f"{_plain(column, f'raw{index}')} AS plain{index}" for column, index in indices.items()]
+    return f"SELECT {', '.join(fingerprint)} FROM (SELECT *, {', '.join(plain)} FROM ({raw}))"
+
+
+def _select_raw(plan: Plan, positions: Mapping[Column, int], source: str, skip_empty_rows: bool) -> str:
+    """Return the query that gives the source's cells as raw0, raw1..., in the order of the plan."""
+    cells = []
+    for index, column in enumerate(plan.columns):
+        cell = f"c{positions[column]}" if column in positions else "NULL"
+        cells.append(f"{cell} AS raw{index}")
+    query = f"SELECT {', '.join(cells)} FROM ({source})"
+    if not skip_empty_rows:
+        return query
     has_cells = " OR ".join(f"trim(c{position}) <> ''" for position in positions.values())
-    return f"""
-        SELECT CASE WHEN NOT ({no_input}) THEN {hashed(plan.inputs)} END,
-               {hashed(plan.compared)}, {hashed(plan.compared, exact=True)}, {label}, {", ".join(masks)}
-        FROM (
-            SELECT *, {", ".join(plain)}
-            FROM (SELECT {", ".join(raw)} FROM ({source}) {f"WHERE {has_cells}" if skip_empty_rows else ""})
-        )"""
+    return f"{query} WHERE {has_cells}"
+
+
+def _row_hash(columns: Sequence[Column], indices: Mapping[Column, int], exact: bool) -> str:
+    # The columns are sorted, so that their order in a file does not matter.
+    in_order = sorted(columns, key=lambda column: column.key)
+    cells = [_cell_hash(column, indices[column], exact) for column in in_order]
+    return f"hash({', '.join(cells)})"
+
+
+def _masks(gaps: Sequence[str]) -> list[str]:
+    """Return the SQL that packs these conditions into numbers, with a bit for each."""
+    masks = []
+    for start in range(0, len(gaps), GAPS_PER_MASK):
+        bits = [f"({gap}::BIGINT << {bit})" for bit, gap in enumerate(gaps[start : start + GAPS_PER_MASK])]
+        masks.append(" + ".join(bits))
+    return masks
 
 
 def _plain(column: Column, cell: str) -> str:
-    """A number as a number, so that 1 and 1.0 match, and text without its case and spacing."""
+    """Return the SQL for a number as a number, so that 1 and 1.0 match, and for text without its case and spacing."""
     if column.is_nested:
         return cell
-    if column.is_number:
-        has_commas = any("," in value for value in column.sample)
-        value = f"replace({cell}::VARCHAR, ',', '.')" if has_commas else cell
-        return f"try_cast({value} AS DOUBLE)"
-    return f"lower({_evened(cell)})"
+    if not column.is_number:
+        return f"lower({_evened(cell)})"
+    if any("," in value for value in column.sample):
+        cell = f"replace({cell}::VARCHAR, ',', '.')"
+    return f"try_cast({cell} AS DOUBLE)"
 
 
 def _evened(cell: str) -> str:
-    """Text in one Unicode normal form, with one plain space between words and none around them."""
+    """Return the SQL for text in one Unicode normal form, with one plain space between words and none around them."""
     text = f"{cell}::VARCHAR"
     # Replacing is slow, and few cells need it.
     has_odd_space = " OR ".join(f"contains({text}, {space})" for space in ("'  '", "chr(9)", "chr(10)", "chr(13)"))
@@ -77,7 +98,8 @@ def _evened(cell: str) -> str:
 
 
 def _is_gap(column: Column, index: int) -> str:
-    raw, plain = f"raw{index}", f"plain{index}"
+    raw = f"raw{index}"
+    plain = f"plain{index}"
     if column.is_nested:
         return f"({raw} IS NULL)"
     if column.is_number:
@@ -87,16 +109,19 @@ def _is_gap(column: Column, index: int) -> str:
 
 
 def _cell_hash(column: Column, index: int, exact: bool) -> str:
-    raw, plain = f"raw{index}", f"plain{index}"
+    raw = f"raw{index}"
+    plain = f"plain{index}"
     if column.is_nested:
         return f"hash({raw})"
-    if column.is_number:  # past 2^53, different whole numbers are one double
+    if column.is_number:  # Past 2^53, different whole numbers are one double.
         return f"CASE WHEN abs({plain}) < 9e15 THEN hash({plain}) ELSE hash(coalesce({raw}::VARCHAR, '')) END"
-    return f"hash(coalesce({f'{raw}::VARCHAR' if exact else plain}, ''))"
+    if exact:
+        return f"hash(coalesce({raw}::VARCHAR, ''))"
+    return f"hash(coalesce({plain}, ''))"
 
 
 def _label(column: Column, index: int) -> str:
-    """A label as it is shown. Its letter case is kept, and is ignored when labels are compared."""
+    """Return the SQL for a label as it is shown. Its letter case is kept, and is ignored when labels are compared."""
     text = f"left({_evened(f'raw{index}')}, {_LONGEST_LABEL})"
     if column.is_number:
         whole = f"try_cast(plain{index} AS BIGINT)"

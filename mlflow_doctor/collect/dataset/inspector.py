@@ -26,6 +26,11 @@ _LEAST_MEMORY = 256 * _MIB
 _MEMORY_PER_THREAD = 128 * _MIB
 _MEMORY_PER_ROW = 8
 _MOST_THREADS = 8
+_MOST_COLUMNS_SHOWN = 4
+
+# The memory that is left is divided by one of these, to give the most that may be taken.
+_MEMORY_DIVISOR_IN_PREFLIGHT = 4
+_MEMORY_DIVISOR_BESIDE_RUN = 20
 
 
 class Inspector:
@@ -35,14 +40,18 @@ class Inspector:
     """
 
     def __init__(self, asked: bool, keep_cells: bool) -> None:
-        self._asked, self._keep_cells = asked, keep_cells
+        self._asked = asked
+        self._keep_cells = keep_cells
         self._scratch = tempfile.TemporaryDirectory(prefix="mlflow-doctor-")
-        self._most_memory = max(_LEAST_MEMORY, read_memory()[2] // (4 if asked else 20))
-        threads = min(os.cpu_count() or 1, _MOST_THREADS, self._most_memory // _MEMORY_PER_THREAD) if asked else 1
+        divisor = _MEMORY_DIVISOR_IN_PREFLIGHT if asked else _MEMORY_DIVISOR_BESIDE_RUN
+        self._most_memory = max(_LEAST_MEMORY, read_memory().left // divisor)
+        threads = 1
+        if asked:
+            threads = min(os.cpu_count() or 1, _MOST_THREADS, self._most_memory // _MEMORY_PER_THREAD)
         self._memory = max(_LEAST_MEMORY, threads * _MEMORY_PER_THREAD)
         self._connection = duckdb.connect(
             config={
-                "autoinstall_known_extensions": False,  # that would be a download
+                "autoinstall_known_extensions": False,  # That would be a download.
                 "memory_limit": f"{self._memory // _MIB}MiB",
                 "temp_directory": self._scratch.name,
                 "threads": threads,
@@ -62,39 +71,56 @@ class Inspector:
     def add(self, name: str, sources: Sequence[Source], choices: Choices, split: Split = "train") -> None:
         """Count what is wrong within a dataset, and what it shares with those on the other side of the split."""
         with self._explained(name):
-            data, held_out = self._scan(name, sources, choices), split == "held_out"
+            data = self._scan(name, sources, choices)
             self._activity = f"Counting in {name}"
-            self._memory = max(self._memory, min(self._most_memory, data.rows * _MEMORY_PER_ROW))
-            self._connection.execute(f"SET memory_limit = '{self._memory // _MIB}MiB'")
+            self._allow_memory_for(data.rows)
+            held_out = split == "held_out"
             if not (held_out and self._asked):
-                profile = counting.profile(self._connection, data, held_out, self._keep_cells)
-                if data.plan.label and not held_out:
-                    draw = functools.partial(self._scanner.draw, sources, data.plan)
-                    profile.predictors = predictors(data.plan, draw)
-                self._profiles.append(profile)
-            for other, other_split in self._scanned:
-                # A run that logs one file for both may split it afterwards.
-                is_comparable = other.plan is data.plan and (self._asked or _files(other) != _files(data))
-                if {split, other_split} == {"train", "held_out"} and is_comparable:
-                    train, test = (other, data) if held_out else (data, other)
-                    self._overlaps.append(counting.overlap(self._connection, train, test))
+                self._profiles.append(self._profile(data, sources, held_out))
+            self._add_overlaps(data, split)
             self._scanned.append((data, split))
 
+    def _allow_memory_for(self, rows: int) -> None:
+        wanted = min(self._most_memory, rows * _MEMORY_PER_ROW)
+        self._memory = max(self._memory, wanted)
+        self._connection.execute(f"SET memory_limit = '{self._memory // _MIB}MiB'")
+
+    def _profile(self, data: Scanned, sources: Sequence[Source], held_out: bool) -> DatasetProfile:
+        profile = counting.profile(self._connection, data, held_out=held_out, keep_cells=self._keep_cells)
+        if data.plan.label and not held_out:
+            draw = functools.partial(self._scanner.draw, sources, data.plan)
+            profile.predictors = predictors(data.plan, draw)
+        return profile
+
+    def _add_overlaps(self, data: Scanned, split: Split) -> None:
+        for other, other_split in self._scanned:
+            # A run that logs one file for both may split it afterwards.
+            is_comparable = other.plan is data.plan and (self._asked or _files(other) != _files(data))
+            if not is_comparable:
+                continue
+            if split == "held_out" and other_split == "train":
+                self._overlaps.append(counting.overlap(self._connection, train=other, held_out=data))
+            elif split == "train" and other_split == "held_out":
+                self._overlaps.append(counting.overlap(self._connection, train=data, held_out=other))
+
     def _scan(self, name: str, sources: Sequence[Source], choices: Choices) -> Scanned:
-        """By the first dataset's plan if it has the same inputs, because only then can the two be compared."""
-        if self._scanned:
-            first = self._scanned[0][0]
-            data = self._scanner.scan(name, sources, first.plan)
-            lacking = [repr(column.name) for column in first.plan.inputs if column in data.absent]
-            own_label = choices.label not in (None, first.plan.label.name if first.plan.label else None)
-            if not lacking and (self._asked or not own_label):
-                return data
-            if self._asked:
+        """Read a dataset, by the first one's plan if it has the same inputs. Only then can the two be compared."""
+        if not self._scanned:
+            return self._scanner.scan(name, sources, choices)
+        first, _ = self._scanned[0]
+        data = self._scanner.scan(name, sources, first.plan)
+        lacking = [repr(column.name) for column in first.plan.inputs if column in data.absent]
+        if self._asked:
+            if lacking:
                 raise InputError(
                     f"{name} lacks {listed(lacking)}, an input of {first.name}. "
                     "Name the inputs that both have with --input-column."
                 )
-        return self._scanner.scan(name, sources, choices)
+            return data
+        has_own_label = choices.label is not None and choices.label != first.plan.label_name
+        if lacking or has_own_label:
+            return self._scanner.scan(name, sources, choices)
+        return data
 
     @contextlib.contextmanager
     def _explained(self, name: str) -> Iterator[None]:
@@ -111,31 +137,32 @@ class Inspector:
         self._activity = f"Reading {source.name}"
 
     def progress(self) -> tuple[str, float | None]:
-        """What is being done, and the percentage of it, if known. For another thread to call."""
-        percent = self._connection.query_progress() if hasattr(self._connection, "query_progress") else -1
-        return self._activity, percent if percent >= 0 and self._activity.startswith("Reading") else None
+        """Return what is being done, and the percentage of it, if known. This is for another thread to call."""
+        if not hasattr(self._connection, "query_progress"):
+            return self._activity, None
+        percent = self._connection.query_progress()
+        activity = self._activity
+        if percent >= 0 and activity.startswith("Reading"):
+            return activity, percent
+        return activity, None
 
     def cancel(self) -> None:
-        """Makes `add` raise soon. For another thread to call."""
+        """Make `add` raise soon. This is for another thread to call."""
         self._cancelled = True
-        with contextlib.suppress(duckdb.Error):  # it may have been closed by now
+        with contextlib.suppress(duckdb.Error):  # It may have been closed by now.
             self._connection.interrupt()
 
     def evidence(self) -> Data:
+        """Return the counts of all the datasets so far."""
         facts = {profile.name: _describe(profile) for profile in self._profiles}
-        return Data(
-            facts=facts
-            | {
-                each.held_out: counted(each.rows, "held-out row")
-                for each in self._overlaps
-                if each.held_out not in facts
-            },
-            asked=self._asked,
-            datasets=list(self._profiles),
-            overlaps=list(self._overlaps),
-        )
+        profiled = set(facts)
+        for overlap in self._overlaps:
+            if overlap.held_out not in profiled:
+                facts[overlap.held_out] = counted(overlap.rows, "held-out row")
+        return Data(facts=facts, asked=self._asked, datasets=list(self._profiles), overlaps=list(self._overlaps))
 
     def close(self) -> None:
+        """Drop the fingerprints, and remove the temporary folder."""
         self._connection.close()
         self._scratch.cleanup()
 
@@ -145,11 +172,20 @@ def _files(data: Scanned) -> list[str]:
 
 
 def _describe(profile: DatasetProfile) -> str:
-    def quoted(names: Sequence[str]) -> str:
-        return listed([repr(name) for name in names], 4)
+    """Return the report's line on a dataset: its size, and which columns were taken for what."""
+    label = "no label column found"
+    if profile.label is not None:
+        label = f"label {profile.label!r}"
+    if profile.label_from in ("name", "position"):
+        label += " (guessed)"
+    inputs = f"input {_quoted(profile.inputs)}"
+    if profile.inputs_from != "user":
+        inputs += " (guessed)"
+    parts = [counted(profile.rows, "row"), label, inputs]
+    if profile.ignored:
+        parts.append(f"{_quoted(profile.ignored)} taken as row id")
+    return "; ".join(parts)
 
-    label = "no label column found" if profile.label is None else f"label {profile.label!r}"
-    label += " (guessed)" * (profile.label_from in ("name", "position"))
-    inputs = f"input {quoted(profile.inputs)}" + " (guessed)" * (profile.inputs_from != "user")
-    ignored = [f"{quoted(profile.ignored)} taken as row id"] if profile.ignored else []
-    return "; ".join([counted(profile.rows, "row"), label, inputs, *ignored])
+
+def _quoted(names: Sequence[str]) -> str:
+    return listed([repr(name) for name in names], _MOST_COLUMNS_SHOWN)

@@ -13,42 +13,61 @@ from mlflow_doctor.collect.dataset.columns import Column, Plan
 Sampler = Callable[[Sequence[Column], int, bool], list[tuple[Any, ...]]]
 """Given columns, a number of rows and whether to draw from the whole dataset: each row's hash, and its cells."""
 
-_MOST_CELLS, _FEWEST_ROWS, _MOST_ROWS = 200_000, 100, 5000
+_MOST_CELLS = 200_000
+_FEWEST_ROWS = 100
+_MOST_ROWS = 5000
 _MOST_COLUMNS = 1000
 _WORTH_A_PASS = 0.9
 """Columns that account for less than this in the first rows are cleared, which spares most files a second reading."""
 _FEWEST_CHANGES = 30
 """With fewer changes of label than this to be expected, a column can fit them all by luck."""
 _FEW_VALUES = 20
+_FEWEST_ROWS_PER_CLASS = 5
 _MOST_KEPT = 5
 
 
 def predictors(plan: Plan, sample: Sampler) -> dict[str, float]:
-    """The columns that account for most of the label, best first."""
+    """Return the columns that account for most of the label, best first, each with its share."""
     columns = [column for column in plan.inputs if not column.is_prose][:_MOST_COLUMNS]
     label = plan.label
     if label is None or label.is_prose or len(plan.inputs) < 2:
         return {}
-    shares: dict[Column, float] = {}
-    for whole in (False, True):
-        if not columns:
-            return {}
-        rows = sample([label, *columns], min(_MOST_ROWS, _MOST_CELLS // len(columns)), whole)
-        # Copies of a row agree in every column.
-        rows = [row for row in {row[0]: row for row in rows}.values() if row[1]]
-        rows = [rows[at] for at in np.random.default_rng(0).permutation(len(rows))]
-        labels = _values(label, [row[1] for row in rows])
-        shares = {
-            column: _share(_values(column, [row[at] for row in rows]), labels, label.can_be_classes)
-            for at, column in enumerate(columns, 2)
-        }
-        columns = [column for column in columns if not shares[column] < _WORTH_A_PASS]
-    best = sorted((column for column in columns if not math.isnan(shares[column])), key=lambda each: -shares[each])
-    return {column.name: round(shares[column], 4) for column in best[:_MOST_KEPT]}
+    suspects = list(_uncleared(label, columns, sample, whole=False))
+    shares = _uncleared(label, suspects, sample, whole=True)
+    known = [column for column, share in shares.items() if not math.isnan(share)]
+    known.sort(key=lambda column: -shares[column])
+    return {column.name: round(shares[column], 4) for column in known[:_MOST_KEPT]}
+
+
+def _uncleared(label: Column, columns: Sequence[Column], sample: Sampler, whole: bool) -> dict[Column, float]:
+    """Return the share of each column that a sample does not clear. It is NaN where the sample cannot tell."""
+    if not columns:
+        return {}
+    count = min(_MOST_ROWS, _MOST_CELLS // len(columns))
+    rows = _shuffled_cells(sample([label, *columns], count, whole))
+    labels = _values(label, [row[0] for row in rows])
+    shares = {}
+    for position, column in enumerate(columns, 1):
+        values = _values(column, [row[position] for row in rows])
+        share = _share(values, labels, may_be_classes=label.can_be_classes)
+        if math.isnan(share) or share >= _WORTH_A_PASS:
+            shares[column] = share
+    return shares
+
+
+def _shuffled_cells(drawn: list[tuple[Any, ...]]) -> list[tuple[str | None, ...]]:
+    """Return the cells of the rows that have a label, in a fixed random order.
+
+    Each row is taken once, since its copies agree in every column.
+    """
+    cells_by_hash = {row[0]: row[1:] for row in drawn}
+    labelled = [cells for cells in cells_by_hash.values() if cells[0]]
+    order = np.random.default_rng(0).permutation(len(labelled))
+    return [labelled[position] for position in order]
 
 
 def _values(column: Column, cells: list[str | None]) -> np.ndarray:
-    """A missing cell sorts first, since being missing can give a label away too."""
+    """Return cells as values that can be sorted. A missing cell comes first, since that can give a label away too."""
     if not column.is_number:
         return np.array([(cell or "").lower() for cell in cells], str)
     numbers = np.array([_number(cell) for cell in cells], float)
@@ -63,27 +82,44 @@ def _number(cell: str | None) -> float:
 
 
 def _share(values: np.ndarray, labels: np.ndarray, may_be_classes: bool) -> float:
-    """NaN if the sample cannot tell."""
+    """Return the share of the labels that the values account for, or NaN if the sample cannot tell."""
     if len(labels) < _FEWEST_ROWS:
         return math.nan
-    classes, counts = np.unique(labels, return_inverse=True)[1], np.unique(labels, return_counts=True)[1]
-    if not may_be_classes or len(counts) > len(labels) / 5:
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    if not may_be_classes or len(counts) > len(labels) / _FEWEST_ROWS_PER_CLASS:
         return _squared_correlation(values, labels)
-    # In the order of a column that gives the label away, the label almost never changes from one row to the next.
-    order = np.argsort(values, kind="stable")
-    changes, same_value = np.diff(classes[order]) != 0, values[order][1:] == values[order][:-1]
-    expected = (len(labels) - 1) * (1 - ((counts / len(labels)) ** 2).sum())
+    return _share_of_classes(values, classes, counts)
+
+
+def _share_of_classes(values: np.ndarray, classes: np.ndarray, counts: np.ndarray) -> float:
+    """Return the share of the changes of class, from one row to the next, that sorting by the values removes.
+
+    In the order of a column that gives the label away, the label almost never changes from one row to the next.
+    """
+    chance_of_change = 1 - ((counts / len(classes)) ** 2).sum()
+    expected = (len(classes) - 1) * chance_of_change
     if expected < _FEWEST_CHANGES:
         return math.nan
+    order = np.argsort(values, kind="stable")
+    in_order = values[order]
+    changes = np.diff(classes[order]) != 0
+    same_value = in_order[1:] == in_order[:-1]
     has_few_values = (~same_value).sum() < max(_FEW_VALUES, len(counts))
-    return float(1 - ((changes & same_value).sum() if has_few_values else changes.sum() - len(counts) + 1) / expected)
+    if has_few_values:
+        unexplained = (changes & same_value).sum()
+    else:
+        unexplained = changes.sum() - (len(counts) - 1)
+    return float(1 - unexplained / expected)
 
 
 def _squared_correlation(values: np.ndarray, labels: np.ndarray) -> float:
     if values.dtype.kind != "f" or labels.dtype.kind != "f":
         return 0.0
     known = np.isfinite(values) & np.isfinite(labels)
-    if known.sum() < len(labels) / 2 or not np.ptp(values[known]) or not np.ptp(labels[known]):
+    if known.sum() < len(labels) / 2:
+        return 0.0
+    is_constant = not np.ptp(values[known]) or not np.ptp(labels[known])
+    if is_constant:
         return 0.0
     with np.errstate(all="ignore"):
         return float(np.corrcoef(values[known], labels[known])[0, 1] ** 2)

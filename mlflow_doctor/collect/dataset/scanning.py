@@ -26,11 +26,18 @@ Key = tuple[str, int]
 """A column's name without its spelling, and how many columns of that name came before it."""
 
 _SAMPLE_CELLS = 40_000
+_FEWEST_SAMPLE_ROWS = 200
+_MOST_SAMPLE_ROWS = 2000
+_LONGEST_CELL = 200
+_LONGEST_REASON = 200
+_MOST_COLUMNS_SHOWN = 8
 _NESTED = re.compile(r"STRUCT|MAP|UNION|BLOB|\]$")
 
 
 @dataclass(frozen=True)
 class Scanned:
+    """A dataset that was read, and the name of the table that holds its fingerprints."""
+
     name: str
     table: str
     plan: Plan
@@ -41,65 +48,94 @@ class Scanned:
     """The columns of the plan that no file has."""
 
     def row_name(self, rowid: int) -> str:
-        start, file = self.starts[bisect.bisect(self.starts, rowid, key=lambda each: each[0]) - 1]
-        return f"{file}:{rowid - start + 1}" if len(self.starts) > 1 else str(rowid + 1)
+        """Return a row's number from 1, after the name of its file if there are several."""
+        if len(self.starts) == 1:
+            return str(rowid + 1)
+        following = bisect.bisect(self.starts, rowid, key=lambda each: each[0])
+        start, file = self.starts[following - 1]
+        return f"{file}:{rowid - start + 1}"
 
 
 class Scanner:
-    def __init__(self, connection: Any, scratch: Path, before_query: Callable[[Source], None]) -> None:
-        self._connection, self._scratch, self._before_query = connection, scratch, before_query
+    """Reads datasets through one connection. A file that DuckDB refuses is tried again as a tidied copy."""
+
+    def __init__(
+        self, connection: duckdb.DuckDBPyConnection, scratch: Path, before_query: Callable[[Source], None]
+    ) -> None:
+        self._connection = connection
+        self._scratch = scratch
+        self._before_query = before_query
         self._tables = 0
 
     def scan(self, name: str, sources: Sequence[Source], how: Choices | Plan) -> Scanned:
-        """With the Plan of another dataset, the fingerprints of the two can be compared."""
+        """Read a dataset into a new table. With the Plan of another dataset, the two can be compared."""
         names = [self._try(source, self._names) for source in sources]
         _check_alike(sources, names)
-        plan = how if isinstance(how, Plan) else make_plan(self._columns(sources, names), how, name)
-        self._tables += 1
-        table = f"rows{self._tables}"
-        self._connection.execute(f"CREATE TABLE {table} {fingerprints.table_definition(plan)}")
-        wanted = dict(zip(_keys([column.name for column in plan.columns]), plan.columns, strict=True))
+        if isinstance(how, Plan):
+            plan = how
+        else:
+            plan = make_plan(self._columns(sources, names), how, name)
+        table = self._create_table(plan)
+
         absent = set(plan.columns)
-        starts, rows = [], 0
+        starts = []
+        rows = 0
         for source, own_names in zip(sources, names, strict=True):
-            positions = {wanted[key]: position for position, key in enumerate(_keys(own_names)) if key in wanted}
+            positions = _positions(plan, own_names)
             absent -= positions.keys()
             starts.append((rows, source.name))
             if positions:
                 rows += self._try(source, self._insert, table, plan, positions)
         if not rows and len(absent) < len(plan.columns):
             raise InputError(f"{name} has no rows of data.")
-        return Scanned(name, table, plan, rows, starts, [column for column in plan.columns if column in absent])
+        absent_in_order = [column for column in plan.columns if column in absent]
+        return Scanned(name=name, table=table, plan=plan, rows=rows, starts=starts, absent=absent_in_order)
+
+    def _create_table(self, plan: Plan) -> str:
+        self._tables += 1
+        table = f"rows{self._tables}"
+        self._connection.execute(f"CREATE TABLE {table} {fingerprints.table_definition(plan)}")
+        return table
 
     def draw(
         self, sources: Sequence[Source], plan: Plan, columns: Sequence[Column], count: int, whole: bool
     ) -> list[tuple[Any, ...]]:
-        """About `count` rows, each as its hash and these cells as text: the first ones, or any of the whole dataset."""
-        key_by_column = dict(zip(plan.columns, _keys([column.name for column in plan.columns]), strict=True))
+        """Return about `count` rows, each as its hash and these cells as text.
+
+        They are the first rows or, if `whole` is true, any of the whole dataset.
+        """
+        if whole:
+            count = count // len(sources) + 1
+            draw_from = self._draw_anywhere
+        else:
+            sources = sources[:1]
+            draw_from = self._draw_first
         rows = []
-        for source in sources if whole else sources[:1]:
-            keys = _keys(self._try(source, self._names))
-            cells = [f"c{keys.index(key)}" if (key := key_by_column[each]) in keys else "NULL" for each in columns]
-            hashed = [f"c{keys.index(key)}" for each in plan.compared if (key := key_by_column[each]) in keys] or ["0"]
-            select = f"hash({', '.join(hashed)}), " + ", ".join(f"trim(left({cell}::VARCHAR, 200))" for cell in cells)
-            rows += self._try(source, self._draw, select, count // len(sources) + 1 if whole else count, whole)
+        for source in sources:
+            positions = _positions(plan, self._try(source, self._names))
+            rows += self._try(source, draw_from, _hash_and_cells(plan, columns, positions), count)
         return rows
 
-    def _draw(self, source: Source, select: str, count: int, whole: bool) -> list[tuple[Any, ...]]:
+    def _draw_first(self, source: Source, select: str, count: int) -> list[tuple[Any, ...]]:
+        with closing(source.queries(self._connection)) as queries:
+            for sql, parameters in queries:
+                self._before_query(source)
+                return self._connection.execute(f"SELECT {select} FROM ({sql}) LIMIT {count}", parameters).fetchall()
+        return []
+
+    def _draw_anywhere(self, source: Source, select: str, count: int) -> list[tuple[Any, ...]]:
+        """Return the rows with the lowest hashes, which are a random sample that is the same at every reading."""
         rows: list[tuple[Any, ...]] = []
         with closing(source.queries(self._connection)) as queries:
             for sql, parameters in queries:
                 self._before_query(source)
-                # The lowest hashes are a random sample that is the same at every reading.
-                pick = "ORDER BY 1" if whole else ""
-                query = f"SELECT {'DISTINCT' * whole} {select} FROM ({sql}) {pick} LIMIT {count}"
+                query = f"SELECT DISTINCT {select} FROM ({sql}) ORDER BY 1 LIMIT {count}"
                 rows += self._connection.execute(query, parameters).fetchall()
-                if not whole:
-                    break
                 rows = sorted(rows, key=lambda row: row[0])[:count]
         return rows
 
-    def _try(self, source: Source, action: Callable[..., T], *arguments: Any) -> T:
+    def _try(self, source: Source, action: Callable[..., T], *arguments: object) -> T:
+        """Return what an action makes of a source, which is tidied and tried again if DuckDB refuses it."""
         with reading(Path(source.name)):
             while True:
                 try:
@@ -120,62 +156,104 @@ class Scanner:
         return names
 
     def _columns(self, sources: Sequence[Source], names: Sequence[list[str]]) -> list[Column]:
-        """Each is described by the first file that has it."""
+        """Return the columns of all the sources. Each is described by the first file that has it."""
         columns: dict[Key, Column] = {}
         for source, own_names in zip(sources, names, strict=True):
-            if not columns.keys() >= set(keys := _keys(own_names)):
-                sampled = self._try(source, self._sample, own_names)
-                columns |= {key: column for key, column in zip(keys, sampled, strict=True) if key not in columns}
+            keys = _keys(own_names)
+            if all(key in columns for key in keys):
+                continue
+            sampled = self._try(source, self._sample, own_names)
+            for key, column in zip(keys, sampled, strict=True):
+                columns.setdefault(key, column)
         return list(columns.values())
 
     def _sample(self, source: Source, names: list[str]) -> list[Column]:
+        """Return the columns of a source, each with its first values."""
+        limit = min(_MOST_SAMPLE_ROWS, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS // len(names)))
         with closing(source.queries(self._connection)) as queries:
             for sql, parameters in queries:
-                types = self._connection.execute(f"DESCRIBE {sql}", parameters).fetchall()
-                nested = [bool(_NESTED.search(row[1])) for row in types]
-                cells = ("NULL" if skip else f"trim(left(c{index}::VARCHAR, 200))" for index, skip in enumerate(nested))
-                limit = min(2000, max(200, _SAMPLE_CELLS // len(names)))
+                described = self._connection.execute(f"DESCRIBE {sql}", parameters).fetchall()
+                nested = [bool(_NESTED.search(row[1])) for row in described]
+                cells = ["NULL" if is_nested else _as_text(f"c{index}") for index, is_nested in enumerate(nested)]
                 query = f"SELECT {', '.join(cells)} FROM ({sql}) LIMIT {limit}"
                 rows = self._connection.execute(query, parameters).fetchall()
                 return [
-                    Column(name, [row[index] for row in rows if row[index]], nested[index])
+                    Column(name, sample=[row[index] for row in rows if row[index]], is_nested=nested[index])
                     for index, name in enumerate(names)
                 ]
         raise InputError(f"{source.name} has no rows of data.")
 
     def _insert(self, source: Source, table: str, plan: Plan, positions: dict[Column, int]) -> int:
+        """Add the fingerprints of a source's rows to a table, and return how many they were."""
         added = 0
         with closing(source.queries(self._connection)) as queries:
             for sql, parameters in queries:
                 self._before_query(source)
                 select = fingerprints.select(plan, positions, sql, source.skips_empty_rows)
-                added += self._connection.execute(f"INSERT INTO {table} {select}", parameters).fetchone()[0]
+                [(count,)] = self._connection.execute(f"INSERT INTO {table} {select}", parameters).fetchall()
+                added += count
         return added
 
 
 def _keys(names: Sequence[str]) -> list[Key]:
     seen: Counter[str] = Counter()
     keys = []
-    for key in (key_of(name) or name for name in names):
+    for name in names:
+        key = key_of(name) or name
         keys.append((key, seen[key]))
         seen[key] += 1
     return keys
 
 
+def _positions(plan: Plan, names: Sequence[str]) -> dict[Column, int]:
+    """Return the position among these names of each column of the plan that is there."""
+    keys = _keys([column.name for column in plan.columns])
+    wanted = dict(zip(keys, plan.columns, strict=True))
+    return {wanted[key]: position for position, key in enumerate(_keys(names)) if key in wanted}
+
+
+def _hash_and_cells(plan: Plan, columns: Sequence[Column], positions: dict[Column, int]) -> str:
+    """Return the SQL for a row's hash, followed by these cells as text."""
+    hashed = [f"c{positions[column]}" for column in plan.compared if column in positions] or ["0"]
+    selected = [f"hash({', '.join(hashed)})"]
+    for column in columns:
+        cell = f"c{positions[column]}" if column in positions else "NULL"
+        selected.append(_as_text(cell))
+    return ", ".join(selected)
+
+
+def _as_text(cell: str) -> str:
+    return f"trim(left({cell}::VARCHAR, {_LONGEST_CELL}))"
+
+
 def _check_alike(sources: Sequence[Source], names: Sequence[list[str]]) -> None:
-    """JSON records may each leave out keys, but tables with other headers are other datasets."""
+    """Raise InputError unless the sources are parts of one dataset.
+
+    JSON records may each leave out keys, but tables with other headers are other datasets.
+    """
     first = set(_keys(names[0]))
     for source, own in zip(sources, names, strict=True):
         keys = set(_keys(own))
-        if keys != first and (isinstance(source, Delimited) or not keys & first):
+        if keys == first:
+            continue
+        if isinstance(source, Delimited) or keys.isdisjoint(first):
             raise InputError(
-                f"{source.name} has the columns {listed([*map(repr, own)], 8)}, but {sources[0].name} has "
-                f"{listed([*map(repr, names[0])], 8)}. Name only the files of one dataset."
+                f"{source.name} has the columns {_quoted(own)}, but {sources[0].name} has "
+                f"{_quoted(names[0])}. Name only the files of one dataset."
             )
 
 
+def _quoted(names: Sequence[str]) -> str:
+    return listed([repr(name) for name in names], _MOST_COLUMNS_SHOWN)
+
+
 def _without_cells(error: Exception) -> str:
-    """DuckDB quotes the offending line or value, and a message may be stored with the run."""
+    """Return the reason for an error, without what it quotes.
+
+    DuckDB quotes the offending line or value, and a message may be stored with the run.
+    """
     lines = [line for line in str(error).splitlines() if line.strip()]
-    reason = next((line for line in lines if line.startswith("Maximum line size")), lines[0] if lines else "")
-    return re.sub(r"""(['"]).*\1""", "...", reason)[:200]
+    if not lines:
+        return ""
+    reason = next((line for line in lines if line.startswith("Maximum line size")), lines[0])
+    return re.sub(r"""(['"]).*\1""", "...", reason)[:_LONGEST_REASON]

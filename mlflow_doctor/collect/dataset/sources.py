@@ -10,25 +10,32 @@ import os
 import re
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mlflow_doctor.collect.dataset import tidy
 from mlflow_doctor.collect.dataset.columns import is_known
-from mlflow_doctor.collect.dialect import sniff
+from mlflow_doctor.collect.dialect import Dialect, sniff
 from mlflow_doctor.collect.files import read_head, size_of
 from mlflow_doctor.core.errors import InputError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+    from pandas import DataFrame
 
 MOST_FILES = 10_000
 MOST_COLUMNS = 2_000
 LONGEST_ROW = 2 << 20
 LONGEST_RECORD = 16 << 20
 _FRAME_CELLS = 500_000
+_FEWEST_FRAME_ROWS = 2048
 _UNKNOWN_TO_DUCKDB = ("period", "interval", "sparse", "complex")
 
 
 class Query(NamedTuple):
+    """An SQL query, with the values of its placeholders."""
+
     sql: str
-    parameters: Sequence[Any] = ()
+    parameters: Sequence[object] = ()
 
 
 class Source:
@@ -39,15 +46,16 @@ class Source:
     skips_empty_rows = False
     """A spreadsheet saves rows of bare separators, which are not data."""
 
-    def column_names(self, connection: Any) -> list[str]:
+    def column_names(self, connection: DuckDBPyConnection) -> list[str]:
+        """Return the user's names of the columns c0, c1..."""
         raise NotImplementedError
 
-    def queries(self, connection: Any) -> Generator[Query, None, None]:
-        """The rows, in one or more parts."""
+    def queries(self, connection: DuckDBPyConnection) -> Generator[Query, None, None]:
+        """Yield the queries that give the rows, in one or more parts."""
         raise NotImplementedError
 
     def tidy(self, scratch: Path) -> bool:
-        """Called when DuckDB refuses the source. True if it is worth another try. May raise a clearer error."""
+        """Mend a source that DuckDB refused, and return whether it is worth another try. May raise a clearer error."""
         return False
 
 
@@ -57,55 +65,80 @@ def _aliases(count: int) -> str:
 
 class _File(Source):
     def __init__(self, path: Path) -> None:
-        self.path, self.name, self.size = path, str(path), size_of(path)
+        self.path = path
+        self.name = str(path)
+        self.size = size_of(path)
         self._readable = path
 
     @property
+    def _is_tidied(self) -> bool:
+        return self._readable != self.path
+
+    @property
     def _pattern(self) -> str:
-        """Absolute, so that it is never taken for a URL, and with `[` and `*` meaning themselves."""
+        """The path for DuckDB: absolute, so that it is never taken for a URL, and with `[` and `*` escaped."""
         return glob.escape(os.path.abspath(self._readable))
 
 
 class Delimited(_File):
+    """A CSV or TSV file."""
+
     skips_empty_rows = True
 
     def __init__(self, path: Path, head: str) -> None:
         super().__init__(path)
-        self._dialect = dialect = sniff(path, head, is_known)
-        self._names = list(dialect.names)
-        while (
-            self._names and not self._names[-1] and not any(any(row[len(self._names) - 1 :]) for row in dialect.sample)
-        ):
-            self._names.pop()
-        if len(dialect.names) > 1 and all(re.fullmatch(r"-?\d+\.\d+(e.\d+)?", name) for name in dialect.names[:-1]):
+        dialect = sniff(path, head, is_known)
+        if _header_is_data(dialect):
             raise InputError(f"{path} has no header. Add a first line that names the columns.")
+        self._dialect = dialect
+        self._names = _names_in_use(dialect)
         # DuckDB would keep the spaces, and count lines above the header in its own way.
-        spaced = f"{dialect.separator} " in head.partition("\n")[0]
-        self._is_plain = not (spaced or dialect.rows_above or len(self._names) < len(dialect.names))
+        is_spaced = f"{dialect.separator} " in head.partition("\n")[0]
+        has_empty_columns = len(self._names) < len(dialect.names)
+        self._is_plain = not (is_spaced or dialect.rows_above or has_empty_columns)
 
-    def column_names(self, connection: Any) -> list[str]:
+    def column_names(self, connection: DuckDBPyConnection) -> list[str]:
         return self._names
 
-    def queries(self, connection: Any) -> Generator[Query, None, None]:
-        is_tidied = self._readable != self.path
-        if not (self._is_plain or is_tidied):
+    def queries(self, connection: DuckDBPyConnection) -> Generator[Query, None, None]:
+        if not self._is_plain and not self._is_tidied:
             raise tidy.Untidy
         columns = ", ".join(f"'c{index}': 'VARCHAR'" for index in range(len(self._names)))
+        separator = "," if self._is_tidied else self._dialect.separator
         yield Query(
             f"""SELECT * FROM read_csv(?, columns={{{columns}}}, delim=?, quote='"', escape='"', header=true,
                 auto_detect=false, compression='none', hive_partitioning=false,
                 max_line_size={LONGEST_ROW}, buffer_size={2 * LONGEST_ROW})""",
-            [self._pattern, "," if is_tidied else self._dialect.separator],
+            [self._pattern, separator],
         )
 
     def tidy(self, scratch: Path) -> bool:
-        if self._readable != self.path:
+        if self._is_tidied:
             return False
         self._readable = tidy.delimited(self.path, self._dialect, len(self._names), scratch)
         return True
 
 
+def _header_is_data(dialect: Dialect) -> bool:
+    """Return whether the first row holds measurements, in all its cells but the last, which may be a label."""
+    features = dialect.names[:-1]
+    return bool(features) and all(re.fullmatch(r"-?\d+\.\d+(e.\d+)?", name) for name in features)
+
+
+def _names_in_use(dialect: Dialect) -> list[str]:
+    """Return the header without the columns at its end that have neither a name nor a value."""
+    names = list(dialect.names)
+    while names and not names[-1]:
+        last = len(names) - 1
+        if any(any(row[last:]) for row in dialect.sample):
+            break
+        names.pop()
+    return names
+
+
 class JsonRecords(_File):
+    """A file of JSON Lines, or of one array of records."""
+
     def __init__(self, path: Path, head: str) -> None:
         super().__init__(path)
         self._is_array = head.lstrip().startswith("[")
@@ -115,62 +148,66 @@ class JsonRecords(_File):
         layout = "array" if self._is_array else "newline_delimited"
         return f"read_json_objects(?, format='{layout}', hive_partitioning=false, maximum_object_size={LONGEST_RECORD})"
 
-    def column_names(self, connection: Any) -> list[str]:
-        """From every record: a key that first appears late still tells rows apart."""
+    def column_names(self, connection: DuckDBPyConnection) -> list[str]:
+        """Return the keys of every record, since a key that first appears late still tells rows apart."""
         query = f"SELECT DISTINCT json_keys(json) FROM {self._records()} LIMIT 100000"
-        shapes = sorted((keys or [] for (keys,) in connection.execute(query, [self._pattern]).fetchall()), key=len)
-        if shapes and not shapes[0]:
-            if self._readable == self.path and not self._is_array:
+        rows = connection.execute(query, [self._pattern]).fetchall()
+        shapes: list[list[str]] = [keys or [] for (keys,) in rows]
+        if not all(shapes):
+            if not self._is_tidied and not self._is_array:
                 raise tidy.Untidy
-            if not shapes[-1]:
+            if not any(shapes):
                 raise InputError(f'{self.path} holds no JSON objects. Each row is an object, such as {{"text": ...}}.')
-        widest = sorted(shapes, key=lambda keys: (-len(keys), keys))
-        self._keys = list(dict.fromkeys(key for keys in widest for key in keys))
+        widest_first = sorted(shapes, key=lambda keys: (-len(keys), keys))
+        self._keys = list(dict.fromkeys(key for keys in widest_first for key in keys))
         return self._keys
 
-    def queries(self, connection: Any) -> Generator[Query, None, None]:
+    def queries(self, connection: DuckDBPyConnection) -> Generator[Query, None, None]:
         pointers = ["/" + key.replace("~", "~0").replace("/", "~1") for key in self._keys]
         cells = ", ".join(f"cells[{index + 1}] AS c{index}" for index in range(len(pointers)))
         inner = f"SELECT json_extract_string(json, ?::VARCHAR[]) AS cells FROM {self._records()}"
         yield Query(f"SELECT {cells} FROM ({inner})", [pointers, self._pattern])
 
     def tidy(self, scratch: Path) -> bool:
-        if self._readable != self.path:
+        if self._is_tidied:
             return False
         self._readable = tidy.json_records(self.path, self._is_array, scratch)
         return True
 
 
 class Parquet(_File):
+    """A Parquet file."""
+
     _count = 0
 
-    def column_names(self, connection: Any) -> list[str]:
+    def column_names(self, connection: DuckDBPyConnection) -> list[str]:
         described = connection.execute("SELECT * FROM read_parquet(?) LIMIT 0", [self._pattern]).description
         self._count = len(described)
         return [column[0] for column in described]
 
-    def queries(self, connection: Any) -> Generator[Query, None, None]:
+    def queries(self, connection: DuckDBPyConnection) -> Generator[Query, None, None]:
         yield Query(f"SELECT * FROM read_parquet(?) AS file({_aliases(self._count)})", [self._pattern])
 
 
 class Frame(Source):
     """A pandas DataFrame. It is read a slice at a time, and only ever through a copy."""
 
-    def __init__(self, name: str, frame: Any) -> None:
+    def __init__(self, name: str, frame: DataFrame) -> None:
         self.name = name
-        self._frame = frame.copy(deep=False)  # columns that the script adds or drops later do not matter
+        self._frame = frame.copy(deep=False)  # Columns that the script adds or drops later do not matter.
 
-    def column_names(self, connection: Any) -> list[str]:
+    def column_names(self, connection: DuckDBPyConnection) -> list[str]:
         return [str(name) for name in self._frame.columns]
 
-    def queries(self, connection: Any) -> Generator[Query, None, None]:
+    def queries(self, connection: DuckDBPyConnection) -> Generator[Query, None, None]:
         rows, width = self._frame.shape
-        step = max(2048, _FRAME_CELLS // width)
+        step = max(_FEWEST_FRAME_ROWS, _FRAME_CELLS // width)
         for start in range(0, rows, step):
             part = self._frame.iloc[start : start + step].copy()
             part.columns = [f"c{index}" for index in range(width)]
             for name, dtype in part.dtypes.items():
-                if str(getattr(dtype, "categories", dtype)).lower().startswith(_UNKNOWN_TO_DUCKDB):
+                type_of_values = str(getattr(dtype, "categories", dtype)).lower()
+                if type_of_values.startswith(_UNKNOWN_TO_DUCKDB):
                     part[name] = part[name].astype(object).map(str, na_action="ignore")
             connection.register("frame", part)
             try:
@@ -183,20 +220,22 @@ _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq")
 
 
 def open_file(path: Path) -> Source:
-    size_of(path)
+    """Return the source for a file, by its contents and its name."""
+    size_of(path)  # This refuses a pipe, a device and an empty file.
     with path.open("rb") as file:
         if file.read(4) == b"PAR1":
             return Parquet(path)
     head = read_head(path)
-    if path.suffix.lower() in (".parquet", ".pq"):
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
         raise InputError(f"{path} is not a Parquet file, whatever its name says.")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or head.lstrip().startswith(('{"', '[{"')):
+    if suffix in (".jsonl", ".ndjson", ".json") or head.lstrip().startswith(('{"', '[{"')):
         return JsonRecords(path, head)
     return Delimited(path, head)
 
 
 def find_files(given: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """Each file that is named, is in a named folder, or matches a pattern, once."""
+    """Return each file that is named, is in a named folder, or matches a pattern, once."""
     found: dict[str, Path] = {}
     for typed in (os.fspath(each) for each in given):
         for count, path in enumerate(_expand(os.path.expanduser(typed))):
@@ -219,4 +258,5 @@ def _expand(typed: str) -> list[Path]:
 
 
 def is_dataset_name(path: str) -> bool:
+    """Return whether a file's name says that it is a dataset."""
     return path.lower().endswith(_SUFFIXES)

@@ -24,17 +24,20 @@ def _new_file(scratch: Path) -> IO[str]:
 
 
 def delimited(path: Path, dialect: Dialect, width: int, scratch: Path) -> Path:
+    """Return the path of a copy with commas, quotes, a header of numbers and `width` cells in each row."""
     try:
         return _delimited(path, dialect, width, scratch, quoted=True)
     except InputError:
         if dialect.separator != "\t":
             raise
-        return _delimited(path, dialect, width, scratch, quoted=False)  # in many TSV files a quote is just a character
+        # In many TSV files a quote is just a character.
+        return _delimited(path, dialect, width, scratch, quoted=False)
 
 
 def _delimited(path: Path, dialect: Dialect, width: int, scratch: Path, quoted: bool) -> Path:
     with open_text(path) as file, _new_file(scratch) as copy:
-        header = [file.readline() for _ in range(dialect.lines_before_data)][-1]
+        lines_before_data = [file.readline() for _ in range(dialect.lines_before_data)]
+        header = lines_before_data[-1]
         rows = csv.reader(
             (line.replace("\0", "") for line in file),
             delimiter=dialect.separator,
@@ -47,7 +50,8 @@ def _delimited(path: Path, dialect: Dialect, width: int, scratch: Path, quoted: 
         line = dialect.lines_before_data + 1
         try:
             for row in rows:
-                if any(map(str.strip, row)) and row != [_FENCE]:
+                is_data = any(map(str.strip, row)) and row != [_FENCE]
+                if is_data:
                     if len(row) < width or any(map(str.strip, row[width:])):
                         raise InputError(
                             f"{path} is ragged: line {line:,} has {counted(len(row), 'cell')}, and the header has "
@@ -56,28 +60,38 @@ def _delimited(path: Path, dialect: Dialect, width: int, scratch: Path, quoted: 
                     writer.writerow(row[:width])
                 line = dialect.lines_before_data + rows.line_num + 1
         except csv.Error as error:
-            too_long = f"a cell of over {csv.field_size_limit():,} characters (save it as Parquet), or "
-            problem = too_long * ("field limit" in str(error)) + "a quote that is not closed properly"
-            raise InputError(f"Line {line:,} of {path} has {problem}.") from error
+            raise InputError(f"Line {line:,} of {path} has {_problem(error)}.") from error
     return Path(copy.name)
 
 
+def _problem(error: csv.Error) -> str:
+    unclosed = "a quote that is not closed properly"
+    if "field limit" in str(error):
+        return f"a cell of over {csv.field_size_limit():,} characters (save it as Parquet), or {unclosed}"
+    return unclosed
+
+
 def json_records(path: Path, is_array: bool, scratch: Path) -> Path:
+    """Return the path of a copy in plain UTF-8. That of JSON Lines has no remarks, and no commas after its records."""
     with open_text(path) as file, _new_file(scratch) as copy:
         if is_array:
             shutil.copyfileobj(file, copy)
         for number, line in enumerate(file, 1):
             text = line.strip().removesuffix(",")
-            if not text or text.startswith((_FENCE, "//")):
-                continue
-            try:
-                if not isinstance(json.loads(text), dict):
-                    raise InputError(f"Line {number:,} of {path} is not a JSON object. Each line holds one.")
-            except json.JSONDecodeError as error:
-                raise InputError(
-                    f"Line {number:,} of {path} is not valid JSON: {error.msg}. Each line holds one object."
-                ) from error
-            except RecursionError:
-                raise InputError(f"Line {number:,} of {path} is nested too deeply.") from None
-            copy.write(f"{text}\n")
+            if text and not text.startswith((_FENCE, "//")):
+                _check_record(text, number, path)
+                copy.write(f"{text}\n")
     return Path(copy.name)
+
+
+def _check_record(text: str, number: int, path: Path) -> None:
+    try:
+        record = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"Line {number:,} of {path} is not valid JSON: {error.msg}. Each line holds one object."
+        ) from error
+    except RecursionError:
+        raise InputError(f"Line {number:,} of {path} is nested too deeply.") from None
+    if not isinstance(record, dict):
+        raise InputError(f"Line {number:,} of {path} is not a JSON object. Each line holds one.")
