@@ -1,24 +1,34 @@
 """NVIDIA GPUs through NVML. Consumer cards, MIG and containers refuse many queries, and that means unknown."""
 
+from __future__ import annotations
+
 import os
 import time
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from mlflow_doctor.collect.machine.processes import owner_of
 from mlflow_doctor.core.evidence.machine import Gpu, GpuProcess, Nvidia
 
-_HARMLESS_CLOCK_EVENTS = 0x1 | 0x2 | 0x4  # idle, application clocks, software power cap
-_CLOCK_READINGS, _SECONDS_BETWEEN_READINGS = 3, 0.05
+if TYPE_CHECKING:
+    from pynvml import NVMLError
+
+_HARMLESS_CLOCK_EVENTS = 0x1 | 0x2 | 0x4
+"""The bits for idling, application clocks and a software power cap."""
+_CLOCK_READINGS = 3
 """A slowdown bit also flickers while the clocks change, so it counts only if it is set in each reading."""
+_SECONDS_BETWEEN_READINGS = 0.05
 _DEAD_GPU_ERRORS = ("GPU_IS_LOST", "UNKNOWN", "RESET_REQUIRED", "IRQ_ISSUE", "INSUFFICIENT_POWER")
 """The answers of a GPU that cannot work, as opposed to one that may not be asked."""
 
 
 @cache
-def _start(nvml: ModuleType) -> Any:
-    """The error, if NVML does not start. It stays open for the process, because starting can take seconds."""
+def _start(nvml: ModuleType) -> NVMLError | None:
+    """Start NVML, and return the error if that fails.
+
+    It stays open for the process, because starting can take seconds.
+    """
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
@@ -26,108 +36,151 @@ def _start(nvml: ModuleType) -> Any:
     return None
 
 
-def _ask(nvml: ModuleType, query: str, *arguments: Any) -> Any:
+def _ask(nvml: ModuleType, query: str, *arguments: object) -> Any:
+    """Return the answer of one of NVML's functions, or None if it gives none."""
     try:
         answer = getattr(nvml, query)(*arguments)
-        return answer.decode() if isinstance(answer, bytes) else answer
+        if isinstance(answer, bytes):
+            return answer.decode()
     # Older bindings lack some functions, and some drivers under WSL give a name that is not UTF-8.
     except (nvml.NVMLError, AttributeError, UnicodeDecodeError):
         return None
+    return answer
 
 
-def _reach(nvml: ModuleType, index: int) -> tuple[Any, bool]:
-    """The handle of a GPU, if it has one, and whether the GPU is lost."""
-    handle = None
-    try:
-        handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        nvml.nvmlDeviceGetMemoryInfo(handle)
-    except nvml.NVMLError as error:
-        return handle, any(error.value == getattr(nvml, f"NVML_ERROR_{name}") for name in _DEAD_GPU_ERRORS)
-    return handle, False
+class _Device:
+    """One GPU, to put queries to. One that has no handle answers None to each."""
+
+    def __init__(self, nvml: ModuleType, index: int) -> None:
+        self._nvml = nvml
+        self._handle: object = None
+        self.is_lost = False
+        try:
+            self._handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            nvml.nvmlDeviceGetMemoryInfo(self._handle)
+        except nvml.NVMLError as error:
+            self.is_lost = any(error.value == getattr(nvml, f"NVML_ERROR_{name}") for name in _DEAD_GPU_ERRORS)
+
+    def ask(self, query: str, *arguments: object) -> Any:
+        if self._handle is None:
+            return None
+        return _ask(self._nvml, f"nvmlDeviceGet{query}", self._handle, *arguments)
+
+    def uncorrected_errors(self) -> int | None:
+        return self.ask("TotalEccErrors", self._nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, self._nvml.NVML_VOLATILE_ECC)
+
+    def lasting_clock_events(self) -> int | None:
+        events = self._clock_events()
+        for _ in range(_CLOCK_READINGS - 1):
+            if events and events & ~_HARMLESS_CLOCK_EVENTS:
+                time.sleep(_SECONDS_BETWEEN_READINGS)
+                events &= self._clock_events() or 0
+        return events
+
+    def _clock_events(self) -> int | None:
+        events = self.ask("CurrentClocksEventReasons")
+        if events is None:
+            return self.ask("CurrentClocksThrottleReasons")
+        return events
+
+    def remapping(self) -> tuple[bool | None, bool | None]:
+        """Return whether a remapping of rows is pending, and whether one has failed."""
+        rows = self.ask("RemappedRows")
+        if not rows:  # Before Ampere, pages were retired rather than rows remapped.
+            return _flag(self.ask("RetiredPagesPendingStatus")), None
+        _, _, pending, failed = rows
+        return _flag(pending), _flag(failed)
+
+    def processes(self) -> list[GpuProcess] | None:
+        running = self.ask("ComputeRunningProcesses")
+        if running is None:
+            return None
+        return [GpuProcess(pid=each.pid, memory=each.usedGpuMemory, owner=owner_of(each.pid)) for each in running]
 
 
-def _uncorrected_errors(nvml: ModuleType, handle: Any) -> int | None:
-    kind = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
-    return None if handle is None else _ask(nvml, "nvmlDeviceGetTotalEccErrors", handle, *kind)
+def _flag(answer: int | None) -> bool | None:
+    if answer is None:
+        return None
+    return bool(answer)
 
 
 def read_nvidia() -> Nvidia:
+    """Return the driver and its GPUs, or why NVML does not start."""
     import pynvml as nvml
 
     compatible = "/compat" in os.environ.get("LD_LIBRARY_PATH", "")
     found = Nvidia(state="ok", error=None, driver=None, cuda=None, forward_compatible=compatible, gpus=[])
-    if (error := _start(nvml)) is not None:
-        if error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
-            found.state = "absent"
-        else:
-            found.state = "mismatch" if error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH else "broken"
+    error = _start(nvml)
+    if error is not None:
+        found.state = _state_after(error, nvml)
         found.error = str(error)
         return found
     found.driver = _ask(nvml, "nvmlSystemGetDriverVersion")
-    if cuda := _ask(nvml, "nvmlSystemGetCudaDriverVersion"):
-        found.cuda = f"{cuda // 1000}.{cuda % 1000 // 10}"
+    cuda = _ask(nvml, "nvmlSystemGetCudaDriverVersion")
+    if cuda:
+        major, rest = divmod(cuda, 1000)
+        found.cuda = f"{major}.{rest // 10}"
     try:
         count = nvml.nvmlDeviceGetCount()
     except nvml.NVMLError as failure:
-        found.state, found.error, count = "broken", str(failure), 0
+        found.state = "broken"
+        found.error = str(failure)
+        return found
     found.gpus = [_read_gpu(nvml, index) for index in range(count)]
     return found
 
 
+def _state_after(error: NVMLError, nvml: ModuleType) -> Literal["absent", "mismatch", "broken"]:
+    if error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED):
+        return "absent"
+    if error.value == nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        return "mismatch"
+    return "broken"
+
+
 def _read_gpu(nvml: ModuleType, index: int) -> Gpu:
-    handle, lost = _reach(nvml, index)
-
-    def ask(query: str, *arguments: Any) -> Any:
-        return None if handle is None else _ask(nvml, f"nvmlDeviceGet{query}", handle, *arguments)
-
-    def clock_events() -> int | None:
-        events = ask("CurrentClocksEventReasons")
-        return ask("CurrentClocksThrottleReasons") if events is None else events
-
-    events = clock_events()
-    for _ in range(_CLOCK_READINGS - 1):
-        if events and events & ~_HARMLESS_CLOCK_EVENTS:
-            time.sleep(_SECONDS_BETWEEN_READINGS)
-            events &= clock_events() or 0
-    memory, capability, processes = ask("MemoryInfo"), ask("CudaComputeCapability"), ask("ComputeRunningProcesses")
-    # Before Ampere, pages were retired rather than rows remapped.
-    _, _, pending, failed = ask("RemappedRows") or (None, None, ask("RetiredPagesPendingStatus"), None)
+    device = _Device(nvml, index)
+    clock_events = device.lasting_clock_events()
+    memory = device.ask("MemoryInfo")
+    capability = device.ask("CudaComputeCapability")
+    processes = device.processes()
+    remap_pending, remap_failed = device.remapping()
     return Gpu(
         index=index,
-        name=ask("Name"),
-        uuid=ask("UUID"),
+        name=device.ask("Name"),
+        uuid=device.ask("UUID"),
         capability=list(capability) if capability else None,
         memory_total=memory.total if memory else None,
         memory_used=memory.used if memory else None,
-        lost=lost,
-        uncorrected_errors=_uncorrected_errors(nvml, handle),
-        remap_pending=None if pending is None else bool(pending),
-        remap_failed=None if failed is None else bool(failed),
-        clock_events=events,
-        temperature=ask("Temperature", nvml.NVML_TEMPERATURE_GPU),
-        processes=None if processes is None else [_process(each) for each in processes],
+        lost=device.is_lost,
+        uncorrected_errors=device.uncorrected_errors(),
+        remap_pending=remap_pending,
+        remap_failed=remap_failed,
+        clock_events=clock_events,
+        temperature=device.ask("Temperature", nvml.NVML_TEMPERATURE_GPU),
+        processes=processes,
     )
 
 
-def _process(process: Any) -> GpuProcess:
-    return GpuProcess(pid=process.pid, memory=process.usedGpuMemory, owner=owner_of(process.pid))
-
-
 def gpu_readings() -> dict[str, float]:
-    """How busy, how full and how sound each GPU is now."""
+    """Return how busy, how full and how sound each GPU is now."""
     import pynvml as nvml
 
+    if _start(nvml) is not None:
+        return {}
     readings: dict[str, float] = {}
-    for index in range(0 if _start(nvml) is not None else _ask(nvml, "nvmlDeviceGetCount") or 0):
-        handle, lost = _reach(nvml, index)
-        if lost:
+    for index in range(_ask(nvml, "nvmlDeviceGetCount") or 0):
+        device = _Device(nvml, index)
+        if device.is_lost:
             readings[f"gpu_lost:{index}"] = 1
-        if handle is None:
-            continue
-        if errors := _uncorrected_errors(nvml, handle):
+        errors = device.uncorrected_errors()
+        if errors:
             readings[f"gpu_errors:{index}"] = errors
-        if rates := _ask(nvml, "nvmlDeviceGetUtilizationRates", handle):
+        rates = device.ask("UtilizationRates")
+        if rates:
             readings[f"gpu_percent:{index}"] = rates.gpu
-        if memory := _ask(nvml, "nvmlDeviceGetMemoryInfo", handle):
-            readings[f"gpu_used:{index}"], readings[f"gpu_left:{index}"] = memory.used, memory.free
+        memory = device.ask("MemoryInfo")
+        if memory:
+            readings[f"gpu_used:{index}"] = memory.used
+            readings[f"gpu_left:{index}"] = memory.free
     return readings

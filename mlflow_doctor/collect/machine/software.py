@@ -36,7 +36,10 @@ print("\\n" + json.dumps(result))
 
 @cache
 def packages() -> dict[str, str]:
-    """From the names of the metadata folders. `importlib.metadata` would open and parse a file for each."""
+    """Return the version of each installed package.
+
+    It is read from the names of the metadata folders. `importlib.metadata` would open and parse a file for each.
+    """
     found: dict[str, str] = {}
     for folder in filter(os.path.isdir, sys.path):
         try:
@@ -45,33 +48,45 @@ def packages() -> dict[str, str]:
             reraise_if_from_signal()
             continue
         for match in filter(None, map(_DISTRIBUTION.fullmatch, entries)):
-            found.setdefault(re.sub(r"[_.]+", "-", match[1].lower()), match[2])
+            name = re.sub(r"[_.]+", "-", match[1].lower())
+            found.setdefault(name, match[2])
     return dict(sorted(found.items()))
 
 
 def imported_frameworks() -> list[str]:
+    """Return the names of the frameworks that this process has imported so far."""
     return [name for name in _FRAMEWORKS if sys.modules.get(name) is not None]
 
 
 def read_torch() -> Torch | None:
-    """Another thread may be halfway through importing torch, so each part is looked up with care."""
+    """Return the build of torch that is installed, without importing it.
+
+    Another thread may be halfway through importing torch, so each part is looked up with care.
+    """
     version = sys.modules.get("torch.version")
-    build = vars(version) if hasattr(version, "hip") else _installed_build()
+    build: dict[str, Any]
+    if hasattr(version, "hip"):
+        build = vars(version)
+    else:
+        build = _installed_build()
     if not build.get("__version__"):
         return None
-    flags = _call("torch._C", "_cuda_getArchFlags")  # compiled in, and read without CUDA
-    in_group = _call("torch.distributed", "is_initialized")
+    flags = _call("torch._C", "_cuda_getArchFlags")  # These are compiled in, and read without CUDA.
+    backend = None
+    if _call("torch.distributed", "is_initialized"):
+        backend = str(_call("torch.distributed", "get_backend"))
     return Torch(
         version=str(build["__version__"]),
         cuda=build.get("cuda"),
         hip=build.get("hip"),
         architectures=flags.split() if flags else None,
         cuda_initialised=bool(_call("torch.cuda", "is_initialized")),
-        backend=str(_call("torch.distributed", "get_backend")) if in_group else None,
+        backend=backend,
     )
 
 
 def _call(module: str, function: str) -> Any:
+    """Return the result of a function of a module that is already imported, or None if there is none to be had."""
     try:
         return getattr(sys.modules[module], function)()
     except (KeyError, AttributeError, NameError, RuntimeError, ValueError):
@@ -81,10 +96,12 @@ def _call(module: str, function: str) -> Any:
 
 @cache
 def _installed_build() -> dict[str, str]:
-    """Read from the text of torch/version.py, which costs no import."""
+    """Return the versions in the text of torch/version.py, which costs no import."""
     spec = PathFinder.find_spec("torch")
+    if spec is None or not spec.origin:
+        return {}
     try:
-        text = Path(spec.origin).with_name("version.py").read_text("utf-8") if spec and spec.origin else ""
+        text = Path(spec.origin).with_name("version.py").read_text("utf-8")
     except OSError:
         reraise_if_from_signal()
         return {}
@@ -92,7 +109,7 @@ def _installed_build() -> dict[str, str]:
 
 
 def try_cuda() -> CudaTest | None:
-    """Runs a kernel on each visible GPU, in a child process so that this one stays free of CUDA."""
+    """Run a kernel on each visible GPU, in a child process so that this one stays free of CUDA."""
     command = [sys.executable, "-c", _CUDA_TEST, *sys.path]
     try:
         done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_CUDA_TEST_SECONDS)
@@ -108,29 +125,42 @@ def try_cuda() -> CudaTest | None:
 
 
 def hugging_face_home() -> Path:
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(os.path.expandvars(os.path.expanduser(os.environ.get("HF_HOME") or default)))
+    """Return the folder in which Hugging Face's libraries keep their caches and settings."""
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or os.path.join(caches, "huggingface")
+    return Path(os.path.expandvars(os.path.expanduser(home)))
 
 
 def read_accelerate(path: Path | None = None) -> Accelerate | None:
-    """The config that `accelerate launch` would use, or None if there is none that it could read."""
+    """Return the config that `accelerate launch` would use, or None if there is none that it could read."""
     import yaml
 
-    path = path or hugging_face_home() / "accelerate" / "default_config.yaml"
+    if path is None:
+        path = hugging_face_home() / "accelerate" / "default_config.yaml"
     try:
-        config = yaml.safe_load(path.read_bytes()) if path.is_file() else None
+        if not path.is_file():
+            return None
+        config = yaml.safe_load(path.read_bytes())
         if not isinstance(config, dict):
             return None
-        found = Accelerate(
+        processes = int(config.get("num_processes") or 1)
+        machines = int(config.get("num_machines") or 1)
+        return Accelerate(
             path=str(path),
             distributed_type=str(config.get("distributed_type") or "NO").upper(),
             use_cpu=config.get("use_cpu") is True,
-            processes=max(1, int(config.get("num_processes") or 1) // int(config.get("num_machines") or 1)),
+            processes=max(1, processes // machines),
+            gpu_ids=_gpu_ids(config.get("gpu_ids")),
         )
-        ids = config.get("gpu_ids")
-        if ids is not None and str(ids).strip().lower() not in ("", "all"):
-            found.gpu_ids = ",".join(map(str, ids)) if isinstance(ids, list) else str(ids).strip("[]")
-        return found
     except (OSError, yaml.YAMLError, TypeError, ValueError, ZeroDivisionError, RecursionError):
         reraise_if_from_signal()
         return None
+
+
+def _gpu_ids(setting: object) -> str | None:
+    """Return a config's `gpu_ids` as CUDA_VISIBLE_DEVICES would have them, or None for all GPUs."""
+    if setting is None or str(setting).strip().lower() in ("", "all"):
+        return None
+    if isinstance(setting, list):
+        return ",".join(map(str, setting))
+    return str(setting).strip("[]")

@@ -11,10 +11,13 @@ SECONDS = 15.0
 
 
 class _Ticker:
+    """Calls each listener every `SECONDS`, on one thread."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
+        """Forget the listeners and the lock, as the child of a fork must."""
         self._lock = threading.Lock()
         self._listeners: dict[Callable[[], None], None] = {}
         self._stop = threading.Event()
@@ -23,7 +26,8 @@ class _Ticker:
         with self._lock:
             if not self._listeners:
                 self._stop = threading.Event()
-                UnjoinableThread(target=self._run, args=(self._stop,), name="mlflow-doctor-usage", daemon=True).start()
+                thread = UnjoinableThread(target=self._run, args=(self._stop,), name="mlflow-doctor-usage", daemon=True)
+                thread.start()
             self._listeners[listener] = None
 
     def remove(self, listener: Callable[[], None]) -> None:

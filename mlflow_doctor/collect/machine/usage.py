@@ -17,13 +17,16 @@ from mlflow_doctor.core.evidence.machine import DiskPlace, Usage
 from mlflow_doctor.core.evidence.measurement import Measurement, Missing
 
 MOST_SAMPLES = 240
-_READINGS_PER_LOOK = 8
+_READINGS_PER_CHECK = 8
 
 Reading = Mapping[str, float]
 
 
 class Samples:
-    """When it is full, neighbours are averaged, and from then on a sample covers twice as many readings."""
+    """The readings of a run, averaged into at most `MOST_SAMPLES` samples.
+
+    When it is full, neighbours are averaged, and from then on a sample covers twice as many readings.
+    """
 
     def __init__(self) -> None:
         self._samples: list[Reading] = []
@@ -32,14 +35,17 @@ class Samples:
 
     def add(self, when: float, reading: Reading) -> None:
         self._pending.append({"time": when, **reading})
-        if len(self._pending) >= self._width:
-            samples, self._pending = [*self._samples, _mean(self._pending)], []
-            if len(samples) >= MOST_SAMPLES:
-                samples = [_mean(samples[index : index + 2]) for index in range(0, len(samples), 2)]
-                self._width *= 2
-            self._samples = samples  # replaced whole, so that a reader needs no lock
+        if len(self._pending) < self._width:
+            return
+        samples = [*self._samples, _mean(self._pending)]
+        self._pending = []
+        if len(samples) >= MOST_SAMPLES:
+            samples = [_mean(samples[index : index + 2]) for index in range(0, len(samples), 2)]
+            self._width *= 2
+        self._samples = samples  # The list is replaced whole, so that a reader needs no lock.
 
     def evidence(self) -> Usage | None:
+        """Return the samples so far, or None if there are none."""
         samples = self._samples
         if not samples:
             return None
@@ -49,21 +55,31 @@ class Samples:
 
 
 def _mean(readings: Sequence[Reading]) -> Reading:
-    names = {name for reading in readings for name in reading}
-    return {name: round(fmean(each[name] for each in readings if name in each), 1) for name in names}
+    means = {}
+    for name in {name for reading in readings for name in reading}:
+        values = [reading[name] for reading in readings if name in reading]
+        means[name] = round(fmean(values), 1)
+    return means
 
 
 def take_reading(places: Iterable[DiskPlace]) -> Reading:
-    reading = {"memory_used": _own_memory(), "memory_left": read_memory()[2], **gpu_readings()}
-    for mount, path in {place.mount: place.path for place in places}.items():
-        if space := free_space(Path(path)):
-            reading[f"disk_left:{mount}"] = space[0]
+    """Return the use of memory, of the GPUs and of the disks of these places, as it is now."""
+    reading = {"memory_used": _own_memory(), "memory_left": read_memory().left, **gpu_readings()}
+    path_by_mount = {place.mount: place.path for place in places}
+    for mount, path in path_by_mount.items():
+        space = free_space(Path(path))
+        if space:
+            reading[f"disk_left:{mount}"] = space.free
     return reading
 
 
 def _own_memory() -> int:
-    """That of this process and its workers, without mapped files: reading through a mapped dataset is no leak."""
-    total, me = 0, psutil.Process()
+    """Return the memory of this process and its workers.
+
+    Mapped files are left out, since reading through a mapped dataset is no leak.
+    """
+    me = psutil.Process()
+    total = 0
     for process in (me, *me.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             memory = process.memory_info()
@@ -72,10 +88,13 @@ def _own_memory() -> int:
 
 
 class UsageCollector(Collector):
+    """Takes a reading at each tick of the slow clock, for as long as a run lasts."""
+
     name = Usage.kind
 
     def __init__(self, context: RunContext, places: Callable[[], Iterable[DiskPlace]]) -> None:
-        self._context, self._places = context, places
+        self._context = context
+        self._places = places
         self._samples = Samples()
         self._readings = 0
 
@@ -91,5 +110,5 @@ class UsageCollector(Collector):
     def _sample(self) -> None:
         self._samples.add(time.time(), take_reading(self._places()))
         self._readings += 1
-        if self._readings % _READINGS_PER_LOOK == 0:  # a disk can fill while nothing is logged
+        if self._readings % _READINGS_PER_CHECK == 0:  # A disk can fill while nothing is logged.
             self._context.request_check()
