@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.data import Data, LabelClass
+from mlflow_doctor.core.evidence.data import Data, DatasetProfile, LabelClass
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.data.shared import NO_CLASSES, percent
 
-_MOST_SHOWN, _LONGEST_NAME = 6, 60
-"""This many classes are listed, with this many characters of each name."""
+_SHOWN_AT_EACH_END = 3
+"""This many of the largest classes are listed, and as many of the smallest."""
+_LONGEST_NAME = 60
 _WORTH_KNOWING = 4
 """A smaller ratio between classes needs no remedy."""
 _EXCESS_BESIDE_RUN = 5
@@ -50,58 +51,71 @@ class ClassImbalance(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         data = run.evidence[Data]
-        labelled = [
-            (dataset, classes) for dataset in data.datasets if (classes := dataset.classes) and not dataset.held_out
-        ]
+        labelled = [(dataset, dataset.classes) for dataset in data.datasets if dataset.classes and not dataset.held_out]
         if not labelled:
             raise NotChecked(NO_CLASSES)
         for dataset, classes in labelled:
-            name, label = dataset.name, dataset.label or ""
-            counts = [each.count for each in classes]
+            largest = classes[0]
+            smallest = classes[-1]
             if len(classes) == 1:
-                if counts[0] > 1 and dataset.label_from != "position":
-                    yield self.diagnose(
-                        Severity.WARNING,
-                        f"Every labelled row of {name} has the same {label!r}",
-                        explanation="With one class, there is nothing to tell apart.",
-                        evidence=[Evidence(label, f"{_name(classes[0])}: {counts[0]:,} rows")],
-                        suggestions=[
-                            "Check the filter or join that made the file, or name the label with --label-column."
-                        ],
-                        subject=name,
-                    )
-                continue
-            if counts[0] < min(_WORTH_KNOWING, self.max_ratio) * counts[-1]:
-                continue
-            total = sum(counts)
-            weights = [total / (len(counts) * count) for count in counts]
-            excess = max(counts[0] / counts[len(counts) // 2] / self.max_ratio, weights[-1] / self.max_weight)
+                if largest.count > 1 and dataset.label_from != "position":
+                    yield self._one_class(dataset, largest)
+            elif largest.count >= min(_WORTH_KNOWING, self.max_ratio) * smallest.count:
+                yield self._imbalance(dataset, classes, data.asked)
+
+    def _one_class(self, dataset: DatasetProfile, only: LabelClass) -> Diagnosis:
+        label = dataset.label or ""
+        return self.diagnose(
+            Severity.WARNING,
+            f"Every labelled row of {dataset.name} has the same {label!r}",
+            explanation="With one class, there is nothing to tell apart.",
+            evidence=[Evidence(label, f"{_name(only)}: {only.count:,} rows")],
+            suggestions=["Check the filter or join that made the file, or name the label with --label-column."],
+            subject=dataset.name,
+        )
+
+    def _imbalance(self, dataset: DatasetProfile, classes: list[LabelClass], asked: bool) -> Diagnosis:
+        label = dataset.label or ""
+        counts = [each.count for each in classes]
+        total = sum(counts)
+        weights = [total / (len(counts) * count) for count in counts]
+        evidence = [_describe(each, weight, total) for each, weight in zip(classes, weights, strict=True)]
+        del evidence[_SHOWN_AT_EACH_END:-_SHOWN_AT_EACH_END]
+        return self.diagnose(
+            self._severity(counts, weights, asked),
+            f"The classes of {label!r} in {dataset.name} are imbalanced {number(counts[0] / counts[-1])} to 1",
+            explanation=f"Always naming the largest class is right {percent(counts[0], total)} of the time.",
+            confidence=0.7 if dataset.label_from == "position" else 0.95,
+            evidence=evidence,
+            suggestions=[
+                self._advice_on_weights(weights),
+                "Split with stratify=, and judge by macro F1 rather than accuracy.",
+            ],
+            subject=dataset.name,
+        )
+
+    def _severity(self, counts: list[int], weights: list[float], asked: bool) -> Severity:
+        median = counts[len(counts) // 2]
+        excess = max(counts[0] / median / self.max_ratio, weights[-1] / self.max_weight)
+        least_excess = 1 if asked else _EXCESS_BESIDE_RUN
+        if excess >= least_excess:
+            return Severity.WARNING
+        return Severity.INFO
+
+    def _advice_on_weights(self, weights: list[float]) -> str:
+        span = f"Balanced class weights run from {number(weights[0])} to {number(weights[-1])}"
+        if weights[-1] >= self.max_weight:
             largest_root = number(math.sqrt(weights[-1]))
-            shown = sorted({*range(len(classes))[: _MOST_SHOWN // 2], *range(len(classes))[-_MOST_SHOWN // 2 :]})
-            yield self.diagnose(
-                Severity.WARNING if excess >= (1 if data.asked else _EXCESS_BESIDE_RUN) else Severity.INFO,
-                f"The classes of {label!r} in {name} are imbalanced {number(counts[0] / counts[-1])} to 1",
-                explanation=f"Always naming the largest class is right {percent(counts[0], total)} of the time.",
-                confidence=0.7 if dataset.label_from == "position" else 0.95,
-                evidence=[
-                    Evidence(
-                        _name(classes[i]),
-                        f"{counts[i]:,} of {total:,} rows ({percent(counts[i], total)}), weight {number(weights[i])}",
-                    )
-                    for i in shown
-                ],
-                suggestions=[
-                    f"Balanced class weights run from {number(weights[0])} to {number(weights[-1])}"
-                    + (
-                        f", enough to unsettle the loss. Use their square roots, up to {largest_root}."
-                        if weights[-1] >= self.max_weight
-                        else ". Pass them as CrossEntropyLoss(weight=...), or use class_weight='balanced'."
-                    ),
-                    "Split with stratify=, and judge by macro F1 rather than accuracy.",
-                ],
-                subject=name,
-            )
+            return f"{span}, enough to unsettle the loss. Use their square roots, up to {largest_root}."
+        return f"{span}. Pass them as CrossEntropyLoss(weight=...), or use class_weight='balanced'."
+
+
+def _describe(found: LabelClass, weight: float, total: int) -> Evidence:
+    share = percent(found.count, total)
+    return Evidence(_name(found), f"{found.count:,} of {total:,} rows ({share}), weight {number(weight)}")
 
 
 def _name(found: LabelClass) -> str:
-    return f"the class of row {found.first_row}" if found.name is None else repr(found.name[:_LONGEST_NAME])
+    if found.name is None:
+        return f"the class of row {found.first_row}"
+    return repr(found.name[:_LONGEST_NAME])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.data import Data
+from mlflow_doctor.core.evidence.data import Conflicts, Data, DatasetProfile
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.rules.data.shared import BY_CHANCE, NO_CLASSES, groups, percent
@@ -42,32 +42,38 @@ class ConflictingLabels(Detector):
     """The share of rows in conflict from which it is a warning."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        labelled = [(dataset, found) for dataset in run.evidence[Data].datasets if (found := dataset.conflicts)]
-        if not labelled:
+        datasets = run.evidence[Data].datasets
+        if not any(dataset.conflicts for dataset in datasets):
             raise NotChecked(NO_CLASSES)
-        for dataset, found in labelled:
-            if not found.inputs:
-                continue
-            is_many = found.rows >= self.max_share * dataset.rows and not dataset.repeats_expected
-            label, inputs = dataset.label, dataset.inputs
-            keys = repr(inputs) if len(inputs) <= _MOST_NAMED else "input_columns"
-            yield self.diagnose(
-                Severity.WARNING if is_many else Severity.INFO,
-                f"{dataset.name} has {counted(found.inputs, 'input')} with more than one {label!r}",
-                explanation=BY_CHANCE
-                if dataset.repeats_expected
-                else "No model can get both right, so these rows put a floor under the loss.",
-                confidence=0.95,
-                count=found.inputs,
-                evidence=[
-                    Evidence(
-                        label or "",
-                        f"{found.rows:,} rows are in conflict ({percent(found.rows, dataset.rows)})",
-                    ),
-                    Evidence("for example", groups(found.examples)),
-                ],
-                suggestions=[
-                    f"Relabel them, or drop them: df = df[df.groupby({keys})[{label!r}].transform('nunique') == 1]"
-                ],
-                subject=dataset.name,
-            )
+        for dataset in datasets:
+            if dataset.conflicts and dataset.conflicts.inputs:
+                yield self._finding(dataset, dataset.conflicts)
+
+    def _finding(self, dataset: DatasetProfile, found: Conflicts) -> Diagnosis:
+        is_many = found.rows >= self.max_share * dataset.rows and not dataset.repeats_expected
+        explanation = "No model can get both right, so these rows put a floor under the loss."
+        if dataset.repeats_expected:
+            explanation = BY_CHANCE
+        return self.diagnose(
+            Severity.WARNING if is_many else Severity.INFO,
+            f"{dataset.name} has {counted(found.inputs, 'input')} with more than one {dataset.label!r}",
+            explanation=explanation,
+            confidence=0.95,
+            count=found.inputs,
+            evidence=[
+                Evidence(
+                    dataset.label or "",
+                    f"{found.rows:,} rows are in conflict ({percent(found.rows, dataset.rows)})",
+                ),
+                Evidence("for example", groups(found.examples)),
+            ],
+            suggestions=[f"Relabel them, or drop them: {_code_to_drop(dataset)}"],
+            subject=dataset.name,
+        )
+
+
+def _code_to_drop(dataset: DatasetProfile) -> str:
+    keys = repr(dataset.inputs)
+    if len(dataset.inputs) > _MOST_NAMED:
+        keys = "input_columns"
+    return f"df = df[df.groupby({keys})[{dataset.label!r}].transform('nunique') == 1]"

@@ -45,37 +45,54 @@ class MissingValues(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         data = run.evidence[Data]
         for dataset in data.datasets:
-            gaps, total = dataset.missing, dataset.rows
-            if not gaps:
-                continue
-            cells = sum(gap.count for gap in gaps.values())
-            label = dataset.label
-            names = sorted(gaps, key=lambda name: name != label)
-            needed = [name for name in names if name == label or [name] == dataset.inputs]
-            fixes = [f"df = df[df[{name!r}].notna() & (df[{name!r}].astype(str).str.strip() != '')]" for name in needed]
-            yield self.diagnose(
-                Severity.WARNING if self._is_harmful(dataset, data.asked) else Severity.INFO,
-                f"{dataset.name} has {counted(cells, 'missing or blank value')}, in {listed([*map(repr, names)])}",
-                explanation="A gap becomes NaN or the word 'None', and either is trained on without an error.",
-                confidence=0.99,
-                count=cells,
-                evidence=[Evidence(name, _describe(gaps[name], total)) for name in names[:_MOST_SHOWN]],
-                suggestions=[f"Drop those rows: {fix}" for fix in fixes]
-                or ["Fill the gaps, as with df.fillna(df.median(numeric_only=True)), unless the model handles them."],
-                subject=dataset.name,
-            )
+            if dataset.missing:
+                yield self._finding(dataset, data.asked)
+
+    def _finding(self, dataset: DatasetProfile, asked: bool) -> Diagnosis:
+        gaps = dataset.missing
+        cells = sum(gap.count for gap in gaps.values())
+        label_first = sorted(gaps, key=lambda name: name != dataset.label)
+        columns = listed([repr(name) for name in label_first])
+        return self.diagnose(
+            Severity.WARNING if self._is_harmful(dataset, asked) else Severity.INFO,
+            f"{dataset.name} has {counted(cells, 'missing or blank value')}, in {columns}",
+            explanation="A gap becomes NaN or the word 'None', and either is trained on without an error.",
+            confidence=0.99,
+            count=cells,
+            evidence=[Evidence(name, _describe(gaps[name], dataset.rows)) for name in label_first[:_MOST_SHOWN]],
+            suggestions=_suggestions(dataset, label_first),
+            subject=dataset.name,
+        )
 
     def _is_harmful(self, dataset: DatasetProfile, asked: bool) -> bool:
         shares = {name: gap.count / dataset.rows for name, gap in dataset.missing.items()}
-        unlabelled = shares.get(dataset.label or "", 0.0) if dataset.label else 0.0
-        if dataset.held_out and unlabelled == 1:  # a test set that comes without answers
+        unlabelled = 0.0
+        if dataset.label:
+            unlabelled = shares.get(dataset.label, 0.0)
+        if dataset.held_out and unlabelled == 1:  # A test set may come without answers.
             unlabelled = 0.0
-        if max(unlabelled, dataset.without_input.count / dataset.rows) >= self.max_share:
+        without_input = dataset.without_input.count / dataset.rows
+        if max(unlabelled, without_input) >= self.max_share:
             return True
-        features = dataset.inputs if asked and dataset.inputs_from != "name" else []
-        return any(shares.get(name, 0.0) >= self.max_feature_share for name in features)
+        inputs_are_text = dataset.inputs_from == "name"
+        if not asked or inputs_are_text:
+            return False
+        return any(shares.get(name, 0.0) >= self.max_feature_share for name in dataset.inputs)
+
+
+def _suggestions(dataset: DatasetProfile, columns: list[str]) -> list[str]:
+    """Advise dropping the rows that lack the label or the only input, and otherwise filling the gaps."""
+    needed = [name for name in columns if name == dataset.label or dataset.inputs == [name]]
+    if not needed:
+        return ["Fill the gaps, as with df.fillna(df.median(numeric_only=True)), unless the model handles them."]
+    return [
+        f"Drop those rows: df = df[df[{name!r}].notna() & (df[{name!r}].astype(str).str.strip() != '')]"
+        for name in needed
+    ]
 
 
 def _describe(gap: Gap, total: int) -> str:
-    where = f", such as {rows(gap.rows)}" if gap.rows else ""
-    return f"{gap.count:,} of {total:,} ({percent(gap.count, total)}){where}"
+    text = f"{gap.count:,} of {total:,} ({percent(gap.count, total)})"
+    if gap.rows:
+        text += f", such as {rows(gap.rows)}"
+    return text

@@ -11,12 +11,18 @@ _SMALLEST_SHARE = 0.001
 
 
 def percent(count: int, total: int) -> str:
-    return "under 0.1%" if count < total * _SMALLEST_SHARE else f"{count / total:.1%}"
+    """Return a share as in "2.5%", or as "under 0.1%"."""
+    if count < total * _SMALLEST_SHARE:
+        return "under 0.1%"
+    return f"{count / total:.1%}"
 
 
 def rows(names: Sequence[str]) -> str:
-    return f"{'row' if len(names) == 1 else 'rows'} {listed(names)}"
+    """Return the names of rows as in "row 3" or "rows 3 and 7"."""
+    noun = "row" if len(names) == 1 else "rows"
+    return f"{noun} {listed(names)}"
 
 
 def groups(examples: Sequence[Sequence[str]]) -> str:
+    """Return groups of rows as in "rows 3 and 7; rows 4 and 9"."""
     return "; ".join(map(rows, examples))

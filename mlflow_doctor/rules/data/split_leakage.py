@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.data import Data
+from mlflow_doctor.core.evidence.data import Data, Overlap
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.data.shared import BY_CHANCE, percent
+
+_CRITICAL_SHARE = 0.5
+"""In a preflight, it is critical from this share of the evaluation rows."""
 
 
 @dataclass
@@ -42,24 +45,32 @@ class SplitLeakage(Detector):
         if not data.overlaps:
             raise NotChecked("there was no evaluation set with the training set's inputs to compare with")
         for found in data.overlaps:
-            shared, total = found.shared, found.rows
-            if not shared:
-                continue
-            severity = Severity.CRITICAL if shared >= total / 2 and data.asked else Severity.WARNING
-            pairs = "; ".join(f"row {held_out} is training row {train}" for held_out, train in found.examples)
-            yield self.diagnose(
-                Severity.INFO if found.repeats_expected or shared < self.max_share * total else severity,
-                f"{found.train} also holds {shared:,} of the {total:,} rows of {found.held_out} "
-                f"({percent(shared, total)})",
-                explanation=BY_CHANCE
-                if found.repeats_expected
-                else "The model is graded on rows that it has seen, so its score will be too good.",
-                confidence=0.95,
-                count=shared,
-                evidence=[Evidence(found.held_out, pairs)],
-                suggestions=[
-                    "Remove duplicate inputs from all the data, then split it again.",
-                    "To keep the evaluation set as it is: train = train[~train[column].isin(held_out[column])]",
-                ],
-                subject=f"{found.train} {found.held_out}",
-            )
+            if found.shared:
+                yield self._finding(found, data.asked)
+
+    def _finding(self, found: Overlap, asked: bool) -> Diagnosis:
+        share = percent(found.shared, found.rows)
+        pairs = "; ".join(f"row {held_out} is training row {train}" for held_out, train in found.examples)
+        explanation = "The model is graded on rows that it has seen, so its score will be too good."
+        if found.repeats_expected:
+            explanation = BY_CHANCE
+        return self.diagnose(
+            self._severity(found, asked),
+            f"{found.train} also holds {found.shared:,} of the {found.rows:,} rows of {found.held_out} ({share})",
+            explanation=explanation,
+            confidence=0.95,
+            count=found.shared,
+            evidence=[Evidence(found.held_out, pairs)],
+            suggestions=[
+                "Remove duplicate inputs from all the data, then split it again.",
+                "To keep the evaluation set as it is: train = train[~train[column].isin(held_out[column])]",
+            ],
+            subject=f"{found.train} {found.held_out}",
+        )
+
+    def _severity(self, found: Overlap, asked: bool) -> Severity:
+        if found.repeats_expected or found.shared < self.max_share * found.rows:
+            return Severity.INFO
+        if asked and found.shared >= _CRITICAL_SHARE * found.rows:
+            return Severity.CRITICAL
+        return Severity.WARNING
