@@ -11,7 +11,10 @@ from mlflow_doctor.core.run import Run
 
 @dataclass
 class MachineRule(Detector):
-    """In a sweep, a warning that has not changed is raised once, and is info on the runs after it."""
+    """A rule that judges the snapshot of the machine.
+
+    In a sweep, a warning that has not changed is raised once, and is info on the runs after it.
+    """
 
     needs = (Machine,)
 

@@ -39,17 +39,17 @@ class CacheOnEphemeralDisk(MachineRule):
         caches = [place for place in job.places_in_use(machine) if place.kind == "cache"]
         if not caches:
             raise NotChecked("no Hugging Face library was imported")
-        if lost := [place for place in caches if place.ephemeral]:
-            variables = dict.fromkeys(place.variable or "HF_HOME" for place in lost)
-            yield self.diagnose(
-                Severity.WARNING if provider.wiped_when == "stopped" else Severity.INFO,
-                f"The Hugging Face cache is on {ephemeral.disk_of(provider)}",
-                explanation="Models and datasets will be downloaded again each time, and may fill that disk.",
-                confidence=0.9,
-                evidence=[ephemeral.where(place, provider) for place in lost],
-                suggestions=[
-                    *ephemeral.attach_volume(provider),
-                    *(f"export {name}={ephemeral.on_volume(provider, _FOLDERS[name])}" for name in variables),
-                ],
-                subject=lost[0].path,
-            )
+        lost = [place for place in caches if place.ephemeral]
+        if not lost:
+            return
+        variables = dict.fromkeys(place.variable or "HF_HOME" for place in lost)
+        exports = [f"export {name}={ephemeral.on_volume(provider, _FOLDERS[name])}" for name in variables]
+        yield self.diagnose(
+            Severity.WARNING if provider.wiped_when == "stopped" else Severity.INFO,
+            f"The Hugging Face cache is on {ephemeral.disk_of(provider)}",
+            explanation="Models and datasets will be downloaded again each time, and may fill that disk.",
+            confidence=0.9,
+            evidence=[ephemeral.where(place, provider) for place in lost],
+            suggestions=[*ephemeral.attach_volume(provider), *exports],
+            subject=lost[0].path,
+        )

@@ -42,7 +42,8 @@ class ContainerLimits(MachineRule):
         limits = machine.limits
         if limits.cpu_limit and job.uses_torch(machine, run):
             yield from self._cpus(machine, run, limits.cpu_limit)
-        if (limit := limits.memory_limit) and limits.memory_left < self.min_memory_share * limit:
+        limit = limits.memory_limit
+        if limit and limits.memory_left < self.min_memory_share * limit:
             yield self.diagnose(
                 Severity.WARNING,
                 f"Only {size(limits.memory_left)} is left of the container's {size(limit)} of memory",
@@ -53,16 +54,20 @@ class ContainerLimits(MachineRule):
             )
 
     def _cpus(self, machine: Machine, run: Run, allowed: float) -> Iterator[Diagnosis]:
-        ranks = job.variable_number(machine, "LOCAL_WORLD_SIZE") or 1
-        each = max(1, int(allowed / ranks))
+        ranks = job.local_ranks(machine)
+        cpus_per_rank = max(1, int(allowed / ranks))
         workers = (job.loader_workers(run) or 0) * ranks
-        threads = (job.variable_number(machine, "OMP_NUM_THREADS") or machine.limits.cores or 1) * ranks
+        threads_per_rank = job.variable_number(machine, "OMP_NUM_THREADS") or machine.limits.cores or 1
+        threads = threads_per_rank * ranks
         most = self.oversubscription * max(1.0, allowed)
         if workers > most:
             severity = Severity.WARNING if job.is_gpu_job(machine, run) else Severity.INFO
-            crowd, fix = f"{workers} DataLoader workers", f"Set num_workers={each}."
+            crowd = f"{workers} DataLoader workers"
+            fix = f"Set num_workers={cpus_per_rank}."
         elif threads > most:
-            severity, crowd, fix = Severity.INFO, f"{threads} compute threads", f"export OMP_NUM_THREADS={each}"
+            severity = Severity.INFO
+            crowd = f"{threads} compute threads"
+            fix = f"export OMP_NUM_THREADS={cpus_per_rank}"
         else:
             return
         yield self.diagnose(

@@ -6,15 +6,28 @@ from typing import NamedTuple
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.loop import LoopCounts
-from mlflow_doctor.core.evidence.machine import Gpu, Machine, Torch
+from mlflow_doctor.core.evidence.machine import Gpu, Machine, Nvidia, Torch
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.gauges import Device, sampled
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
-_WHEELS = (((13, 0), (7, 5), (12, 1)), ((12, 6), (5, 0), (9, 0)), ((12, 9), (7, 5), (12, 1)))
-"""The CUDA versions for which torch 2.13 has wheels, best first, with the oldest and the newest GPU of each."""
+
+class _Wheel(NamedTuple):
+    """A build of torch: its CUDA version, and the compute capabilities of the GPUs that it runs on."""
+
+    cuda: tuple[int, int]
+    oldest_gpu: tuple[int, int]
+    newest_gpu: tuple[int, int]
+
+
+_WHEELS = (
+    _Wheel(cuda=(13, 0), oldest_gpu=(7, 5), newest_gpu=(12, 1)),
+    _Wheel(cuda=(12, 6), oldest_gpu=(5, 0), newest_gpu=(9, 0)),
+    _Wheel(cuda=(12, 9), oldest_gpu=(7, 5), newest_gpu=(12, 1)),
+)
+"""The wheels that torch 2.13 has, best first."""
 _USUAL_CUDA = 12
 """The major version that is assumed of a driver that does not tell its own."""
 _IDLE_PERCENT = 5.0
@@ -22,6 +35,8 @@ _IDLE_PERCENT = 5.0
 
 
 class _Cause(NamedTuple):
+    """One reason why the job does not use the GPU, with its remedy."""
+
     subject: str
     problem: str
     evidence: Evidence
@@ -66,25 +81,27 @@ class CpuFallback(MachineRule):
 
     def inspect(self, machine: Machine, run: Run) -> Iterator[Diagnosis]:
         torch = machine.torch
-        if torch is None or not job.uses_torch(machine, run):
-            raise NotChecked("PyTorch was not imported" if torch else "PyTorch is not installed")
+        if torch is None:
+            raise NotChecked("PyTorch is not installed")
+        if not job.uses_torch(machine, run):
+            raise NotChecked("PyTorch was not imported")
         if torch.hip:
             raise NotChecked("only NVIDIA GPUs are checked, and this is a ROCm build of PyTorch")
-        if job.chose_cpu(machine, run) or set(job.trained_on(run)) - {"cpu"}:
+        trained_elsewhere = any(device != "cpu" for device in job.trained_on(run))
+        if job.chose_cpu(machine, run) or trained_elsewhere:
             return
-        cause = _setup(machine, torch, run) if machine.nvidia.gpus else _no_gpu(machine, run)
-        if cause and {"tensorflow", "jax"}.intersection(machine.imported) and LoopCounts not in run.evidence:
-            cause = cause._replace(severity=Severity.INFO)  # torch may be there only to load data
-        if cause := cause or self._never_moved(machine, run):
-            yield self.diagnose(
-                cause.severity,
-                cause.problem,
-                explanation="Training on the CPU is many times slower, while a GPU that is paid for sits idle.",
-                confidence=0.95 if cause.severity is Severity.CRITICAL else 0.8,
-                evidence=[cause.evidence],
-                suggestions=[*cause.suggestions, 'If the CPU is what you want, say so: export CUDA_VISIBLE_DEVICES=""'],
-                subject=cause.subject,
-            )
+        cause = _cause_in_machine(machine, torch, run) or self._never_moved(machine, run)
+        if cause is None:
+            return
+        yield self.diagnose(
+            cause.severity,
+            cause.problem,
+            explanation="Training on the CPU is many times slower, while a GPU that is paid for sits idle.",
+            confidence=0.95 if cause.severity is Severity.CRITICAL else 0.8,
+            evidence=[cause.evidence],
+            suggestions=[*cause.suggestions, 'If the CPU is what you want, say so: export CUDA_VISIBLE_DEVICES=""'],
+            subject=cause.subject,
+        )
 
     def _never_moved(self, machine: Machine, run: Run) -> _Cause | None:
         gpus = job.visible_gpus(machine)
@@ -95,15 +112,19 @@ class CpuFallback(MachineRule):
         is_plain_mistake = count >= self.min_parameters and not job.is_on_gpu(machine, run)
         seconds = _seconds_trained(run)
         has_cost = seconds >= self.min_seconds and _is_idle(machine, run, gpus)
-        is_meant = job.device_param(run) == "cpu" or bool(machine.torch and machine.torch.backend == "gloo")
+        is_meant = job.device_param(run) == "cpu" or job.backend(machine) == "gloo"
+        matters = (is_plain_mistake or has_cost) and not is_meant
+        seen = f"all {count:,} are on the CPU"
+        if has_cost:
+            seen += f", after {duration(seconds)}"
         return _Cause(
-            "never-moved",
-            f"The model is trained on the CPU, though {job.gpu_label(gpus[0])} is available",
-            Evidence(
-                "parameters", f"all {count:,} are on the CPU" + (f", after {duration(seconds)}" if has_cost else "")
-            ),
-            ['Call model.to("cuda") before you create the optimizer, and move each batch with .to("cuda").'],
-            Severity.WARNING if (is_plain_mistake or has_cost) and not is_meant else Severity.INFO,
+            subject="never-moved",
+            problem=f"The model is trained on the CPU, though {job.gpu_label(gpus[0])} is available",
+            evidence=Evidence("parameters", seen),
+            suggestions=[
+                'Call model.to("cuda") before you create the optimizer, and move each batch with .to("cuda").',
+            ],
+            severity=Severity.WARNING if matters else Severity.INFO,
         )
 
 
@@ -113,97 +134,178 @@ def _seconds_trained(run: Run) -> float:
 
 
 def _is_idle(machine: Machine, run: Run, gpus: list[Gpu]) -> bool:
-    """Whether no GPU of the job works, as one does whose optimizer is offloaded to the CPU."""
+    """Return whether no GPU of the job works, as one does whose optimizer is offloaded to the CPU."""
     percents = sampled(run, "gpu_percent")
-    known = [percents[device] for gpu in gpus if (device := Device(str(gpu.index))) in percents]
-    if not job.is_on_gpu(machine, run):  # any work on a GPU is another job's, and one idle GPU is enough
-        return not known or any(each.values.mean() < _IDLE_PERCENT for each in known)
-    return bool(known) and all(each.values.mean() < _IDLE_PERCENT for each in known)
+    devices = [Device(str(gpu.index)) for gpu in gpus]
+    idle = [percents[device].values.mean() < _IDLE_PERCENT for device in devices if device in percents]
+    if job.is_on_gpu(machine, run):
+        return bool(idle) and all(idle)
+    # Any work on a GPU is another job's, and one idle GPU is enough.
+    return not idle or any(idle)
+
+
+def _cause_in_machine(machine: Machine, torch: Torch, run: Run) -> _Cause | None:
+    """Return why torch cannot use a GPU on this machine, if it cannot."""
+    if machine.cuda_test and not machine.cuda_test.error:
+        return None
+    if machine.nvidia.gpus:
+        cause = _broken_setup(machine, torch)
+    else:
+        cause = _no_gpu(machine, run)
+    if cause and job.imported_other_framework(machine) and LoopCounts not in run.evidence:
+        return cause._replace(severity=Severity.INFO)  # torch may be there only to load data.
+    return cause
 
 
 def _no_gpu(machine: Machine, run: Run) -> _Cause | None:
-    nvidia, environment, test = machine.nvidia, machine.environment, machine.cuda_test
-    if job.is_on_gpu(machine, run) or (test and not test.error):  # Jetson has CUDA and no NVML
+    """Return the cause on a machine where NVML finds no GPU, if there should be one."""
+    if job.is_on_gpu(machine, run):  # Jetson has CUDA and no NVML.
         return None
-    seen = Evidence("NVML", nvidia.error or "no device")
-    if nvidia.state == "mismatch":
-        advice = ["Reboot, so that the updated driver is loaded: sudo reboot", "Then check with: nvidia-smi"]
-        return _Cause("mismatch", "The NVIDIA driver and its libraries are of different versions", seen, advice)
+    seen = Evidence("NVML", machine.nvidia.error or "no device")
+    if machine.nvidia.state == "mismatch":
+        return _Cause(
+            subject="mismatch",
+            problem="The NVIDIA driver and its libraries are of different versions",
+            evidence=seen,
+            suggestions=["Reboot, so that the updated driver is loaded: sudo reboot", "Then check with: nvidia-smi"],
+        )
     advice = [
         "Run nvidia-smi. If it fails, install the NVIDIA driver, or restart the instance.",
         "In Docker, start the container with --gpus all. Under Slurm, ask for --gres=gpu:1.",
     ]
-    if count := job.variable_number(machine, "RUNPOD_GPU_COUNT"):
-        return _Cause("no-gpu", f"This pod was rented with RUNPOD_GPU_COUNT={count}, but no GPU answers", seen, advice)
-    if machine.system.startswith("Darwin"):  # scripts written for Linux set these whatever the machine
+    rented = job.variable_number(machine, "RUNPOD_GPU_COUNT")
+    if rented:
+        problem = f"This pod was rented with RUNPOD_GPU_COUNT={rented}, but no GPU answers"
+        return _Cause(subject="no-gpu", problem=problem, evidence=seen, suggestions=advice)
+    request = _request_for_gpu(machine, run)
+    if request is None:
         return None
-    if "CUDA_VISIBLE_DEVICES" in environment:
-        request = f"CUDA_VISIBLE_DEVICES={environment['CUDA_VISIBLE_DEVICES']}"
-    elif job.device_param(run).startswith(("cuda", "gpu")):
-        request = f"The param device={job.device_param(run)}"
-    else:
-        return None
-    return _Cause("no-gpu", f"{request} asks for a GPU, but none was found", seen, advice, Severity.WARNING)
+    problem = f"{request} asks for a GPU, but none was found"
+    return _Cause(subject="no-gpu", problem=problem, evidence=seen, suggestions=advice, severity=Severity.WARNING)
 
 
-def _setup(machine: Machine, torch: Torch, run: Run) -> _Cause | None:
-    nvidia, test, gpus = machine.nvidia, machine.cuda_test, job.visible_gpus(machine)
-    if test and not test.error:
+def _request_for_gpu(machine: Machine, run: Run) -> str | None:
+    """Return the setting that asks for a GPU, in words."""
+    if machine.system.startswith("Darwin"):  # Scripts written for Linux set these whatever the machine.
         return None
-    works = torch.cuda_initialised
-    if not gpus and not works:
-        numbers = ",".join(str(gpu.index) for gpu in nvidia.gpus)
-        return _Cause(
-            "visible-devices",
-            f"CUDA_VISIBLE_DEVICES={machine.environment['CUDA_VISIBLE_DEVICES']} leaves no GPU visible",
-            Evidence("NVML", f"the GPUs of this machine are {numbers}"),
-            [job.command_to_select([gpu for gpu in nvidia.gpus if not job.has_faults(gpu)] or nvidia.gpus)],
-        )
-    build = Evidence("torch", f"{torch.version}, built for " + (f"CUDA {torch.cuda}" if torch.cuda else "the CPU"))
-    reinstall = _install_command(nvidia.cuda, gpus)
-    if not torch.cuda:
-        problem = f"PyTorch is a CPU build, so it cannot use {job.gpu_label(gpus[0])}"
-        return _Cause("cpu-build", problem, build, [reinstall])
-    # Within one major version, CUDA runs on any driver.
-    needed = _version(torch.cuda)[0]
-    if nvidia.cuda and _version(nvidia.cuda)[0] < needed and not works and (test or not nvidia.forward_compatible):
-        problem = f"Driver {nvidia.driver} supports CUDA {nvidia.cuda}, and this PyTorch needs CUDA {needed}"
-        return _Cause("old-driver", problem, build, [reinstall, f"Or install a driver for CUDA {needed}."])
-    architectures = torch.architectures or (test and test.architectures) or []
-    if (
-        architectures
-        and gpus
-        and not any(_has_kernels(architectures, gpu) for gpu in gpus)
-        and job.is_order_known(machine)
-    ):
-        major, minor = gpus[0].capability or (0, 0)
-        problem = f"This PyTorch has no kernels for {job.gpu_label(gpus[0])}, which is sm_{major}{minor}"
-        return _Cause("architecture", problem, Evidence("torch", f"built for {' '.join(architectures)}"), [reinstall])
-    if test and "out of memory" not in (test.error or ""):  # that is for gpu-busy to say
-        advice = ["Run nvidia-smi. If it fails too, restart the instance, or rent another.", reinstall]
-        return _Cause("cuda-test", "A small computation on the GPU failed", Evidence("CUDA", test.error or ""), advice)
+    if "CUDA_VISIBLE_DEVICES" in machine.environment:
+        return f"CUDA_VISIBLE_DEVICES={machine.environment['CUDA_VISIBLE_DEVICES']}"
+    device = job.device_param(run)
+    if device.startswith(("cuda", "gpu")):
+        return f"The param device={device}"
     return None
 
 
-def _version(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", text)) or (0,)
+def _broken_setup(machine: Machine, torch: Torch) -> _Cause | None:
+    """Return the cause on a machine that has a GPU."""
+    gpus = job.visible_gpus(machine)
+    if not gpus and not torch.cuda_initialised:
+        return _none_visible(machine)
+    reinstall = _install_command(machine.nvidia, gpus)
+    if not torch.cuda:
+        return _Cause(
+            subject="cpu-build",
+            problem=f"PyTorch is a CPU build, so it cannot use {job.gpu_label(gpus[0])}",
+            evidence=Evidence("torch", f"{torch.version}, built for the CPU"),
+            suggestions=[reinstall],
+        )
+    return (
+        _old_driver(machine, torch, reinstall)
+        or _no_kernels(machine, torch, reinstall)
+        or _failed_test(machine, reinstall)
+    )
+
+
+def _none_visible(machine: Machine) -> _Cause:
+    gpus = machine.nvidia.gpus
+    numbers = ",".join(str(gpu.index) for gpu in gpus)
+    sound = [gpu for gpu in gpus if not job.has_faults(gpu)]
+    return _Cause(
+        subject="visible-devices",
+        problem=f"CUDA_VISIBLE_DEVICES={machine.environment['CUDA_VISIBLE_DEVICES']} leaves no GPU visible",
+        evidence=Evidence("NVML", f"the GPUs of this machine are {numbers}"),
+        suggestions=[job.command_to_select(sound or gpus)],
+    )
+
+
+def _old_driver(machine: Machine, torch: Torch, reinstall: str) -> _Cause | None:
+    nvidia = machine.nvidia
+    if not nvidia.cuda or not torch.cuda or torch.cuda_initialised:
+        return None
+    # Within one major version, CUDA runs on any driver.
+    needed = _major(torch.cuda)
+    may_work_anyway = nvidia.forward_compatible and machine.cuda_test is None
+    if _major(nvidia.cuda) >= needed or may_work_anyway:
+        return None
+    return _Cause(
+        subject="old-driver",
+        problem=f"Driver {nvidia.driver} supports CUDA {nvidia.cuda}, and this PyTorch needs CUDA {needed}",
+        evidence=Evidence("torch", f"{torch.version}, built for CUDA {torch.cuda}"),
+        suggestions=[reinstall, f"Or install a driver for CUDA {needed}."],
+    )
+
+
+def _no_kernels(machine: Machine, torch: Torch, reinstall: str) -> _Cause | None:
+    architectures = torch.architectures
+    if not architectures and machine.cuda_test:
+        architectures = machine.cuda_test.architectures
+    gpus = job.visible_gpus(machine)
+    if not architectures or not gpus or not job.is_order_known(machine):
+        return None
+    if any(_has_kernels(architectures, gpu) for gpu in gpus):
+        return None
+    major, minor = gpus[0].capability or (0, 0)
+    return _Cause(
+        subject="architecture",
+        problem=f"This PyTorch has no kernels for {job.gpu_label(gpus[0])}, which is sm_{major}{minor}",
+        evidence=Evidence("torch", f"built for {' '.join(architectures)}"),
+        suggestions=[reinstall],
+    )
+
+
+def _failed_test(machine: Machine, reinstall: str) -> _Cause | None:
+    test = machine.cuda_test
+    if test is None or not test.error:
+        return None
+    if "out of memory" in test.error:  # That is for gpu-busy to say.
+        return None
+    return _Cause(
+        subject="cuda-test",
+        problem="A small computation on the GPU failed",
+        evidence=Evidence("CUDA", test.error),
+        suggestions=["Run nvidia-smi. If it fails too, restart the instance, or rent another.", reinstall],
+    )
+
+
+def _major(version: str) -> int:
+    digits = re.search(r"\d+", version)
+    if digits is None:
+        return 0
+    return int(digits[0])
 
 
 def _has_kernels(architectures: Sequence[str], gpu: Gpu) -> bool:
-    """Machine code runs on later GPUs of its own major version, and PTX (`compute_`) on any later GPU."""
+    """Return whether a build runs on a GPU.
+
+    Machine code runs on later GPUs of its own major version, and PTX (`compute_`) on any later GPU.
+    """
     if not gpu.capability:
         return True
     for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
-        if [int(major), int(minor)] <= gpu.capability and (kind == "compute" or int(major) == gpu.capability[0]):
+        is_new_enough = gpu.capability >= [int(major), int(minor)]
+        if is_new_enough and (kind == "compute" or int(major) == gpu.capability[0]):
             return True
     return False
 
 
-def _install_command(driver_cuda: str | None, gpus: Sequence[Gpu]) -> str:
+def _install_command(nvidia: Nvidia, gpus: Sequence[Gpu]) -> str:
+    """Return the advice that installs a build of torch for this driver and these GPUs."""
     capabilities = [tuple(gpu.capability) for gpu in gpus if gpu.capability]
-    newest_major = _version(driver_cuda)[0] if driver_cuda else _USUAL_CUDA
-    for (major, minor), oldest, newest in _WHEELS:
-        if major <= newest_major and all(oldest <= each <= newest for each in capabilities):
+    newest_major = _major(nvidia.cuda) if nvidia.cuda else _USUAL_CUDA
+    for wheel in _WHEELS:
+        major, minor = wheel.cuda
+        suits_gpus = all(wheel.oldest_gpu <= each <= wheel.newest_gpu for each in capabilities)
+        if major <= newest_major and suits_gpus:
             command = f"python -m uv pip install --reinstall-package torch torch --torch-backend=cu{major}{minor}"
             return f"Install the build for CUDA {major}.{minor}: pip install uv && {command}"
     return "Update the NVIDIA driver, then install the build of PyTorch for this GPU from pytorch.org."

@@ -11,10 +11,28 @@ from mlflow_doctor.rules.machine.base import MachineRule
 
 _NOT_PACKAGES = ("NVIDIA driver", "Python")
 _FIRST_SUSPECTS = (
-    *_NOT_PACKAGES, "torch", "tensorflow", "jax", "keras", "transformers", "trl", "peft", "accelerate", "deepspeed",
-    "bitsandbytes", "flash-attn", "lightning", "pytorch-lightning", "tokenizers", "datasets", "xgboost", "lightgbm",
-    "scikit-learn", "numpy", "pandas",
-)  # fmt: skip
+    *_NOT_PACKAGES,
+    "torch",
+    "tensorflow",
+    "jax",
+    "keras",
+    "transformers",
+    "trl",
+    "peft",
+    "accelerate",
+    "deepspeed",
+    "bitsandbytes",
+    "flash-attn",
+    "lightning",
+    "pytorch-lightning",
+    "tokenizers",
+    "datasets",
+    "xgboost",
+    "lightgbm",
+    "scikit-learn",
+    "numpy",
+    "pandas",
+)
 _MOST_SHOWN = 10
 """This many changes are listed as evidence."""
 
@@ -44,18 +62,21 @@ class EnvironmentChanged(MachineRule):
         if baseline is None:
             raise NotChecked("there is no earlier healthy run to compare with")
         changes = {name: (old, new) for name, (old, new) in baseline.changes.items() if old}
-        names = [name for name in _FIRST_SUSPECTS if name in changes] + sorted(changes.keys() - _FIRST_SUSPECTS)
-        if not names:
+        if not changes:
             return
+        names = [name for name in _FIRST_SUSPECTS if name in changes]
+        names += sorted(name for name in changes if name not in _FIRST_SUSPECTS)
         shown = {name: changes[name] for name in names[:_MOST_SHOWN]}
         pins = [f"{name}=={old}" for name, (old, _) in shown.items() if name not in _NOT_PACKAGES]
+        if pins:
+            advice = f"To go back: pip install {shlex.join(pins)}"
+        else:
+            advice = "To rule it out, use the earlier image."
         yield self.diagnose(
             Severity.INFO,
             f"{listed(names)} changed since the last healthy run",
             explanation=f"If this run behaves differently from run {baseline.run_id}, suspect these first.",
             confidence=0.99,
             evidence=[Evidence(name, f"was {old}, is {new or 'absent'}") for name, (old, new) in shown.items()],
-            suggestions=[
-                f"To go back: pip install {shlex.join(pins)}" if pins else "To rule it out, use the earlier image."
-            ],
+            suggestions=[advice],
         )

@@ -43,44 +43,59 @@ class GpuBusy(MachineRule):
         gpus = [gpu for gpu in job.gpus_to_check(machine, run) if gpu.memory_total]
         if not gpus:
             raise NotChecked("the driver does not tell how much GPU memory is in use")
-        processes = job.variable_number(machine, "LOCAL_WORLD_SIZE") or 1
+        ranks = job.local_ranks(machine)
         # A preflight by hand, before any job has started, holds nothing itself.
-        holds_nothing = machine.by_hand and processes == 1 and not job.is_on_gpu(machine, run)
-        held = {gpu.index: _held_by(gpu, ("other", "unknown") if holds_nothing else ("other",)) for gpu in gpus}
-        busy = [gpu for gpu in gpus if self._is_much(held[gpu.index], gpu)]
-        if not busy and any(self._is_much(_held_by(gpu, ("unknown",)), gpu) for gpu in gpus):
+        holds_nothing = machine.by_hand and ranks == 1 and not job.is_on_gpu(machine, run)
+        owners = ["other"]
+        if holds_nothing:
+            owners.append("unknown")
+        busy = [gpu for gpu in gpus if self._is_much(_held_by(gpu, owners), gpu)]
+        if not busy and any(self._is_much(_held_by(gpu, ["unknown"]), gpu) for gpu in gpus):
             raise NotChecked("GPU memory is in use, but from here it cannot be told by whom")
-        free = [
-            gpu
-            for gpu in machine.nvidia.gpus
-            if gpu.memory_total and not job.has_faults(gpu) and not self._is_much(gpu.memory_used or 0, gpu)
-        ]
+
+        too_few_are_left = len(gpus) - len(busy) < ranks
+        free = [gpu for gpu in machine.nvidia.gpus if self._is_free(gpu)]
         for gpu in busy:
-            index = gpu.index
-            others = [each for each in gpu.processes or () if each.owner == "other"]
+            held = _held_by(gpu, owners)
             yield self.diagnose(
-                Severity.WARNING if job.is_ours(gpu) or len(gpus) - len(busy) < processes else Severity.INFO,
-                f"Another job holds {size(held[index])} of {size(gpu.memory_total or 0)} on {job.gpu_label(gpu)}",
+                Severity.WARNING if job.is_ours(gpu) or too_few_are_left else Severity.INFO,
+                f"Another job holds {size(held)} of {size(gpu.memory_total or 0)} on {job.gpu_label(gpu)}",
                 explanation="This job gets only the memory that is left, and shares the GPU's time.",
                 confidence=0.9,
-                evidence=[
-                    Evidence(f"GPU {index}", f"process {each.pid} holds {size(each.memory or 0)}") for each in others
-                ]
-                or [Evidence(f"GPU {index}", "the memory is in use before this job has touched the GPU")],
-                suggestions=[
-                    *([f"Use a free GPU: {job.command_to_select(free[:processes])}"] if free else []),
-                    f"See whose it is, and stop it if it is a leftover: nvidia-smi -i {index}",
-                ],
-                subject=gpu.uuid or str(index),
+                evidence=_holders(gpu),
+                suggestions=_suggestions(gpu, free[:ranks]),
+                subject=gpu.uuid or str(gpu.index),
             )
 
     def _is_much(self, held: int, gpu: Gpu) -> bool:
         return held > max(_DESKTOP, self.max_share * (gpu.memory_total or 0))
 
+    def _is_free(self, gpu: Gpu) -> bool:
+        if not gpu.memory_total or job.has_faults(gpu):
+            return False
+        return not self._is_much(gpu.memory_used or 0, gpu)
 
-def _held_by(gpu: Gpu, owners: tuple[str, ...]) -> int:
-    """Memory that no listed process accounts for has an unknown owner."""
+
+def _held_by(gpu: Gpu, owners: list[str]) -> int:
+    """Return the memory that these owners hold. What no listed process accounts for has an unknown owner."""
     processes = gpu.processes or []
     if "unknown" not in owners:
         return sum(each.memory or 0 for each in processes if each.owner in owners)
-    return (gpu.memory_used or 0) - sum(each.memory or 0 for each in processes if each.owner not in owners)
+    held_by_the_rest = sum(each.memory or 0 for each in processes if each.owner not in owners)
+    return (gpu.memory_used or 0) - held_by_the_rest
+
+
+def _holders(gpu: Gpu) -> list[Evidence]:
+    name = f"GPU {gpu.index}"
+    others = [each for each in gpu.processes or () if each.owner == "other"]
+    if not others:
+        return [Evidence(name, "the memory is in use before this job has touched the GPU")]
+    return [Evidence(name, f"process {each.pid} holds {size(each.memory or 0)}") for each in others]
+
+
+def _suggestions(gpu: Gpu, free: list[Gpu]) -> list[str]:
+    suggestions = []
+    if free:
+        suggestions.append(f"Use a free GPU: {job.command_to_select(free)}")
+    suggestions.append(f"See whose it is, and stop it if it is a leftover: nvidia-smi -i {gpu.index}")
+    return suggestions

@@ -10,6 +10,8 @@ from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
 _ON_GPUS = ("MULTI_GPU", "FSDP", "DEEPSPEED", "MEGATRON_LM")
+_NOT_DISTRIBUTED = ("NO", "FALSE")
+"""YAML reads a bare NO as false."""
 
 
 @dataclass
@@ -42,81 +44,124 @@ class GpuCountMismatch(MachineRule):
             raise NotChecked("only NVIDIA GPUs are counted, and this is a ROCm build of PyTorch")
         if machine.environment.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-"):
             raise NotChecked("slices of a GPU (MIG) are not counted")
-        if processes := job.variable_number(machine, "LOCAL_WORLD_SIZE"):
+        processes = job.variable_number(machine, "LOCAL_WORLD_SIZE")
+        config = job.accelerate_config(machine)
+        if processes:
             yield from self._launched(machine, run, processes)
-        elif config := job.accelerate_config(machine):
+        elif config:
             yield from self._configured(machine, run, config)
         else:
             raise NotChecked("there is no LOCAL_WORLD_SIZE, and no Accelerate config is in force")
 
     def _launched(self, machine: Machine, run: Run, processes: int) -> Iterator[Diagnosis]:
-        gpus, environment = len(job.visible_gpus(machine)), machine.environment
-        backend = machine.torch.backend if machine.torch else None
-        # Slurm and Ray show each rank only its own GPU. torchrun never does.
-        one_each = (
-            gpus == 1 and "TORCHELASTIC_MAX_RESTARTS" not in environment and "CUDA_VISIBLE_DEVICES" in environment
-        )
-        if not gpus or gpus == processes or backend == "gloo" or one_each or not job.is_gpu_job(machine, run):
+        """Judge a job that a launcher has started."""
+        gpus = len(job.visible_gpus(machine))
+        if not gpus or gpus == processes or (gpus == 1 and _is_placed_by_scheduler(machine)):
+            return
+        backend = job.backend(machine)
+        if backend == "gloo" or not job.is_gpu_job(machine, run):
             return
         if backend is None and not (machine.settled or run.finished):
             raise NotChecked("the job has not chosen its distributed backend yet")
         yield self._mismatch(
             machine,
-            f"LOCAL_WORLD_SIZE is {processes}",
-            processes,
-            gpus,
-            Severity.CRITICAL if backend == "nccl" else Severity.WARNING,
-            [f"torchrun --nproc_per_node {gpus} ...", f"accelerate launch --num_processes {gpus} ..."],
+            claim=f"LOCAL_WORLD_SIZE is {processes}",
+            processes=processes,
+            gpus=gpus,
+            too_many=Severity.CRITICAL if backend == "nccl" else Severity.WARNING,
+            fix=[f"torchrun --nproc_per_node {gpus} ...", f"accelerate launch --num_processes {gpus} ..."],
         )
 
     def _configured(self, machine: Machine, run: Run, config: Accelerate) -> Iterator[Diagnosis]:
-        ids, kind = config.gpu_ids, config.distributed_type
-        gpus = len(job.gpus_named_by(machine, ids) if ids else job.visible_gpus(machine))
+        """Judge the config that `accelerate launch` would use."""
         if job.chose_cpu(machine, run) and not machine.asked:
             return
-        path = config.path
-        if config.use_cpu or kind == "MULTI_CPU":
+        if config.gpu_ids:
+            gpus = len(job.gpus_named_by(machine, config.gpu_ids))
+        else:
+            gpus = len(job.visible_gpus(machine))
+        if config.use_cpu or config.distributed_type == "MULTI_CPU":
             if gpus:
-                yield self.diagnose(
-                    Severity.WARNING if machine.by_hand and machine.provider else Severity.INFO,
-                    f"Accelerate is set to use the CPU, on a machine with {counted(gpus, 'GPU')}",
-                    explanation="A job that is started with `accelerate launch` will leave the GPUs idle.",
-                    evidence=[Evidence(path, f"use_cpu: {config.use_cpu}, distributed_type: {kind}")],
-                    suggestions=["Write the config again for this machine: accelerate config"],
-                    subject="cpu",
-                )
+                yield self._set_to_cpu(machine, config, gpus)
             return
-        # YAML reads a bare NO as false.
-        wanted = config.processes if kind in _ON_GPUS else min(gpus, 1) if kind in ("NO", "FALSE") else gpus
-        if wanted != gpus:
-            fix = [f"accelerate launch --num_processes {gpus} ...", f"Or set num_processes: {gpus} in {path}"]
+        processes = _processes_on_gpus(config, gpus)
+        if processes != gpus:
             yield self._mismatch(
                 machine,
-                f"Accelerate's config starts {wanted} GPU {'process' if wanted == 1 else 'processes'}"
-                + (f" with gpu_ids {ids}" if ids else ""),
-                wanted,
-                gpus,
+                claim=_claim_of(config, processes),
+                processes=processes,
+                gpus=gpus,
                 # During a run that it did not launch, the config is only a trap for the next one.
-                Severity.CRITICAL if machine.asked else Severity.WARNING,
-                fix
-                if gpus
-                else ["accelerate launch --cpu --num_processes 1 ...", f"Or rewrite {path}: accelerate config"],
+                too_many=Severity.CRITICAL if machine.asked else Severity.WARNING,
+                fix=_fix_of(config, gpus),
             )
+
+    def _set_to_cpu(self, machine: Machine, config: Accelerate, gpus: int) -> Diagnosis:
+        return self.diagnose(
+            Severity.WARNING if machine.by_hand and machine.provider else Severity.INFO,
+            f"Accelerate is set to use the CPU, on a machine with {counted(gpus, 'GPU')}",
+            explanation="A job that is started with `accelerate launch` will leave the GPUs idle.",
+            evidence=[Evidence(config.path, f"use_cpu: {config.use_cpu}, distributed_type: {config.distributed_type}")],
+            suggestions=["Write the config again for this machine: accelerate config"],
+            subject="cpu",
+        )
 
     def _mismatch(
         self, machine: Machine, claim: str, processes: int, gpus: int, too_many: Severity, fix: list[str]
     ) -> Diagnosis:
-        spare = Severity.WARNING if machine.provider else Severity.INFO
-        setting = machine.environment.get("CUDA_VISIBLE_DEVICES")
+        """Return the finding. `too_many` is its severity if there are more processes than GPUs."""
+        if processes > gpus:
+            severity = too_many
+            explanation = "Each process needs a GPU of its own. Those without one fail after the model has loaded."
+        else:
+            severity = Severity.WARNING if machine.provider else Severity.INFO
+            explanation = "The GPUs that have no process stay idle."
         seen = f"{counted(len(machine.nvidia.gpus), 'GPU')} found"
+        setting = machine.environment.get("CUDA_VISIBLE_DEVICES")
+        if setting is not None:
+            seen += f", CUDA_VISIBLE_DEVICES={setting}"
         return self.diagnose(
-            too_many if processes > gpus else spare,
-            f"{claim}, but {counted(gpus, 'GPU') if gpus else 'no GPU'} {'are' if gpus > 1 else 'is'} visible",
-            explanation="Each process needs a GPU of its own. Those without one fail after the model has loaded."
-            if processes > gpus
-            else "The GPUs that have no process stay idle.",
+            severity,
+            f"{claim}, but {_are_visible(gpus)}",
+            explanation=explanation,
             confidence=0.9,
-            evidence=[Evidence("NVML", seen if setting is None else f"{seen}, CUDA_VISIBLE_DEVICES={setting}")],
+            evidence=[Evidence("NVML", seen)],
             suggestions=fix,
             subject=f"{processes} on {gpus}",
         )
+
+
+def _is_placed_by_scheduler(machine: Machine) -> bool:
+    """Return whether the rank may be shown only its own GPU, as Slurm and Ray do. torchrun never does."""
+    by_torchrun = "TORCHELASTIC_MAX_RESTARTS" in machine.environment
+    return "CUDA_VISIBLE_DEVICES" in machine.environment and not by_torchrun
+
+
+def _processes_on_gpus(config: Accelerate, gpus: int) -> int:
+    """Return how many GPU processes a config starts. One of an unknown type is taken to fit."""
+    if config.distributed_type in _ON_GPUS:
+        return config.processes
+    if config.distributed_type in _NOT_DISTRIBUTED:
+        return min(gpus, 1)
+    return gpus
+
+
+def _claim_of(config: Accelerate, processes: int) -> str:
+    noun = "process" if processes == 1 else "processes"
+    claim = f"Accelerate's config starts {processes} GPU {noun}"
+    if config.gpu_ids:
+        claim += f" with gpu_ids {config.gpu_ids}"
+    return claim
+
+
+def _fix_of(config: Accelerate, gpus: int) -> list[str]:
+    if not gpus:
+        return ["accelerate launch --cpu --num_processes 1 ...", f"Or rewrite {config.path}: accelerate config"]
+    return [f"accelerate launch --num_processes {gpus} ...", f"Or set num_processes: {gpus} in {config.path}"]
+
+
+def _are_visible(gpus: int) -> str:
+    if not gpus:
+        return "no GPU is visible"
+    verb = "are" if gpus > 1 else "is"
+    return f"{counted(gpus, 'GPU')} {verb} visible"

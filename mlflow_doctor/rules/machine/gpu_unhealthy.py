@@ -10,8 +10,9 @@ from mlflow_doctor.rules.gauges import Device, sampled
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
-_IDLE, _SOFTWARE_THERMAL = 0x1, 0x20
-"""Bits of NVML's clock event reasons."""
+# Bits of NVML's clock event reasons.
+_IDLE = 0x1
+_SOFTWARE_THERMAL = 0x20
 _SLOWDOWNS = {
     0x8: "hardware slowdown",
     _SOFTWARE_THERMAL: "thermal slowdown",
@@ -49,39 +50,53 @@ class GpuUnhealthy(MachineRule):
         silent = [gpu for gpu in gpus if not _tells_its_health(gpu)]
         if silent and not unsound:
             raise NotChecked(f"the driver does not tell the health of {job.gpu_label(silent[0])}")
-        alone = (job.variable_number(machine, "LOCAL_WORLD_SIZE") or 1) == 1
         sound = [gpu for gpu in gpus if gpu not in unsound]
-        leave_out = [f"Leave it out: {job.command_to_select(sound)}"] if sound else []
+        advice: list[str] = []
+        if sound:
+            advice.append(f"Leave it out: {job.command_to_select(sound)}")
+        has_chosen_gpus = job.local_ranks(machine) == 1 and any(map(job.is_ours, gpus))
         for gpu in unsound:
-            unused = alone and any(map(job.is_ours, gpus)) and not job.is_ours(gpu) and not gpu.lost
-            label, index = job.gpu_label(gpu), gpu.index
-            if found := faults[index]:
-                severity = max(found.values())
-                reset = [] if gpu.remap_failed else [f"With no job on it, reset it: sudo nvidia-smi -r -i {index}"]
-                yield self.diagnose(
-                    Severity.INFO if unused else severity,
-                    f"{label} has {listed(list(found))}",
-                    explanation="A faulty GPU crashes a job hours in, or silently corrupts its numbers."
-                    if severity is Severity.CRITICAL
-                    else "The GPU has contained the error, which was before this run. More of them would end the run.",
-                    confidence=0.95,
-                    evidence=[Evidence(f"GPU {index}", fault) for fault in found],
-                    suggestions=[*leave_out, *reset, "If it recurs, have the GPU replaced, or rent another."],
-                    subject=f"faults {gpu.uuid or index}",
-                )
+            is_unused = has_chosen_gpus and not job.is_ours(gpu) and not gpu.lost
+            if faults[gpu.index]:
+                yield self._faulty(gpu, faults[gpu.index], is_unused, advice)
             else:
-                heat = "" if gpu.temperature is None else f" at {gpu.temperature} C"
-                yield self.diagnose(
-                    Severity.INFO if unused else Severity.WARNING,
-                    f"{label} is held back by {listed(_slowdowns(gpu))}",
-                    explanation="The GPU lowers its clocks when it is too hot or short of power.",
-                    evidence=[Evidence(f"GPU {index}", f"clock event reasons {gpu.clock_events:#x}{heat}")],
-                    suggestions=[
-                        *leave_out,
-                        f"Check its cooling and power: nvidia-smi -q -i {index} -d PERFORMANCE,TEMPERATURE,POWER",
-                    ],
-                    subject=f"slowdown {gpu.uuid or index}",
-                )
+                yield self._slowed(gpu, is_unused, advice)
+
+    def _faulty(self, gpu: Gpu, faults: dict[str, Severity], is_unused: bool, advice: list[str]) -> Diagnosis:
+        severity = max(faults.values())
+        if severity is Severity.CRITICAL:
+            explanation = "A faulty GPU crashes a job hours in, or silently corrupts its numbers."
+        else:
+            explanation = "The GPU has contained the error, which was before this run. More of them would end the run."
+        suggestions = list(advice)
+        if not gpu.remap_failed:
+            suggestions.append(f"With no job on it, reset it: sudo nvidia-smi -r -i {gpu.index}")
+        suggestions.append("If it recurs, have the GPU replaced, or rent another.")
+        return self.diagnose(
+            Severity.INFO if is_unused else severity,
+            f"{job.gpu_label(gpu)} has {listed(list(faults))}",
+            explanation=explanation,
+            confidence=0.95,
+            evidence=[Evidence(f"GPU {gpu.index}", fault) for fault in faults],
+            suggestions=suggestions,
+            subject=f"faults {gpu.uuid or gpu.index}",
+        )
+
+    def _slowed(self, gpu: Gpu, is_unused: bool, advice: list[str]) -> Diagnosis:
+        seen = f"clock event reasons {gpu.clock_events:#x}"
+        if gpu.temperature is not None:
+            seen += f" at {gpu.temperature} C"
+        return self.diagnose(
+            Severity.INFO if is_unused else Severity.WARNING,
+            f"{job.gpu_label(gpu)} is held back by {listed(_slowdowns(gpu))}",
+            explanation="The GPU lowers its clocks when it is too hot or short of power.",
+            evidence=[Evidence(f"GPU {gpu.index}", seen)],
+            suggestions=[
+                *advice,
+                f"Check its cooling and power: nvidia-smi -q -i {gpu.index} -d PERFORMANCE,TEMPERATURE,POWER",
+            ],
+            subject=f"slowdown {gpu.uuid or gpu.index}",
+        )
 
 
 def _tells_its_health(gpu: Gpu) -> bool:
@@ -89,23 +104,36 @@ def _tells_its_health(gpu: Gpu) -> bool:
 
 
 def _faults(gpu: Gpu, run: Run) -> dict[str, Severity]:
-    """Each fault in words, with its severity."""
-    device, before = Device(str(gpu.index)), gpu.uncorrected_errors or 0
+    """Return each fault in words, with its severity."""
+    device = Device(str(gpu.index))
+    contains_errors = not gpu.capability or gpu.capability >= _CONTAINS_ERRORS
+    of_old_error = Severity.WARNING if contains_errors else Severity.CRITICAL
+    new_errors = _new_errors(gpu, device, run)
+    faults: dict[str, Severity] = {}
+    if gpu.lost or device in sampled(run, "gpu_lost"):
+        faults["fallen off the bus"] = Severity.CRITICAL
+    if new_errors > 0:
+        faults[f"had {counted(new_errors, 'uncorrectable ECC error')} during this run"] = Severity.CRITICAL
+    if gpu.uncorrected_errors:
+        faults[counted(gpu.uncorrected_errors, "uncorrectable ECC error")] = of_old_error
+    if gpu.remap_failed:
+        faults["a failed row remapping"] = Severity.CRITICAL
+    if gpu.remap_pending:
+        faults["a pending row remapping"] = of_old_error
+    return faults
+
+
+def _new_errors(gpu: Gpu, device: Device, run: Run) -> int:
+    """Return the number of uncorrectable ECC errors since the snapshot was taken."""
     errors = sampled(run, "gpu_errors").get(device)
-    new = round(errors.values.max()) - before if errors and gpu.uncorrected_errors is not None else 0
-    old = Severity.WARNING if (gpu.capability or _CONTAINS_ERRORS) >= _CONTAINS_ERRORS else Severity.CRITICAL
-    signs = (
-        (gpu.lost or device in sampled(run, "gpu_lost"), "fallen off the bus", Severity.CRITICAL),
-        (new > 0, f"had {counted(new, 'uncorrectable ECC error')} during this run", Severity.CRITICAL),
-        (before, counted(before, "uncorrectable ECC error"), old),
-        (gpu.remap_failed, "a failed row remapping", Severity.CRITICAL),
-        (gpu.remap_pending, "a pending row remapping", old),
-    )
-    return {text: severity for present, text, severity in signs if present}
+    if not errors or gpu.uncorrected_errors is None:
+        return 0
+    return round(errors.values.max()) - gpu.uncorrected_errors
 
 
 def _slowdowns(gpu: Gpu) -> list[str]:
     events = gpu.clock_events or 0
-    if gpu.temperature is not None and gpu.temperature < _COOL and events & _IDLE:
+    is_cool = gpu.temperature is not None and gpu.temperature < _COOL
+    if is_cool and events & _IDLE:
         events &= ~_SOFTWARE_THERMAL
     return [text for bit, text in _SLOWDOWNS.items() if events & bit]

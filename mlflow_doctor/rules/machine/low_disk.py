@@ -20,8 +20,10 @@ _USES = {
 }
 _BYTES_PER_WEIGHT = 2
 """The least that a saved model takes: half precision, and no optimizer state."""
-_LEAST_FREE, _LEAST_FREE_SHARE = 2 * GIB, 1 / 10
-"""One checkpoint or download often takes this much. A small disk needs only this share of its size."""
+_LEAST_FREE = 2 * GIB
+"""One checkpoint or download often takes this much."""
+_LEAST_FREE_SHARE = 1 / 10
+"""A small disk needs only this share of its size."""
 _FULL_SHARE = 1 / 20
 """Below this share of that limit, even logs will soon fill the disk."""
 
@@ -59,28 +61,38 @@ class LowDisk(MachineRule):
                 by_mount.setdefault(place.mount, []).append(place)
         if not by_mount:
             raise NotChecked("the disks do not tell their free space")
-        weights = _BYTES_PER_WEIGHT * (run.evidence.get(LoopCounts) or LoopCounts()).parameter_count
+        counts = run.evidence.get(LoopCounts) or LoopCounts()
+        weights = _BYTES_PER_WEIGHT * counts.parameter_count
         for mount, places in by_mount.items():
-            free, total = places[0].free or 0, places[0].total or 0
-            limit = min(_LEAST_FREE, total * _LEAST_FREE_SHARE) if self.min_free_gb is None else self.min_free_gb * GIB
-            kinds = {place.kind: place for place in places}
-            too_small = "output" in kinds and free < weights
-            if free >= limit and not too_small:
-                continue
-            yield self.diagnose(
-                Severity.CRITICAL if free < limit * _FULL_SHARE else Severity.WARNING,
-                f"Only {size(free)} is free on the disk that holds {_USES[places[0].kind]}",
-                explanation=f"The model's weights alone take at least {size(weights)}."
-                if too_small
-                else "The next checkpoint or download may fill it, and end the run.",
-                confidence=0.9,
-                evidence=[
-                    Evidence(mount, f"{size(free)} free of {size(total)}"),
-                    *(Evidence(place.path, _USES[kind]) for kind, place in kinds.items()),
-                ],
-                suggestions=[
-                    f"See what takes the space: du -xh -d 2 {shlex.quote(mount)} | sort -h | tail",
-                    "Keep fewer checkpoints (save_total_limit=2), or write to a larger disk.",
-                ],
-                subject=mount,
-            )
+            yield from self._disk(mount, places, weights)
+
+    def _disk(self, mount: str, places: list[DiskPlace], weights: int) -> Iterator[Diagnosis]:
+        """Judge one disk. `weights` is the least that a copy of the model takes, in bytes."""
+        free = places[0].free or 0
+        total = places[0].total or 0
+        limit = self._limit(total)
+        by_kind = {place.kind: place for place in places}
+        if "output" in by_kind and free < weights:
+            explanation = f"The model's weights alone take at least {size(weights)}."
+        elif free < limit:
+            explanation = "The next checkpoint or download may fill it, and end the run."
+        else:
+            return
+        uses = [Evidence(place.path, _USES[kind]) for kind, place in by_kind.items()]
+        yield self.diagnose(
+            Severity.CRITICAL if free < limit * _FULL_SHARE else Severity.WARNING,
+            f"Only {size(free)} is free on the disk that holds {_USES[places[0].kind]}",
+            explanation=explanation,
+            confidence=0.9,
+            evidence=[Evidence(mount, f"{size(free)} free of {size(total)}"), *uses],
+            suggestions=[
+                f"See what takes the space: du -xh -d 2 {shlex.quote(mount)} | sort -h | tail",
+                "Keep fewer checkpoints (save_total_limit=2), or write to a larger disk.",
+            ],
+            subject=mount,
+        )
+
+    def _limit(self, total: int) -> float:
+        if self.min_free_gb is not None:
+            return self.min_free_gb * GIB
+        return min(_LEAST_FREE, total * _LEAST_FREE_SHARE)

@@ -42,30 +42,30 @@ class OutputOnEphemeralDisk(MachineRule):
         provider = ephemeral.provider_of(machine)
         matters = provider.volume or provider.wiped_when == "stopped"
         lost = {place.kind: place for place in machine.places if place.ephemeral and place.kind in _NAMES}
-        if not (machine.settled or run.finished):  # a param may yet say that outputs go elsewhere
+        if not (machine.settled or run.finished):  # A param may yet say that outputs go elsewhere.
             lost.pop("working", None)
         for kinds in (("output", "working"), ("store", "artifacts")):
-            if places := [lost[kind] for kind in kinds if kind in lost]:
-                yield self.diagnose(
-                    Severity.WARNING if matters else Severity.INFO,
-                    f"{_NAMES[places[0].kind]} is on {ephemeral.disk_of(provider)}",
-                    explanation="Whatever the job saves there is lost with the instance.",
-                    confidence=0.9,
-                    evidence=[ephemeral.where(place, provider) for place in places],
-                    suggestions=[
-                        *ephemeral.attach_volume(provider),
-                        *(_fix(place.kind, provider) for place in places),
-                    ],
-                    subject=kinds[0],  # not the path, which differs from trial to trial
-                )
+            places = [lost[kind] for kind in kinds if kind in lost]
+            if not places:
+                continue
+            fixes = [_fix(place.kind, provider) for place in places]
+            yield self.diagnose(
+                Severity.WARNING if matters else Severity.INFO,
+                f"{_NAMES[places[0].kind]} is on {ephemeral.disk_of(provider)}",
+                explanation="Whatever the job saves there is lost with the instance.",
+                confidence=0.9,
+                evidence=[ephemeral.where(place, provider) for place in places],
+                suggestions=[*ephemeral.attach_volume(provider), *fixes],
+                subject=kinds[0],  # The path would not do, since it differs from trial to trial.
+            )
 
 
 def _fix(kind: str, provider: Provider) -> str:
     if kind == "store":
-        return f"export MLFLOW_TRACKING_URI={ephemeral.on_volume(provider, 'mlflow.db', 'sqlite:///')}"
+        uri = ephemeral.on_volume(provider, "mlflow.db", prefix="sqlite:///")
+        return f"export MLFLOW_TRACKING_URI={uri}"
     if kind == "artifacts":
-        location = f"{provider.volume or '/workspace'}/mlruns"
+        location = f"{ephemeral.volume_of(provider)}/mlruns"
         return f"Log to a new experiment: mlflow.create_experiment(name, artifact_location={location!r})"
-    return (
-        f"Save to the volume, as with --output_dir {ephemeral.on_volume(provider, 'outputs')}, or start the job there."
-    )
+    folder = ephemeral.on_volume(provider, "outputs")
+    return f"Save to the volume, as with --output_dir {folder}, or start the job there."

@@ -44,18 +44,23 @@ class SmallSharedMemory(MachineRule):
             return
         if not job.uses_torch(machine, run):
             raise NotChecked("PyTorch was not imported")
-        workers, ranks = job.loader_workers(run), job.variable_number(machine, "LOCAL_WORLD_SIZE") or 1
-        needed = bool(workers) or ranks > 1 or machine.by_hand
+        workers = job.loader_workers(run)
+        is_needed = bool(workers) or job.local_ranks(machine) > 1 or machine.by_hand
         on_gpu = job.is_gpu_job(machine, run)
-        if needed or (on_gpu and workers is None):
-            yield self.diagnose(
-                Severity.WARNING if needed and on_gpu else Severity.INFO,
-                f"Shared memory is only {size(shared)}",
-                explanation='Loader workers and NCCL pass data through it, and die with "bus error" if it fills.',
-                evidence=[Evidence("/dev/shm", size(shared) + (f", for {workers} workers" if workers else ""))],
-                suggestions=[
-                    "docker run --shm-size=8g ...",
-                    "On Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
-                    "If the container cannot be changed, set num_workers=0.",
-                ],
-            )
+        may_have_workers = on_gpu and workers is None
+        if not is_needed and not may_have_workers:
+            return
+        seen = size(shared)
+        if workers:
+            seen += f", for {workers} workers"
+        yield self.diagnose(
+            Severity.WARNING if is_needed and on_gpu else Severity.INFO,
+            f"Shared memory is only {size(shared)}",
+            explanation='Loader workers and NCCL pass data through it, and die with "bus error" if it fills.',
+            evidence=[Evidence("/dev/shm", seen)],
+            suggestions=[
+                "docker run --shm-size=8g ...",
+                "On Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
+                "If the container cannot be changed, set num_workers=0.",
+            ],
+        )
