@@ -185,7 +185,7 @@ def _hparams(value: Summary.Value) -> dict[str, str]:
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
     data = HParamsPluginData.FromString(value.metadata.plugin_data.content)
-    settings = {}
+    settings: dict[str, object] = {}
     for name, setting in data.session_start_info.hparams.items():
         kind = setting.WhichOneof("kind")
         if kind:

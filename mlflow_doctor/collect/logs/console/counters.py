@@ -166,7 +166,7 @@ def _moves_with(step: Floats, stream: Stream) -> bool:
     return bool(has_moved[is_new].all())
 
 
-def _differs(stream: Stream, ignored: str = UNNAMED) -> Ints:
+def _differs(stream: Stream, ignored: str = UNNAMED) -> NDArray[np.bool_]:
     """Return whether each row differs from the one before, in the columns whose names do not begin with `ignored`."""
     same = np.ones(len(stream) - 1, bool)
     for name, values in stream.columns.items():
