@@ -82,9 +82,11 @@ class LightningCallback(DoctorCallback, *_callback_classes()):  # type: ignore[m
         self.record_step_end()
         if not self._is_read(trainer, self._step):
             return
-        extras = {"loss": _loss(trainer, outputs), "grad_norm": self._norm, "lr": _highest_rate(trainer)}
-        self._norm = None
-        self.record_metrics(self._step - 1, self._fresh_metrics(trainer), extras)  # Lightning's loggers count from 0.
+        with self.catching_errors("reading a step's values"):
+            extras = {"loss": _loss(trainer, outputs), "grad_norm": self._norm, "lr": _highest_rate(trainer)}
+            self._norm = None
+            logged_step = self._step - 1  # Lightning's loggers count from 0.
+            self.record_metrics(logged_step, self._fresh_metrics(trainer), extras)
         self._stop_if_due(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -55,6 +55,8 @@ class StoreWatcher:
                 if run_id in ended:  # It has had its closing check.
                     self._followed.pop(run_id, None)
             except Exception as error:
+                if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":  # It was deleted for good.
+                    self._followed.pop(run_id, None)
                 yield Update(run_id, error=describe(error))
 
     def _check(self, scanner: Scanner, run: MlflowRun) -> Iterator[Update]:

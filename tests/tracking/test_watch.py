@@ -45,6 +45,14 @@ def test_only_new_points_are_read_and_each_finding_is_announced_once(client, mon
     assert (closing.report.metrics["loss"].count, list(watcher.poll())) == (1003, [])
 
 
+def test_a_run_that_was_deleted_for_good_is_told_once(client):
+    run_id, _ = running(client, HEALTHY)
+    watcher = StoreWatcher(lambda: Scanner(client, Config()), lambda: client.search_runs(["0"], "status = 'RUNNING'"))
+    list(watcher.poll())
+    client._tracking_client.store._hard_delete_run(run_id)
+    assert [len(list(watcher.poll())) for _ in range(2)] == [1, 0]
+
+
 def test_a_run_that_reports_for_itself_is_left_alone_until_it_falls_silent(client):
     own, _ = running(client, BROKEN, tags={"doctor.checked": "live"})
     dead = stored_run(client, HEALTHY, status="RUNNING", start_time=1, tags={"doctor.checked": "live"})

@@ -43,9 +43,10 @@ def task(run: Run) -> Task:
     """Return the task, as the params, the data and the watched loop tell it."""
     choices = run.derive(setup).choices
     epochs = run.series("epoch").finite().values
+    is_vocabulary = choices is not None and choices == run.number("vocab_size")
     told = Task(
         choices=choices,
-        among="tokens" if choices == run.number("vocab_size") else "classes",
+        among="tokens" if is_vocabulary else "classes",
         label_counts=[each.count for each in _training_classes(run)],
         has_fresh_batches=bool(len(epochs) and epochs.max() <= 1),
     )

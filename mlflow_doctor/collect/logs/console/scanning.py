@@ -167,7 +167,7 @@ class Scan:
             template = templates[numbers[pieces[0]]]
             if template:
                 values = _values(template, chunk, first_runs[pieces])
-                block = np.column_stack((self._pieces + pieces, lines[pieces], values))
+                block = np.column_stack((self._pieces + pieces, lines[pieces], values)).astype(np.float64, copy=False)
                 blocks.setdefault(template.layout, []).append(block)
         return blocks
 
