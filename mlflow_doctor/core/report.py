@@ -226,8 +226,6 @@ class Report:
             summary = f"Pruned. {summary}"
 
         unchecked = [_name_in_summary(kind) for kind in self.unchecked]
-        if self.lost_evidence:
-            unchecked.append("the stored evidence")
         limits = list(self.unseen)
         if unchecked:
             limits.insert(0, f"{listed(unchecked, 5)} could not be checked")

@@ -54,7 +54,16 @@ _JOINED = {
     "learningrate": "lr",
     "steptime": "step time",
 }
-_PHRASES = {"learning rate": "lr", "cross entropy": "xent", "err d": "d loss", "err g": "g loss"}
+_PHRASES = {
+    "learning rate": "lr",
+    "cross entropy": "xent",
+    "err d": "d loss",
+    "err g": "g loss",
+    "n dcg": "ndcg",
+    "m ap": "map",
+}
+# With a cut-off, as in `recall@20` or `recall_at_20`, these are scores of a ranking. MLflow refuses the `@`.
+_AT_CUT_OFF = re.compile(r"(?<![a-z])(recall|precision|hr)(?:@|[_ -]at[_ -]?)(?=\d|k\b)")
 # Lightning names a group's rate `lr-AdamW/<group>`, and a group may be called anything, such as "no_decay".
 _GROUP_RATE = re.compile(r"(^|[/-])lr-[A-Z]\w*(-\d+)?/.*(?<!-momentum)(?<!-weight_decay)$")
 
@@ -78,6 +87,7 @@ class Guess(NamedTuple):
 def words_of(name: str) -> tuple[str, ...]:
     """Return the words of a name in lower case, with other spellings of one thing made alike."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    spaced = _AT_CUT_OFF.sub(r"\1atk ", spaced)
     text = " ".join(_JOINED.get(word, word) for word in re.findall(r"[^\W_]+", spaced))
     for phrase, meaning in _PHRASES.items():
         text = f" {text} ".replace(f" {phrase} ", f" {meaning} ")

@@ -23,24 +23,26 @@ ACCURACY = ScoreKind("accuracy", r"acc1?|accu|accuracy|accuracies|top1")
 AUC = ScoreKind("AUC", r"auc|auroc|rocauc")
 F1 = ScoreKind("F1", r"f1|fscore|dice|m?iou")
 MAP = ScoreKind("mAP", r"m?ap(\d\d)?b?|aucpr|auprc")
+RANKING = ScoreKind("ranking score", r"(ndcg|mrr|hits?|hitrate)\d{0,4}|(recall|precision|hr)atk", is_share=False)
+"""A good one may be 0.05, so it is read by what it has gained, and not by how far it is from 1."""
 TOP_K = ScoreKind("top-k accuracy", r"acc5|top5")
 ERROR = ScoreKind("error", r"m?error|err|wer|cer", higher_is_better=False, is_share=False)
 PERPLEXITY = ScoreKind("perplexity", r"ppl|perplexity", higher_is_better=False, is_share=False)
 REWARD = ScoreKind("reward", r"rew|rewards?|returns?", is_share=False)
 OTHER = ScoreKind("score", r"score", is_share=False)
-KINDS = (ACCURACY, AUC, F1, MAP, TOP_K, ERROR, PERPLEXITY, REWARD, OTHER)
+KINDS = (ACCURACY, AUC, F1, MAP, RANKING, TOP_K, ERROR, PERPLEXITY, REWARD, OTHER)
 
 # Any other word makes a metric the score of one class or part, or a statistic of a score.
 _QUALIFIER = re.compile(
     r"\d+|[bkm]|top|macro|micro|weighted|balanced|binary|multi|multiclass|sparse|categorical|token|roc|pr|rate|cosine"
-    r"|coco|bbox|box|ep|episode|episodic|rollout|env|objective|rlhf|set"
+    r"|coco|bbox|box|ep|episode|episodic|rollout|env|objective|rlhf|set|at|ratio|dot"
 )
 _OTHER_SCORES = frozenset(
-    {"r2", "bleu", "rouge", "rouge1", "rouge2", "mcc", "ndcg", "mrr", "psnr", "ssim", "pearson", "spearman", "match"}
+    {"r2", "bleu", "rouge", "rouge1", "rouge2", "mcc", "psnr", "ssim", "pearson", "spearman", "match"}
 )
 _OTHER_ERRORS = frozenset({"mae", "mape", "mse", "rmse", "fid", "brier"})
 _STATISTICS = frozenset(
-    {"std", "var", "min", "max", "weight", "coef", "count", "num", "time", "rank", "loss", "system"}
+    {"std", "var", "min", "max", "weight", "coef", "count", "num", "time", "rank", "loss", "system", "cache"}
 )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field, replace
 
+from mlflow_doctor.core.by_dataset import split_by_dataset
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.log import Log
@@ -84,7 +85,8 @@ class Snapshot:
         measured: list[Series] = []
         with harmless("reading the series in the evidence"):
             measured = self.without_curves.evidence.series()
-        curves = Curves(self.series, self.rules.config.roles, measured)
+        logged = split_by_dataset(self.series, self.without_curves.evidence)
+        curves = Curves(logged, self.rules.config.roles, measured)
         return replace(self.without_curves, curves=curves, finished=finished, observed_at=time.time())
 
     def judge(self, finished: bool) -> Report:

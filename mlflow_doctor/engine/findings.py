@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -117,6 +117,21 @@ def carry_over(earlier: Report, fresh: Findings, run: Run, rules: RuleSet, was_e
         kept=kept,
         set_aside=set_aside,
     )
+
+
+def limited_by_loss(findings: Findings, run: Run, rules: RuleSet, why_lost: str) -> Findings:
+    """Return the findings with a limit on the verdict for each rule that lacks records which may have been lost."""
+    lacking = {
+        detector.rule
+        for detector in rules.detectors
+        if any(each.is_stored and each not in run.evidence for each in records_among(detector.needs))
+    } - ignored_by_tag(run)
+    skipped = []
+    for skip in findings.skipped:
+        if skip.rule in lacking:
+            skip = Skip(skip.rule, why_lost, limits_verdict=True)
+        skipped.append(skip)
+    return replace(findings, skipped=skipped)
 
 
 def _still_stands(old: Diagnosis, fresh: Findings, detectors: Sequence[Detector], was_evidence_lost: bool) -> bool:

@@ -22,7 +22,7 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
-from mlflow_doctor.engine.findings import Findings, apply_rules, carry_over, ignored_by_tag
+from mlflow_doctor.engine.findings import Findings, apply_rules, carry_over, ignored_by_tag, limited_by_loss
 from mlflow_doctor.engine.linking import judges_curves, link
 from mlflow_doctor.engine.notices import harmless
 from mlflow_doctor.engine.registry import registry
@@ -41,6 +41,8 @@ def judge(
     findings = apply_rules(run, rules)
     if earlier:
         findings = carry_over(earlier, findings, run, rules, was_evidence_lost=bool(lost))
+    if lost:
+        findings = limited_by_loss(findings, run, rules, lost)
     notes = [*notes, *run.curves.notes()]
     if lost and findings.kept:
         notes.append(f"Earlier warnings are kept, because {lost}.")

@@ -28,8 +28,11 @@ if TYPE_CHECKING:
 
 _CALLERS_SEARCHED = 12
 
-_LoggedPoint = tuple[str, Any, int | None, int | None]
-"""The key, value, timestamp and step that the user gave. The value may be a tensor, or no number at all."""
+_LoggedPoint = tuple[str, Any, int | None, int | None, str | None, str | None]
+"""The key, value, timestamp and step that the user gave, and the name and digest of the dataset, if any.
+
+The value may be a tensor, or no number at all.
+"""
 
 
 def observe(
@@ -78,10 +81,13 @@ def _log_metric(
     value: object,
     timestamp: int | None = None,
     step: int | None = None,
+    synchronous: object = None,
+    dataset_name: str | None = None,
+    dataset_digest: str | None = None,
     *_args: object,
     **_kwargs: object,
 ) -> None:
-    _record(client, run_id, [(key, value, timestamp, step)])
+    _record(client, run_id, [(key, value, timestamp, step, dataset_name, dataset_digest)])
 
 
 def _log_batch(
@@ -104,7 +110,13 @@ def _log_batch(
             opened.live.record_tags({tag.key: str(tag.value) for tag in tags})
     # `log_model` logs the points of one step again, to link them to the model. Without steps, that is all of them.
     if metrics and not _is_called_by("log_model_metrics_for_step"):
-        _record(client, run_id, [(metric.key, metric.value, metric.timestamp, metric.step) for metric in metrics])
+        _record(client, run_id, [_as_point(metric) for metric in metrics])
+
+
+def _as_point(metric: Metric) -> _LoggedPoint:
+    dataset = getattr(metric, "dataset_name", None)  # MLflow 2 has neither.
+    digest = getattr(metric, "dataset_digest", None)
+    return metric.key, metric.value, metric.timestamp, metric.step, dataset, digest
 
 
 def _is_called_by(function: str) -> bool:
@@ -115,9 +127,10 @@ def _is_called_by(function: str) -> bool:
 def _record(client: TrackingServiceClient, run_id: str, points: list[_LoggedPoint]) -> None:
     """Give the points to their run as plain numbers, and then check the run if that is due."""
     plain = []
+    of_datasets = []
     is_from_monitor = True
     now = time.time()
-    for key, value, timestamp, step in points:
+    for key, value, timestamp, step, dataset, digest in points:
         is_from_monitor = is_from_monitor and key.startswith("system/")
         try:
             if hasattr(value, "item"):
@@ -126,6 +139,8 @@ def _record(client: TrackingServiceClient, run_id: str, points: list[_LoggedPoin
             if timestamp is not None:
                 seconds = int(timestamp) / 1000
             plain.append((key, int(step or 0), float(value), seconds))
+            if dataset and digest:
+                of_datasets.append((key, dataset, digest, int(step or 0), float(value)))
         except (TypeError, ValueError, RuntimeError):
             reraise_if_from_signal()
             continue  # An asynchronous call accepts anything, and MLflow reports the bad value later.
@@ -137,6 +152,8 @@ def _record(client: TrackingServiceClient, run_id: str, points: list[_LoggedPoin
         opened = open_runs.find_or_adopt(client.tracking_uri, run_id)
     if opened is None:
         return
+    for point in of_datasets:
+        opened.store.dataset_points.add(*point)
     opened.live.record_points(plain)
     if not is_from_monitor:
         _check_after_points(opened)

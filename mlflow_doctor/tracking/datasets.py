@@ -14,9 +14,10 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlflow_doctor.collect.dataset.columns import Choices, Split
@@ -26,6 +27,7 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.evidence.measurement import Measurement, Missing
+from mlflow_doctor.core.roles import is_of_validation
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.threads import run_in_background
 from mlflow_doctor.engine.notices import harmless, say_once
@@ -42,6 +44,8 @@ CLOSING_WAIT = 3.0
 _CANCEL_ATTEMPTS = 20
 _CANCEL_WAIT = 0.1
 _HELD_OUT_CONTEXTS = ("val", "eval", "test", "dev", "hold", "held")
+_OF_ANOTHER_KIND = "is neither a pandas DataFrame nor a local CSV, JSON Lines or Parquet file"
+_UNFINISHED = "had not been checked to the end"
 
 _collectors: weakref.WeakValueDictionary[str, DatasetCollector] = weakref.WeakValueDictionary()
 _working: weakref.WeakSet[DatasetCollector] = weakref.WeakSet()
@@ -100,8 +104,16 @@ class DatasetCollector(Collector):
         if self._data:
             found.append(replace(self._data, facts=self._data.facts | unchecked))
         if unchecked:
-            found.append(Missing(Data.kind, "; ".join(f"{name} {why}" for name, why in unchecked.items())))
+            reason = "; ".join(f"{name} {why}" for name, why in unchecked.items())
+            found.append(Missing(Data.kind, reason, may_hide_fault=self._gave_up(unchecked.values())))
         return found
+
+    def _gave_up(self, reasons: Iterable[str]) -> bool:
+        """Return whether a dataset of a kind that we read was left out for good."""
+        expected = {_OF_ANOTHER_KIND}
+        if not self._stopped:
+            expected.add(_UNFINISHED)
+        return not expected.issuperset(reasons)
 
     def cancel(self) -> None:
         """End the work now. A thread that is inside DuckDB when the interpreter ends can abort the process."""
@@ -117,16 +129,21 @@ class DatasetCollector(Collector):
 
     def offer(self, dataset: Dataset, description: Description, context: str) -> None:
         """Queue a dataset to be checked. This runs in the user's thread, so it only takes note."""
-        if (description.digest, context) in self._seen or len(self._seen) >= MOST_DATASETS:
+        if (description.digest, context) in self._seen:
+            return
+        if not context and any(digest == description.digest for digest, _ in self._seen):
+            return  # It would be taken for a second dataset, and leak into itself.
+        if len(self._seen) >= MOST_DATASETS:
+            self._unchecked["any further dataset"] = f"is past the limit of {MOST_DATASETS} for a run"
             return
         name = self._name_for(description, context)
         self._seen[description.digest, context] = name
         sources = _sources(name, dataset, description)
         if sources is None:
-            self._unchecked[name] = "is neither a pandas DataFrame nor a local CSV, JSON Lines or Parquet file"
+            self._unchecked[name] = _OF_ANOTHER_KIND
             return
-        self._unchecked[name] = "had not been checked to the end"
-        job = _Job(name=name, sources=sources, label=_label(dataset), split=_split(context))
+        self._unchecked[name] = _UNFINISHED
+        job = _Job(name=name, sources=sources, label=_label(dataset), split=_split(context, description.name))
         with self._lock:
             self._jobs.append(job)
             was_working = self._is_working
@@ -201,8 +218,8 @@ def _label(dataset: Dataset) -> str | None:
     return str(targets)
 
 
-def _split(context: str) -> Split:
-    if context.lower().startswith(_HELD_OUT_CONTEXTS):
+def _split(context: str, name: str) -> Split:
+    if context.lower().startswith(_HELD_OUT_CONTEXTS) or (not context and is_of_validation(name)):
         return "held_out"
     if not context or context.lower().startswith("train"):
         return "train"
@@ -221,8 +238,7 @@ def _install() -> None:
     @functools.wraps(to_description)
     def noting(dataset: Dataset) -> Description:
         description = to_description(dataset)
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if _collectors and _is_users_call(caller):
+        if _collectors and _is_users_call(sys._getframe(1)):
             with harmless("noting a dataset"):
                 weakref.finalize(description, _described.pop, id(description), None)
                 _described[id(description)] = weakref.ref(dataset)
@@ -242,11 +258,15 @@ def _install() -> None:
         os.register_at_fork(after_in_child=_collectors.clear)
 
 
-def _is_users_call(calling_module: str) -> bool:
+def _is_users_call(caller: FrameType) -> bool:
     """Return whether the user had a dataset described, directly or through `mlflow.log_input`.
 
-    Autologging describes whatever array it meets, without its labels, on each fit.
+    Autologging describes whatever array it meets, without its labels, on each fit. `log_metric(dataset=)` logs its
+    dataset with no context, so nothing tells which split that is.
     """
+    if caller.f_code.co_name == "_log_inputs_for_metrics_if_necessary":
+        return False
+    calling_module = caller.f_globals.get("__name__", "")
     return calling_module == "mlflow.tracking.fluent" or not calling_module.startswith("mlflow.")
 
 

@@ -23,6 +23,7 @@ from mlflow_doctor.engine.store import StoredRun
 from mlflow_doctor.tracking import reading, stored, sweeps, tags
 from mlflow_doctor.tracking.artifacts import replace_file
 from mlflow_doctor.tracking.client import RunClient, TrackedRun
+from mlflow_doctor.tracking.dataset_points import DatasetPointsCollector
 from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.forks import between_forks
 from mlflow_doctor.tracking.importance import ImportanceCollector
@@ -36,6 +37,7 @@ class LiveStore:
         self._client = RunClient(MlflowClient(tracking_uri))
         self._run_id = run_id
         self._tracked = TrackedRun(self._client, run_id, tracking_uri)
+        self.dataset_points = DatasetPointsCollector()
         self.is_resumed = is_resumed
         self.allows_threads = self._client.allows_threads
         self._saved: Saved | None = None
@@ -54,7 +56,7 @@ class LiveStore:
             return run_url(self._client, run)
 
     def collectors(self, context: RunContext) -> list[Collector]:
-        collectors: list[Collector] = [ImportanceCollector(self._tracked), SourceCollector()]
+        collectors: list[Collector] = [ImportanceCollector(self._tracked), SourceCollector(), self.dataset_points]
         with harmless("setting up the machine checks"):
             from mlflow_doctor.tracking import preflight
 

@@ -11,6 +11,7 @@ from typing import Any
 from mlflow.entities import Run as MlflowRun
 
 from mlflow_doctor.analysis.compare.profile import COMPARED_ROLES
+from mlflow_doctor.core.by_dataset import split_by_dataset
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
@@ -172,7 +173,8 @@ class ReferenceFinder:
             report = stored.read_report(client, run)
             if report:
                 diagnoses = report.diagnoses
-        whole = Run(run_id, name, Curves(series, config.roles), last, params, run.data.tags, evidence)
+        curves = Curves(split_by_dataset(series, evidence), config.roles)
+        whole = Run(run_id, name, curves, last, params, run.data.tags, evidence)
         return reference_from(whole, name, diagnoses)
 
 

@@ -67,8 +67,8 @@ def test_a_dataset_that_could_not_be_checked_is_said_and_limits_the_verdict(clie
         mlflow.log_input(MetaDataset(LocalArtifactDatasetSource("vanished.csv"), name="vanished"), "validation")
 
     report = stored_json(client, train(log_both))
-    assert "duplicate-rows" in report["passed"]
-    assert report["unchecked"] == ["data"] and "the data could not be checked" in report["summary"]
+    assert (report["status"], report["unchecked"]) == ("unknown", ["data"])
+    assert "because vanished (validation) could not be checked" in report["summary"]
     assert "the dataset vanished (validation) could not be checked" in capsys.readouterr().err
 
 

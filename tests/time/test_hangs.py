@@ -2,6 +2,7 @@
 
 import itertools
 import pdb
+import select
 import socket
 import sys
 import threading
@@ -114,6 +115,17 @@ def test_ten_still_minutes_are_a_hang(stuck, phase):
     with stuck(phase) as after:
         assert not after(590).flagged_rules
         assert after(50).flagged_rules == ["hung"]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or sys.version_info < (3, 11), reason="Nothing else tells a sleep.")
+def test_a_script_that_sleeps_on_purpose_is_only_info(stuck):
+    def sleep_until_told(end):
+        while not select.select([end], [], [], 0)[0]:
+            time.sleep(0.5)
+
+    with stuck(wait=sleep_until_told) as after:
+        found = until(lambda: [each for each in after(700, step=100).diagnoses if each.rule == "hung"])
+        assert found[0].severity == "info"
 
 
 def test_a_job_that_has_paused_long_before_gets_longer(stuck):

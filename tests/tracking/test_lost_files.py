@@ -51,6 +51,16 @@ def test_neither_scans_nor_an_evaluation_erase_a_crash(client, damage):
     assert "ran out of memory" in stored_json(client, scanned)["summary"]
 
 
+def test_a_run_whose_evidence_is_lost_is_no_longer_called_healthy(client):
+    with mlflow.start_run() as run:
+        log_curve(client, run.info.run_id, HEALTHY)
+    DAMAGE["no evidence"](folder_of(client, run.info.run_id))
+    cli("scan", "--all")
+    report = stored_json(client, run.info.run_id)
+    assert (report["status"], report["health_score"]) == ("unknown", None)
+    assert report["lost_evidence"] in report["summary"]
+
+
 def test_files_older_than_the_tags_do_not_lower_the_verdict(client):
     run_id = stored_run(client, HEALTHY)
     client.set_tag(run_id, "doctor.status", "warning")

@@ -18,7 +18,7 @@ from mlflow_doctor.analysis.curves.scores import score_of
 from mlflow_doctor.core.comparison import LAST_VALUE, Measure, MeasureKind, Verdict
 from mlflow_doctor.core.evidence.references import RunProfile
 from mlflow_doctor.core.roles import is_of_validation, words_of
-from mlflow_doctor.core.scores import OTHER, score_direction
+from mlflow_doctor.core.scores import OTHER, RANKING, score_direction
 from mlflow_doctor.core.series import Series
 
 SIGMAS = 3
@@ -110,7 +110,9 @@ def _under_another_name(ours: Series, run: RunProfile, baseline: RunProfile) -> 
         return None
     our_score = score_of(ours)
     their_score = score_of(their_main)
-    if our_score.kind is OTHER or our_score.kind is not their_score.kind or our_score.scale != their_score.scale:
+    if our_score.kind in (OTHER, RANKING):  # Each of these kinds holds several measures.
+        return None
+    if our_score.kind is not their_score.kind or our_score.scale != their_score.scale:
         return None
     return their_main
 

@@ -251,14 +251,21 @@ def evident_at(run: Run, levels: Levels, patience: int) -> int:
     else:
         fewest_points = _POINTS_IF_RUNNING
         fewest_epochs = _EPOCHS_IF_RUNNING
-    if len(points) >= fewest_points and points.steps[-1] - begun >= patience:
-        return int(points.between(begun + patience).steps[0])
+    trained_since = max(run.derive(setup).warm_until, _step_before_first_point(levels))
+    if len(points) >= fewest_points and points.steps[-1] - trained_since >= patience:
+        return int(points.between(trained_since + patience).steps[0])
     if len(points) >= fewest_epochs and _counts_epochs(run, levels, begun):
         return levels.step(-1)
     latest = points.tail(_UNCHANGED_POINTS).values
     if len(latest) == _UNCHANGED_POINTS and median(np.abs(np.diff(latest))) == 0:
         return levels.step(-1)
     raise NotChecked("too few steps to tell whether the loss falls")
+
+
+def _step_before_first_point(levels: Levels) -> int:
+    """Return the step at which training began. A loss that is logged every 10 steps first comes after 10 of them."""
+    interval = levels.step(1) - levels.step(0)
+    return max(0, levels.step(0) - interval)
 
 
 def _patience_for(run: Run, patience: int) -> int:

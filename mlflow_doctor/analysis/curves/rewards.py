@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from mlflow_doctor.analysis.curves.levels import MEDIAN_ERROR
 from mlflow_doctor.analysis.curves.scores import score_of
@@ -20,6 +23,8 @@ _END_SHARE = 1 / 3
 """The present level is that of this last share of the blocks, so that a dip which heals does not count."""
 _FEWEST_POINTS = 12
 """Fewer points leave too few for a start, a best and an end."""
+_CLEAR_GAIN_SIGMAS = 5
+"""An early peak counts if it is this many standard errors above the start."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Course:
     """The highest of the last few blocks."""
     error: float
     """The standard error of a difference between two of these levels."""
+    luck: float
+    """How much single points varied at the start."""
 
 
 def course(run: Run) -> Course | None:
@@ -43,6 +50,14 @@ def course(run: Run) -> Course | None:
     points = max((each.points for each in logged if each.kind is REWARD), key=len, default=None)
     if points is None or len(points) < _FEWEST_POINTS:
         return None
+    whole = _course_of(points)
+    early = max(_with_early_peaks(points, whole), key=lambda each: each.best - each.first, default=whole)
+    if early.best - whole.best > _CLEAR_GAIN_SIGMAS * early.error:
+        return early
+    return replace(whole, first=min(whole.first, early.first))  # Large blocks blur a quick start, too.
+
+
+def _course_of(points: Series) -> Course:
     blocks = points.blocks(_BLOCKS)
     values = blocks.values
     end = int(len(blocks) * _END_SHARE)
@@ -56,4 +71,25 @@ def course(run: Run) -> Course | None:
         now=median(values[-end:]),
         latest=float(values[-_NEIGHBOURS:].max()),
         error=MEDIAN_ERROR * noise(values) * math.sqrt(1 / _NEIGHBOURS + 1 / end),
+        luck=points.between(-math.inf, blocks.steps[_NEIGHBOURS - 1]).noise(),
     )
+
+
+def _with_early_peaks(points: Series, whole: Course) -> Iterator[Course]:
+    """Yield the course with the start and the peak of its first half, its first quarter, and so on.
+
+    Blocks grow with the run, and would in the end average away a peak that was plain while it was recent.
+    """
+    count = len(points) // 2
+    while count >= 2 * _BLOCKS:
+        head = points.head(count)
+        early = _course_of(head)
+        # Rare successes make the medians of small blocks jump between 0 and 1, so the peak must show in means too.
+        spread = float(np.diff(head.values).std()) / math.sqrt(2)
+        middle = int(early.blocks.steps.searchsorted(early.best_step))
+        peak = head.between(early.blocks.steps[max(0, middle - 2)], early.blocks.steps[middle + 1]).values
+        error = max(early.error, MEDIAN_ERROR * spread / math.sqrt(max(1, len(peak))))
+        least_gain = _CLEAR_GAIN_SIGMAS * error
+        if early.best - early.first > least_gain and peak.mean() - points.values[count:].mean() > least_gain:
+            yield replace(early, now=whole.now, latest=whole.latest, error=error)
+        count //= 2

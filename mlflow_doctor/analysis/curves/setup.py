@@ -75,7 +75,7 @@ _GOOD_PERCENT = 50
 """The same accuracy as a percentage."""
 _LATE_RISE_INTERVALS = 10
 """A last rise of the rate that comes this many intervals after the others is no part of the warm-up."""
-_BOOSTING_METRIC = re.compile(r"\w+-(m?logloss|rmse|mae|l[12]|auc|aucpr|m?error|(binary|multi)_\w+)")
+_BOOSTING_METRIC = re.compile(r"\w+-(m?logloss|rmse|mae|l[12]|auc|aucpr|m?error|ndcg\S*|map\S*|(binary|multi)_\w+)")
 
 
 class Framework(Enum):

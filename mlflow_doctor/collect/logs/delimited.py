@@ -25,6 +25,8 @@ _BATCH_ROWS = 500
 _BATCH_CHARACTERS = 1 << 16
 _RECENT_ROWS = 20
 _FEWEST_RECENT_ROWS = 5
+_STRAY_SHARE = 0.02
+"""A few rows may be garbled by two writers. A fault that lasts shows in the others."""
 _REMARKS = ("#", "```")
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|nan", re.IGNORECASE)
 
@@ -81,6 +83,7 @@ class _Reader:
                 if seen[name] > 1:
                     name = f"{name} ({seen[name]})"
                 self.table.column(name)
+                self.table.may_hide_nan.add(name)
             self.header.append(name)
         self._names = frozenset(filter(None, self.header))
 
@@ -109,6 +112,8 @@ class _Reader:
                 f"{self.dialect.separator!r}."
             )
         self.table.notes.append(f"Left out {problem}.")
+        if self.too_wide > max(1, _STRAY_SHARE * self.table.length):
+            self.table.unread.append(f"the reader left out {problem}")
 
     def _lines(self, file: TextIO) -> Iterator[str]:
         for _ in range(self.dialect.lines_before_data):

@@ -20,6 +20,8 @@ _RECORD_LINE = re.compile(r'^[ \t]*\{[ \t]*".*\}[ \t,]*$', re.MULTILINE)
 _DOCUMENT_START = re.compile(r'^[ \t]*(\{\s*"|\[\s*\{)', re.MULTILINE)
 _HISTORY_START = re.compile(r'"log_history"\s*:\s*\[')
 _NEXT_RECORD = re.compile(r"[\s,]*(?=\{)")
+_BAD_LOSS = re.compile(r"""loss\w{0,40}["']\s*:\s*-?(nan|inf)""", re.IGNORECASE)
+"""A line that was formatted by hand has Python's `nan`, which JSON lacks."""
 _MOST_TITLE_LINES = 2
 _BATCH_CHARACTERS = 1 << 15
 
@@ -71,13 +73,16 @@ def _is_json_lines(head: str, start: int) -> bool:
 
 def _read_lines(table: Table) -> None:
     unreadable: list[int] = []
+    with_loss: list[int] = []
     seen = 0
     last_line = ""
     with open_text(table.path) as file:
         while lines := file.readlines(_BATCH_CHARACTERS):
             records = _all_at_once(lines)
             if records is None:
+                before = len(unreadable)
                 records = list(_one_by_one(lines, seen + 1, unreadable))
+                with_loss += [each for each in unreadable[before:] if _BAD_LOSS.search(lines[each - seen - 1])]
             table.add_records(records)
             seen += len(lines)
             last_line = lines[-1]
@@ -89,6 +94,8 @@ def _read_lines(table: Table) -> None:
         table.notes.append(
             f"Left out {counted(len(unreadable), 'line')} with no valid JSON record, from line {unreadable[0]}."
         )
+    if with_loss:
+        table.unread.append(f"line {with_loss[0]:,} is not valid JSON, and seems to hold a loss that is not finite")
 
 
 def _all_at_once(lines: list[str]) -> list[_Record] | None:
@@ -183,6 +190,8 @@ def _salvage(table: Table, text: str, start: int, error: json.JSONDecodeError) -
     if not table.length:
         raise InputError(f"{table.path} {problem}, and has no whole record before that.")
     table.notes.append(f"The file {problem}. Read the {counted(table.length, 'record')} before that.")
+    if not is_cut:
+        table.unread.append(f"the file {problem}, and was not read beyond that")
 
 
 def _records_from(text: str, position: int) -> Iterator[_Record]:

@@ -11,11 +11,13 @@ from mlflow_doctor.collect.logs.console.reader import read_console
 from mlflow_doctor.collect.logs.delimited import is_delimited, read_delimited
 from mlflow_doctor.collect.logs.exports import runs_of
 from mlflow_doctor.collect.logs.folders import Found, runs_in
+from mlflow_doctor.collect.logs.gaps import loss_that_stops
 from mlflow_doctor.collect.logs.json_logs import is_json, is_only_json, read_json
 from mlflow_doctor.collect.logs.params import params_in
 from mlflow_doctor.collect.logs.table import Table
 from mlflow_doctor.collect.logs.tensorboard import is_event_file, read_events
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.measurement import points_left_out
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.text import listed
 
@@ -101,10 +103,16 @@ def _log_of(table: Table, params: dict[str, str]) -> Log:
         table.numeric()  # The notes on cells that were left out go with every run.
         for _, part in runs:
             part.notes = list(table.notes)
-    logs = [Log(series=to_series(part), params=params, notes=part.notes, name=name) for name, part in runs]
+    logs = [_log_of_run(name, part, params) for name, part in runs]
     if len(logs) == 1:
         return logs[0]
     return Log([], runs=logs)
+
+
+def _log_of_run(name: str, table: Table, params: dict[str, str]) -> Log:
+    series = to_series(table)
+    reasons = filter(None, [*table.unread, loss_that_stops(table)])
+    return Log(series, params, table.notes, name, evidence=[points_left_out(reason) for reason in reasons])
 
 
 def _text_format(path: Path, head: str) -> Literal["json", "table", "console"]:

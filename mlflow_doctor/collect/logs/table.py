@@ -58,6 +58,10 @@ class Table:
         self.labels: dict[str, dict[str, array[int]]] = {}
         """The rows that hold each text, for the columns that name a split or a metric."""
         self.notes: list[str] = []
+        self.unread: list[str] = []
+        """Why rows were left out among which a fault could lie."""
+        self.may_hide_nan: set[str] = set()
+        """The columns in which NaN may have been saved as an empty cell or as `null`."""
 
     def column(self, name: str) -> Column:
         """Return the column of this name, which is made if it is new."""
@@ -72,8 +76,11 @@ class Table:
         part = Table(self.path, self.decimal_mark)
         part.length = len(rows)
         part.notes = list(self.notes)
+        part.unread = self.unread
         for old, new in renamed.items():
             whole = self.columns[old]
+            if old in self.may_hide_nan:
+                part.may_hide_nan.add(new)
             if whole.is_numeric and _overlap(rows, whole.rows):
                 own_rows, positions = _in_common(rows, whole.rows)
                 if own_rows:  # Empty columns would take memory for runs times fields.
@@ -105,6 +112,8 @@ class Table:
                 column.values.append(value)
             elif type(value) is str:
                 self.add_text(name, row, value)
+            elif value is None:
+                self.may_hide_nan.add(name)
             elif type(value) is dict and "_type" not in value:  # W&B marks images and histograms so.
                 self._add_record(value, f"{name}/", depth + 1)
 

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mlflow_doctor.collect.logs import limits
+from mlflow_doctor.collect.logs.damage import Damaged, has_more
 from mlflow_doctor.collect.logs.params import as_params
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.measurement import Missing, points_left_out
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.series import Series
 
@@ -101,7 +103,7 @@ def read_events(files: Sequence[Path], root: Path) -> Log:
         Series(name, np.array(steps), np.array(values), np.array(times))
         for name, (steps, values, times) in events.points.items()
     ]
-    return Log(series, events.params, events.notes)
+    return Log(series, events.params, events.notes, evidence=events.unread)
 
 
 class _Events:
@@ -113,6 +115,7 @@ class _Events:
         """The steps, values and times of each scalar."""
         self.params: dict[str, str] = {}
         self.notes: list[str] = []
+        self.unread: list[Missing] = []
 
     def read(self, path: Path) -> None:
         event_class, decode_error = _event_classes(path)
@@ -127,8 +130,10 @@ class _Events:
                         self._add_params(value)
                     elif not only_params:
                         self._add(_name(folder, value.tag), event.step, number, event.wall_time)
-        except (EOFError, decode_error):
+        except (EOFError, decode_error) as error:
             self.notes.append(f"{path.name} was cut off or is damaged. Read the events before that.")
+            if isinstance(error, Damaged | decode_error):
+                self.unread.append(points_left_out(f"{path.name} is damaged, and was not read to its end"))
 
     def _add_params(self, value: Summary.Value) -> None:
         if value.tag == _HPARAMS_TAG:
@@ -157,6 +162,9 @@ def _records(path: Path) -> Iterator[bytes]:
                 raise EOFError
             length = _HEADER.unpack(header)[0]
             left -= _HEADER.size + length + _CHECKSUM_BYTES
+            is_garbage = length > limits.LARGEST_BINARY_FILE or not length
+            if is_garbage and has_more(file):
+                raise Damaged
             if left < 0 or not length:
                 raise EOFError
             if length > _LARGEST_USEFUL_RECORD:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlflow_doctor.collect.logs import limits
+from mlflow_doctor.collect.logs.damage import Damaged, has_more
 from mlflow_doctor.collect.logs.json_logs import DECODER
 from mlflow_doctor.collect.logs.params import as_params
 from mlflow_doctor.collect.logs.table import Table
@@ -45,8 +46,10 @@ def read_wandb(path: Path) -> tuple[Table, dict[str, str]]:
                 config |= _items(record.run.config.update)
             elif kind == "config":
                 config |= _items(record.config.update)
-    except (EOFError, DecodeError):
+    except (EOFError, DecodeError) as error:
         table.notes.append("The file was cut off or is damaged. Read the records before that.")
+        if isinstance(error, Damaged | DecodeError):
+            table.unread.append("the file is damaged, and was not read to its end")
     config.pop("_wandb", None)
     return table, as_params(config)
 
@@ -83,6 +86,8 @@ def _records(path: Path) -> Iterator[bytes]:
                     position = len(block)
                     break
                 if zlib.crc32(block[start - 1 : position]) != checksum:  # It covers the kind and the data.
+                    if any(block[position:]) or has_more(file):
+                        raise Damaged
                     raise EOFError
                 fragments.append(block[start:position])
                 if kind in (_FULL, _LAST):

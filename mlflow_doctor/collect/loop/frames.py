@@ -7,6 +7,7 @@ import sys
 import traceback
 
 from mlflow_doctor.collect.loop.location import shown_path
+from mlflow_doctor.collect.loop.pauses import pause_of
 from mlflow_doctor.core.evidence.time import Frame
 
 _OUTERMOST, _INNERMOST = 12, 28
@@ -28,4 +29,6 @@ def stack_of(thread: int) -> list[Frame]:
         for frame, line in (traceback.walk_stack(innermost) if innermost else ())
         if not (module := str(frame.f_globals.get("__name__"))).startswith("mlflow_doctor.")
     ][::-1]
+    if frames and frames[-1].file:
+        frames += pause_of(thread)
     return frames if len(frames) <= _OUTERMOST + _INNERMOST else frames[:_OUTERMOST] + frames[-_INNERMOST:]

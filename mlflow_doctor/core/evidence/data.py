@@ -118,6 +118,19 @@ class LoggedDatasets(Measurement):
 
 
 @dataclass
+class DatasetPoints(Measurement):
+    """The points of a metric that were logged with `dataset=`. A SQL store keeps the points, but not their dataset."""
+
+    kind = "dataset-points"
+
+    metric: str
+    dataset: str
+    digest: str
+    steps: list[int]
+    values: list[float]
+
+
+@dataclass
 class TopFeature(Measurement):
     """The feature that a boosted model leans on most."""
 

@@ -65,6 +65,11 @@ class Missing(Measurement):
     """If so, no rule that reads it can pass, and the run is not called healthy."""
 
 
+def points_left_out(reason: str) -> Missing:
+    """Return the record of a reader that left out points of the metrics, among which a fault could lie."""
+    return Missing(CURVES, reason, may_hide_fault=True)
+
+
 def class_of(kind: str) -> type[Measurement] | None:
     """Return the class of the records of that kind, or None if it is a plugin's that is not installed."""
     return _classes.get(kind)

@@ -141,6 +141,11 @@ class Frame:
         return f"{self.file or self.module}:{self.line} in {self.function}"
 
 
+SLEEP = Frame("time", "sleep", 0)
+INPUT = Frame("builtins", "input", 0)
+"""One of these ends a stack whose innermost line is the user's, and is known to be in that call."""
+
+
 @dataclass
 class Position:
     """Where a loop is. The counts are since the process group was made, or else since the run began."""

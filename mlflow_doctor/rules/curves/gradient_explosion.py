@@ -26,7 +26,7 @@ _ALWAYS_HARMFUL = 10
 _HARM_POINTS = 5
 """Damage that an explosion causes shows in the loss within this many points."""
 _MOST_SPIKES = 20
-"""Only this many spikes are checked for damage, which bounds the cost."""
+"""This many of the first, the largest and the last spikes are checked for damage, which bounds the cost."""
 _USUAL_POINTS = 10
 """The norm that is shown as usual is the median of this many points."""
 _ONSET_POINTS = 200
@@ -103,7 +103,10 @@ class GradientExplosion(Detector):
             return
         worst = max(spikes, key=lambda spike: spike.ratio)
         is_unguarded = worst.ratio >= _ALWAYS_HARMFUL * self.ratio and not run.derive(setup).clips_at
-        is_harmful = is_unguarded or any(_hurt_the_loss(run, levels, spike.position) for spike in spikes[:_MOST_SPIKES])
+        largest = sorted(spikes, key=lambda spike: spike.ratio)[-_MOST_SPIKES:]
+        examined = [*spikes[:_MOST_SPIKES], *largest, *spikes[-_MOST_SPIKES:]]
+        positions = {spike.position for spike in examined}
+        is_harmful = is_unguarded or any(_hurt_the_loss(run, levels, position) for position in positions)
         sizes = f"{number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
         problem = f"The gradient norm spiked from about {sizes}"
         yield self._found(run, problem, position=spikes[0].position, count=len(spikes), is_harmful=is_harmful)

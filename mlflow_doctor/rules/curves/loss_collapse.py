@@ -5,6 +5,7 @@ import numpy as np
 
 from mlflow_doctor.analysis.curves.gradients import gradient_norms
 from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -44,8 +45,9 @@ class LossCollapse(Detector):
 
     A loss of zero gives no gradient, so nothing is learned. When it drops there at once, or was never anything
     else, the labels are usually all masked (as by truncation), or the Trainer is hiding a NaN: that is critical.
-    A loss that sank to zero gradually is a warning once it has been there for half of the run: the task is
-    too easy, or the answer leaks into the input.
+    A loss that sank to zero gradually, and has been there for half of the run, is info: an easy task and a small
+    training set do that. It is a warning where the answer must have leaked into the input: the zeros began in the
+    first epoch, before anything could be learned by heart, or the labels are preferences, which always have some noise.
 
     A few zeros among other values stay quiet, and so does a zero loss with a live gradient, as in GRPO.
 
@@ -60,7 +62,7 @@ class LossCollapse(Detector):
 
     rule = "loss-collapse"
     needs = ("loss",)
-    uses = ("grad_norm", "lr")
+    uses = ("grad_norm", "lr", "epoch")
     explains = ("gradient-vanishing", "not-learning", "plateau", "overfitting", "gradient-noise")
     points: int = 3
     """How many zeros in a row count after a sudden drop. From the start it takes three times as many."""
@@ -81,7 +83,7 @@ class LossCollapse(Detector):
         zeros = int(is_zero.sum())
         is_mostly_zero = zeros >= _FEWEST_ZEROS and is_zero[halfway:].mean() > _MOSTLY_ZERO
         if is_mostly_zero and not run.derive(setup).is_policy and not _gradient_lives(run, int(loss.steps[halfway])):
-            yield self._gradual(loss, step=int(loss.steps[is_zero.argmax()]), zeros=zeros)
+            yield self._gradual(run, loss, step=int(loss.steps[is_zero.argmax()]), zeros=zeros)
 
     def _has_collapsed_at_once(self, run: Run, loss: Series, streak: int) -> bool:
         """Return whether the last `streak` zeros came suddenly or from the start, and have lasted long enough."""
@@ -127,9 +129,13 @@ class LossCollapse(Detector):
             suggestions=tips,
         )
 
-    def _gradual(self, loss: Series, step: int, zeros: int) -> Diagnosis:
+    def _gradual(self, run: Run, loss: Series, step: int, zeros: int) -> Diagnosis:
+        severity = Severity.INFO
+        is_in_first_epoch = run.series("epoch").at(step) <= 1 or run.derive(task).has_fresh_batches
+        if is_in_first_epoch or run.derive(setup).is_preference:
+            severity = Severity.WARNING
         return self.diagnose(
-            Severity.WARNING,
+            severity,
             "The loss sank to 0, and has been there for most of the run",
             step=step,
             confidence=0.8,

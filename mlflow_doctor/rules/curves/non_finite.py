@@ -68,7 +68,7 @@ class NonFinite(Detector):
         if not run.metrics and not run.series("grad_norm"):
             raise NotChecked("no metric was logged")
         curves = (
-            (run.series("loss"), _grade_loss),
+            *((series, _grade_loss) for series in _optimised_losses(run)),
             (run.derive(gradient_norms), _grade_gradient),
             (run.series("eval_loss"), _grade_validation),
             (run.series("lr"), _grade_rate),
@@ -155,6 +155,14 @@ class NonFinite(Detector):
             ],
             suggestions=["If checkpoints or early stopping depend on it, give the undefined case a value."],
         )
+
+
+def _optimised_losses(run: Run) -> list[Series]:
+    """Return the main loss or, where no total stands for them, all the losses, as a GAN's two are."""
+    main = run.series("loss")
+    if run.curves.part(main):
+        return run.all_series("loss")
+    return [main]
 
 
 def _is_hidden_by_trainer(run: Run, series: Series, step: int) -> bool:

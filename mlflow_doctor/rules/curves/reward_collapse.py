@@ -1,8 +1,9 @@
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.analysis.curves import advice
-from mlflow_doctor.analysis.curves.rewards import course
+from mlflow_doctor.analysis.curves.rewards import Course, course
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.analysis.curves.splits import SCORES
 from mlflow_doctor.core.detector import Detector
@@ -15,6 +16,8 @@ _SIGMAS = 5
 """The fall must be this many standard errors, because the best level is picked from many."""
 _LEAST_FALL = 0.3
 """A smaller share of the return's size is within what seeds and exploration account for."""
+_LUCKY_EPISODES = 5
+"""A gain within this many times the scatter of the first episodes may be that of a policy that still explores."""
 
 
 @dataclass
@@ -24,8 +27,8 @@ class RewardCollapse(Detector):
     The policy has lost most of what it had gained, or is worse than the one that it began with. The fall must last
     for a third of the run and stand clear of the noise, since returns dip and recover in a good run too.
 
-    A return that has only ever fallen is info while the run lasts, because that of DQN does so at first, as it
-    explores less.
+    While the run lasts, it is info if the return has only ever fallen, or dips below its start from a level that an
+    untrained policy could reach. That of DQN does so when learning starts, and as it explores less.
 
     Bad:
 
@@ -54,11 +57,15 @@ class RewardCollapse(Detector):
         if fall <= least_fall or is_recovering:
             return
 
-        had_learned = gain > max(fall / 2, _SIGMAS * found.error)
+        had_learned = gain > max(fall / 2, _SIGMAS * found.error) and found.best_step > _first_update(run)
         severity = Severity.INFO
-        if had_learned or run.finished:
+        if run.finished or (had_learned and not _may_be_early_dip(found)):
             severity = Severity.WARNING
-        if had_learned:
+        if had_learned and severity is Severity.INFO:
+            explanation = "This may be the dip that comes when learning starts."
+            tip = "Give it time, and look again if the return stays below its start."
+            last_good = None
+        elif had_learned:
             explanation = "The policy has lost what it had learned."
             tip = f"Resume from a checkpoint near step {found.best_step}."
             last_good = found.best_step
@@ -80,3 +87,12 @@ class RewardCollapse(Detector):
             evidence=[Evidence(found.blocks.name, observation)],
             suggestions=[tip, *advice.lower_lr(run)],
         )
+
+
+def _first_update(run: Run) -> float:
+    """Return the step until which the agent only filled its buffer, if the params tell."""
+    return run.number("learning_starts", "start_timesteps", "start_steps", "update_after") or -math.inf
+
+
+def _may_be_early_dip(found: Course) -> bool:
+    return found.now < found.first and found.best - found.first < _LUCKY_EPISODES * found.luck

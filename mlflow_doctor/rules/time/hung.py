@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.evidence.time import DATA, Stall
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.time import DATA, INPUT, SLEEP, Stall
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.time import stalls
@@ -24,6 +25,8 @@ class Hung(Detector):
     and next to no reading or writing. Evaluation, generation, compilation, an upload, a debugger, a sleeping machine
     and an idle notebook are therefore quiet. Ranks that wait for each other are reported at three quarters of the
     process group's time-out, if that comes sooner.
+
+    It is info if a single process is in the script's own `time.sleep` or `input()`, outside its data loading.
 
     Bad:
 
@@ -46,8 +49,11 @@ class Hung(Detector):
         if stall is None or not stalls.is_hang(run, stall, self.minutes):
             return
         seconds = stalls.still_seconds(run, stall)
+        severity = Severity.WARNING
+        if _may_wait_on_purpose(run, stall):
+            severity = Severity.INFO
         yield self.diagnose(
-            Severity.WARNING,
+            severity,
             f"Training has been stuck for {duration(seconds)}",
             step=stall.step,
             explanation=f"No stack has changed since. The longest pause before was {duration(stall.longest_pause)}.",
@@ -57,6 +63,13 @@ class Hung(Detector):
             subject=f"step {stall.step}",
             lost_seconds=seconds,
         )
+
+
+def _may_wait_on_purpose(run: Run, stall: Stall) -> bool:
+    """Return whether the script itself sleeps or asks for input, and no other rank depends on it."""
+    position = stall.groups[0].position
+    is_paused = SLEEP in position.stack or INPUT in position.stack
+    return is_paused and position.phase != DATA and run.evidence[LoopCounts].world_size == 1
 
 
 def _advice(stall: Stall) -> Iterator[str]:

@@ -109,8 +109,13 @@ class TestCollapse:
         _, report = follow({"loss": np.zeros(60), "grad_norm": np.zeros(60), "reward": np.ones(60)})
         assert "equal rewards" in advice(report.diagnoses[0])
 
-    def test_a_gradual_fall_to_zero_is_a_warning(self):
-        assert_fires(md.LossCollapse(), make_run(loss=np.round(np.exp(-STEPS / 10), 4)), severity="warning")
+    @pytest.mark.parametrize(("epochs", "severity"), [(3, "warning"), (50, "info"), (None, "info")])
+    def test_a_gradual_fall_to_zero_is_a_warning_only_on_data_that_was_new(self, epochs, severity):
+        metrics = {"loss": np.round(np.exp(-STEPS / 10), 4)}
+        if epochs:
+            metrics["epoch"] = np.linspace(0, epochs, len(STEPS))
+        (found,) = md.LossCollapse().detect(make_run(metrics))
+        assert found.severity == severity
 
 
 class TestStandingStill:

@@ -243,12 +243,15 @@ def _first_of_each(found: Counted, firsts: Ints) -> Counted:
     """Merge the rows of each step into its first row.
 
     Every rank may print the same step, and a further line may add fields to it, such as those of an evaluation.
+    A value that is not finite wins, whichever rank printed it.
     """
 
     def first_present(values: Floats) -> Floats:
         rows = np.where(values == ABSENT, len(values), np.arange(len(values)))
         present = np.minimum.reduceat(rows, firsts)
-        return np.append(values, ABSENT)[present]
+        bad_rows = np.where(np.isfinite(values), len(values), np.arange(len(values)))
+        bad = np.minimum.reduceat(bad_rows, firsts)
+        return np.append(values, ABSENT)[np.where(bad < len(values), bad, present)]
 
     if len(firsts) == len(found):
         return found

@@ -26,6 +26,7 @@ _LIBRARY = re.compile("-packages|/lib/python|<frozen")
 _EXCEPTION = re.compile(r"(?:\w+\.)*([A-Z]\w+)(?::\s*(.*))?")
 _SURVIVED = re.compile(r"Exception ignored|Logging error|Exception in thread|WARNING|[Rr]etry")
 """A traceback that follows one of these did not end the process."""
+_TOPS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _CHAINED = ("During handling of the above", "The above exception was")
 _LAUNCHERS = ("ChildFailedError", "CalledProcessError", "ProcessExitedException", "ProcessRaisedException")
 _ON_PURPOSE = re.compile(r"KeyboardInterrupt|Pruned|TrainingStopped|SignalException|SIGTERMException|BdbQuit")
@@ -37,12 +38,18 @@ class _Cause(NamedTuple):
     kind: str
     message: str
     where: str | None = None
+    line: int = 0
+    reached_top: bool = True
+    """A traceback begins at the function that caught the exception, or else at the top of the program."""
 
 
-def ending(lines: Sequence[str]) -> Ending | None:
-    """Return how the process ended, if these lines show a crash."""
+def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
+    """Return how the process ended, if these lines show a crash. `last_metric` is the last of them with a metric.
+
+    A script that catches an exception and prints it, and then goes on to log, has not crashed.
+    """
     lines = [_bare(line) for line in lines]
-    raised = list(_exceptions(lines))
+    raised = [each for each in _exceptions(lines) if each.reached_top or each.line > last_metric]
     was_on_purpose = any(_ON_PURPOSE.search(each.kind) for each in raised)
     if was_on_purpose and not any(map(_KILLS["time limit"].search, lines)):
         return None
@@ -78,7 +85,9 @@ def _exceptions(lines: Sequence[str]) -> Iterator[_Cause]:
     is_in_traceback = False
     is_survived = False
     before = ""
-    for line in filter(None, lines):
+    for number, line in enumerate(lines):
+        if not line:
+            continue
         if "Traceback (most recent call last)" in line:
             begins_chain = not is_in_traceback and not before.startswith(_CHAINED)
             if begins_chain:
@@ -94,7 +103,8 @@ def _exceptions(lines: Sequence[str]) -> Iterator[_Cause]:
                 frames.append(frame.groups())
             elif raised:
                 if not is_survived:
-                    found = _Cause(kind=raised[1], message=raised[2] or "", where=_where(frames))
+                    reached_top = not frames or frames[0][2] in _TOPS
+                    found = _Cause(raised[1], raised[2] or "", _where(frames), number, reached_top)
                 frames = []
                 is_in_traceback = False
         before = line

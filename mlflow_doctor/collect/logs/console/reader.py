@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +15,11 @@ from mlflow_doctor.collect.logs.console.columns import ABSENT
 from mlflow_doctor.collect.logs.console.counters import FEWEST_ROWS, Counted, counted, own_counters, trainings
 from mlflow_doctor.collect.logs.console.ending import ending
 from mlflow_doctor.collect.logs.console.lines import SPLITS, TOTAL, UNNAMED
-from mlflow_doctor.collect.logs.console.scanning import Scan
+from mlflow_doctor.collect.logs.console.scanning import Scan, texts_of
 from mlflow_doctor.collect.logs.console.streams import Stream, streams_of
 from mlflow_doctor.collect.logs.limits import check_runs
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.evidence.measurement import points_left_out
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.roles import is_of_validation, recognise, words_of
@@ -54,12 +56,15 @@ def read_console(path: Path) -> Log:
     """Read a file of console output. Raises InputError if it holds no training."""
     with path.open("rb") as file:
         scan = Scan(file)
-    streams = streams_of(scan.rows)
+    streams, dropped = streams_of(scan.rows)
     found = _trainings(streams, path)
     if not found:
         raise InputError(_why_no_training(path, scan))
     logs = [_log(training, others) for training, others in zip(found, _shared_out(found, streams), strict=True)]
-    logs[-1] = _with_end_of_file(logs[-1], found[-1], scan)
+    if scan.was_cut:
+        logs[-1] = replace(logs[-1], notes=[*logs[-1].notes, "The last line was cut off, and was left out."])
+    crashes = _crashes(path, scan, found, streams)
+    logs = [_with_evidence(log, crash, scan.passed_over + dropped) for log, crash in zip(logs, crashes, strict=True)]
     if len(logs) == 1:
         return logs[0]
     return Log([], runs=[replace(log, name=f"training {number}") for number, log in enumerate(logs, 1)])
@@ -67,31 +72,46 @@ def read_console(path: Path) -> Log:
 
 def _why_no_training(path: Path, scan: Scan) -> str:
     message = f"{path} holds no training: no lines repeat with names and numbers, as `step 10 loss 2.31` would."
-    crash = _ending(scan, after_line=0)
+    crash = _ending(scan.tail, first_line=0, streams=())
     if crash:
         message += f" It ends in {crash.exception}."
     return message
 
 
-def _with_end_of_file(log: Log, training: LoggedTraining, scan: Scan) -> Log:
-    """Return the log of the last training with the notes on the whole file, and with the crash that ended it."""
-    notes = list(log.notes)
-    if scan.was_cut:
-        notes.append("The last line was cut off, and was left out.")
-    if scan.passed_over:
-        notes.append(f"Very many lines differ in more than their numbers, so {scan.passed_over:,} were passed over.")
-    log = replace(log, notes=notes)
-    crash = _ending(scan, after_line=int(training.source.lines[-1]))
+def _with_evidence(log: Log, crash: Ending | None, passed_over: int) -> Log:
+    """Return a training's log with the crash that ended it, and with the lines of the file that were not read."""
     if crash:
-        return replace(log, evidence=[crash])
-    return log
+        log = replace(log, evidence=[crash])
+    if not passed_over:
+        return log
+    reason = f"very many lines differ in more than their numbers, so {passed_over:,} were passed over"
+    return replace(
+        log, notes=[*log.notes, f"{reason.capitalize()}."], evidence=[*log.evidence, points_left_out(reason)]
+    )
 
 
-def _ending(scan: Scan, after_line: int) -> Ending | None:
-    lines = scan.tail.decode(errors="replace").split("\n")
-    # A traceback may begin on the line of the last progress bar.
-    count = scan.lines + 2 - after_line
-    return ending([piece for line in lines[-count:] for piece in line.split("\r")])
+def _crashes(path: Path, scan: Scan, found: Sequence[LoggedTraining], streams: Sequence[Stream]) -> list[Ending | None]:
+    """Return the crash of each training, from the text between its last step and the next training or the end.
+
+    That text includes the line of the last step, since a traceback may begin on the line of a progress bar.
+    """
+    spans = [(int(one.main.stream.lines.max()), int(other.main.stream.lines[0])) for one, other in pairwise(found)]
+    with path.open("rb") as file:
+        texts = zip(texts_of(file, spans), spans, strict=True)
+        crashes = [_ending(text, first_line, streams, last_line) for text, (first_line, last_line) in texts]
+    last_lines = scan.tail.split(b"\n")[-(scan.lines + 2 - int(found[-1].source.lines[-1])) :]
+    first_line = scan.lines + 2 - len(last_lines)
+    return [*crashes, _ending(b"\n".join(last_lines), first_line, streams)]
+
+
+def _ending(text: bytes, first_line: int, streams: Sequence[Stream], next_training: float = math.inf) -> Ending | None:
+    """Return the crash in a text that begins at this line of the file."""
+    lines = [line.split("\r") for line in text.decode(errors="replace").split("\n")]
+    last_metric = max(
+        (each.lines[each.lines < next_training].max(initial=0) for each in streams if each.has_roles), default=0
+    )
+    pieces_until_then = sum(map(len, lines[: max(0, int(last_metric) - first_line)]))
+    return ending([piece for line in lines for piece in line], pieces_until_then - 1)
 
 
 def _trainings(streams: Sequence[Stream], path: Path) -> list[LoggedTraining]:
@@ -259,6 +279,8 @@ def _log(training: LoggedTraining, others: Sequence[Counted]) -> Log:
         if names:
             notes.append(_read_as(other.stream, names))
 
+    if main.stream.odd_rank is not None:
+        notes.append(f"The lines of rank {main.stream.odd_rank} were judged, since it did far worse than the first.")
     stride = max(each.stream.stride for each in (main, *others))
     if stride > 1:
         notes.append(f"The log is long, so one line in {stride} was kept. A spike between those is not seen.")

@@ -7,6 +7,7 @@ the others are cut out by position, a chunk of the file at a time.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import BinaryIO
@@ -111,7 +112,7 @@ class Scan:
         """The line ends that were seen."""
         self.was_cut = False
         self.passed_over = 0
-        """The lines that may hold a metric and were not parsed, for lack of budget."""
+        """The lines that may hold a metric and were not parsed, or not kept, because too many of them differ."""
         self._pieces = 0
         self._shapes: dict[bytes, int] = {}
         self._numbers: dict[Template | None, int] = {None: _NO_TEMPLATE}
@@ -206,6 +207,8 @@ class Scan:
         if len(self.rows) > _MOST_LAYOUTS:
             by_use = sorted(self.rows.items(), key=lambda each: (each[1].seen, each[0].kind == "header"))
             self.rows = dict(by_use[-_MOST_LAYOUTS // 2 :])
+            dropped = by_use[: -_MOST_LAYOUTS // 2]
+            self.passed_over += sum(rows.seen for layout, rows in dropped if "loss" in " ".join(layout.names).lower())
         while True:
             cells = {layout: rows.kept * rows.blocks[0].shape[1] for layout, rows in self.rows.items()}
             if sum(cells.values()) <= MOST_CELLS:
@@ -220,6 +223,31 @@ class Scan:
         if len(self._numbers) > _MOST_SHAPES // 2 or len(self._shapes) > _MOST_SHAPES:
             self._shapes = {}
             self._numbers = {None: _NO_TEMPLATE}
+
+
+def texts_of(file: BinaryIO, spans: Iterable[tuple[int, int]]) -> Iterator[bytes]:
+    """Yield the text from the first to the last line of each span, without colour codes. Spans come in order.
+
+    Of a long span only the beginning is kept, and of a long line only the end, where a traceback follows a bar.
+    """
+    number = 0
+    line = b""
+    for first, last in spans:
+        text = bytearray(line * (number >= first))
+        while number < last:
+            line = _next_line(file)
+            number += 1
+            if number >= first and len(text) < _TAIL:
+                text += line
+        yield _plain_text(bytes(text))
+
+
+def _next_line(file: BinaryIO) -> bytes:
+    line = piece = file.readline(LONGEST_LINE)
+    while piece and not piece.endswith(b"\n"):
+        piece = file.readline(LONGEST_LINE)
+        line = line[-LONGEST_LINE:] + piece
+    return line
 
 
 def _plain_text(data: bytes) -> bytes:

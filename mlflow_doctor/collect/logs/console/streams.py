@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from mlflow_doctor.collect.logs.console.columns import Columns, Selection
+from mlflow_doctor.collect.logs.console.columns import ABSENT, Columns, Selection
 from mlflow_doctor.collect.logs.console.lines import RANK, TOTAL, UNNAMED, Layout, counter_name, is_counter
 from mlflow_doctor.collect.logs.console.scanning import Rows
 from mlflow_doctor.core.roles import recognise
-from mlflow_doctor.core.series import Floats
+from mlflow_doctor.core.series import Floats, median
 
 _MOST_STREAMS = 40
 _MOST_LAYOUTS = 200
@@ -22,6 +23,16 @@ _FEWEST_EVALUATIONS = 2
 """One short pass may be anything, such as a second training on less data."""
 _LONGEST_EVALUATION = 0.5
 """As a share of a pass of training, whose own length may vary a little."""
+_LAST_ROWS = 20
+_FAR_ABOVE = 3
+"""Ranks train one model, so the medians of their last losses do not differ by this factor."""
+
+
+class _Trouble(NamedTuple):
+    """How badly a curve has gone on one rank. The worst sorts last."""
+
+    not_finite: int
+    last_level: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +46,8 @@ class Stream:
     lines: Floats
     columns: Columns
     stride: int = 1
+    odd_rank: int | None = None
+    """The rank that these rows are of, if it was chosen because it did far worse than the first."""
 
     def __len__(self) -> int:
         return len(self.order)
@@ -56,17 +69,19 @@ class Stream:
         return [name for name, its_role in self.roles.items() if its_role == role]
 
 
-def streams_of(rows: Mapping[Layout, Rows]) -> list[Stream]:
-    """Return the streams of a file, the longest first."""
+def streams_of(rows: Mapping[Layout, Rows]) -> tuple[list[Stream], int]:
+    """Return the streams of a file, the longest first, and how many lines with a loss were too varied to keep."""
     parts = [_stream(layout, each) for layout, each in rows.items() if layout.kind == "fields"]
     parts.extend(_under_headers(rows))
     parts.sort(key=lambda part: (not part.has_roles, -len(part)))
     found: list[Stream] = []
     for group in _grouped(parts[:_MOST_LAYOUTS]):
         if sum(map(len, group)) > 1:
-            stream = _of_first_rank(_joined(group))
+            stream = _of_one_rank(_joined(group))
             found.extend(_apart_from_evaluations(stream))
-    return sorted(found[:_MOST_STREAMS], key=len, reverse=True)
+    dropped = [*parts[_MOST_LAYOUTS:], *found[_MOST_STREAMS:]]
+    lines_dropped = sum(len(each) for each in dropped if each.fields_with_role("loss"))
+    return sorted(found[:_MOST_STREAMS], key=len, reverse=True), lines_dropped
 
 
 def _stream(layout: Layout, rows: Rows) -> Stream:
@@ -192,14 +207,41 @@ def _as_validation(stream: Stream) -> Stream:
     return replace(stream, layout=stream.layout._replace(label="val"), columns=stream.columns.renamed(names))
 
 
-def _of_first_rank(stream: Stream) -> Stream:
-    """Return the rows of one rank, without the column of ranks."""
+def _of_one_rank(stream: Stream) -> Stream:
+    """Return the rows of one rank, without the column of ranks. It is the first, unless another did far worse."""
     if RANK not in stream.columns:
         return stream
     row_ranks = stream.columns[RANK]
-    first = _first_rank(stream, row_ranks)
+    rank = _first_rank(stream, row_ranks)
+    odd_rank = _worst_rank(stream, row_ranks, rank)
+    if odd_rank is not None:
+        rank = odd_rank
     columns = stream.columns.renamed({name: name for name in stream.columns if name != RANK})
-    return replace(stream, columns=columns)[row_ranks == first]
+    return replace(stream, columns=columns, odd_rank=odd_rank)[row_ranks == rank]
+
+
+def _worst_rank(stream: Stream, row_ranks: Floats, first: float) -> int | None:
+    """Return a rank whose loss or gradient is more often not finite than the first rank's, or ends far above it."""
+    ranks, counts = np.unique(row_ranks[row_ranks != ABSENT], return_counts=True)
+    ranks = ranks[2 * counts >= counts.max(initial=0)]
+    for role in ("loss", "eval_loss", "grad_norm"):
+        for field in stream.fields_with_role(role)[:1]:
+            values = stream.columns[field]
+            ours = _trouble(values[row_ranks == first])
+            troubles = {int(rank): _trouble(values[row_ranks == rank]) for rank in ranks}
+            worst = max(troubles, key=troubles.__getitem__, default=None)
+            if worst is None:
+                continue
+            is_far_above = role == "loss" and troubles[worst].last_level > _FAR_ABOVE * ours.last_level > 0
+            if troubles[worst].not_finite > ours.not_finite or is_far_above:
+                return worst
+    return None
+
+
+def _trouble(values: Floats) -> _Trouble:
+    values = values[values != ABSENT]
+    finite = values[np.isfinite(values)]
+    return _Trouble(not_finite=len(values) - len(finite), last_level=median(finite[-_LAST_ROWS:]))
 
 
 def _first_rank(stream: Stream, row_ranks: Floats) -> float:
