@@ -29,6 +29,8 @@ _FEWEST_ZEROS = 10
 """A gradual collapse has at least this many zeros."""
 _MOSTLY_ZERO = 0.8
 """They are more than this share of the run's second half."""
+_EARLY_SHARE = 0.1
+"""Zeros that began within this share of the run have wasted nearly all of it, whatever their cause."""
 _RECENT_NORMS = 50
 """This many of the latest gradient norms are compared with the first ones."""
 _FIRST_NORMS = 5
@@ -48,6 +50,7 @@ class LossCollapse(Detector):
     A loss that sank to zero gradually, and has been there for half of the run, is info: an easy task and a small
     training set do that. It is a warning where the answer must have leaked into the input: the zeros began in the
     first epoch, before anything could be learned by heart, or the labels are preferences, which always have some noise.
+    It is a warning too if they began in the first tenth of the run, since the other nine then change nothing.
 
     A few zeros among other values stay quiet, and so does a zero loss with a live gradient, as in GRPO.
 
@@ -132,7 +135,8 @@ class LossCollapse(Detector):
     def _gradual(self, run: Run, loss: Series, step: int, zeros: int) -> Diagnosis:
         severity = Severity.INFO
         is_in_first_epoch = run.series("epoch").at(step) <= 1 or run.derive(task).has_fresh_batches
-        if is_in_first_epoch or run.derive(setup).is_preference:
+        wastes_the_run = step - loss.steps[0] < _EARLY_SHARE * np.ptp(loss.steps)
+        if is_in_first_epoch or wastes_the_run or run.derive(setup).is_preference:
             severity = Severity.WARNING
         return self.diagnose(
             severity,

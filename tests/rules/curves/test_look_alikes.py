@@ -130,4 +130,4 @@ def test_a_name_may_say_so_but_frozen_weights_overrule_it():
 def test_a_loss_that_converged_between_two_points_has_neither_vanished_nor_lost_its_labels():
     run = make_run(loss=np.r_[0.05, np.zeros(29)], grad_norm=np.r_[flat(1.0, 10), flat(1e-9, 20, 0.3)])
     assert not list(GradientVanishing().detect(run))
-    assert [found.severity for found in LossCollapse().detect(run)] == ["info"]
+    assert [found.severity for found in LossCollapse().detect(run)] == ["warning"]
