@@ -26,15 +26,20 @@ _FEWEST_ROWS_PER_CLASS = 5
 _MOST_KEPT = 5
 
 
-def predictors(plan: Plan, sample: Sampler) -> dict[str, float]:
-    """Return the columns that account for most of the label, best first, each with its share."""
-    columns = [column for column in plan.inputs if not column.is_prose][:_MOST_COLUMNS]
+def predictors(plan: Plan, sample: Sampler) -> dict[str, float] | None:
+    """Return the columns that account for most of the label, best first, each with its share.
+
+    Return None if there were too many columns to try them all, and none was found.
+    """
+    columns = [column for column in plan.inputs if not column.is_prose]
     label = plan.label
     if label is None or label.is_prose or len(plan.inputs) < 2:
         return {}
-    suspects = list(_uncleared(label, columns, sample, whole=False))
+    suspects = list(_uncleared(label, columns[:_MOST_COLUMNS], sample, whole=False))
     shares = _uncleared(label, suspects, sample, whole=True)
     known = [column for column, share in shares.items() if not math.isnan(share)]
+    if not known and len(columns) > _MOST_COLUMNS:
+        return None
     known.sort(key=lambda column: -shares[column])
     return {column.name: round(shares[column], 4) for column in known[:_MOST_KEPT]}
 

@@ -72,7 +72,7 @@ class DatasetProfile:
     classes: list[LabelClass] | None
     """Largest first. None if there is no label, or if it is a measurement or free text."""
     predictors: dict[str, float] | None = None
-    """The input columns that alone account for most of the label, each with its share. None if none was looked for."""
+    """The input columns that alone account for most of the label, each with its share. None if not all were tried."""
 
 
 @dataclass
