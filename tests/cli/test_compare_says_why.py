@@ -15,8 +15,10 @@ from mlflow_doctor import Report
 from mlflow_doctor.collect.source import command
 from mlflow_doctor.collect.source.collector import SourceCollector
 from mlflow_doctor.collect.source.files import hash_module
+from mlflow_doctor.core.evidence import file as evidence_file
 from mlflow_doctor.core.evidence.loop import LoopCounts
-from mlflow_doctor.core.evidence.source import Source
+from mlflow_doctor.core.evidence.source import Source, SourceFile
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.render.html import comparison_page
 from tests.cli.test_compare import GOOD, POOR, compared, timed
 from tests.curves import changed
@@ -29,7 +31,7 @@ OLD, NEW = "a1" * 20, "b2" * 20
 
 def run(loss, arguments="", commit=OLD, net="1", uncommitted=(), params=None, torch="2.4"):
     words = command.arguments_of(shlex.split(arguments))
-    source = Source({"net.py": net}, list(uncommitted), ["python", "train.py"], words)
+    source = Source([SourceFile("net.py", net, "net.py" in uncommitted)], ["python", "train.py"], words)
     return {
         "loss": loss,
         "params": params or {},
@@ -86,14 +88,19 @@ def test_an_uncommitted_edit_is_named_and_the_answer_ends_with_the_command(clien
 
 
 def test_settings_files_and_late_imports_are_hashed_and_libraries_are_not(project):
-    before = collected(lambda: importlib.import_module("floor_of_loss"))
-    assert {"train.py", "floor_of_loss.py", "run.yaml"} <= before.files.keys()
-    assert not [name for name in before.files if name.startswith(("mlflow", "numpy", "json"))]
+    before = {file.name: file for file in collected(lambda: importlib.import_module("floor_of_loss")).files}
+    assert {"train.py", "floor_of_loss.py", "run.yaml"} <= before.keys()
+    assert not [name for name in before if name.startswith(("mlflow", "numpy", "json"))]
     for name in ("run.yaml", "floor_of_loss.py"):
         (project / name).write_text("lr = 1\n")
-    after = collected()  # The process still runs the module that it imported.
-    assert [name for name in before.files if before.files[name] != after.files[name]] == ["run.yaml"]
-    assert "run.yaml" in after.uncommitted and "train.py" not in after.uncommitted
+    after = {file.name: file for file in collected().files}  # The process still runs the module that it imported.
+    assert [name for name in before if before[name] != after[name]] == ["run.yaml"]
+    assert after["run.yaml"].is_uncommitted and not after["train.py"].is_uncommitted
+
+
+def test_the_hash_of_a_file_that_is_named_like_a_secret_is_stored():
+    source = Source([SourceFile("secrets.py", "0a1b2c3d4e5f")])
+    assert evidence_file.from_text(evidence_file.to_text(EvidenceStore([source])).encode(), "it")[Source] == source
 
 
 def test_a_lazy_module_is_not_woken(project, monkeypatch):
@@ -105,7 +112,7 @@ def test_a_lazy_module_is_not_woken(project, monkeypatch):
             raise AttributeError(name)
 
     monkeypatch.setitem(sys.modules, "lazy", Lazy("lazy"))
-    assert "train.py" in collected().files and not asked
+    assert "train.py" in [file.name for file in collected().files] and not asked
 
 
 def test_code_that_is_given_on_the_command_line_is_not_kept(project, monkeypatch):

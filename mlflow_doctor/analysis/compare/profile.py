@@ -77,7 +77,7 @@ def profile_of(run: Run, name: str, diagnoses: Sequence[Diagnosis] | None = None
         diagnoses=diagnoses,
         budget=next((each.whole for each in run.evidence.all(TimeBudget)), None),
         command=command_of(run),
-        uncommitted=source.uncommitted,
+        uncommitted=[file.name for file in source.files if file.is_uncommitted],
         has_loop=LoopCounts in run.evidence,
     )
 
@@ -113,8 +113,8 @@ def _settings(run: Run) -> Settings:
     for name, value in unlogged_options(run).items():
         yield ("option", name), value
     for source in run.evidence.all(Source):
-        for name, digest in source.files.items():
-            yield ("file", name), digest
+        for file in source.files:
+            yield ("file", file.name), file.digest
         if source.program:  # A Windows path knows both kinds of slash.
             yield SCRIPT, PureWindowsPath(source.program[-1]).name
     for tag, key in _TAGS.items():

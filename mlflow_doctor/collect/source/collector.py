@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
+from dataclasses import replace
 from itertools import islice
 
 from mlflow_doctor.collect.source import command
 from mlflow_doctor.collect.source.files import HashedFile, config_files, hash_file, hash_module, imported_files
 from mlflow_doctor.core.collector import Collector
-from mlflow_doctor.core.evidence.source import Source
+from mlflow_doctor.core.evidence.source import Source, SourceFile
 from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.core.threads import run_in_background
 
@@ -62,10 +63,6 @@ class SourceCollector(Collector):
 
     def _with_files(self, source: Source) -> Source:
         modules = {name: hash_module(path) for name, path in islice(imported_files(), _MOST_FILES)}
-        hashed = {name: file for name, file in (self._configs | modules).items() if file}
-        return Source(
-            files={name: file.digest for name, file in hashed.items()},
-            uncommitted=[name for name, file in hashed.items() if file.is_uncommitted],
-            program=source.program,
-            arguments=source.arguments,
-        )
+        hashed = self._configs | modules
+        files = [SourceFile(name, file.digest, file.is_uncommitted) for name, file in hashed.items() if file]
+        return replace(source, files=files)

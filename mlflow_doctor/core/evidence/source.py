@@ -20,15 +20,23 @@ class Argument:
 
 
 @dataclass
+class SourceFile:
+    """One of the user's files. As the key of a dictionary, a name such as `secrets.py` would have its hash hidden."""
+
+    name: str
+    """It is the same in every checkout."""
+    digest: str
+    is_uncommitted: bool = False
+    """Whether it lies in a git repository to which this content had not been added."""
+
+
+@dataclass
 class Source(Measurement):
     """The user's own files that the process had loaded, and its command line."""
 
     kind = "source"
 
-    files: dict[str, str] = field(default_factory=dict)
-    """The start of each file's hash, by a name that is the same in every checkout."""
-    uncommitted: list[str] = field(default_factory=list)
-    """The files that lie in a git repository, and whose content had not been added to it."""
+    files: list[SourceFile] = field(default_factory=list)
     program: list[str] = field(default_factory=list)
     """The command up to the script's name, such as `python train.py`. Empty for a notebook."""
     arguments: list[Argument] = field(default_factory=list)
