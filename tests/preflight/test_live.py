@@ -188,7 +188,7 @@ def test_a_local_file_is_checked_and_an_unreadable_one_is_a_listed_skip(client, 
     assert "duplicate-rows" in flagged(stored_json(client, log(save(tmp_path / "a.csv", reviews().to_csv()))))
     report = stored_json(client, log(save(tmp_path / "b.csv", "text,label\na,1\nb,1\nprivate,1,2\n")))
     assert "ragged" in {skip["rule"]: skip["reason"] for skip in report["skipped"]}["duplicate-rows"]
-    assert report["status"] == "healthy"
+    assert report["status"] == "unknown"
 
 
 def test_a_script_that_ends_during_a_long_check_exits_cleanly(client, tmp_path):
