@@ -21,6 +21,8 @@ TITLES = {
     "updates": "The model and its updates",
     "time": "Time and hangs",
     "experiments": "The experiments of `check`",
+    "differences": "Two runs",
+    "review": "Review",
     "reference": "References",
 }
 

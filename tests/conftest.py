@@ -1,11 +1,17 @@
 import gc
 import os
+import runpy
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = str(STARTUP)
+os.environ["OMP_NUM_THREADS"] = "1"  # The workers have a core each, and more threads would only wait for each other.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for variable in [name for name in os.environ if name.startswith(("MLFLOW_DOCTOR", "MLFLOW_TRACKING"))]:
     del os.environ[variable]
@@ -13,7 +19,7 @@ for variable in [name for name in os.environ if name.startswith(("MLFLOW_DOCTOR"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-SLOW_FILES = ("test_examples.py", "test_differential.py", "test_experiments.py", "test_sending.py")
+SLOW_FILES = ("test_pairs.py", "test_examples.py", "test_differential.py", "test_experiments.py", "test_sending.py")
 """These go first, so that neither worker is left alone with one at the end."""
 
 

@@ -35,6 +35,11 @@ def cli_json(*arguments):
     return json.loads(cli(*arguments, "--format", "json").stdout)
 
 
+def python_path(*folders):
+    """The PYTHONPATH of a child that also needs the tests' own modules, and these folders."""
+    return os.pathsep.join(map(str, [ROOT, *folders, os.environ["PYTHONPATH"]]))
+
+
 def run_script(source, folder, check=True, timeout=240, **environment):
     """Run Python source as a script in a process of its own."""
     path = Path(folder, "script.py")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from tests.differential.programs import choices
-from tests.support import ROOT
+from tests.support import python_path
 
 PROGRAMS = int(os.environ.get("DIFFERENTIAL_PROGRAMS", 4))
 OUR_MEGABYTES = 60
@@ -16,7 +16,7 @@ OUR_MEGABYTES = 60
 def outcomes(switch, database, folder):
     folder.mkdir()
     command = [sys.executable, "-m", "tests.differential.programs", database, *map(str, range(PROGRAMS))]
-    environment = {**os.environ, "MLFLOW_DOCTOR": switch, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "MLFLOW_DOCTOR": switch, "PYTHONPATH": python_path()}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

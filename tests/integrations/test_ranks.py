@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.support import ROOT, free_port
+from tests.support import free_port, python_path
 
 SOURCE = """
 import os, time
@@ -29,7 +29,7 @@ def test_all_ranks_agree_on_a_stop(tmp_path):
     done = subprocess.run(
         [sys.executable, *launch, f"--master-port={free_port()}", "train.py"],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"},
+        env={**os.environ, "PYTHONPATH": python_path(), "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=400,

@@ -16,7 +16,7 @@ import pytest
 
 from mlflow_doctor import hookspecs
 from tests.plugins import thermometer
-from tests.support import ROOT, cli, eventually, flagged, run_script, stored_json
+from tests.support import ROOT, cli, eventually, flagged, python_path, run_script, stored_json
 
 HERE = Path(__file__).parent
 TRAINING = """
@@ -52,7 +52,7 @@ def site(tmp_path_factory):
 
 
 def command(folder, sites, *arguments):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *sites]))}
+    environment = {**os.environ, "PYTHONPATH": python_path(*sites)}
     line = [sys.executable, "-m", "mlflow_doctor", *arguments]
     return subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
 
@@ -73,7 +73,7 @@ def live(site, server, tmp_path_factory):
         Thread(target=webhook.serve_forever, daemon=True).start()
         settings = {"MLFLOW_DOCTOR_NOTIFY_URLS": f"json://127.0.0.1:{webhook.server_port}/hunter2"}
         done = run_script(
-            TRAINING, folder, False, PYTHONPATH=f"{ROOT}{os.pathsep}{site}", MLFLOW_TRACKING_URI=server.url, **settings
+            TRAINING, folder, False, PYTHONPATH=python_path(site), MLFLOW_TRACKING_URI=server.url, **settings
         )
         run_id = done.stdout.split()[0]
         report = stored_json(mlflow.MlflowClient(server.url), run_id)
@@ -212,7 +212,7 @@ def from_the_manual(folder, name, hook):
 
 def test_the_manuals_loop_plugin_measures_stores_warns_and_draws(client, tmp_path):
     site = from_the_manual(tmp_path, "weight_growth", "doctor_loop_observers")
-    done = run_script(GROWING, tmp_path, PYTHONPATH=f"{ROOT}{os.pathsep}{site}")
+    done = run_script(GROWING, tmp_path, PYTHONPATH=python_path(site))
     run_id = done.stdout.split()[-1]
     assert "The weights keep growing" in done.stderr and "weights-grow" in flagged(stored_json(client, run_id))
     assert "Weight size" in Path(client.download_artifacts(run_id, "doctor/report.html", tmp_path)).read_text()
@@ -233,7 +233,7 @@ LEAKING = """
 
 def test_the_manuals_new_kind_of_evidence_is_stored_scanned_and_shown_with_no_torch(client, tmp_path, monkeypatch):
     site = from_the_manual(tmp_path, "open_files", "doctor_collectors")
-    run_id, has_torch = run_script(LEAKING, tmp_path, PYTHONPATH=f"{ROOT}{os.pathsep}{site}").stdout.split()
+    run_id, has_torch = run_script(LEAKING, tmp_path, PYTHONPATH=python_path(site)).stdout.split()
     stored = stored_json(client, run_id, "evidence.json")["evidence"]["OpenFileCounter"]
     assert has_torch == "False" and stored["open-files"][0]["count"] >= 200
     assert "many-open-files" in stored_json(client, run_id)["passed"]

@@ -30,7 +30,9 @@ def test_a_healthy_run_prints_nothing_and_gets_its_verdict(client, capfd):
     assert float(tags["doctor.score"]) == report["health_score"] > 0.95
     assert (report["schema_version"], report["source"]) == (1, run.info.run_id)
     assert report["metrics"]["loss"]["count"] == 40
-    assert {"rule": "overfitting", "reason": "no validation loss was logged"} in report["skipped"]
+    assert {each["rule"]: each["reason"] for each in report["skipped"]}[
+        "overfitting"
+    ] == "no validation loss was logged"
     data = client.get_run(run.info.run_id).data
     assert (set(data.metrics), data.params) == ({"loss"}, {})
 

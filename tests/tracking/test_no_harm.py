@@ -1,7 +1,6 @@
 """Whatever goes wrong on our side or the store's, the user's program goes on as it would have."""
 
 import json
-import os
 import re
 import shutil
 import signal
@@ -17,7 +16,7 @@ from mlflow.exceptions import MlflowException
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.engine import live_run
 from mlflow_doctor.tracking import open_runs
-from tests.support import ROOT, Server, eventually, flagged, run_script, stored_json
+from tests.support import Server, eventually, flagged, python_path, run_script, stored_json
 from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run, tags_of
 
 
@@ -152,7 +151,7 @@ def test_forked_workers_broken_plugins_and_the_users_own_state(client, tmp_path)
         assert "torch" not in sys.modules
         assert states == (random.getstate(), numpy.random.get_state()[1].tolist())
     """
-    done = run_script(source, tmp_path, PYTHONPATH=f"{ROOT}{os.pathsep}{tmp_path / 'site'}")
+    done = run_script(source, tmp_path, PYTHONPATH=python_path(tmp_path / "site"))
     assert [line.split(",")[0] for line in done.stderr.splitlines() if line.startswith("mlflow-doctor: ")] == [
         "mlflow-doctor: the plugin broken failed to load"
     ]

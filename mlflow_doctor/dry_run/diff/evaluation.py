@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlflow_doctor.collect.logs import read_log
-from mlflow_doctor.core.errors import DoctorError
+from mlflow_doctor.collect.logs.console.printed import printed_numbers
 from mlflow_doctor.core.evidence.differences import Parting, Side, Stage
 from mlflow_doctor.core.evidence.experiments import Place
 from mlflow_doctor.core.roles import recognise
@@ -27,11 +26,7 @@ _ONE_FLIPPED_SAMPLE = 0.02
 
 def printed_metrics(output: Path, step: int) -> list[Metric]:
     """Return the scores in what a script printed. Their steps are not known, so all are given this one."""
-    try:
-        series = [each for log in read_log(output).each_run() for each in log.series]
-    except DoctorError:
-        return []
-    return [Metric(each.name, float(value), step, "") for each in series for value in each.values]
+    return [Metric(name, value, step, "") for name, value in printed_numbers(output)]
 
 
 @dataclass

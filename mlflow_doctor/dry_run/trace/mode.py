@@ -67,7 +67,7 @@ class TraceMode(TorchFunctionMode):
         if self.is_paused:
             return func(*args, **kwargs)
         given = list(tensors_in([*args, *kwargs.values()]))
-        weights = [each for each in given if compat.is_parameter(each)]
+        weights = [each for each in given if self._weights.is_weight(each)]
         if weights and given[0] is weights[0] and _writes(func):
             self._weights.note_write(weights[0])
             return func(*args, **kwargs)

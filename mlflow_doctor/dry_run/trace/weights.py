@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.call_tracer import running_modules
 from mlflow_doctor.core.evidence.experiments import Place
 from mlflow_doctor.dry_run.trace.places import Places
@@ -27,7 +28,15 @@ class Weights:
         self._last_written = WeakIdKeyDictionary()
         self._numbers = WeakIdKeyDictionary()
         self._count = 0
+        self._has_parameters = False
         self.models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Whether it is a Parameter or, in a script that has none, a plain tensor that gradients are taken for."""
+        if compat.is_parameter(tensor):
+            self._has_parameters = True
+            return True
+        return not self._has_parameters and tensor.requires_grad and tensor.is_leaf
 
     def note_write(self, weight: Tensor) -> None:
         if weight not in self._numbers:

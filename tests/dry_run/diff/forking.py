@@ -9,6 +9,7 @@ import gc
 import json
 import multiprocessing
 import os
+import pickle
 import runpy
 import subprocess
 import sys
@@ -36,6 +37,8 @@ from mlflow_doctor.engine.ruleset import RuleSet
 from tests.dry_run.diff import cases
 from tests.support import ROOT
 
+BASELINES = {}
+
 
 def results():
     printed = subprocess.run([sys.executable, "-m", __name__], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
@@ -61,7 +64,15 @@ def traced(source, plan):
 
 
 def compared(baseline, run):
-    return compare_runs(partial(traced, baseline), partial(traced, run))
+    return compare_runs(partial(shared_trace, baseline), partial(traced, run))
+
+
+def shared_trace(source, plan):
+    """Most pairs have one baseline, which is traced once for each plan."""
+    key = source, repr(plan)
+    if key not in BASELINES:
+        BASELINES[key] = pickle.dumps(traced(source, plan))
+    return pickle.loads(BASELINES[key])
 
 
 def resumed(source):
