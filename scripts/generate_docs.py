@@ -21,8 +21,8 @@ TITLES = {
     "updates": "The model and its updates",
     "time": "Time and hangs",
     "experiments": "The experiments of `check`",
-    "differences": "Where two runs part",
-    "review": "The review of the code",
+    "differences": "Two runs",
+    "review": "Review",
     "reference": "References",
 }
 
