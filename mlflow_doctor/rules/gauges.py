@@ -13,13 +13,15 @@ from mlflow_doctor.core.evidence.machine import Usage
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats, Series
 
-# In seconds.
 MINUTE = 60.0
+"""In seconds, as all times here are."""
 HOUR = 3600.0
+"""In seconds."""
 
-# The units of MLflow's system metrics, in bytes.
 _MEGABYTE = 1e6
+"""In bytes. MLflow logs memory in this unit."""
 _GIGABYTE = 1e9
+"""In bytes."""
 
 _MLFLOW_INTERVAL = 10.0
 """MLflow samples its system metrics this many seconds apart by default."""
@@ -37,6 +39,7 @@ _HORIZON_FACTOR = 3
 """A run of unknown length is expected to go on for this many times its age, within the next two bounds."""
 _LEAST_HORIZON = 2 * HOUR
 _MOST_HORIZON = 24 * HOUR
+"""A trend says little about what lies more than a day ahead."""
 _IMMINENT = 15 * MINUTE
 """With less time left, there may be no further checkpoint."""
 

@@ -7,9 +7,10 @@ from mlflow_doctor.core.evidence.time import PHASE_NAMES, PHASES, Stretch, TimeB
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 
-# The first third of the run is compared with its last tenth.
 _EARLY_PARTS = 3
+"""The run's first third shows how long a phase usually took."""
 _RECENT_PARTS = 10
+"""Its last tenth shows how long the phase takes now."""
 _FEWEST_RECENT_STRETCHES = 2
 _LEAST_GROWTH = 1 / 2
 """A loop has slowed down if a step has grown by this share."""

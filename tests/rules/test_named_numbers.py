@@ -18,10 +18,15 @@ def numbers(tree):
     return [node for node in ast.walk(tree) if isinstance(node, ast.Constant) and type(node.value) in (int, float)]
 
 
+def is_confidence(target):
+    return isinstance(target, ast.Name) and target.id == "confidence"
+
+
 def unexplained(source):
     """The lines with a number that has no name, or a name that no string follows. A confidence names itself."""
     tree = ast.parse(source)
     explained = [node for node in ast.walk(tree) if isinstance(node, ast.keyword) and node.arg == "confidence"]
+    explained += [node for node in ast.walk(tree) if isinstance(node, ast.Assign) and is_confidence(node.targets[0])]
     for owner in (tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))):
         for statement, following in pairwise(owner.body):
             if isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(following, ast.Expr):

@@ -13,6 +13,7 @@ from mlflow_doctor.rules.data.shared import NO_CLASSES, percent
 _SHOWN_AT_EACH_END = 3
 """This many of the largest classes are listed, and as many of the smallest."""
 _LONGEST_NAME = 60
+"""A longer label is cut, so that it fits on a line."""
 _WORTH_KNOWING = 4
 """A smaller ratio between classes needs no remedy."""
 _EXCESS_BESIDE_RUN = 5

@@ -10,9 +10,9 @@ from mlflow_doctor.rules.gauges import Device, sampled
 from mlflow_doctor.rules.machine import job
 from mlflow_doctor.rules.machine.base import MachineRule
 
-# Bits of NVML's clock event reasons.
 _IDLE = 0x1
 _SOFTWARE_THERMAL = 0x20
+"""These two and the following are bits of NVML's clock event reasons."""
 _SLOWDOWNS = {
     0x8: "hardware slowdown",
     _SOFTWARE_THERMAL: "thermal slowdown",
