@@ -20,7 +20,7 @@ _HOMES = {
     "Evidence": "core.diagnosis",
     "Experiment": "dry_run.experiments.experiment",
     "Log": "core.log",
-    "LoopObserver": "collect.loop.observer",
+    "LoopObserver": "collect.torch.observer",
     "Measurement": "core.evidence.measurement",
     "Missing": "core.evidence.measurement",
     "NotChecked": "core.errors",
@@ -35,7 +35,7 @@ _HOMES = {
     "disable": "core.switch",
     "enable": "core.switch",
     "hookimpl": "hookspecs",
-    "listen": "collect.loop.observer",
+    "listen": "collect.torch.observer",
     "preflight": "engine.preflight",
     "reraise_if_from_signal": "core.signals",
 }
@@ -71,7 +71,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from mlflow_doctor.collect.loop.observer import LoopObserver, listen
+    from mlflow_doctor.collect.torch.observer import LoopObserver, listen
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.config import Config
     from mlflow_doctor.core.detector import Detector

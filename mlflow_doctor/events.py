@@ -1,3 +1,3 @@
 """The events that a `LoopObserver` can listen to."""
 
-from mlflow_doctor.collect.loop.events import *  # noqa: F403
+from mlflow_doctor.collect.torch.events import *  # noqa: F403

@@ -17,7 +17,7 @@ import pluggy
 if TYPE_CHECKING:
     import click
 
-    from mlflow_doctor.collect.loop.observer import LoopObserver
+    from mlflow_doctor.collect.torch.observer import LoopObserver
     from mlflow_doctor.core.collector import Collector, RunContext
     from mlflow_doctor.core.detector import Detector
     from mlflow_doctor.core.diagnosis import Diagnosis

@@ -1,31 +1,15 @@
-"""The adapter for optimizers that dill pickled under the first release.
+"""Leads the optimizers that were pickled under the first release to `released_pickles`. Only they import it."""
 
-dill copies an optimizer's class, with our wrapper around its `step`, and refers to that wrapper's globals by the names
-below. Only unpickling imports this module.
-"""
-
-import sys
 from types import SimpleNamespace
-from typing import Any
 
 from torch import optim
 
-from mlflow_doctor.collect.torch import wrappers
-from mlflow_doctor.collect.torch.step_hooks import _watched as _watched
+from mlflow_doctor.collect.torch import released_pickles
 
 __path__: list[str] = []
+attach = released_pickles
 
-
-def __getattr__(name: str) -> Any:
-    return optim if name == "optim" else getattr(wrappers, name)
-
-
-def no_shortcut(details: object) -> bool:
-    return False
-
-
-AUDIENCE = SimpleNamespace(muted=(), shortcuts={})
-vars(optim)["_mlflow_doctor"] = SimpleNamespace(audience=AUDIENCE, tell=wrappers.tell, no_shortcut=no_shortcut)
-attach = audience = step_hooks = wrapping = sys.modules[__name__]
-for _name in ("attach", "attach.audience", "attach.step_hooks", "attach.wrapping"):
-    sys.modules[f"{__name__}.{_name}"] = attach
+released_pickles.stand_in_for(__name__, "attach", "attach.audience", "attach.step_hooks", "attach.wrapping")
+vars(optim)["_mlflow_doctor"] = SimpleNamespace(
+    audience=released_pickles.AUDIENCE, tell=released_pickles.tell, no_shortcut=released_pickles.no_shortcut
+)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlflow_doctor import rules
-from mlflow_doctor.collect.loop.observer import LoopObserver
+from mlflow_doctor.collect.torch.observer import LoopObserver
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
@@ -20,7 +20,7 @@ def doctor_detectors() -> list[type[Detector]]:
 
 @hookimpl
 def doctor_loop_observers() -> list[LoopObserver]:
-    from mlflow_doctor.collect.torch.observers import OBSERVERS
+    from mlflow_doctor.observers import OBSERVERS
 
     return [observer() for observer in OBSERVERS]
 

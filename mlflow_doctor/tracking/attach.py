@@ -14,9 +14,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
+from mlflow_doctor.engine.probe import PROBE, install_probe
 
 _OBSERVED = ("create_run", "log_metric", "log_batch", "log_param", "set_tag", "set_terminated")
 _TIMED = ("log_metric", "log_batch", "log_param", "set_tag")
@@ -37,15 +37,13 @@ def attach() -> None:
         import_module("concurrent.futures.thread")  # The last handler to register is the first to run.
         threading._register_atexit(_on_exit, "before_threads_end")
     if is_enabled():
-        from mlflow_doctor.engine.probe import install_probe
-
         install_probe(_open_resumed)
 
 
 def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        timer, result = ROUTER.timer if name in _TIMED else None, None
+        timer, result = PROBE.timer if name in _TIMED else None, None
         phase = timer.begin_logging() if timer else None
         try:
             result = original(self, *args, **kwargs)

@@ -1,1 +1,1 @@
-"""The parts of the probe that know nothing of torch: events, observers, sampling, and the exchange between ranks."""
+"""The parts of the probe that know nothing of torch: sampling, timing, the watchdog, and the traffic between ranks."""

@@ -1,4 +1,4 @@
-"""Finds the line of the user's code, and the framework, that an event comes from."""
+"""Finds the line of the user's code, and the libraries, that a call comes from."""
 
 from __future__ import annotations
 
@@ -7,40 +7,59 @@ import sys
 import sysconfig
 import traceback
 from functools import cache
+from pathlib import Path
+from types import CodeType
 
 from mlflow_doctor.core.signals import ignoring
 
+_OUR_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _FRAMEWORKS = {
-    "trl": "trl", "transformers": "trainer", "lightning": "lightning", "pytorch_lightning": "lightning",
+    "trl": "trl",
+    "transformers": "trainer",
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
     "keras": "keras",
-}  # fmt: skip
+}
+"""The name in evidence of each package that runs a training loop. One that builds on another comes before it."""
 
 
-def user_line() -> str:
-    """The innermost file and line on the stack that is the user's own."""
-    frame = sys._getframe().f_back
+def user_line(outside: CodeType | None = None) -> str:
+    """Return the innermost file and line on the stack that is the user's own, or an empty string.
+
+    Whatever the function with the code `outside` has called is passed over.
+    """
     line = ""
+    frame = sys._getframe().f_back
     while frame is not None:
-        path = frame.f_code.co_filename
-        if frame.f_globals.get("__name__") == "mlflow_doctor.collect.loop.dispatcher":
-            line = ""  # The frames so far are an observer's, which may be in a file of the user's too.
-        elif not line and (name := shown_path(path)):
-            line = f"{name}:{frame.f_lineno}"
+        if frame.f_code is outside:
+            line = ""
+        elif not line:
+            path = shown_path(frame.f_code.co_filename)
+            if path:
+                line = f"{path}:{frame.f_lineno}"
         frame = frame.f_back
     return line
 
 
+def calling_modules() -> set[str]:
+    """Return the import paths of the modules that have a call on the stack."""
+    return {str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe(1))}
+
+
 def framework() -> str:
-    """The training framework that is on the stack, or nothing."""
-    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None)}
-    return next((name for package, name in _FRAMEWORKS.items() if package in packages), "")
+    """Return the training framework that has a call on the stack, or an empty string."""
+    packages = {module.partition(".")[0] for module in calling_modules()}
+    for package, name in _FRAMEWORKS.items():
+        if package in packages:
+            return name
+    return ""
 
 
 @cache
 def shown_path(path: str) -> str:
-    """The path as it is shown, or nothing for a file of ours or of a library."""
-    ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-    if path.startswith((ours, sysconfig.get_path("stdlib"), "<frozen")) or "-packages" + os.sep in path:
+    """Return the path as it is shown, or an empty string for a file of ours or of a library."""
+    is_installed = f"-packages{os.sep}" in path
+    if is_installed or path.startswith((_OUR_FOLDER, sysconfig.get_path("stdlib"), "<frozen")):
         return ""
     with ignoring(OSError):  # The working directory may have been deleted.
         return path.removeprefix(os.getcwd() + os.sep)

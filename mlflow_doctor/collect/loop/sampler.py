@@ -3,94 +3,127 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 
 OPENING_STEPS = 10
 """These are always sampled, so that a trial run of this length is enough."""
 _PAIR = 2
 """Samples come in pairs, because some observations compare a step with the one before."""
-_LONGEST_GAP = 32
 _FIRST_PAIR = 17
 """The latest step at which a pair can still add to a report by step 20."""
-_BUDGET_CHECK_STEPS = 13
-"""Steps until the clock is read again. It is prime, so that samples do not keep falling on one batch of an epoch."""
-_EARLY_GAP, _EARLY_STEPS, _LATER_GAP = 13, 200, 53
-"""Steps between light checks, which cost about half a millisecond each. These are prime too."""
+_LONGEST_GAP = 32
+"""The most steps between a pair and the first look at the budget for another."""
+_STEPS_BETWEEN_BUDGET_CHECKS = 13
+"""This is prime, so that samples do not keep falling on one batch of an epoch."""
+
 _SHARE_OF_TIME = 0.0008
-_QUICK_STEP, _ALLOWANCE, _ALLOWANCE_STEPS = 0.02, 0.03, 200
-"""A loop of quicker steps would get next to no samples from that share. It gets up to this many seconds more over that
-many steps, and as much again each time its length doubles."""
-_REQUESTS, _STEPS_TO_EARN_A_REQUEST = 5, 2000
-_EXTENSIONS, _STEPS_TO_EARN_AN_EXTENSION = 50, 200
+"""The share of the run's time that pairs of samples may take."""
+_QUICK_STEP_SECONDS = 0.02
+_ALLOWANCE_SECONDS = 0.03
+_ALLOWANCE_STEPS = 200
+"""A loop of quick steps would get next to no samples from that share. It gets up to those seconds more over this many
+steps, and as much again each time its length doubles."""
+
+_FREE_REQUESTS = 5
+_STEPS_TO_EARN_A_REQUEST = 2000
+_FREE_EXTENSIONS = 50
+_STEPS_TO_EARN_AN_EXTENSION = 200
+
+_EARLY_STEPS = 200
+_EARLY_GAP = 13
+_LATER_GAP = 53
+"""The steps between light checks, which cost about half a millisecond each. These are prime too."""
 
 
 class Sampler:
-    def __init__(self, enabled: bool) -> None:
-        self.sampling = self._enabled = enabled
+    """Decides of each step whether it is sampled. One that is not enabled samples none."""
+
+    def __init__(self, is_enabled: bool) -> None:
+        self.is_sampling = is_enabled
         self.sampled_steps = 0
         self.spent = 0.0
-        """Seconds spent on sampled steps, which the caller adds to."""
-        self.not_before = 0 if enabled else sys.maxsize
-        """The earliest step at which a pair may begin."""
-        self.wants_another = False
-        """Set by an observer that needs the next step too."""
-        self._price = 0.0
-        """The seconds that the latest pair took. The next pair is paid for in advance."""
-        self._spent_before = 0.0
+        """The seconds spent on sampled steps, which the caller adds to."""
+        self._is_enabled = is_enabled
         self._began = time.perf_counter()
-        self._until = self._check_at = OPENING_STEPS
-        self._requests = self._extensions = 0
+        self._spent_before_step = 0.0
+        self._price = 0.0
+        """The seconds that a pair would take, going by the latest sample. A pair is paid for in advance."""
+        self._sample_until = OPENING_STEPS
+        self._next_pair = 0
+        self._next_judgement = OPENING_STEPS
+        self._is_extension_wanted = False
+        self._requests = 0
+        self._extensions = 0
 
     def advance(self, step: int) -> bool:
-        """Decide about `step`, which begins now. Returns whether there is enough that is new for the rules to run."""
-        wants_another, self.wants_another = self.wants_another, False
-        if not self.sampling:
-            if self.is_due(step):
-                self.sampling, self._until = True, step + _PAIR
+        """Decide about `step`, which begins now. Return whether there is enough that is new for the rules to run."""
+        is_extension_wanted = self._is_extension_wanted
+        self._is_extension_wanted = False
+        if not self.is_sampling:
+            if self._is_enabled and step >= self._next_pair:
+                self._try_pair(step)
             return False
-        self.sampled_steps += 1
-        self._price, self._spent_before = _PAIR * (self.spent - self._spent_before), self.spent
-        if step <= OPENING_STEPS:  # The opening steps are outside the budget, and the first may have compiled a model.
-            self.spent, self._spent_before, self._began = 0.0, 0.0, time.perf_counter()
-        if step < self._until:
+
+        self._count_sample(step)
+        if step < self._sample_until:
             return False
-        if wants_another and self._extensions < _EXTENSIONS + step // _STEPS_TO_EARN_AN_EXTENSION:
-            self._extensions, self._check_at = self._extensions + 1, step
+        if is_extension_wanted and self._extensions < _FREE_EXTENSIONS + step // _STEPS_TO_EARN_AN_EXTENSION:
+            self._extensions += 1
+            self._next_judgement = step
             return False
-        self.sampling = False
-        self.not_before = max(step + min(step // 6, _LONGEST_GAP) + self.sampled_steps % 3, _FIRST_PAIR)
-        has_enough = step >= self._check_at
-        if has_enough:
-            self._check_at = _FIRST_PAIR if step < _FIRST_PAIR else 4 * step
-        return has_enough
 
-    def is_due(self, step: int) -> bool:
-        """Whether a pair of samples may begin at `step`."""
-        if step >= self.not_before and not self._can_afford(step):
-            self.not_before = step + _BUDGET_CHECK_STEPS
-        return step >= self.not_before
-
-    def next_check(self, step: int) -> int:
-        """The first step, from this unsampled one, that has a light check or after which a pair may begin."""
-        return step if self.is_due(step + 1) else min(_next_light_check(step), self.not_before - 1)
-
-    def has_light_check(self, step: int) -> bool:
-        return self.sampling or step == _next_light_check(step)
-
-    def _can_afford(self, step: int) -> bool:
-        elapsed = time.perf_counter() - self._began
-        quickness = max(0.0, 1 - elapsed / max(1, step - OPENING_STEPS) / _QUICK_STEP)
-        allowance = _ALLOWANCE * quickness * math.log2(1 + step / _ALLOWANCE_STEPS)
-        return self.spent < max(0.0, _SHARE_OF_TIME * elapsed - self._price) + allowance
+        self.is_sampling = False
+        jitter = self.sampled_steps % 3
+        self._next_pair = max(step + min(step // 6, _LONGEST_GAP) + jitter, _FIRST_PAIR)
+        if step < self._next_judgement:
+            return False
+        if step < _FIRST_PAIR:
+            self._next_judgement = _FIRST_PAIR
+        else:
+            self._next_judgement = 4 * step
+        return True
 
     def request(self, step: int) -> None:
         """Sample ten steps from this one, unless that is being done already or has been asked for too often."""
-        is_new = self._enabled and step >= OPENING_STEPS and self._until - step <= _PAIR
-        if is_new and self._requests < _REQUESTS + step // _STEPS_TO_EARN_A_REQUEST:
+        is_being_done = step < OPENING_STEPS or self._sample_until - step > _PAIR
+        is_allowed = self._is_enabled and self._requests < _FREE_REQUESTS + step // _STEPS_TO_EARN_A_REQUEST
+        if is_allowed and not is_being_done:
             self._requests += 1
-            self.sampling, self._until, self._check_at = True, step + OPENING_STEPS, step
+            self.is_sampling = True
+            self._sample_until = step + OPENING_STEPS
+            self._next_judgement = step
 
+    def extend(self) -> None:
+        """Sample the next step too, unless that has been asked for too often."""
+        self._is_extension_wanted = True
 
-def _next_light_check(step: int) -> int:
-    return step + -step % (_EARLY_GAP if step < _EARLY_STEPS else _LATER_GAP)
+    def has_light_check(self, step: int) -> bool:
+        """Return whether the step ends in a `LightCheck`."""
+        if self.is_sampling:
+            return True
+        if step < _EARLY_STEPS:
+            return step % _EARLY_GAP == 0
+        return step % _LATER_GAP == 0
+
+    def _try_pair(self, step: int) -> None:
+        if self._can_afford(step):
+            self.is_sampling = True
+            self._sample_until = step + _PAIR
+        else:
+            self._next_pair = step + _STEPS_BETWEEN_BUDGET_CHECKS
+
+    def _count_sample(self, step: int) -> None:
+        self.sampled_steps += 1
+        self._price = _PAIR * (self.spent - self._spent_before_step)
+        if step <= OPENING_STEPS:  # These are outside the budget, and the first may have compiled a model.
+            self.spent = 0.0
+            self._began = time.perf_counter()
+        self._spent_before_step = self.spent
+
+    def _can_afford(self, step: int) -> bool:
+        elapsed = time.perf_counter() - self._began
+        step_seconds = elapsed / max(1, step - OPENING_STEPS)
+        quickness = max(0.0, 1 - step_seconds / _QUICK_STEP_SECONDS)
+        allowance = _ALLOWANCE_SECONDS * quickness * math.log2(1 + step / _ALLOWANCE_STEPS)
+        earned = max(0.0, _SHARE_OF_TIME * elapsed - self._price)
+        return self.spent < earned + allowance

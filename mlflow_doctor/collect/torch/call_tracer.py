@@ -1,7 +1,8 @@
 """Sees the calls of modules, and of torch's losses and dropout, through `sys.setprofile`, without touching the model.
 
-A forward hook would disturb compiled code, would be copied and pickled with the model, and would miss a direct call of
-`forward`. A thread has one profile function, so all who listen share one tracer. The user's profiler is left alone.
+This is the one tracer of a forward pass, for the probe and for dry runs. A forward hook would disturb compiled code,
+would be copied and pickled with the model, and would miss a direct call of `forward`. A thread has one profile
+function, so all who listen share one tracer. The user's profiler is left alone.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import Any
 
 from torch import nn
 
+from mlflow_doctor.collect.loop.values import is_a
 from mlflow_doctor.collect.torch import compat
 
 _FUNCTIONAL = vars(nn.functional)
@@ -38,13 +40,14 @@ class CallListener:
     events_left = math.inf
     """After this many of Python's calls and returns, the listener is dropped. Any thread may set it to 0."""
 
-    def module_entered(self, call: ModuleCall) -> None: ...
+    def module_entered(self, call: ModuleCall) -> None:
+        """Hear that a module is being called."""
 
-    def module_left(self, call: ModuleCall, result: Any) -> None:
-        """The call may have begun before this listener did. After an exception, the result is None."""
+    def module_left(self, call: ModuleCall, result: object) -> None:
+        """Hear that a call has ended, which may have begun before this listener did. After an exception, with None."""
 
-    def function_left(self, name: str, arguments: Mapping[str, Any], result: Any) -> None:
-        """A function of `torch.nn.functional` has returned."""
+    def function_left(self, name: str, arguments: Mapping[str, Any], result: object) -> None:
+        """Hear that a function of `torch.nn.functional` has returned."""
 
 
 def start_listening(listener: CallListener) -> bool:
@@ -63,18 +66,32 @@ def start_listening(listener: CallListener) -> bool:
 def stop_listening(listener: CallListener) -> None:
     tracer = sys.getprofile()
     if isinstance(tracer, _CallTracer):
-        tracer.listeners = tuple(each for each in tracer.listeners if each is not listener)
+        tracer.listeners = tuple(other for other in tracer.listeners if other is not listener)
         if not tracer.listeners:
             sys.setprofile(None)
 
 
+def running_modules() -> list[nn.Module]:
+    """Return the modules that this thread is calling, the outermost first."""
+    module_call = compat.module_call()
+    running = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is module_call:
+            running.append(_first_argument(frame))
+        frame = frame.f_back
+    return running[::-1]
+
+
 class _CallTracer:
+    """The profile function."""
+
     def __init__(self) -> None:
         self.listeners: tuple[CallListener, ...] = ()
         self._module_call = compat.module_call()
         self._running: list[tuple[FrameType, ModuleCall]] = []
 
-    def __call__(self, frame: FrameType, event: str, result: Any) -> None:
+    def __call__(self, frame: FrameType, event: str, result: object) -> None:
         for listener in self.listeners:
             listener.events_left -= 1
             if listener.events_left < 0:
@@ -99,44 +116,36 @@ class _CallTracer:
     def _module_call_in(self, frame: FrameType) -> ModuleCall | None:
         code = frame.f_code
         if code is self._module_call:
-            values = frame.f_locals
-            return ModuleCall(values["self"], values["args"], values["kwargs"])
+            return _call_in(frame, is_direct=False)
         if code.co_name != "forward" or not code.co_argcount or self._is_own_forward(frame):
             return None
-        return _direct_call(frame)
+        if not is_a(_first_argument(frame), nn.Module):
+            return None
+        return _call_in(frame, is_direct=True)
 
     def _is_own_forward(self, frame: FrameType) -> bool:
-        """Whether the running module's call has reached its `forward`.
+        """Return whether the running module's call has reached its `forward`.
 
         The usual case is told without reading the frame's variables, which would keep a copy of them alive.
         """
         if not self._running:
             return False
         module_frame, call = self._running[-1]
-        return frame.f_back is module_frame or frame.f_locals.get(frame.f_code.co_varnames[0]) is call.module
+        return frame.f_back is module_frame or _first_argument(frame) is call.module
 
 
 compat.skip_compiling(_CallTracer.__call__.__code__, with_callees=True)
 
 
-def running_modules() -> list[nn.Module]:
-    """Return the modules that this thread is calling, the outermost first."""
-    module_call = compat.module_call()
-    running = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is module_call:
-            running.append(frame.f_locals["self"])
-        frame = frame.f_back
-    return running[::-1]
+def _first_argument(frame: FrameType) -> Any:
+    return frame.f_locals.get(frame.f_code.co_varnames[0])
 
 
-def _direct_call(frame: FrameType) -> ModuleCall | None:
+def _call_in(frame: FrameType, is_direct: bool) -> ModuleCall:
+    """Return the call that a frame of a module's method has just begun."""
     names, rest_name, keywords_name, values = inspect.getargvalues(frame)
-    module = values.get(names[0])
-    if not issubclass(type(module), nn.Module):
-        return None
     positional = frame.f_code.co_argcount
     args = (*(values[name] for name in names[1:positional]), *values.get(rest_name or "", ()))
-    kwargs = {**{name: values[name] for name in names[positional:]}, **values.get(keywords_name or "", {})}
-    return ModuleCall(module, args, kwargs, is_direct=True)
+    kwargs = {name: values[name] for name in names[positional:]}
+    kwargs.update(values.get(keywords_name or "", {}))
+    return ModuleCall(values[names[0]], args, kwargs, is_direct)

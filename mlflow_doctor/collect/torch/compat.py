@@ -1,221 +1,417 @@
-"""Every private part of torch that the probe relies on. `tests/probe/test_compat.py` checks what each is assumed to do.
+"""Every private part of torch that the probe relies on. `test_compat.py` checks what each is assumed to do.
 
-A part that a release lacks raises where it is used, which switches off only the hook or the observer that needs it.
+A part that a release lacks raises where it is used, which switches off only the patch or the observer that needs it.
 """
 
 from __future__ import annotations
 
 import inspect
+import math
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
-from types import CodeType, FrameType, GeneratorType
-from typing import Any
+from functools import cache
+from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.autograd.graph import Node as AutogradNode
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import BatchSampler, Dataset, RandomSampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from mlflow_doctor.collect.loop.values import attributes, is_a
+from mlflow_doctor.core.errors import DoctorError
 from mlflow_doctor.core.signals import reraise_if_from_signal
+
+
+class TorchTooOld(DoctorError):
+    """This release of torch is known not to offer something. That is recorded as a gap, and not said as a failure."""
+
 
 # Dynamo. None of this imports `torch._dynamo`, which takes seconds.
 
 _frames = torch._C._dynamo.eval_frame
 set_frame_compiler = _frames.set_eval_frame
-frame_compiler = getattr(_frames, "get_eval_frame_callback", lambda: None)
-COMPILE_WRAPPER = "compile_wrapper"
-"""The name of the function through which `torch.compile` calls what it was given."""
+frame_compiler = getattr(_frames, "get_eval_frame_callback", type(None))
+"""Returns what compiles the frames of this thread, or None. `NoneType()` is None, and has no frame to be compiled."""
 
 
 def skip_compiling(code: CodeType, with_callees: bool) -> None:
-    if hasattr(_frames, "set_code_exec_strategy"):
-        skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
-        _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(skip, skip if with_callees else default))
-    else:
+    """Keep Dynamo from compiling the frames of this code, and optionally those that they call."""
+    if not hasattr(_frames, "set_code_exec_strategy"):
         _frames.skip_code(code)
+        return
+    for_callees = _frames._FrameAction.DEFAULT
+    if with_callees:
+        for_callees = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(_frames._FrameAction.SKIP, for_callees))
+
+
+def is_entry_to_dynamo(frame: FrameType) -> bool:
+    """Return whether this is the frame through which `torch.compile` calls what it was given."""
+    return frame.f_globals is attributes(sys.modules.get("torch._dynamo.eval_frame"))
 
 
 def is_capturing() -> bool:
-    """While a CUDA graph is captured or a program is traced, values do not exist and reading one is an error."""
-    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
-    return is_traced or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    """Return whether a CUDA graph is being captured or a program traced. Values do not exist then."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def recompilations(since: float) -> list[tuple[float, float, str, str, int, str]]:
-    """Of those that began after that time: when, their seconds, the function, its file and line, and the reason."""
-    records: list[Any] = getattr(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", list)()
-    return [
-        (each.start_time, each.entire_frame_compile_time_s or 0.0, each.co_name, each.co_filename, each.co_firstlineno,
-         reason)
-        for each in records
-        if (reason := getattr(each, "recompile_reason", None)) and (each.start_time or 0) > since
-    ]  # fmt: skip
+@dataclass(frozen=True)
+class Recompilation:
+    """One compilation of a function that had been compiled before."""
+
+    began: float
+    seconds: float
+    function: str
+    path: str
+    line: int
+    reason: str
 
 
-def script_as_backward(function: Any) -> None:
-    """TorchScript recognises `backward` by its id, so it must be told of a replacement."""
+def recompilations(since: float) -> Iterator[Recompilation]:
+    """Yield those of torch's latest recompilations that began after that time."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    for metrics in getattr(dynamo, "get_compilation_metrics", list)():
+        reason = getattr(metrics, "recompile_reason", None)
+        if reason and (metrics.start_time or 0) > since:
+            yield Recompilation(
+                began=metrics.start_time,
+                seconds=metrics.entire_frame_compile_time_s or 0.0,
+                function=metrics.co_name,
+                path=metrics.co_filename,
+                line=metrics.co_firstlineno,
+                reason=reason,
+            )
+
+
+def script_as_backward(function: Callable[..., None]) -> None:
+    """Tell TorchScript of a replacement for `backward`, which it recognises by its id."""
     torch.jit._builtins._register_builtin(function, "aten::backward")
 
 
 # Tensors
 
 
-def unnoticed(function: Callable[..., object], *arguments: Any) -> None:
+def unnoticed(function: Callable[..., object], /, *args: object, **kwargs: object) -> None:
     """Call `function`, hiding its operations from autograd, the user's modes and CUDA's check for synchronisation.
 
     This is not a context manager, because Ctrl-C could land between its two halves and leave gradients off.
     """
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        enabled = torch.is_grad_enabled()
+        was_enabled = torch.is_grad_enabled()
         sync_check = torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode()
         try:
             torch._C._set_grad_enabled(False)  # `torch.export` would record this call outside the block.
             if sync_check:
                 torch.cuda.set_sync_debug_mode(0)
-            function(*arguments)
+            function(*args, **kwargs)
         finally:
-            torch._C._set_grad_enabled(enabled)
+            torch._C._set_grad_enabled(was_enabled)
             if sync_check:
                 torch.cuda.set_sync_debug_mode(sync_check)
 
 
-def remove_function_mode(mode: Any) -> None:
-    """Take a TorchFunctionMode off this thread's stack, wherever it is in it."""
+def remove_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Take the mode off this thread's stack, wherever it is in it."""
     modes = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()]
-    for each in reversed(modes):
-        if each is not mode:
-            torch.overrides._push_mode(each)
+    for other in reversed(modes):
+        if other is not mode:
+            torch.overrides._push_mode(other)
 
 
-count_function_modes = torch._C._len_torch_function_stack
-"""Such a mode of the user's sees each read of a tensor. A dispatch mode does not see `tolist` on the CPU."""
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this process's shard of a DTensor, or any other tensor itself."""
+    if type(tensor).__name__ == "DTensor":  # Its module is slow to import, and has moved between releases.
+        return tensor._local_tensor
+    return tensor
 
 
-def local_part(tensor: Any) -> Any:
-    """This process's shard of a DTensor, or any other tensor itself."""
-    return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
-
-
-def version(tensor: Any) -> int:
-    """Goes up with each change in place. Reading it does not wait for a device."""
+def version(tensor: Tensor) -> int:
+    """Return a number that goes up with each change in place. Reading it does not wait for a device."""
     tensor = local_part(tensor)
-    return -1 if tensor.is_inference() else tensor._version
+    if tensor.is_inference():
+        return -1
+    return tensor._version
 
 
-plain_version = operator.attrgetter("_version")
-"""The same, at less cost, for a local tensor that was not made in inference mode."""
-
-
-def each_norm(tensors: list[Any]) -> list[Any]:
+def each_norm(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
-def is_parameter(value: Any) -> bool:
-    """A subclass of Tensor, such as DTensor, stays in its class when it is made a parameter, and gets this mark."""
-    return is_a(value, torch.nn.Parameter) or (is_a(value, torch.Tensor) and bool(attributes(value).get("_is_param")))
+def is_parameter(value: object) -> bool:
+    """Return whether it is a parameter. A subclass of Tensor, such as DTensor, keeps its class and gets a mark."""
+    if is_a(value, nn.Parameter):
+        return True
+    return is_a(value, Tensor) and bool(attributes(value).get("_is_param"))
 
 
-def base_of(tensor: Any) -> Any:
-    """The tensor that it is a view of, or None."""
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that this one is a view of, or None."""
     return tensor._base
 
 
-def storage_id(tensor: Any) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
-def stored_values(tensor: Any) -> Any:
-    return tensor._values() if tensor.is_sparse else tensor
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return the values of a sparse tensor, which need not be coalesced, or any other tensor itself."""
+    if tensor.is_sparse:
+        return tensor._values()
+    return tensor
 
 
 # Autograd
 
 SHOWS_SAVED_HOOKS = hasattr(getattr(torch._C._autograd, "SavedTensor", None), "unpack_hook")
-creation_order = operator.methodcaller("_sequence_nr")
+"""Whether a saved tensor says if it was packed by a hook."""
+RESULT_METADATA = "_input_metadata"
+"""Where an operation has the shape and dtype of its result. In an older torch they are read from what it saved."""
+_ELEMENTWISE = frozenset({"Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Exp", "Sqrt", "Clone", "ToCopy", "NativeDropout"})
+_ELEMENTWISE |= {"Relu", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "MaskedFill"}
+
+
+class _HookedRegions:
+    """Follows `saved_tensors_hooks`, on a torch whose saved tensors do not say whether a hook has packed them.
+
+    Each thread numbers its operations in order. One that was saved under a hook has a lower number than its thread had
+    reached when that region was left, and so a lower one than the highest such number of any thread.
+    """
+
+    def __init__(self) -> None:
+        self._open_regions: list[None] = []
+        self._first_plain_operation = math.inf
+
+    def begin_following(self) -> None:
+        self._first_plain_operation = torch.autograd._get_sequence_nr()
+
+    def enter(self, *arguments: object) -> None:
+        self._open_regions.append(None)
+
+    def leave(self, *arguments: object) -> None:
+        self._first_plain_operation = max(self._first_plain_operation, torch.autograd._get_sequence_nr())
+        del self._open_regions[-1:]
+
+    def may_hold(self, node: AutogradNode) -> bool:
+        if self._first_plain_operation == math.inf:
+            raise TorchTooOld("this torch does not say whether a saved tensor is safe to read")
+        return bool(self._open_regions) or creation_order(node) < self._first_plain_operation
+
+
+HOOKED_REGIONS = _HookedRegions()
+
+
+def creation_order(node: AutogradNode) -> int:
+    return node._sequence_nr()
 
 
 def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
+    return torch._C._current_graph_task_id() >= 0
 
 
-def result_metadata(node: Any) -> Any:
-    """The `shape` and `dtype` of the tensor that the node's operation returned."""
-    return node._input_metadata[0]
+def result_shape(node: AutogradNode, consumers: Iterable[AutogradNode]) -> tuple[int, ...]:
+    """Return the shape of the operation's result. `consumers` lead from it towards the loss."""
+    if hasattr(node, RESULT_METADATA):
+        return tuple(getattr(node, RESULT_METADATA)[0].shape)
+    for consumer in consumers:
+        shape = _saved_result_shape(node)
+        if shape is None:
+            shape = _saved_operand_shape(consumer, node)
+        if shape is not None:
+            return tuple(shape)
+        if not _keeps_shape(consumer):
+            raise TorchTooOld("this torch does not say what shape an operation's result has")
+        node = consumer
+    return tuple(_saved_result_shape(node) or ())  # Backward is called on a single number.
 
 
-def saved_setting(node: Any, name: str) -> Any:
+def result_dtype(node: AutogradNode) -> torch.dtype:
+    if hasattr(node, RESULT_METADATA):
+        return getattr(node, RESULT_METADATA)[0].dtype
+    for name in ("result", "mat1", "mat2", "input", "self"):
+        tensor = saved_tensor(node, name)
+        if tensor is not None:
+            return tensor.dtype
+    raise TorchTooOld("this torch does not say what dtype an operation's result has")
+
+
+def _saved_result_shape(node: AutogradNode) -> Sequence[int] | None:
+    """Return the shape of the operation's result, if what it saved for backward shows that."""
+    result = getattr(node, "variable", None)
+    if result is None:
+        result = saved_tensor(node, "result")
+    if result is not None:
+        return result.shape
+    rows = saved_setting(node, "mat1_sym_sizes") or saved_setting(node, "self_sym_sizes")
+    columns = saved_setting(node, "mat2_sym_sizes")
+    if rows and columns:
+        return (rows[0], columns[1])
+    return None
+
+
+def _saved_operand_shape(consumer: AutogradNode, operand: AutogradNode) -> Sequence[int] | None:
+    """Return the shape of the consumer's first operand, if that is this one and the consumer saved its shape."""
+    if consumer.next_functions[0][0] is not operand:
+        return None
+    tensor = saved_tensor(consumer, "self")
+    if tensor is not None:
+        return tensor.shape
+    return saved_setting(consumer, "self_sym_sizes")
+
+
+def _keeps_shape(node: AutogradNode) -> bool:
+    """Return whether the operation works element by element. An operand that it broadcasts passes for its result."""
+    return node.name().partition("Backward")[0] in _ELEMENTWISE
+
+
+def saved_setting(node: AutogradNode, name: str) -> Any:
+    """Return an argument of the operation that is not a tensor, or None if it did not save one of that name."""
     value = getattr(node, f"_saved_{name}", None)
-    return tuple(map(_signed, value)) if type(value) is tuple else _signed(value)
+    if type(value) is tuple:
+        return tuple(map(_signed, value))
+    return _signed(value)
 
 
-def _signed(value: Any) -> Any:
-    return value - 2**64 if type(value) is int and value >= 2**63 else value  # Integers are stored unsigned.
+def _signed(value: object) -> object:
+    if type(value) is int and value >= 2**63:  # Integers are stored unsigned.
+        return value - 2**64
+    return value
 
 
-def saved_tensor(node: Any, name: str) -> Any:
-    """None for a tensor that was saved under a hook, since unpacking it would run a checkpointed region again."""
-    if not SHOWS_SAVED_HOOKS:
-        raise NotImplementedError("this torch does not say whether a saved tensor is safe to read")
+def saved_tensor(node: AutogradNode, name: str) -> Tensor | None:
+    """Return a tensor that the operation saved, unless a hook packed it. Unpacking would run a checkpoint again."""
+    slot = getattr(node, f"_raw_saved_{name}", None)
+    if slot is None or _may_be_packed(node, slot):
+        return None
     try:
-        return getattr(node, f"_saved_{name}") if getattr(node, f"_raw_saved_{name}").unpack_hook is None else None
+        return getattr(node, f"_saved_{name}")
     except (AttributeError, RuntimeError):  # It was freed or changed in place, which backward is about to report.
         reraise_if_from_signal()
         return None
 
 
-def saved_tensors(node: Any) -> list[Any]:
-    return [getattr(slot, "data", None) for slot in node._raw_saved_tensors if slot.unpack_hook is None]
+def saved_tensors(node: AutogradNode) -> list[Tensor | None]:
+    """Return what a custom function saved, as far as this torch lets that be read without unpacking it."""
+    return [getattr(slot, "data", None) for slot in node._raw_saved_tensors if not _may_be_packed(node, slot)]
+
+
+def _may_be_packed(node: AutogradNode, slot: Any) -> bool:
+    if SHOWS_SAVED_HOOKS:
+        return slot.unpack_hook is not None
+    return HOOKED_REGIONS.may_hold(node)
 
 
 # Modules. Their own tables are read, which runs none of the user's code and suits a module that is half built.
 
 WRAPPER_FIELDS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+"""Where the wrappers of torch and Lightning keep the module that they wrap."""
 
 
-def children(module: Any) -> list[tuple[str, Any]]:
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Return what `named_children` would."""
     return _table(module, "_modules")
 
 
-def own_parameters(module: Any) -> list[tuple[str, Any]]:
+def own_parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Return what `named_parameters(recurse=False)` would."""
     return _table(module, "_parameters")
 
 
-def own_buffers(module: Any) -> list[tuple[str, Any]]:
+def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Return what `named_buffers(recurse=False)` would."""
     return _table(module, "_buffers")
 
 
-def _table(module: Any, name: str) -> list[tuple[str, Any]]:
-    return [(key, each) for key, each in vars(module).get(name, {}).items() if each is not None]
+def batches_tracked_version(norm: nn.Module) -> int | None:
+    """Return the `version` of a BatchNorm's count of batches, or None if it has none that changes are counted for."""
+    counter = vars(norm).get("_buffers", {}).get("num_batches_tracked")
+    if counter is None or counter.is_inference():
+        return None
+    return version(counter)
+
+
+def descendants(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield what `named_modules` would: the module and all below it, each once, in the order of their definition."""
+    seen = set()
+    waiting = [("", module)]
+    while waiting:
+        path, current = waiting.pop()
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        yield path, current
+        for name, child in reversed(children(current)):
+            waiting.append((f"{path}.{name}".removeprefix("."), child))
+
+
+def _table(module: nn.Module, name: str) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in vars(module).get(name, {}).items() if value is not None]
 
 
 def module_call() -> CodeType:
-    """The function that runs for each call of a module, with the locals `self`, `args` and `kwargs`."""
-    return inspect.unwrap(torch.nn.Module._call_impl).__code__
+    """Return the code that runs for each call of a module. It takes the module, `*args` and `**kwargs`."""
+    return inspect.unwrap(nn.Module._call_impl).__code__
 
 
-def is_compiled(module: Any) -> bool:
-    return "_orig_mod" in vars(module).get("_modules", ()) or vars(module).get("_compiled_call_impl") is not None
+def is_compiled(module: nn.Module) -> bool:
+    is_wrapper = "_orig_mod" in vars(module).get("_modules", ())
+    return is_wrapper or vars(module).get("_compiled_call_impl") is not None
 
 
-# Optimizers
+# Optimizers and schedulers
 
 
-def is_step_frame(frame: FrameType) -> bool:
-    """Whether this is torch's wrapper around an optimizer's `step`."""
-    return frame.f_code.co_name == "wrapper" and "pre_hook" in frame.f_code.co_varnames
+def _example_step() -> None:
+    pass
+
+
+@cache
+def _example_step_wrapper() -> FunctionType:
+    return inspect.unwrap(Optimizer.profile_hook_step)(_example_step)
+
+
+def is_step_wrapper(function: object) -> bool:
+    """Return whether this is the wrapper that torch puts around an optimizer's `step`."""
+    return getattr(function, "__code__", None) is _example_step_wrapper().__code__
+
+
+def wrapped_step(wrapper: FunctionType) -> CellType:
+    """Return the cell in which such a wrapper holds the step."""
+    examples = _example_step_wrapper().__closure__ or ()
+    cells = zip(wrapper.__closure__ or (), examples, strict=True)
+    return next(cell for cell, example in cells if example.cell_contents is _example_step)
 
 
 def steps_on_the_stack() -> int:
-    frame, steps = sys._getframe().f_back, 0
+    """Return how many optimizer steps this thread is inside."""
+    wrapper = _example_step_wrapper().__code__
+    steps = 0
+    frame = sys._getframe().f_back
     while frame is not None:
-        steps, frame = steps + is_step_frame(frame), frame.f_back
+        if frame.f_code == wrapper:  # A class that dill copied has an equal copy.
+            steps += 1
+        frame = frame.f_back
     return steps
 
 
-def innermost_optimizer(optimizer: Any) -> Any:
-    """The optimizer inside the wrappers of Accelerate and Lightning, or None."""
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Return whether its steps would be seen. Those of the wrappers of Accelerate and Lightning would not."""
+    return "param_groups" in vars(optimizer) and hasattr(type(optimizer).step, "hooked")
+
+
+def innermost_optimizer(optimizer: object) -> Optimizer | None:
+    """Return the optimizer inside the wrappers of Accelerate and Lightning, or None if there is none."""
     for _ in range(4):
         fields = attributes(optimizer)
         if "param_groups" in fields:
@@ -224,24 +420,33 @@ def innermost_optimizer(optimizer: Any) -> Any:
     return None
 
 
-def loss_scale(scaler: Any) -> Any:
+def loss_scale(scaler: GradScaler) -> Tensor | None:
     return vars(scaler).get("_scale")
 
 
 def clip_by_norm_name() -> str:
-    """The private function also catches a `clip_grad_norm_` that was imported by name before us."""
-    private = "_clip_grads_with_norm_"
-    return private if hasattr(torch.nn.utils.clip_grad, private) else "clip_grad_norm_"
+    """Return the function to wrap. The private one also catches a `clip_grad_norm_` that was imported before us."""
+    if hasattr(nn.utils.clip_grad, "_clip_grads_with_norm_"):
+        return "_clip_grads_with_norm_"
+    return "clip_grad_norm_"
 
 
 def scheduler_context() -> type:
-    """What each scheduler enters when it steps. Its attribute `o` is the scheduler."""
+    """Return the class of the context that each scheduler enters when it steps."""
     return torch.optim.lr_scheduler._enable_get_lr_call
 
 
-def is_being_built(scheduler: Any) -> bool:
-    """A scheduler takes one step in its constructor."""
-    return bool(vars(scheduler).get("_is_initial", vars(scheduler).get("_step_count", 2) <= 1))
+def scheduler_in(context: object) -> LRScheduler:
+    """Return the scheduler that entered such a context. Given a scheduler, return that."""
+    return vars(context).get("o", context)
+
+
+def is_being_built(scheduler: LRScheduler) -> bool:
+    """Return whether the scheduler is taking the step that its constructor takes."""
+    fields = vars(scheduler)
+    if "_is_initial" in fields:
+        return bool(fields["_is_initial"])
+    return fields.get("_step_count", 2) <= 1
 
 
 # Saving
@@ -251,58 +456,85 @@ WRITE_ARCHIVE = "_save"
 
 # DataLoaders
 
+LoaderIterator: TypeAlias = _BaseDataLoaderIter
 NEXT_INDICES = "_next_index"
 _LISTING_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(range(0))))
+_TORCHS_SAMPLERS = ("torch.utils.data.sampler", "torch.utils.data.distributed")
 
 
-def loader_iterator() -> type:
-    return torch.utils.data.dataloader._BaseDataLoaderIter
-
-
-def dataset_of(iterator: Any) -> Any:
+def dataset_of(iterator: LoaderIterator) -> Dataset:
     return iterator._dataset
 
 
-def workers_of(iterator: Any) -> int:
+def workers_of(iterator: LoaderIterator) -> int:
     return int(iterator._num_workers)
 
 
-def persists_and_pins(iterator: Any) -> tuple[bool, bool]:
-    return bool(iterator._persistent_workers), bool(iterator._pin_memory)
+def has_persistent_workers(iterator: LoaderIterator) -> bool:
+    return bool(iterator._persistent_workers)
 
 
-def batches_returned(iterator: Any) -> int:
+def pins_memory(iterator: LoaderIterator) -> bool:
+    return bool(iterator._pin_memory)
+
+
+def batches_returned(iterator: LoaderIterator) -> int:
     return getattr(iterator, "_rcvd_idx", iterator._num_yielded)
 
 
-def batches_requested(iterator: Any) -> int:
+def batches_requested(iterator: LoaderIterator) -> int:
     return getattr(iterator, "_send_idx", iterator._num_yielded)
 
 
-def is_in_order(iterator: Any) -> bool:
+def is_in_order(iterator: LoaderIterator) -> bool:
     return getattr(iterator, "_in_order", True)
 
 
-def sampler_of(iterator: Any) -> Any:
-    """The sampler of single rows."""
-    batches = iterator._index_sampler
-    return vars(batches)["sampler"] if type(batches) is torch.utils.data.BatchSampler else batches
+def sampler_of(iterator: LoaderIterator) -> Any:
+    """Return the sampler of single rows."""
+    sampler = iterator._index_sampler
+    if type(sampler) is BatchSampler:
+        return sampler.sampler
+    return sampler
 
 
-def batches_in_pass(iterator: Any) -> int | None:
-    """Counted from the indices that one of torch's samplers has left, because `len` would call the user's `__len__`."""
-    batches, rows, left = iterator._index_sampler, sampler_of(iterator), iterator._sampler_iter
-    is_in_chunks = type(rows) is torch.utils.data.RandomSampler and (rows.replacement or rows._num_samples)
-    if type(rows).__module__ not in ("torch.utils.data.sampler", "torch.utils.data.distributed") or is_in_chunks:
+def batches_in_pass(iterator: LoaderIterator) -> int | None:
+    """Return the length of the pass, if its sampler is one of torch's. `len` would call the user's `__len__`."""
+    rows_left = _rows_left(iterator)
+    if rows_left is None:
         return None
-    if batches is not rows and left.gi_frame is not None:
-        left = left.gi_frame.f_locals.get("sampler_iter")
-    if type(left) is GeneratorType:
-        left = left.gi_yieldfrom if left.gi_frame is not None else iter([])
-    if type(left) not in _LISTING_ITERATORS:
+    batcher = iterator._index_sampler
+    if type(batcher) is not BatchSampler:
+        batches_left = rows_left
+    elif batcher.drop_last:
+        batches_left = rows_left // batcher.batch_size
+    else:
+        batches_left = math.ceil(rows_left / batcher.batch_size)
+    return batches_requested(iterator) + batches_left
+
+
+def _rows_left(iterator: LoaderIterator) -> int | None:
+    """Return how many indices the sampler has still to give, if it holds them in a list or a range."""
+    sampler = sampler_of(iterator)
+    draws_in_chunks = type(sampler) is RandomSampler and (sampler.replacement or sampler._num_samples)
+    if type(sampler).__module__ not in _TORCHS_SAMPLERS or draws_in_chunks:
         return None
-    whole, rest = divmod(operator.length_hint(left), 1 if batches is rows else batches.batch_size)
-    return batches_requested(iterator) + whole + bool(rest and not batches.drop_last)
+    indices = iterator._sampler_iter
+    if sampler is not iterator._index_sampler and indices.gi_frame is not None:
+        indices = _iterator_in(indices.gi_frame)
+    if type(indices) is GeneratorType:
+        if indices.gi_frame is None:
+            return 0
+        indices = indices.gi_yieldfrom
+    if type(indices) not in _LISTING_ITERATORS:
+        return None
+    return operator.length_hint(indices)
+
+
+def _iterator_in(batcher: FrameType) -> object:
+    """Return the iterator over single rows that a BatchSampler's generator is working through, or None."""
+    iterators = (GeneratorType, *_LISTING_ITERATORS)
+    return next((value for value in batcher.f_locals.values() if type(value) in iterators), None)
 
 
 # Distributed training
@@ -310,8 +542,8 @@ def batches_in_pass(iterator: Any) -> int | None:
 _CONNECTING = timedelta(seconds=30)
 
 
-def own_store(prefix: str) -> Any:
-    """A connection of our own to the process group's store, so that we never wait in line with the user's calls.
+def own_store(prefix: str) -> dist.Store:
+    """Return a connection of our own to the process group's store, so that we never wait in line with the user's calls.
 
     `Store.clone` would do this, but torch has it only from 2.8.
     """
@@ -327,9 +559,11 @@ def own_store(prefix: str) -> Any:
 
 
 def store_port() -> int | None:
-    """None unless the process group's store is a TCPStore."""
+    """Return the port of the process group's store, if that is a TCPStore."""
     store = getattr(dist.distributed_c10d._get_default_store(), "_underlying_non_prefix_store", None)
-    return int(store.port) if isinstance(store, dist.TCPStore) else None
+    if not isinstance(store, dist.TCPStore):
+        return None
+    return int(store.port)
 
 
 def collectives_so_far() -> int:
@@ -343,14 +577,20 @@ def collectives_so_far() -> int:
 def collective_timeout() -> float | None:
     try:
         world = dist.group.WORLD
-        return max(world._get_backend(each).options._timeout.total_seconds() for each in world._device_types)
+        return max(world._get_backend(device).options._timeout.total_seconds() for device in world._device_types)
     except (AttributeError, RuntimeError, ValueError):  # Not every backend shows its options.
         reraise_if_from_signal()
         return None
 
 
-def lets_replicas_differ(wrapper: Any) -> bool:
-    """Local SGD averages only now and then, and under `Join` ranks take different numbers of steps."""
-    hooks = " ".join(getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ()))
-    joins = getattr(getattr(wrapper, "_join_config", None), "enable", False)
-    return bool(joins) or "localsgd" in hooks.lower().replace("_", "")
+def lets_replicas_differ(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """Return whether DDP is set up for local SGD, which averages only now and then, or for `Join`'s uneven steps."""
+    if getattr(getattr(wrapper, "_join_config", None), "enable", False):
+        return True
+    local_sgd = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook")
+    if local_sgd is None:
+        return False
+    hooks = getattr(wrapper, "_comm_hooks", ())
+    return any(
+        hook is local_sgd.post_localSGD_hook or is_a(state, local_sgd.PostLocalSGDState) for hook, state in hooks
+    )

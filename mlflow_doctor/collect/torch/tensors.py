@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from mlflow_doctor.collect.loop.values import WeakTensor, is_a
 from mlflow_doctor.collect.torch import compat
@@ -18,37 +20,52 @@ from mlflow_doctor.core.signals import reraise_if_from_signal
 
 ELEMENTS = 64
 """How many elements of a parameter are followed: one for each bit of a mask."""
+BATCH_ELEMENTS = 512
+"""How many elements of a batch's tensor its checksum covers."""
 _EAGER_DEVICES = frozenset({"cpu", "cuda", "mps", "xpu"})  # On a lazy device, a read compiles a graph.
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _DTYPES = frozenset({*_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
 _CPU = torch.device("cpu")
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
 _GOLDEN = 0.6180339887498949
 _FLOAT16_PIECE = 2**18
-_LARGEST_FLOAT16, _SMALLEST_NORMAL_FLOAT16 = 65504, 6.2e-5
+_LARGEST_FLOAT16 = 65504
+_SMALLEST_NORMAL_FLOAT16 = 6.2e-5
 
 
-def readable(tensor: Any) -> Any:
-    """The dense tensor in this process that holds the values, or None if there is none that is safe to read."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+def readable(tensor: Tensor | None) -> Tensor | None:
+    """Return the dense tensor in this process that holds the values, or None if there is none that is safe to read.
+
+    It may be given any object.
+    """
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
         tensor = compat.local_part(tensor)
-        if not is_a(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+        if not is_a(tensor, Tensor) or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
             return None
+    assert tensor is not None
     if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    if not (tensor.is_cpu or tensor.device.type in _EAGER_DEVICES) or not tensor.numel():
-        return None
+    is_eager = tensor.is_cpu or tensor.device.type in _EAGER_DEVICES
+    if is_eager and tensor.numel() and _has_storage(tensor):
+        return tensor
+    return None
+
+
+def _has_storage(tensor: Tensor) -> bool:
     try:
-        return tensor if tensor.untyped_storage().nbytes() else None  # FSDP frees storage under a live tensor.
+        return tensor.untyped_storage().nbytes() > 0  # FSDP frees storage under a live tensor.
     except (RuntimeError, NotImplementedError):  # A functorch wrapper has none.
         reraise_if_from_signal()
-        return None
+        return False
 
 
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+def is_at_hand(tensor: Tensor) -> bool:
+    """Return whether the tensor can be read with no wait."""
+    return tensor.is_cpu
 
 
 @lru_cache(maxsize=512)
-def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], count: int) -> tuple[torch.Tensor, int]:
+def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], count: int) -> tuple[Tensor, int]:
     """Return where the sampled elements lie in memory after the tensor's first, and the length that holds them all.
 
     They are spread over the tensor with no period, so that they do not all fall in one column.
@@ -66,12 +83,12 @@ def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], count: int) -> tu
     return torch.from_numpy(offsets), int(offsets.max()) + 1
 
 
-def _take(tensors: Sequence[torch.Tensor], count: int) -> list[torch.Tensor]:
+def _take(tensors: Sequence[Tensor], count: int) -> list[Tensor]:
     """Return the sampled elements of tensors that share a device.
 
     MPS has no `torch.take`, and `flatten` would copy a tensor that is not contiguous.
     """
-    on_device: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[torch.Tensor, int]] = {}
+    on_device: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[Tensor, int]] = {}
     taken = []
     for tensor in tensors:
         layout = tensor.shape, tensor.stride()
@@ -83,43 +100,51 @@ def _take(tensors: Sequence[torch.Tensor], count: int) -> list[torch.Tensor]:
     return taken
 
 
-def sample(tensors: Sequence[Any], count: int = ELEMENTS) -> Floats:
-    """A row of the same `count` elements of each readable tensor, with one transfer for each device and dtype."""
+def sample(tensors: Sequence[Tensor], count: int = ELEMENTS) -> Floats:
+    """Return a row of the same `count` elements of each readable tensor, with one transfer for each kind."""
     rows = np.empty((len(tensors), count))
     for members in _by_device_and_dtype(tensors).values():
         taken = _take([tensors[member] for member in members], count)
-        rows[members] = as_array(torch.cat(taken) if len(taken) > 1 else taken[0]).reshape(-1, count)
+        rows[members] = as_array(torch.cat(taken)).reshape(-1, count)
     return rows
 
 
-def as_array(copy: Any) -> Any:
-    """Never give it a tensor of the user's, whose storage could then no longer be resized."""
-    return (copy.float() if copy.dtype is torch.bfloat16 else copy).numpy(force=True)
+def as_array(copy: Tensor) -> NDArray[Any]:
+    """Return the values for NumPy. Never give it a tensor of the user's, whose storage could then not be resized."""
+    if copy.dtype is torch.bfloat16:
+        copy = copy.float()
+    return copy.numpy(force=True)
 
 
-def norms(tensors: Sequence[Any]) -> list[float]:
-    """The 2-norm of each readable tensor."""
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    """Return the 2-norm of each readable tensor."""
     found = [0.0] * len(tensors)
     for (_, dtype), members in _by_device_and_dtype(tensors).items():
-        group = [tensors[member] for member in members]
-        for member, value in zip(members, torch.stack(compat.each_norm(group)).tolist(), strict=True):
-            is_out_of_range = dtype is torch.float16 and not _SMALLEST_NORMAL_FLOAT16 < value < _LARGEST_FLOAT16
-            found[member] = _norm_in_pieces(tensors[member]) if is_out_of_range and value else value
+        measured = torch.stack(compat.each_norm([tensors[member] for member in members])).tolist()
+        for member, norm in zip(members, measured, strict=True):
+            is_out_of_range = dtype is torch.float16 and not _SMALLEST_NORMAL_FLOAT16 < norm < _LARGEST_FLOAT16
+            if norm and is_out_of_range:
+                norm = _norm_in_pieces(tensors[member])
+            found[member] = norm
     return found
 
 
-def _norm_in_pieces(tensor: Any) -> float:
-    """Asking for a float32 norm of the whole tensor would copy it, and add twice its size to the peak memory."""
+def _norm_in_pieces(tensor: Tensor) -> float:
+    """Return the norm in float32. Converting the whole tensor would add twice its size to the peak memory."""
     if tensor.numel() <= _FLOAT16_PIECE:
         return float(tensor.float().norm())
     axis = max(range(tensor.dim()), key=tensor.size)
     return math.hypot(*map(_norm_in_pieces, tensor.chunk(8, axis)))
 
 
-def _by_device_and_dtype(tensors: Sequence[Any]) -> dict[tuple[Any, Any], list[int]]:
-    groups: dict[tuple[Any, Any], list[int]] = {}
+def _by_device_and_dtype(tensors: Sequence[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[int]]:
+    """Return the positions of the tensors that share each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for position, tensor in enumerate(tensors):
-        groups.setdefault((_CPU if tensor.is_cpu else tensor.device, tensor.dtype), []).append(position)
+        device = _CPU
+        if not tensor.is_cpu:  # Asking for the device takes longer.
+            device = tensor.device
+        groups.setdefault((device, tensor.dtype), []).append(position)
     return groups
 
 
@@ -127,17 +152,12 @@ def checksum(values: Floats) -> int:
     return zlib.crc32(values.tobytes())
 
 
-def bits(mask: Any) -> list[int]:
-    """Each row of a boolean array of `ELEMENTS` columns, as one integer."""
-    return np.packbits(mask, axis=1).view(np.uint64).ravel().tolist()
-
-
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def random_state() -> bytes:
-    """Changes whenever torch draws from a default generator. Reading it does not wait for a device."""
+    """Return what changes whenever torch draws from a default generator. Reading it does not wait for a device."""
     state = torch.default_generator.get_state().numpy().tobytes()
     if torch.cuda.is_initialized():
         state += torch.cuda.default_generators[torch.cuda.current_device()].get_state().numpy().tobytes()
@@ -149,15 +169,24 @@ class GradientMark:
 
     __slots__ = ("_tensor", "_version")
 
-    def __init__(self, gradient: Any) -> None:
-        self._tensor, self._version = WeakTensor(gradient), compat.version(gradient)
+    def __init__(self, gradient: Tensor) -> None:
+        self._tensor = WeakTensor(gradient)
+        self._version = compat.version(gradient)
 
-    def is_same(self, gradient: Any) -> bool:
+    @classmethod
+    def of(cls, gradient: Tensor | None) -> GradientMark | None:
+        if gradient is None:
+            return None
+        return cls(gradient)
+
+    def is_same(self, gradient: Tensor | None) -> bool:
         return gradient is not None and self._tensor() is gradient
 
-    def is_untouched(self, gradient: Any) -> bool:
-        return self.is_same(gradient) and compat.version(gradient) == self._version
+    def is_untouched(self, gradient: Tensor | None) -> bool:
+        return self.changes(gradient) == 0
 
-    def changes(self, gradient: Any) -> float:
-        """How often it has been written to since. Infinite if it has been replaced."""
-        return compat.version(gradient) - self._version if self.is_same(gradient) else math.inf
+    def changes(self, gradient: Tensor | None) -> float:
+        """Return how often it has been written to since, or infinity if it has been replaced."""
+        if not self.is_same(gradient):
+            return math.inf
+        return compat.version(gradient) - self._version

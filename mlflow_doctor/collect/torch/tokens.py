@@ -16,11 +16,13 @@ IGNORED = -1
 _OFFSETS = (1, 2, 0)
 _FEWEST_LABELS = 8
 _MATCHING = 0.97
-"""Of the targets of a shift. Those of a model that mends its input are mostly that input, so offset 0 takes all."""
+"""The share of targets that must match a shift. Offset 0 takes all, since a denoiser's targets mostly match there."""
 
 
 @dataclass(frozen=True)
 class Padding:
+    """The positions of a batch that hold padding."""
+
     where: Bools
     token: int | None = None
     is_left: bool = False
@@ -28,7 +30,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Alignment:
-    """Both arrays have a row for each sequence, and one shape."""
+    """Token ids with their targets. Both arrays have a row for each sequence, and one shape."""
 
     ids: Ints
     targets: Ints
@@ -37,49 +39,71 @@ class Alignment:
 
 
 def are_tokens(ids: Ints) -> bool:
-    """Positions count up, and segment numbers hardly change."""
+    """Return whether these are tokens, and neither positions, which count up, nor segments, which hardly change."""
     steps = np.diff(ids, axis=1)
     changes = np.count_nonzero(steps)
     return bool(changes > 2 * len(ids) and np.count_nonzero(steps == 1) < 0.8 * changes)
 
 
 def find_padding(ids: Ints, mask: Bools | None, declared: Collection[int]) -> Padding:
-    """With no mask, padding is a run of one token at an end of the rows. Its first token may be the end token."""
+    """Return the padding. With no mask, that is a run of one token at an end of the rows, less its first token."""
     if mask is not None and mask.shape == ids.shape and not mask.all():
-        return Padding(~mask, _commonest(ids[~mask]), bool(mask[:, -1].all()))
-    found = Padding(np.zeros(ids.shape, bool))
-    for direction in (1, -1):
-        rows = ids[:, ::direction]
-        if (token := _commonest(rows[rows[:, -1] == rows[:, -2], -1])) is None:
-            continue
-        run = np.logical_and.accumulate(rows[:, ::-1] == token, axis=1)[:, ::-1]
-        # A token that is not declared as padding must occur nowhere else, unlike a black pixel or a silence.
-        is_padding = token in declared or (len(set(run.sum(1))) > 1 and not (rows[~run] == token).any())
-        where = run & np.pad(run[:, :-1], ((0, 0), (1, 0)))
-        if is_padding and where.sum() > found.where.sum():
-            found = Padding(where[:, ::direction], token, direction < 0)
-    return found
+        return Padding(~mask, _commonest(ids[~mask]), is_left=bool(mask[:, -1].all()))
+    right = _padding_on_the_right(ids, declared)
+    left = _padding_on_the_right(ids[:, ::-1], declared)
+    if left.where.sum() > right.where.sum():
+        return Padding(left.where[:, ::-1], left.token, is_left=True)
+    return right
+
+
+def _padding_on_the_right(ids: Ints, declared: Collection[int]) -> Padding:
+    none = Padding(np.zeros(ids.shape, bool))
+    ends_in_a_run = ids[:, -1] == ids[:, -2]
+    token = _commonest(ids[ends_in_a_run, -1])
+    if token is None:
+        return none
+    run = np.logical_and.accumulate(ids[:, ::-1] == token, axis=1)[:, ::-1]
+    # A token that is not declared as padding must occur nowhere else, unlike a black pixel or a silence.
+    looks_like_padding = len(set(run.sum(1))) > 1 and not (ids[~run] == token).any()
+    if token not in declared and not looks_like_padding:
+        return none
+    # The run's first token may be the end token.
+    where = run & np.pad(run[:, :-1], ((0, 0), (1, 0)))
+    return Padding(where, token)
 
 
 def align(ids: Ints, targets: Ints) -> Alignment | None:
-    """`targets` is flat. None if it has no entry for each position."""
+    """Line flat targets up with the ids. Return None if they have no entry for each position."""
     layouts = list(_layouts(ids, targets))
     for offset in _OFFSETS:
-        for rows, expected in layouts:
-            later, own = rows[:, offset:], expected[:, : rows.shape[1] - offset]
-            # A run of padding matches any offset, and a row's last label may lie beyond its input.
-            following = np.roll(expected, -1, axis=1)[:, : own.shape[1]]
-            is_telling = (own != IGNORED) & (following != IGNORED) & (own != following)
-            if is_telling.sum() >= _FEWEST_LABELS and (later == own)[is_telling].mean() >= (_MATCHING if offset else 1):
-                return Alignment(rows, expected, offset)
-    return Alignment(*layouts[0], None) if targets.size == ids.size else None
+        for rows, labels in layouts:
+            if _is_shifted_by(offset, rows, labels):
+                return Alignment(rows, labels, offset)
+    if targets.size != ids.size:
+        return None
+    return Alignment(*layouts[0], offset=None)
+
+
+def _is_shifted_by(offset: int, ids: Ints, targets: Ints) -> bool:
+    length = ids.shape[1] - offset
+    own = targets[:, :length]
+    following = np.roll(targets, -1, axis=1)[:, : own.shape[1]]
+    # A run of padding matches any offset, and a row's last label may lie beyond its input.
+    is_telling = (own != IGNORED) & (following != IGNORED) & (own != following)
+    if is_telling.sum() < _FEWEST_LABELS:
+        return False
+    matching = (ids[:, offset:] == own)[is_telling].mean()
+    if not offset:
+        return bool(matching == 1)
+    return bool(matching >= _MATCHING)
 
 
 def _layouts(ids: Ints, targets: Ints) -> Iterator[tuple[Ints, Ints]]:
-    """The batch may come first or second, and the last position may have been cut off."""
+    """Yield each way to lay out both. The batch may come first or second, and the last position may be cut off."""
     first, second = ids.shape
     if targets.size == ids.size:
-        yield from ((ids, targets.reshape(ids.shape)), (ids.T, targets.reshape(ids.shape).T))
+        yield ids, targets.reshape(ids.shape)
+        yield ids.T, targets.reshape(ids.shape).T
     if targets.size == first * (second - 1):
         yield ids, _with_last(targets.reshape(first, second - 1))
     if targets.size == (first - 1) * second:
@@ -87,7 +111,7 @@ def _layouts(ids: Ints, targets: Ints) -> Iterator[tuple[Ints, Ints]]:
 
 
 def shifted(labels: Ints) -> Ints:
-    """The targets that a Hugging Face causal model makes of its labels."""
+    """Return the targets that a Hugging Face causal model makes of its labels."""
     return _with_last(labels[:, 1:])
 
 

@@ -73,7 +73,7 @@ def _from_framework(frame: Any) -> Any:
 def _from_params(observer: StepObserver, run: Run) -> int | None:
     if (steps := run.number("max_steps", "max_iters", "total_steps", "num_steps", "steps")) and steps > 0:
         return int(steps)
-    epochs, feeding = run.number("epochs", "num_epochs", "max_epochs", "n_epochs"), observer.loop.loaders.feeding
+    epochs, feeding = run.number("epochs", "num_epochs", "max_epochs", "n_epochs"), observer.loop.feeding
     if epochs and epochs > 0 and feeding and feeding.length:
         return int(epochs * math.ceil(feeding.length / max(observer.loop.step_lengths)))
     return None

@@ -9,16 +9,14 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mlflow_doctor.collect.loop import events
-from mlflow_doctor.collect.loop.observer import listen
-from mlflow_doctor.collect.torch.loop import TorchObserver
+from mlflow_doctor import events
+from mlflow_doctor.observing import LoopObserver, listen
 
 
-class StepObserver(TorchObserver):
+class StepObserver(LoopObserver):
     """Calls `note_step` before each step of an optimizer."""
 
     def __init__(self, note_step: Callable[[Optimizer], None]) -> None:
-        super().__init__()
         self.times: list[float] = []
         """When each step began its first backward pass."""
         self.losses: dict[int, tuple[float, float]] = {}

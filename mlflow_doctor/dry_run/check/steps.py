@@ -10,7 +10,6 @@ from typing import NoReturn
 
 import torch
 
-from mlflow_doctor.collect.torch.collector import LoopCollector
 from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.evidence.process import How
@@ -21,8 +20,7 @@ from mlflow_doctor.dry_run.experiments.bench import Bench
 from mlflow_doctor.dry_run.experiments.origins import Origins
 from mlflow_doctor.dry_run.script.backward import BackwardHooks, local_rank
 from mlflow_doctor.dry_run.workspace import Workspace
-from mlflow_doctor.engine.notices import say_failed
-from mlflow_doctor.engine.probe import loop_observers
+from mlflow_doctor.engine.probe import loop_collector
 
 USUAL_STEPS = 50
 FEWEST_STEPS = 12
@@ -59,7 +57,7 @@ class FirstSteps:
     def _open_probe(self) -> None:
         observer = self._observer = StepObserver(self._note_step)
         config = Config().updated(self._plan["settings"])
-        self._probe = LoopCollector(RunContext("", config), lambda run: [*loop_observers(run), observer], say_failed)
+        self._probe = loop_collector(RunContext("", config), extra_observers=[observer])
         self._probe.start()
 
     def _after_fork(self) -> None:

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-CLASSIFICATION = ("cross_entropy", "nll_loss")
-_BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
-_NAMES = (*CLASSIFICATION, *_BINARY, "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+from mlflow_doctor.collect.torch import losses
+
+CLASSIFICATION = losses.functions("classes")
+_BINARY = losses.functions("binary")
+_NAMES = losses.functions("classes", "binary", "regression")
 _BY_FUNCTION = {getattr(functional, name): name for name in _NAMES}
 
 

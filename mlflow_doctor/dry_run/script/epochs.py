@@ -36,8 +36,8 @@ class Epochs:
         self._epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        iterator = compat.loader_iterator()
-        fetch = iterator.__next__  # type: ignore[attr-defined]
+        iterator = compat.LoaderIterator
+        fetch = iterator.__next__
 
         @functools.wraps(fetch)
         def next_batch(batches: Any) -> Any:
@@ -52,7 +52,7 @@ class Epochs:
             self.current = epoch
             return self.last_batch
 
-        iterator.__next__ = next_batch  # type: ignore[attr-defined]
+        iterator.__next__ = next_batch
 
     def note_backward(self) -> None:
         if self.current is not None:

@@ -1,0 +1,1 @@
+"""What we change in torch: wrappers that tell the probe of a call, and change nothing else."""

@@ -1,0 +1,1 @@
+"""What the probe remembers of the user's models, optimizers and loaders. Observers only read these."""

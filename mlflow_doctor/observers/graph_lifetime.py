@@ -1,0 +1,62 @@
+"""Observes how long the autograd graphs of sampled steps stay alive."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mlflow_doctor import events
+from mlflow_doctor.core.evidence.measurement import Measurement
+from mlflow_doctor.core.evidence.state import RetainedGraphs
+from mlflow_doctor.observing import LoopObserver, listen, operations
+
+_MOST_GRAPHS = 16
+_YOUNGEST_WORTH_JUDGING = 16
+
+
+class _Followed(NamedTuple):
+    step: int
+    lifetime: weakref.ref[object]
+    location: str
+
+
+class GraphLifetime(LoopObserver):
+    """Follows the last layer of each sampled graph, since both a kept loss and a kept output hold that."""
+
+    measures = (RetainedGraphs,)
+
+    def __init__(self) -> None:
+        self._graphs: deque[_Followed] = deque()
+        self._found: RetainedGraphs | None = None
+
+    @listen(events.GraphWalked)
+    def follow(self, event: events.GraphWalked) -> None:
+        layers = event.graph.of(*operations.PRODUCTS, operations.COMPILED)
+        if layers and self.loop.backwards_in_step == 1 and len(self._graphs) < _MOST_GRAPHS:
+            last = max(layers, key=lambda node: node.order)
+            self._graphs.append(_Followed(self.loop.step, last.lifetime(), self.loop.user_line()))
+
+    @listen(events.LightCheck)
+    def count_alive(self, event: events.LightCheck) -> None:
+        # One graph that is kept among others that go is no leak.
+        while any(graph.lifetime() is None for graph in self._graphs):
+            self._graphs.popleft()
+        if self._found is None:
+            self._found = RetainedGraphs(step=0, graphs=0, age=0, location="")
+        if not self._graphs:
+            return
+        worst = self._found
+        oldest = self._graphs[0]
+        age = self.loop.step - oldest.step
+        if len(self._graphs) * age <= worst.graphs * worst.age:
+            return
+        self._found = RetainedGraphs(oldest.step, len(self._graphs), age, oldest.location)
+        has_passed_a_power_of_two = age.bit_length() > worst.age.bit_length()
+        if has_passed_a_power_of_two and worst.age >= _YOUNGEST_WORTH_JUDGING:
+            self.loop.request_check()
+
+    def measurements(self) -> Iterator[Measurement]:
+        if self._found is not None:
+            yield self._found

@@ -1,0 +1,241 @@
+"""Observes the token ids, masks and labels that a model and its loss are given."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from torch import nn
+
+from mlflow_doctor import events
+from mlflow_doctor.core.evidence.batches import TokenBatches
+from mlflow_doctor.core.evidence.measurement import Measurement
+from mlflow_doctor.core.series import Ints
+from mlflow_doctor.observers import attention
+from mlflow_doctor.observers.attention import Attention
+from mlflow_doctor.observers.token_pass import SHORTEST, TokenPass
+from mlflow_doctor.observing import LOSSES, Graph, LoopObserver, attributes, has_base, items, listen, rounded, tokens
+
+_MOST_BATCHES = 16
+_OUTER_MODULES = 8
+_PHRASE = 6
+_MOST_TARGETS = 4096
+_NEARLY_ALL = 0.9
+_ADDED_TOKENS = 0.97
+"""The tokens beyond this share of the vocabulary count as added to it."""
+
+
+class TokenInputs(LoopObserver):
+    """Adds up what the first sampled batches of a model of tokens show."""
+
+    measures = (TokenBatches,)
+
+    def __init__(self) -> None:
+        self._found: TokenBatches | None = None
+        self._pass = TokenPass()
+        self._pads: set[int] = set()
+        self._ends: set[int] = set()
+        self._vocabulary = 0
+        self._is_causal_lm = False
+        """Whether the model is one of Hugging Face's that shift their labels themselves."""
+        self._closing: Counter[int] = Counter()
+        """The rows whose last two labels hold each token."""
+        self._labelled_rows = 0
+
+    @listen(events.ModuleCalled)
+    def read_arguments(self, event: events.ModuleCalled) -> None:
+        if event.for_training and not self._has_seen_enough():
+            self._pass.read_call(event)
+
+    @listen(events.LossComputed)
+    def read_targets(self, event: events.LossComputed) -> None:
+        if LOSSES[event.function].kind == "classes" and event.for_training and self._pass.inputs:
+            given = event.arguments
+            is_plain = given["reduction"] != "none" and given["weight"] is None
+            self._pass.add_targets(given["target"], given["ignore_index"], is_plain)
+
+    @listen(events.BackwardFinished)
+    @listen(events.SamplingInterrupted)
+    def drop(self, event: events.Event) -> None:
+        self._pass = TokenPass()
+
+    @listen(events.GraphWalked)
+    def examine(self, event: events.GraphWalked) -> None:
+        if self._has_seen_enough():
+            return
+        seen = self._pass
+        if not seen.inputs:
+            seen.read_graph(event.graph, self.loop.batches)
+        seen.inputs = [ids for ids in seen.inputs if max(ids.shape) >= SHORTEST and ids.shape[1] > 1]
+        if not seen.inputs:
+            return
+        if not seen.targets and "labels" not in seen.fields:  # The loss may be written out by hand.
+            for node in event.graph.of("Gather")[:1]:
+                seen.add_targets(node.saved("index"), tokens.IGNORED, is_plain=False)
+        if self._found is None:
+            self._found = TokenBatches(self.loop.step, self.loop.user_line())
+            self._read_configs()
+        self._pads |= seen.pads
+        self._found.batches += 1
+        self._count_batch(self._found, seen, event.graph)
+
+    def measurements(self) -> Iterator[Measurement]:
+        if self._found is not None:
+            yield self._found
+
+    def _has_seen_enough(self) -> bool:
+        return self._found is not None and self._found.batches >= _MOST_BATCHES
+
+    def _read_configs(self) -> None:
+        for model in self.loop.models():
+            for reference in list(model.modules.values())[:_OUTER_MODULES]:
+                if has_base(reference(), "PreTrainedModel"):
+                    self._read_config(reference())
+
+    def _read_config(self, model: nn.Module) -> None:
+        config = attributes(attributes(model).get("config"))
+        generation_config = attributes(attributes(model).get("generation_config"))
+        # Transformers itself chooses a model's loss by these endings.
+        if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+            self._is_causal_lm = True
+        self._vocabulary = self._vocabulary or min(_numbers(config.get("vocab_size")), default=0)
+        for settings in (config, generation_config):
+            self._ends |= _numbers(settings.get("eos_token_id"))
+            self._pads |= _numbers(settings.get("pad_token_id")) | self._ends
+
+    def _count_batch(self, found: TokenBatches, seen: TokenPass, graph: Graph) -> None:
+        aligned = seen.align(shifts_own_labels=self._is_causal_lm)
+        # The mask belongs to the first input, which is the encoder's if there is one.
+        ids = seen.inputs[0]
+        is_first = aligned is not None and np.shares_memory(aligned.alignment.ids, ids)
+        if aligned is not None and is_first:
+            ids = aligned.alignment.ids
+        ids, layers = _self_attention(graph, ids)
+        padding = tokens.find_padding(ids, seen.mask(), self._pads)
+        self._note_causality(found, seen, graph, layers)
+        self._count_attention(found, seen, layers, padding)
+        if aligned is None or (not is_first and aligned.alignment.offset is None):
+            return
+
+        alignment = aligned.alignment
+        if ids is not alignment.ids:
+            padding = tokens.find_padding(alignment.ids, None, self._pads)
+        if alignment.offset == 0:
+            if not is_first and any(layer.is_causal for layer in _self_attention(graph, alignment.ids)[1]):
+                found.is_causal = True
+            if (seen.has_own_embeddings or not self._is_causal_lm) and attention.may_shift(graph):
+                found.may_shift_inside = True
+        if alignment.offset is not None:
+            found.offsets[alignment.offset] = found.offsets.get(alignment.offset, 0) + 1
+        if aligned.is_plain:
+            _count_labels(found, alignment, padding)
+            if alignment.offset == 1 and len(seen.inputs) == 1:
+                self._count_rows(found, alignment, padding)
+
+    def _note_causality(self, found: TokenBatches, seen: TokenPass, graph: Graph, layers: list[Attention]) -> None:
+        is_recurrent = seen.is_lone_reader() or attention.reads_forwards(graph)
+        if self._is_causal_lm or is_recurrent or any(layer.is_causal for layer in layers):
+            found.is_causal = True
+        elif layers and found.is_causal is None:
+            found.is_causal = False
+
+    def _count_attention(
+        self, found: TokenBatches, seen: TokenPass, layers: list[Attention], padding: tokens.Padding
+    ) -> None:
+        if padding.token is not None:
+            found.pad_token = padding.token
+        if layers:
+            is_masked = any(layer.hides_keys for layer in layers)
+            looks_back_only = layers[0].is_causal
+        elif self._is_causal_lm and "input_ids" in seen.fields:
+            is_masked = "attention_mask" in seen.fields and not seen.fields["attention_mask"].all()
+            looks_back_only = True
+        else:
+            return
+        found.attended += padding.where.size
+        if not is_masked and (padding.is_left or not looks_back_only):
+            found.attended_padding += int(padding.where.sum())
+            found.is_left_padded |= padding.is_left
+
+    def _count_rows(self, found: TokenBatches, alignment: tokens.Alignment, padding: tokens.Padding) -> None:
+        rows, length = alignment.ids.shape
+        if length > found.length:  # The longest row of a batch fills it, but only the longest of all can be at a limit.
+            found.length = length
+            found.rows_cut_in_the_answer = 0
+        found.rows += rows
+        found.end_token = min(self._ends, default=None)
+        found.end_labels += int(np.isin(alignment.targets, list(self._ends)).sum())
+        for ids, targets, is_padding in zip(alignment.ids, alignment.targets, padding.where, strict=True):
+            self._count_row(found, ids, targets, ~is_padding)
+
+        closers = [token for token, count in self._closing.most_common(2) if count >= _NEARLY_ALL * self._labelled_rows]
+        found.has_closing_token = bool(closers)
+        found.closing_token_is_added = any(token >= _ADDED_TOKENS * self._vocabulary > 0 for token in closers)
+        is_label = alignment.targets != tokens.IGNORED
+        if is_label[:, 0].all():  # An answer may follow from its prompt, however varied it is.
+            found.distinct_phrases, found.evenness = _variety(alignment.targets[is_label][:_MOST_TARGETS])
+
+    def _count_row(self, found: TokenBatches, ids: Ints, targets: Ints, is_real: tokens.Bools) -> None:
+        ends = list(self._ends)
+        is_label = targets != tokens.IGNORED
+        labelled = np.flatnonzero(is_label)
+        real = np.flatnonzero(is_real)
+        if not len(labelled) or not len(real):
+            if is_real.all():
+                found.rows_without_label += 1
+            return
+        closing = targets[labelled[-2:]]
+        self._closing.update(set(closing.tolist()))
+        self._labelled_rows += 1
+
+        # Each label is the token after its position.
+        is_end = np.isin(ids[2:], ends) & is_real[2:]
+        if (is_end & is_label[:-2] & ~is_label[1:-1]).any():
+            found.rows_with_ignored_end += 1
+        has_labels_up_to_padding = real[-1] == labelled[-1] + 1 < len(ids) - 1
+        if has_labels_up_to_padding and ids[-1] in ends and len(labelled) > 1:  # An answer of one token needs no end.
+            found.rows_padded_with_end += 1
+        is_answer_at_limit = len(real) == found.length and labelled[0] > 0 and labelled[-1] >= len(ids) - 2
+        if is_answer_at_limit and not np.isin(closing, ends).any():
+            found.rows_cut_in_the_answer += 1
+
+
+def _count_labels(found: TokenBatches, alignment: tokens.Alignment, padding: tokens.Padding) -> None:
+    is_label = alignment.targets != tokens.IGNORED
+    on_padding = alignment.targets[padding.where & is_label]
+    if alignment.offset is not None:
+        on_padding = on_padding[on_padding == padding.token]
+    found.labels += int(is_label.sum())
+    if len(np.unique(on_padding)) == 1:
+        found.padding_labels += len(on_padding)
+    if len(on_padding):
+        found.pad_token = padding.token
+
+
+def _self_attention(graph: Graph, ids: Ints) -> tuple[Ints, list[Attention]]:
+    """Return the ids with a row for each sequence, and the layers over them. A class token may be put in front."""
+    for rows, added in ((ids, 0), (ids, 1), (ids.T, 0)):
+        if rows.shape[1] > 1:
+            layers = attention.attention_layers(graph, rows.shape[1] + added)
+            if layers:
+                return rows, layers
+    return ids, []
+
+
+def _numbers(setting: object) -> set[int]:
+    """Return the integers of a setting that is one, a list of them, or None."""
+    return {number for number in items(setting) or [setting] if type(number) is int}
+
+
+def _variety(targets: Ints) -> tuple[float, float]:
+    """Return `distinct_phrases` and `evenness`."""
+    _, counts = np.unique(targets, return_counts=True)
+    if len(targets) < 4 * _PHRASE or len(counts) < 2:
+        return 0.0, 1.0
+    phrases = np.lib.stride_tricks.sliding_window_view(targets, _PHRASE)
+    hashes = phrases @ (1_000_003 ** np.arange(_PHRASE))
+    shares = counts / len(targets)
+    entropy = -float(shares @ np.log(shares))
+    return rounded(len(np.unique(hashes)) / len(hashes)), rounded(entropy / math.log(len(shares)))
