@@ -71,9 +71,9 @@ def launch_options(command: Command) -> Command:
     )
 
 
-def report_trouble(output: Output, launch: Launch, trouble: Trouble) -> None:
+def report_trouble(output: Output, command: str, trouble: Trouble) -> None:
     """Make the trouble an error of the command's, and show the end of the script's output on the terminal alone."""
-    output.error(shlex.join(launch.command), trouble.for_report(), say=False)
+    output.error(command, trouble.for_report(), say=False)
     click.echo(f"mlflow-doctor: {trouble.for_terminal()}", err=True)
 
 
@@ -98,3 +98,16 @@ def progress(verb: str) -> Iterator[Callable[[str], None]]:
             yield lambda activity: status.update(describe(activity))
     else:
         yield print_now_and_then
+
+
+def words_of(command: str, option: str) -> list[str]:
+    """Split a command that was given as one option, as a shell would."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=option) from error
+    if not words:
+        raise click.BadParameter("It is empty.", param_hint=option)
+    if words[0].partition("=")[0].isupper() and "=" in words[0]:  # It sets a variable, as in a shell.
+        return ["env", *words]
+    return words

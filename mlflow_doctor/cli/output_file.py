@@ -37,6 +37,7 @@ PAGE = Kind(
     "a page", r"<!doctype html>\s*<html [^>]*>\s*<head>(\s*<meta [^>]*>)*\s*<title>[^<]* · mlflow-doctor</title>"
 )
 REPORTS = Kind("a list of reports", rf'{_VERSIONED}"runs":\s*\[({_VERSIONED}"source":|\s*\],\s*"errors":)')
+LISTING = Kind("a listing", "# The code that ran, listed by mlflow-doctor")
 INVARIANTS = Kind("an invariants file", rf'{_VERSIONED}"learned_from":')
 
 
@@ -68,7 +69,8 @@ class OutputFile:
         if self._standard_stream() is not None:
             return
         exists = path.exists()
-        if not path.parent.is_dir() or not os.access(path if exists else path.parent, os.W_OK):
+        must_be_writable = path if exists else path.parent
+        if not path.parent.is_dir() or not os.access(must_be_writable, os.W_OK):
             raise InputError(f"Cannot write {path}: its folder is missing or read-only.")
         if exists and not self._may_be_replaced():
             raise InputError(

@@ -6,7 +6,21 @@ Each can be imported from here by its class name, as in `from mlflow_doctor.rule
 from collections.abc import Sequence
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.rules import batches, curves, data, experiments, loop, machine, reference, run, time, updates, usage
+from mlflow_doctor.rules import (
+    batches,
+    curves,
+    data,
+    differences,
+    experiments,
+    loop,
+    machine,
+    reference,
+    review,
+    run,
+    time,
+    updates,
+    usage,
+)
 
 FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "curves": curves.RULES,
@@ -19,6 +33,8 @@ FAMILIES: dict[str, Sequence[type[Detector]]] = {
     "updates": updates.RULES,
     "time": time.RULES,
     "experiments": experiments.RULES,
+    "differences": differences.RULES,
+    "review": review.RULES,
     "reference": reference.RULES,
 }
 

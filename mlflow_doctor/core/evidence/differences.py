@@ -71,6 +71,7 @@ class RunComparison(Measurement):
     """What `diff` found."""
 
     kind = "run-comparison"
+    is_on_request = True
 
     equal_steps: int
     is_exact: bool
@@ -89,6 +90,7 @@ class Resume(Measurement):
     """What a run that was started again from its checkpoint got back."""
 
     kind = "resume"
+    is_on_request = True
 
     step: int
     """That after which the checkpoint was written."""

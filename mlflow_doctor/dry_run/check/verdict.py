@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,14 +16,15 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.detector import Detector, metrics_among, needs_only, records_among
 from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.evidence.experiments import TrainingCost
-from mlflow_doctor.core.evidence.measurement import Missing, encode
+from mlflow_doctor.core.evidence.measurement import Measurement, Missing, encode
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.store import Encoded, EvidenceStore, Gathered
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.dry_run.diff.breaking import try_resume
 from mlflow_doctor.dry_run.launch import DryRun, Launch, dry_run
-from mlflow_doctor.dry_run.trouble import Trouble
+from mlflow_doctor.dry_run.trouble import ScriptFailed, Trouble
 from mlflow_doctor.dry_run.workspace import Workspace
 from mlflow_doctor.engine.builder import RunBuilder
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -36,6 +38,8 @@ class Effort:
     steps: int | None = None
     budget: float | None = None
     """The seconds that the experiments share."""
+    resume_arguments: Sequence[str] | None = None
+    """What is added to the command to resume it. With None, no resume is tried."""
 
 
 def run_check(
@@ -50,7 +54,15 @@ def run_check(
 
     def check(run: DryRun) -> tuple[Report | None, Trouble | None]:
         workspace, trouble = run.watch("mlflow_doctor.dry_run.check.watcher", plan_for(effort, config))
-        return judge_workspace(workspace, shlex.join(launch.command), rules, data), trouble
+        measured: list[Measurement] = []
+        if data:
+            measured.append(data)
+        if trouble is None and effort.resume_arguments is not None:
+            try:
+                measured.append(try_resume(launch, effort.resume_arguments, effort.steps, show))
+            except ScriptFailed as failure:
+                trouble = failure.trouble
+        return judge_workspace(workspace, shlex.join(launch.command), rules, measured), trouble
 
     return dry_run(launch, check, show)
 
@@ -75,7 +87,10 @@ def plan_for(effort: Effort, config: Config) -> dict[str, Any]:
     return {"steps": effort.steps, "budget": effort.budget, "machine": encode(machine), "settings": settings}
 
 
-def judge_workspace(workspace: Workspace, source: str, rules: RuleSet, data: Data | None = None) -> Report | None:
+def judge_workspace(
+    workspace: Workspace, source: str, rules: RuleSet, measured: Sequence[Measurement] = ()
+) -> Report | None:
+    """Judge what the script's process left in the workspace, with what was `measured` outside it."""
     result = workspace.read("result")
     if not result:
         return None
@@ -83,22 +98,30 @@ def judge_workspace(workspace: Workspace, source: str, rules: RuleSet, data: Dat
     builder.add_log(Log(_losses(result["losses"]), params=result["params"]))
     evidence = builder.evidence = EvidenceStore.from_dict(result["evidence"])
     evidence.put("experiments", _measured_by_experiments(workspace))
-    if data:
-        evidence.put(Data.kind, [data])
+    evidence.put("command", measured)
     # A rule is left out if it needs what no check gathers, such as references.
     builder.rules = rules.narrowed(lambda each: not each.needs or needs_only(each, [Data, *evidence.classes()]))
     report = builder.judge(finished=True)
     cost = evidence[TrainingCost]
     experiments = [each.rule for each in rules.detectors if TrainingCost in records_among(each.needs)]
     sections = [checklist_section(report, experiments), cost_section(cost), *report.sections]
-    return replace(report, sections=sections, unseen=())
+    return replace(report, sections=sections, unseen=(), conclusion=_if_none_applied(report, experiments))
+
+
+def _if_none_applied(report: Report, experiments: list[str]) -> str:
+    """Return a headline that does not let a script pass for tested when it was only watched."""
+    reasons = [skip.reason for skip in report.skipped if skip.rule in experiments]
+    if not reasons or len(reasons) < len(experiments):
+        return ""
+    return f"The first steps show no problem, but no experiment applied: {statistics.mode(reasons)}"
 
 
 def _measured_by_experiments(workspace: Workspace) -> Iterator[Gathered]:
     for outcome in workspace.lines("outcomes"):
         reason = outcome["unfinished"] or outcome["not_applicable"]
         if reason:
-            yield from (Missing(kind, reason) for kind in outcome["kinds"])
+            is_unfinished = bool(outcome["unfinished"])
+            yield from (Missing(kind, reason, may_hide_fault=is_unfinished) for kind in outcome["kinds"])
         yield from (Encoded(*each) for each in outcome["measurements"])
 
 

@@ -41,12 +41,14 @@ class Statement:
             yield parent
             parent = parent.parent
 
-    def meaning(self) -> str:
-        """Return a text that is the same for the same code, however it is laid out or commented."""
-        fields = {name: value for name, value in ast.iter_fields(self.node) if name not in _BLOCKS}
-        parts = [each for value in fields.values() for each in (value if isinstance(value, list) else [value])]
-        dumped = [ast.dump(each) if isinstance(each, ast.AST) else repr(each) for each in parts]
-        return " ".join([type(self.node).__name__, *dumped])
+    def parts(self) -> Iterator[ast.AST]:
+        """Yield every node of its own, and none of the statements that it holds."""
+        for part in _head_of(self.node):
+            yield from ast.walk(part)
+
+    def words(self) -> list[str]:
+        """Return words that are the same for the same code, however it is laid out or commented."""
+        return list(_words_of(self.node, skipped=_BLOCKS))
 
 
 def statements_of(text: str) -> list[Statement]:
@@ -63,6 +65,27 @@ def by_line(statements: list[Statement]) -> dict[int, Statement]:
     return {line: each for each in statements for line in range(each.first, each.last + 1)}
 
 
+def bound_names(statements: list[Statement]) -> set[str]:
+    """Return the variables, attributes, functions and classes that the statements give a value to."""
+    assigned = {path[-1] for each in statements for path in each.targets}
+    return assigned | {each.node.name for each in statements if isinstance(each.node, (*_FUNCTIONS, ast.ClassDef))}
+
+
+def _words_of(value: object, skipped: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(value, ast.Constant):
+        yield repr(value.value)
+    elif isinstance(value, ast.AST):
+        yield f"<{type(value).__name__}>"
+        for name, part in ast.iter_fields(value):
+            if name not in skipped:
+                yield from _words_of(part)
+    elif isinstance(value, list):
+        yield from (word for each in value for word in _words_of(each))
+        yield "<end>"
+    else:
+        yield str(value)
+
+
 def _inside(node: ast.AST, parent: Statement | None) -> Iterator[Statement]:
     for block in _BLOCKS:
         for child in getattr(node, block, ()):
@@ -77,12 +100,16 @@ def _first_line(node: ast.AST) -> int:
     return int(min(each.lineno for each in [node, *getattr(node, "decorator_list", ())]))  # type: ignore[union-attr]
 
 
+def _head_of(node: ast.AST) -> list[ast.AST]:
+    fields = [value for name, value in ast.iter_fields(node) if name not in _BLOCKS]
+    parts = [each for value in fields for each in (value if isinstance(value, list) else [value])]
+    return [each for each in parts if isinstance(each, ast.AST)]
+
+
 def _last_line(node: ast.AST) -> int:
-    heads = [value for name, value in ast.iter_fields(node) if name not in _BLOCKS]
-    if len(heads) == len(node._fields):
+    if not any(block in node._fields for block in _BLOCKS):
         return int(node.end_lineno)  # type: ignore[attr-defined]
-    parts = [each for value in heads for each in (value if isinstance(value, list) else [value])]
-    inner = [each for part in parts if isinstance(part, ast.AST) for each in ast.walk(part)]
+    inner = [each for part in _head_of(node) for each in ast.walk(part)]
     return max([getattr(node, "lineno", 0), *(getattr(each, "end_lineno", 0) or 0 for each in inner)])
 
 
