@@ -35,8 +35,8 @@ test-mlflow-%:
 	.venv-mlflow-$*/bin/pytest tests/tracking
 
 test-versions: .venv-oldest .venv-newest
-	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile tests/probe tests/dry_run
-	.venv-newest/bin/pytest --numprocesses 2 --dist loadfile tests/probe tests/dry_run
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile tests/collect/torch tests/observers tests/dry_run
+	.venv-newest/bin/pytest --numprocesses 2 --dist loadfile tests/collect/torch tests/observers tests/dry_run
 
 VERSION_TEST_PACKAGES := -e . accelerate dill hypothesis lightning peft pytest pytest-xdist
 
@@ -53,7 +53,7 @@ test-differential: $(VENV)/.installed
 	DIFFERENTIAL_PROGRAMS=48 $(VENV)/bin/pytest tests/differential
 
 test-real-budget: $(VENV)/.installed
-	REAL_SAMPLING_BUDGET=1 $(VENV)/bin/pytest tests/probe
+	REAL_SAMPLING_BUDGET=1 $(VENV)/bin/pytest tests/collect/torch tests/observers
 
 test-install: $(VENV)/.installed
 	scripts/check-install $(VENV)/bin/python

@@ -5,9 +5,9 @@
 For the unwatched steps torch is put back as it was, so both kinds see the same machine and the same memory. Run it
 on a quiet machine. The overhead is the sum of three parts:
 
-- recording: timed directly, which is the sampled steps, the counting of queued calls and every call that is not
-  routine. It includes the median slowing of the steps whose forward pass is traced;
-- routine: what every step pays. Each call that has a hook is timed apart from the forward pass and autograd's engine,
+- recording: timed directly, which is the handling of every call, on sampled steps and others.
+  It includes the median slowing of the steps whose forward pass is traced;
+- wrappers: the way from torch's call to the recorder. Each call that has a hook is timed apart from the forward pass and autograd's engine,
   which have none and whose noise is ten times the answer. This is the sum of their median differences;
 - judging: the threads that judge the observations, write the results and watch for a hang.
 
@@ -38,11 +38,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Config, RunContext
-from mlflow_doctor.collect.torch import wrappers
-from mlflow_doctor.collect.torch.instances import instances_of
-from mlflow_doctor.collect.torch.router import ROUTER
-from mlflow_doctor.collect.torch.session import LoopSession
-from mlflow_doctor.engine.probe import loop_collector
+from mlflow_doctor.collect.torch.patches import wrappers
+from mlflow_doctor.collect.torch.recording.instances import instances_of
+from mlflow_doctor.collect.torch.recording.recorder import Recorder
+from mlflow_doctor.engine.probe import PROBE, loop_collector
 
 Task = tuple[nn.Module, Callable[[int], torch.Tensor]]
 """A model, and what makes that many examples for it."""
@@ -121,16 +120,16 @@ class Hooks:
         step: Any = torch.optim.AdamW.step
         cell = step.__closure__[step.__code__.co_freevars.index("func")]
         self.wrapped.append((cell, "cell_contents", cell.cell_contents))
-        tell, engine = LoopSession.receive, vars(torch.autograd)["_engine_run_backward"]
+        tell, engine = Recorder._handle, vars(torch.autograd)["_engine_run_backward"]
 
-        def timed_tell(*details: Any) -> None:
-            self.inside += timed(tell, *details)[1]
+        def timed_tell(*details: Any, **named: Any) -> None:
+            self.inside += timed(tell, *details, **named)[1]
 
         def timed_engine(*args: Any, **kwargs: Any) -> Any:
             result, Hooks.in_engine = timed(engine, *args, **kwargs)
             return result
 
-        LoopSession.receive = timed_tell  # type: ignore[method-assign, assignment]
+        Recorder._handle = timed_tell  # type: ignore[method-assign, assignment]
         vars(torch.autograd)["_engine_run_backward"] = timed_engine
 
     def switch(self, on: bool) -> None:
@@ -156,7 +155,7 @@ def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
         time.sleep(4)  # the checks of the machine are over by then
         gc.collect()  # or a collection that the imports have made due falls on one kind of step
         set_up = hooks.timed_step(loop, on=True)[1]
-        sampler = vars(ROUTER.receivers[0])["recorder"].loop.sampler
+        sampler = vars(PROBE.runs[0])["recorder"].loop.sampler
         times: dict[bool, list[list[float]]] = {True: [], False: []}
         began = time_judging()
         for step in range(steps):

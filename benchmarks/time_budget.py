@@ -31,7 +31,7 @@ from mlflow_doctor.collect.loop.statuses import RankStatuses, Status
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.evidence.time import PHASES, Frame, Position, TimeBudget
 
-jobs: Any = import_module("tests.time.jobs")
+jobs: Any = import_module("tests.collect.loop.jobs")
 
 DELAYS = {
     "data": 0.05, "forward": 0.03, "backward": 0.06, "optimizer": 0.02, "evaluation": 0.1, "checkpoint": 0.25,

@@ -9,6 +9,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
+from mlflow_doctor.core.threads import import_aside
 from mlflow_doctor.hookspecs import hookimpl
 from mlflow_doctor.render.sections import built_in_sections
 
@@ -20,6 +21,7 @@ def doctor_detectors() -> list[type[Detector]]:
 
 @hookimpl
 def doctor_loop_observers() -> list[LoopObserver]:
+    import_aside("mlflow_doctor.observers")
     from mlflow_doctor.observers import OBSERVERS
 
     return [observer() for observer in OBSERVERS]

@@ -52,8 +52,8 @@ def checked(name, training):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     module = importlib.import_module(sys.argv[1])
-    for preloaded in ("observers", "recorder"):
-        importlib.import_module(f"mlflow_doctor.collect.torch.{preloaded}")
+    for preloaded in ("observers", "collect.torch.recording.recorder"):
+        importlib.import_module(f"mlflow_doctor.{preloaded}")
     rules_for_check(Config())
     gc.freeze()  # The probe would look through all that has been imported, in each fork.
     for name, (training, *_) in {**module.MISTAKES, **module.LOOK_ALIKES}.items():

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.probe.loops", "tests.probe.verdicts")
+pytest.register_assert_rewrite("tests.observers.loops", "tests.observers.verdicts")

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
 
-from tests.probe.loops import Loop
+from tests.observers.loops import Loop
 
 PAD, END, WORDS, LENGTH = 0, 2, 100, 24
 SIZES = {

@@ -10,10 +10,11 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from mlflow_doctor.analysis.curves.task import task
-from mlflow_doctor.collect.torch import late_reads
+from mlflow_doctor.collect.torch import tensors
+from mlflow_doctor.collect.torch.recording import late_reads
 from mlflow_doctor.core.evidence.batches import BadRow, LossJump
-from tests.probe.loops import Images, Loop, Net, Regression, Sliced, data, watch
-from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.loops import Images, Loop, Net, Regression, Sliced, data, watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 
@@ -320,7 +321,7 @@ def test_a_loss_that_is_read_late_still_gives_the_step_and_the_row(monkeypatch):
         def batches(self):
             return self.loader(shuffle=False)
 
-    monkeypatch.setattr(late_reads, "is_at_hand", lambda tensor: False)
+    monkeypatch.setattr(tensors, "is_at_hand", lambda tensor: False)
     monkeypatch.setattr(late_reads, "begin_copy", lambda tensor: (tensor.clone(), Arrival))
     run = watch(InOrder).report.run
     assert [(row.step, row.index) for row in run.measurements(BadRow)] == [(30, 123)]

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tests.probe.loops import Halting, Images, Loop, Net, Regression, Sliced, Tokens, mlp, watch
-from tests.probe.verdicts import Bugs, assert_found
+from tests.observers.loops import Halting, Images, Loop, Net, Regression, Sliced, Tokens, mlp, watch
+from tests.observers.verdicts import Bugs, assert_found
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup
-from tests.probe.loops import Loop, Net, Sliced, data, watch
+from tests.observers.loops import Loop, Net, Sliced, data, watch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from mlflow_doctor.collect.loop.sampler import Sampler
-from tests.probe.loops import Halting, Loop, Net, mlp, watch
-from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.loops import Halting, Loop, Net, mlp, watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.probe.loops import Images, Loop, Tokens, data, mlp, watch
-from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.loops import Images, Loop, Tokens, data, mlp, watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 

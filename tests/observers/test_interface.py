@@ -8,8 +8,8 @@ import torch
 
 from mlflow_doctor import LoopObserver, Measurement, NotChecked, events, hookimpl, listen
 from mlflow_doctor.engine.registry import registry
-from tests.probe.loops import Loop, watch
-from tests.probe.test_updates import UnscalesFirst
+from tests.observers.loops import Loop, watch
+from tests.observers.test_updates import UnscalesFirst
 
 
 @dataclass
@@ -60,7 +60,7 @@ def test_the_events_of_a_step_come_in_order(with_observers):
     assert [each.what for each in seen if each.step == 3] == [
         "BatchRequested", "BatchFetched", "GradientsZeroed", "DropoutCalled", "LossComputed", "LossRead",
         "BackwardStarted", "GraphWalked", "BackwardFinished", "GradientsUnscaled", "GradientsClipped", "StepStarted",
-        "GradientsReady", "StepFinished",
+        "GradientsReady", "LightCheck", "StepFinished",
     ]  # fmt: skip
     assert {"EvalModeSet", "EvaluationStarted", "EvaluationEnded"} <= {each.what for each in seen if each.step == 20}
 

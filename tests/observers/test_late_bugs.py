@@ -4,8 +4,8 @@ import pytest
 import torch.nn.functional as F
 
 from mlflow_doctor.collect.loop.sampler import Sampler
-from tests.probe.loops import Loop, watch
-from tests.probe.test_look_alikes import OptimizerAccumulatesByItself
+from tests.observers.loops import Loop, watch
+from tests.observers.test_look_alikes import OptimizerAccumulatesByItself
 
 ONSET = 220
 

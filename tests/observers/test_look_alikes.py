@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.checkpoint import checkpoint
 
-from tests.probe.loops import Images, Loop, Net, Regression, Sliced, Tokens, data, mlp, watch
-from tests.probe.verdicts import LookAlikes, assert_quiet
+from tests.observers.loops import Images, Loop, Net, Regression, Sliced, Tokens, data, mlp, watch
+from tests.observers.verdicts import LookAlikes, assert_quiet
 
 healthy = LookAlikes()
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Categorical, Normal
 
-from tests.probe.loops import Loop, Net, Regression, Tokens, mlp, watch
-from tests.probe.verdicts import assert_found, assert_quiet
+from tests.observers.loops import Loop, Net, Regression, Tokens, mlp, watch
+from tests.observers.verdicts import assert_found, assert_quiet
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 

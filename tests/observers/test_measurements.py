@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from mlflow_doctor import LoopObserver
 from mlflow_doctor.analysis.curves.advice import first_layer
-from mlflow_doctor.collect.loop.facts import CountingObserver
 from mlflow_doctor.collect.loop.values import spread
-from mlflow_doctor.collect.torch.models import pattern_of
-from mlflow_doctor.collect.torch.observers import GradientNorm
+from mlflow_doctor.collect.torch.recording.survey import pattern_of
 from mlflow_doctor.collect.torch.tensors import sample
 from mlflow_doctor.core.evidence.facts import Question, Tally
-from tests.probe.loops import Loop, Regression, watch
+from mlflow_doctor.observers import GradientNorm
+from tests.observers.loops import Loop, Regression, watch
 
 
 @pytest.mark.parametrize(("scaled", "fused", "clipped"), [(0, 0, 1), (1, 0, 1), (1, 1, 0), (1, 0, "while scaled")])
@@ -149,12 +149,12 @@ def test_a_curve_stays_bounded_and_spread():
 
 @given(st.lists(st.sampled_from("ab"), min_size=1, max_size=40))
 def test_a_tally_agrees_with_counting_by_hand(answers):
-    observer = CountingObserver()
+    observer = LoopObserver()
     observer.loop = mock.Mock()
     for step, answer in enumerate(answers):
         observer.count(Question("question"), answer, step=step)
     text = "".join(answers)
-    for value, tally in observer.measurements()[0].answers.items():
+    for value, tally in observer.fact_counter.facts()[0].answers.items():
         longest = max(text.replace("b" if value == "a" else "a", " ").split(), key=len)
         assert tally == Tally(text.count(value), text.index(value), len(longest), text.index(longest))
 

@@ -7,9 +7,9 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.data import DataLoader, TensorDataset
 
-from mlflow_doctor.collect.torch.loaders import Loaders
-from tests.probe.loops import Images, Loop, Net, data, mlp, watch
-from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from mlflow_doctor.collect.torch.recording.loaders import Loaders
+from tests.observers.loops import Images, Loop, Net, data, mlp, watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 
@@ -172,7 +172,7 @@ def test_a_dataset_is_not_taken_for_a_freed_one_at_the_same_address():
     loaders, seen = Loaders(), {}
     for _ in range(20):
         iterator = iter(held_out(*data(4)))
-        loaders.note_batch(loaders.pass_of(iterator), (None, {}), True)
+        loaders.note_batch(iterator, None, with_gradients=True)
         seen[loaders.fetching.dataset] = id(iterator._dataset)
         del iterator
     assert len(seen) == 20 > len(set(seen.values()))

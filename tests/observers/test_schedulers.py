@@ -6,8 +6,8 @@ from torch.optim import lr_scheduler
 from transformers import get_linear_schedule_with_warmup
 
 from mlflow_doctor.collect.loop.sampler import Sampler
-from tests.probe.loops import Loop, watch
-from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.loops import Loop, watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 bug, healthy = Bugs(), LookAlikes()

@@ -11,9 +11,9 @@ from transformers import DebertaV2Config, DebertaV2ForMaskedLM, T5Config, T5ForC
 
 from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.collect.torch import tokens
-from tests.probe.language import END, LENGTH, PAD, SIZES, WORDS, Bert, Decoder, Llama, Plain, padded, some, words
-from tests.probe.loops import watch
-from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.language import END, LENGTH, PAD, SIZES, WORDS, Bert, Decoder, Llama, Plain, padded, some, words
+from tests.observers.loops import watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 for base in (Llama, Bert, Plain):

@@ -13,9 +13,9 @@ from transformers import Trainer, TrainingArguments, get_linear_schedule_with_wa
 
 from mlflow_doctor import Doctor
 from mlflow_doctor.rules.curves.lr_anomaly import LrAnomaly
-from tests.probe.language import Llama
-from tests.probe.loops import Loop, Net, data, mlp, watch
-from tests.probe.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.language import Llama
+from tests.observers.loops import Loop, Net, data, mlp, watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 

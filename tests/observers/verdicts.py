@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.probe.loops import watch
+from tests.observers.loops import watch
 
 
 class Bugs:

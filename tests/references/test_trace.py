@@ -13,7 +13,7 @@ from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.measurement import Missing
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.engine.probe import loop_collector
-from tests.probe.loops import Sliced
+from tests.observers.loops import Sliced
 
 
 class Base:

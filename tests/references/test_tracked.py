@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from mlflow_doctor import Config
 from mlflow_doctor.tracking.references import ReferenceFinder
-from tests.probe.loops import mlp
+from tests.observers.loops import mlp
 from tests.support import cli, cli_json, eventually, flagged, stored_json
 
 

@@ -3,7 +3,6 @@ from collections import Counter
 import pytest
 
 from mlflow_doctor.collect.loop import timer
-from mlflow_doctor.collect.torch import wrappers
 
 
 class Clock:
@@ -20,6 +19,5 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     made = Clock()
-    for module in (timer, wrappers):
-        monkeypatch.setattr(module, "perf_counter", lambda: made.now)
+    monkeypatch.setattr(timer, "perf_counter", lambda: made.now)
     return made

@@ -12,16 +12,17 @@ from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow_doctor import Doctor, Report
 from mlflow_doctor.analysis.compare.answer import compare
 from mlflow_doctor.analysis.compare.profile import profile_of
-from mlflow_doctor.collect.loop.timer import PhaseTimer, between
+from mlflow_doctor.collect.loop.timer import PhaseTimer, Totals, between
 from mlflow_doctor.core.evidence.machine import Usage
 from mlflow_doctor.core.evidence.measurement import encode
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.evidence.time import PHASES, Recompilations, TimeBudget, TrainingLoader
+from mlflow_doctor.engine.probe import PROBE
 from mlflow_doctor.rules import FAMILIES, GpuIdle, InputBound, Recompiling, SlowSteps
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, make_run
-from tests.probe.loops import watch
+from tests.collect.loop import jobs
+from tests.observers.loops import watch
 from tests.support import cli, cli_json, stored_json
-from tests.time import jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -170,7 +171,7 @@ def test_recompilations_are_counted_with_torchs_reason(clock):
 
 
 def test_a_text_in_torchs_reason_is_left_out():
-    from mlflow_doctor.collect.torch.compilations import _shown
+    from mlflow_doctor.collect.torch.recording.compilations import _shown
 
     assert _shown("0/1: batch['text'] == 'Dear Ann'  # model.py:3") == "batch['text'] == (a text)"
 
@@ -198,14 +199,12 @@ def test_a_run_that_is_slower_than_another_says_in_which_phase(clock):
 
 
 def test_the_timer_outlives_neither_its_run_nor_an_error_in_logging(client):
-    from mlflow_doctor.collect.torch.router import ROUTER
-
     with Doctor(probe=True, detectors=[]):
         jobs.plain(lambda _: None, lambda: None, None, epochs=1)
         with pytest.raises(mlflow.MlflowException):
             client.log_metric("no-such-run", "count", 1)
-        assert ROUTER.timer.phase != "logging" and ROUTER.timer.logging_calls == 1
-    assert ROUTER.timer is None
+        assert PROBE.timer.phase != "logging" and PROBE.timer.logging_calls == 1
+    assert PROBE.timer is None
 
 
 @given(st.lists(st.lists(st.tuples(st.sampled_from(PHASES), st.integers(0, 9)), max_size=3), min_size=2, max_size=300))
@@ -221,4 +220,4 @@ def test_stretches_are_few_and_add_up(steps):
 
 
 def test_a_phase_is_never_negative():
-    assert between((0, {}), (1, {"data": -1.0, "forward": 5.0})).seconds == {"forward": 4.0}
+    assert between(Totals(0, {}), Totals(1, {"data": -1.0, "forward": 5.0})).seconds == {"forward": 4.0}

@@ -15,12 +15,12 @@ import pytest
 from mlflow_doctor import Doctor
 from mlflow_doctor.collect.loop import activity, watchdog
 from mlflow_doctor.collect.loop.frames import stack_of
-from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.evidence.time import TrainingLoader
 from mlflow_doctor.engine import live_run
+from mlflow_doctor.engine.probe import PROBE
 from mlflow_doctor.rules import FAMILIES
+from tests.collect.loop import jobs
 from tests.support import stored_json
-from tests.time import jobs
 
 
 def until(condition):
@@ -87,7 +87,7 @@ def stuck(monkeypatch, clock):
 
         def after(seconds, step=1.0):
             for _ in range(round(seconds / step)):
-                ROUTER.receivers[0].recorder.loop.timing.watchdog.look(step)
+                PROBE.runs[0].recorder.timing.watchdog.look(step)
             return doctor._live.report(finished=False, wait=False)
 
         def has_settled():
@@ -185,7 +185,7 @@ def test_the_time_in_which_the_machine_slept_does_not_count(monkeypatch):
     monkeypatch.setattr(watchdog.Watchdog, "look", lambda self, elapsed: looks.append((self._loop.timer, elapsed)))
     with Doctor(probe=True, detectors=[]):
         jobs.plain(lambda _: None, lambda: None, None, epochs=1)
-        own = ROUTER.timer  # Another test may have left a run open.
+        own = PROBE.timer  # Another test may have left a run open.
         until(lambda: any(timer is own for timer, _ in looks))
     assert {elapsed for timer, elapsed in looks if timer is own} == {0.02}
     until(lambda: "mlflow-doctor-watchdog" not in [each.name for each in threading.enumerate()])

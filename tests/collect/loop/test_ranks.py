@@ -13,14 +13,14 @@ import torch.distributed as dist
 
 from mlflow_doctor.collect.loop.statuses import RankStatuses, Status
 from mlflow_doctor.collect.torch import compat
-from mlflow_doctor.collect.torch.ranks import _current_group
+from mlflow_doctor.collect.torch.process_group import ProcessGroup
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.time import Frame, Position, Stall, StoppedRanks, Stretch, TimeBudget
 from mlflow_doctor.rules import Hung, RanksOutOfStep, Straggler
 from mlflow_doctor.testing import assert_fires, assert_quiet, make_run
+from tests.collect.loop.test_hangs import until
 from tests.support import free_port
-from tests.time.test_hangs import until
 
 
 @pytest.fixture(scope="module")
@@ -158,9 +158,9 @@ def test_a_store_whose_host_has_ended_is_noticed_without_using_it(monkeypatch):
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", server.port), rank=0, world_size=1)
     try:
-        group = _current_group()
-        assert group.exists() and compat.collective_timeout() == 1800
+        group = ProcessGroup(generation=0, is_seen_from_start=True)
+        assert group.is_reachable() and compat.collective_timeout() == 1800
         del server
-        until(lambda: not group.exists())
+        until(lambda: not group.is_reachable())
     finally:
         dist.destroy_process_group()

@@ -9,22 +9,16 @@ from mlflow_doctor.collect.loop import sampler
 SAMPLE = 0.004
 
 
-@pytest.fixture
-def samples_that_do_not_depend_on_the_clock():
-    """Here they do."""
-
-
 def sampled_steps(monkeypatch, seconds_a_step, steps):
     now, sampled = 0.0, []
     monkeypatch.setattr(sampler, "time", SimpleNamespace(perf_counter=lambda: now))
-    plan = sampler.Sampler(enabled=True)
+    plan = sampler.Sampler(is_enabled=True)
     for step in range(steps):
         now += seconds_a_step
-        if plan.sampling:
+        if plan.is_sampling:
             sampled.append(step)
             plan.spent += SAMPLE
-        if plan.sampling or plan.next_check(step) == step:
-            plan.advance(step + 1)
+        plan.advance(step + 1)
     return sampled
 
 

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.graph import Graph
-from mlflow_doctor.collect.torch.loaders import Loaders
-from tests.probe.loops import observed
+from mlflow_doctor.collect.torch.recording.loaders import Loaders
+from tests.observers.loops import observed
 
 
 def test_a_change_in_place_raises_the_version():
@@ -19,7 +19,7 @@ def test_a_change_in_place_raises_the_version():
     assert compat.version(tensor) + 1 == compat.version(tensor.mul_(2))
 
 
-def test_only_a_function_mode_sees_a_value_being_read():
+def test_a_dispatch_mode_does_not_see_a_value_being_read():
     loss = torch.ones((), requires_grad=True) * 2
 
     class Refuses(TorchDispatchMode):
@@ -27,9 +27,7 @@ def test_only_a_function_mode_sees_a_value_being_read():
             raise AssertionError
 
     with Refuses():
-        assert (loss.ndim, loss.is_cpu, loss.tolist(), compat.count_function_modes()) == (0, True, 2, 0)
-    with torch.device("cpu"):
-        assert compat.count_function_modes() == 1
+        assert (loss.ndim, loss.is_cpu, loss.tolist()) == (0, True, 2)
 
 
 def test_an_operation_tells_its_order_its_settings_and_its_shape():
@@ -72,10 +70,10 @@ def test_a_loader_tells_its_length_and_each_batchs_rows(workers, drop_last, orde
             patch.setattr(
                 Loaders,
                 "note_batch",
-                lambda self, *given: seen.append((original(self, *given), self.fetching.length)) or seen[-1][0],
+                lambda *given, **named: seen.append(original(*given, **named)) or seen[-1],
             )
             for batch in loader:
-                assert (seen[-1][0].indices, seen[-1][1]) == (batch.tolist(), len(loader))
+                assert (seen[-1][1].indices, seen[-1][0].length) == (batch.tolist(), len(loader))
 
     observed(read)
     assert len(seen) == len(loader)

@@ -20,15 +20,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mlflow_doctor import collect
-from mlflow_doctor.collect.torch import compat, graph, hooks, recorder, tensors
-from mlflow_doctor.collect.torch.instances import instances_of
-from mlflow_doctor.collect.torch.optimizers import OptimizerRecord
-from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.collect.torch import compat, graph, tensors
+from mlflow_doctor.collect.torch.patches import install
+from mlflow_doctor.collect.torch.recording.handlers import backward
+from mlflow_doctor.collect.torch.recording.instances import instances_of
+from mlflow_doctor.collect.torch.records.schedule import Rates
 from mlflow_doctor.core import storage
 from mlflow_doctor.core.evidence.facts import Fact
 from mlflow_doctor.core.evidence.forward import SameBatch
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.updates import ParameterGroup
+from mlflow_doctor.engine.probe import PROBE
 from mlflow_doctor.rules.loop import (
     DeadUnits,
     DoubleSoftmax,
@@ -37,7 +39,7 @@ from mlflow_doctor.rules.loop import (
     UnnormalizedInputs,
 )
 from mlflow_doctor.testing import assert_skipped, make_run
-from tests.probe.loops import Images, Loop, Net, Sliced, Tokens, collected, observed, started, watch
+from tests.observers.loops import Images, Loop, Net, Sliced, Tokens, collected, observed, started, watch
 from tests.support import run_script
 
 
@@ -372,7 +374,7 @@ def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu():
             return loss
 
     def is_sampling():
-        return collector._session.recorder is None or collector._session.recorder.loop.sampler.sampling
+        return collector.recorder is None or collector.recorder.loop.sampler.is_sampling
 
     collector, calls, idle, sampled = started(), [], [], []
     sys.setprofile(spy)
@@ -425,7 +427,7 @@ def test_the_users_exceptions_get_through_and_the_probe_carries_on():
 
 
 def test_a_failure_of_the_probe_never_reaches_the_loop(monkeypatch):
-    monkeypatch.setattr(OptimizerRecord, "read_rates", lambda *_: 1 / 0)
+    monkeypatch.setattr(Rates, "read", lambda *_: 1 / 0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         loop = observed(lambda: take_steps(Net(), 8))
@@ -434,7 +436,7 @@ def test_a_failure_of_the_probe_never_reaches_the_loop(monkeypatch):
 
 
 def test_without_a_private_api_the_rules_that_need_it_are_skipped_with_the_reason(monkeypatch):
-    monkeypatch.setattr(recorder, "Graph", lambda roots: roots[0].no_such_attribute if roots else graph.Graph([]))
+    monkeypatch.setattr(backward, "Graph", lambda roots: roots[0].no_such_attribute if roots else graph.Graph([]))
     loop = observed(lambda: take_steps(Net(), 10))
     assert "no_such_attribute" in assert_skipped(DoubleSoftmax, make_run(evidence=loop))
     assert {group.state for group in loop.all(ParameterGroup)} == {"updated"}
@@ -448,9 +450,9 @@ def test_a_torch_that_hides_its_saved_tensors_is_a_listed_skip(monkeypatch, rule
 
 
 def test_a_hook_that_cannot_be_installed_is_a_listed_skip(monkeypatch):
-    monkeypatch.setattr(ROUTER, "unobserved", {})
-    monkeypatch.setattr(hooks, "OPTIONAL", {"evaluation": lambda: torch.no_such_hook})
-    hooks.install_optional()
+    monkeypatch.setattr(PROBE, "unobserved", {})
+    monkeypatch.setattr(install, "OPTIONAL", {"evaluation": lambda probe: torch.no_such_hook})
+    install.install_optional(PROBE)
     loop = observed(lambda: Loop(ignore))
     assert "no_such_hook" in assert_skipped(EvaluatingInTrainMode, make_run(evidence=loop))
 

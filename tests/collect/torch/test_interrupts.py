@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mlflow_doctor import collect
-from tests.probe.loops import Images, watch
+from tests.observers.loops import Images, watch
 from tests.support import run_script
 
 OURS = os.path.dirname(collect.__file__)

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader
 
 from mlflow_doctor.collect.torch import compat, tensors
 from mlflow_doctor.collect.torch.graph import Graph
-from mlflow_doctor.collect.torch.models import MOST_FOLLOWED
+from mlflow_doctor.collect.torch.recording.survey import MOST_FOLLOWED
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.updates import ParameterGroup
-from tests.probe.loops import observed
+from tests.observers.loops import observed
 
 
 def depth_walked(depths):

@@ -1,4 +1,4 @@
-"""The fast path only saves time: the evidence is what the recorder would have found alone."""
+"""The recorder counts an irregular loop rightly, whichever runs are open and whoever asks."""
 
 import random
 import time
@@ -12,48 +12,19 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor.collect.loop.sampler import Sampler
-from mlflow_doctor.collect.loop.watchdog import Watchdog
-from mlflow_doctor.collect.torch.fast_path import FastPath
-from mlflow_doctor.collect.torch.recorder import Recorder
-from mlflow_doctor.collect.torch.router import ROUTER
+from mlflow_doctor.collect.torch.recording.loop import RecordedLoop
 from mlflow_doctor.core.evidence.loop import LoopCounts
-from tests.probe import test_look_alikes as healthy
-from tests.probe.loops import Images, Loop, Net, Sliced, Tokens, collected, data, started, watch
-
-CLOCKED = {"stretches", "peak_memory", "opened_at", "start", "end", "starting_seconds"}
-
-
-class Spikes(Loop):
-    def loss(self, x, y):
-        return super().loss(x, y) * (3 if self.step == 45 else 1)
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
+from mlflow_doctor.engine.probe import PROBE
+from tests.observers.loops import Net, collected, data, observed, started
 
 
 @pytest.fixture(autouse=True)
 def only_the_opening_samples(monkeypatch):
     monkeypatch.setattr(Sampler, "_can_afford", lambda _, step: False)
-    monkeypatch.setattr(Watchdog, "look", lambda *_: None)  # It would count the queue, at a moment that varies.
 
 
-def evidence(loop):
-    found = watch(loop, detectors=[]).report.run.evidence.to_dict()["loop"]
-    return {
-        kind: [{name: value for name, value in record.items() if name not in CLOCKED} for record in records]
-        for kind, records in found.items()
-        if kind not in ("series", "missing")
-    }
-
-
-@pytest.mark.parametrize(
-    "loop",
-    [Spikes, Sliced, Images, Tokens, healthy.Gan, healthy.CheckpointedReentrant, healthy.PseudoLabelsEachStep],
-)
-def test_the_evidence_is_the_same_without_it(monkeypatch, loop):
-    with_fast_path = evidence(loop)
-    monkeypatch.setattr(FastPath, "choose", lambda *_: None)
-    assert with_fast_path == evidence(loop)
-
-
-class Training:
+class PausableLoop:
     """A loop that can be left and taken up again in the middle of a pass."""
 
     def __init__(self, accumulation=1, norm=False, reentrant=False):
@@ -64,6 +35,7 @@ class Training:
         self.loader = DataLoader(TensorDataset(*data(400)), 8, shuffle=True)
         self.held_out = DataLoader(TensorDataset(*data(32)), 8)
         self.batches = iter(self.loader)
+        self.backwards = 0
 
     def fetch(self):
         if (batch := next(self.batches, None)) is None:
@@ -78,6 +50,7 @@ class Training:
                     checkpoint(self.model, x.requires_grad_(), use_reentrant=True) if self.reentrant else self.model(x)
                 )
                 (F.cross_entropy(scores, y) * weight).backward()
+                self.backwards += 1
             self.optimizer.step()
             self.scheduler.step()
 
@@ -106,36 +79,28 @@ class Training:
                 self.model(x)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_evidence_of_an_irregular_loop_is_the_same_without_it(monkeypatch, seed):
-    kept = []  # A scheduler's steps are polled, so one that is gone when the run ends has a few too few.
+CHANGES = ["leave_the_pass", "spike", "skip_a_batch", "accumulate_otherwise", "evaluate", "evaluate_in_train_mode"]
 
-    def train(log):
-        choices = random.Random(seed)
-        training = Training(choices.choice([1, 1, 2]), norm=seed % 2, reentrant=seed % 5 == 4)
-        kept.append(training)
-        changes = [
-            "leave_the_pass",
-            "spike",
-            "skip_a_batch",
-            "accumulate_otherwise",
-            "evaluate",
-            "evaluate_in_train_mode",
-        ]
-        for change in choices.choices(changes, k=8):
-            training.steps(choices.randrange(8, 24))
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_irregular_loop_is_counted_as_it_counts_itself(seed):
+    def train():
+        for change in choices.choices(CHANGES, k=8):
+            training.steps(choices.randrange(4, 12))
             getattr(training, change)()
 
-    with_fast_path = evidence(train)
-    monkeypatch.setattr(FastPath, "choose", lambda *_: None)
-    assert with_fast_path == evidence(train)
+    choices = random.Random(seed)
+    training = PausableLoop(choices.choice([1, 1, 2]), norm=seed % 2, reentrant=seed % 5 == 4)
+    found = observed(train)
+    steps = training.scheduler.last_epoch
+    assert (found[LoopCounts].steps, found[LoopCounts].backwards) == (steps, training.backwards)
+    assert [scheduler.steps for scheduler in found[OptimizerSteps].schedulers] == [steps]
 
 
-def test_another_thread_reads_the_steps_that_are_still_queued():
-    training, collector = Training(), started()
+def test_another_thread_reads_the_steps_so_far():
+    training, collector = PausableLoop(), started()
     try:
         training.steps(48)
-        assert ROUTER.queue
         with ThreadPoolExecutor() as pool:
             found = pool.submit(collected, collector).result()
     finally:
@@ -143,11 +108,11 @@ def test_another_thread_reads_the_steps_that_are_still_queued():
     assert (found[LoopCounts].steps, found[LoopCounts].backwards) == (48, 48)
 
 
-def test_a_queued_call_is_timed_when_it_is_made():
-    training, collector = Training(), started()
+def test_a_step_that_is_not_sampled_is_timed():
+    training, collector = PausableLoop(), started()
     try:
         training.steps(45)
-        timer = ROUTER.timer
+        timer = PROBE.timer
         timer.end_logging(timer.begin_logging(), is_synchronous=True)
         before = dict(timer.seconds)
         with training.model.register_forward_hook(lambda *_: time.sleep(0.05)):
@@ -159,7 +124,7 @@ def test_a_queued_call_is_timed_when_it_is_made():
 
 
 def test_a_run_that_has_ended_takes_no_steps_from_the_one_around_it():
-    training, outer = Training(), started()
+    training, outer = PausableLoop(), started()
     try:
         training.steps(20)
         inner = started()
@@ -171,28 +136,12 @@ def test_a_run_that_has_ended_takes_no_steps_from_the_one_around_it():
     assert (collected(outer)[LoopCounts].steps, collected(inner)[LoopCounts].steps) == (25, 45)
 
 
-def test_nothing_is_queued_or_timed_once_the_probe_has_failed(monkeypatch):
-    training, collector = Training(), started()
+def test_nothing_is_timed_once_the_probe_has_failed(monkeypatch):
+    training, collector = PausableLoop(), started()
     try:
-        training.steps(45)
-        monkeypatch.setattr(Recorder, "receive", lambda *_: 1 / 0)
-        training.steps(20)
-        queued = len(ROUTER.queue)
-        training.steps(20)
-        assert len(ROUTER.queue) <= queued
-        assert ROUTER.timer is None and collector._session.recorder.loop.timing.watchdog.stopped.is_set()
+        training.steps(15)
+        monkeypatch.setattr(RecordedLoop, "count_backward", lambda *_: 1 / 0)
+        training.steps(10)
+        assert PROBE.timer is None and collector.recorder.timing.watchdog.stopped.is_set()
     finally:
         collector.stop()
-
-
-def test_a_routine_step_does_not_reach_the_recorder(monkeypatch):
-    heard, receive = set(), Recorder.receive
-
-    def noted(self, *call):
-        self.loop.catch_up()
-        heard.add(self.loop.step)
-        receive(self, *call)
-
-    monkeypatch.setattr(Recorder, "receive", noted)
-    watch(Loop, detectors=[])
-    assert heard & {*range(42, 60)} == {52, 53}  # The light check, and the backward after it.

@@ -1,4 +1,4 @@
-"""The loop rules on stored observations, without torch. tests/probe holds them to real training."""
+"""The loop rules on stored observations, without torch. tests/observers holds them to real training."""
 
 import contextlib
 import json

@@ -1,0 +1,1 @@
+from tests.observers.conftest import samples_that_do_not_depend_on_the_clock  # noqa: F401
