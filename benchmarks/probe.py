@@ -7,8 +7,8 @@ on a quiet machine. The overhead is the sum of three parts:
 
 - recording: timed directly, which is the handling of every call, on sampled steps and others.
   It includes the median slowing of the steps whose forward pass is traced;
-- wrappers: the way from torch's call to the recorder. Each call that has a hook is timed apart from the forward pass and autograd's engine,
-  which have none and whose noise is ten times the answer. This is the sum of their median differences;
+- wrappers: the way from torch's call to the recorder. Each wrapped call is timed apart from the forward pass and
+  autograd's engine, whose noise is ten times the answer. This is the sum of their median differences;
 - judging: the threads that judge the observations, write the results and watch for a hang.
 
 The plain ratio of watched to unwatched time is given too. It is the same quantity, with the machine's noise left in.

@@ -7,7 +7,6 @@ from torch import optim
 from mlflow_doctor.collect.torch import released_pickles
 
 __path__: list[str] = []
-attach = released_pickles
 
 released_pickles.stand_in_for(__name__, "attach", "attach.audience", "attach.step_hooks", "attach.wrapping")
 vars(optim)["_mlflow_doctor"] = SimpleNamespace(

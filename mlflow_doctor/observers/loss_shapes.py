@@ -55,8 +55,7 @@ def _plain_sums_over_pairs(graph: Graph) -> dict[Node, Node]:
     crossed = {}
     for name in (*_BUILT_IN, *_DIFFERENCES, "Mul"):
         for node in graph.of(name)[:_MOST_CANDIDATES]:
-            # Most products in a graph are inside its layers, and are told by this without asking for their shapes.
-            if node.consumer and node.consumer.operation not in _PASSING:
+            if not all(later.operation in _PASSING for later in node.consumers()):
                 continue
             prediction = _broadcast_prediction(node)
             if prediction and _is_plain_sum(node):
@@ -118,8 +117,6 @@ def _is_plain_sum(start: Node) -> bool:
     is_shifted = False
     sign = 1
     for node, user in itertools.pairwise([start, *start.consumers()]):
-        if user.operation not in _PASSING:
-            return False
         if user.inputs == [node, node] or (user.operation in _ERRORS and _is_square(node.shape)):
             if is_shifted:
                 return False

@@ -48,21 +48,26 @@ class Watched:
 
 
 def watch(train, config=None, detectors=RULES, may_fail=False):
-    """Run `train(log)` under the probe. Two in five calls of `log` are followed by an extra check."""
+    """Run `train(log)` under the probe. Two in five calls of `log` are sure to be checked."""
     live = {}
     torch.manual_seed(0)
     with Doctor(config, probe=True, detectors=detectors) as doctor:
         doctor.set_auto_print(False)
 
+        doctor.check = mock.Mock(wraps=doctor.check)
+
         def log(step, **metrics):
+            checks = doctor.check.call_count
             doctor.log(step, **metrics)
-            if step % 5 in (0, 4):
+            if step % 5 in (0, 4) and doctor.check.call_count == checks:
                 doctor.check()
             for found in doctor.diagnoses:
                 if found.severity != "info":
                     live.setdefault(found.rule, step)
 
-        train(log)
+        # Nobody reads the sections of these many checks, which are an eighth of their cost.
+        with mock.patch("mlflow_doctor.engine.builtin.built_in_sections", return_value=[]):
+            train(log)
     report = doctor.report()
     assert LoopCounts in report.run.evidence, report.run.lacks(LoopCounts)
     reasons = [each.reason for each in report.run.evidence.all(Missing)]

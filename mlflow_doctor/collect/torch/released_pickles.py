@@ -21,6 +21,8 @@ def stand_in_for(package: str, *modules: str) -> None:
     """Have an import of any of these modules give this one."""
     for name in modules:
         sys.modules[f"{package}.{name}"] = sys.modules[__name__]
+        parent, _, child = f"{package}.{name}".rpartition(".")
+        setattr(sys.modules[parent], child, sys.modules[__name__])  # dill looks a module up in its package.
 
 
 def tell(call: str, *details: object) -> None:

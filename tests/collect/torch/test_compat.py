@@ -10,8 +10,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.graph import Graph
+from mlflow_doctor.collect.torch.losses import LOSSES
+from mlflow_doctor.collect.torch.patches import install
 from mlflow_doctor.collect.torch.recording.loaders import Loaders
-from tests.observers.loops import observed
+from mlflow_doctor.engine.probe import PROBE
+from tests.observers.loops import Images, Loop, Regression, Tokens, observed, watch
 
 
 def test_a_change_in_place_raises_the_version():
@@ -85,3 +88,52 @@ def test_a_subclass_of_tensor_can_be_a_parameter():
             return super().detach().as_subclass(Own)
 
     assert compat.is_parameter(nn.Parameter(torch.ones(1).as_subclass(Own))) and not compat.is_parameter(torch.ones(1))
+
+
+def test_the_table_has_each_of_torchs_losses():
+    public = [name for name in vars(F) if not name.startswith("_")]
+    assert {name for name in public if name.endswith("_loss") or "cross_entropy" in name} <= LOSSES.keys()
+
+
+@pytest.fixture
+def older_autograd(monkeypatch):
+    """Operations have no `_input_metadata`, and saved tensors no `unpack_hook`, as in torch 2.4."""
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    for method in ("__enter__", "__exit__"):
+        monkeypatch.setattr(hooks, method, getattr(hooks, method))  # This takes our patch away afterwards.
+    monkeypatch.setattr(compat, "RESULT_METADATA", "no_such_attribute")
+    monkeypatch.setattr(compat, "SHOWS_SAVED_HOOKS", False)
+    monkeypatch.setattr(compat, "HOOKED_REGIONS", type(compat.HOOKED_REGIONS)())
+    install.OPTIONAL["saved tensors"](PROBE)
+
+
+def test_an_older_autograd_has_no_hooked_tensor_unpacked(older_autograd):
+    x = torch.ones(2, requires_grad=True)
+    hooked = checkpoint(torch.exp, x, use_reentrant=False)
+    assert Graph([hooked]).of("Exp")[0].saved("result") is None
+    assert Graph([x.exp()]).of("Exp")[0].saved("result") is not None
+
+
+class SoftmaxTwice(Loop):
+    def loss(self, x, y):
+        return F.cross_entropy(self.model(x).softmax(1), y)
+
+
+class CrossesItsTargets(Regression):
+    def loss(self, x, y):
+        return (self.model(x) - y).pow(2).mean()
+
+
+@pytest.mark.parametrize(
+    ("loop", "rules"),
+    [
+        (Images, set()),
+        (Tokens, set()),
+        (SoftmaxTwice, {"double-softmax"}),
+        (CrossesItsTargets, {"loss-shape-mismatch"}),
+    ],
+)
+def test_an_older_autograd_fails_no_observer(older_autograd, loop, rules):
+    watched = watch(type("Short", (loop,), {"epochs": 1}))
+    assert watched.flagged == rules
+    assert {"loss-shape-mismatch", "double-softmax"} - rules <= set(watched.report.passed)

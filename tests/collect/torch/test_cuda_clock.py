@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mlflow_doctor.collect.loop.timer import PhaseTimer
-from mlflow_doctor.collect.torch import cuda_clock
+from mlflow_doctor.collect.torch.recording import cuda_clock
 from mlflow_doctor.core.evidence.time import Stretch
 
 

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mlflow_doctor import collect
+from mlflow_doctor import collect, observers
 from mlflow_doctor.collect.torch import compat, graph, tensors
 from mlflow_doctor.collect.torch.patches import install
 from mlflow_doctor.collect.torch.recording.handlers import backward
@@ -155,9 +155,16 @@ print(json.dumps(results))
 """
 
 
-def test_results_graphs_breaks_and_warnings_are_the_same_with_and_without(tmp_path):
-    on, off = (run_script(EVERYTHING, tmp_path, MLFLOW_DOCTOR=switch) for switch in ("on", "off"))
-    results, without = json.loads(on.stdout), json.loads(off.stdout)
+@pytest.fixture(scope="module")
+def on_and_off(tmp_path_factory):
+    """Both scripts in one process, since importing Dynamo takes longer than either. Each prints one line."""
+    folder = tmp_path_factory.mktemp("compiled")
+    return [run_script(EVERYTHING + COMPILED_DIRECTLY, folder, MLFLOW_DOCTOR=switch) for switch in ("on", "off")]
+
+
+def test_results_graphs_breaks_and_warnings_are_the_same_with_and_without(on_and_off):
+    on, off = on_and_off
+    results, without = (json.loads(done.stdout.splitlines()[0]) for done in on_and_off)
     assert results == without
     assert len(on.stderr.splitlines()) <= len(off.stderr.splitlines())
     assert results["model"]["graphs"] == 2 and results["step"]["graphs"] > 1
@@ -166,13 +173,6 @@ def test_results_graphs_breaks_and_warnings_are_the_same_with_and_without(tmp_pa
 
 
 COMPILED_DIRECTLY = """
-import json, os
-from mlflow_doctor.engine import probe
-probe.install_probe()
-import torch
-from torch._dynamo.utils import counters
-from mlflow_doctor import Config, RunContext
-
 torch.manual_seed(0)
 model = torch.nn.Linear(4, 2)
 weights, optimizer, utils = list(model.parameters()), torch.optim.SGD(model.parameters(), 0.1), torch.nn.utils
@@ -203,8 +203,8 @@ print(json.dumps(results))
 """
 
 
-def test_what_we_wrap_can_itself_be_given_to_compile(tmp_path):
-    on, off = (json.loads(run_script(COMPILED_DIRECTLY, tmp_path, MLFLOW_DOCTOR=each).stdout) for each in ("on", "off"))
+def test_what_we_wrap_can_itself_be_given_to_compile(on_and_off):
+    on, off = (json.loads(done.stdout.splitlines()[1]) for done in on_and_off)
     assert on == off
     assert on["clip by value"][:2] == [1, 0] and on["optimizer.zero_grad"][:2] == [0, 1]
 
@@ -359,7 +359,9 @@ def test_the_search_for_models_keeps_nothing_alive_and_wakes_no_proxy():
 
 def test_an_unsampled_step_reads_no_tensor_but_a_loss_that_is_on_the_cpu():
     def spy(frame, event, function):
-        is_ours = frame.f_code.co_filename.startswith(os.path.dirname(collect.__file__))
+        is_ours = frame.f_code.co_filename.startswith(
+            (os.path.dirname(collect.__file__), os.path.dirname(observers.__file__))
+        )
         if event == "c_call" and is_ours:
             owner = getattr(function, "__self__", None)
             if isinstance(owner, torch.Tensor) or getattr(function, "__module__", "") == "torch":
@@ -443,10 +445,12 @@ def test_without_a_private_api_the_rules_that_need_it_are_skipped_with_the_reaso
 
 
 @pytest.mark.parametrize("rule", [DeadUnits, LabelsAllIgnored, UnnormalizedInputs])
-def test_a_torch_that_hides_its_saved_tensors_is_a_listed_skip(monkeypatch, rule):
+def test_a_torch_that_hides_its_saved_tensors_is_a_listed_skip(monkeypatch, capsys, rule):
     monkeypatch.setattr(compat, "SHOWS_SAVED_HOOKS", False)
+    monkeypatch.setattr(compat, "HOOKED_REGIONS", type(compat.HOOKED_REGIONS)())
     loop = observed(lambda: take_steps(Net(), 10))
     assert "safe to read" in assert_skipped(rule, make_run(evidence=loop))
+    assert "failed" not in capsys.readouterr().err
 
 
 def test_a_hook_that_cannot_be_installed_is_a_listed_skip(monkeypatch):
@@ -549,14 +553,19 @@ def test_what_the_walk_assumes_of_autograd():
     assert {"NllLoss", "LogSoftmax", "Mm"} <= walked.nodes.keys()
 
 
-FIRST_RELEASE_PICKLES = {
-    "audience": ["AUDIENCE"],
-    "step_hooks": ["_watched"],
-    "wrapping": ["_callee", "_framed", "never_compiled", "no_shortcut", "tell"],
+RELEASED_PICKLES = {
+    "probe.attach.audience": ["AUDIENCE"],
+    "probe.attach.step_hooks": ["_watched"],
+    "probe.attach.wrapping": ["_callee", "_framed", "never_compiled", "no_shortcut", "tell"],
+    "torch.hooks": ["_note_load"],
+    "torch.router": ["ROUTER"],
+    "torch.step_hooks": ["_watched"],
+    "torch.wrappers": ["_callee", "_framed", "never_compiled", "tell"],
 }
 
 
-def test_what_an_optimizer_that_the_first_release_pickled_refers_to_still_loads():
-    for module, names in FIRST_RELEASE_PICKLES.items():
+def test_what_an_optimizer_that_an_earlier_release_pickled_refers_to_still_loads():
+    for module, names in RELEASED_PICKLES.items():
         for name in names:
-            assert dill.loads(f"cmlflow_doctor.collect.probe.attach.{module}\n{name}\n.".encode()) is not None
+            assert dill.loads(f"cmlflow_doctor.collect.{module}\n{name}\n.".encode()) is not None
+        assert dill.loads(f"cdill._dill\n_import_module\n(Vmlflow_doctor.collect.{module}\ntR.".encode()) is not None

@@ -9,11 +9,11 @@ import sys
 import pytest
 import torch
 
-from mlflow_doctor import collect
+from mlflow_doctor import collect, observers
 from tests.observers.loops import Images, watch
 from tests.support import run_script
 
-OURS = os.path.dirname(collect.__file__)
+OURS = (os.path.dirname(collect.__file__), os.path.dirname(observers.__file__))
 RAISED = [KeyboardInterrupt, SystemExit, TimeoutError, RuntimeError]
 
 
@@ -84,7 +84,7 @@ from mlflow_doctor import Doctor
 
 class Noting:
     def find_spec(self, name, path=None, target=None):
-        if name.startswith("mlflow_doctor.collect"):
+        if name.startswith(("mlflow_doctor.collect", "mlflow_doctor.observ")):
             print(threading.current_thread().name)
 
 with Doctor(probe=True):

@@ -83,7 +83,7 @@ class Timing(LoopObserver):
         self._probe.timer = timer
         if self.watchdog is None or (self.watchdog.stopped.is_set() and self.watchdog.failure is None):
             self.watchdog = self._new_watchdog()
-            self.watchdog.start(each_tick=self._compilations.update)
+            self.watchdog.start(self._compilations.update)
 
     def stop(self) -> None:
         """Stop until the next step. Another run may be watching the loop by now."""
