@@ -51,6 +51,7 @@ class Changes(LoopObserver):
         gradients = [parameter.gradient() for parameter in optimizer.few_parameters]
         if gradients and gradients[-1] is not None:
             self._after_step = (optimizer.few_parameters[-1], GradientMark(gradients[-1]))
+        self._notice("parameters", len(self.loop.parameters()))  # A new model, as for the next fold, adds to them.
         rate = optimizer.groups()[0].get("lr")
         has_zero_rate = type(rate) is float and rate <= 0  # A rate that is a tensor may be on a device.
         self._notice(optimizer.subject, has_zero_rate, *[gradient is None for gradient in gradients])
