@@ -14,9 +14,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mlflow_doctor.collect.torch.router import ROUTER
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
+from mlflow_doctor.engine.probe import PROBE, install_probe
 
 if TYPE_CHECKING:
     from mlflow.tracking._tracking_service.client import TrackingServiceClient
@@ -44,8 +44,6 @@ def attach() -> None:
         import_module("concurrent.futures.thread")  # The last handler to register is the first to run.
         threading._register_atexit(_on_exit, "before_threads_end")
     if is_enabled():
-        from mlflow_doctor.engine.probe import install_probe
-
         install_probe(_open_resumed)
 
 
@@ -55,7 +53,7 @@ def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def wrapper(self: TrackingServiceClient, *args: Any, **kwargs: Any) -> Any:
-        timer = ROUTER.timer if is_timed else None
+        timer = PROBE.timer if is_timed else None
         phase = None
         if timer:
             phase = timer.begin_logging()

@@ -1,0 +1,221 @@
+"""Schedulers that have no effect, and ones that only look so for a while."""
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+from transformers import get_linear_schedule_with_warmup
+
+from mlflow_doctor.collect.loop.sampler import Sampler
+from tests.observers.loops import Loop, watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+bug, healthy = Bugs(), LookAlikes()
+RULE = "scheduler-not-stepped"
+
+
+@bug(RULE, by=125, names="never stepped")
+class NeverStepsAChain(Loop):
+    epochs = 7
+
+    def prepare(self):
+        parts = [lr_scheduler.LinearLR(self.optimizer, 0.1), lr_scheduler.CosineAnnealingLR(self.optimizer, 50)]
+        self.scheduler = lr_scheduler.SequentialLR(self.optimizer, parts, [5])
+
+
+@bug(RULE, by=None, names="only after training")
+class StepsAfterTheLastEpoch(Loop):
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 3)
+
+    def end_epoch(self):
+        if self.epoch == self.epochs - 1:
+            self.scheduler.step()
+
+
+@bug(RULE, by=None, names="too seldom")
+class StepsAScheduleOfBatchesEachEpoch(StepsAfterTheLastEpoch):
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 60)
+
+    def end_epoch(self):
+        self.scheduler.step()
+
+
+@bug(RULE, by=None, names="not the one that steps")
+class SchedulesAReplacedOptimizer(StepsAScheduleOfBatchesEachEpoch):
+    def prepare(self):
+        self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+        self.optimizer = self.make_optimizer()
+
+
+@bug(RULE, by=None, names="too seldom")
+class StepsAHuggingFaceScheduleEachEpoch(StepsAScheduleOfBatchesEachEpoch):
+    def prepare(self):
+        self.scheduler = get_linear_schedule_with_warmup(self.optimizer, 6, 60)
+
+
+@bug(RULE, by=90, names="not the one that steps")
+class ReplacesTheOptimizerAndKeepsTheScheduler(StepsAScheduleOfBatchesEachEpoch):
+    epochs = 6
+
+    def prepare(self):
+        self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+
+    def begin_epoch(self):
+        self.model.train()
+        if self.epoch == 2:
+            self.optimizer = self.next_optimizer()
+
+    def next_optimizer(self):
+        return self.make_optimizer()
+
+
+@healthy
+class FinishesWithAnotherMethod(ReplacesTheOptimizerAndKeepsTheScheduler):
+    def next_optimizer(self):
+        return torch.optim.ASGD(self.model.parameters())
+
+
+@healthy
+class ReplacesBoth(ReplacesTheOptimizerAndKeepsTheScheduler):
+    def next_optimizer(self):
+        optimizer = self.make_optimizer()
+        self.scheduler = lr_scheduler.StepLR(optimizer, 1)
+        return optimizer
+
+
+@healthy
+class TwoOptimizersTakeAnEpochEach(ReplacesTheOptimizerAndKeepsTheScheduler):
+    def prepare(self):
+        super().prepare()
+        self.both = self.optimizer, self.make_optimizer()
+
+    def begin_epoch(self):
+        self.model.train()
+        self.optimizer = self.both[self.epoch % 2]
+
+
+@healthy
+class StopsEarlyAfterAboutAsManyStepsAsItPlannedEpochs(StepsAScheduleOfBatchesEachEpoch):
+    epochs, batch_size = 5, 31
+
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 100)
+
+
+@healthy
+class OneCycleOverEpochs(StepsAScheduleOfBatchesEachEpoch):
+    epochs = 5
+
+    def prepare(self):
+        self.scheduler = lr_scheduler.OneCycleLR(self.optimizer, 1e-2, total_steps=6)
+
+    def batches(self):
+        return [(self.x, self.y)]
+
+
+@healthy
+class OneEpochAndThenItsStep(StepsAfterTheLastEpoch):
+    epochs = 1
+
+
+@healthy
+class DecaysFromTheFifthEpoch(Loop):
+    epochs = 6
+
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 2)
+
+    def update(self):
+        self.optimizer.step()
+        if self.step >= 80 and self.step % 20 == 0:
+            self.scheduler.step()
+
+
+@healthy
+class StepsEachBatchToTheEnd(DecaysFromTheFifthEpoch):
+    def prepare(self):
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 120)
+
+    def update(self):
+        self.optimizer.step()
+        self.scheduler.step()
+
+
+@healthy
+class ChangesToAScheduledOptimizer(Loop):
+    epochs, scheduler = 6, None
+
+    def end_epoch(self):
+        if self.scheduler:
+            self.scheduler.step()
+        if self.epoch == 3:
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
+            self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+
+
+@healthy
+class CopiesTheRateFromADummyOptimizer(SchedulesAReplacedOptimizer):
+    def end_epoch(self):
+        self.scheduler.step()
+        self.optimizer.param_groups[0]["lr"] = self.scheduler.get_last_lr()[0]
+
+
+@healthy
+class SchedulesTheWrapperAroundTheOptimizer(StepsAScheduleOfBatchesEachEpoch):
+    def prepare(self):
+        wrapper = torch.optim.Optimizer(self.optimizer.param_groups, {})
+        self.scheduler = lr_scheduler.StepLR(wrapper, 30)
+
+
+@healthy
+class SchedulesTheOptimizerOfTheNextStage(StepsAScheduleOfBatchesEachEpoch):
+    epochs = 5
+
+    def prepare(self):
+        self.second = torch.optim.SGD(self.model.parameters(), 0.01)
+        self.scheduler = lr_scheduler.CosineAnnealingLR(self.second, 5)
+
+    def end_epoch(self):
+        self.scheduler.step()
+        if self.epoch == 2:
+            self.optimizer = self.second
+
+
+@healthy
+class ShortStageEndsBeforeItsScheduleMatters(Loop):
+    epochs = 7
+
+    def end_epoch(self):
+        if self.epoch == 3:
+            self.optimizer = self.make_optimizer()
+            self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+
+    def update(self):
+        self.optimizer.step()
+        if self.step == 139:
+            self.scheduler.step()
+
+
+@pytest.mark.parametrize(("loop", "rule", "by", "names"), bug.cases)
+def test_the_bug_is_found(loop, rule, by, names):
+    assert_found(loop, rule, by, names)
+
+
+@pytest.mark.parametrize("loop", healthy.cases)
+def test_it_stays_quiet(loop):
+    assert_quiet(loop)
+
+
+def test_a_rate_that_no_sample_has_read_is_not_taken_for_zero(monkeypatch):
+    monkeypatch.setattr(Sampler, "_can_afford", lambda _, step: False)
+    assert_quiet(ShortStageEndsBeforeItsScheduleMatters)
+
+
+def test_a_call_that_is_never_reached_is_reported_when_the_run_is_over():
+    class EndsBeforeTheDecay(DecaysFromTheFifthEpoch):
+        epochs = 4
+
+    watched = watch(EndsBeforeTheDecay)
+    assert watched.flagged == {RULE} and not watched.live
