@@ -157,7 +157,7 @@ def packed(is_separated):
     train(model, [text(), positions], lambda model, ids, at: next_token(partial(model, extra=at), ids))
 
 
-def pretrained(is_reset):
+def pretrained(is_reset, relabelled=0):
     import io
 
     data, model, file = points(), mlp(nn.LayerNorm(64)), io.BytesIO()
@@ -172,7 +172,9 @@ def pretrained(is_reset):
     model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     if is_reset:
         nn.init.normal_(model[-1].weight, std=0.002)
-    train(model, data)
+    labels = data[1].clone()
+    labels[:relabelled] = labels[:relabelled].roll(1)
+    train(model, (data[0], labels))
 
 
 def sequence_first():
@@ -470,6 +472,7 @@ case("bfloat16", in_bfloat16)
 case("two views of each sample", two_views)
 case("slow under SGD", slow_convolutions)
 case("pretrained", partial(pretrained, False))
+case("pretrained, and half of the answers are new", partial(pretrained, False, relabelled=ROWS // 2))
 case("random buffer", lambda: train(Features("buffer"), points()))
 case("computed table", lambda: train(Features("computed"), points()))
 
@@ -629,6 +632,10 @@ def weights_in_bfloat16(**options):
     train(mlp().bfloat16(), points(), lambda m, x, y: F.cross_entropy(m(x.bfloat16()).float(), y), **options)
 
 
+def sparse_loss(model, x, labels):
+    return F.cross_entropy(model(x.to_sparse()), labels)
+
+
 def positions_in(dtype):
     def compute(model, x):
         waves = (torch.arange(3000, 3000 + WIDTH).to(dtype) * 0.7).cos()
@@ -663,6 +670,14 @@ case(
 case("small steps in bfloat16", partial(weights_in_bfloat16, lr=2e-5), "precision-loss", "rounded away")
 case("positions in bfloat16", partial(positions_in, torch.bfloat16), "precision-loss", "cos at tests/dry_run/cases.py")
 
+case(
+    "sparse input is dropped",
+    lambda: train(Net(lambda m, x: m.net(torch.ones(x.shape)), net=mlp()), points(), sparse_loss),
+    "input-ignored",
+    "the same",
+)
+
+case("sparse input", lambda: train(Net(lambda m, x: m.net(x.to_dense()), net=mlp()), points(), sparse_loss))
 case("masked mean in an object", partial(in_a_plain_object, masked_mean))
 case("forward by name", partial(by_forward, lambda m, x: m.net(F.dropout(x, 0.1, m.training))))
 case("loss by hand", partial(cross_entropy_by_hand, 1))

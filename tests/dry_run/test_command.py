@@ -216,8 +216,9 @@ def test_a_crash_that_needs_our_watcher_is_called_our_fault(condition, is_ours, 
 def test_a_child_on_an_older_python_runs_unwatched(tmp_path):
     child = "import os, sys; sys.version_info = (3, 9); exec(open(sys.argv[1]).read()); print(dict(os.environ))"
     source = f"""
-        import subprocess, sys, sitecustomize
-        line = [sys.executable, "-I", "-c", "__file__ = ''; " + {child!r}, sitecustomize.__file__]
+        import os, subprocess, sys
+        ours = os.environ["PYTHONPATH"].split(os.pathsep)[0] + "/sitecustomize.py"
+        line = [sys.executable, "-I", "-c", "__file__ = ''; " + {child!r}, ours]
         print(subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout.count("/unwatched"))
     """
     done = cli("check", "--", *script(tmp_path, source))

@@ -91,6 +91,8 @@ class InputEffect(Measurement):
     """Whether operations lead from it to the main output. It is looked at only if the input does not change that."""
     last_use: Place | None = None
     """Likewise, the last operation on it that involves weights."""
+    line: str = ""
+    """Where the model was called."""
 
 
 @dataclass
@@ -121,6 +123,8 @@ class InitialLoss(Measurement):
     """With the output layer's weights made a thousand times smaller."""
     line: str = ""
     """Where the output layer was built."""
+    known: int = 0
+    """How many of the labels cost less than half of what a guess does."""
 
 
 @dataclass

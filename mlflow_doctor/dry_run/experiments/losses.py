@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from mlflow_doctor.collect.torch import losses
@@ -18,7 +20,27 @@ _BY_FUNCTION = {getattr(functional, name): name for name in _NAMES}
 
 
 @dataclass
+class Guesses:
+    """How a classifier did on one batch."""
+
+    loss: float
+    """The plain mean over the labels, with no weights or smoothing."""
+    classes: int
+    labels: int
+    known: int
+    """How many of the labels cost less than half of what a guess does."""
+
+    @classmethod
+    def of(cls, losses: Tensor, classes: int) -> Guesses:
+        """Sum up the loss of each label."""
+        known = int((losses < math.log(classes) / 2).sum())
+        return cls(float(losses.float().mean()), classes, losses.numel(), known)
+
+
+@dataclass
 class LossCall:
+    """One call of a loss function, with its result."""
+
     function: str
     arguments: dict[str, Any]
     """By name, such as `input`, `target` and `ignore_index`."""
@@ -44,14 +66,18 @@ class LossCall:
         is_regression = self.function not in CLASSIFICATION + _BINARY
         return is_regression or (self.has_hard_labels and not self.arguments.get("label_smoothing"))
 
-    def against_chance(self) -> tuple[float, int, int] | None:
-        """For a classifier: the plain mean loss, the number of classes, and the number of labels."""
+    def against_chance(self) -> Guesses | None:
+        """Return how well a classifier has guessed, or None if this is no loss over hard labels."""
         if not self.has_hard_labels:
             return None
-        scores, target = self.arguments["input"].detach(), self.arguments["target"]
+        loss = getattr(functional, self.function)
+        scores = self.arguments["input"].detach()
+        target = self.arguments["target"]
         with torch.no_grad(), torch.autocast(scores.device.type, enabled=False):
             if self.function in _BINARY:
-                return float(getattr(functional, self.function)(scores.float(), target.float())), 2, target.numel()
-            ignored, classes = self.arguments["ignore_index"], scores.shape[min(1, scores.dim() - 1)]
-            labels = target.numel() // classes if target.is_floating_point() else int((target != ignored).sum())
-            return float(getattr(functional, self.function)(scores, target, ignore_index=ignored)), classes, labels
+                return Guesses.of(loss(scores.float(), target.float(), reduction="none"), classes=2)
+            ignored = self.arguments["ignore_index"]
+            losses = loss(scores, target, ignore_index=ignored, reduction="none")
+            if not target.is_floating_point():
+                losses = losses[target != ignored]
+            return Guesses.of(losses, classes=scores.shape[min(1, scores.dim() - 1)])

@@ -75,6 +75,13 @@ class Replay:
         """That of the head."""
         return " and ".join(map(self.steps.places.name_of, self._head.models)) if self._head else ""
 
+    @property
+    def line(self) -> str:
+        """The user's line that called the head."""
+        if self._head is None:
+            return ""
+        return self._head.place.line
+
     @cached_property
     def baseline(self) -> Pass:
         """The pass in eval mode with no change."""

@@ -13,6 +13,8 @@ from mlflow_doctor.core.evidence.experiments import InitialLoss
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
 
+_CLEAR_LEAD = 0.25
+"""A model that knows this much more of the labels than luck explains has kept what it learned."""
 _FEWEST_LABELS = 8
 """The mean over fewer labels is too noisy to compare with a guess."""
 
@@ -64,7 +66,7 @@ class InitialLossOff(Detector):
                     fix=f"Start {found.output_layer} with smaller weights, and normalise the inputs.",
                 )
                 return
-            if found.was_loaded and found.value > (1 - self.near) * math.log(found.classes):
+            if found.was_loaded and self._is_at_chance(found):
                 yield self._diagnose(
                     found,
                     "The first loss is no better than chance, although trained weights were loaded",
@@ -72,6 +74,11 @@ class InitialLossOff(Detector):
                     fix="Check that nothing initialises the model after the load.",
                 )
                 return
+
+    def _is_at_chance(self, found: InitialLoss) -> bool:
+        """A model that is sure of its answers, right and wrong, can have the loss of a guess, and is no guess."""
+        knows_answers = found.known / found.labels > 1 / found.classes + _CLEAR_LEAD
+        return found.value > (1 - self.near) * math.log(found.classes) and not knows_answers
 
     def _is_far_above_chance(self, found: InitialLoss, value: float) -> bool:
         chance = math.log(found.classes)

@@ -71,7 +71,7 @@ class InputIgnored(Detector):
         return self.diagnose(
             severity,
             problem,
-            location=last_use.line if last_use else "",
+            location=last_use.line if last_use else effects[0].line,
             explanation="The model cannot learn from what does not reach its output.",
             confidence=0.9,
             evidence=[Evidence(each.input, f"shuffling it (shape {each.shape}) changed no output") for each in effects],

@@ -15,7 +15,7 @@ from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import InitialLoss
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
-from mlflow_doctor.dry_run.experiments.losses import LossCall
+from mlflow_doctor.dry_run.experiments.losses import Guesses, LossCall
 from mlflow_doctor.dry_run.experiments.replay import Replay
 from mlflow_doctor.dry_run.trace.operations import name_of
 
@@ -26,9 +26,7 @@ _BY_HAND = "cross-entropy"
 @dataclass
 class _Classification:
     function: str
-    value: float
-    classes: int
-    labels: int
+    guesses: Guesses
     layer: nn.Module | None
     """The last with weights of its own that ran before."""
 
@@ -49,18 +47,20 @@ class MeasureInitialLoss(Experiment):
             with _shrunk(found.layer):
                 shrunk = _classification(replay)
 
+        guesses = found.guesses
         # A pretrained body may end in a norm, with the new head applied as a function.
         sizes = [len(each) for _, each in compat.own_parameters(found.layer) if each.dim()]
-        is_output_layer = found.classes in sizes or (found.classes == 2 and 1 in sizes)
+        is_output_layer = guesses.classes in sizes or (guesses.classes == 2 and 1 in sizes)
         origin = replay.steps.origins.of(found.layer)
         yield InitialLoss(
             function=found.function,
-            value=found.value,
-            classes=found.classes,
-            labels=found.labels,
+            value=guesses.loss,
+            classes=guesses.classes,
+            labels=guesses.labels,
+            known=guesses.known,
             output_layer=replay.steps.places.name_of(found.layer),
             was_loaded=is_output_layer and origin.is_loaded and found.function != _BY_HAND,
-            value_when_shrunk=shrunk.value if shrunk else None,
+            value_when_shrunk=shrunk.guesses.loss if shrunk else None,
             line=origin.line,
         )
 
@@ -97,7 +97,7 @@ class _Finder(TorchFunctionMode):
 
         loss = LossCall.of(func, args, kwargs, result)
         if loss and self.found is None and (measured := loss.against_chance()):
-            self.found = _Classification(loss.function, *measured, self._layer)
+            self.found = _Classification(loss.function, measured, self._layer)
         elif name_of(func) in ("log_softmax", "softmax"):
             dimension = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
             if isinstance(dimension, int):
@@ -123,8 +123,8 @@ class _Finder(TorchFunctionMode):
             log_probabilities = log_probabilities.log()
         totals = weights.sum(dimension)
         losses = -(weights * log_probabilities.nan_to_num(neginf=0.0)).sum(dimension) / totals
-        labelled = losses[totals > 0]
-        return _Classification(_BY_HAND, float(labelled.mean()), result.shape[dimension], len(labelled), layer)
+        guesses = Guesses.of(losses[totals > 0], classes=result.shape[dimension])
+        return _Classification(_BY_HAND, guesses, layer)
 
 
 @contextlib.contextmanager

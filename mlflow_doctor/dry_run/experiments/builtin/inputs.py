@@ -47,8 +47,9 @@ class ChangeEachInput(Experiment):
                 is_declared=given.is_declared,
                 difference=on_any,
                 changes_output=on_output > NOTICEABLE,
-                is_mask=bool(((changed == 0) | (changed == 1)).all()),
+                is_mask=not changed.is_sparse and bool(((changed == 0) | (changed == 1)).all()),
                 model=replay.name,
+                line=replay.line,
             )
             if not effect.changes_output and not is_explained:
                 _follow(replay, given, effect)
@@ -60,6 +61,8 @@ class ChangeEachInput(Experiment):
 
 def _other_values(value: Tensor) -> Tensor | None:
     """Return the same values in another order, so that they stay valid, or None if they are all alike."""
+    if value.is_sparse:
+        return value.index_select(0, torch.randperm(len(value), device=value.device))
     if value.layout != torch.strided or not value.numel():
         return None
     flat = value.flatten()

@@ -20,13 +20,19 @@ def _import_from(name: str, folders: "list[str]") -> None:
         spec.loader.exec_module(module)
 
 
-if sys.version_info >= _OLDEST_PYTHON:
-    # The script may have an environment of its own, and must get the same release as the command.
-    _import_from("mlflow_doctor", [os.path.normpath(os.path.join(_HERE, "..", "..", "..", ".."))])
-    importlib.import_module("mlflow_doctor.dry_run.script.prepare").prepare()
-elif "CHECKED_BY_MLFLOW_DOCTOR" in os.environ:
-    # An older Python runs unwatched. What it logs must still not reach a server that the environment names.
-    os.environ["MLFLOW_TRACKING_URI"] = os.path.join(os.environ["CHECKED_BY_MLFLOW_DOCTOR"], "unwatched")
-    os.environ["MLFLOW_REGISTRY_URI"] = os.environ["MLFLOW_TRACKING_URI"]
+def _enter() -> None:
+    if sys.version_info >= _OLDEST_PYTHON:
+        # The script may have an environment of its own, and must get the same release as the command.
+        _import_from("mlflow_doctor", [os.path.normpath(os.path.join(_HERE, "..", "..", "..", ".."))])
+        importlib.import_module("mlflow_doctor.dry_run.script.prepare").prepare()
+    elif "CHECKED_BY_MLFLOW_DOCTOR" in os.environ:
+        # An older Python runs unwatched. What it logs must still not reach a server that the environment names.
+        os.environ["MLFLOW_TRACKING_URI"] = os.path.join(os.environ["CHECKED_BY_MLFLOW_DOCTOR"], "unwatched")
+        os.environ["MLFLOW_REGISTRY_URI"] = os.environ["MLFLOW_TRACKING_URI"]
 
-_import_from("sitecustomize", [folder for folder in sys.path if os.path.abspath(folder) != _HERE])
+
+try:
+    # The file that this one hides belongs to Python's own start, so it runs before anything is traced.
+    _import_from("sitecustomize", [folder for folder in sys.path if os.path.abspath(folder) != _HERE])
+finally:
+    _enter()
