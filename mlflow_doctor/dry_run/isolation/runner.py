@@ -24,6 +24,7 @@ from mlflow_doctor.dry_run.isolation.layout import Layout
 from mlflow_doctor.dry_run.isolation.overlay import Overlay
 from mlflow_doctor.dry_run.isolation.ptrace.tracer import Tracer
 from mlflow_doctor.dry_run.isolation.sandbox import Sandbox
+from mlflow_doctor.dry_run.isolation.shared_folders import remove_unused
 from mlflow_doctor.dry_run.isolation.way import Way
 
 WAYS: dict[str, type[Way]] = {way.name: way for way in (Overlay, Tracer, Sandbox, Way)}
@@ -104,6 +105,4 @@ def remove_scratch(layout: Layout) -> None:
                     with contextlib.suppress(OSError):
                         os.chmod(path, stat.S_IRWXU)
         shutil.rmtree(scratch, ignore_errors=True)
-    for folder in reversed(layout.made):
-        with contextlib.suppress(OSError):  # It now holds a download.
-            os.rmdir(folder)
+    remove_unused(layout.made)

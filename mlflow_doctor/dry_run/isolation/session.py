@@ -19,6 +19,7 @@ from mlflow_doctor.core.errors import DoctorError, InputError
 from mlflow_doctor.dry_run.isolation.caches import download_caches
 from mlflow_doctor.dry_run.isolation.layout import SHARED_MEMORY, Layout, is_within
 from mlflow_doctor.dry_run.isolation.runner import WAYS, remove_scratch
+from mlflow_doctor.dry_run.isolation.shared_folders import claim
 from mlflow_doctor.dry_run.isolation.way import Way
 
 IN_PLACE = Way.name
@@ -124,10 +125,12 @@ def isolate(way: str, writable: Sequence[Path] = (), has_real_root: bool = False
 
     Writes to `writable` and to the download caches are real.
     """
-    layout = _new_layout(way, writable, has_real_root)
+    claims = contextlib.ExitStack()
+    layout = _new_layout(way, writable, has_real_root, claims)
     try:
         yield Isolation(way, layout)
     finally:
+        claims.close()
         remove_scratch(layout)
 
 
@@ -167,7 +170,7 @@ def _passes_trial(way: str) -> bool:
         return has_worked and (folder / "old" / "file").exists() and not (folder / "new").exists()
 
 
-def _new_layout(way: str, writable: Sequence[Path], has_real_root: bool) -> Layout:
+def _new_layout(way: str, writable: Sequence[Path], has_real_root: bool, claims: contextlib.ExitStack) -> Layout:
     scratch = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX))
     mailbox = os.path.join(scratch, "mailbox")
     os.mkdir(mailbox)
@@ -185,14 +188,6 @@ def _new_layout(way: str, writable: Sequence[Path], has_real_root: bool) -> Layo
     made: list[str] = []
     for path in [*caches, *map(os.path.realpath, writable)]:
         with contextlib.suppress(OSError):  # Where we cannot make the folder, the script could not either.
-            made += _make_folder(Path(path))
+            made += claim(Path(path), claims)
             shared.append(path)
     return Layout(scratch, memory_scratch, shared, made, has_real_root)
-
-
-def _make_folder(path: Path) -> list[str]:
-    """Make the folder unless the path exists, and return the folders that this made, outermost first."""
-    missing = [folder for folder in (*reversed(path.parents), path) if not folder.exists()]
-    for folder in missing:
-        folder.mkdir(exist_ok=True)
-    return [str(folder) for folder in missing]

@@ -1,5 +1,6 @@
 """What a command may do in isolation, and what is left afterwards."""
 
+import contextlib
 import os
 import re
 import signal
@@ -88,6 +89,18 @@ def test_only_download_caches_and_what_was_allowed_are_really_written(on_machine
     files = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
     assert files == {"home/.cache/huggingface/hub/model", "project/data/train.csv"}
     assert os.listdir(tmp_path / "home") == [".cache"] and not os.listdir(tmp_path / "tmp")
+
+
+def test_a_run_that_ends_leaves_the_caches_to_one_that_goes_on(tmp_path):
+    way = next(working_ways())
+    first = contextlib.ExitStack()
+    first.enter_context(isolate(way))
+    download = tmp_path / "home/.cache/huggingface/hub/model"
+    with isolate(way) as second:
+        first.close()
+        with second.run(["touch", str(download)], os.environ, second.mailbox / "output") as process:
+            eventually(lambda: process.poll() is not None)
+    assert download.exists()
 
 
 def test_a_cache_that_is_set_to_the_project_does_not_open_it(on_machine, project, monkeypatch):
