@@ -5,10 +5,10 @@
 For the unwatched steps torch is put back as it was, so both kinds see the same machine and the same memory. Run it
 on a quiet machine. The overhead is the sum of three parts:
 
-- recording: timed directly, which is the handling of every call, on sampled steps and others.
-  It includes the median slowing of the steps whose forward pass is traced;
-- wrappers: the way from torch's call to the recorder. Each wrapped call is timed apart from the forward pass and
-  autograd's engine, whose noise is ten times the answer. This is the sum of their median differences;
+- recording: the sampled steps and the light checks, timed directly. It includes the median slowing of the steps whose
+  forward pass is traced;
+- routine: what every step pays. Each wrapped call is timed apart from the forward pass and autograd's engine, whose
+  noise is ten times the answer. This is the sum of their median differences;
 - judging: the threads that judge the observations, write the results and watch for a hang.
 
 The plain ratio of watched to unwatched time is given too. It is the same quantity, with the machine's noise left in.
@@ -129,7 +129,7 @@ class Hooks:
             result, Hooks.in_engine = timed(engine, *args, **kwargs)
             return result
 
-        Recorder._handle = timed_tell  # type: ignore[method-assign, assignment]
+        self.handle = {True: timed_tell, False: tell}
         vars(torch.autograd)["_engine_run_backward"] = timed_engine
 
     def switch(self, on: bool) -> None:
@@ -139,9 +139,19 @@ class Hooks:
     def timed_step(self, loop: Iterator[list[float]], on: bool) -> list[float]:
         """Its time, how much of that was in the recorder, and the time of each call."""
         self.switch(on)
+        Recorder._handle = self.handle[on and not is_routine()]  # type: ignore[method-assign, assignment]
         self.inside, began = 0.0, time.thread_time()
         calls = next(loop)
         return [time.thread_time() - began, self.inside, *calls]
+
+
+def is_routine() -> bool:
+    """Whether the next step is only counted. Timing the calls of such a step would cost as much as they do."""
+    recorder = vars(PROBE.runs[0])["recorder"]
+    if recorder is None:
+        return False
+    loop = recorder.loop
+    return not loop.sampler.has_light_check(loop.step) and not loop.sampler.has_light_check(loop.step - 1)
 
 
 def time_judging() -> float:
@@ -166,7 +176,7 @@ def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
         judging = (time_judging() - began) / steps
         hooks.switch(True)
     (watched, inside, *calls), (unwatched, _, *plain_calls) = np.transpose(times[True]), np.transpose(times[False])
-    # The wrappers cost what the calls took more than unwatched ones, less what was spent in the recorder.
+    # A routine step costs what its calls took more than unwatched ones.
     routine, usual = np.median(np.sum(np.subtract(calls, plain_calls), axis=0) - inside), unwatched.mean()
     tracing = max(0.0, np.median((watched - inside - unwatched)[:TRACED_STEPS]))
     recording = inside.mean() + tracing * TRACED_STEPS / steps
@@ -175,7 +185,7 @@ def overhead(loop: Iterator[list[float]], steps: int, hooks: Hooks) -> str:
     return (
         f"{usual * 1e3:.1f} ms a step, set-up {set_up:.2f} s, overhead {cost / usual:.2%} ({cost * 1e6:.0f} us)\n"
         f"    recording {recording / usual:.2%} ({sampled * 1e3:.1f} ms a sampled step), "
-        f"wrappers {routine / usual:.2%} ({routine * 1e6:.0f} us a step), "
+        f"routine {routine / usual:.2%} ({routine * 1e6:.0f} us a step), "
         f"judging {judging / usual:.2%}; plain ratio {(watched.mean() + judging) / usual - 1:.2%} +- {doubt:.2%}"
     )
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Hashable
+
+from torch import nn
 
 from mlflow_doctor import events
 from mlflow_doctor.observing import GradientMark, LoopObserver, ModelRecord, ParameterRecord, listen, spread
@@ -19,6 +22,7 @@ class Changes(LoopObserver):
     def __init__(self) -> None:
         self._states: set[Hashable] = set()
         self._usual_loss: float | None = None
+        self._modes: list[tuple[weakref.ref[nn.Module], bool]] = []
         self._after_step: tuple[ParameterRecord, GradientMark] | None = None
         """One gradient as the latest light check found it."""
 
@@ -36,9 +40,19 @@ class Changes(LoopObserver):
             self._notice("jump")
         self._usual_loss = 0.9 * self._usual_loss + 0.1 * size
 
-    @listen(events.BackwardStarted, every=1)
+    def _may_have_changed(self) -> bool:
+        if self._after_step is not None:
+            return True
+        for reference, was_training in self._modes:
+            module = reference()
+            if module is not None and module.training is not was_training:
+                return True
+        return False
+
+    @listen(events.BackwardStarted, when=_may_have_changed)
     def modes(self, event: events.BackwardStarted) -> None:
         models = self.loop.models()
+        self._modes = [(model.root, model.is_training()) for model in models]
         self._notice("modes", *[model.is_training() for model in models])
         if self._after_step is not None:
             parameter, mark = self._after_step

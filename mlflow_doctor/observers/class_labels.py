@@ -68,7 +68,10 @@ class Labels(LoopObserver):
         self._field = self._field_that_holds(seen.labels)
         self._count(self._found, seen.labels)
 
-    @listen(events.BatchFetched)
+    def _reads_every_batch(self) -> bool:
+        return self._field is not None and not self._is_over
+
+    @listen(events.BatchFetched, when=_reads_every_batch)
     def read_training_batch(self, event: events.BatchFetched) -> None:
         if self._found is None or not event.for_training:
             return
@@ -143,7 +146,6 @@ class Labels(LoopObserver):
         found.is_whole_epoch = self._field is not None and bool(self.loop.epochs)
         has_all = found.came_back and len(self._training) >= found.classes and self._batches >= _FEWEST_BATCHES
         self._is_over = found.is_whole_epoch or has_all or self._batches >= _MOST_BATCHES
-        self.loop.hear_every_step(self.read_training_batch, self._field is not None and not self._is_over)
 
     def _is_in_first_epoch(self) -> bool:
         source = self.loop.fetching

@@ -37,7 +37,8 @@ class DiscardedGradients(LoopObserver):
     def __init__(self) -> None:
         self._step: _Step | None = None
 
-    @listen(events.BackwardStarted)
+    # A step may last an epoch, which is longer than its backward passes count as sampled.
+    @listen(events.BackwardStarted, when=lambda self: self._step is not None)
     def before_backward(self, event: events.BackwardStarted) -> None:
         loop = self.loop
         step = self._step
@@ -64,8 +65,6 @@ class DiscardedGradients(LoopObserver):
         if held:
             smallest = min(held, key=lambda parameter: parameter.size)
             self._step = _Step(smallest, weights_checksum([smallest]))
-        # A step may last an epoch, which is longer than its backward passes count as sampled.
-        loop.hear_every_step(self.before_backward, True)
 
     @listen(events.BackwardFinished)
     def after_backward(self, event: events.BackwardFinished) -> None:
@@ -107,4 +106,3 @@ class DiscardedGradients(LoopObserver):
     @listen(events.SamplingInterrupted)
     def drop(self, event: events.SamplingInterrupted) -> None:
         self._step = None
-        self.loop.hear_every_step(self.before_backward, False)

@@ -62,22 +62,36 @@ class _PassCounter:
     def __init__(self) -> None:
         self.model: ModelRecord | None = None
         self._version: int | None = None
-        self._passes: deque[int | None] = deque([None] * 3, maxlen=3)
-        """Those before each of the latest backwards."""
+        self._backwards = 0
+        """The version of its statistics at the latest backward that was noted, and the number of that backward."""
+        self._usual: int | None = None
+        self._before_that: int | None = None
+        """The passes before each of the latest two backwards."""
         self._walks = 0
         self._do_passes_vary = False
 
-    def has_extra_passes(self, model: ModelRecord, graph: Callable[[], Graph]) -> bool:
-        """Note a backward. Return whether more passes came before it than usual, and do not feed its loss."""
-        earlier = self._version
-        self._version = model.statistics_version()
-        if earlier is None or self._version is None:
-            self._passes.append(None)
+    def keeps_pace(self, backwards: int) -> bool:
+        """Return whether each backward up to this one has had the usual passes. Then it need not be noted."""
+        if self.model is None or self._version is None:
+            return True
+        if self._usual is None or self._usual != self._before_that:
             return False
-        passes = self._version - earlier
-        self._passes.append(passes)
-        before_that, usual, _ = self._passes
-        if usual is None or usual != before_that or passes <= usual:
+        return self.model.statistics_version() == self._version + self._usual * (backwards - self._backwards)
+
+    def has_extra_passes(self, model: ModelRecord, backwards: int, graph: Callable[[], Graph]) -> bool:
+        """Note a backward. Return whether more passes came before it than usual, and do not feed its loss."""
+        version = model.statistics_version()
+        usual = self._usual
+        was_steady = usual == self._before_that
+        passes = None
+        if version is not None and self._version is not None:
+            passed_over = backwards - self._backwards - 1
+            passes = version - self._version - (usual or 0) * passed_over
+        self._version = version
+        self._backwards = backwards
+        self._before_that = usual
+        self._usual = passes
+        if passes is None or usual is None or not was_steady or passes <= usual:
             return False
         # If they feed this loss, as a batch that is replayed now and then does, their number says nothing in this loop.
         if not self._do_passes_vary and self._walks < _MOST_WALKS:
@@ -155,11 +169,17 @@ class EvaluationMode(LoopObserver):
         if len(models) == 1 and models[0].active_layers("BatchNorm"):
             self._pass_counter.model = models[0]
 
-    @listen(events.BackwardStarted, every=1)
+    def _may_have_left_training(self) -> bool:
+        if self._gap.has_left_training or not self._pass_counter.keeps_pace(self.loop.backwards):
+            return True
+        self._gap.began = time.time()
+        return False
+
+    @listen(events.BackwardStarted, when=_may_have_left_training)
     def resume_training(self, event: events.BackwardStarted) -> None:
         model = self._pass_counter.model
         # Validation that leaves gradients on shows only as more passes than each backward has had so far.
-        if model is not None and self._pass_counter.has_extra_passes(model, event.graph):
+        if model is not None and self._pass_counter.has_extra_passes(model, self.loop.backwards, event.graph):
             self._mark_train(model, "statistics", model.active_layers("BatchNorm"))
         if self._current is not None:
             self._close(self._current)

@@ -71,7 +71,8 @@ class NonFinite(LoopObserver):
         self._is_search_due = False
         self._searches = 0
 
-    @listen(events.BatchFetched)
+    # A loss that is read late finds its batch gone, so then small batches are checked as they come.
+    @listen(events.BatchFetched, when=lambda self: self.loop.reads_loss_late)
     def check_batch(self, event: events.BatchFetched) -> None:
         row = _first_bad(event.record, only_small=not self.loop.is_sampled)
         if row is not None:
@@ -90,17 +91,14 @@ class NonFinite(LoopObserver):
             if self._searches < _MOST_SEARCHES:
                 self._begin_search(event)
 
-    @listen(events.BackwardStarted)
+    @listen(events.BackwardStarted, when=lambda self: self._is_search_due)
     def search(self, event: events.BackwardStarted) -> None:
         loop = self.loop
-        # A loss that is read late finds its batch gone, so then small batches are checked as they come.
-        loop.hear_every_step(self.check_batch, loop.reads_loss_late)
         if self._is_search_due and self._origin is not None:
             self._is_search_due = False
             self._origin.location = loop.user_line()
             self._search(event.graph(), self._origin)
             loop.request_check()
-            loop.hear_every_step(self.search, False)
 
     @listen(events.GradientsReady)
     def check_gradients(self, event: events.GradientsReady) -> None:
@@ -126,7 +124,6 @@ class NonFinite(LoopObserver):
         """Search the loss's batches now, and the graph at the next backward."""
         self._searches += 1
         self._is_search_due = True
-        self.loop.hear_every_step(self.search, True)
         for batch in event.batches:
             row = self._bad_batches.get(batch) or _first_bad(batch)
             if row is not None:

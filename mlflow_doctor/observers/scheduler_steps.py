@@ -32,7 +32,7 @@ class SchedulerCalls(LoopObserver):
         else:
             self.count(SCHEDULER_START, "after", optimizer.subject)
 
-    @listen(events.SchedulerStepped, every=1)
+    @listen(events.SchedulerStepped, when=lambda self: len(self.loop.optimizers()) > 1)
     def note_target(self, event: events.SchedulerStepped) -> None:
         optimizer = self.loop.optimizer(event.optimizer)
         is_idle = not optimizer.subject or self.loop.step - optimizer.last_step >= _RETIRED_AFTER

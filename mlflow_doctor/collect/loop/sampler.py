@@ -99,11 +99,11 @@ class Sampler:
 
     def has_light_check(self, step: int) -> bool:
         """Return whether the step ends in a `LightCheck`."""
-        if self.is_sampling:
-            return True
-        if step < _EARLY_STEPS:
-            return step % _EARLY_GAP == 0
-        return step % _LATER_GAP == 0
+        return self.is_sampling or step == _next_light_check(step)
+
+    def next_check(self, step: int) -> int:
+        """Return the first step, from this unsampled one, that has a light check or at which a pair may begin."""
+        return min(_next_light_check(step), self._next_pair)
 
     def _try_pair(self, step: int) -> None:
         if self._can_afford(step):
@@ -127,3 +127,10 @@ class Sampler:
         allowance = _ALLOWANCE_SECONDS * quickness * math.log2(1 + step / _ALLOWANCE_STEPS)
         earned = max(0.0, _SHARE_OF_TIME * elapsed - self._price)
         return self.spent < earned + allowance
+
+
+def _next_light_check(step: int) -> int:
+    gap = _LATER_GAP
+    if step < _EARLY_STEPS:
+        gap = _EARLY_GAP
+    return step + -step % gap

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -30,6 +30,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from mlflow_doctor.collect.loop.values import attributes, is_a
 from mlflow_doctor.core.errors import DoctorError
 from mlflow_doctor.core.signals import reraise_if_from_signal
+
+T = TypeVar("T")
 
 
 class TorchTooOld(DoctorError):
@@ -103,7 +105,7 @@ def script_as_backward(function: Callable[..., None]) -> None:
 # Tensors
 
 
-def unnoticed(function: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+def unnoticed(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """Call `function`, hiding its operations from autograd, the user's modes and CUDA's check for synchronisation.
 
     This is not a context manager, because Ctrl-C could land between its two halves and leave gradients off.
@@ -115,11 +117,15 @@ def unnoticed(function: Callable[..., object], /, *args: object, **kwargs: objec
             torch._C._set_grad_enabled(False)  # `torch.export` would record this call outside the block.
             if sync_check:
                 torch.cuda.set_sync_debug_mode(0)
-            function(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             torch._C._set_grad_enabled(was_enabled)
             if sync_check:
                 torch.cuda.set_sync_debug_mode(sync_check)
+
+
+count_function_modes = torch._C._len_torch_function_stack
+"""Returns how many of the user's modes would see a tensor being read. A dispatch mode does not see `tolist`."""
 
 
 def remove_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:

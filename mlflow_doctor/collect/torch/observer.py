@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from mlflow_doctor.collect.loop.facts import FactCounter
 from mlflow_doctor.collect.torch.events import Event
@@ -112,7 +112,7 @@ class Loop(Protocol):
     def names_of(self, *parameters: Tensor | None) -> list[str]:
         """Return the names of those that have one."""
 
-    def optimizers(self) -> list[OptimizerRecord]: ...
+    def optimizers(self) -> Sequence[OptimizerRecord]: ...
 
     def optimizer(self, optimizer: Optimizer) -> OptimizerRecord:
         """Return the record of an event's optimizer."""
@@ -124,9 +124,6 @@ class Loop(Protocol):
 
         That is at once on the CPU, and otherwise at a later backward or at the end of the run.
         """
-
-    def hear_every_step(self, method: Callable[..., None], is_wanted: bool) -> None:
-        """Have a method that listens to sampled steps called on the others too, or no longer."""
 
     def trace_forward(self) -> None:
         """Raise the events of the next forward pass, unless the model is compiled. That slows it by milliseconds."""
@@ -195,8 +192,22 @@ class LoopObserver:
             self.loop.keep_sampling()
 
 
-def listen(event: type[Event], *, every: int | None = None) -> Callable[[F], F]:
-    """Have a method called with each event of this class on sampled steps, and also on every `every`-th step.
+class Subscription(NamedTuple):
+    """What `listen` was given for a method."""
+
+    event: type[Event]
+    every: int | None
+    when: Callable[[Any], bool] | None
+
+
+def listen(
+    event: type[Event], *, every: int | None = None, when: Callable[[Any], bool] | None = None
+) -> Callable[[F], F]:
+    """Have a method called with each event of this class on sampled steps.
+
+    It is also called on every `every`-th step, and on any step on which `when(observer)` is true. That test must read
+    no tensor's values. It is made at each backward for `BackwardStarted`. For other events it may be made only after
+    the steps on which some event was raised, so it should rest on the observer's own state.
 
     A sampled step may wait for the device. Any other must not, and should take microseconds.
     """
@@ -205,7 +216,7 @@ def listen(event: type[Event], *, every: int | None = None) -> Callable[[F], F]:
         raise TypeError("listen takes a class from mlflow_doctor.events, and a number of steps of 1 or more")
 
     def mark(method: F) -> F:
-        vars(method).setdefault("listens_to", []).append((event, every))
+        vars(method).setdefault("listens_to", []).append(Subscription(event, every, when))
         return method
 
     return mark

@@ -75,16 +75,34 @@ class Probe:
         """The latest loads that no run has been told of. A checkpoint is often loaded before the run opens."""
         self.timer: PhaseTimer | None = None
         """The timer of the loop that stepped last. It is told of MLflow's calls."""
+        self.shortcuts: Mapping[str, Callable[..., bool]] = {}
+        self.shortcut_thread = 0
+        """While the loop is routine, that thread's calls go to these first. Each returns whether it took the call."""
+        self.muted: frozenset[str] = frozenset()
+        """The calls that are then not told at all."""
         self._standby: Run | None = None
         self._last_told: Run | None = None
 
     def open(self, run: Run) -> None:
         self.runs = (run, *(other for other in self.runs if other is not run))
+        self.close_shortcuts()
 
     def close(self, run: Run) -> None:
         self.runs = tuple(other for other in self.runs if other is not run)
+        self.close_shortcuts()
         if self._last_told is run:
             self._last_told = None
+
+    def open_shortcuts(self, thread: int, shortcuts: Mapping[str, Callable[..., bool]], muted: frozenset[str]) -> None:
+        """Use these, unless several threads have runs. Muting would then hide the calls of the others too."""
+        if len({run.opener for run in self.runs}) == 1:
+            self.shortcut_thread = thread
+            self.shortcuts = shortcuts
+            self.muted = muted
+
+    def close_shortcuts(self) -> None:
+        self.shortcuts = {}
+        self.muted = frozenset()
 
     def listener_for(self, call: str) -> Listener | None:
         """Return the listener of the run that owns a call that this thread is making, if there is one."""
@@ -102,6 +120,7 @@ class Probe:
     def forget_runs(self) -> None:
         """Close every run, in a forked child. A DataLoader's worker is not the loop that its parent's runs watch."""
         self.runs = ()
+        self.close_shortcuts()
         self.timer = None
         self._standby = None
         self._last_told = None

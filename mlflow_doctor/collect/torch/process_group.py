@@ -63,7 +63,7 @@ class ProcessGroup:
     def count_of(self, record: OptimizerRecord) -> StepCount:
         optimizer = record.reference()
         if optimizer not in self._counts:
-            is_from_start = self._is_seen_from_start or _has_stepped_once(optimizer)
+            is_from_start = self._is_seen_from_start or compat.unnoticed(_has_stepped_once, optimizer)
             self._counts[optimizer] = StepCount(self._name_for(record), is_from_start)
         return self._counts[optimizer]
 

@@ -22,7 +22,7 @@ def test_a_change_in_place_raises_the_version():
     assert compat.version(tensor) + 1 == compat.version(tensor.mul_(2))
 
 
-def test_a_dispatch_mode_does_not_see_a_value_being_read():
+def test_only_a_function_mode_sees_a_value_being_read():
     loss = torch.ones((), requires_grad=True) * 2
 
     class Refuses(TorchDispatchMode):
@@ -30,7 +30,9 @@ def test_a_dispatch_mode_does_not_see_a_value_being_read():
             raise AssertionError
 
     with Refuses():
-        assert (loss.ndim, loss.is_cpu, loss.tolist()) == (0, True, 2)
+        assert (loss.ndim, loss.is_cpu, loss.tolist(), compat.count_function_modes()) == (0, True, 2, 0)
+    with torch.device("cpu"):
+        assert compat.count_function_modes() == 1
 
 
 def test_an_operation_tells_its_order_its_settings_and_its_shape():

@@ -1,4 +1,4 @@
-"""The recorder counts an irregular loop rightly, whichever runs are open and whoever asks."""
+"""The recorder counts a loop rightly, whichever runs are open, and the fast path only saves time."""
 
 import random
 import time
@@ -12,16 +12,63 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor.collect.loop.sampler import Sampler
+from mlflow_doctor.collect.torch.recording.fast_path import FastPath
 from mlflow_doctor.collect.torch.recording.loop import RecordedLoop
+from mlflow_doctor.collect.torch.recording.recorder import Recorder
 from mlflow_doctor.core.evidence.loop import LoopCounts
-from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.engine.probe import PROBE
-from tests.observers.loops import Net, collected, data, observed, started
+from tests.observers import test_look_alikes as healthy
+from tests.observers.loops import Images, Loop, Net, Sliced, Tokens, collected, data, observed, started
+
+CLOCKED = {"stretches", "peak_memory", "opened_at", "start", "end", "starting_seconds"}
 
 
 @pytest.fixture(autouse=True)
 def only_the_opening_samples(monkeypatch):
     monkeypatch.setattr(Sampler, "_can_afford", lambda _, step: False)
+
+
+def ignore(step, **metrics):
+    pass
+
+
+def evidence(train):
+    torch.manual_seed(0)
+    found = observed(lambda: train(ignore)).to_dict()["given"]
+    return {
+        kind: [{name: value for name, value in record.items() if name not in CLOCKED} for record in records]
+        for kind, records in found.items()
+        if kind not in ("series", "missing")
+    }
+
+
+def assert_same_without_the_fast_path(train, monkeypatch):
+    found = []
+    for _ in range(2):  # The line is part of the evidence.
+        found.append(evidence(train))
+        monkeypatch.setattr(FastPath, "open_if_routine", lambda _: None)
+    assert found[0] == found[1]
+    return found[0]
+
+
+class Spikes(Loop):
+    def loss(self, x, y):
+        return super().loss(x, y) * (3 if self.step == 45 else 1)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [Spikes, Sliced, Images, Tokens, healthy.Gan, healthy.CheckpointedReentrant, healthy.PseudoLabelsEachStep],
+)
+def test_the_evidence_is_the_same_without_the_fast_path(monkeypatch, loop):
+    assert_same_without_the_fast_path(loop, monkeypatch)
+
+
+def test_a_routine_step_does_not_reach_the_recorder(monkeypatch):
+    heard, hear = set(), Recorder.hear
+    monkeypatch.setattr(Recorder, "hear", lambda self, *call: heard.add(self.loop.step) or hear(self, *call))
+    observed(lambda: Loop(ignore))
+    assert len({*range(42, 60)} - heard) >= 12 and 52 in heard  # That one has a light check.
 
 
 class PausableLoop:
@@ -82,19 +129,19 @@ class PausableLoop:
 CHANGES = ["leave_the_pass", "spike", "skip_a_batch", "accumulate_otherwise", "evaluate", "evaluate_in_train_mode"]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_an_irregular_loop_is_counted_as_it_counts_itself(seed):
-    def train():
+@pytest.mark.parametrize("seed", range(12))
+def test_an_irregular_loop_is_counted_as_it_counts_itself_either_way(monkeypatch, seed):
+    def train(log):
+        choices = random.Random(seed)
+        training = PausableLoop(choices.choice([1, 1, 2]), norm=seed % 2, reentrant=seed % 5 == 4)
+        kept.append(training)
         for change in choices.choices(CHANGES, k=8):
-            training.steps(choices.randrange(4, 12))
+            training.steps(choices.randrange(8, 24))
             getattr(training, change)()
 
-    choices = random.Random(seed)
-    training = PausableLoop(choices.choice([1, 1, 2]), norm=seed % 2, reentrant=seed % 5 == 4)
-    found = observed(train)
-    steps = training.scheduler.last_epoch
-    assert (found[LoopCounts].steps, found[LoopCounts].backwards) == (steps, training.backwards)
-    assert [scheduler.steps for scheduler in found[OptimizerSteps].schedulers] == [steps]
+    kept = []  # A scheduler's steps are polled, so one that is gone when the run ends has a few too few.
+    (counts,) = assert_same_without_the_fast_path(train, monkeypatch)["loop"]
+    assert (counts["steps"], counts["backwards"]) == (kept[0].scheduler.last_epoch, kept[0].backwards)
 
 
 def test_another_thread_reads_the_steps_so_far():

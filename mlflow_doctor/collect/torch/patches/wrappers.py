@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, TypeVar
 
 import torch
@@ -46,15 +47,21 @@ def eagerly(function: Callable[..., T], /, *args: object, **kwargs: object) -> T
 @never_compiled
 def tell(probe: Probe, call: str, /, *args: object, **kwargs: object) -> None:
     """Pass a call to the run that owns it, if any, with Dynamo switched off."""
+    if call in probe.muted:
+        return
     compiler = set_frame_compiler(None)
     try:
+        shortcut = probe.shortcuts.get(call)
+        if shortcut is not None and probe.shortcut_thread == get_ident() and shortcut(*args, **kwargs):
+            return
         listener = probe.listener_for(call)
         if listener is not None:
             listener.hear(call, args, kwargs, compiler is not None)
-    except Exception:  # A listener records its own failures, so this one was in finding it, and must not recur.
+    except Exception:  # A listener records its own failures, so this one was on the way to it, and must not recur.
         reraise_if_from_signal()
         probe.make_standby = None
         probe.open_resumed = None
+        probe.close_shortcuts()
     finally:
         set_frame_compiler(compiler)
 

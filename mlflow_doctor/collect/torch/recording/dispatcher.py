@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from mlflow_doctor.collect.loop.sampler import Sampler
-from mlflow_doctor.collect.torch.compat import TorchTooOld
+from mlflow_doctor.collect.torch.compat import TorchTooOld, unnoticed
 from mlflow_doctor.collect.torch.events import ALWAYS_DELIVERED, Event
-from mlflow_doctor.collect.torch.observer import Loop, LoopObserver
+from mlflow_doctor.collect.torch.observer import Loop, LoopObserver, Subscription
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.store import Encoded, encoded
 from mlflow_doctor.core.signals import reraise_if_from_signal
@@ -28,7 +29,7 @@ class _Listener:
     observer: LoopObserver
     method: Callable[[Any], None]
     every: int | None
-    """Every how many steps it is called, or None for sampled steps only."""
+    when: Callable[[Any], bool] | None
 
 
 class EventDispatcher:
@@ -45,33 +46,32 @@ class EventDispatcher:
         """By id, since a plugin's observer need not be hashable."""
         self._listeners: dict[type[Event], list[_Listener]] = {}
         self._frequent: dict[type[Event], list[_Listener]] = {}
-        """Those of the listeners that hear steps which are not sampled."""
+        """Those of the listeners that may hear steps which are not sampled."""
         self._current: LoopObserver | None = None
 
     def add(self, observers: Iterable[LoopObserver]) -> None:
         for observer in observers:
             observer.loop = self._loop
             self._observers.append(observer)
-            for name, event, every in _subscriptions(type(observer)):
+            for name, (event, every, when) in _subscriptions(type(observer)):
                 if event in ALWAYS_DELIVERED:
                     every = 1
-                self._listeners.setdefault(event, []).append(_Listener(observer, getattr(observer, name), every))
-        for event in self._listeners:
-            self._list_frequent(event)
+                listener = _Listener(observer, getattr(observer, name), every, when)
+                self._listeners.setdefault(event, []).append(listener)
+                if every or when:
+                    self._frequent.setdefault(event, []).append(listener)
 
-    def hear_every_step(self, method: Callable[..., None], is_wanted: bool) -> None:
-        every = None
-        if is_wanted:
-            every = 1
-        for event, _ in getattr(method, "listens_to", ()):
-            for listener in self._listeners[event]:
-                if listener.every != every and listener.method == method:
-                    listener.every = every
-                    self._list_frequent(event)
+    def wants(self, *events: type[Event]) -> bool:
+        """Return whether anyone would hear one of these events now."""
+        if self._sampler.is_sampling:
+            return True
+        return not self._frequent.keys().isdisjoint(events) and any(map(self._due, events))
 
-    def wants(self, event: type[Event]) -> bool:
-        """Return whether anyone may hear the event on this step."""
-        return self._sampler.is_sampling or bool(self._frequent.get(event))
+    def next_turn(self, events: Iterable[type[Event]]) -> int:
+        """Return the first step, from this one, on which a listener to one of these events has its turn."""
+        step = self._loop.step
+        gaps = [listener.every for event in events for listener in self._frequent.get(event, ()) if listener.every]
+        return min((step + -step % gap for gap in gaps), default=sys.maxsize)
 
     def emit(self, event: Event) -> None:
         heard = self.emit_frequent(event)
@@ -79,20 +79,19 @@ class EventDispatcher:
         if self._sampler.is_sampling:
             self.emit_sampled(event, heard)
 
-    def emit_frequent(self, event: Event) -> Sequence[_Listener]:
-        """Call the listeners that hear steps which are not sampled, and return them."""
-        listeners = self._frequent.get(type(event), ())
-        for listener in listeners:
-            if listener.every == 1 or self._is_due(listener):
-                self._call(listener.observer, listener.method, event)
+    def emit_frequent(self, event: Event) -> list[_Listener]:
+        """Call the listeners that would hear it even if this step were not sampled, and return them."""
+        listeners = self._due(type(event))
+        if listeners:
+            unnoticed(self._call_each, listeners, event)
         return listeners
 
-    def emit_sampled(self, event: Event, heard: Sequence[_Listener]) -> None:
+    def emit_sampled(self, event: Event, heard: list[_Listener]) -> None:
         """Call the listeners that have not heard the event yet."""
-        with np.errstate(all="ignore"):  # NumPy's warnings about a NaN would reach the user's console.
-            for listener in self._listeners.get(type(event), ()):
-                if listener not in heard:
-                    self._call(listener.observer, listener.method, event)
+        listeners = [listener for listener in self._listeners.get(type(event), ()) if listener not in heard]
+        if listeners:
+            with np.errstate(all="ignore"):  # NumPy's warnings about a NaN would reach the user's console.
+                unnoticed(self._call_each, listeners, event)
 
     def guarded(self, callback: Callable[[Any], None]) -> Callable[[Any], None]:
         """Return a callback whose failure counts against the observer that is being called now."""
@@ -111,11 +110,22 @@ class EventDispatcher:
                 self._observers = [other for other in self._observers if other is not observer]
         return measured
 
-    def _list_frequent(self, event: type[Event]) -> None:
-        self._frequent[event] = [listener for listener in self._listeners[event] if listener.every]
+    def _due(self, event: type[Event]) -> list[_Listener]:
+        due = []
+        for listener in self._frequent.get(event, ()):
+            is_its_turn = listener.every and self._loop.step % listener.every == 0
+            try:
+                if is_its_turn or (listener.when is not None and listener.when(listener.observer)):
+                    due.append(listener)
+            except _FAILURES as error:
+                reraise_if_from_signal()
+                listener.when = None
+                self._switch_off(listener.observer, error)
+        return due
 
-    def _is_due(self, listener: _Listener) -> bool:
-        return self._sampler.is_sampling or self._loop.step % (listener.every or 1) == 0
+    def _call_each(self, listeners: list[_Listener], event: Event) -> None:
+        for listener in listeners:
+            self._call(listener.observer, listener.method, event)
 
     def _call(self, observer: LoopObserver, method: Callable[[Any], None], argument: object) -> None:
         if id(observer) in self._failed:
@@ -149,11 +159,11 @@ def _measurements_of(observer: LoopObserver) -> list[Encoded]:
     return [encoded(record) for record in found]
 
 
-def _subscriptions(kind: type[LoopObserver]) -> list[tuple[str, type[Event], int | None]]:
-    """Return each method's name with an event that it listens to, and how often."""
+def _subscriptions(kind: type[LoopObserver]) -> Iterator[tuple[str, Subscription]]:
+    """Yield the name of each method that listens, with what it listens to."""
     members: dict[str, object] = {}
     for base in reversed(kind.__mro__):
         members.update(vars(base))
-    return [
-        (name, event, every) for name, member in members.items() for event, every in getattr(member, "listens_to", ())
-    ]
+    for name, member in members.items():
+        for subscription in getattr(member, "listens_to", ()):
+            yield name, subscription

@@ -17,20 +17,19 @@ class ForwardTracer(CallListener):
     """Passes what it hears to `tell`. Nothing here may fail, since that would raise in the user's code."""
 
     def __init__(self, tell: Callable[..., None]) -> None:
+        self.is_wanted = False
         self.events_left = -1
         self._saw_module = False
         self._tell = tell
         self._depth = 0
 
-    @property
-    def is_wanted(self) -> bool:
-        return self.events_left >= 0
-
     def want(self) -> None:
+        self.is_wanted = True
         self.events_left = _MOST_EVENTS
         self._saw_module = False
 
     def resume(self) -> None:
+        self.is_wanted = self.events_left >= 0
         if self.is_wanted:
             self._depth = len(call_tracer.running_modules())
             call_tracer.start_listening(self)
@@ -43,6 +42,7 @@ class ForwardTracer(CallListener):
 
     def stop(self) -> None:
         """Stop listening. From another thread, that happens at the traced thread's next call."""
+        self.is_wanted = False
         self.events_left = -1
         call_tracer.stop_listening(self)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -61,7 +61,7 @@ class RecordedLoop:
         # Where the loop is at the call that is being heard.
         self.inside_compiled = False
         self.is_grad_enabled = True
-        """Whether gradients are on for the user's code. For ours they never are."""
+        """Whether gradients are on for the user's code. For observers they never are."""
         self.is_fetching = False
         self.is_in_step = False
         self.is_evaluating = False
@@ -92,8 +92,16 @@ class RecordedLoop:
             self.discarded += 1
         self.backwards += 1
         self.backwards_in_step += 1
+        self.is_stepped = False
         self.has_training = True
         self.loaders.note_backward(backwards_left=self.step_lengths[-1] - self.backwards_in_step + 1)
+
+    def count_step(self, optimizer: OptimizerRecord) -> None:
+        optimizer.steps += 1
+        optimizer.last_step = self.step
+        optimizer.skipped = 0
+        optimizer.backwards_then = self.backwards
+        self.is_stepped = True
 
     def _note_step_length(self, length: int) -> None:
         if self.step_lengths == (length,):
@@ -199,17 +207,14 @@ class RecordedLoop:
     def names_of(self, *parameters: Tensor | None) -> list[str]:
         return list(filter(None, map(self.name_of, parameters)))
 
-    def optimizers(self) -> list[OptimizerRecord]:
-        return list(self.optimizer_records.all)
+    def optimizers(self) -> Sequence[OptimizerRecord]:
+        return self.optimizer_records.all
 
     def optimizer(self, optimizer: Optimizer) -> OptimizerRecord:
         return self.optimizer_records.record_of(optimizer, self.backwards)
 
     def read_later(self, tensor: Tensor, callback: Callback) -> None:
         self.late_reads.read(tensor, self.dispatcher.guarded(callback))
-
-    def hear_every_step(self, method: Callable[..., None], is_wanted: bool) -> None:
-        self.dispatcher.hear_every_step(method, is_wanted)
 
     def trace_forward(self) -> None:
         if self.backwards and not self.saw_compiled and not self.on_standby:

@@ -26,7 +26,7 @@ class Optimizers:
         self.all: list[OptimizerRecord] = []
         self._finder = finder
         self._numbers = itertools.count()
-        self._leader: OptimizerRecord | None = None
+        self.leader: OptimizerRecord | None = None
         self._followers: list[OptimizerRecord] = []
         """Those that have stepped since the leader did."""
 
@@ -88,12 +88,18 @@ class Optimizers:
         trainable = [parameter for parameter in record.parameters if parameter.is_trainable()]
         record.few_parameters = spread(trainable, _FEW_PARAMETERS)
 
+    def sole_leader(self) -> OptimizerRecord | None:
+        """Return the leader, if no other optimizer has stepped since it did."""
+        if self._followers:
+            return None
+        return self.leader
+
     def leads(self, record: OptimizerRecord) -> bool:
         """Note a step, and return whether it is the leader's. One that steps twice while that does not takes over."""
-        is_vacant = self._leader is None or self._leader.reference() is None
+        is_vacant = self.leader is None or self.leader.reference() is None
         if is_vacant or record in self._followers or len(self._followers) > _MOST_FOLLOWERS:
-            self._leader = record
-        if self._leader is record:
+            self.leader = record
+        if self.leader is record:
             self._followers.clear()
             return True
         self._followers.append(record)

@@ -13,10 +13,11 @@ from mlflow_doctor.collect.torch import events
 from mlflow_doctor.collect.torch.compat import is_capturing, unnoticed
 from mlflow_doctor.collect.torch.observer import LoopObserver
 from mlflow_doctor.collect.torch.probe import Probe
+from mlflow_doctor.collect.torch.recording.fast_path import FastPath
 from mlflow_doctor.collect.torch.recording.gradient_tracker import GradientTracker
 from mlflow_doctor.collect.torch.recording.handlers.backward import BackwardCalls
 from mlflow_doctor.collect.torch.recording.handlers.batches import BatchCalls
-from mlflow_doctor.collect.torch.recording.handlers.evaluation import EvaluationCalls
+from mlflow_doctor.collect.torch.recording.handlers.evaluation import GRADIENT_SWITCHES, EvaluationCalls
 from mlflow_doctor.collect.torch.recording.handlers.forward import ForwardCalls
 from mlflow_doctor.collect.torch.recording.handlers.saved_state import SavedStateCalls
 from mlflow_doctor.collect.torch.recording.handlers.updates import UpdateCalls
@@ -28,7 +29,6 @@ from mlflow_doctor.core.signals import reraise_if_from_signal
 
 _MOST_FAILURES = 3
 """The failures of the handlers that end the recording. An observer that fails is switched off alone."""
-_GRADIENT_SWITCHES = frozenset({"grad_mode_set", "grad_mode_left", "inference_entered", "inference_left"})
 
 
 class Recorder:
@@ -50,6 +50,7 @@ class Recorder:
         )
         self.timing = Timing(probe)
         self.loop.dispatcher.add([GradientTracker(), self.timing, *observers])
+        self._probe = probe
         self._lock = lock
         self._on_failure = on_failure
         self._trainer: threading.Thread | None = None
@@ -61,23 +62,27 @@ class Recorder:
         self._evaluation = EvaluationCalls(self.loop)
         self._updates = UpdateCalls(self.loop, self.timing)
         saved_state = SavedStateCalls(self.loop, probe)
+        self._backward = BackwardCalls(self.loop, saved_state)
         self._handlers = _by_name(
             BatchCalls(self.loop, self.timing, self._evaluation),
             ForwardCalls(self.loop),
-            BackwardCalls(self.loop, saved_state),
+            self._backward,
             self._updates,
             self._evaluation,
             saved_state,
         )
+        self._fast_path = FastPath(probe, self.loop, self._backward, self._updates, self._examine_backward)
 
     def hear(self, call: str, args: tuple[object, ...], kwargs: Mapping[str, object], is_compiled: bool) -> None:
         """Handle a call of torch's. Only what a signal handler raises gets out of here."""
         loop = self.loop
         # Loaders, clipping and optimizers switch gradients all the time, and none of that is evaluation.
-        if call in _GRADIENT_SWITCHES and (loop.is_in_step or loop.is_fetching or loop.is_step_due()):
+        if call in GRADIENT_SWITCHES and (loop.is_in_step or loop.is_fetching or loop.is_step_due()):
             return
         if self._trainer_id == threading.get_ident() or self._may_be_trainer(call):
             self._handle(self._handlers[call], args, kwargs, is_compiled)
+            if call == "after_step" and self.failure is None and not self._has_missed_calls:
+                self._fast_path.open_if_routine()
 
     def interrupt(self) -> None:
         """Drop whatever spans several calls, because the next ones will be missed."""
@@ -103,6 +108,9 @@ class Recorder:
             unobserved["sharding"] = "the weights are sharded between ranks"
         return unobserved
 
+    def _examine_backward(self, loss: object) -> None:
+        self._handle(self._backward.examine, (loss,), {}, self.loop.inside_compiled)
+
     def _may_be_trainer(self, call: str) -> bool:
         """Return whether no other thread is known to train. The first to call backward becomes the one that does."""
         if self._trainer is not None and self._trainer.is_alive():
@@ -125,16 +133,17 @@ class Recorder:
                 return
             try:
                 self._is_busy = True
+                self._probe.close_shortcuts()
                 loop.is_grad_enabled = torch.is_grad_enabled()
                 loop.inside_compiled = is_compiled
                 if self._has_missed_calls:
-                    unnoticed(self._interrupt)
+                    self._interrupt()
                 if loop.sampler.is_sampling:
                     began = time.perf_counter()
                     unnoticed(handler, *args, **kwargs)
                     loop.sampler.spent += time.perf_counter() - began
                 else:
-                    unnoticed(handler, *args, **kwargs)
+                    handler(*args, **kwargs)
                 if loop.forward_tracer.is_wanted and not loop.is_fetching:
                     loop.forward_tracer.resume()
             except BaseException as error:
@@ -179,9 +188,10 @@ class Recorder:
         self.timing.stop()
         if loop.is_evaluating:
             self._evaluation.end()
+        self._backward.announce_ordinary_losses()
         if not is_capturing():
-            loop.late_reads.deliver(may_wait=True)
-        self._updates.read_final_schedules()
+            unnoticed(loop.late_reads.deliver, may_wait=True)
+        unnoticed(self._updates.read_final_schedules)
         loop.emit(events.RunEnded())
         loop.forward_tracer.stop()
 

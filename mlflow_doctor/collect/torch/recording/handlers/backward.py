@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from mlflow_doctor.collect.loop.location import framework
 from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
 from mlflow_doctor.collect.loop.values import is_a, items
 from mlflow_doctor.collect.torch import events, tensors
-from mlflow_doctor.collect.torch.compat import is_capturing, is_in_backward
+from mlflow_doctor.collect.torch.compat import count_function_modes, is_capturing, is_in_backward, unnoticed
 from mlflow_doctor.collect.torch.graph import Graph
 from mlflow_doctor.collect.torch.recording.handlers.saved_state import SavedStateCalls
 from mlflow_doctor.collect.torch.recording.loop import RecordedLoop
@@ -23,6 +24,9 @@ from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 
 _WALKED_WITHOUT_STEPS = 10
 _LONG_OVERDUE = 16
+_ORDINARY_RISE = 5
+"""A loss under this many times the last one that was announced can wait to be announced with the next."""
+_MOST_PUT_OFF = 64
 
 
 class BackwardCalls:
@@ -33,6 +37,9 @@ class BackwardCalls:
         self._saved_state = saved_state
         self._graph: Graph | None = None
         """That of the backward which is starting, if it has been walked."""
+        self._ordinary_losses: deque[tuple[float, int, list[Batch]]] = deque()
+        """Those that observers have not been told of yet, each with its step and its batches."""
+        self._announced_size = 0.0
 
     def before_backward(self, /, tensors: object = None, *args: object, **kwargs: object) -> None:
         loop = self._loop
@@ -44,15 +51,8 @@ class BackwardCalls:
         loop.count_backward()
         loop.is_fetching = False
         loop.is_evaluating = False
-        if not is_capturing():
-            try:
-                self._start(_listed(tensors))
-            finally:
-                self._release_graph()
-        elif loop.is_sampled:
-            loop.emit(events.SamplingInterrupted())
-        loop.is_stepped = False
-        loop.was_zeroed = False
+        if not self.put_off(tensors):
+            self.examine(tensors)
 
     def after_backward(self, /, *args: object, **kwargs: object) -> None:
         loop = self._loop
@@ -67,6 +67,37 @@ class BackwardCalls:
         if not loop.step and loop.backwards < OPENING_STEPS:  # There may be no torch optimizer.
             loop.trace_forward()
 
+    def announce_ordinary_losses(self) -> None:
+        while self._ordinary_losses:
+            self._loop.emit(events.LossRead(*self._ordinary_losses.popleft()))
+
+    def put_off(self, loss: Tensor) -> bool:
+        """Keep the loss to be announced later, if nothing else is to be done at this backward. Return whether so."""
+        loop = self._loop
+        if loop.ranks.due or loop.backwards_in_step > loop.longest_step or self._saved_state.loads:
+            return False
+        if type(loss) is not Tensor or count_function_modes() or loss.ndim or not tensors.is_at_hand(loss):
+            return False
+        if len(self._ordinary_losses) >= _MOST_PUT_OFF or loop.dispatcher.wants(events.BackwardStarted):
+            return False
+        value = loss.tolist()
+        if not 0 < abs(value) < _ORDINARY_RISE * self._announced_size:
+            return False
+        self._ordinary_losses.append((value, loop.step, loop.loaders.in_use))
+        loop.was_zeroed = False
+        return True
+
+    def examine(self, tensors: object) -> None:
+        """Raise the events of a backward that has been counted."""
+        try:
+            if not is_capturing():
+                unnoticed(self._start, _listed(tensors))
+            elif self._loop.is_sampled:
+                self._loop.emit(events.SamplingInterrupted())
+        finally:
+            self._release_graph()
+        self._loop.was_zeroed = False
+
     def _start(self, losses: list[object]) -> None:
         loop = self._loop
         event = events.BackwardStarted(None, graph=partial(self._walk, losses))
@@ -75,6 +106,7 @@ class BackwardCalls:
         if loop.backwards == 1:
             loop.framework = framework()
         self._saved_state.state_loaded()
+        self.announce_ordinary_losses()
         loop.late_reads.deliver(may_wait=loop.is_sampled)
         self._read_loss(event.loss)
 
@@ -101,16 +133,14 @@ class BackwardCalls:
 
     def _read_loss(self, loss: Tensor) -> None:
         loop = self._loop
-        if type(loss) is Tensor and tensors.is_at_hand(loss) and not loss.ndim:  # This is common enough to be quick.
-            loop.reads_loss_late = False
-            self._announce_loss(loop.step, loop.batches, loss.tolist())
-        elif is_a(loss, Tensor) and loss.numel() == 1:
+        if is_a(loss, Tensor) and loss.numel() == 1:
             loop.reads_loss_late = not tensors.is_at_hand(loss)
             loop.late_reads.read(loss, partial(self._announce_loss, loop.step, loop.batches))
 
     def _announce_loss(self, step: int, batches: list[Batch], value: Any) -> None:
         while type(value) is list:
             value = value[0]
+        self._announced_size = abs(value)
         self._loop.emit(events.LossRead(value, step, batches))
 
     def _announce_graph(self, graph: Graph, loss: Tensor | None) -> None:

@@ -58,7 +58,8 @@ class BatchCalls:
         source, batch = loop.loaders.note_batch(iterator, data, with_gradients=loop.is_grad_enabled)
         is_wanted = loop.dispatcher.wants(events.BatchFetched) or loop.ranks.due
         if is_wanted and not compat.is_capturing():
-            self._announce(events.BatchFetched(data, batch.indices, self._is_for_training(), batch, source))
+            event = events.BatchFetched(data, batch.indices, self._is_for_training(), batch, source)
+            compat.unnoticed(self._announce, event)
 
         is_first = source.taken == 1
         if loop.loaders.is_held_out(source):

@@ -10,6 +10,7 @@ from mlflow_doctor.collect.torch.compat import is_capturing, is_in_backward
 from mlflow_doctor.collect.torch.recording.loop import RecordedLoop
 from mlflow_doctor.core.evidence.time import EVALUATION, OTHER
 
+GRADIENT_SWITCHES = frozenset({"grad_mode_set", "grad_mode_left", "inference_entered", "inference_left"})
 _TRACED_AN_EVALUATION = 4
 _TRACED_IN_ALL = 8
 """The batches whose forward pass is traced, in one evaluation and in the whole run."""

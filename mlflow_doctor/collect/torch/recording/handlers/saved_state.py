@@ -14,12 +14,12 @@ class SavedStateCalls:
 
     def __init__(self, loop: RecordedLoop, probe: Probe) -> None:
         self._loop = loop
-        self._loads = probe.loads
+        self.loads = probe.loads
 
     def state_loaded(self) -> None:
         """Tell of each load that no run has been told of."""
-        while self._loads:
-            load = self._loads.popleft()
+        while self.loads:
+            load = self.loads.popleft()
             target = load.target()
             if target is not None:
                 self._loop.emit(events.StateLoaded(target, load.keys, load.missing, load.unexpected, load.location))

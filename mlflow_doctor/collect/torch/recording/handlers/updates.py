@@ -20,7 +20,9 @@ from mlflow_doctor.core.evidence.time import OPTIMIZER, OTHER
 
 
 @dataclass(slots=True)
-class _RunningStep:
+class RunningStep:
+    """A call of an optimizer's `step` that has not returned."""
+
     record: OptimizerRecord
     leads: bool
     has_closure: bool
@@ -37,11 +39,13 @@ class UpdateCalls:
     def __init__(self, loop: RecordedLoop, timing: Timing) -> None:
         self._loop = loop
         self._timing = timing
-        self._running: list[_RunningStep] = []
+        self.running: list[RunningStep] = []
         """The steps that have begun and not ended. One optimizer may step another."""
+        self.do_schedulers_keep_up = False
+        """Whether they step about as often as the only optimizer. Polling then counts their calls well enough."""
 
     def abandon_steps(self) -> None:
-        self._running.clear()
+        self.running.clear()
         self._loop.is_in_step = False
 
     # Gradients
@@ -88,26 +92,28 @@ class UpdateCalls:
         if is_in_backward():
             loop.unobserved["steps"] = "the optimizer steps inside backward"
             return
-        if self._running and compat.steps_on_the_stack() < 2:  # An exception left that step, so we missed its end.
-            self._running.clear()
+        if self.running and compat.steps_on_the_stack() < 2:  # An exception left that step, so we missed its end.
+            self.running.clear()
         if self._is_innermost(optimizer):
-            self._running[-1].depth += 1
+            self.running[-1].depth += 1
             return
 
         record = loop.optimizer(optimizer)
-        is_readable = not is_capturing()
-        is_void = is_readable and loop.is_sampled and _is_void(optimizer)
-        leads = not self._running and not is_void and loop.optimizer_records.leads(record)
+        is_void = loop.is_sampled and not is_capturing() and _is_void(optimizer)
+        leads = not self.running and not is_void and loop.optimizer_records.leads(record)
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        step = _RunningStep(record, leads, has_closure, is_void)
-        self._running.append(step)
+        step = RunningStep(record, leads, has_closure, is_void)
+        self.running.append(step)
         loop.is_in_step = True
         loop.is_evaluating = False
         loop.timer.begin(OPTIMIZER)
-        if is_readable and not is_void:
-            self._start(step, optimizer)
+        if loop.forward_tracer.is_wanted and not has_closure:
+            loop.forward_tracer.stop()
+        is_wanted = not record.subject or loop.dispatcher.wants(events.StepStarted, events.GradientsReady)
+        if is_wanted and not is_void and not is_capturing():
+            compat.unnoticed(self._start, step, optimizer)
 
-    def _start(self, step: _RunningStep, optimizer: Optimizer) -> None:
+    def _start(self, step: RunningStep, optimizer: Optimizer) -> None:
         loop = self._loop
         if not step.record.subject:
             loop.optimizer_records.introduce(step.record, loop.epochs or 0)
@@ -115,23 +121,20 @@ class UpdateCalls:
             loop.optimizer_records.list_parameters(step.record)
         if loop.is_sampled:
             step.record.rates.read(step.record.groups())
-        if loop.forward_tracer.is_wanted and not step.has_closure:
-            loop.forward_tracer.stop()
-        if loop.dispatcher.wants(events.StepStarted):
-            loop.emit(events.StepStarted(optimizer, step.leads))
-        if not step.has_closure and loop.dispatcher.wants(events.GradientsReady):
+        loop.emit(events.StepStarted(optimizer, step.leads))
+        if not step.has_closure:
             loop.emit(events.GradientsReady(optimizer, step.leads, attributes(optimizer).get("grad_scale")))
 
     def after_step(self, optimizer: Optimizer) -> None:
         loop = self._loop
         if not self._is_innermost(optimizer):
             return
-        step = self._running[-1]
+        step = self.running[-1]
         step.depth -= 1
         if step.depth:
             return
-        self._running.pop()
-        loop.is_in_step = bool(self._running)
+        self.running.pop()
+        loop.is_in_step = bool(self.running)
         if loop.is_in_step:
             loop.timer.mark(OPTIMIZER, OPTIMIZER)
         else:
@@ -139,28 +142,23 @@ class UpdateCalls:
         if step.is_void:
             return
 
-        record = step.record
-        record.steps += 1
-        record.last_step = loop.step
-        record.skipped = 0
-        record.backwards_then = loop.backwards
-        if not is_capturing():
+        loop.count_step(step.record)
+        is_wanted = loop.dispatcher.wants(events.StepFinished, events.GradientsReady)
+        if (is_wanted or loop.sampler.has_light_check(loop.step)) and not is_capturing():
             self._finish(step, optimizer)
-        loop.is_stepped = True
-        loop.ranks.note_step(record)
+        loop.ranks.note_step(step.record)
         if step.leads:
             self._timing.end_step(optimizer)
             self._advance()
 
-    def _finish(self, step: _RunningStep, optimizer: Optimizer) -> None:
+    def _finish(self, step: RunningStep, optimizer: Optimizer) -> None:
         loop = self._loop
-        if step.has_closure and loop.dispatcher.wants(events.GradientsReady):
+        if step.has_closure:
             loop.emit(events.GradientsReady(optimizer, step.leads, None))
         if loop.sampler.has_light_check(loop.step):
-            step.record.schedulers.poll(step.record.steps)  # They may be gone by the end of the run.
+            self._poll_schedulers(step.record)
             loop.emit(events.LightCheck(optimizer))
-        if loop.dispatcher.wants(events.StepFinished):
-            loop.emit(events.StepFinished(optimizer, step.leads))
+        loop.emit(events.StepFinished(optimizer, step.leads))
         if loop.is_sampled:
             loop.gradients.forget(step.record.parameters)
             if step.leads:
@@ -179,7 +177,7 @@ class UpdateCalls:
             loop.trace_forward()
 
     def _is_innermost(self, optimizer: Optimizer) -> bool:
-        return bool(self._running) and self._running[-1].record.reference() is optimizer
+        return bool(self.running) and self.running[-1].record.reference() is optimizer
 
     def after_scaled_step(
         self, result: object, scaler: GradScaler, /, optimizer: object = None, *args: object, **kwargs: object
@@ -211,6 +209,13 @@ class UpdateCalls:
         is_users_call = record.schedulers.note_step(scheduler, loop.backwards, record.steps + record.skipped)
         if is_users_call and loop.dispatcher.wants(events.SchedulerStepped):
             loop.emit(events.SchedulerStepped(scheduler, optimizer))
+
+    def _poll_schedulers(self, record: OptimizerRecord) -> None:
+        """Read how far they have come, since they may be gone by the end of the run."""
+        record.schedulers.poll(record.steps)
+        most_steps = max((scheduler.steps for scheduler in record.schedulers), default=0)
+        is_alone = len(self._loop.optimizers()) == 1
+        self.do_schedulers_keep_up = is_alone and record.steps <= 2 * most_steps
 
     def read_final_schedules(self) -> None:
         for record in self._loop.optimizers():
