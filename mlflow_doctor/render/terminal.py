@@ -215,9 +215,14 @@ def print_comparison(console: Console, comparison: Comparison, note: str = "") -
             console.print(rows)
     left_out = len(comparison.differences) - _MOST_DIFFERENCES
     if not comparison.differences:
-        console.print("\nNothing that was recorded differs.")
+        console.print(f"\n{comparison.without_cause}")
     elif left_out > 0:
         console.print(f"and {left_out:,} less likely. --format json lists all.", style="dim")
+    if comparison.harmless:
+        console.print(printable(comparison.about_harmless), style="dim", soft_wrap=True)
+    if comparison.next_step:
+        console.print(f"\n{printable(comparison.next_step.advice)}", soft_wrap=True)
+        console.print(f"  {printable(comparison.next_step.command)}", style="bold", soft_wrap=True)
 
 
 def _results_table(comparison: Comparison) -> Table:

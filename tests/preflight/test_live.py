@@ -67,8 +67,8 @@ def test_a_dataset_that_could_not_be_checked_is_said_and_limits_the_verdict(clie
         mlflow.log_input(MetaDataset(LocalArtifactDatasetSource("vanished.csv"), name="vanished"), "validation")
 
     report = stored_json(client, train(log_both))
-    assert "duplicate-rows" in report["passed"]
-    assert report["unchecked"] == ["data"] and "the data could not be checked" in report["summary"]
+    assert (report["status"], report["unchecked"]) == ("unknown", ["data"])
+    assert "because vanished (validation) could not be checked" in report["summary"]
     assert "the dataset vanished (validation) could not be checked" in capsys.readouterr().err
 
 
@@ -188,7 +188,7 @@ def test_a_local_file_is_checked_and_an_unreadable_one_is_a_listed_skip(client, 
     assert "duplicate-rows" in flagged(stored_json(client, log(save(tmp_path / "a.csv", reviews().to_csv()))))
     report = stored_json(client, log(save(tmp_path / "b.csv", "text,label\na,1\nb,1\nprivate,1,2\n")))
     assert "ragged" in {skip["rule"]: skip["reason"] for skip in report["skipped"]}["duplicate-rows"]
-    assert report["status"] == "healthy"
+    assert report["status"] == "unknown"
 
 
 def test_a_script_that_ends_during_a_long_check_exits_cleanly(client, tmp_path):

@@ -8,6 +8,7 @@ import traceback
 from types import FrameType
 
 from mlflow_doctor.collect.loop.location import shown_path
+from mlflow_doctor.collect.loop.pauses import pause_of
 from mlflow_doctor.core.evidence.time import Frame
 
 _OUTERMOST_KEPT = 12
@@ -25,6 +26,8 @@ def stack_of(thread: int) -> list[Frame]:
         if not module.startswith("mlflow_doctor."):
             frames.append(Frame(module, frame.f_code.co_name, line or 0, shown_path(frame.f_code.co_filename)))
     frames.reverse()
+    if frames and frames[-1].file:
+        frames += pause_of(thread)
     del frames[_OUTERMOST_KEPT:-_INNERMOST_KEPT]
     return frames
 

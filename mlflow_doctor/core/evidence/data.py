@@ -72,7 +72,7 @@ class DatasetProfile:
     classes: list[LabelClass] | None
     """Largest first. None if there is no label, or if it is a measurement or free text."""
     predictors: dict[str, float] | None = None
-    """The input columns that alone account for most of the label, each with its share. None if none was looked for."""
+    """The input columns that alone account for most of the label, each with its share. None if not all were tried."""
 
 
 @dataclass
@@ -115,6 +115,19 @@ class LoggedDatasets(Measurement):
 
     by_context: dict[str, str]
     """Their names and digests, under such labels as "training dataset"."""
+
+
+@dataclass
+class DatasetPoints(Measurement):
+    """The points of a metric that were logged with `dataset=`. A SQL store keeps the points, but not their dataset."""
+
+    kind = "dataset-points"
+
+    metric: str
+    dataset: str
+    digest: str
+    steps: list[int]
+    values: list[float]
 
 
 @dataclass
