@@ -141,10 +141,11 @@ class TokenPass:
 
 def _integers(tensor: Tensor | None) -> Ints | None:
     """Return a copy of a tensor of ids, labels or a mask. Anything else, or a very large one, gives None."""
-    values = readable(tensor)
-    if values is None or values is not tensor or values.is_floating_point() or values.numel() > _MOST_INTEGERS:
+    if readable(tensor) is not tensor:
         return None
-    return values.cpu().numpy().astype(np.int64)
+    if tensor is None or tensor.is_floating_point() or tensor.numel() > _MOST_INTEGERS:
+        return None
+    return tensor.cpu().numpy().astype(np.int64)
 
 
 def _rows_of_integers(tensor: Tensor) -> Ints | None:
