@@ -2,9 +2,11 @@
 
 from mlflow_doctor.observers.batch_form import BatchForm
 from mlflow_doctor.observers.batch_repeats import BatchRepeats
+from mlflow_doctor.observers.broken_weights import BrokenWeights
 from mlflow_doctor.observers.call_order import CallOrder
 from mlflow_doctor.observers.changes import Changes
 from mlflow_doctor.observers.class_labels import Labels
+from mlflow_doctor.observers.closing_model import ClosingModel
 from mlflow_doctor.observers.discarded_gradients import DiscardedGradients
 from mlflow_doctor.observers.epoch_order import EpochOrders
 from mlflow_doctor.observers.evaluation_mode import EvaluationMode
@@ -36,8 +38,10 @@ from mlflow_doctor.observing import LoopObserver
 OBSERVERS: list[type[LoopObserver]] = [
     BatchForm,
     BatchRepeats,
+    BrokenWeights,
     CallOrder,
     Changes,
+    ClosingModel,
     DiscardedGradients,
     EpochOrders,
     EvaluationMode,

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from mlflow_doctor import events
-from mlflow_doctor.core.evidence.forward import SameBatch
+from mlflow_doctor.core.evidence.forward import LoaderState, SameBatch
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.observers.graph_batch import GraphBatch
-from mlflow_doctor.observing import LoaderPass, LoopObserver, base_of, listen, times_in_storage
+from mlflow_doctor.observing import LoaderPass, LoopObserver, base_of, checksum, listen, times_in_storage
 
 _LONGEST_REUSE = 18
 """For how many steps a repeated batch is followed, in case it is only being reused a number of times."""
@@ -75,12 +74,17 @@ class BatchRepeats(LoopObserver):
         has_its_labels = [row.min() < row.max() and batch.was_loaded(row) for row in batch.target_rows]
         return bool(has_its_labels) and all(has_its_labels)
 
-    def _loader_state(
-        self, source: LoaderPass, batch: GraphBatch
-    ) -> Literal["", "used-up", "moved-on", "not-advanced"]:
+    def _loader_state(self, source: LoaderPass, batch: GraphBatch) -> LoaderState:
         loop = self.loop
         batches_a_step = loop.step_lengths[-1]
-        if source.length is None or source.length < 2 * batches_a_step:
+        # A loader that holds a batch back has been asked for one more than the model has had.
+        is_at_its_start = source.taken <= batches_a_step + source.lookahead and self._came_from_loader(batch)
+        if source.length is None:
+            is_new_pass = source is not self._earlier_source and not source.refusals
+            if is_new_pass and is_at_its_start and not loop.epochs:
+                return "restarted"
+            return ""
+        if source.length < 2 * batches_a_step:
             return ""
         if source.refusals > 2:
             return "used-up"
@@ -90,10 +94,13 @@ class BatchRepeats(LoopObserver):
             if source.fed > 2:
                 return "moved-on"
             return ""
-        came_from_it = not batch.is_telling or any(map(batch.was_loaded, batch.rows))
-        if came_from_it and source.taken <= batches_a_step:
+        if is_at_its_start:
             return "not-advanced"
         return ""
+
+    def _came_from_loader(self, batch: GraphBatch) -> bool:
+        in_use = {value for used in self.loop.batches for value in (used.checksums or {}).values()}
+        return not batch.is_telling or any(batch.was_loaded(row) or checksum(row) in in_use for row in batch.rows)
 
     def _note_storage(self, stretch: SameBatch, inputs: list[Tensor]) -> None:
         largest = max(inputs, key=torch.numel)

@@ -44,7 +44,7 @@ class LossJumps(LoopObserver):
     def _keep(self, event: events.LossRead, ratio: float) -> None:
         if len(self._jumps) == _MOST_JUMPS and ratio <= self._jumps[-1].ratio:
             return
-        rows = [row for batch in event.batches for row in batch.indices or ()]
+        rows = [row for batch in event.batches for row in batch.dataset_rows() or ()]
         if not rows:
             return
         jump = LossJump(

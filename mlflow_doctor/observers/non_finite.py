@@ -131,8 +131,9 @@ class NonFinite(LoopObserver):
 
     def _note_row(self, step: int, batch: Batch | None, row: _Row) -> None:
         index = None
-        if batch is not None and batch.indices and len(batch.indices) == row.batch_size:
-            index = batch.indices[row.position]
+        rows = batch and batch.dataset_rows()
+        if rows and len(rows) == row.batch_size:
+            index = rows[row.position]
         is_known = any(known.step == step or (index is not None and known.index == index) for known in self._rows)
         if not is_known and not self._expects_bad_rows and len(self._rows) < _MOST_ROWS:
             self._rows.append(BadRow(step, row.field, row.position, index, self.loop.user_line()))

@@ -25,6 +25,8 @@ class History:
     was_frozen: bool = False
     training: bool = True
     ran: bool = False
+    ran_without_gradients: bool = False
+    was_read_at_end: bool = False
     checksum: int | None = None
     pushed: int = 0
     moved: int = 0
@@ -132,6 +134,8 @@ def _group(members: dict[ParameterRecord, History], relation: _Relation) -> Para
         update_size=rounded(max(history.update_size for history in histories)),
         training=shared.training,
         ran=shared.ran,
+        ran_without_gradients=all(history.ran_without_gradients for history in histories),
+        was_read_at_end=all(history.was_read_at_end for history in histories),
         was_frozen=shared.was_frozen,
         **relation._asdict(),
     )

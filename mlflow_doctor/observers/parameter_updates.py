@@ -48,6 +48,7 @@ class ParameterUpdates(LoopObserver):
         self._readings: dict[OptimizerRecord, dict[ParameterRecord, _Reading]] = {}
         self._ran: set[int] = set()
         """The ids of the modules that ran in training mode in the latest traced pass."""
+        self._ran_without_gradients: set[int] = set()
         self._stepped_since_trace: set[OptimizerRecord] = set()
         self._traces = 0
 
@@ -56,8 +57,11 @@ class ParameterUpdates(LoopObserver):
         if self._stepped_since_trace:
             self._stepped_since_trace.clear()
             self._ran.clear()
+            self._ran_without_gradients.clear()
         if event.module.training:
             self._ran.add(id(event.module))
+            if not event.for_training:
+                self._ran_without_gradients.add(id(event.module))
 
     @listen(events.StepStarted)
     def read_weights(self, event: events.StepStarted) -> None:
@@ -128,6 +132,7 @@ class ParameterUpdates(LoopObserver):
         for parameter, row in _weights(stuck).items():
             history = self._histories[parameter]
             history.ever_updated = history.differs_from(row)
+            history.was_read_at_end = True
 
     def measurements(self) -> Iterable[Measurement]:
         known = [parameter for parameter in self.loop.parameters() if parameter in self._histories]
@@ -212,6 +217,7 @@ class ParameterUpdates(LoopObserver):
             history.streak = 0
             history.since = self.loop.step
             history.ran = False
+            history.ran_without_gradients = False
         history.streak += 1
         history.training = parameter.is_training()
 
@@ -226,7 +232,9 @@ class ParameterUpdates(LoopObserver):
             busy = {container for learner in learners for container in _containers(learner)}
             for parameter in idle:
                 if id(parameter.module()) in self._ran and _containers(parameter)[-1] not in busy:
-                    self._histories[parameter].ran = True
+                    history = self._histories[parameter]
+                    history.ran = True
+                    history.ran_without_gradients = id(parameter.module()) in self._ran_without_gradients
         self._stepped_since_trace.add(optimizer)
         is_trace_due = any(self._histories[parameter].streak == _STEPS_BEFORE_TRACING for parameter in idle)
         if is_trace_due and self._traces < _MOST_TRACES:

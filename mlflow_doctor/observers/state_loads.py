@@ -13,7 +13,17 @@ from torch.optim import Optimizer
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.state import PartialLoad, TrainingStart
-from mlflow_doctor.observing import LoopObserver, ModelRecord, attributes, descendants, is_a, listen, rounded, spread
+from mlflow_doctor.observing import (
+    LoopObserver,
+    ModelRecord,
+    OptimizerRecord,
+    attributes,
+    descendants,
+    is_a,
+    listen,
+    rounded,
+    spread,
+)
 
 _MOST_LOADS = 16
 _MOST_STARTS = 8
@@ -39,7 +49,8 @@ class StateLoads(LoopObserver):
     def __init__(self) -> None:
         self._loads: list[_Load] = []
         self._starts: deque[TrainingStart] = deque(maxlen=_MOST_STARTS)
-        self._has_loaded_weights = False
+        self._loaded: deque[weakref.ref[nn.Module]] = deque(maxlen=_MOST_LOADS)
+        """The modules that have been given a state dict since training last began."""
         self._is_in_first_step = False
         self._trained: list[ModelRecord | None] = []
 
@@ -48,7 +59,7 @@ class StateLoads(LoopObserver):
         module = event.target
         if not is_a(module, nn.Module):
             return
-        self._has_loaded_weights = True
+        self._loaded.append(weakref.ref(module))
         earlier = next((load for load in self._loads if load.module() is module), None)
         matched = len(event.keys) - len(event.unexpected)
         if matched or earlier:  # A load into a part of a module, or into its wrapper, may be the second try.
@@ -86,7 +97,7 @@ class StateLoads(LoopObserver):
             location=optimizer.location,
             optimizer=optimizer.name,
             is_new_model=not any(model in self._trained for model in models),
-            loaded_weights=self._has_loaded_weights,
+            loaded_weights=self._was_loaded(optimizer),
             had_state=_has_state(event.optimizer),
             keeps_state=False,
             rate=rounded(optimizer.rates.latest),
@@ -105,9 +116,10 @@ class StateLoads(LoopObserver):
             return
         start = self._starts[-1]
         start.keeps_state = _has_state(event.optimizer)
-        start.loaded_weights = self._has_loaded_weights  # With a closure, earlier loads are told of inside the step.
+        # With a closure, earlier loads are told of inside the step.
+        start.loaded_weights = self._was_loaded(self.loop.optimizer(event.optimizer))
         self._is_in_first_step = False
-        self._has_loaded_weights = False
+        self._loaded.clear()
 
     def measurements(self) -> Iterator[Measurement]:
         models = self.loop.modules()
@@ -117,6 +129,13 @@ class StateLoads(LoopObserver):
             if had_keys or any(load.module() is model for model in models):
                 yield load.found
         yield from self._starts
+
+    def _was_loaded(self, optimizer: OptimizerRecord) -> bool:
+        """Return whether loads have covered all that it trains, as those of a target network or a backbone do not."""
+        loaded = [reference() for reference in self._loaded]
+        covered = {id(part) for module in loaded if module is not None for _, part in descendants(module)}
+        owners = [parameter.module() for parameter in optimizer.parameters if parameter.is_trainable()]
+        return bool(loaded) and all(id(owner) in covered for owner in owners if owner is not None)
 
 
 def _has_state(optimizer: Optimizer) -> bool:

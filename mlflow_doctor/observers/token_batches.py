@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 from torch import nn
@@ -16,10 +17,25 @@ from mlflow_doctor.core.series import Ints
 from mlflow_doctor.observers import attention
 from mlflow_doctor.observers.attention import Attention
 from mlflow_doctor.observers.token_pass import SHORTEST, TokenPass
-from mlflow_doctor.observing import LOSSES, Graph, LoopObserver, attributes, has_base, items, listen, rounded, tokens
+from mlflow_doctor.observing import (
+    LOSSES,
+    Graph,
+    LoopObserver,
+    ModelRecord,
+    attributes,
+    has_base,
+    items,
+    listen,
+    newest,
+    rounded,
+    tokens,
+)
 
 _MOST_BATCHES = 16
+_MOST_MODELS = 8
 _OUTER_MODULES = 8
+_OPENING = 4
+"""Rows that share this many first tokens follow a template. Packed ones may share a start token and a role."""
 _PHRASE = 6
 _MOST_TARGETS = 4096
 _NEARLY_ALL = 0.9
@@ -28,25 +44,17 @@ _ADDED_TOKENS = 0.97
 
 
 class TokenInputs(LoopObserver):
-    """Adds up what the first sampled batches of a model of tokens show."""
+    """Adds up what the first sampled batches show, for each model of tokens that the run trains."""
 
     measures = (TokenBatches,)
 
     def __init__(self) -> None:
-        self._found: TokenBatches | None = None
+        self._totals: dict[ModelRecord | None, _Totals] = {}
         self._pass = TokenPass()
-        self._pads: set[int] = set()
-        self._ends: set[int] = set()
-        self._vocabulary = 0
-        self._is_causal_lm = False
-        """Whether the model is one of Hugging Face's that shift their labels themselves."""
-        self._closing: Counter[int] = Counter()
-        """The rows whose last two labels hold each token."""
-        self._labelled_rows = 0
 
     @listen(events.ModuleCalled)
     def read_arguments(self, event: events.ModuleCalled) -> None:
-        if event.for_training and not self._has_seen_enough():
+        if event.for_training:
             self._pass.read_call(event)
 
     @listen(events.LossComputed)
@@ -63,7 +71,8 @@ class TokenInputs(LoopObserver):
 
     @listen(events.GraphWalked)
     def examine(self, event: events.GraphWalked) -> None:
-        if self._has_seen_enough():
+        model = self._largest_model_in(event.graph)
+        if model in self._totals and self._totals[model].found.batches >= _MOST_BATCHES:
             return
         seen = self._pass
         if not seen.inputs:
@@ -74,25 +83,44 @@ class TokenInputs(LoopObserver):
         if not seen.targets and "labels" not in seen.fields:  # The loss may be written out by hand.
             for node in event.graph.of("Gather")[:1]:
                 seen.add_targets(node.saved("index"), tokens.IGNORED, is_plain=False)
-        if self._found is None:
-            self._found = TokenBatches(self.loop.step, self.loop.user_line())
-            self._read_configs()
-        self._pads |= seen.pads
-        self._found.batches += 1
-        self._count_batch(self._found, seen, event.graph)
+        if model not in self._totals:
+            self._totals[model] = _Totals(TokenBatches(self.loop.step, self.loop.user_line()), self.loop.models())
+            self._totals = newest(self._totals, _MOST_MODELS)
+        self._totals[model].add(seen, event.graph)
 
-    def measurements(self) -> Iterator[Measurement]:
-        if self._found is not None:
-            yield self._found
+    def measurements(self) -> Iterable[Measurement]:
+        return [totals.found for totals in reversed(self._totals.values())]
 
-    def _has_seen_enough(self) -> bool:
-        return self._found is not None and self._found.batches >= _MOST_BATCHES
+    def _largest_model_in(self, graph: Graph) -> ModelRecord | None:
+        records = [self.loop.parameter(tensor) for tensor, _ in graph.parameters()]
+        models = [record.model for record in records if record is not None and record.model is not None]
+        return max(models, key=lambda model: model.size, default=None)
 
-    def _read_configs(self) -> None:
-        for model in self.loop.models():
+
+class _Totals:
+    """What has been seen of one model's batches."""
+
+    def __init__(self, found: TokenBatches, models: list[ModelRecord]) -> None:
+        self.found = found
+        self._pads: set[int] = set()
+        self._ends: set[int] = set()
+        self._vocabulary = 0
+        self._is_causal_lm = False
+        """Whether the model is one of Hugging Face's that shift their labels themselves."""
+        self._closing: Counter[int] = Counter()
+        """The rows whose last two labels hold each token."""
+        self._labelled_rows = 0
+        self._openings: dict[bytes, int] = {}
+        """For the first tokens of each row, a checksum of the first row that began with them."""
+        for model in models:
             for reference in list(model.modules.values())[:_OUTER_MODULES]:
                 if has_base(reference(), "PreTrainedModel"):
                     self._read_config(reference())
+
+    def add(self, seen: TokenPass, graph: Graph) -> None:
+        self._pads |= seen.pads
+        self.found.batches += 1
+        self._count_batch(self.found, seen, graph)
 
     def _read_config(self, model: nn.Module) -> None:
         config = attributes(attributes(model).get("config"))
@@ -197,9 +225,21 @@ class TokenInputs(LoopObserver):
         has_labels_up_to_padding = real[-1] == labelled[-1] + 1 < len(ids) - 1
         if has_labels_up_to_padding and ids[-1] in ends and len(labelled) > 1:  # An answer of one token needs no end.
             found.rows_padded_with_end += 1
-        is_answer_at_limit = len(real) == found.length and labelled[0] > 0 and labelled[-1] >= len(ids) - 2
-        if is_answer_at_limit and not np.isin(closing, ends).any():
+        # A chunk of text ends anywhere. An example is told from one by its ignored prompt, or by its template.
+        is_example = self._follows_template(ids[real]) or labelled[0] > 0
+        is_labelled_to_limit = len(real) == found.length and labelled[-1] >= len(ids) - 2
+        if is_example and is_labelled_to_limit and not np.isin(closing, ends).any():
             found.rows_cut_in_the_answer += 1
+
+    def _follows_template(self, row: Ints) -> bool:
+        """Return whether the row begins as a different one did, and does not begin again as packed examples do."""
+        if len(row) <= _OPENING:
+            return False
+        opening = row[:_OPENING]
+        own = zlib.crc32(row.tobytes())
+        is_shared = self._openings.setdefault(opening.tobytes(), own) != own
+        later = np.lib.stride_tricks.sliding_window_view(row[1:], _OPENING)
+        return is_shared and not (later == opening).all(1).any()
 
 
 def _count_labels(found: TokenBatches, alignment: tokens.Alignment, padding: tokens.Padding) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.collect.torch import tensors
@@ -357,3 +357,17 @@ def test_labels_that_only_evaluation_has_are_a_split_mismatch():
     watched = watch(NeverTrainsOnOneClass, detectors=None)
     assert 0.25 < task(watched.report.run).unseen_label_share < 0.4
     assert watched.diagnosis("split-mismatch").severity == "warning"
+
+
+def test_a_bad_row_behind_subsets_is_named_by_its_place_in_the_dataset():
+    class Split(Loop):
+        epochs = 1
+
+        def batches(self):
+            self.x[555, 2] = float("nan")
+            odd = Subset(TensorDataset(self.x, self.y), torch.arange(1, 640, 2))
+            return DataLoader(Subset(odd, range(319, 100, -1)), 32)
+
+    run = watch(Split).report.run
+    assert [row.index for row in run.measurements(BadRow)] == [555]
+    assert 555 in run.measurements(LossJump)[0].rows

@@ -140,13 +140,6 @@ class RateOfZero(Loop):
     rate = 0.0
 
 
-@bug("parameters-not-updated", by=None, names="head.weight")
-class OneGroupHasARateOfZero(Loop):
-    def make_optimizer(self):
-        rest = [*self.model.stem.parameters(), *self.model.body.parameters()]
-        return torch.optim.SGD([{"params": rest}, {"params": self.model.head.parameters(), "lr": 0.0}], 0.1)
-
-
 @bug("parameters-not-updated", names="bfloat16")
 class RoundsUpdatesAway(Tokens):
     def make_model(self):

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.data_loader import prepare_data_loader
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tests.observers.loops import Images, Loop, Tokens, data, mlp, watch
 from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
@@ -243,3 +245,33 @@ def test_large_inputs_before_a_normalisation_are_info():
 def test_token_ids_are_a_skip_that_does_not_blame_compiling():
     (skip,) = (each for each in watch(Tokens).report.skipped if each.rule == "unnormalized-inputs")
     assert "compiled" not in skip.reason
+
+
+class Stream(IterableDataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return zip(self.x, self.y, strict=True)
+
+
+@pytest.mark.parametrize(
+    "loader_of",
+    [
+        lambda x, y: DataLoader(TensorDataset(x, y), 32, num_workers=1, persistent_workers=True),
+        lambda x, y: DataLoader(TensorDataset(x, y), 32, sampler=range(640)),
+        lambda x, y: DataLoader(TensorDataset(x, y), batch_sampler=torch.arange(640).view(20, 32).tolist()),
+        lambda x, y: DataLoader(Stream(x, y), 32),
+        lambda x, y: prepare_data_loader(DataLoader(TensorDataset(x, y), 32), num_processes=1, process_index=0),
+    ],
+    ids=["persistent workers", "own sampler", "own batches", "iterable", "accelerate"],
+)
+def test_a_loader_that_is_started_again_for_each_step_is_named(loader_of):
+    class Restarts(Loop):
+        epochs = 1
+
+        def batches(self):
+            loader = loader_of(self.x, self.y)
+            return (next(iter(loader)) for _ in range(24))
+
+    assert watch(Restarts).flagged == {"repeated-batch"}

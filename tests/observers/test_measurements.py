@@ -1,5 +1,6 @@
 """The gradient norm and learning rate that the probe measures, and the first layer that it names."""
 
+import copy
 from unittest import mock
 
 import numpy as np
@@ -186,3 +187,22 @@ def test_a_sample_of_any_view_is_that_of_its_copy(axes, start, step, is_expanded
 def test_patterns_leave_only_layer_numbers_open():
     names = ["layers.12.fc1.weight", "0.weight", "rnn.weight_ih_l3", "h.0.ln_2.bias"]
     assert list(map(pattern_of, names)) == ["layers.*.fc1.weight", "*.weight", "rnn.weight_ih_l*", "h.*.ln_2.bias"]
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_weights_that_go_nan_after_the_last_logged_point_are_critical_unless_restored(is_restored):
+    class BreaksUnlogged(Loop):
+        epochs = 1
+
+        def end_epoch(self):
+            sound = copy.deepcopy(self.model.state_dict())
+            self.zero()
+            (self.model.head.weight * 0).sum().sqrt().backward()
+            self.update()
+            if is_restored:
+                self.model.load_state_dict(sound)
+            kept.append(self.model)
+
+    kept = []
+    found = [each for each in watch(BreaksUnlogged, detectors=None).report.diagnoses if each.severity == "critical"]
+    assert [each.problem for each in found] == ([] if is_restored else ["The weights became NaN"])

@@ -1,11 +1,16 @@
 """Schedulers that have no effect, and ones that only look so for a while."""
 
+from itertools import islice
+
 import pytest
 import torch
 from torch.optim import lr_scheduler
 from transformers import get_linear_schedule_with_warmup
 
 from mlflow_doctor.collect.loop.sampler import Sampler
+from mlflow_doctor.core.evidence.process import Ending
+from mlflow_doctor.rules import SchedulerNotStepped
+from mlflow_doctor.testing import assert_skipped, make_run
 from tests.observers.loops import Loop, watch
 from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
 
@@ -219,3 +224,18 @@ def test_a_call_that_is_never_reached_is_reported_when_the_run_is_over():
 
     watched = watch(EndsBeforeTheDecay)
     assert watched.flagged == {RULE} and not watched.live
+
+
+def test_a_run_that_was_stopped_inside_its_first_epoch_says_nothing_of_its_scheduler():
+    class Scheduled(Loop):
+        epochs = 1
+
+        def prepare(self):
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1)
+
+        def batches(self):
+            return islice(self.loader(), 12)
+
+    evidence = watch(Scheduled).evidence
+    evidence.put("ending", [Ending("stopped")])
+    assert "not stepped yet" in assert_skipped(SchedulerNotStepped, make_run(evidence=evidence, finished=True))

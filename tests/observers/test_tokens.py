@@ -275,6 +275,27 @@ class AnswersAreCutOff(LongPromptsAndShortAnswers):
     prompts, answers = (4, 10), (8, 50)
 
 
+TEMPLATE = [5, 6, 7, 8, 9, END, 10]
+
+
+@bug("labels-mostly-ignored", names="lost the end")
+class CutsEachChatBeforeItsAnswer(Llama):
+    def row(self):
+        return padded([*TEMPLATE, *words(20), END, 11, *words(5), END])
+
+
+@healthy
+class KeepsEachChatWhole(Llama):
+    def row(self):
+        return padded([*TEMPLATE, *words(some(3, 9)), END, 11, *words(5), END])
+
+
+@healthy
+class PacksChatsAndCutsTheLast(Llama):
+    def row(self):
+        return padded([token for _ in range(3) for token in (*TEMPLATE, *words(some(2, 6)), END)][:LENGTH])
+
+
 @healthy
 class SingleRowsWithTwoKindsOfEnd(Llama):
     batch_size = 1
@@ -399,3 +420,18 @@ def test_the_offset_is_found_in_any_layout(offset, is_sequence_first, drops_the_
     ids, targets = text[:, :12], text[:, offset : offset + 12 - drops_the_last]
     ids, targets = (ids.T, targets.T) if is_sequence_first else (ids, targets)
     assert tokens.align(ids, targets.ravel()).offset == offset
+
+
+@pytest.mark.parametrize("bug_comes", [0, 2], ids=["first", "last"])
+def test_each_training_of_a_run_is_judged_by_itself(bug_comes):
+    class LearnsItsPadding(Llama):
+        def row(self):
+            return padded([*words(some(5, 14)), END], ignored=PAD)
+
+    def train(log):
+        for position in range(3):
+            (LearnsItsPadding if position == bug_comes else Llama)(lambda step, **metrics: None)
+
+    watched = watch(train)
+    assert watched.flagged == {"padding-in-loss"}
+    assert watched.diagnosis("padding-in-loss").step == 12 * bug_comes + bool(bug_comes)

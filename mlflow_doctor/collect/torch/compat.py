@@ -505,7 +505,7 @@ def sampler_of(iterator: LoaderIterator) -> Any:
 
 
 def batches_in_pass(iterator: LoaderIterator) -> int | None:
-    """Return the length of the pass, if its sampler is one of torch's. `len` would call the user's `__len__`."""
+    """Return the length of the pass, if its sampler's indices are listed. `len` would call the user's `__len__`."""
     rows_left = _rows_left(iterator)
     if rows_left is None:
         return None
@@ -522,13 +522,17 @@ def batches_in_pass(iterator: LoaderIterator) -> int | None:
 def _rows_left(iterator: LoaderIterator) -> int | None:
     """Return how many indices the sampler has still to give, if it holds them in a list or a range."""
     sampler = sampler_of(iterator)
-    draws_in_chunks = type(sampler) is RandomSampler and (sampler.replacement or sampler._num_samples)
-    if type(sampler).__module__ not in _TORCHS_SAMPLERS or draws_in_chunks:
-        return None
     indices = iterator._sampler_iter
-    if sampler is not iterator._index_sampler and indices.gi_frame is not None:
+    is_batched = sampler is not iterator._index_sampler
+    if is_batched and indices.gi_frame is None:
+        return 0
+    if is_batched:
         indices = _iterator_in(indices.gi_frame)
     if type(indices) is GeneratorType:
+        # Another generator may go on to a second list when this one is used up.
+        draws_in_chunks = type(sampler) is RandomSampler and (sampler.replacement or sampler._num_samples)
+        if type(sampler).__module__ not in _TORCHS_SAMPLERS or draws_in_chunks:
+            return None
         if indices.gi_frame is None:
             return 0
         indices = indices.gi_yieldfrom

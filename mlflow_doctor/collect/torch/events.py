@@ -108,7 +108,7 @@ class LossRead(Event):
     value: float
     step: int
     batches: list[Batch]
-    """The DataLoader's batches that it was computed from. Each has the `indices` of its rows, or None."""
+    """The DataLoader's batches that it was computed from. Each gives its `dataset_rows()`, or None."""
 
 
 @dataclass(slots=True)

@@ -38,7 +38,7 @@ class LossJump(Measurement):
 
 @dataclass
 class TokenBatches(Measurement):
-    """Totals over the sampled batches of a model that takes token ids."""
+    """Totals over the sampled batches of a model that takes token ids. That of the latest model comes first."""
 
     kind = "token-batches"
 
@@ -71,7 +71,7 @@ class TokenBatches(Measurement):
     rows_without_label: int = 0
     """These fill the whole length."""
     rows_cut_in_the_answer: int = 0
-    """These begin with an ignored prompt, and fill the whole length with no end token."""
+    """These begin with an ignored prompt or with a template, and fill the whole length with no end token."""
     end_labels: int = 0
     rows_with_ignored_end: int = 0
     """They hold an end token that is not a label, though the token before it is."""

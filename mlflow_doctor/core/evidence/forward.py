@@ -8,6 +8,8 @@ from typing import Literal
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.questions import Mode
 
+LoaderState = Literal["", "used-up", "moved-on", "not-advanced", "restarted"]
+
 
 @dataclass
 class ForwardOnlyPass(Measurement):
@@ -50,7 +52,7 @@ class SameBatch(Measurement):
     longest_before: int
     """The steps in the longest such stretch that came to an end."""
     location: str
-    loader: Literal["", "used-up", "moved-on", "not-advanced"] = ""
+    loader: LoaderState = ""
     """What the training DataLoader did meanwhile, if it has other batches."""
     loader_length: int = 0
     storage_ratio: int = 0

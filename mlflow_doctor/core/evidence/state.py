@@ -41,6 +41,7 @@ class TrainingStart(Measurement):
     is_new_model: bool
     """This process had not trained the model before."""
     loaded_weights: bool
+    """Each module whose parameters the optimizer holds had been given a state dict."""
     had_state: bool
     keeps_state: bool
     """The optimizer had state before that step, and after it."""
@@ -48,6 +49,19 @@ class TrainingStart(Measurement):
     base_rate: float
     scheduler: str = ""
     scheduler_position: int = 0
+
+
+@dataclass
+class UntrainedCopy(Measurement):
+    """The last model to be evaluated, after the last backward, had the weights that training began from."""
+
+    kind = "untrained-copy"
+
+    module: str
+    backwards: int
+    since: float
+    """When it first ran, in seconds since the epoch."""
+    location: str
 
 
 @dataclass

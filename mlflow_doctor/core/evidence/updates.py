@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mlflow_doctor.core.evidence.facts import Answer
@@ -74,6 +74,10 @@ class ParameterGroup(Measurement):
     """A later layer of the same stack is being updated."""
     was_frozen: bool = False
     """They were frozen earlier in this run."""
+    ran_without_gradients: bool = False
+    """Their module was seen to run in training mode with gradients switched off."""
+    was_read_at_end: bool = False
+    """They seemed stuck, and were still there to be read again when the run ended."""
 
 
 @dataclass
@@ -172,3 +176,18 @@ class NonFiniteOrigin(Measurement):
     dtype: str = ""
     peak: float = 0.0
     """The largest finite value in that activation, or in a float16 one before it."""
+
+
+@dataclass
+class NanWeights(Measurement):
+    """Trained weights held NaN when they were last read."""
+
+    kind = "nan-weights"
+
+    step: int
+    """That at which this was first seen."""
+    names: list[str] = field(default_factory=list)
+    """The first few."""
+    broken: int = 0
+    tensors: int = 0
+    """How many tensors held NaN, and how many were read."""

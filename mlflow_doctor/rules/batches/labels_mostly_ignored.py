@@ -18,8 +18,9 @@ class LabelsMostlyIgnored(Detector):
 
     Those rows cost their full compute and teach nothing, or teach answers that never end.
 
-    Fires when rows that fill the whole length have no label, or have lost the end token that other rows have. Long
-    prompts with short answers are quiet, as are masked language models and packed text.
+    Fires when rows that fill the whole length have no label, or have lost the end token that other rows or their
+    own earlier turns have. Long prompts with short answers are quiet, as are masked language models and packed
+    text.
 
     Bad:
 
@@ -44,6 +45,7 @@ class LabelsMostlyIgnored(Detector):
     share: float = 0.5
     """The share of the rows that must have lost their answer or its end."""
 
+    @tokens.for_each_model
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.rows(run)
         empty = found.rows_without_label

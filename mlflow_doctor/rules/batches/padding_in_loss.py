@@ -39,6 +39,7 @@ class PaddingInLoss(Detector):
     share: float = 0.15
     """The share of the labels that must be padding."""
 
+    @tokens.for_each_model
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.batches(run)
         if not found.labels:

@@ -2,16 +2,51 @@
 
 from __future__ import annotations
 
-from mlflow_doctor.core.diagnosis import Evidence
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.batches import TokenBatches
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
+Rule = TypeVar("Rule")
+Detect = Callable[[Rule, Run], Iterator[Diagnosis]]
+
 FEWEST_BATCHES = 3
 """One batch may be unusual."""
 _FEWEST_ROWS = 8
 """With one row to a batch, the first sampled steps give about this many."""
+
+
+def for_each_model(detect: Detect[Rule]) -> Detect[Rule]:
+    """Make a rule's `detect` judge each model's batches by themselves. The first model with a finding is reported."""
+
+    @functools.wraps(detect)
+    def detect_in_each(rule: Rule, run: Run) -> Iterator[Diagnosis]:
+        records = run.evidence.all(TokenBatches)
+        if len(records) < 2:
+            yield from detect(rule, run)
+            return
+        reasons = []
+        for record in reversed(records):
+            evidence = run.evidence.copy()
+            evidence.put("one model", [record])  # The newest origin's records come first.
+            try:
+                found = list(detect(rule, replace(run, evidence=evidence)))
+            except NotChecked as reason:
+                reasons.append(reason)
+                continue
+            if found:
+                yield from found
+                return
+        if len(reasons) == len(records):
+            raise reasons[0]
+
+    return detect_in_each
 
 
 def batches(run: Run) -> TokenBatches:

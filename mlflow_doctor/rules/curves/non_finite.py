@@ -12,6 +12,7 @@ from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.updates import NanWeights
 from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
@@ -49,7 +50,8 @@ class NonFinite(Detector):
 
     Every metric is covered, graded by what it means. A loss, gradient norm or learning rate that stays
     non-finite is critical. A NaN loss that recovered, or a validation loss that ends non-finite, is a warning.
-    A rare infinite loss (CTC), an overflow under fp16 loss scaling and a NaN in any other metric are info.
+    A rare infinite loss (CTC), an overflow under fp16 loss scaling and a NaN in any other metric are info. Weights
+    that the probe finds to hold NaN are critical, whatever was logged.
 
     Bad:
 
@@ -65,7 +67,8 @@ class NonFinite(Detector):
     explains = ("loss-collapse", "not-learning", "plateau", "gradient-vanishing", "lr-anomaly")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        if not run.metrics and not run.series("grad_norm"):
+        weights = run.evidence.get(NanWeights)
+        if not run.metrics and not run.series("grad_norm") and weights is None:
             raise NotChecked("no metric was logged")
         curves = (
             *((series, _grade_loss) for series in _optimised_losses(run)),
@@ -76,11 +79,29 @@ class NonFinite(Detector):
         graded = [(grade(run, series), series) for series, grade in curves if len(series.finite()) < len(series)]
         judged = {series.name for series, _ in curves}
         others = [name for name, summary in run.metrics.items() if summary.non_finite and name not in judged]
-        if graded:
+        is_critical = any(severity is Severity.CRITICAL for severity, _ in graded)
+        if weights is not None and not is_critical:
+            yield self._of_weights(run, weights)
+        elif graded:
             severity, series = max(graded, key=lambda each: each[0].rank)
             yield self._of_curve(run, severity, series, [each for _, each in graded if each is not series])
         elif others:
             yield self._of_side_metrics(run, others)
+
+    def _of_weights(self, run: Run, weights: NanWeights) -> Diagnosis:
+        seen = f"{weights.broken:,} of {weights.tensors:,} trained tensors, seen at optimizer step {weights.step:,}"
+        return self.diagnose(
+            Severity.CRITICAL,
+            "The weights became NaN",
+            step=weights.step,
+            confidence=0.99,
+            explanation="Once a NaN reaches the weights it stays there, and no later step can learn.",
+            evidence=[Evidence(listed(weights.names), seen), *advice.first_layer(run, self.rule)],
+            suggestions=[
+                "Do not use these weights. Go back to an earlier checkpoint.",
+                "In PyTorch, torch.autograd.set_detect_anomaly(True) finds the operation.",
+            ],
+        )
 
     def _of_curve(self, run: Run, severity: Severity, series: Series, others: list[Series]) -> Diagnosis:
         bad = ~np.isfinite(series.values)

@@ -46,8 +46,11 @@ class SplitMismatch(Detector):
         run.derive(setup).require_meaningful_level()
         unseen = run.derive(task).unseen_label_share
         if unseen >= self.unseen_labels:
+            severity = Severity.WARNING
+            if not run.finished:  # Continual learning evaluates on classes that are still to come.
+                severity = Severity.INFO
             yield self.diagnose(
-                Severity.WARNING,
+                severity,
                 f"{unseen:.0%} of the evaluation rows have a label that training never has",
                 confidence=0.9,
                 explanation="The model cannot learn to give those labels, so the two splits do not match.",

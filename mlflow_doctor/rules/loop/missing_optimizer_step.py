@@ -97,7 +97,8 @@ class MissingOptimizerStep(Detector):
         if waiting.weights_moved:
             return False
         logged = _losses_logged_since(run, waiting.since)
-        if not waiting.training and not logged:
+        # In eval mode this may be a pass for statistics before training, even if it logs its loss.
+        if not waiting.training and not (logged and reading.ended_normally(run)):
             return False
         is_wasted = waiting.discarded >= self.batches - 2
         if optimizer.steps:  # It may have handed over to another, or a pass for Fisher information may follow.

@@ -20,6 +20,9 @@ from mlflow_doctor.rules.loop import reading
 _MUCH_LARGER = 20
 """A part this many times the size of what learns is a pretrained model around a small adapter."""
 
+_TABLES = ("", "Embedding", "ParameterList", "ParameterDict")
+"""Tensors of no module, and torch's modules that only hold values."""
+
 
 @dataclass
 class ParametersNotInOptimizer(Detector):
@@ -31,7 +34,8 @@ class ParametersNotInOptimizer(Detector):
 
     Fires when such parameters get gradients and never move. It is only info when they are a large part that feeds the
     trained one, since training just the head without freezing the rest is wasteful rather than wrong, unless they
-    were unfrozen during the run. Quiet for a teacher, a network in eval mode, and weights that move by other means.
+    were unfrozen during the run. So it is when only latents are fitted through them. Quiet for a teacher, a network in
+    eval mode, and weights that move by other means.
 
     Create the optimizer last, from the model that is trained.
 
@@ -124,7 +128,9 @@ def _severity(missed: list[ParameterGroup], stale: list[ParameterGroup], groups:
     missed_size = reading.size(missed)
     is_backbone = all(group.place == "before" for group in missed) and missed_size >= learning_size
     surrounds_an_adapter = missed_size >= _MUCH_LARGER * learning_size
-    if is_backbone or surrounds_an_adapter:
+    # Latents or a prompt are fitted through a network that is meant to stay as it is.
+    fits_only_tables = all(group.model in _TABLES for group in groups if group.ever_updated)
+    if is_backbone or surrounds_an_adapter or fits_only_tables:
         return Severity.INFO
     return Severity.WARNING
 

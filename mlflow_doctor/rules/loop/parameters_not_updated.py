@@ -46,7 +46,8 @@ class ParametersNotUpdated(Detector):
     Fires when backward is never called, or every parameter is frozen; when gradients are erased between backward and
     step, or are 0 for a whole run; when a module that runs, or half of the model, gets no gradient; when nearly all
     updates are lost, as to bf16 rounding; or when the learning rate is 0 for good. Frozen parameters are quiet, as are
-    unused heads, idle experts, warm-up, and a few bf16 weights that never move.
+    unused heads, idle experts, warm-up, and a few bf16 weights that never move. It is only info for a part whose rate
+    is 0 from the start while the rest learns, and, until the run ends, for a part that runs under `no_grad`.
 
     The diagnosis says which of these it is. Freeze with `requires_grad_(False)` what is meant to stay fixed.
 
@@ -94,7 +95,7 @@ class ParametersNotUpdated(Detector):
                 or self._zero_rate(run, loop, optimizer, held)
                 or self._all_zero(run, loop, optimizer, held)
                 or self._lost(run, optimizer, held)
-                or self._cut_off(optimizer, held, everything)
+                or self._cut_off(run, optimizer, held, everything)
             )
             if found:
                 yield replace(found, subject=f"{found.subject} {position}")
@@ -180,6 +181,9 @@ class ParametersNotUpdated(Detector):
         severity = Severity.CRITICAL
         if optimizer.peak_rate:
             severity = Severity.WARNING
+        others_learn = any(group.state is Update.UPDATED for group in held)
+        if others_learn and not any(group.ever_updated for group in idle):  # That is a way to freeze a part.
+            severity = Severity.INFO
         return self._report(
             severity,
             f"The learning rate of {reading.group_names(idle)} is 0",
@@ -242,8 +246,11 @@ class ParametersNotUpdated(Detector):
         else:
             problem = "The optimizer steps, but the weights do not change"
             fixes = ["Raise the learning rate if it is tiny, and try the step uncompiled and unfused."]
+        severity = Severity.CRITICAL
+        if not optimizer.standard and not all(group.was_read_at_end for group in pushed):
+            severity = Severity.INFO  # It may update only now and then, and have done so since the last sample.
         found = self._report(
-            Severity.CRITICAL,
+            severity,
             problem,
             subject="lost",
             explanation=why,
@@ -272,7 +279,7 @@ class ParametersNotUpdated(Detector):
         )
 
     def _cut_off(
-        self, optimizer: OptimizerSteps, held: list[ParameterGroup], everything: list[ParameterGroup]
+        self, run: Run, optimizer: OptimizerSteps, held: list[ParameterGroup], everything: list[ParameterGroup]
     ) -> Diagnosis | None:
         """Return the finding for parameters that no gradient reaches. It is info if they may be spare."""
         has_learned = any(group.ever_updated for group in held)
@@ -291,7 +298,11 @@ class ParametersNotUpdated(Detector):
         if _was_handed_over(idle, held):
             cut = [group for group in cut if not group.ever_updated]
 
-        if not cut:
+        # A part is put under `no_grad` on purpose for a first stage. Only the end shows that no other stage came.
+        may_be_a_stage = (
+            has_learned and not reading.ended_normally(run) and all(group.ran_without_gradients for group in cut)
+        )
+        if not cut or may_be_a_stage:
             severity = Severity.INFO
         elif all(group.state is Update.NO_GRADIENT and not group.ever_updated for group in everything):
             severity = Severity.CRITICAL

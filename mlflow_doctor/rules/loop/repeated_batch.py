@@ -28,9 +28,9 @@ class RepeatedBatch(Detector):
 
     The training loss falls beautifully, because the model memorises a few examples.
 
-    Fires only with proof of more data: a DataLoader with other batches, or a much larger tensor that the batch is
-    a slice of. A batch that was copied out of the data is not noticed. Full-batch training is quiet, also on a split.
-    Reusing each batch a number of times, as PPO and GRPO do, is quiet too.
+    Fires only with proof of more data: a DataLoader that has other batches or never runs out, or a much larger tensor
+    that the batch is a slice of. A batch that was copied out of the data is not noticed. Full-batch training is quiet,
+    also on a split. Reusing each batch a number of times, as PPO and GRPO do, is quiet too.
 
     Check that the loop uses its loop variable, and that no iterator or seed is made anew on each step.
 
@@ -93,6 +93,7 @@ def _more_data(repeats: SameBatch) -> str | None:
             "used-up": "the DataLoader is used up, and is not started again",
             "moved-on": "the DataLoader went on to other batches, which the model never got",
             "not-advanced": f"the DataLoader has {repeats.loader_length:,} batches",
+            "restarted": "the DataLoader has not run out: it is started again for each step",
         }
         return proofs[repeats.loader]
     least_ratio = _MORE

@@ -98,7 +98,7 @@ class SchedulerNotStepped(Detector):
         if optimizer.rate_changed or any(each.steps or each.name in _STARTS_LATE for each in schedulers):
             return None
         is_overdue = self._is_overdue(run, loop, optimizer)
-        if not is_overdue and not run.finished:
+        if not is_overdue and not reading.ended_normally(run):
             raise NotChecked("the scheduler has not stepped yet, but may be meant to after each epoch, or later")
         name = schedulers[-1].name
         found = self._report(optimizer, f"The {name} scheduler is never stepped", name, seen="no step")
@@ -207,13 +207,13 @@ def _epochs(loop: LoopCounts, optimizer: OptimizerSteps) -> int:
 def _is_laid_out_over(steps: int, horizon: int, run: Run) -> bool:
     """Return whether a schedule's horizon was meant as this number of steps.
 
-    A run that stops early may by chance have taken about as many steps as it had planned epochs.
+    A run that stops early may by chance have taken as many steps as it had planned epochs.
     """
     if any("epoch" in name.lower() and value == str(horizon) for name, value in run.params.items()):
         return False
     could_be_epochs = horizon <= _MOST_EPOCHS and horizon % _ROUND_EPOCHS == 0
     is_close = abs(horizon - steps) <= steps / 10
-    return horizon == steps or (is_close and not could_be_epochs)
+    return is_close and not could_be_epochs
 
 
 def _is_sampled_after(run: Run, tally: Tally) -> bool:

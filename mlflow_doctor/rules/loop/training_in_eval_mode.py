@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.questions import (
@@ -24,7 +25,8 @@ class TrainingInEvalMode(Detector):
     It happens after a validation pass with no `model.train()`, and with pretrained models, which load in eval mode.
 
     Fires when a part that is being updated is wholly in eval mode, and that switches something off. Frozen BatchNorm
-    is quiet, as are a teacher or frozen backbone, and a model with neither dropout nor BatchNorm.
+    is quiet, as are a teacher or frozen backbone, and a model with neither dropout nor BatchNorm. It is only info for a
+    policy of reinforcement learning whose dropout is off from the start.
 
     Call `model.train()` at the start of each epoch, and after loading a pretrained model.
 
@@ -55,8 +57,12 @@ class TrainingInEvalMode(Detector):
                 when = "after each validation pass"
             else:
                 when = "before training; loaders may leave it off"
+            severity = Severity.WARNING
+            # A policy must give the same probabilities when it acts and when it learns.
+            if run.derive(setup).is_policy and not tally.first and detail(MODE, tally) == "dropout":
+                severity = Severity.INFO
             yield self.diagnose(
-                Severity.WARNING,
+                severity,
                 f"{reading.names(tally)} is trained in eval mode",
                 explanation=f"Its weights are updated while its {detail(MODE, tally)} layers behave as in evaluation.",
                 confidence=0.9,

@@ -50,28 +50,32 @@ class Straggler(TimeRule):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         paces = _paces(run)
-        trusted_budget(run)
+        # Ranks share their times ever more rarely, so those cover only the earlier steps. The pace stands for all.
+        steps = trusted_budget(run).whole.steps
         for phase in (*_ALONE, *_MAY_WAIT):
             slow = max(paces.slowest, key=lambda each: each.stretch.per_step(phase))
             spent = slow.stretch
             others = _others(paces, slow)
             excess = spent.per_step(phase) - others[phase]
             step = spent.total / spent.steps
+            steps_in_all = max(steps, spent.steps)
             keeps_pace = abs(sum(others.values()) - step) <= min(_SAME_PACE * step, excess / 2)
             waits_in_backward = others[phases.BACKWARD] - spent.per_step(phases.BACKWARD) >= excess / 2
             is_cause = phase in _ALONE or paces.ranks > 2 or waits_in_backward
-            if keeps_pace and is_cause and self.matters(excess * spent.steps, spent.total):
-                yield self._finding(paces, slow, phase, usual=others[phase])
+            if keeps_pace and is_cause and self.matters(excess * steps_in_all, step * steps_in_all):
+                yield self._finding(paces, slow, phase, usual=others[phase], steps=steps_in_all)
                 return
 
-    def _finding(self, paces: RankPaces, slow: RankPace, phase: str, usual: float) -> Diagnosis:
+    def _finding(self, paces: RankPaces, slow: RankPace, phase: str, usual: float, steps: int) -> Diagnosis:
         spent = slow.stretch
-        lost = (spent.per_step(phase) - usual) * spent.steps
+        lost = (spent.per_step(phase) - usual) * steps
+        total = spent.total / spent.steps * steps
         if paces.ranks == 2:
             others = "the other rank"
         else:
             others = f"the median of {paces.ranks:,} ranks"
         seen = f"{duration(spent.per_step(phase))} a step, against {duration(usual)} for {others}"
+        seen += f", over {spent.steps:,} steps"
         if phase == phases.DATA:
             at_what = "at loading data"
         else:
@@ -82,7 +86,7 @@ class Straggler(TimeRule):
         return self.diagnose(
             severity,
             f"The other ranks wait for rank {slow.rank} on {slow.host}, which is slow {at_what}",
-            explanation=f"At the others' pace the job would save {part_of(lost, spent.total)}.",
+            explanation=f"At the others' pace the job would save {part_of(lost, total)}.",
             confidence=0.85,
             evidence=[Evidence(f"rank {slow.rank}, {PHASE_NAMES[phase]}", seen)],
             suggestions=[_advice(phase, slow.host)],

@@ -9,8 +9,10 @@ from statistics import median
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.state import PartialLoad
+from mlflow_doctor.core.evidence.state import PartialLoad, UntrainedCopy
+from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import number
 from mlflow_doctor.rules.loop import reading
 from mlflow_doctor.rules.updates.resuming import Resume, resume
@@ -19,6 +21,8 @@ _LEAST_FALL = 0.3
 """The loss must have fallen by this share before a resume."""
 _UNDONE = 0.8
 """After the resume, it must be back by this share of that fall."""
+_CLOCK_SLACK = 0.001
+"""MLflow keeps whole milliseconds."""
 _LAST_POINTS = 5
 """The level before the resume is the median of this many."""
 
@@ -31,7 +35,8 @@ class WeightsNotLoaded(Detector):
     begin with `module.` or `_orig_mod.`. The model then trains from its random weights.
 
     Fires when a change of prefix would match more keys than were loaded, when no key matched at all, or when the loss
-    after a resume is back where the run began. A new head, tied weights, an adapter and a shard are quiet.
+    after a resume is back where the run began. It also fires when the only test is that of a new model with the weights
+    that training began from. A new head, tied weights, an adapter's keys, a shard and a baseline are quiet.
 
     Bad:
 
@@ -44,7 +49,7 @@ class WeightsNotLoaded(Detector):
 
     rule = "weights-not-loaded"
     needs = ("loop",)
-    uses = ("loss",)
+    uses = ("loss", "eval_loss", "eval_score")
     explains = (*reading.POOR_LEARNING, *reading.INSTABILITY, "state-not-restored", "overfitting", "lr-anomaly")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
@@ -58,6 +63,27 @@ class WeightsNotLoaded(Detector):
         resumed = run.derive(resume)
         if resumed and _is_back_at_its_start(resumed):
             yield self._starts_again(resumed)
+            return
+        copy = run.evidence.get(UntrainedCopy)
+        if copy is not None and run.finished:
+            tests = _closing_tests(run, copy)
+            if tests:
+                yield self._tests_untrained(copy, tests[0])
+
+    def _tests_untrained(self, copy: UntrainedCopy, test: Series) -> Diagnosis:
+        return self.diagnose(
+            Severity.WARNING,
+            "The closing test ran on the model as it was before training",
+            explanation="What was trained, such as an adapter, is missing from it, so the result is not this run's.",
+            confidence=0.85,
+            evidence=[
+                Evidence(copy.module, f"it had the weights that training began from, and gave {test.name}"),
+                *reading.located(copy.location, "it is evaluated here"),
+            ],
+            suggestions=[
+                "Load the trained weights into it first. With PEFT, call PeftModel.from_pretrained(base, folder)."
+            ],
+        )
 
     def _keys_differ(self, load: PartialLoad) -> Diagnosis:
         given = load.unexpected_key or "no key"
@@ -97,6 +123,19 @@ class WeightsNotLoaded(Detector):
                 "Load the checkpoint into the model that is trained, after any step that initialises weights."
             ],
         )
+
+
+def _closing_tests(run: Run, copy: UntrainedCopy) -> list[Series]:
+    """Return the test results, if all came from the untrained copy. As a baseline, it would have others beside it."""
+    tests = []
+    for role in ("eval_loss", "eval_score"):
+        tests += [series for series in run.all_series(role) if "test" in words_of(series.name)]
+    kinds = {words_of(series.name)[-1] for series in tests}
+    is_measured_twice = len(kinds) < len(tests) or any(len(series) > 1 for series in tests)
+    came_earlier = any(series.times is not None and series.times[0] < copy.since - _CLOCK_SLACK for series in tests)
+    if is_measured_twice or came_earlier:
+        return []
+    return tests
 
 
 def _change_of_prefix(load: PartialLoad) -> str:

@@ -16,7 +16,17 @@ from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.process_group import ProcessGroup
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.process import Ending
-from mlflow_doctor.core.evidence.time import Frame, Position, Stall, StoppedRanks, Stretch, TimeBudget
+from mlflow_doctor.core.evidence.time import (
+    PHASES,
+    Frame,
+    Position,
+    RankPace,
+    RankPaces,
+    Stall,
+    StoppedRanks,
+    Stretch,
+    TimeBudget,
+)
 from mlflow_doctor.rules import Hung, RanksOutOfStep, Straggler
 from mlflow_doctor.testing import assert_fires, assert_quiet, make_run
 from tests.collect.loop.test_hangs import until
@@ -89,6 +99,13 @@ def test_a_straggler_is_found_among_hundreds_though_some_are_silent():
     found = assert_fires(Straggler, paces(*ranks, silent=(5, 299)))
     assert "rank 277 on node34" in found.problem and found.lost_seconds == 300
     assert "the median of 298 ranks" in found.evidence[0].observation
+
+
+def test_a_straggler_costs_every_step_and_not_only_those_that_the_ranks_have_shared():
+    slow = RankPace(1, "node", Stretch(54, 54, {"data": 1.0 * 54, "forward": 0.3 * 54, "backward": 0.2 * 54}))
+    shared = RankPaces(3, dict.fromkeys(PHASES, 0.0) | {"forward": 0.3, "backward": 1.2}, [slow])
+    budget = TimeBudget([Stretch(90, 90, {"forward": 27.0, "backward": 108.0})], "cpu")
+    assert assert_fires(Straggler, run_of(shared, budget)).lost_seconds == 90
 
 
 def test_of_two_ranks_the_one_that_waits_in_forward_is_not_blamed():

@@ -13,7 +13,7 @@ from mlflow_doctor.collect.loop.location import calling_modules
 from mlflow_doctor.collect.loop.values import WeakTensor, is_a, items, leaves
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.compat import LoaderIterator
-from mlflow_doctor.collect.torch.records.batches import FIRST_ROWS, MOST_PENDING, Batch, LoaderPass
+from mlflow_doctor.collect.torch.records.batches import FIRST_ROWS, MOST_PENDING, Batch, LoaderPass, is_subset
 from mlflow_doctor.core.signals import dropper
 
 _MOST_DATASETS = 64
@@ -48,6 +48,10 @@ class Loaders:
     def is_held_out(self, source: LoaderPass) -> bool:
         return self.feeding is not None and source.dataset != self.feeding.dataset
 
+    def note_start(self, iterator: object) -> None:
+        """Have a new pass begin. A loader with persistent workers gives the same iterator each time."""
+        self._passes.pop(id(iterator), None)
+
     def note_indices(self, iterator: LoaderIterator, indices: Any) -> None:
         """Keep what the sampler has given, until the batch that is made of it arrives."""
         if type(indices) is int:
@@ -65,7 +69,7 @@ class Loaders:
 
     def note_batch(self, iterator: LoaderIterator, data: object, with_gradients: bool) -> tuple[LoaderPass, Batch]:
         source = self._pass_of(iterator)
-        batch = Batch(self._indices_returned(iterator), _fields_of(data))
+        batch = Batch(self._indices_returned(iterator), _fields_of(data), subset=source.subset)
         if batch.indices and len(source.first_rows) < FIRST_ROWS and source.taken < FIRST_ROWS:
             source.first_rows = (source.first_rows + batch.indices[:FIRST_ROWS])[:FIRST_ROWS]
         source.latest = batch
@@ -138,6 +142,8 @@ class Loaders:
             # Accelerate's loaders fetch the next batch before they hand over the current one.
             lookahead=int("accelerate.data_loader" in calling_modules()),
         )
+        if is_subset(compat.dataset_of(iterator)):
+            source.subset = weakref.ref(compat.dataset_of(iterator))
         self._passes[key] = source
         # A pass of unknown length may have been left at its last batch, with no request for another.
         earlier = self.feeding

@@ -6,15 +6,24 @@ import weakref
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
+from torch.utils.data import Subset
 
-from mlflow_doctor.collect.loop.values import WeakTensor
+from mlflow_doctor.collect.loop.values import WeakTensor, is_a
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.tensors import BATCH_ELEMENTS, checksum, readable, sample
 
 FIRST_ROWS = 12
 MOST_PENDING = 256
 _MOST_FIELDS = 8
+_INDEX_TYPES = (list, tuple, range, np.ndarray, Tensor)
+"""Indexing these runs none of the user's code."""
+
+
+def is_subset(dataset: object) -> bool:
+    """Return whether it is a `Subset` that looks its rows up as torch's own does."""
+    return is_a(dataset, Subset) and getattr(type(dataset), "__getitem__", None) is Subset.__getitem__
 
 
 @dataclass(eq=False)
@@ -27,6 +36,24 @@ class Batch:
     """Its tensors, by paths such as `batch[0]` and `batch.labels`."""
     checksums: dict[str, int] | None = None
     """Those of its fields, if it was sampled."""
+    subset: weakref.ref[Subset] | None = None
+    """The loader's dataset, if that is a part of another."""
+
+    def dataset_rows(self) -> list[int] | None:
+        """Return the numbers of its rows in the whole dataset, behind any `Subset`, or None if they are not known."""
+        if self.subset is None or self.indices is None:
+            return self.indices
+        rows = self.indices
+        dataset = self.subset()
+        if dataset is None:
+            return None
+        while is_subset(dataset):
+            chosen = vars(dataset)["indices"]
+            if type(chosen) not in _INDEX_TYPES:
+                return None
+            rows = [int(chosen[row]) for row in rows]
+            dataset = vars(dataset)["dataset"]
+        return rows
 
     def tensors(self) -> dict[str, Tensor]:
         """Return those of its tensors that are still alive."""
@@ -55,6 +82,7 @@ class LoaderPass:
     workers: int
     lookahead: int
     """How many batches its reader holds back."""
+    subset: weakref.ref[Subset] | None = None
     taken: int = 0
     fed: int = 0
     """How many times a backward has followed a new batch of it."""

@@ -24,7 +24,8 @@ class BatchCalls:
         else:
             self._loop.timer.begin(EVALUATION)
 
-    def after_pass(self, *args: object) -> None:
+    def after_pass(self, iterator: object, *args: object) -> None:
+        self._loop.loaders.note_start(iterator)
         self._timing.note_pass()
 
     def indices_drawn(self, indices: object, iterator: LoaderIterator) -> None:

@@ -117,6 +117,7 @@ class UpdateCalls:
         loop = self._loop
         if not step.record.subject:
             loop.optimizer_records.introduce(step.record, loop.epochs or 0)
+            loop.request_samples()  # This may be another training, which needs its own first samples.
         elif loop.is_sampled:
             loop.optimizer_records.list_parameters(step.record)
         if loop.is_sampled:

@@ -1,0 +1,69 @@
+"""The model that is tested after training must be the trained one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+
+from tests.observers.loops import Loop, Net, watch
+
+
+def with_adapter(base):
+    return get_peft_model(copy.deepcopy(base), LoraConfig(target_modules=["stem", "head"], r=2))
+
+
+def reloaded(base, trained):
+    model = with_adapter(base)
+    set_peft_model_state_dict(model, get_peft_model_state_dict(trained))
+    return model
+
+
+def trained_and_tested(wrap, tests):
+    """`tests` gives the model of each closing metric, from the base model and the trained one."""
+
+    class Tested(Loop):
+        epochs = 1
+
+        def make_model(self):
+            self.base = Net()
+            return wrap(self.base)
+
+        def end_epoch(self):
+            super().end_epoch()
+            for name, model_of in tests.items():
+                model = model_of(self.base, self.model).eval()
+                with torch.no_grad():
+                    self.log(self.step, **{name: F.cross_entropy(model(self.x), self.y).item()})
+
+    return watch(Tested)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "model_of"),
+    [
+        (with_adapter, lambda base, trained: base),
+        (with_adapter, lambda base, trained: with_adapter(base)),
+        (copy.deepcopy, lambda base, trained: base),
+    ],
+    ids=["no adapter", "a new adapter", "a full fine-tune"],
+)
+def test_a_closing_test_of_the_untrained_model_is_named(wrap, model_of):
+    watched = trained_and_tested(wrap, {"test_loss": model_of})
+    assert watched.flagged == {"weights-not-loaded"}
+    assert "before training" in watched.diagnosis("weights-not-loaded").problem
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        {"test_loss": reloaded},
+        {"test_loss": lambda base, trained: copy.deepcopy(trained).merge_and_unload()},
+        {"test_loss": lambda base, trained: trained, "base_test_loss": lambda base, trained: base},
+        {"base_test_loss": lambda base, trained: base, "test_loss": lambda base, trained: trained},
+    ],
+    ids=["reloaded", "merged", "a baseline last", "a baseline first"],
+)
+def test_a_trained_model_and_a_baseline_beside_it_are_quiet(tests):
+    assert not trained_and_tested(with_adapter, tests).flagged

@@ -1,0 +1,151 @@
+"""Healthy loops that differ from a bug only by a sign of intent, which the evidence must carry."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.observers.loops import Loop, Net, watch
+from tests.observers.verdicts import assert_quiet
+
+
+class HasAFirstStage(Loop):
+    stage_ends = 40
+
+    def loss(self, x, y):
+        with torch.set_grad_enabled(self.step >= self.stage_ends):
+            features = self.model.body(self.model.stem(x))
+        return F.cross_entropy(self.model.head(features), y)
+
+
+def test_a_first_stage_under_no_grad_is_quiet():
+    assert_quiet(HasAFirstStage)
+
+
+def test_a_stage_under_no_grad_that_never_ends_is_a_warning_at_the_end():
+    class NeverEnds(HasAFirstStage):
+        epochs = 1
+
+    assert watch(NeverEnds).flagged == {"parameters-not-updated"}
+
+
+def test_a_part_that_is_frozen_by_a_rate_of_zero_is_info():
+    class FreezesByItsRate(Loop):
+        epochs = 1
+
+        def make_optimizer(self):
+            rest = [*self.model.stem.parameters(), *self.model.body.parameters()]
+            return torch.optim.SGD([{"params": rest}, {"params": self.model.head.parameters(), "lr": 0.0}], 0.1)
+
+    found = watch(FreezesByItsRate).diagnosis("parameters-not-updated")
+    assert found.severity == "info" and "head.weight" in found.problem
+
+
+def test_a_logged_pass_for_gradients_in_eval_mode_before_training_is_quiet():
+    class MeasuresImportanceFirst(Loop):
+        epochs = 1
+
+        def prepare(self):
+            self.model.eval()
+            for x, y in self.loader():
+                self.zero()
+                loss = self.loss(x, y)
+                loss.backward()
+                self.log(self.step, loss=loss.item())
+                self.step += 1
+
+    assert_quiet(MeasuresImportanceFirst)
+
+
+def test_an_optimizer_that_updates_seldom_is_quiet_when_its_model_is_gone():
+    class Seldom(torch.optim.Optimizer):
+        calls = 0
+
+        def step(self):
+            self.calls += 1
+            for weight in self.param_groups[0]["params"] if self.calls == 20 else ():
+                weight.data -= 0.1 * weight.grad
+
+    class UpdatesOnce(Loop):
+        epochs = 1
+
+        def make_optimizer(self):
+            return Seldom(self.model.parameters(), {"lr": 0.1})
+
+    assert_quiet(UpdatesOnce)
+
+
+def test_latents_that_are_fitted_through_a_generator_are_quiet():
+    def train(log):
+        latents, generator, wanted = nn.Embedding(32, 8), Net(), torch.randn(32, 3)
+        optimizer = torch.optim.Adam(latents.parameters(), 0.1)
+        for step in range(15):
+            optimizer.zero_grad()
+            loss = F.mse_loss(generator(latents(torch.arange(32))), wanted)
+            loss.backward()
+            optimizer.step()
+            log(step, loss=loss.item())
+
+    assert_quiet(train)
+
+
+def test_a_policy_that_is_kept_in_eval_mode_is_info():
+    class Policy(Loop):
+        epochs = 1
+
+        def begin_epoch(self):
+            self.model.eval()
+
+        def validate(self):
+            pass
+
+        def update(self):
+            super().update()
+            self.log(self.step, **{"rollout/ep_rew_mean": float(self.step), "train/approx_kl": 0.01})
+
+    watched = watch(Policy, detectors=None)
+    assert watched.diagnosis("training-in-eval-mode").severity == "info"
+    assert "training-in-eval-mode" not in watched.live
+
+
+def test_classes_that_are_still_to_come_are_no_split_mismatch():
+    class Continual(Loop):
+        def batches(self):
+            known = self.y < 2 + self.epoch
+            return DataLoader(TensorDataset(self.x[known], self.y[known]), 32, shuffle=True)
+
+        @torch.no_grad()
+        def validate(self):
+            losses = [F.cross_entropy(self.model(x), y) for x, y in DataLoader(TensorDataset(self.x, self.y), 64)]
+            self.log(self.step, val_loss=float(sum(losses) / len(losses)))
+
+    watched = watch(Continual, detectors=None)
+    assert "split-mismatch" not in watched.flagged | set(watched.live)
+
+
+def test_early_stopping_after_as_many_steps_as_the_schedule_has_epochs_is_quiet():
+    class StopsEarly(Loop):
+        epochs = 5
+
+        def prepare(self):
+            self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 100)
+
+        def end_epoch(self):
+            self.scheduler.step()
+
+    assert_quiet(StopsEarly)
+
+
+def test_a_copy_into_a_target_network_or_a_backbone_is_no_resume():
+    class LearnsLate(Loop):
+        epochs = 1
+
+        def prepare(self):
+            self.step = 1000
+            self.target = copy.deepcopy(self.model)
+            self.target.load_state_dict(self.model.state_dict())
+            self.model.body.load_state_dict(self.target.body.state_dict())
+
+    assert_quiet(LearnsLate)
