@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -30,6 +30,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from mlflow_doctor.collect.loop.values import attributes, is_a
 from mlflow_doctor.core.errors import DoctorError
 from mlflow_doctor.core.signals import reraise_if_from_signal
+
+T = TypeVar("T")
 
 
 class TorchTooOld(DoctorError):
@@ -103,7 +105,7 @@ def script_as_backward(function: Callable[..., None]) -> None:
 # Tensors
 
 
-def unnoticed(function: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+def unnoticed(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """Call `function`, hiding its operations from autograd, the user's modes and CUDA's check for synchronisation.
 
     This is not a context manager, because Ctrl-C could land between its two halves and leave gradients off.
@@ -115,11 +117,15 @@ def unnoticed(function: Callable[..., object], /, *args: object, **kwargs: objec
             torch._C._set_grad_enabled(False)  # `torch.export` would record this call outside the block.
             if sync_check:
                 torch.cuda.set_sync_debug_mode(0)
-            function(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             torch._C._set_grad_enabled(was_enabled)
             if sync_check:
                 torch.cuda.set_sync_debug_mode(sync_check)
+
+
+count_function_modes = torch._C._len_torch_function_stack
+"""Returns how many of the user's modes would see a tensor being read. A dispatch mode does not see `tolist`."""
 
 
 def remove_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:
@@ -499,7 +505,7 @@ def sampler_of(iterator: LoaderIterator) -> Any:
 
 
 def batches_in_pass(iterator: LoaderIterator) -> int | None:
-    """Return the length of the pass, if its sampler is one of torch's. `len` would call the user's `__len__`."""
+    """Return the length of the pass, if its sampler's indices are listed. `len` would call the user's `__len__`."""
     rows_left = _rows_left(iterator)
     if rows_left is None:
         return None
@@ -516,13 +522,17 @@ def batches_in_pass(iterator: LoaderIterator) -> int | None:
 def _rows_left(iterator: LoaderIterator) -> int | None:
     """Return how many indices the sampler has still to give, if it holds them in a list or a range."""
     sampler = sampler_of(iterator)
-    draws_in_chunks = type(sampler) is RandomSampler and (sampler.replacement or sampler._num_samples)
-    if type(sampler).__module__ not in _TORCHS_SAMPLERS or draws_in_chunks:
-        return None
     indices = iterator._sampler_iter
-    if sampler is not iterator._index_sampler and indices.gi_frame is not None:
+    is_batched = sampler is not iterator._index_sampler
+    if is_batched and indices.gi_frame is None:
+        return 0
+    if is_batched:
         indices = _iterator_in(indices.gi_frame)
     if type(indices) is GeneratorType:
+        # Another generator may go on to a second list when this one is used up.
+        draws_in_chunks = type(sampler) is RandomSampler and (sampler.replacement or sampler._num_samples)
+        if type(sampler).__module__ not in _TORCHS_SAMPLERS or draws_in_chunks:
+            return None
         if indices.gi_frame is None:
             return 0
         indices = indices.gi_yieldfrom
