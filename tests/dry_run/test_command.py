@@ -84,6 +84,23 @@ SLOW_MODEL = """
         torch.nn.functional.cross_entropy(model(x), (x[:, 0] > 0).long()).backward()
         optimizer.step()
 """
+TWO_SLOW_MISTAKES = """
+    import torch
+
+    x = torch.randn(2048, 8)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long()), 16, shuffle=True)
+    model = torch.nn.Linear(8, 2)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    total = 0
+    for rows, labels in loader:
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(rows), labels)
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        total += loss
+"""
 OLD = ["out/last.pt", "out/best.pt", "out/copied.pt", "out/model.safetensors", "logs/events", "../volume/step.pt"]
 
 
@@ -179,6 +196,11 @@ def test_experiments_that_outlast_the_budget_leave_the_script_unchecked(tmp_path
     unfinished = {each["rule"] for each in report["skipped"] if "--budget gives more" in each["reason"]}
     assert {"samples-mixed", "input-ignored", "cannot-fit-one-batch", "checkpoint-incomplete"} <= unfinished
     assert (report["status"], report["health_score"], done.exit_code) == ("unknown", None, 1)
+
+
+def test_the_first_steps_show_kept_graphs_and_a_schedule_that_is_used_up(tmp_path):
+    done = cli("check", "--format", "json", "--", *script(tmp_path, TWO_SLOW_MISTAKES))
+    assert flagged(json.loads(done.stdout)["runs"][0]) == {"graph-retained", "lr-anomaly"}
 
 
 def test_a_command_that_cannot_start():

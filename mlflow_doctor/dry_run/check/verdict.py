@@ -13,7 +13,7 @@ import numpy as np
 from mlflow_doctor.collect.machine.disks import Destinations
 from mlflow_doctor.collect.machine.snapshot import take_snapshot
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.detector import Detector, metrics_among, needs_only, records_among
+from mlflow_doctor.core.detector import Detector, metrics_among, records_among
 from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.evidence.experiments import TrainingCost
 from mlflow_doctor.core.evidence.measurement import Measurement, Missing, encode
@@ -68,7 +68,7 @@ def run_check(
 
 
 def rules_for_check(config: Config) -> RuleSet:
-    """Return the rules that need no curve. A few steps make none to judge, but they may hold a NaN."""
+    """Return the rules that need no curve but the rate's. A few steps make no other, but they may hold a NaN."""
     return RuleSet(config).narrowed(_suits_check)
 
 
@@ -76,7 +76,8 @@ def _suits_check(detector: Detector) -> bool:
     if not detector.needs:
         return Data in records_among(detector.uses) or detector.rule == "non-finite"
     # The check ends the script itself, and says so apart from the report if the script crashed.
-    return not metrics_among(detector.needs) and Ending not in records_among(detector.needs)
+    needs_only_the_rate = set(metrics_among(detector.needs)) <= {"lr"}
+    return needs_only_the_rate and Ending not in records_among(detector.needs)
 
 
 def plan_for(effort: Effort, config: Config) -> dict[str, Any]:
@@ -100,7 +101,8 @@ def judge_workspace(
     evidence.put("experiments", _measured_by_experiments(workspace))
     evidence.put("command", measured)
     # A rule is left out if it needs what no check gathers, such as references.
-    builder.rules = rules.narrowed(lambda each: not each.needs or needs_only(each, [Data, *evidence.classes()]))
+    gathered = {Data, *evidence.classes()}
+    builder.rules = rules.narrowed(lambda each: gathered.issuperset(records_among(each.needs)))
     report = builder.judge(finished=True)
     cost = evidence[TrainingCost]
     experiments = [each.rule for each in rules.detectors if TrainingCost in records_among(each.needs)]

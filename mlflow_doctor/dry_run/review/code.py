@@ -28,8 +28,9 @@ class Function:
     def name(self) -> str:
         if self.head is None:
             return "the top level"
-        definitions = [self.head, *self.head.ancestors()]
-        return ".".join(reversed([each.node.name for each in definitions if hasattr(each.node, "name")]))
+        nodes = [each.node for each in (self.head, *self.head.ancestors())]
+        names = [each.name for each in nodes if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)]
+        return ".".join(reversed(names))
 
     def seen(self) -> Seen:
         return [each for statement in self.statements for each in self.file.seen(statement)]

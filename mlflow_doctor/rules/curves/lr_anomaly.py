@@ -15,6 +15,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
@@ -195,7 +196,9 @@ class LrAnomaly(Detector):
         if scheduler.name not in _BY_THE_EPOCH or not is_stepped_by_batch or not 0 < streak < len(lr):
             return None
         step = int(lr.steps[-streak])
-        if step > optimizer.steps * min(_EARLY_SHARE, _FIRST_EPOCHS / max(1, epochs)):
+        is_in_first_epochs = step <= optimizer.steps * _FIRST_EPOCHS / max(1, epochs)
+        is_early = step <= optimizer.steps * _EARLY_SHARE or (_was_stopped(run) and step <= _FEWEST_STEPS_OF_A_RUN)
+        if not is_in_first_epochs or not is_early:
             return None
         seen = f"took the rate from {number(optimizer.base_rate)} to {number(lr.values[-streak])} by step {step}"
         return self.diagnose(
@@ -279,12 +282,19 @@ class LrAnomaly(Detector):
         )
 
 
+def _was_stopped(run: Run) -> bool:
+    """Return whether we ended the run, as `check` does. Its steps so far then say nothing of its length."""
+    ending = run.evidence.get(Ending)
+    return ending is not None and ending.how == "stopped"
+
+
 def _is_zero_for_too_long(run: Run, lr: Series, streak: int) -> bool:
     """Return whether the last `streak` zeros are more than a schedule has at its start or its end."""
     since = int(lr.steps[-streak])
     last = int(lr.steps[-1])
     if streak == len(lr):
-        return streak >= _ZEROS_FROM_START and (last - since >= _STEPS_FROM_START or run.finished)
+        is_whole_run = run.finished and not _was_stopped(run)
+        return streak >= _ZEROS_FROM_START and (last - since >= _STEPS_FROM_START or is_whole_run)
     planned = run.derive(setup).planned_steps
     if planned:
         return since < _PLAN_SHARE * planned

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.state import RetainedGraphs
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
@@ -37,13 +39,15 @@ class GraphRetained(Detector):
     needs = ("loop",)
     explains = ("memory-leak",)
 
-    steps: int = 40
+    steps: int = 36
     """For how many steps a graph must live."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         kept = run.evidence.get(RetainedGraphs)
         if kept is None:
             reading.skip(run, "no optimizer step was observed", RetainedGraphs.kind)
+        if run.evidence[LoopCounts].steps < self.steps:
+            raise NotChecked(f"it takes {self.steps} steps to tell")
         if kept.graphs >= _FEWEST_GRAPHS and kept.age >= self.steps:
             seen = f"those of {kept.graphs} sampled steps were all alive, the oldest after {kept.age:,} steps"
             yield self.diagnose(

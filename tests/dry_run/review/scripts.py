@@ -64,8 +64,12 @@ def evaluate():
     return (model(features).argmax(1) == labels).float().mean()
 
 
-def resume(path):
-    model.load_state_dict(torch.load(path))
+try:
+    from no_such_package import resume
+except ImportError:
+
+    def resume(path):
+        model.load_state_dict(torch.load(path))
 
 
 loader = torch.utils.data.DataLoader(People(), 16, shuffle=True, num_workers=1)
