@@ -58,9 +58,24 @@ def framework() -> str:
 @cache
 def shown_path(path: str) -> str:
     """Return the path as it is shown, or an empty string for a file of ours or of a library."""
-    is_installed = f"-packages{os.sep}" in path
-    if is_installed or path.startswith((_OUR_FOLDER, sysconfig.get_path("stdlib"), "<frozen")):
+    if path.startswith((_OUR_FOLDER, sysconfig.get_path("stdlib"), "<frozen")) or _is_installed(path):
         return ""
     with ignoring(OSError):  # The working directory may have been deleted.
         return path.removeprefix(os.getcwd() + os.sep)
     return path
+
+
+def _is_installed(path: str) -> bool:
+    """Whether the file lies where packages are installed, in an environment or by `pip install --target`."""
+    if f"-packages{os.sep}" in path:
+        return True
+    # The first folder is the script's own, whatever else has been put there.
+    folders = [each for each in map(str, sys.path[1:]) if each and path.startswith(os.path.join(each, ""))]
+    return any(map(_holds_distributions, folders))
+
+
+@cache
+def _holds_distributions(folder: str) -> bool:
+    with ignoring(OSError):
+        return folder != os.getcwd() and any(Path(folder).glob("*.dist-info"))
+    return False

@@ -21,13 +21,14 @@ from mlflow_doctor.dry_run.trace.statements import Statement
 
 TITLE = "# The code that ran, listed by mlflow-doctor"
 MOST_LINES = 2700
-"""Of code. With the facts and the headings, a listing then stays under 3,000 lines."""
+"""Of code and its headings. With the facts, a listing then stays under 3,000 lines."""
 _KEY = """\
 Each line has its number. Imports, comments and branches that were not taken are left out. After `#>` stands what the
 statement made in its first three runs: the type, the shape and the range, rounded outwards. A number is given only if
 it is a loss, a size or a setting. Lines marked `not run` come later, or evaluate, save or resume."""
 _CLAUSES = {"orelse": ("else", "elif"), "finalbody": ("finally",)}
 _MOST_NAMES_LEFT_OUT = 12
+_LINES_AROUND_A_FILE = 5
 
 
 @dataclass
@@ -76,11 +77,16 @@ def write_listing(
 def _within(most_lines: int, excerpts: list[Excerpt]) -> tuple[list[Excerpt], list[Excerpt]]:
     kept: list[Excerpt] = []
     left_out: list[Excerpt] = []
+    files: set[File] = set()
     room = most_lines
     for excerpt in excerpts:
-        if excerpt.length + 1 <= room:
+        length = excerpt.length + 1
+        if files and excerpt.function.file not in files:
+            length += _LINES_AROUND_A_FILE
+        if length <= room:
             kept.append(excerpt)
-            room -= excerpt.length + 1
+            files.add(excerpt.function.file)
+            room -= length
         else:
             left_out.append(excerpt)
     return kept, left_out
