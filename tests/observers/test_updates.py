@@ -244,6 +244,17 @@ class FreezesEverything(Loop):
         return super().loss(x.requires_grad_(), y)
 
 
+@healthy
+class StepsTheOptimizerOfAModelForAnotherMode(Loop):
+    def prepare(self):
+        self.spare = mlp(outputs=8)
+        self.other = torch.optim.Adam(self.spare.parameters())
+
+    def update(self):
+        super().update()
+        self.other.step()
+
+
 @bug("parameters-not-updated", names="No gradient reaches")
 class DetachesTheGenerator(Loop):
     def prepare(self):

@@ -290,7 +290,9 @@ class ParametersNotUpdated(Detector):
             return None
         own = [group for group in idle if not group.is_copy]
         if idle == held and not has_learned:
-            cut = idle
+            # A model that never runs while another learns belongs to a mode of the script that is not in use.
+            is_unused = not any(group.ran for group in idle) and any(group.ever_updated for group in everything)
+            cut = [] if is_unused else idle
         elif own:
             cut = self._meant_to_learn(own, held)
         else:
