@@ -38,6 +38,12 @@ class _Reading:
     is_erased: bool = False
 
 
+@dataclass
+class _Call:
+    step: int
+    has_gradients: bool
+
+
 class ParameterUpdates(LoopObserver):
     """Compares a few elements of each parameter before and after the step, and explains those that stayed."""
 
@@ -46,22 +52,14 @@ class ParameterUpdates(LoopObserver):
     def __init__(self) -> None:
         self._histories: defaultdict[ParameterRecord, History] = defaultdict(History)
         self._readings: dict[OptimizerRecord, dict[ParameterRecord, _Reading]] = {}
-        self._ran: set[int] = set()
-        """The ids of the modules that ran in training mode in the latest traced pass."""
-        self._ran_without_gradients: set[int] = set()
-        self._stepped_since_trace: set[OptimizerRecord] = set()
+        self._calls: dict[int, _Call] = {}
+        """The latest traced call in training mode, by the id of each module."""
         self._traces = 0
 
     @listen(events.ModuleCalled)
     def note_module(self, event: events.ModuleCalled) -> None:
-        if self._stepped_since_trace:
-            self._stepped_since_trace.clear()
-            self._ran.clear()
-            self._ran_without_gradients.clear()
         if event.module.training:
-            self._ran.add(id(event.module))
-            if not event.for_training:
-                self._ran_without_gradients.add(id(event.module))
+            self._calls[id(event.module)] = _Call(self.loop.step, event.for_training)
 
     @listen(events.StepStarted)
     def read_weights(self, event: events.StepStarted) -> None:
@@ -119,7 +117,6 @@ class ParameterUpdates(LoopObserver):
     @listen(events.SamplingInterrupted)
     def drop(self, event: events.SamplingInterrupted) -> None:
         self._readings.clear()
-        self._ran.clear()
 
     @listen(events.RunEnded)
     def check_again(self, event: events.RunEnded) -> None:
@@ -226,16 +223,16 @@ class ParameterUpdates(LoopObserver):
 
     def _note_modules_that_ran(self, optimizer: OptimizerRecord) -> None:
         idle = [parameter for parameter in self._in_state(Update.NO_GRADIENT, optimizer.parameters) if parameter.owner]
-        if idle and optimizer not in self._stepped_since_trace:
+        if idle:
             # A container runs for the sake of its other parts, so a spare token or scale on it proves nothing.
             learners = self._in_state(Update.UPDATED, optimizer.parameters)
             busy = {container for learner in learners for container in _containers(learner)}
             for parameter in idle:
-                if id(parameter.module()) in self._ran and _containers(parameter)[-1] not in busy:
-                    history = self._histories[parameter]
+                history = self._histories[parameter]
+                call = self._calls.get(id(parameter.module()))
+                if call is not None and call.step >= history.since and _containers(parameter)[-1] not in busy:
                     history.ran = True
-                    history.ran_without_gradients = id(parameter.module()) in self._ran_without_gradients
-        self._stepped_since_trace.add(optimizer)
+                    history.ran_without_gradients = not call.has_gradients
         is_trace_due = any(self._histories[parameter].streak == _STEPS_BEFORE_TRACING for parameter in idle)
         if is_trace_due and self._traces < _MOST_TRACES:
             self._traces += 1
