@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.updates import NanWeights
-from mlflow_doctor.observing import MOST_NAMES, LoopObserver, ParameterRecord, listen, norms, readable
+from mlflow_doctor.observing import LoopObserver, ParameterRecord, listen, norms, readable
 
 
 class BrokenWeights(LoopObserver):
@@ -39,23 +39,20 @@ class BrokenWeights(LoopObserver):
             yield self._found
 
     def _read(self) -> None:
-        tensors = {
-            parameter: readable(parameter.tensor()) for parameter in self.loop.parameters() if _learns(parameter)
-        }
-        tensors = {parameter: tensor for parameter, tensor in tensors.items() if tensor is not None}
+        weights = [readable(parameter.tensor()) for parameter in self.loop.parameters() if _learns(parameter)]
+        tensors = [tensor for tensor in weights if tensor is not None]
         if not tensors:  # The model is gone, so what was last seen of it stands.
             return
-        sizes = dict(zip(tensors, norms(list(tensors.values())), strict=True))
+        sizes = norms(tensors)
         # An infinite weight may be meant, as for a transition that a CRF forbids.
-        broken = [parameter.name for parameter, norm in sizes.items() if math.isnan(norm)]
+        broken = sum(map(math.isnan, sizes))
         if not broken:
             self._found = None
             return
         if self._found is None:
             self._found = NanWeights(self.loop.step)
             self.loop.request_check()
-        self._found.names = broken[:MOST_NAMES]
-        self._found.broken = len(broken)
+        self._found.broken = broken
         self._found.tensors = len(sizes)
 
 

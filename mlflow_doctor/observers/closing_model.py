@@ -59,7 +59,9 @@ class ClosingModel(LoopObserver):
 
     @listen(events.EvaluationStarted)
     def note_evaluation(self, event: events.EvaluationStarted) -> None:
-        if self._stranger_came_after == self.loop.backwards:
+        source = self.loop.fetching
+        is_later_batch = event.held_out and source is not None and source.taken > 1
+        if self._stranger_came_after == self.loop.backwards and not is_later_batch:
             self._trace()
 
     @listen(events.ModuleCalled)
@@ -84,6 +86,9 @@ class ClosingModel(LoopObserver):
         if self._traces < _MOST_TRACES:
             self._traces += 1
             self.loop.trace_forward()
+        else:  # What runs next will not be seen, and may be the trained model.
+            self._found = None
+            self._stranger_came_after = None
 
     def _is_trained(self, module: nn.Module) -> bool:
         records = map(self.loop.parameter, _parameters(module))
@@ -91,14 +96,15 @@ class ClosingModel(LoopObserver):
 
     def _is_untrained_copy(self, matrices: list[Tensor]) -> bool:
         """Return whether these are the first weights, or the frozen ones among those with a new adapter."""
+        if any(map(self.loop.parameter, matrices)):  # This is a frozen part of the trained model.
+            return False
         found = _fingerprints(matrices[:_MOST_MATRICES])
-        first = {*self._frozen, *self._trained}
-        new = sum(fingerprint not in first for fingerprint in found)
-        if not new:
-            return True
+        new = sum(fingerprint not in self._frozen and fingerprint not in self._trained for fingerprint in found)
         # A new adapter has random weights of its own, but one of each pair begins at 0, as the trained one's did.
         at_start = sum(fingerprint in self._trained for fingerprint in found)
-        return bool(self._frozen) and self._frozen <= set(found) and new <= at_start
+        if self._frozen:
+            return self._frozen <= set(found) and new <= at_start
+        return self._trained <= set(found)
 
 
 def _parameters(module: nn.Module) -> Iterator[Tensor]:

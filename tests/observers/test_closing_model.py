@@ -67,3 +67,11 @@ def test_a_closing_test_of_the_untrained_model_is_named(wrap, model_of):
 )
 def test_a_trained_model_and_a_baseline_beside_it_are_quiet(tests):
     assert not trained_and_tested(with_adapter, tests).flagged
+
+
+def test_a_frozen_part_that_runs_last_is_no_untrained_copy():
+    def freeze_stem(base):
+        base.stem.requires_grad_(False)
+        return base
+
+    assert not trained_and_tested(freeze_stem, {"test_loss": lambda base, trained: trained.stem}).flagged

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from mlflow_doctor.core.evidence.facts import Answer
@@ -186,8 +186,6 @@ class NanWeights(Measurement):
 
     step: int
     """That at which this was first seen."""
-    names: list[str] = field(default_factory=list)
-    """The first few."""
     broken: int = 0
     tensors: int = 0
     """How many tensors held NaN, and how many were read."""

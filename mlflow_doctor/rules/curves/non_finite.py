@@ -90,15 +90,21 @@ class NonFinite(Detector):
 
     def _of_weights(self, run: Run, weights: NanWeights) -> Diagnosis:
         seen = f"{weights.broken:,} of {weights.tensors:,} trained tensors, seen at optimizer step {weights.step:,}"
+        loss = run.series("loss").finite()
+        sound_steps = loss.steps[loss.values != 0]  # The Trainer logs 0 for NaN.
+        last_good = None
+        if len(sound_steps):
+            last_good = advice.last_sound_step(run, int(sound_steps[-1]))
         return self.diagnose(
             Severity.CRITICAL,
             "The weights became NaN",
             step=weights.step,
+            last_good_step=last_good,
             confidence=0.99,
             explanation="Once a NaN reaches the weights it stays there, and no later step can learn.",
-            evidence=[Evidence(listed(weights.names), seen), *advice.first_layer(run, self.rule)],
+            evidence=[Evidence("weights", seen), *advice.first_layer(run, self.rule)],
             suggestions=[
-                "Do not use these weights. Go back to an earlier checkpoint.",
+                *advice.roll_back(run, last_good),
                 "In PyTorch, torch.autograd.set_detect_anomaly(True) finds the operation.",
             ],
         )

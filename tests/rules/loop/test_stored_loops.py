@@ -49,10 +49,13 @@ def test_a_threshold_can_be_set(loop):
     assert_quiet(rules.MissingZeroGrad(steps=1000), run)
 
 
-@pytest.mark.parametrize(("ending", "severity"), [("ended", "warning"), ("crash", "info"), ("pruned", "info")])
+@pytest.mark.parametrize(("ending", "severity"), [("ended", "warning"), ("crash", None), ("pruned", None)])
 def test_a_run_that_was_cut_short_may_not_have_reached_its_scheduler(loop, ending, severity):
     run = make_run(evidence=upgrade({"loop": loop | {"epochs": 1}, "ending": {"kind": ending}}))
-    assert_fires(rules.SchedulerNotStepped(), run, severity=severity)
+    if severity is None:
+        assert_skipped(rules.SchedulerNotStepped(), run)
+    else:
+        assert_fires(rules.SchedulerNotStepped(), run, severity=severity)
 
 
 def test_a_scheduler_is_given_some_epochs_while_the_run_goes_on(loop):
