@@ -154,6 +154,13 @@ def test_the_config_that_accelerate_writes(tmp_path):
     assert preflight().status == "healthy"
 
 
+def test_a_gpu_that_the_script_itself_picks_is_not_asked_for(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    report = preflight()
+    assert "CUDA_VISIBLE_DEVICES" in report.run.evidence[Machine].set_by_script
+    assert not [each for each in report.diagnoses if "asks for a GPU" in each.problem]
+
+
 def test_no_secret_is_stored(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hunter2")
     monkeypatch.setenv("RUNPOD_API_KEY", "hunter2")

@@ -6,12 +6,15 @@ import platform
 from collections import Counter
 from pathlib import Path
 
+import psutil
+
 from mlflow_doctor.collect.machine import software
 from mlflow_doctor.collect.machine.disks import Destinations, find_places, find_provider, mounts
 from mlflow_doctor.collect.machine.limits import read_limits
 from mlflow_doctor.collect.machine.nvml import read_nvidia
 from mlflow_doctor.core.evidence.machine import Gpu, Limits, Machine, Torch
 from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.core.text import size
 
 STORED_VARIABLES = (
@@ -68,12 +71,20 @@ def with_job_now(machine: Machine) -> Machine:
     """
     now = copy.copy(machine)
     now.environment = _environment()
+    now.set_by_script = _set_since_start(now.environment)
     now.imported = software.imported_frameworks()
     now.torch = software.read_torch()
     if now.torch and machine.torch:  # The group is often destroyed before the run ends.
         now.torch.backend = now.torch.backend or machine.torch.backend
     now.facts = _facts(now)
     return now
+
+
+def _set_since_start(environment: dict[str, str]) -> list[str]:
+    with ignoring(OSError, psutil.Error):
+        at_start = psutil.Process().environ()
+        return [name for name in environment if name not in at_start]
+    return []
 
 
 def _environment() -> dict[str, str]:

@@ -176,6 +176,8 @@ class Machine(Measurement):
     limits: Limits
     baseline: Baseline | None = None
     already_raised: list[Raised] = field(default_factory=list)
+    set_by_script: list[str] = field(default_factory=list)
+    """Those of the variables that the process did not start with."""
 
 
 @dataclass

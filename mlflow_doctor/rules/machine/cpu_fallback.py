@@ -188,7 +188,8 @@ def _request_for_gpu(machine: Machine, run: Run) -> str | None:
     """Return the setting that asks for a GPU, in words."""
     if machine.system.startswith("Darwin"):  # Scripts written for Linux set these whatever the machine.
         return None
-    if "CUDA_VISIBLE_DEVICES" in machine.environment:
+    # A script that picks its GPU by this variable sets it on a laptop too.
+    if "CUDA_VISIBLE_DEVICES" in machine.environment and "CUDA_VISIBLE_DEVICES" not in machine.set_by_script:
         return f"CUDA_VISIBLE_DEVICES={machine.environment['CUDA_VISIBLE_DEVICES']}"
     device = job.device_param(run)
     if device.startswith(("cuda", "gpu")):
