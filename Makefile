@@ -4,9 +4,11 @@ DEMO_VENV := .venv-demo
 OLD_MLFLOW := 2.17 2.22
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
+# These train no model, and start no server and no script.
+QUICK_TESTS := tests/core tests/analysis/test_*.py tests/rules tests/engine tests/collect/logs tests/render/test_[!b]*.py
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check \
+.PHONY: demo test quick lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check \
 	test-versions
 
 demo: $(DEMO_VENV)/.installed
@@ -15,6 +17,9 @@ demo: $(DEMO_VENV)/.installed
 test: lint
 	scripts/install-test-programs
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+quick: lint
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -38,7 +43,7 @@ test-versions: .venv-oldest .venv-newest
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile tests/collect/torch tests/observers tests/dry_run
 	.venv-newest/bin/pytest --numprocesses 2 --dist loadfile tests/collect/torch tests/observers tests/dry_run
 
-VERSION_TEST_PACKAGES := -e . accelerate dill hypothesis lightning peft pytest pytest-xdist
+VERSION_TEST_PACKAGES := -e ".[review]" accelerate dill hypothesis lightning peft pytest pytest-xdist
 
 # Transformers 5 needs a newer torch.
 .venv-oldest:
@@ -72,9 +77,12 @@ test-check: $(VENV)/.installed
 	$(VENV)/bin/python -m benchmarks.check
 	$(VENV)/bin/pytest benchmarks/check
 
+# Compiling every installed file would take most of the time. A script in isolation cannot keep what it compiles, so the
+# libraries that those import are compiled here, by importing them.
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet -r requirements-dev.txt
+	$(VENV)/bin/pip install --quiet --no-compile -r requirements-dev.txt
+	$(VENV)/bin/python -c "import mlflow.store.tracking.sqlalchemy_store, safetensors.torch, torch._dynamo"
 	$(VENV)/bin/python -m compileall -q mlflow_doctor
 	touch $@
 

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.logs.layouts import LAYOUTS, Step
+from tests.collect.logs.layouts import LAYOUTS, Step
 
 
 def write(path: Path, layout: str, megabytes: int) -> None:

@@ -13,8 +13,8 @@ from mlflow_doctor import Report, Series
 from mlflow_doctor.analysis.compare.answer import compare
 from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.testing import make_run
+from tests.collect.machine.machines import machine
 from tests.curves import changed, every, falling
-from tests.preflight.machines import machine
 from tests.support import cli, cli_json, stored_json
 from tests.tracking.helpers import BROKEN, log_curve, stored_run
 

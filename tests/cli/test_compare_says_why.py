@@ -21,8 +21,8 @@ from mlflow_doctor.core.evidence.source import Source, SourceFile
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.render.html import comparison_page
 from tests.cli.test_compare import GOOD, POOR, compared, timed
+from tests.collect.machine.machines import machine
 from tests.curves import changed
-from tests.preflight.machines import machine
 from tests.support import cli
 from tests.tracking.helpers import log_curve
 

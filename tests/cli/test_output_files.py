@@ -21,7 +21,7 @@ THEIRS = [
     "<!doctype html>\n<html lang='en'>\n<head>\n<title>Notes on mlflow-doctor</title>",
     '{"schema_version": 1, "runs": [{"id": 7}]}',
     "\0\0\0\0",
-    (ROOT / "tests/references/invariants-v1.json").read_text(),
+    (ROOT / "tests/analysis/invariants/invariants-v1.json").read_text(),
 ]
 RELEASED = {
     "--html": '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n<title>a · mlflow-doctor</title>\n',
@@ -85,7 +85,7 @@ def test_learn_replaces_only_invariants(tmp_path):
     result = cli("learn", "0" * 32, "-o", "log.csv")
     assert result.exit_code == 2 and "is not an invariants file" in result.stderr
     assert (tmp_path / "log.csv").read_text() == LOG
-    released = shutil.copy(ROOT / "tests/references/invariants-v1.json", tmp_path / "released.json")
+    released = shutil.copy(ROOT / "tests/analysis/invariants/invariants-v1.json", tmp_path / "released.json")
     with OutputFile(released, INVARIANTS).open() as file:
         file.write("new")
     assert released.read_text() == "new"

@@ -7,7 +7,7 @@ from mlflow_doctor.core.series import Series
 from mlflow_doctor.rules import CpuFallback, GpuBusy, GpuCountMismatch, GpuUnhealthy
 from mlflow_doctor.rules.machine.job import visible_gpus
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
-from tests.preflight.machines import RUNPOD, gpu, machine, nvidia, run_on, torch
+from tests.collect.machine.machines import RUNPOD, gpu, machine, nvidia, run_on, torch
 
 BY_HAND = {"by_hand": True, "asked": True, "imported": []}
 FOUR = nvidia(*map(gpu, range(4)))

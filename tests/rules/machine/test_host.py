@@ -15,7 +15,7 @@ from mlflow_doctor.rules import (
     SmallSharedMemory,
 )
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose
-from tests.preflight.machines import RUNPOD, limits, machine, nvidia, place, run_on, torch
+from tests.collect.machine.machines import RUNPOD, limits, machine, nvidia, place, run_on, torch
 
 DOCKER_SHM = limits(shared_memory=64 << 20)
 ON_VOLUME = {"mount": "/workspace", "ephemeral": False}

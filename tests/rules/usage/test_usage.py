@@ -9,7 +9,7 @@ from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules import DiskFilling, GpuIdle, MemoryLeak
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
-from tests.preflight.machines import machine
+from tests.collect.machine.machines import machine
 
 HOURS = np.linspace(0, 1, 200)
 TIMES = 1.7e9 + 3600 * HOURS

@@ -13,7 +13,7 @@ from mlflow_doctor.engine.references import as_evidence, reference_from
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules.reference import WorseThanReference
 from mlflow_doctor.testing import assert_fires, assert_quiet, assert_skipped, diagnose, make_run
-from tests.preflight.machines import machine
+from tests.collect.machine.machines import machine
 from tests.support import cli, cli_json
 
 RULE = WorseThanReference()

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 from mlflow_doctor.collect.logs.console import scanning
+from tests.collect.logs.reading import save
 from tests.curves import changed, falling
-from tests.logs.reading import save
 from tests.support import cli_json
 
 LOSS = falling(60, noise=0.01)

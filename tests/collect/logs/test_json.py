@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlflow_doctor.core.errors import InputError
-from tests.logs.reading import points, read, refusal
+from tests.collect.logs.reading import points, read, refusal
 
 RECORDS = [{"step": 10, "loss": 2.5}, {"step": 20, "loss": 1.5}]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)

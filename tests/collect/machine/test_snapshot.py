@@ -19,8 +19,8 @@ from mlflow_doctor.core.evidence.machine import Machine
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import make_run
-from tests.logs.reading import save
-from tests.preflight.nvml import GIB, device
+from tests.collect.logs.reading import save
+from tests.collect.machine.nvml import GIB, device
 from tests.support import run_script
 
 

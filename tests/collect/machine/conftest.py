@@ -4,7 +4,7 @@ import pytest
 
 from mlflow_doctor.collect.machine import disks
 from mlflow_doctor.collect.machine.snapshot import STORED_VARIABLES
-from tests.preflight.nvml import stand_in
+from tests.collect.machine.nvml import stand_in
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,8 @@ import json
 
 from mlflow_doctor.cli import preflight as command
 from mlflow_doctor.rules import FAMILIES
-from tests.logs.reading import save
-from tests.preflight.nvml import device
+from tests.collect.logs.reading import save
+from tests.collect.machine.nvml import device
 from tests.support import cli, cli_json, flagged
 
 COPIES = "id,text,label\n" + "".join(f"{i},the words of row {i % 30},{i % 2}\n" for i in range(40))

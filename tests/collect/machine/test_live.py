@@ -17,8 +17,8 @@ from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.evidence.machine import Machine, Usage
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.tracking import datasets, earlier_machines, preflight
-from tests.logs.reading import save
-from tests.preflight.nvml import device
+from tests.collect.logs.reading import save
+from tests.collect.machine.nvml import device
 from tests.support import eventually, flagged, run_script, stored_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:mlflow")

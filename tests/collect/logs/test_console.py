@@ -17,8 +17,8 @@ from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.engine.files import judge_file
 from mlflow_doctor.engine.following import FileWatcher
 from mlflow_doctor.engine.ruleset import RuleSet
-from tests.logs.layouts import LAYOUTS, PER_EPOCH, Step, bar, printed, steps
-from tests.logs.reading import points, read, refusal, save
+from tests.collect.logs.layouts import LAYOUTS, PER_EPOCH, Step, bar, printed, steps
+from tests.collect.logs.reading import points, read, refusal, save
 from tests.support import cli
 
 RULES = RuleSet(Config())

@@ -14,7 +14,7 @@ from mlflow_doctor.collect.dataset import counting
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.evidence.data import Gap
 from mlflow_doctor.engine.preflight import inspect_data
-from tests.logs.reading import save
+from tests.collect.logs.reading import save
 
 HEADER = ["id", "text", "label"]
 ROWS = [

@@ -4,7 +4,7 @@ import pytest
 
 from mlflow_doctor.collect.logs import find_logs, limits, read_log
 from mlflow_doctor.core.errors import InputError
-from tests.logs.reading import points, refusal, save
+from tests.collect.logs.reading import points, refusal, save
 
 TABLE = "step,loss\n1,2\n2,1\n"
 

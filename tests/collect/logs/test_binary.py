@@ -7,7 +7,7 @@ import pytest
 
 from mlflow_doctor.collect.logs import find_logs, read_log
 from mlflow_doctor.core.roles import recognise
-from tests.logs.reading import points, read, refusal
+from tests.collect.logs.reading import points, read, refusal
 from tests.support import run_script
 
 LOSS = [(step, 1 / 2**step) for step in range(10)]

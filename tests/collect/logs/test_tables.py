@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlflow_doctor.collect.logs import limits
-from tests.logs.reading import points, read, refusal, save
+from tests.collect.logs.reading import points, read, refusal, save
 
 CLEAN = "step,loss,val_loss\n1,2.5,\n2,1.25,1.5\n1003,1234.5,0.125\n"
 EXPECTED = {"loss": [(1, 2.5), (2, 1.25), (1003, 1234.5)], "val_loss": [(2, 1.5), (1003, 0.125)]}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mlflow_doctor.collect.logs import read_log
 from mlflow_doctor.collect.logs.console.columns import ABSENT, Columns
-from tests.logs.reading import points, save
+from tests.collect.logs.reading import points, save
 
 LINES = 9000
 TASKS = ["task" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=2)]
