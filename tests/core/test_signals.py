@@ -154,9 +154,7 @@ def test_a_contained_failure_keeps_nothing_of_the_callers_alive():
 # What handlers raise derives from these: an alarm's TimeoutError is an OSError, and torch's SIGCHLD a RuntimeError.
 WIDE = {"BaseException", "Exception", "SystemExit", "OSError", "RuntimeError", "FAILURES", "_FAILURES"}
 ONLY_IN_OUR_COMMANDS_OR_THREADS = (
-    "check/",
     "cli/",
-    "collect/experiments/",
     "collect/loop/exchange.py",
     "collect/loop/watchdog.py",
     "collect/machine/ticker.py",

@@ -677,6 +677,10 @@ case(
     "the same",
 )
 
+case(
+    "one score at a time",
+    lambda: train(mlp(outputs=1), points(), lambda m, x, y: F.mse_loss(m(x), y[:, None].float()), batch=1),
+)
 case("sparse input", lambda: train(Net(lambda m, x: m.net(x.to_dense()), net=mlp()), points(), sparse_loss))
 case("masked mean in an object", partial(in_a_plain_object, masked_mean))
 case("forward by name", partial(by_forward, lambda m, x: m.net(F.dropout(x, 0.1, m.training))))

@@ -173,6 +173,8 @@ def _choose_output(found: Pass, returned: list[Tensor], inner: list[Tensor], mod
     """Take the first tensor of scores that the model returned, or else that its last layer did."""
     scores = [each for each in [*returned, *inner] if each.is_floating_point() and each.numel() > 1]
     scores = [each for each in scores if each.layout == torch.strided]
+    if not scores:  # The model may score one sample at a time.
+        scores = [each for each in inner if each.is_floating_point() and each.numel() == 1]
     if scores:
         found.output = _thinned(scores[0])
         if isinstance(mode, OperationGraph):
