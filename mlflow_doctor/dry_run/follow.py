@@ -63,7 +63,8 @@ class Follower:
         if progress:
             when = f"at {progress['activity']}"
 
-        if failure := self._workspace.read("failure"):
+        failure = self._workspace.read("failure")
+        if failure:
             return Trouble(_our_failure(failure))
         if "alone" in progress and not self._keep_alone(progress):
             return Trouble(f"The script's process died {when}, in our part of the work, perhaps for lack of memory.")
@@ -94,7 +95,8 @@ class Follower:
         summary = f"The script exited with status {status} {when}."
         if status or has_trained:
             return Trouble(summary, has_crashed=status > 0)
-        if unwatched := self._workspace.lines("unwatched"):
+        unwatched = self._workspace.lines("unwatched")
+        if unwatched:
             return Trouble(_our_failure(unwatched[0]))
         return Trouble(f"{summary} No backward pass of torch was seen.")
 

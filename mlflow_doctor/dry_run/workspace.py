@@ -12,7 +12,7 @@ VARIABLE = "CHECKED_BY_MLFLOW_DOCTOR"
 
 
 class Workspace:
-    """Its messages are `plan`, from the command, and `progress`, `result` and `failure`, from the script."""
+    """A folder of messages: `plan`, from the command, and `progress`, `result` and `failure`, from the script."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -25,22 +25,26 @@ class Workspace:
         partial.replace(self.folder / f"{name}.json")
 
     def read(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such message yet."""
+        """Return the message, which is empty if it has not been written yet."""
         path = self.folder / f"{name}.json"
-        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+        if not path.exists():
+            return {}
+        return json.loads(path.read_text(encoding="utf-8"))
 
     def add(self, name: str, line: object) -> None:
         with (self.folder / f"{name}.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
     def lines(self, name: str) -> list[Any]:
-        """What any process has added, once each."""
+        """Return the lines that any process has added, once each."""
         path = self.folder / f"{name}.jsonl"
-        whole = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        if not path.exists():
+            return []
+        whole = path.read_text(encoding="utf-8").split("\n")[:-1]
         return [json.loads(line) for line in dict.fromkeys(whole)]
 
     def claim(self) -> bool:
-        """True for the first process that asks, which is then the one that reports."""
+        """Return whether this process is the first that asks, and so the one that reports."""
         try:
             (self.folder / "claimed").touch(exist_ok=False)
         except FileExistsError:

@@ -9,10 +9,12 @@ import statistics
 import sys
 import traceback
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 import psutil
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
 from mlflow_doctor.core.evidence.experiments import TrainingCost
@@ -45,21 +47,32 @@ def _peak_memory() -> tuple[int, str]:
 
 
 def planned_steps(observer: StepObserver) -> int | None:
-    """From the framework that is on the stack, or from a schedule that is stepped with each step."""
+    """Return the steps that the script means to take, by its framework or by a schedule that moves with each step."""
     with contextlib.suppress(AttributeError, KeyError, TypeError):  # Another release may keep it elsewhere.
         for frame, _ in traceback.walk_stack(None):
-            if steps := _from_framework(frame):
+            steps = _from_framework(frame)
+            if steps:
                 return int(steps) if math.isfinite(steps) else None
     for scheduler in observer.schedulers:
         if getattr(scheduler, "last_epoch", 0) >= observer.steps > 1:
-            given = [vars(scheduler), *(getattr(each, "keywords", {}) for each in getattr(scheduler, "lr_lambdas", ()))]
-            lengths = (each.get(key) for each in given for key in ("total_steps", "T_max", "num_training_steps"))
-            return next(filter(None, lengths), None)
+            return _from_scheduler(scheduler)
     return None
 
 
-def _from_framework(frame: Any) -> Any:
-    module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+def _from_scheduler(scheduler: LRScheduler) -> int | None:
+    """Return the length that the scheduler, or one of its functions, was given."""
+    given = [vars(scheduler)]
+    given += [getattr(function, "keywords", {}) for function in getattr(scheduler, "lr_lambdas", ())]
+    for settings in given:
+        for key in ("total_steps", "T_max", "num_training_steps"):
+            if settings.get(key):
+                return settings[key]
+    return None
+
+
+def _from_framework(frame: FrameType) -> Any:
+    module = str(frame.f_globals.get("__name__"))
+    function = frame.f_code.co_name
     if (module, function) == ("transformers.trainer", "train"):
         return frame.f_locals["self"].state.max_steps
     if module.endswith(("lightning.pytorch.trainer.trainer", "lightning.trainer.trainer")) and function == "fit":
@@ -71,9 +84,11 @@ def _from_framework(frame: Any) -> Any:
 
 
 def _from_params(observer: StepObserver, run: Run) -> int | None:
-    if (steps := run.number("max_steps", "max_iters", "total_steps", "num_steps", "steps")) and steps > 0:
+    steps = run.number("max_steps", "max_iters", "total_steps", "num_steps", "steps")
+    if steps and steps > 0:
         return int(steps)
-    epochs, feeding = run.number("epochs", "num_epochs", "max_epochs", "n_epochs"), observer.loop.feeding
+    epochs = run.number("epochs", "num_epochs", "max_epochs", "n_epochs")
+    feeding = observer.loop.feeding
     if epochs and epochs > 0 and feeding and feeding.length:
         return int(epochs * math.ceil(feeding.length / max(observer.loop.step_lengths)))
     return None

@@ -38,7 +38,7 @@ _SHORTEST_BUDGET = 30.0
 _LONGEST_BUDGET = 300.0
 _STEPS_IN_THE_BUDGET = 400
 _WAIT_TO_BE_KILLED = 10.0
-"""If this process left first, a launcher or a shell script would carry on."""
+"""The seconds to wait at the end. If this process left first, a launcher or a shell script would carry on."""
 
 
 def experiment_and_exit(

@@ -27,19 +27,19 @@ FEWEST_STEPS = 12
 TRAINING_SECONDS = 10.0
 """Without --steps, a slow script takes only as many of the usual steps as fit in this time."""
 _LONGEST_STEP = 512
-"""In backward passes. If gradients are kept for longer, no step is coming."""
+"""The most backward passes in one step. If gradients are kept for longer, no step is coming."""
 _SECONDS_BETWEEN_UPDATES = 0.2
 
 
 class FirstSteps:
-    """Every process that imports torch has one. The first to train on the first rank reports."""
+    """Follows the first steps in each process that imports torch. The first to train on the first rank reports."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.origins = Origins()
         self._workspace = workspace
         self._plan = workspace.read("plan")
         self._bench: Bench | None = None
-        """Only the process that reports has one."""
+        """The bench of the experiments. Only the process that reports has one."""
         self._has_trained = False
         self._backward_hooks = BackwardHooks(self._before_backward, self._after_backward)
         self._updated_at = 0.0
@@ -61,7 +61,7 @@ class FirstSteps:
         self._probe.start()
 
     def _after_fork(self) -> None:
-        """A process that is forked before any training may be a rank. After it, one is a DataLoader's worker."""
+        """Start afresh in a process that is forked before any training, as a rank may be. A later one is a worker."""
         if self._bench is not None:
             self._bench.stop_recording()
             self._bench = None
@@ -104,7 +104,7 @@ class FirstSteps:
         return steps >= wanted or is_slow or never_steps
 
     def _exit(self, status: object = None) -> NoReturn:
-        """Hydra and Click turn a crash into such a call, and `atexit` is not told the status."""
+        """Note the status and exit. Hydra and Click turn a crash into such a call, and `atexit` is not told of it."""
         self._exit_status = status
         raise SystemExit(status)
 

@@ -30,7 +30,10 @@ _UNMISTAKABLE = 1e-2
 
 
 def compare_runs(trace_baseline: Tracer, trace_run: Tracer, steps: int | None = None) -> RunComparison:
-    """Two runs settle it if they are exactly equal. A third gives the tolerances, and two more look at a late step."""
+    """Trace both sides, and return where they part.
+
+    Two runs settle it if they are exactly equal. A third gives the tolerances, and two more look at a late step.
+    """
     baseline = trace_baseline(TracePlan(steps))
     plan = plan_to_follow(baseline)
     run = trace_run(plan)
@@ -40,7 +43,9 @@ def compare_runs(trace_baseline: Tracer, trace_run: Tracer, steps: int | None = 
     inexact = outcomes.first_inexact()
     if inexact is None:
         agreement = Agreement(updates=outcomes.length)
-        again = trace_baseline(plan) if Evaluations(baseline, run, baseline.steps).first_difference() else None
+        again = None
+        if Evaluations(baseline, run, baseline.steps).first_difference():
+            again = trace_baseline(plan)
     else:
         nudge = nudge_for(baseline, run)
         again = trace_baseline(_plan_to_nudge(plan, outcomes, inexact, nudge))
@@ -116,7 +121,8 @@ def _explain(
 def _from_itself(baseline: Trace, again: Trace, nudge: float) -> Parting | None:
     """Return where two runs of one command differ in what no nudge reaches, or by far more than it explains."""
     outcomes = Outcomes(baseline, again)
-    if weights := initial_differences(outcomes):
+    weights = initial_differences(outcomes)
+    if weights:
         return parting_of_weights(*weights[0])
 
     rounding = max(_UNMISTAKABLE, 30 * nudge)

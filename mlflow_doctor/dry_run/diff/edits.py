@@ -101,12 +101,13 @@ class _Judge:
         """Return what the last of the lines that made values made, until the runs parted."""
         for line in reversed(lines):
             values = [value for each in line.executions for value in each.values if self._matters(each, value)]
-            if made := [value.fingerprint for value in values if value.fingerprint]:
+            made = [value.fingerprint for value in values if value.fingerprint]
+            if made:
                 return made
         return []
 
     def _matters(self, execution: Execution, value: Value) -> bool:
-        """What the model computed in a step that ended alike has done no harm."""
+        """Whether the value may be the cause. What the model computed in a step that ended alike has done no harm."""
         return execution.step == self._step or (execution.step < self._step and not value.is_from_weights)
 
 

@@ -31,7 +31,7 @@ def printed_metrics(output: Path, step: int) -> list[Metric]:
 
 @dataclass
 class Evaluations:
-    """Only what was computed by `last_step` counts, and only what the baseline repeats."""
+    """Compares the evaluations of two runs: those that were made by `last_step`, and that the baseline repeats."""
 
     baseline: Trace
     run: Trace
@@ -45,19 +45,23 @@ class Evaluations:
         return len(list(self._calls())) + len(list(self._scores()))
 
     def first_difference(self) -> Parting | None:
-        found = [each for pair in self._calls() if (each := self._of_calls(*pair))]
-        found += [each for triple in self._scores() if (each := self._of_scores(*triple))]
+        partings = [self._of_calls(ours, candidates) for ours, candidates in self._calls()]
+        partings += [self._of_scores(ours, theirs, third) for ours, theirs, third in self._scores()]
+        found = [each for each in partings if each is not None]
         return min(found, key=lambda each: each.step, default=None)
 
     def _calls(self) -> Iterator[tuple[Evaluation, list[Evaluation]]]:
         """Yield each of the baseline's calls, with the run's calls of that step whose output has its shape."""
         for ours in self.baseline.evaluations:
             theirs = [each for each in self.run.evaluations if each.step == ours.step <= self.last_step]
-            if alike := [each for each in theirs if each.graph[-1].shape == ours.graph[-1].shape]:
+            alike = [each for each in theirs if each.graph[-1].shape == ours.graph[-1].shape]
+            if alike:
                 yield ours, alike
 
     def _of_calls(self, ours: Evaluation, candidates: list[Evaluation]) -> Parting | None:
-        repeats = [each for each in self.again.evaluations if each.step == ours.step] if self.again else [ours]
+        repeats = [ours]
+        if self.again:
+            repeats = [each for each in self.again.evaluations if each.step == ours.step]
         baseline = _graph_of(ours, self.rounding)
         if all(departures(baseline, _graph_of(each, self.rounding), baseline.roots) for each in repeats):
             return None
@@ -90,7 +94,8 @@ class Evaluations:
         rounding = _SUMMING_ERROR * size
         if self.rounding:
             rounding = max(MARGIN * abs(ours.value - third.value), _ONE_FLIPPED_SAMPLE * size)
-        if abs(ours.value - theirs.value) <= rounding or (math.isnan(ours.value) and math.isnan(theirs.value)):
+        are_both_nan = math.isnan(ours.value) and math.isnan(theirs.value)
+        if abs(ours.value - theirs.value) <= rounding or are_both_nan:
             return None
         return Parting(
             ours.step,

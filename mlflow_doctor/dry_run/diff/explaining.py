@@ -21,7 +21,7 @@ _PARALLEL = 1e-3
 
 @dataclass
 class Explainer:
-    """The traces must hold the graphs of the update in which they differ, or no operation is named."""
+    """Explains a mismatch. It names an operation only if the traces hold the graphs of that update."""
 
     outcomes: Outcomes
     nudged: Trace
@@ -56,14 +56,17 @@ class Explainer:
         return parting_of_operations(self._ours.step, baseline, ours, run, theirs)
 
     def _in_batch(self) -> Parting | None:
-        """Without graphs, only the DataLoader's batch can show that the data differs."""
-        ours, theirs = self._ours.batch, self._theirs.batch
-        if self._theirs.graph or self.outcomes.is_split_differently or not (ours and theirs) or ours == theirs:
+        """Compare the DataLoader's batches. Without graphs, only they can show that the data differs."""
+        if self._theirs.graph or self.outcomes.is_split_differently:
+            return None
+        ours = self._ours.batch
+        theirs = self._theirs.batch
+        if ours is None or theirs is None or ours == theirs:
             return None
         return Parting(self._ours.step, Stage.DATA, Side(), Side(), difference=finite(distance(ours, theirs)))
 
     def _in_loss(self) -> Parting | None:
-        """Each part's loss may be right, and their sum still wrong, as when accumulation does not divide."""
+        """Compare the summed losses. Each part's may be right and the sum wrong, as when accumulation never divides."""
         ours = self._baseline.loss(self.mismatch.number)
         theirs = self._run.loss(self.mismatch.number)
         if math.isclose(ours, theirs, rel_tol=MARGIN * self.mismatch.rounding) or not self._theirs.backwards:
@@ -112,13 +115,16 @@ class Explainer:
         return found
 
     def _of_weight(self, stage: Stage) -> Parting:
-        weight = self.mismatch.weight
+        subject = ""
+        if self.mismatch.weight is not None:
+            twin = self.outcomes.pairs[self.mismatch.weight]
+            subject = self._run.weights[twin].name or "a parameter"
         return Parting(
             self._ours.step,
             stage,
             run=Side(self._theirs.place),
             baseline=Side(self._ours.place),
-            subject="" if weight is None else self._run.weights[self.outcomes.pairs[weight]].name or "a parameter",
+            subject=subject,
             difference=finite(self.mismatch.difference),
             rounding=self.mismatch.rounding,
         )
@@ -163,7 +169,12 @@ def parting_of_weights(ours: Weight, theirs: Weight) -> Parting:
 
 def parting_of_operations(step: int, baseline: Graph, ours: list[int], run: Graph, theirs: list[int]) -> Parting:
     """Describe the first of the departed nodes. One side may have none, if the other only added an operation."""
-    graph, departed = (run, theirs) if theirs else (baseline, ours)
+    if theirs:
+        graph = run
+        departed = theirs
+    else:
+        graph = baseline
+        departed = ours
     first = graph.nodes[departed[0]]
     found = Parting(
         step,
@@ -196,7 +207,9 @@ def _stage_of(graph: Graph, departed: list[int]) -> Stage:
     if first.name == GIVEN or not (first.is_from_weights or first.place.is_in_model):
         return Stage.DATA
     meets_weights = any(graph.nodes[each].name == WEIGHT for number in departed for each in graph.nodes[number].parents)
-    return Stage.FORWARD if meets_weights or first.place.is_in_model else Stage.LOSS
+    if meets_weights or first.place.is_in_model:
+        return Stage.FORWARD
+    return Stage.LOSS
 
 
 def _side(graph: Graph, number: int | None) -> Side | None:
@@ -214,7 +227,9 @@ def differing_settings(run: dict[str, str], baseline: dict[str, str]) -> dict[st
 
 def ratio(run: Fingerprint | None, baseline: Fingerprint | None) -> float | None:
     """Return the factor that turns the baseline's tensor into the run's, if there is one."""
-    if run is None or baseline is None or not baseline.norm or run.size != baseline.size or run.size == 1:
+    if run is None or baseline is None:
+        return None
+    if not baseline.norm or run.size != baseline.size or run.size == 1:
         return None
     for factor in (run.norm / baseline.norm, -run.norm / baseline.norm):
         if distance(run, baseline.scaled(factor)) < _PARALLEL:

@@ -139,10 +139,19 @@ def _statements(source: Source) -> list[Statement]:
     return statements_of(source.text) if _is_python(source.path) else []
 
 
+def _configuration_lines(source: Source) -> list[Line]:
+    """Return the lines that are neither blank nor comments."""
+    lines = []
+    for number, text in enumerate(source.text.splitlines(), 1):
+        words = tuple(text.split())
+        if words and not words[0].startswith("#"):
+            lines.append(Line(number, number, words))
+    return lines
+
+
 def _lines_of(source: Source, trace: Trace) -> list[Line]:
     if not _is_python(source.path):
-        texts = enumerate((line.strip() for line in source.text.splitlines()), 1)
-        return [Line(number, number, tuple(text.split())) for number, text in texts if text and text[0] != "#"]
+        return _configuration_lines(source)
 
     executions: defaultdict[int, list[Execution]] = defaultdict(list)
     for _, each in trace.executions:

@@ -34,7 +34,7 @@ class Graph:
 
     @classmethod
     def of(cls, nodes: Nodes, roots: list[int], nudged: Nodes = (), usual_rounding: float = 0.0) -> Graph:
-        """Without a twin in the nudged run, what comes from the weights is given the usual rounding."""
+        """Build a graph. What comes from the weights, and has no twin in the nudged run, gets the usual rounding."""
         values = [[node.summary.whole] if node.summary and node.summary.whole else [] for node in nodes]
         roundings = []
         for node, twin in zip(nodes, twins_in(nudged, nodes), strict=True):
@@ -48,7 +48,9 @@ class Graph:
     def of_update(cls, trace: Trace, number: int, nudged: Trace | None = None, usual_rounding: float = 0.0) -> Graph:
         update = trace.updates[number]
         roots = [each.node for each in update.backwards if each.node is not None]
-        twins = nudged.updates[number].graph if nudged and number < len(nudged.updates) else []
+        twins: Nodes = []
+        if nudged and number < len(nudged.updates):
+            twins = nudged.updates[number].graph
         return cls.of(update.graph, roots, twins, usual_rounding)
 
     def over_all_parts(self, trace: Trace, number: int) -> Graph:
@@ -102,9 +104,15 @@ def departures(graph: Graph, other: Graph, roots: Sequence[int]) -> list[int]:
         if not any(matcher.has(each, graph.roundings[number]) for each in values):
             return True
         # One number may agree by chance, or because a head that is still zero gives the same loss for any input.
-        return None if values[0].size == 1 and number in roots else False
+        if values[0].size == 1 and number in roots:
+            return None
+        return False
 
-    return next(filter(None, (departure(graph.nodes, root, differs) for root in roots)), [])
+    for root in roots:
+        departed = departure(graph.nodes, root, differs)
+        if departed:
+            return departed
+    return []
 
 
 def gradient_departure(graph: Graph, other: Graph, weight_node: int) -> int | None:

@@ -131,7 +131,9 @@ class Outcomes:
         weights = self._weights(number, self.baseline)
         if not weights:
             return self.baseline.loss(number) == self.run.loss(number)
-        return not self._trained_on_one_side(number) and all(
+        if self._trained_on_one_side(number):
+            return False
+        return all(
             _equal(_ends(each.baseline, each.run), _ends(each.run, each.baseline)) and not each.difference
             for each in weights
         )
@@ -147,8 +149,15 @@ class Outcomes:
         """Return the weights that one run's optimizer moves, and the other's does not even hold."""
         ours = self.baseline.updates[number].weights
         theirs = self.run.updates[number].weights
-        held_by_one = [(each, ours.get(each), theirs.get(twin)) for each, twin in self.pairs.items()]
-        return [each for each, our, their in held_by_one if (not our and _moves(their)) or (not their and _moves(our))]
+        found = []
+        for weight, twin in self.pairs.items():
+            our_change = ours.get(weight)
+            their_change = theirs.get(twin)
+            only_run_trains = not our_change and _moves(their_change)
+            only_baseline_trains = not their_change and _moves(our_change)
+            if only_run_trains or only_baseline_trains:
+                found.append(weight)
+        return found
 
     def _growth(self, weights: list[_Weight]) -> float:
         """Return how much further than the nudged run the run has drifted, by differences that were let pass."""
@@ -166,7 +175,9 @@ class Outcomes:
         loss_difference = _relative(loss, self.run.loss(number))
         is_loss_different = loss_difference > allowance * loss_noise
         if not weights:  # The runs keep their weights in different forms, so only their losses can be compared.
-            return Mismatch(number, True, None, loss_difference, loss_noise) if is_loss_different else None
+            if not is_loss_different:
+                return None
+            return Mismatch(number, is_in_gradient=True, weight=None, difference=loss_difference, rounding=loss_noise)
 
         usual_noise = max(_median(each.noise for each in weights), nudge)
         usual_size = _median(_size(each.baseline.gradient) for each in weights)
@@ -211,10 +222,13 @@ class Outcomes:
     def _steady_elements(self, weight: _Weight) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
         """Return which of the sampled elements have never had a gradient that was mostly rounding."""
         count = len(weight.baseline.before)
-        ours, theirs, third = (
-            np.array(each.gradient_sample or [0.0] * count) for each in (weight.baseline, weight.run, weight.nudged)
-        )
-        error = _rms(ours - theirs) and max(_rms(ours - theirs), _rms(ours - third))
+        zeros = [0.0] * count
+        ours = np.array(weight.baseline.gradient_sample or zeros)
+        theirs = np.array(weight.run.gradient_sample or zeros)
+        third = np.array(weight.nudged.gradient_sample or zeros)
+        error = _rms(ours - theirs)
+        if error:
+            error = max(error, _rms(ours - third))
         is_noisy = (np.abs(ours) < _NOISE_IN_A_GRADIENT * error) & ((ours != 0) | (theirs != 0))
         self._noisy[weight.number] = self._noisy.get(weight.number, is_noisy) | is_noisy
         return ~self._noisy[weight.number]

@@ -23,7 +23,10 @@ RESUMED_PLAN = TracePlan(_STEPS_AFTER, last_step=_STEPS_AFTER - 1, steps_with_st
 
 
 def compare_resume(broken: Trace, resumed: Trace, trace_unbroken: Tracer) -> Resume:
-    """`broken` ends with the first update after its checkpoint, and `resumed` was started on what it left."""
+    """Return what a resume did not bring back.
+
+    `broken` ends with the first update after its checkpoint, and `resumed` was started on what it left.
+    """
     assert broken.checkpoint is not None
     step = broken.checkpoint.step
 
@@ -89,7 +92,10 @@ def _compare_settings(found: Resume, outcomes: Outcomes) -> None:
     for ours, theirs in zip(outcomes.baseline.updates, outcomes.run.updates, strict=False):
         for number, change in ours.weights.items():
             twin = theirs.weights.get(outcomes.pairs.get(number, -1))
-            if twin is not None and (settings := differing_settings(twin.settings, change.settings)):
+            if twin is None:
+                continue
+            settings = differing_settings(twin.settings, change.settings)
+            if settings:
                 found.settings = settings
                 found.settings_step = ours.step
                 return

@@ -38,7 +38,10 @@ class Command:
 
 
 def at_commit(launch: Launch, commit: str) -> Launch:
-    """Only tracked files change, so the old code finds the data, and an editable install finds the old code."""
+    """Return the launch with an older commit laid over the working tree.
+
+    Only tracked files change, so the old code finds the data, and an editable install finds the old code.
+    """
     return replace(launch, first=["git", "restore", f"--source={commit}", "--worktree", "--", ":/"])
 
 

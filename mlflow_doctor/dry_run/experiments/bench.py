@@ -18,7 +18,7 @@ from mlflow_doctor.dry_run.experiments.state import FirstState, is_sharded
 from mlflow_doctor.dry_run.trace.places import Places
 
 _RECORDED_BACKWARDS = 9
-"""Enough for a loss that is taken only at every fifth or eighth step, as a generator's or an actor's may be."""
+"""How many passes are recorded: enough for a loss taken at every fifth or eighth step, as a generator's may be."""
 _MOST_HEADS = 3
 
 
@@ -46,8 +46,10 @@ class Bench:
             self._awaiting_step.clear()
             self._has_stepped = False
         was_recorded = 0 < self._backwards <= _RECORDED_BACKWARDS and not self._is_sharded
-        if was_recorded and (recording := self._recorder.keep_loss(loss)):
-            self._awaiting_step.append(recording)
+        if was_recorded:
+            recording = self._recorder.keep_loss(loss)
+            if recording is not None:
+                self._awaiting_step.append(recording)
         self._backwards += 1
 
     def after_backward(self) -> None:
@@ -78,7 +80,8 @@ class Bench:
         recordings = self.steps.recordings = self._recorder.recordings
         if self._is_sharded:
             raise NotChecked("the weights are sharded between ranks")
-        if failure := self._failure or self._recorder.failure:
+        failure = self._failure or self._recorder.failure
+        if failure:
             raise CannotReplay(failure)
         if not recordings:
             raise CannotReplay("the script took too few steps to record one")
@@ -105,7 +108,7 @@ class Bench:
 
 
 def _distinct_heads(recording: Recording) -> list[Call | None]:
-    """An episode may call one model many times. Only its last call is kept."""
+    """Return the last call of each model that leads to the loss. An episode may call one model many times."""
     by_models: dict[frozenset[torch.nn.Module], Call | None] = {}
     for head in recording.heads():
         models = frozenset(model for call in head.leading_here() for model in call.models)

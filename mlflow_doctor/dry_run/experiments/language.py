@@ -35,7 +35,7 @@ class NextTokens:
 
 
 def find_next_tokens(replay: Replay) -> NextTokens | None:
-    """Try the last lookup first, since a translator's decoder follows its encoder."""
+    """Return the last lookup whose next tokens are the labels, since a translator's decoder follows its encoder."""
     candidates = list(_targets(replay))
     for lookup in reversed(replay.baseline.lookups):
         ids = lookup.ids.cpu().numpy()
@@ -76,5 +76,5 @@ def _targets(replay: Replay) -> Iterator[Ints]:
 
 
 def _shifts_its_labels(module: torch.nn.Module) -> bool:
-    """Hugging Face's causal language models take the ids themselves as labels."""
+    """Whether the module takes the ids themselves as labels, as Hugging Face's causal language models do."""
     return has_base(module, "GenerationMixin") and not module.config.is_encoder_decoder

@@ -43,7 +43,7 @@ class LossCall:
 
     function: str
     arguments: dict[str, Any]
-    """By name, such as `input`, `target` and `ignore_index`."""
+    """The arguments by name, such as `input`, `target` and `ignore_index`."""
     result: Any
 
     @classmethod

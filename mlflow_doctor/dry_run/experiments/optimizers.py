@@ -17,7 +17,7 @@ _LOSS_SCALE = 256.0
 
 
 class TorchOptimizers:
-    """Those that step on one loss. Their rates keep their proportions, and `rate` is the highest."""
+    """The optimizers that step on one loss. Their rates keep their proportions, and `rate` is the highest."""
 
     def __init__(self, optimizers: list[Optimizer], replay: Replay) -> None:
         self.name = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
@@ -65,7 +65,7 @@ class TorchOptimizers:
 
 
 class KerasOptimizer:
-    """The same for a Keras model, which has an optimizer of its own."""
+    """The optimizer of a Keras model, which is not one of torch's."""
 
     def __init__(self, model: Any) -> None:
         self.name = type(model.optimizer).__name__

@@ -49,7 +49,10 @@ class Origins:
 
         def new(cls: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
             inherited = super(nn.Module, cls).__new__
-            module = inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
+            if inherited is object.__new__:
+                module = inherited(cls)
+            else:
+                module = inherited(cls, *args, **kwargs)
             self._by_module[module] = Origin(args, kwargs, user_line())
             return module
 

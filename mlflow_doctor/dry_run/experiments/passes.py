@@ -79,7 +79,8 @@ class PassWatcher(TorchFunctionMode):
             return self._as_source(number, func(lookup.ids, *args[1:], **kwargs))
 
         result = func(*args, **kwargs)
-        if loss := LossCall.of(func, args, kwargs, result):
+        loss = LossCall.of(func, args, kwargs, result)
+        if loss:
             del loss.arguments["input"]  # It may take gigabytes.
             found.losses.append(loss)
         elif name_of(func) in _COMPARISONS and type(args[-1]) is int and args[0].dim() == 2:

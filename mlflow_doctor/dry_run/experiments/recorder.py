@@ -33,7 +33,7 @@ from mlflow_doctor.dry_run.trace.tensors import unseen
 
 _MOST_LOSSES = 4
 _LARGEST_COPY = 1 << 28
-"""In bytes. A larger input is a table that does not change, such as the features of a whole graph."""
+"""The most bytes of an input that is copied. A larger one is a table that does not change, as a graph's features."""
 _CUTS_GRADIENT = ("detach", "detach_", "data")
 
 
@@ -52,7 +52,7 @@ class Recorder(TorchFunctionMode, CallListener):
         self._inputs = WeakIdKeyDictionary()
         self._order = itertools.count()
         self._outer_modules = WeakIdKeyDictionary()
-        """Those that call backward themselves, and so hold the loop and not the model."""
+        """The modules that call backward themselves, and so hold the loop and not the model."""
         self._open: tuple[object, Call | None] | None = None
         """The outermost call that is running, with its record if it has one."""
         self._last_model_call: Call | None = None
@@ -110,8 +110,10 @@ class Recorder(TorchFunctionMode, CallListener):
             if self._open is None:
                 if not self._is_wrapper(call.module):
                     self._begin_module(call)
-            elif (record := self._open[1]) is not None:
-                self._note_inner_module(record, call.module)
+            else:
+                _, record = self._open
+                if record is not None:
+                    self._note_inner_module(record, call.module)
 
     def module_left(self, call: ModuleCall, result: Any) -> None:
         if self._open is not None and self._open[0] is call:
@@ -203,7 +205,9 @@ class Recorder(TorchFunctionMode, CallListener):
     def _placeholder(self, value: Tensor | np.ndarray[Any, Any]) -> object:
         if isinstance(value, np.ndarray):
             is_numeric = value.dtype.kind in "bif" and value.ndim > 0 and value.nbytes <= _LARGEST_COPY
-            return Input(torch.tensor(value.copy()), is_numpy=True) if is_numeric else value
+            if not is_numeric:
+                return value
+            return Input(torch.tensor(value.copy()), is_numpy=True)
         if value in self._results and not compat.is_parameter(value):
             return self._results[value]
         if compat.is_parameter(value) or (value.requires_grad and value.is_leaf):
@@ -235,7 +239,7 @@ class Recorder(TorchFunctionMode, CallListener):
         scale = torch.amp.GradScaler.scale
 
         @functools.wraps(scale)
-        def recorded_scale(scaler: Any, outputs: Any) -> Any:
+        def recorded_scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             scaled = scale(scaler, outputs)
             if isinstance(outputs, Tensor) and outputs in self._results:
                 self._results[scaled] = self._results[outputs]

@@ -94,7 +94,7 @@ class Recording:
         self.place = place
         """Where backward was called."""
         self.optimizers: list[torch.optim.Optimizer] = []
-        """Those that stepped on this loss's gradients."""
+        """The optimizers that stepped on this loss's gradients."""
         self.modules = list(dict.fromkeys(module for call in self.calls for module in call.modules))
         self.modes = {each: each.training for module in self.modules for each in module.modules()}
         """Whether each module was in training mode."""

@@ -49,7 +49,7 @@ class ObservedSteps:
     """The number of rows that the DataLoader put in a batch."""
     recordings: list[Recording] = field(default_factory=list)
     deadline: float = math.inf
-    """By `time.monotonic()`. After it, no pass begins."""
+    """The time, by `time.monotonic()`, after which no pass begins."""
 
 
 class Replay:
@@ -72,8 +72,10 @@ class Replay:
 
     @property
     def name(self) -> str:
-        """That of the head."""
-        return " and ".join(map(self.steps.places.name_of, self._head.models)) if self._head else ""
+        """The name of the head's models."""
+        if self._head is None:
+            return ""
+        return " and ".join(map(self.steps.places.name_of, self._head.models))
 
     @property
     def line(self) -> str:
@@ -134,7 +136,8 @@ class Replay:
             assert isinstance(placeholder, Input)
             return watcher.value_of(placeholder)
 
-        for call in self.recording.calls if with_loss else self._way_to_head:
+        calls = self.recording.calls if with_loss else self._way_to_head
+        for call in calls:
             args, kwargs = replaced(call.arguments, Placeholder, value_of)
             if not training and kwargs.get("training") is True:
                 kwargs = {**kwargs, "training": False}  # Keras and torch's functions take their mode as an argument.

@@ -12,7 +12,7 @@ from mlflow_doctor.dry_run.trace.operations import tensors_in
 from mlflow_doctor.dry_run.trace.tensors import unseen
 
 _STEP = 0.01
-"""As a share of each value."""
+"""How far each value is moved, as a share of it."""
 _SMOOTH = 0.1
 """Differences over a step and over a quarter of it agree this closely, unless the function jumps or rounds."""
 
@@ -55,7 +55,8 @@ class _Probe:
         if result.numel() == 1:
             # A fused loss may take its incoming gradient to be 1, and a random direction would hardly move it.
             (gradient,) = torch.autograd.grad(result, source, torch.ones_like(result), allow_unused=True)
-            direction = direction.abs() * gradient.sign() if gradient is not None else direction
+            if gradient is not None:
+                direction = direction.abs() * gradient.sign()
         direction *= self._value.abs()  # No value then crosses 0, where many functions have a kink or end.
 
         coarse = self._movement(direction, _STEP)

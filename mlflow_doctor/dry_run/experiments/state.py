@@ -16,7 +16,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.dry_run.experiments.nested import leaves
 
 _LARGEST_BUFFER = 1 << 22
-"""In values. A larger one is a table or a mask, which does not change."""
+"""The most values in a buffer that is copied. A larger one is a table or a mask, which does not change."""
 _SHARE_OF_FREE_MEMORY = 0.2
 _SHARDING_CLASSES = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine")
 _TORCHS_TABLES = frozenset(vars(nn.Module())) - {"_buffers"}
@@ -46,7 +46,7 @@ class Held:
     name: str
     owner: nn.Module
     path: str
-    """From the owner."""
+    """The path from the owner to the tensor."""
     tensor: Tensor
 
 
@@ -79,7 +79,7 @@ class FirstState:
 
     def __init__(self) -> None:
         self.held: dict[tuple[int, str], Tensor] = {}
-        """By the id of the owner, and the path from it."""
+        """The tensors that are no parameters, by the id of the owner and the path from it."""
         self.weights: dict[Tensor, Tensor] = {}
         self._left_out: set[Tensor] = set()
 
@@ -90,7 +90,7 @@ class FirstState:
                     self.held[id(module), path] = copy_on_cpu(tensor)
 
     def keep_weights(self, weights: Iterable[Tensor]) -> None:
-        """Copy those that are new, if they leave enough memory free."""
+        """Copy the weights that are new, if they leave enough memory free."""
         new = [each for each in weights if each not in self.weights and each not in self._left_out]
         size = sum(each.numel() * each.element_size() for each in new)
         if new and size > _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available:

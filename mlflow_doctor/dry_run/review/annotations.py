@@ -28,12 +28,15 @@ def annotation(statement: Statement, seen: Seen, ranks: set[int], known: Known) 
         made = by_rank[role.rank]
         for value in execution.values:
             made[value.name].append(value)
-    first, *others = (by_rank[rank] for rank in sorted(by_rank))
+    first, *others = [by_rank[rank] for rank in sorted(by_rank)]
 
     notes = []
     for name, values in first.items():
         is_shown = not statement.is_function or values[0].low is not None or values[0].scalar is not None
-        if is_shown and (text := _describe(values, known)):
+        if not is_shown:
+            continue
+        text = _describe(values, known)
+        if text:
             between_ranks = _between_ranks(values[0], [each[name][0] for each in others if name in each])
             notes.append(" ".join(filter(None, [_shown_name(name, known), text, between_ranks])))
     if statement.is_function and all(role.is_worker for role, _ in seen):
@@ -84,7 +87,9 @@ def _range(values: list[Value]) -> str:
     high = max(highs)
     is_small_integers = "int" in values[0].kind and max(-low, high) < _LARGEST_EXACT_INTEGER
     if not is_small_integers:
-        low, high = rounded_outwards(low, high, digits=1 if count < _FEW_VALUES and not is_computed else 2)
+        may_be_one_row = count < _FEW_VALUES and not is_computed
+        digits = 1 if may_be_one_row else 2
+        low, high = rounded_outwards(low, high, digits)
     return f"{low + 0:g}..{high + 0:g}"
 
 
@@ -93,4 +98,6 @@ def _between_ranks(value: Value, others: list[Value]) -> str:
         return ""
     if any(each.fingerprint != value.fingerprint for each in others):
         return "(differs by rank)"
-    return "(same on each rank)" if value.low is not None else ""
+    if value.low is None:
+        return ""
+    return "(same on each rank)"

@@ -54,7 +54,7 @@ class File:
 
     @cached_property
     def functions(self) -> list[Function]:
-        """The top level comes first."""
+        """The file's functions, with its top level first."""
         by_head: dict[Statement | None, Function] = {None: Function(self, None)}
         for statement in statements_of(self.text):
             if statement.is_function:

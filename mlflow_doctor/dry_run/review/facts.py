@@ -28,7 +28,7 @@ _NEVER_DATA = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 
 @dataclass
 class Facts:
-    """Each method yields the lines of one part."""
+    """Writes the sections of a listing that come before the code."""
 
     command: Sequence[str]
     trace: Trace
@@ -53,17 +53,21 @@ class Facts:
     def _extent(self) -> Iterator[str]:
         trace = self.trace
         steps = counted(trace.steps, "optimizer step")
-        if trace.has_ended:
-            yield f"It ran to its end{f', in {steps}' if trace.steps else ''}."
+        if trace.has_ended and trace.steps:
+            yield f"It ran to its end, in {steps}."
+        elif trace.has_ended:
+            yield "It ran to its end."
+        elif trace.steps:
+            yield f"It was stopped after {steps}."
         else:
-            yield f"It was stopped{f' after {steps}' if trace.steps else ''}."
+            yield "It was stopped."
         if trace.closing_step is not None:
             yield f"From step {trace.closing_step} on, each pass over a DataLoader was cut to a few batches."
         if trace.other_ranks:
             yield f"It ran on {len(trace.other_ranks) + 1} ranks."
 
     def _settings(self) -> Iterator[str]:
-        """Yield those that the listed code reads, or that the command names."""
+        """Yield the settings that the listed code reads, or that the command names."""
         command = " ".join(self.command).replace("-", "_")
         shown: dict[str, object] = {}
         for settings in self.trace.settings:
@@ -77,13 +81,16 @@ class Facts:
     def _may_show(self, value: object, may_be_data: bool) -> bool:
         if isinstance(value, str):
             return self.known.has_text(value)
-        return not may_be_data or not isinstance(value, int | float) or self.known.has_number(value)
+        if may_be_data and isinstance(value, int | float):
+            return self.known.has_number(value)
+        return True
 
     def _configurations(self) -> Iterator[str]:
         for path, source in self.trace.sources.items():
             name = path.removeprefix(os.getcwd() + os.sep)
             lines = [line for line in source.text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
-            if path.endswith(_NEVER_DATA) and name in " ".join(self.command) and len(lines) <= _LONGEST_CONFIGURATION:
+            is_in_command = name in " ".join(self.command)
+            if path.endswith(_NEVER_DATA) and is_in_command and len(lines) <= _LONGEST_CONFIGURATION:
                 yield from (f"{name}:", *lines)
 
     def _model(self) -> Iterator[str]:
@@ -91,15 +98,20 @@ class Facts:
         rows: Counter[tuple[str, tuple[int, ...], bool]] = Counter()
         for position, weight in enumerate(self.trace.weights):
             name = re.sub(r"\.\d+\.", ".*.", weight.name or "a parameter")
-            rows[" ".join(filter(None, [weight.model, name])), weight.shape, position in trained] += 1
+            full_name = " ".join(filter(None, [weight.model, name]))
+            rows[full_name, weight.shape, position in trained] += 1
         if rows:
             sizes = [math.prod(weight.shape) for weight in self.trace.weights]
             yield f"{sum(sizes):,} weights, of which an optimizer trains {sum(sizes[each] for each in trained):,}."
         # A bias says nothing that its layer's weight does not.
         telling = [(row, count) for row, count in rows.items() if len(row[1]) > 1 or not row[2]]
         for (name, shape, is_trained), count in telling[:_MOST_WEIGHTS]:
-            notes = [f"{count} times" if count > 1 else "", "" if is_trained else "not trained"]
-            yield ", ".join(filter(None, [f"{name} {list(shape)}", *notes]))
+            parts = [f"{name} {list(shape)}"]
+            if count > 1:
+                parts.append(f"{count} times")
+            if not is_trained:
+                parts.append("not trained")
+            yield ", ".join(parts)
         if len(telling) > _MOST_WEIGHTS:
             yield f"and {len(telling) - _MOST_WEIGHTS} more"
 
@@ -125,8 +137,9 @@ class Facts:
                 by_line.setdefault(backward.place.line, []).append(backward.loss)
         for line, losses in by_line.items():
             yield f"At {line or 'backward'}: {', '.join(map(number, losses))}"
-        run = self.checked.run if self.checked else None
-        for first in run.measurements(InitialLoss, required=False) if run else ():
+        if not self.checked or not self.checked.run:
+            return
+        for first in self.checked.run.measurements(InitialLoss, required=False):
             chance = f"chance among {first.classes:,} classes is {number(math.log(max(first.classes, 1)))}"
             yield f"As a plain {first.function}, the first is {number(first.value)}; {chance}."
 
@@ -146,8 +159,10 @@ def _findings(report: Report | None) -> Iterator[str]:
 
 
 def _curves(report: Report | None) -> Iterator[str]:
-    curves = list(report.run.curves) if report and report.run else []
-    for series in sorted(curves, key=lambda each: each.role is None)[:_MOST_CURVES]:
+    if not report or not report.run:
+        return
+    curves = sorted(report.run.curves, key=lambda each: each.role is None)
+    for series in curves[:_MOST_CURVES]:
         chosen = spread(range(len(series)), _POINTS_OF_A_CURVE)
         points = [f"{number(series.values[each])} at step {int(series.steps[each])}" for each in chosen]
         yield f"{series.name}: {', '.join(points)}"

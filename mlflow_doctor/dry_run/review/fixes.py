@@ -66,8 +66,10 @@ class FixTrials:
         original = self._trace_original(TracePlan())
         updates = min(len(original.updates), len(traces[0].updates))
         trial.losses = [_last_loss(each, updates) for each in (traces[0], original)]
-        if self.checked is not None and self.checked.flagged_rules and (again := self.check(fixed)):
-            trial.findings_gone = [rule for rule in self.checked.flagged_rules if rule in again.passed]
+        if self.checked is not None and self.checked.flagged_rules:
+            again = self.check(fixed)
+            if again:
+                trial.findings_gone = [rule for rule in self.checked.flagged_rules if rule in again.passed]
         return trial
 
     def _trace_original(self, plan: TracePlan) -> Trace:
@@ -77,4 +79,5 @@ class FixTrials:
 
 
 def _last_loss(trace: Trace, updates: int) -> float:
-    return statistics.fmean(map(trace.loss, range(updates - max(1, updates // _LAST_SHARE), updates)))
+    count = max(1, updates // _LAST_SHARE)
+    return statistics.fmean(trace.loss(number) for number in range(updates - count, updates))

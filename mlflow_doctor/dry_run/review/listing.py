@@ -21,7 +21,7 @@ from mlflow_doctor.dry_run.trace.statements import Statement
 
 TITLE = "# The code that ran, listed by mlflow-doctor"
 MOST_LINES = 2700
-"""Of code and its headings. With the facts, a listing then stays under 3,000 lines."""
+"""The most lines of code and its headings. With the facts, a listing then stays under 3,000 lines."""
 _KEY = """\
 Each line has its number. Imports, comments and branches that were not taken are left out. After `#>` stands what the
 statement made in its first three runs: the type, the shape and the range, rounded outwards. A number is given only if
@@ -46,7 +46,7 @@ class Listing:
 
     text: str = ""
     statements: dict[tuple[str, int], ListedStatement] = field(default_factory=dict)
-    """By the name of the file and the number of any of its lines."""
+    """The listed statements, by the name of the file and the number of any of their lines."""
 
 
 def write_listing(
@@ -65,7 +65,8 @@ def write_listing(
     parts += ["## Code", _KEY]
     ranks = {role.rank for role, execution in trace.executions if not execution.is_at_import}
     for file in files:
-        if excerpts := [each for each in kept if each.function.file is file]:
+        excerpts = [each for each in kept if each.function.file is file]
+        if excerpts:
             lines = list(_FileLister(file, excerpts, ranks, known, listing).lines())
             parts += [f"### {without_secrets(file.name)}", _fenced("\n".join(lines), "python")]
     if left_out:
@@ -93,7 +94,7 @@ def _within(most_lines: int, excerpts: list[Excerpt]) -> tuple[list[Excerpt], li
 
 
 def _known(trace: Trace, command: Sequence[str], excerpts: list[Excerpt]) -> Known:
-    """A JSON file may be data, so only the command's own configuration counts, and only code that is listed."""
+    """Return what the user wrote: the command, the listed code and the configuration. A JSON file may be data."""
     code = [each.function.file.text for each in excerpts]
     configurations = [
         source.text for path, source in trace.sources.items() if path.endswith((".yaml", ".yml", ".toml"))
@@ -125,9 +126,11 @@ class _FileLister:
             for number, text in enumerate(shown, statement.first):
                 rows[number] = text.rstrip()
                 self._listing.statements[self._file.name, number] = ListedStatement(self._file, statement, shown)
-            if note := self._note(statement):
+            note = self._note(statement)
+            if note:
                 rows[statement.first + len(shown) - 1] += f"  #> {note}"
-            if clause := self._clause_before(statement):
+            clause = self._clause_before(statement)
+            if clause:
                 rows.setdefault(clause, self._file.lines[clause - 1].partition("#")[0].rstrip())
         width = len(str(max(rows)))
         yield from (f"{number:>{width}}  {text}" for number, text in sorted(rows.items()) if text.strip())

@@ -56,8 +56,11 @@ def _quoted_lines(suspicion: Suspicion, lines: list[str], first: int, last: int)
     """Return the fewest of the statement's lines that hold the quoted code, the nearest to the line that was named."""
     spans = [(start, end) for start in range(first, last + 1) for end in range(start, last + 1)]
     spans.sort(key=lambda span: (span[1] - span[0], abs(span[0] - suspicion.line)))
-    holding = (span for span in spans if squeezed(suspicion.code) in squeezed("".join(lines[span[0] - 1 : span[1]])))
-    return next(holding, (suspicion.line, suspicion.line))
+    code = squeezed(suspicion.code)
+    for start, end in spans:
+        if code in squeezed("".join(lines[start - 1 : end])):
+            return start, end
+    return suspicion.line, suspicion.line
 
 
 def _replacements(suspicion: Suspicion, quoted: list[str]) -> list[str]:
@@ -66,7 +69,11 @@ def _replacements(suspicion: Suspicion, quoted: list[str]) -> list[str]:
     indentation = old[: len(old) - len(old.lstrip())]
     whole_lines = [textwrap.indent(textwrap.dedent(suspicion.fix), indentation), indentation + suspicion.fix.lstrip()]
     is_a_part = squeezed(suspicion.code) != squeezed(old.partition("  #")[0]) and suspicion.code in old
-    if is_a_part and not squeezed(suspicion.fix).startswith(squeezed(old.partition(suspicion.code)[0]) or "\0"):
+    if not is_a_part:
+        return whole_lines
+    before_quote = squeezed(old.partition(suspicion.code)[0])
+    repeats_beginning = squeezed(suspicion.fix).startswith(before_quote or "\0")
+    if not repeats_beginning:
         return [old.replace(suspicion.code, suspicion.fix.strip(), 1), *whole_lines]
     return whole_lines
 

@@ -29,14 +29,10 @@ class Known:
     def __init__(self, texts: Iterable[str], sizes: Iterable[int], settings: Iterable[Settings]) -> None:
         self._text = "\n".join(texts)
         self._numbers = {float(each.replace("_", "")) for each in _NUMBER.findall(self._text)} | set(map(float, sizes))
-        self._secrets = set()
+        self._secrets: set[str] = set()
         for each in settings:
             for name, value in each.values.items():
-                if (
-                    isinstance(value, str)
-                    and len(value) >= _SHORTEST_SECRET
-                    and data_without_secrets(value, name) != value
-                ):
+                if isinstance(value, str) and _is_secret(name, value):
                     self._secrets.add(value)
                 if isinstance(value, int | float) and name not in each.may_be_data:
                     self._numbers.add(abs(float(value)))
@@ -52,6 +48,10 @@ class Known:
         for secret in self._secrets:
             text = text.replace(secret, HIDDEN)
         return text
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return len(value) >= _SHORTEST_SECRET and data_without_secrets(value, name) != value
 
 
 def shown_lines(statement: Statement, lines: list[str], known: Known) -> list[str]:

@@ -54,29 +54,32 @@ def _answers(text: str) -> Iterator[list[Any]]:
             yield from _answers_in(value)
 
 
-def _answers_in(value: Any) -> Iterator[list[Any]]:
+def _answers_in(value: object) -> Iterator[list[Any]]:
     if isinstance(value, dict) and isinstance(value.get("findings"), list):
         yield value["findings"]
-    elif isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        for part in value.values():
+            yield from _answers_in(part)
+    elif isinstance(value, list):
+        for part in value:
             yield from _answers_in(part)
     elif isinstance(value, str) and "findings" in value:
         yield from _answers(value)
 
 
-def _suspicion(finding: Any, listing: Listing) -> Suspicion | None:
+def _suspicion(finding: object, listing: Listing) -> Suspicion | None:
     if not isinstance(finding, dict):
         return None
     file = _text(finding, "file").removeprefix("./")
     line = str(finding.get("line"))
-    listed = listing.statements.get((file, int(line))) if line.isdecimal() and len(line) < 10 else None
+    if not line.isdecimal() or len(line) >= 10:
+        return None
+    listed = listing.statements.get((file, int(line)))
+    if listed is None:
+        return None
     code = _text(finding, "code", _LONGEST_FIX).partition("#>")[0].strip()
-    if (
-        listed is None
-        or not code
-        or squeezed(code) not in squeezed("".join(listed.lines))
-        or not _text(finding, "problem")
-    ):
+    quotes_the_statement = bool(code) and squeezed(code) in squeezed("".join(listed.lines))
+    if not quotes_the_statement or not _text(finding, "problem"):
         return None
 
     confidence: Any = _text(finding, "confidence").lower()
@@ -93,13 +96,17 @@ def _suspicion(finding: Any, listing: Listing) -> Suspicion | None:
 
 def _text(finding: dict[str, Any], name: str, longest: int = _LONGEST_TEXT) -> str:
     value = finding.get(name)
-    return value.strip()[:longest] if isinstance(value, str) else ""
+    if not isinstance(value, str):
+        return ""
+    return value.strip()[:longest]
 
 
 def _fix_in(finding: dict[str, Any]) -> str:
     """Keep the fix's indentation, and take none that would have to be cut."""
     fix = finding.get("fix")
-    return fix.strip("\n").rstrip() if isinstance(fix, str) and len(fix) <= _LONGEST_FIX else ""
+    if not isinstance(fix, str) or len(fix) > _LONGEST_FIX:
+        return ""
+    return fix.strip("\n").rstrip()
 
 
 def squeezed(code: str) -> str:

@@ -117,7 +117,9 @@ class Model:
 def _key_for(url: str | None) -> str | None:
     """Return None to have the client read OPENAI_API_KEY."""
     has_own_server = url or os.environ.get("OPENAI_BASE_URL")
-    return "none" if has_own_server and not os.environ.get("OPENAI_API_KEY") else None
+    if has_own_server and not os.environ.get("OPENAI_API_KEY"):
+        return "none"
+    return None
 
 
 def _too_slow(name: str, seconds: float) -> str:

@@ -63,7 +63,7 @@ def _is_worth_listing(statement: Statement) -> bool:
 
 
 def _that_ran(function: Function) -> list[Statement]:
-    """What ran only while a file was imported defines things, and is left out."""
+    """Return the statements that ran. What ran only while a file was imported defines things, and is left out."""
     ran = [each for each in function.statements if any(not seen.is_at_import for _, seen in function.file.seen(each))]
     ran = [each for each in ran if _is_worth_listing(each)]
     definitions = [each for each in ran if "add_argument" in calls_in(each)]
@@ -119,11 +119,9 @@ def _follows(statement: Statement, stopped_at: Statement, function: Function) ->
     if statement.first <= stopped_at.last:
         return False
     head, _ = _branch_of(statement, function.file)
-    return (
-        head is None
-        or head is function.head
-        or (head in stopped_at.ancestors() and _is_in_block_of(statement, stopped_at, head))
-    )
+    if head is None or head is function.head:
+        return True
+    return head in stopped_at.ancestors() and _is_in_block_of(statement, stopped_at, head)
 
 
 def _is_in_block_of(statement: Statement, other: Statement, head: Statement) -> bool:
@@ -173,7 +171,7 @@ class _Callees:
 
 
 def _time_of_first_loss(trace: Trace) -> float:
-    """Without torch, the last statement that ran stands in for the loss."""
+    """Return when the first loss was computed. Without torch, the last statement that ran stands in for the loss."""
     before_first_step = [each.time for role, each in trace.executions if not each.step and not role.is_worker]
     return max(before_first_step, default=0.0)
 

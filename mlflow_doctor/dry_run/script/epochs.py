@@ -22,12 +22,12 @@ class Epoch:
 
 
 class Epochs:
-    """Tell it of each backward pass and each step. It takes the last batch to be what they were made from."""
+    """Follows the DataLoaders. Tell it of each backward pass and step, which it takes to come from the last batch."""
 
     def __init__(self, while_fetching: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self.last_batch: object = None
         self.current: Epoch | None = None
-        """That which gave the last batch."""
+        """The epoch that gave the last batch."""
         self.is_cutting = False
         """Whether an epoch ends as soon as an optimizer has stepped on it."""
         self.most_other_batches: int | None = None

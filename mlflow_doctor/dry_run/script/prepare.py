@@ -49,7 +49,7 @@ def _start_watcher(workspace: Workspace, module_name: str) -> None:
 
 @contextlib.contextmanager
 def _ending_on_failure(workspace: Workspace) -> Iterator[None]:
-    """The script must not go on without the safeguards."""
+    """End the process if the block fails, as the script must not go on without the safeguards."""
     try:
         yield
     except Exception as error:
@@ -61,7 +61,7 @@ def _ending_on_failure(workspace: Workspace) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unwatched_on_failure(workspace: Workspace) -> Iterator[None]:
-    """The process may be a helper in an environment that lacks our dependencies, and never train."""
+    """Note a failure and go on, as the process may never train, and run where our dependencies are missing."""
     try:
         yield
     except Exception as error:

@@ -40,7 +40,7 @@ def _let_mlflow_write() -> None:
 
 
 def _disable_wandb() -> None:
-    """An argument of `init` would overrule WANDB_MODE."""
+    """Make `wandb.init` start only disabled runs. An argument of the script's would overrule WANDB_MODE."""
     wandb: Any = sys.modules["wandb"]
     if not hasattr(wandb, "init"):  # This is the folder that W&B leaves in a project.
         return

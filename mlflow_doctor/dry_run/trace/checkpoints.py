@@ -24,7 +24,7 @@ from mlflow_doctor.dry_run.trace.tensors import fingerprint
 from mlflow_doctor.dry_run.trace.weights import whole
 
 _BEGINNINGS = (b"PK", b"\x80", b"\x89HDF", b"\x93NUMPY")
-"""Those of an archive, a pickle, an HDF5 file and a NumPy array."""
+"""The first bytes of an archive, a pickle, an HDF5 file and a NumPy array."""
 _MOST_COPIES = 64
 
 
@@ -45,7 +45,9 @@ class CheckpointWatcher:
         self._written.clear()
         if not step or step < (plan.steps or 0):
             return False
-        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        ranks = 1
+        if torch.distributed.is_initialized():
+            ranks = torch.distributed.get_world_size()
         values = sum(each.numel() for each in weights if each.requires_grad) // ranks
         found = [path for path in paths if _can_hold(path, values)]
         if found:
@@ -67,7 +69,10 @@ class CheckpointWatcher:
 
         @functools.wraps(write)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            self._note(args[position] if len(args) > position else kwargs.get("filename"))
+            if len(args) > position:
+                self._note(args[position])
+            else:
+                self._note(kwargs.get("filename"))
             return write(*args, **kwargs)
 
         setattr(owner, name, noted)
@@ -93,7 +98,8 @@ def state_of(
 ) -> State:
     entries = {}
     for weight, number in numbers.items():
-        for name, value in (optimizer.state.get(weight, {}) if optimizer else {}).items():
+        state: dict[str, Any] = optimizer.state.get(weight, {}) if optimizer else {}
+        for name, value in state.items():
             if isinstance(value, Tensor | int | float):
                 entries[number, name] = fingerprint(whole(torch.as_tensor(value)))
 

@@ -30,7 +30,7 @@ _SECONDS_BETWEEN_UPDATES = 0.2
 
 
 class Ending:
-    """Only the first rank decides. The others are killed with it."""
+    """Decides when to stop the script. Only the first rank does, and the others are killed with it."""
 
     def __init__(self, workspace: Workspace, writer: TraceWriter, plan: TracePlan, epochs: Epochs) -> None:
         self.has_checkpoint = False
@@ -74,7 +74,9 @@ class Ending:
         self._writer.write(Closing(steps, self._epochs.is_cutting))
         self._workspace.write("enough", {"steps": steps})
         # A run that follows another's plan may be slower, and must get as far.
-        patience = _LONGEST_EVALUATION if self._plan.last_step is None else 3 * _LONGEST_EVALUATION
+        patience = _LONGEST_EVALUATION
+        if self._plan.last_step is not None:
+            patience *= 3
         timer = threading.Timer(patience, self._stop)
         timer.daemon = True
         timer.start()
@@ -93,7 +95,9 @@ class Ending:
         if self._closing_since is None:
             return False
         seconds = time.monotonic() - self._closing_since
-        return seconds > (_CLOSING_SECONDS_OF_A_LISTING if self._plan.is_for_listing else _CLOSING_SECONDS)
+        if self._plan.is_for_listing:
+            return seconds > _CLOSING_SECONDS_OF_A_LISTING
+        return seconds > _CLOSING_SECONDS
 
     def _stop(self) -> NoReturn:
         frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))

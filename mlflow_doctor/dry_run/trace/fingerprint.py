@@ -8,7 +8,7 @@ import random
 from dataclasses import dataclass
 
 WIDTH = 8
-"""With fewer numbers, the estimate would too often be several times off."""
+"""How many numbers a fingerprint has. With fewer, the estimate would too often be several times off."""
 PERIOD = 8191
 """A longer tensor is folded into rows of this length. It is a prime, so that the rows line up with no dimension."""
 
@@ -18,7 +18,7 @@ class Fingerprint:
     """Random projections of a tensor's values, in their order."""
 
     shape: tuple[int, ...]
-    """Without its dimensions of size 1."""
+    """The tensor's shape, without its dimensions of size 1."""
     projections: tuple[float, ...]
     has_nan: bool = False
 

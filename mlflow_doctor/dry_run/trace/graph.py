@@ -21,7 +21,7 @@ class Node(Generic[Summary]):
     """One tensor. A node comes after its parents."""
 
     name: str
-    """That of the function which made it, or GIVEN, or WEIGHT."""
+    """The name of the function that made it, or GIVEN, or WEIGHT."""
     place: Place
     shape: tuple[int, ...]
     summary: Summary | None
@@ -48,10 +48,14 @@ def keys_of(nodes: Sequence[Node[Summary]]) -> list[Hashable]:
 def twins_in(others: Sequence[Node[Summary]], nodes: Sequence[Node[Summary]]) -> list[Summary | None]:
     """Return, for each of the nodes, the summary of the same operation among the others, if it has the same shape."""
     by_key = dict(zip(keys_of(others), others, strict=True))
-    twins = [by_key.get(key) for key in keys_of(nodes)]
-    return [
-        twin.summary if twin and twin.shape == node.shape else None for twin, node in zip(twins, nodes, strict=True)
-    ]
+    summaries: list[Summary | None] = []
+    for key, node in zip(keys_of(nodes), nodes, strict=True):
+        twin = by_key.get(key)
+        if twin is not None and twin.shape == node.shape:
+            summaries.append(twin.summary)
+        else:
+            summaries.append(None)
+    return summaries
 
 
 def ancestors(parents_of: Callable[[int], Sequence[int]], last: int, stops_at: Callable[[int], bool]) -> list[int]:

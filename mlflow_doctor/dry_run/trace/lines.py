@@ -30,7 +30,7 @@ _CALLS_WITHOUT_NEWS = 30
 _CONFIGURATION = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
 _LARGEST_CONFIGURATION = 100_000
 _MOST_TRACED_IMPORTS = 60
-"""Of the user's own files. A project with more is a library, whose imports only define things."""
+"""How many imports of the user's files are traced. A project with more is a library, whose imports only define."""
 _MOST_SETTINGS = 20
 _MISSING = object()
 
@@ -64,11 +64,11 @@ class LineTracer:
         sys.settrace(None)
 
     def training_has_begun(self) -> None:
-        """Some scripts train while they are being imported. What they run from now on is no mere definition."""
+        """Count the imports that are under way as finished. Some scripts train while they are being imported."""
         self._imports = 0
 
     def _hide_imports_of_libraries(self) -> None:
-        """Python is much slower while it is traced, and a script's start is mostly the import of libraries."""
+        """Stop tracing while a library is imported. That is most of a script's start, and tracing slows it greatly."""
         bootstrap: Any = importlib._bootstrap
         load = bootstrap._load_unlocked
 

@@ -37,7 +37,7 @@ class TraceMode(TorchFunctionMode):
         self.nudge = 0.0
         self.is_detailed = False
         self.graph: OperationGraph[Result] | None = None
-        """That of the present step. It begins with the first use of a weight."""
+        """The graph of the present step. It begins with the first use of a weight."""
         self.rounding_error = 0.0
         self.is_paused = False
         self._writer = writer
@@ -154,13 +154,17 @@ def _summarise(tensor: Tensor) -> Result:
 def _writes(function: Any) -> bool:
     """Whether the function may give its first argument other values, as an initialiser or a load does."""
     name = name_of(function)
-    return name in ("data", "setitem") or (name.endswith("_") and name not in ("requires_grad_", "share_memory_"))
+    is_in_place = name.endswith("_") and name not in ("requires_grad_", "share_memory_")
+    return is_in_place or name in ("data", "setitem")
 
 
 def _computes(function: Any) -> bool:
     """Whether the function does more than look at a weight or move it."""
     is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
-    return name_of(function) in ("T", "mT") or not (is_attribute or name_of(function) in _HANDLING)
+    name = name_of(function)
+    if name in ("T", "mT"):
+        return True
+    return not is_attribute and name not in _HANDLING
 
 
 _HANDLING = frozenset(

@@ -18,7 +18,7 @@ from mlflow_doctor.dry_run.trace.places import Places
 from mlflow_doctor.dry_run.trace.tensors import fingerprint, unseen
 
 _LARGEST_GIVEN = 1 << 24
-"""In values. A larger tensor from outside is a whole dataset."""
+"""The most values in a given tensor that is summarised. A larger tensor from outside is a whole dataset."""
 
 
 class OperationGraph(TorchFunctionMode, Generic[Summary]):
@@ -110,7 +110,7 @@ def name_of(function: Any) -> str:
 
 
 def _may_return_tensor(function: Any) -> bool:
-    """Reading a tensor's size or type does not count as computing with it."""
+    """Whether the function may compute with a tensor. Reading its size or type does not count."""
     return name_of(function) not in ("shape", "size", "dim", "ndim", "len", "numel", "dtype", "device", "requires_grad")
 
 

@@ -35,10 +35,13 @@ class Places:
         library_line = ""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and len(lines) < _MOST_LINES:
-            if path := shown_path(frame.f_code.co_filename):
+            path = shown_path(frame.f_code.co_filename)
+            if path:
                 lines.append(f"{path}:{frame.f_lineno}")
-            elif not lines and not library_line and (path := _library_path(frame.f_code.co_filename)):
-                library_line = f"{path}:{frame.f_lineno}"
+            elif not lines and not library_line:
+                library_path = _library_path(frame.f_code.co_filename)
+                if library_path:
+                    library_line = f"{library_path}:{frame.f_lineno}"
             frame = frame.f_back
 
         running = running_modules()
@@ -68,7 +71,8 @@ class Places:
 
     def name_of(self, module: nn.Module) -> str:
         """Return a name such as "blocks.0.attn (Attention)"."""
-        if path := self.path_of(module):
+        path = self.path_of(module)
+        if path:
             return f"{path} ({type(module).__name__})"
         return type(module).__name__
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class TracePlan:
-    """It travels to the script's processes as JSON."""
+    """What one traced run is asked to do. It travels to the script's processes as JSON."""
 
     steps: int | None = None
     """The steps to trace as the script takes them. None leaves it to the clock."""
@@ -15,7 +15,7 @@ class TracePlan:
     """Until this step, later epochs are cut short to reach an evaluation. None leaves it to the clock."""
     may_cut_epochs: bool = True
     detailed_steps: list[int] = field(default_factory=lambda: [0, 1])
-    """Those in which each operation is traced."""
+    """The steps in which each operation is traced."""
     awaits_optimizer: bool = True
     """Whether details and nudges begin only once an optimizer exists. Before that, the script is setting itself up."""
     nudge: float = 0.0

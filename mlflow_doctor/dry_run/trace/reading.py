@@ -36,7 +36,7 @@ class Trace:
     evaluations: list[Evaluation] = field(default_factory=list)
     metrics: list[Metric] = field(default_factory=list)
     executions: list[tuple[Role, Execution]] = field(default_factory=list)
-    """Of all processes, in the order of time."""
+    """The executions of all processes, in the order of time."""
     sources: dict[str, Source] = field(default_factory=dict)
     settings: list[Settings] = field(default_factory=list)
     closing_step: int | None = None
@@ -50,7 +50,9 @@ class Trace:
 
     @property
     def steps(self) -> int:
-        return self.updates[-1].step + 1 if self.updates else 0
+        if not self.updates:
+            return 0
+        return self.updates[-1].step + 1
 
     def on_every_rank(self, number: int) -> list[Update]:
         """Return each rank's part of one update."""
@@ -86,7 +88,8 @@ def read_trace(folder: Path) -> Trace:
     if not trainers:
         return trace
 
-    first, *others = (records for _, records in sorted(trainers, key=lambda each: each[0]))
+    trainers.sort(key=lambda each: each[0])
+    first, *others = [records for _, records in trainers]
     trace.weights = _all(Weight, first)
     trace.updates = _rounds(_all(Update, first))
     trace.other_ranks = [_rounds(_all(Update, records)) for records in others]

@@ -33,7 +33,7 @@ class Value:
     kind: str
     """The dtype of an array, or the name of a class."""
     shape: tuple[int, ...] | None = None
-    """Of an array, or the length of a collection."""
+    """The shape of an array, or the length of a collection."""
     low: float | None = None
     high: float | None = None
     has_nan: bool = False
@@ -49,7 +49,7 @@ class Execution:
 
     path: str
     line: int
-    """The statement's first."""
+    """The statement's first line."""
     time: float
     step: int
     is_at_import: bool
@@ -88,11 +88,11 @@ class WeightUpdate:
     before: list[float]
     after: list[float] = field(default_factory=list)
     after_all: list[float] | None = None
-    """Just before its next update. It is filled in when the trace is read."""
+    """The sample just before the weight's next update. It is filled in when the trace is read."""
     settings: dict[str, str] = field(default_factory=dict)
-    """Those of its group in the optimizer, with the optimizer's class as "optimizer"."""
+    """The settings of its group in the optimizer, with the optimizer's class as "optimizer"."""
     gradient_after_backward: Fingerprint | None = None
-    """Before any clipping. It is taken only in a step that is traced in detail."""
+    """The gradient before any clipping. It is taken only in a step that is traced in detail."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Result:
 
     whole: Fingerprint | None
     pooled: Fingerprint | None
-    """Of the sum over its rows."""
+    """The fingerprint of the sum over its rows."""
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Backward:
     loss: float
     place: Place
     node: int | None = None
-    """That of the loss, in a step that is traced in detail."""
+    """The node of the loss, in a step that is traced in detail."""
 
 
 @dataclass
@@ -120,7 +120,7 @@ class State:
 
     weights: dict[int, Fingerprint | None]
     optimizer: dict[tuple[int, str], Fingerprint | None]
-    """By the number of the weight, and the name of the entry."""
+    """The optimizer's state, by the number of the weight and the name of the entry."""
     buffers: dict[str, Fingerprint | None]
     loss_scale: float | None
     copies: list[Fingerprint | None]
@@ -135,19 +135,19 @@ class Update:
     """The number of steps that the first optimizer had taken before."""
     backwards: list[Backward]
     weights: dict[int, WeightUpdate]
-    """By the number of each Weight, which counts in the order that they were written down."""
+    """The change of each Weight, by its number. Weights count in the order that they were written down."""
     place: Place
     optimizer_lines: list[str] = field(default_factory=list)
     """Where the optimizer and its schedulers were built."""
     schedulers: list[str] = field(default_factory=list)
     batch: Fingerprint | None = None
-    """Of the last batch that a DataLoader gave."""
+    """The fingerprint of the last batch that a DataLoader gave."""
     batch_number: int = 0
     """That batch's number in its epoch, from 1."""
     graph: list[Node[Result]] = field(default_factory=list)
     weight_nodes: dict[int, int] = field(default_factory=dict)
     rounding_error: float = 0.0
-    """That of the coarsest type of float so far."""
+    """The rounding error of the coarsest type of float so far."""
     state: State | None = None
 
 

@@ -101,8 +101,14 @@ def _first_line(node: ast.AST) -> int:
 
 
 def _head_of(node: ast.AST) -> list[ast.AST]:
-    fields = [value for name, value in ast.iter_fields(node) if name not in _BLOCKS]
-    parts = [each for value in fields for each in (value if isinstance(value, list) else [value])]
+    parts: list[object] = []
+    for name, value in ast.iter_fields(node):
+        if name in _BLOCKS:
+            continue
+        if isinstance(value, list):
+            parts += value
+        else:
+            parts.append(value)
     return [each for each in parts if isinstance(each, ast.AST)]
 
 
@@ -129,9 +135,9 @@ def _paths(target: ast.AST) -> Iterator[list[str]]:
     if isinstance(target, ast.Name):
         yield [target.id]
     elif isinstance(target, ast.Attribute):
-        yield from (
-            [*path, target.attr] for path in _paths(target.value) if not isinstance(target.value, ast.Subscript)
-        )
+        if not isinstance(target.value, ast.Subscript):
+            for path in _paths(target.value):
+                yield [*path, target.attr]
     elif isinstance(target, ast.Subscript | ast.Starred):
         yield from _paths(target.value)
     elif isinstance(target, ast.Tuple | ast.List):

@@ -57,7 +57,9 @@ class _RecordUnpickler(pickle.Unpickler):
     """Builds only our records. The file comes from inside the isolation, and is read outside it."""
 
     def find_class(self, module: str, name: str) -> type:
-        found = getattr(import_module(module), name, None) if module in _MODULES_OF_RECORDS else None
+        found = None
+        if module in _MODULES_OF_RECORDS:
+            found = getattr(import_module(module), name, None)
         if not (isinstance(found, type) and is_dataclass(found)):
             raise pickle.UnpicklingError(f"{module}.{name} is no record of a trace")
         return found

@@ -79,7 +79,7 @@ class TrainingTracer:
             os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
-        """A process that is forked after training has begun is a worker, and not a rank."""
+        """Pause in a process that is forked after training has begun, which is a worker and not a rank."""
         self._mode.is_paused = bool(self._step or self._backwards)
 
     def _note_built(self, optimizer: Optimizer) -> None:
@@ -111,7 +111,9 @@ class TrainingTracer:
 
         loss = next(tensors_in(given), None)
         scale = self._scaler.get_scale() if self._scaler else 1.0
-        value = float(whole(loss).detach().sum()) / scale if loss is not None else float("nan")
+        value = float("nan")
+        if loss is not None:
+            value = float(whole(loss).detach().sum()) / scale
         backward = Backward(value, self._places.here())
         if self._mode.graph is not None and loss is not None:
             backward.node = self._mode.graph.number_of(loss)
@@ -218,7 +220,9 @@ class TrainingTracer:
 
 
 def _as_list(batch: Any) -> Any:
-    return list(batch.values()) if hasattr(batch, "values") and not isinstance(batch, Tensor) else batch
+    if hasattr(batch, "values") and not isinstance(batch, Tensor):
+        return list(batch.values())
+    return batch
 
 
 def _settings_by_weight(optimizer: Optimizer) -> dict[Tensor, dict[str, str]]:
@@ -226,8 +230,12 @@ def _settings_by_weight(optimizer: Optimizer) -> dict[Tensor, dict[str, str]]:
     for group in optimizer.param_groups:
         settings = {"optimizer": type(optimizer).__name__}
         for name, value in group.items():
-            if name not in _HOW_IT_RUNS and isinstance(value, bool | int | float | tuple | Tensor):
-                settings[name] = f"{float(value):.6g}" if isinstance(value, float | Tensor) else str(value)
+            if name in _HOW_IT_RUNS:
+                continue
+            if isinstance(value, float | Tensor):
+                settings[name] = f"{float(value):.6g}"
+            elif isinstance(value, bool | int | tuple):
+                settings[name] = str(value)
         for weight in group["params"]:
             found[weight] = {**settings, "dtype": str(weight.dtype).removeprefix("torch.")}
     return found

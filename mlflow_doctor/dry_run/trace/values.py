@@ -19,7 +19,7 @@ from mlflow_doctor.dry_run.trace.records import Settings, Value
 _MOST_PARTS = 6
 _DEEPEST_OPTION = 4
 _MOST_READ = 1 << 21
-"""Of a larger array, only the leading rows that hold this many values are read."""
+"""The most values that are read of an array. Of a larger one, only the leading rows are."""
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -65,10 +65,13 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if is_a(value, dict):
         for number, (key, each) in enumerate(dict.items(value)):
             # A key may come from the data. The listing shows it only if the user's code spells it out too.
-            yield f"{name}[{key if type(key) is str else number!r}]", each
-    elif is_a(value, tuple) or is_a(value, list):
-        items = tuple.__iter__(value) if is_a(value, tuple) else list.__iter__(value)
-        for number, each in enumerate(items):
+            label = key if type(key) is str else number
+            yield f"{name}[{label!r}]", each
+    elif is_a(value, tuple):
+        for number, each in enumerate(tuple.__iter__(value)):
+            yield f"{name}[{number}]", each
+    elif is_a(value, list):
+        for number, each in enumerate(list.__iter__(value)):
             yield f"{name}[{number}]", each
 
 
@@ -178,5 +181,6 @@ def _plain_text(value: Any, depth: int) -> str:
         return repr(value)[:1000]
     if not depth or not (is_a(value, dict) or type(value) in (list, tuple)):
         return ""
-    parts = islice(dict.values(value) if is_a(value, dict) else value, 200)
+    items = dict.values(value) if is_a(value, dict) else value
+    parts = islice(items, 200)
     return ",".join(filter(None, (_plain_text(each, depth - 1) for each in parts)))

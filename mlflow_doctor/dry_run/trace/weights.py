@@ -19,7 +19,7 @@ from mlflow_doctor.dry_run.trace.tensors import fingerprint, rounding_error
 
 
 class Weights:
-    """A parameter counts once an operation has used it with gradients on, or an optimizer holds it."""
+    """Numbers the parameters. One counts once an operation has used it with gradients on, or an optimizer holds it."""
 
     def __init__(self, writer: TraceWriter, places: Places) -> None:
         self._writer = writer
@@ -51,7 +51,7 @@ class Weights:
                 self.models.add(model)
 
     def used(self) -> list[Tensor]:
-        """Return those that have been used, in the order of their first use."""
+        """Return the weights that have been used, in the order of their first use."""
         return list(self._used.keys())
 
     def numbers_of(self, weights: Iterable[Tensor]) -> dict[Tensor, int]:

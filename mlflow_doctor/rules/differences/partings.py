@@ -37,15 +37,16 @@ def location(parting: Parting) -> str:
 
 def evidence(parting: Parting, run: str, baseline: str) -> list[Evidence]:
     """Return what each side did and how far apart they are. `run` and `baseline` are the names of the sides."""
-    found = [
-        Evidence(name, text)
-        for name, side in ((run, parting.run), (baseline, parting.baseline))
-        if (text := _did(side))
-    ]
+    found = []
+    for side_name, side in ((run, parting.run), (baseline, parting.baseline)):
+        text = _did(side)
+        if text:
+            found.append(Evidence(side_name, text))
     if parting.settings:
         changes = [f"{name} is {ours} and not {theirs}" for name, (ours, theirs) in parting.settings.items()]
         found.append(Evidence("the optimizer", listed(changes)))
-    if size := _size(parting, baseline):
+    size = _size(parting, baseline)
+    if size:
         found.append(Evidence("the difference", size))
     if parting.edits:
         found.append(Evidence("the edit", " or ".join(map(_edited, parting.edits))))

@@ -45,7 +45,8 @@ class ResumeDiffers(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = run.evidence[Resume]
-        if losses := list(_losses(found)):
+        losses = list(_losses(found))
+        if losses:
             yield self.diagnose(
                 Severity.WARNING,
                 f"A resume does not bring back {listed([each.name for each in losses], most=len(losses))}",
@@ -88,7 +89,8 @@ def _losses(found: Resume) -> Iterator[_Loss]:
     for name, (resumed, unbroken) in found.settings.items():
         seen = f"it is {resumed} at step {found.settings_step}, and {unbroken} in the unbroken run"
         fix = "Load the scheduler's state too. Have it read optimizer.param_groups afresh, as a load replaces them."
-        yield _Loss("the learning rate" if name == "lr" else f"the optimizer's {name}", seen, fix)
+        setting = "the learning rate" if name == "lr" else f"the optimizer's {name}"
+        yield _Loss(setting, seen, fix)
     if found.loss_scales:
         seen = f"it is {number(found.loss_scales[0])}, and {number(found.loss_scales[1])} in the unbroken run"
         yield _Loss("the loss scale", seen, "Save and load scaler.state_dict().")

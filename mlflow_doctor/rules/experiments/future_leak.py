@@ -41,7 +41,8 @@ class FutureLeak(Detector):
         influences = run.measurements(FutureInfluence)
         ahead = [each.leak for each in influences]
         across = [each.across_documents for each in influences if each.across_documents]
-        if leak := next(filter(differences.is_real, ahead), None):
+        leak = next(filter(differences.is_real, ahead), None)
+        if leak is not None:
             yield self.diagnose(
                 Severity.CRITICAL,
                 f"The model sees the tokens that it must predict{differences.where(leak.place)}",
@@ -54,7 +55,9 @@ class FutureLeak(Detector):
                     "Pad a convolution on the left only. Do not pool, normalise or read backwards over time.",
                 ],
             )
-        elif leak := next(filter(differences.is_real, across), None):
+            return
+        leak = next(filter(differences.is_real, across), None)
+        if leak is not None:
             changed = "changing a row's first document changed the outputs of later ones"
             yield self.diagnose(
                 Severity.WARNING,

@@ -76,7 +76,7 @@ class InitialLossOff(Detector):
                 return
 
     def _is_at_chance(self, found: InitialLoss) -> bool:
-        """A model that is sure of its answers, right and wrong, can have the loss of a guess, and is no guess."""
+        """Whether the model only guesses. One that is sure of its answers, right and wrong, can have the same loss."""
         knows_answers = found.known / found.labels > 1 / found.classes + _CLEAR_LEAD
         return found.value > (1 - self.near) * math.log(found.classes) and not knows_answers
 

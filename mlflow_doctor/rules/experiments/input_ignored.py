@@ -58,7 +58,8 @@ class InputIgnored(Detector):
             return self._diagnose(Severity.CRITICAL, "The output is the same for any input", effects, fix)
 
         ignored = [each for each in ignored if each.is_declared and not (each.is_mask and _pads_safely(run))]
-        if lost := [each for each in ignored if each.last_use and not each.is_mask]:
+        lost = [each for each in ignored if each.last_use and not each.is_mask]
+        if lost:
             problem = f"The model computes with {listed([each.input for each in lost])}, and loses the result"
             return self._diagnose(Severity.WARNING, problem, lost, "Pass that result on. It may be overwritten.")
         if ignored:
@@ -80,6 +81,6 @@ class InputIgnored(Detector):
 
 
 def _pads_safely(run: Run) -> bool:
-    """A model that reads from left to right needs no mask for padding on the right."""
+    """Whether the padding was seen to do no harm, as on the right of a model that reads from left to right."""
     found = run.measurements(PaddingInfluence, required=False)
     return bool(found) and not any(differences.is_real(each.leak) for each in found)

@@ -67,5 +67,5 @@ class SamplesMixed(Detector):
 
 
 def _may_be_meant(found: SampleInfluence) -> bool:
-    """A discriminator may look at its whole batch, and a BatchNorm may have been told to keep no statistics."""
+    """Whether the mixing may be meant, as in a discriminator, or in a BatchNorm that keeps no statistics."""
     return found.is_adversary or found.leak.operation == "batch_norm"

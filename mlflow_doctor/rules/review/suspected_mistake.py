@@ -73,16 +73,17 @@ def _outcomes(trial: FixTrial) -> Iterator[str]:
     if trial.failure:
         yield trial.failure
         return
-    if trial.parting is None:
+    parting = trial.parting
+    if parting is None:
         yield _no_change(trial)
-    elif trial.parting.run.value is not None and trial.parting.baseline.value is not None and trial.parting.subject:
-        values = f"{trial.parting.run.value:.4g} and not {trial.parting.baseline.value:.4g}"
-        yield f"the training is the same, and {trial.parting.subject} is {values}"
+    elif parting.subject and parting.run.value is not None and parting.baseline.value is not None:
+        values = f"{parting.run.value:.4g} and not {parting.baseline.value:.4g}"
+        yield f"the training is the same, and {parting.subject} is {values}"
     else:
-        yield f"the run changes at step {trial.parting.step}, {partings.where(trial.parting)}"
+        yield f"the run changes at step {parting.step}, {partings.where(parting)}"
     if trial.findings_gone:
         yield f"{listed(trial.findings_gone)} went away"
-    if trial.losses and trial.parting is not None:
+    if trial.losses and parting is not None:
         fixed, original = trial.losses
         if abs(fixed - original) > _NOTICEABLE * abs(original):
             pace = "faster" if fixed < original else "more slowly"

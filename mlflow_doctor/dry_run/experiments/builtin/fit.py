@@ -67,7 +67,7 @@ class _Fitter:
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
         self._ratios: list[float] = []
-        """Of the loss to torch's loss function, at the start and at the end of each attempt."""
+        """The ratios of the loss to torch's loss function, at the start and at the end of each attempt."""
 
     def has_plain_loss(self) -> bool:
         """Whether the script only scales one loss function, whose least value is 0."""
@@ -110,7 +110,8 @@ class _Fitter:
 def _level(losses: list[float]) -> float:
     if not math.isfinite(losses[-1]):
         return math.nan
-    return statistics.median(([losses[0]] * _LAST_LOSSES + losses)[-_LAST_LOSSES:])
+    padded = [losses[0]] * _LAST_LOSSES + losses
+    return statistics.median(padded[-_LAST_LOSSES:])
 
 
 def _has_fallen(losses: list[float], share: float) -> bool:

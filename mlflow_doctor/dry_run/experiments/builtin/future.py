@@ -33,7 +33,8 @@ class ChangeLaterTokens(Experiment):
         found = []
         for cut in (middle, max(middle - 1, 0)):  # Pooling over pairs of positions leaks across only one of these.
             is_later = (torch.arange(text.scored.shape[1]) > cut).expand(text.scored.shape)
-            if leak := _measure(replay, text, is_later):
+            leak = _measure(replay, text, is_later)
+            if leak:
                 found.append(leak)
         if not found:
             raise NotChecked("the model has no output for each position")
@@ -46,7 +47,10 @@ def _measure(replay: Replay, text: NextTokens, where: Tensor, training: bool = F
 
 
 def _across_documents(replay: Replay, text: NextTokens) -> Leak | None:
-    """Documents that are merely joined by an end token are meant to see each other, so position ids must mark them."""
+    """Measure how much the later documents of a packed row depend on its first.
+
+    Documents that are merely joined by an end token are meant to see each other, so position ids must mark them.
+    """
     for given in replay.inputs:
         if given.value.shape != text.lookup.ids.shape or given.value.is_floating_point():
             continue

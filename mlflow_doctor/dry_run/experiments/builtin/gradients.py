@@ -7,7 +7,8 @@ agree with, as a straight-through estimator, or does nothing at all, as a revers
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,7 +77,7 @@ def _compare(
     replay: Replay, as_written: dict[Tensor, Fingerprint | None], plain: dict[Tensor, Fingerprint | None]
 ) -> list[CheckpointedGradient]:
     sizes = {weight: each.norm / each.size**0.5 for weight, each in plain.items() if each and each.norm}
-    typical = sorted(sizes.values())[len(sizes) // 2] if sizes else 0.0
+    typical = statistics.median_high(sizes.values()) if sizes else 0.0
     owners = {each: module for module in replay.recording.modes for each in module.parameters(recurse=False)}
     found = []
     for weight, size in sizes.items():
@@ -162,7 +163,7 @@ class _Context(torch.autograd.function.FunctionCtx):
 
 
 @contextlib.contextmanager
-def _as_checkpoint_generator(generator: Any) -> Iterator[None]:
+def _as_checkpoint_generator(generator: Callable[..., Iterator[None]]) -> Iterator[None]:
     """Replace what a checkpoint with `use_reentrant=False` runs before and after its function."""
     module = torch.utils.checkpoint
     original = module._checkpoint_without_reentrant_generator

@@ -28,7 +28,7 @@ class _Classification:
     function: str
     guesses: Guesses
     layer: nn.Module | None
-    """The last with weights of its own that ran before."""
+    """The last layer with weights of its own that ran before the loss."""
 
 
 class MeasureInitialLoss(Experiment):
@@ -96,7 +96,10 @@ class _Finder(TorchFunctionMode):
                     self._layer = self._owners.get(each, self._layer)
 
         loss = LossCall.of(func, args, kwargs, result)
-        if loss and self.found is None and (measured := loss.against_chance()):
+        measured = None
+        if loss and self.found is None:
+            measured = loss.against_chance()
+        if loss and measured:
             self.found = _Classification(loss.function, measured, self._layer)
         elif name_of(func) in ("log_softmax", "softmax"):
             dimension = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))

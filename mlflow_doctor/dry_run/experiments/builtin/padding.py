@@ -53,7 +53,7 @@ def _padded(replay: Replay) -> Iterator[tuple[Tensor, Changes]]:
 
 
 def _paddings(replay: Replay) -> Iterator[Tensor]:
-    """A mask is given to the model, or made by it from the ids. Either of its values may stand for padding."""
+    """Yield each possible padding: either value of a mask that the model is given, or makes from the ids."""
     ids = [each.ids for each in replay.baseline.lookups]
     given = [each.value.squeeze() for each in replay.inputs if each.value.layout == torch.strided]
     made = [mask for source, mask in replay.baseline.comparisons if any(_is_same(source, each) for each in ids)]
@@ -76,7 +76,7 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 
 def _is_filler(values: Tensor, where: Tensor) -> bool:
-    """Padding is one value throughout, unlike the second sentence of a pair."""
+    """Whether those places hold one value throughout, as padding does and the second sentence of a pair does not."""
     return values.shape[:2] == where.shape and len(values[where.to(values.device)].unique()) == 1
 
 
@@ -99,7 +99,10 @@ def _real_positions(padding: Tensor, output_shape: Sequence[int]) -> Watch:
 
 
 def _difference_when_cut(replay: Replay, padding: Tensor) -> float | None:
-    """A model may count on the padding being zeros, as a sum of embeddings does. Then a cut changes nothing."""
+    """Return how much the output of the most padded row changes when its padding is cut off.
+
+    A model may count on the padding being zeros, as a sum of embeddings does. Then a cut changes nothing.
+    """
     row = int(padding.sum(1).argmax())
     real = ~padding[row]
     cut = {each: each.value[:, real] for each in replay.inputs if each.value.shape[:2] == padding.shape}

@@ -23,7 +23,7 @@ from mlflow_doctor.dry_run.trace.tensors import fingerprint
 
 _NARROW = (torch.bfloat16, torch.float16)
 _STEPS = 256
-"""Enough for an optimizer that carries its rounding errors along, or rounds at random, to show it."""
+"""The steps on one gradient: enough to show an optimizer that carries its rounding errors, or rounds at random."""
 _MOST_WEIGHTS = 8
 _CORNER = 32
 """Of each weight, only this many rows and columns take the steps."""
@@ -179,7 +179,10 @@ class _InFloat32(TorchFunctionMode):
         if name == "dtype" and args[0].dtype in _NARROW:
             return torch.float32
         changes_first = name == "setitem" or name.endswith("_") or name in ("iadd", "isub", "imul", "itruediv")
-        widened = [*args[:1], *_widened(args[1:])] if changes_first else _widened(args)
+        if changes_first:
+            widened = [*args[:1], *_widened(args[1:])]
+        else:
+            widened = _widened(args)
         with torch._C._DisableAutocast():
             result = func(*widened, **{key: _widened(value) for key, value in (kwargs or {}).items()})
 

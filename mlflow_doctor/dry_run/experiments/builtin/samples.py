@@ -27,7 +27,8 @@ class ChangeOneSample(Experiment):
     measures = (SampleInfluence,)
 
     def run(self, replay: Replay) -> Iterator[SampleInfluence]:
-        found = [influence for given in _data_inputs(replay) if (influence := _influence(replay, given))]
+        influences = [_influence(replay, given) for given in _data_inputs(replay)]
+        found = [each for each in influences if each is not None]
         if not found:
             raise NotChecked("no input and output with a row for each of several samples was found")
         yield from found
@@ -55,7 +56,7 @@ def _influence(replay: Replay, given: Input) -> SampleInfluence | None:
 
 
 def _data_inputs(replay: Replay) -> list[Input]:
-    """Return those with the most distinct values. Masks, lengths and class labels have few, or one dimension."""
+    """Return the inputs with the most distinct values. Masks, lengths and class labels have few, or one dimension."""
     dense = [each for each in replay.inputs if each.value.layout == torch.strided and each.value.dim()]
     dense = [each for each in dense if not each.value.is_complex()]
     variety = {each: len(each.value.flatten()[:_VALUES_FOR_VARIETY].unique()) for each in dense}
@@ -64,9 +65,11 @@ def _data_inputs(replay: Replay) -> list[Input]:
 
 
 def _dimensions(replay: Replay, given: Input) -> list[int]:
-    """Return those that may hold the samples."""
+    """Return the dimensions of the input that may hold the samples."""
     shape = given.value.shape
-    if len(shape) == 2 and not given.value.is_floating_point() and (text := find_next_tokens(replay)):
+    may_be_tokens = len(shape) == 2 and not given.value.is_floating_point()
+    text = find_next_tokens(replay) if may_be_tokens else None
+    if text is not None:
         rows = text.as_rows(text.lookup.ids)
         for dimension in (0, 1):
             if torch.equal(given.value.movedim(dimension, 0).to(rows), rows):
@@ -109,7 +112,7 @@ def _leak(replay: Replay, given: Input, dimension: int) -> Leak | None:
 
 
 def _require_separate_rows(replay: Replay, count: int, dimension: int) -> None:
-    """The nodes of a graph are rows too, but its edges do not let the model run on some of them."""
+    """Raise unless the model runs on half of the rows. The nodes of a graph are rows too, but its edges forbid that."""
     batched = [each for each in replay.inputs if each.value.shape[dimension : dimension + 1] == (count,)]
     try:
         replay.run({each: each.value.narrow(dimension, 0, count // 2) for each in batched}, with_loss=False)
