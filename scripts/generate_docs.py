@@ -17,6 +17,7 @@ TITLES = {
     "machine": "The machine",
     "data": "The data",
     "loop": "The PyTorch loop",
+    "rows": "Which rows went where",
     "batches": "What the model and the loss are given",
     "updates": "The model and its updates",
     "time": "Time and hangs",

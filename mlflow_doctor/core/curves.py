@@ -17,6 +17,7 @@ from mlflow_doctor.core.series import Series
 ADVERSARIES = frozenset(
     {"g", "d", "gen", "generator", "disc", "dis", "discriminator", "critic", "adv", "adversarial", "gan", "actor"}
 )
+_EVALUATED_SCORES = frozenset({"accuracy_score", "f1_score", "roc_auc", "precision_recall_auc", "r2_score"})
 
 
 class Curves:
@@ -35,6 +36,7 @@ class Curves:
         self._guesses = {series.name: recognise(series.name, roles or {}) for series in logged}
         self._find_training_sets(logged, held_out_role="eval_loss", fitted_role="loss")
         self._find_training_sets(logged, held_out_role="eval_score", fitted_role="train_score")
+        self._find_evaluated_scores(logged)
         logged.sort(key=self._rank)
 
         self._raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
@@ -65,6 +67,13 @@ class Curves:
             higher_is_better = held_out_role == "eval_score" and kind_of(words_of(name)).higher_is_better
             if second is not None and _is_fitted(first, second, higher_is_better):
                 self._guesses[name] = guess._replace(role=fitted_role)
+
+    def _find_evaluated_scores(self, logged: list[Series]) -> None:
+        """Give the held-out role to the scores of `mlflow.models.evaluate`, which name no split and have no step."""
+        for name in _EVALUATED_SCORES & {series.name for series in logged if not series.steps.any()}:
+            guess = self._guesses[name]
+            if guess.role == "train_score" and not guess.is_assigned:
+                self._guesses[name] = guess._replace(role="eval_score")
 
     def _rank(self, series: Series) -> tuple[object, ...]:
         """Return the key that sorts the main series of each role first."""

@@ -89,7 +89,7 @@ def judge_measurements(measurements: Iterable[Measurement], rules: RuleSet, sour
 def _with_roles_as_judged(run: Run) -> Mapping[str, Summary]:
     """Return the summaries of the metrics. A role is first guessed from a name, and other series may correct it."""
     summaries = dict(run.metrics)
-    for series in [*run.all_series("loss"), *run.all_series("train_score")]:
+    for series in [*run.all_series("loss"), *run.all_series("train_score"), *run.all_series("eval_score")]:
         if series.name in summaries:
             summaries[series.name] = replace(summaries[series.name], role=series.role)
     return summaries

@@ -5,6 +5,7 @@ The MLflow attachment, `Doctor` and the trainers' callbacks only call its method
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.evidence.process import Ending
+from mlflow_doctor.core.evidence.rows import Fit
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.roles import recognise
@@ -76,6 +78,7 @@ class LiveRun:
         self._stop_reason: Diagnosis | None = None
         self._stopped_at: int | None = None
         self._caller_stops = False
+        self._closing: Report | None = None
 
         def request_check() -> None:  # It must not refer to `self`, which collectors would then keep alive.
             history.due = True
@@ -94,6 +97,10 @@ class LiveRun:
     @property
     def is_started(self) -> bool:
         return self._is_started
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
 
     @property
     def has_loss_curve(self) -> bool:
@@ -304,7 +311,24 @@ class LiveRun:
             writer.save_locally_if_unwritten(report)
             self.describe(end_by=deadline + _PLUGIN_SECONDS)
         registry().call("doctor_run_end", context=self._context, report=report)
+        self._closing = replace(report, run=None)
         return report
+
+    def amend(self) -> None:
+        """Judge a closed run again with what its collectors have found since, and store that if it is news."""
+        with self._checking:
+            before = self._closing
+            if before is None or self._store is None:
+                return
+            report = self.report(finished=True, wait=False)
+            if (report.verdict, report.passed) == (before.verdict, before.passed):
+                return
+            self._closing = replace(report, run=None)
+            self.announce(report)
+            writer = StoreWriter(self._store, self._read_store, lambda: True)
+            judge = functools.partial(self._judge, finished=True)
+            writer.begin_closing(judge)
+            writer.save_locally_if_unwritten(writer.finish_closing(time.monotonic() + CLOSING_SECONDS, judge))
 
     @property
     def _may_check(self) -> bool:
@@ -360,7 +384,8 @@ class LiveRun:
         self._collect(wait=True)
         with self._lock:
             saved = self._builder.saved
-            if self._losses_logged or not (saved.evidence or saved.lost):
+            has_trained = self._losses_logged or Fit in self._builder.evidence
+            if has_trained or not (saved.evidence or saved.lost):
                 self._supersede(saved)
             else:
                 self._defer_to(saved)

@@ -63,6 +63,7 @@ def page(detector: Detector) -> str:
 def _input_lines(detector: Detector) -> Iterator[str]:
     for label, names in (
         ("Needs", _names(detector.needs)),
+        ("Or else", _names(detector.or_needs)),
         ("Also uses", _names(detector.uses)),
         ("Explains", detector.explains),
     ):

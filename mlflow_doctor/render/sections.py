@@ -1,4 +1,4 @@
-"""The built-in sections of a report: the time, the machine, the data and the training loop."""
+"""The built-in sections of a report: the time, the machine, the data, the fits and the training loop."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from mlflow_doctor.analysis.sweep import Sweep
 from mlflow_doctor.core.evidence.data import Data
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.machine import Machine
+from mlflow_doctor.core.evidence.rows import Evaluation, Fit
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup
 from mlflow_doctor.core.report import Report
@@ -17,6 +18,7 @@ from mlflow_doctor.render.time_sections import time_sections
 
 _MOST_OPTIMIZERS = 8
 _MOST_PARAMS = 6
+_MOST_FITS = 12
 
 
 def built_in_sections(report: Report) -> Iterator[Section]:
@@ -28,6 +30,8 @@ def built_in_sections(report: Report) -> Iterator[Section]:
     for title, found in (("Machine", evidence.get(Machine)), ("Data", evidence.get(Data))):
         if found and found.facts:
             yield Section(title, facts=found.facts)
+    if Fit in evidence:
+        yield Section("Fits", table=_fit_table(evidence))
     if LoopCounts in evidence:
         yield Section("Training loop", facts=_loop_facts(evidence), table=_parameter_table(evidence))
 
@@ -50,6 +54,14 @@ def sweep_section(sweep: Sweep) -> Section:
         facts={f"Best {param}": value for param, value in sweep.best_params.items()},
         table=rows,
     )
+
+
+def _fit_table(evidence: EvidenceStore) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = [("Model", "Line", "Rows", "Columns", "Rows scored")]
+    for fit in evidence.all(Fit)[-_MOST_FITS:]:
+        scored = [f"{each.rows:,}" for each in evidence.all(Evaluation) if each.fit == fit.number and each.has_labels]
+        rows.append((fit.model, fit.location, fit.rows, fit.columns, "; ".join(scored)))
+    return rows
 
 
 def _loop_facts(evidence: EvidenceStore) -> dict[str, str]:

@@ -5,7 +5,9 @@ from collections.abc import Collection
 from mlflow_doctor.analysis.curves.objective import is_preference_tuning
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.rows import Fit
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.rules.rows import reading
 
 
 def unseen(run: Run) -> list[str]:
@@ -13,6 +15,8 @@ def unseen(run: Run) -> list[str]:
     if not run.has_training:
         return []
     known = run.derive(setup)
+    if Fit in run.evidence and LoopCounts not in run.evidence:
+        return _unseen_in_fits(run)
     missing = []
     if LoopCounts not in run.evidence.classes() and known.framework is not Framework.BOOSTING:
         missing.append("the training loop was not observed")
@@ -20,6 +24,13 @@ def unseen(run: Run) -> list[str]:
     if not has_validation and not known.meaningless_level:
         missing.append("no validation was logged")
     return missing
+
+
+def _unseen_in_fits(run: Run) -> list[str]:
+    is_scored = any(use.is_held_out for use in run.derive(reading.scored))
+    if is_scored or run.series("eval_loss"):
+        return []
+    return ["no scoring of held-out rows was seen"]
 
 
 def plugin_notes(run: Run, rules: Collection[str]) -> list[str]:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
 from mlflow_doctor.engine.probe import PROBE, install_probe
+from mlflow_doctor.tracking.fits import PATCHES
 
 if TYPE_CHECKING:
     from mlflow.tracking._tracking_service.client import TrackingServiceClient
@@ -45,6 +46,7 @@ def attach() -> None:
         threading._register_atexit(_on_exit, "before_threads_end")
     if is_enabled():
         install_probe(_open_resumed)
+        PATCHES.install()
 
 
 def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:

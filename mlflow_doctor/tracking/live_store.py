@@ -11,6 +11,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Run as MlflowRun
 
+from mlflow_doctor.collect.fits.collector import FitCollector
 from mlflow_doctor.collect.source.collector import SourceCollector
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import InputError
@@ -38,6 +39,7 @@ class LiveStore:
         self._run_id = run_id
         self._tracked = TrackedRun(self._client, run_id, tracking_uri)
         self.dataset_points = DatasetPointsCollector()
+        self.fits = FitCollector()
         self.is_resumed = is_resumed
         self.allows_threads = self._client.allows_threads
         self._saved: Saved | None = None
@@ -64,6 +66,7 @@ class LiveStore:
         with harmless("setting up the reference checks"):
             collectors.append(ReferenceCollector(context, self._tracked))
         if context.config.probe:
+            collectors.append(self.fits)
             with harmless("setting up the loop checks"):
                 collectors.append(loop_collector(context))
         return collectors

@@ -10,13 +10,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import duckdb
+import numpy as np
 
 from mlflow_doctor.collect.dataset import counting
 from mlflow_doctor.collect.dataset.columns import Choices, Split
+from mlflow_doctor.collect.dataset.groups import sample_groups
 from mlflow_doctor.collect.dataset.predictors import predictors
 from mlflow_doctor.collect.dataset.scanning import Scanned, Scanner
 from mlflow_doctor.collect.dataset.sources import Source
 from mlflow_doctor.collect.machine.limits import read_memory
+from mlflow_doctor.collect.rows.relatives import find_groups
+from mlflow_doctor.collect.rows.sample import Sample
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.evidence.data import Data, DatasetProfile, Overlap
 from mlflow_doctor.core.text import counted, listed
@@ -63,6 +67,8 @@ class Inspector:
             self._connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
         self._scanner = Scanner(self._connection, Path(self._scratch.name), self._before_query)
         self._scanned: list[tuple[Scanned, Split]] = []
+        self._groups: dict[str, Sample | None] = {}
+        """A sample of each dataset, by the name of its table of fingerprints."""
         self._profiles: list[DatasetProfile] = []
         self._overlaps: list[Overlap] = []
         self._cancelled = False
@@ -77,6 +83,9 @@ class Inspector:
             held_out = split == "held_out"
             if not (held_out and self._asked):
                 self._profiles.append(self._profile(data, sources, held_out))
+            if split != "other":
+                draw = functools.partial(self._scanner.draw, sources, data.plan)
+                self._groups[data.table] = sample_groups(data.plan, data.rows, draw)
             self._add_overlaps(data, split)
             self._scanned.append((data, split))
 
@@ -99,9 +108,18 @@ class Inspector:
             if not is_comparable:
                 continue
             if split == "held_out" and other_split == "train":
-                self._overlaps.append(counting.overlap(self._connection, train=other, held_out=data))
+                self._overlaps.append(self._overlap(train=other, held_out=data))
             elif split == "train" and other_split == "held_out":
-                self._overlaps.append(counting.overlap(self._connection, train=data, held_out=other))
+                self._overlaps.append(self._overlap(train=data, held_out=other))
+
+    def _overlap(self, train: Scanned, held_out: Scanned) -> Overlap:
+        found = counting.overlap(self._connection, train=train, held_out=held_out)
+        trained = self._groups[train.table]
+        given = self._groups[held_out.table]
+        if trained is not None and given is not None and train.plan.label is not None:
+            with np.errstate(all="ignore"):
+                found.groups = find_groups(trained, given, train.plan.label.can_be_classes)
+        return found
 
     def _scan(self, name: str, sources: Sequence[Source], choices: Choices) -> Scanned:
         """Read a dataset, by the first one's plan if it has the same inputs. Only then can the two be compared."""

@@ -9,20 +9,16 @@ from typing import Any
 import numpy as np
 
 from mlflow_doctor.collect.dataset.columns import Column, Plan
+from mlflow_doctor.collect.rows.predictors import share_of_label
 
 Sampler = Callable[[Sequence[Column], int, bool], list[tuple[Any, ...]]]
 """Given columns, a number of rows and whether to draw from the whole dataset: each row's hash, and its cells."""
 
 _MOST_CELLS = 200_000
-_FEWEST_ROWS = 100
 _MOST_ROWS = 5000
 _MOST_COLUMNS = 1000
 _WORTH_A_PASS = 0.9
 """Columns that account for less than this in the first rows are cleared, which spares most files a second reading."""
-_FEWEST_CHANGES = 30
-"""With fewer changes of label than this to be expected, a column can fit them all by luck."""
-_FEW_VALUES = 20
-_FEWEST_ROWS_PER_CLASS = 5
 _MOST_KEPT = 5
 
 
@@ -50,11 +46,11 @@ def _uncleared(label: Column, columns: Sequence[Column], sample: Sampler, whole:
         return {}
     count = min(_MOST_ROWS, _MOST_CELLS // len(columns))
     rows = _shuffled_cells(sample([label, *columns], count, whole))
-    labels = _values(label, [row[0] for row in rows])
+    labels = sortable(label, [row[0] for row in rows])
     shares = {}
     for position, column in enumerate(columns, 1):
-        values = _values(column, [row[position] for row in rows])
-        share = _share(values, labels, may_be_classes=label.can_be_classes)
+        values = sortable(column, [row[position] for row in rows])
+        share = share_of_label(values, labels, may_be_classes=label.can_be_classes)
         if math.isnan(share) or share >= _WORTH_A_PASS:
             shares[column] = share
     return shares
@@ -71,7 +67,7 @@ def _shuffled_cells(drawn: list[tuple[Any, ...]]) -> list[tuple[str | None, ...]
     return [labelled[position] for position in order]
 
 
-def _values(column: Column, cells: list[str | None]) -> np.ndarray:
+def sortable(column: Column, cells: list[str | None]) -> np.ndarray:
     """Return cells as values that can be sorted. A missing cell comes first, since that can give a label away too."""
     if not column.is_number:
         return np.array([(cell or "").lower() for cell in cells], str)
@@ -84,47 +80,3 @@ def _number(cell: str | None) -> float:
         return float((cell or "").replace(",", "."))
     except ValueError:
         return math.nan
-
-
-def _share(values: np.ndarray, labels: np.ndarray, may_be_classes: bool) -> float:
-    """Return the share of the labels that the values account for, or NaN if the sample cannot tell."""
-    if len(labels) < _FEWEST_ROWS:
-        return math.nan
-    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    if not may_be_classes or len(counts) > len(labels) / _FEWEST_ROWS_PER_CLASS:
-        return _squared_correlation(values, labels)
-    return _share_of_classes(values, classes, counts)
-
-
-def _share_of_classes(values: np.ndarray, classes: np.ndarray, counts: np.ndarray) -> float:
-    """Return the share of the changes of class, from one row to the next, that sorting by the values removes.
-
-    In the order of a column that gives the label away, the label almost never changes from one row to the next.
-    """
-    chance_of_change = 1 - ((counts / len(classes)) ** 2).sum()
-    expected = (len(classes) - 1) * chance_of_change
-    if expected < _FEWEST_CHANGES:
-        return math.nan
-    order = np.argsort(values, kind="stable")
-    in_order = values[order]
-    changes = np.diff(classes[order]) != 0
-    same_value = in_order[1:] == in_order[:-1]
-    has_few_values = (~same_value).sum() < max(_FEW_VALUES, len(counts))
-    if has_few_values:
-        unexplained = (changes & same_value).sum()
-    else:
-        unexplained = changes.sum() - (len(counts) - 1)
-    return float(1 - unexplained / expected)
-
-
-def _squared_correlation(values: np.ndarray, labels: np.ndarray) -> float:
-    if values.dtype.kind != "f" or labels.dtype.kind != "f":
-        return 0.0
-    known = np.isfinite(values) & np.isfinite(labels)
-    if known.sum() < len(labels) / 2:
-        return 0.0
-    is_constant = not np.ptp(values[known]) or not np.ptp(labels[known])
-    if is_constant:
-        return 0.0
-    with np.errstate(all="ignore"):
-        return float(np.corrcoef(values[known], labels[known])[0, 1] ** 2)

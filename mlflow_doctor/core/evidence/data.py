@@ -5,10 +5,11 @@ A row is named by its number among the data rows, from 1, and as `file:number` i
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mlflow_doctor.core.evidence.measurement import Measurement
+from mlflow_doctor.core.evidence.rows import Relatives
 
 
 @dataclass
@@ -88,6 +89,8 @@ class Overlap:
     examples: list[list[str]]
     """Pairs of a held-out row and its training row."""
     repeats_expected: bool
+    groups: list[Relatives] = field(default_factory=list)
+    """The columns whose values recur on both sides, in the first rows of each."""
 
 
 @dataclass

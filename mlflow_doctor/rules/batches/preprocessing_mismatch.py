@@ -9,9 +9,14 @@ from statistics import median
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.batches import SplitInputs
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.rows import Evaluation
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
+from mlflow_doctor.rules.rows import mismatches
+from mlflow_doctor.rules.rows.reading import unless_unchecked
 
 _Moments = tuple[float, float]
 """The mean and the standard deviation of a batch."""
@@ -47,6 +52,9 @@ class PreprocessingMismatch(Detector):
     and each of the first evaluation batches. Augmentation, masking, another crop or resolution, and a series with a
     trend are quiet.
 
+    After a fit of scikit-learn or a boosting library, it fires when most columns reach `predict` on another scale, when
+    they come in another order, and when they went through a step that was fitted again on them.
+
     Bad:
 
         train_transform = Compose([ToTensor(), Normalize(mean, std)])
@@ -59,9 +67,17 @@ class PreprocessingMismatch(Detector):
 
     rule = "preprocessing-mismatch"
     needs = ("loop",)
+    or_needs = (Evaluation,)
     explains = ("overfitting", "split-mismatch", "not-learning", "plateau", "divergence", "worse-than-reference")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
+        yield from mismatches.in_fits(self, run)
+        if LoopCounts in run.evidence:
+            yield from unless_unchecked(self._in_loop(run), bool(run.derive(mismatches.compared)))
+        elif not run.derive(mismatches.compared):
+            raise NotChecked("no numeric columns of new rows were given to a fitted model")
+
+    def _in_loop(self, run: Run) -> Iterator[Diagnosis]:
         found = [
             each for each in run.evidence.all(SplitInputs) if each.evaluation and len(each.training) >= _FEWEST_BATCHES
         ]

@@ -15,8 +15,11 @@ from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.rows import Evaluation
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
+from mlflow_doctor.rules.rows import learning
+from mlflow_doctor.rules.rows.reading import unless_unchecked
 
 _LARGE_RATE = 3e-3
 """From this rate upwards, a lower one is worth a try."""
@@ -36,6 +39,9 @@ class NotLearning(Detector):
     their name, their first step or epoch, their noise, or first scores far better than a blind guess. Smoke tests,
     and adversarial and policy-gradient losses, are not judged.
 
+    After fits of scikit-learn or a boosting library, it is a warning when no model of the run beats a guess or the
+    mean on 50 or more held-out rows. A good AUC is enough, so rare positives are quiet, and so is a dummy baseline.
+
     Bad:
 
         inputs, labels = inputs[torch.randperm(len(inputs))], labels[torch.randperm(len(labels))]
@@ -47,15 +53,21 @@ class NotLearning(Detector):
     """
 
     rule = "not-learning"
-    uses = ("loss", "eval_loss", *SCORES, "lr", "loop", *MARKERS)
+    uses = ("loss", "eval_loss", *SCORES, "lr", "loop", Evaluation, *MARKERS)
     explains = ("plateau", "worse-than-reference")
     min_gain: float = MIN_GAIN
     """The share by which the loss must have fallen."""
     patience: int = PATIENCE
     """Steps after warm-up before a running job is judged. It is less for a short `max_steps` or a finished run."""
 
-    @in_each_training
     def detect(self, run: Run) -> Iterator[Diagnosis]:
+        in_curves = list(unless_unchecked(self._in_curves(run), bool(run.derive(learning.measured))))
+        yield from in_curves
+        if all(found.severity is Severity.INFO for found in in_curves):
+            yield from learning.no_model_learned(self, run)
+
+    @in_each_training
+    def _in_curves(self, run: Run) -> Iterator[Diagnosis]:
         guessing = self._no_better_than_guess(run)
         if not run.series("loss"):
             if guessing:

@@ -9,8 +9,11 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.data import Data, DatasetProfile, TopFeature
+from mlflow_doctor.core.evidence.rows import Fit
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed, number
+from mlflow_doctor.rules.rows import learning
+from mlflow_doctor.rules.rows.reading import unless_unchecked
 
 _FEWEST_POINTS = 3
 """Fewer evaluations may be luck."""
@@ -37,7 +40,9 @@ class TargetLeak(Detector):
     warning with a second sign: the loss is that of the next token of varied text, which no model can foretell, or, for
     trees, one feature holds nearly all of the importance that autologging stores.
 
-    In a dataset, it names a column that alone tells the label of nearly every row.
+    In a dataset, it names a column that alone tells the label of nearly every row. So it does in the rows of a fit,
+    unless the task is plainly easy or the rows are a series. A pipeline may drop the column, so there the held-out
+    score must be almost perfect too.
 
     Bad:
 
@@ -49,7 +54,7 @@ class TargetLeak(Detector):
     """
 
     rule = "target-leak"
-    uses = ("loss", "eval_loss", *SCORES, "loop", Data, TopFeature)
+    uses = ("loss", "eval_loss", *SCORES, "loop", Data, TopFeature, Fit)
     explains = ("loss-collapse", "gradient-vanishing", "plateau")
     importance: float = 0.95
     """The share of the importance that one feature must hold."""
@@ -57,6 +62,13 @@ class TargetLeak(Detector):
     """The share of the labels' variety that one column must account for."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
+        has_labelled_fit = any(fit.labels_read for fit in run.evidence.all(Fit))
+        found = list(unless_unchecked(self._in_data_and_curves(run), has_labelled_fit))
+        if all(each.severity is Severity.INFO for each in found):
+            found = list(learning.label_among_inputs(self, run, self.explained)) or found
+        yield from found
+
+    def _in_data_and_curves(self, run: Run) -> Iterator[Diagnosis]:
         datasets = [each for data in run.evidence.all(Data) for each in data.datasets if each.predictors is not None]
         for dataset in datasets:
             yield from self._in_dataset(dataset)

@@ -5,8 +5,10 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.data import Data, Overlap
+from mlflow_doctor.core.evidence.rows import Evaluation
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.data.shared import BY_CHANCE, percent
+from mlflow_doctor.rules.rows import leaks, reading
 
 _CRITICAL_SHARE = 0.5
 """In a preflight, it is critical from this share of the evaluation rows."""
@@ -22,6 +24,13 @@ class SplitLeakage(Detector):
     warning from 0.5% of them, and in a preflight critical from half. Where the inputs take so few values that
     different examples look the same, it is info.
 
+    It also fires when a column such as a customer's id has the same values on both sides, and each value has one label.
+    A store or a product that recurs with many labels is quiet.
+
+    In the rows that a fitted model is scored on, it finds copies, groups, near copies, overlapping windows and a
+    shuffled series. A score of the training rows counts only if it stands in for a held-out one. Cross-validation, a
+    last refit on all rows, and a leak into a validation beside a sound test are quiet.
+
     Remove duplicates first, and split after.
 
     Bad:
@@ -36,17 +45,28 @@ class SplitLeakage(Detector):
 
     rule = "split-leakage"
     needs = (Data,)
+    or_needs = (Evaluation,)
 
     max_share: float = 0.005
     """The share of evaluation rows from which it is a warning."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        data = run.evidence[Data]
+        in_datasets = list(reading.unless_unchecked(self._in_datasets(run), bool(run.derive(reading.scored))))
+        yield from in_datasets
+        if all(found.severity is Severity.INFO for found in in_datasets):
+            yield from leaks.in_fits(self, run)
+
+    def _in_datasets(self, run: Run) -> Iterator[Diagnosis]:
+        data = run.evidence.get(Data)
+        if data is None:
+            raise NotChecked("no predictions of a fitted model were scored")
         if not data.overlaps:
             raise NotChecked("there was no evaluation set with the training set's inputs to compare with")
         for found in data.overlaps:
             if found.shared:
                 yield self._finding(found, data.asked)
+            if found.repeats_expected or found.shared < self.max_share * found.rows:
+                yield from leaks.in_groups(self, found)
 
     def _finding(self, found: Overlap, asked: bool) -> Diagnosis:
         share = percent(found.shared, found.rows)

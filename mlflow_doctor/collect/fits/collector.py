@@ -1,0 +1,32 @@
+"""The records of one run's fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mlflow_doctor.core.collector import Collector
+from mlflow_doctor.core.evidence.measurement import Measurement
+from mlflow_doctor.core.evidence.rows import Evaluation, Fit, FitProgress
+
+_MOST_RECORDS = 300
+
+
+class FitCollector(Collector):
+    """Holds what the watcher has measured for one run. Records may still arrive after the run has ended."""
+
+    name = "fits"
+
+    def __init__(self) -> None:
+        self.fits: list[Fit] = []
+        self.evaluations: list[Evaluation] = []
+        self.progress = FitProgress()
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.fits) + len(self.evaluations) >= _MOST_RECORDS
+
+    def collect(self, wait: bool) -> list[Measurement]:
+        if not self.fits:
+            return []
+        return [*self.fits, *self.evaluations, self.progress]
