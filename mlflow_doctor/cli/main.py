@@ -17,6 +17,7 @@ _COMMANDS = {
     "diff": "diff",
     "review": "review",
     "scan": "scan",
+    "gate": "gate",
     "analyze": "analyze",
     "compare": "compare",
     "watch": "watch",

@@ -45,7 +45,7 @@ class _DiagnosisError(DoctorError, RuntimeError):
 
 
 class TrainingStopped(_DiagnosisError):
-    """Raised from a logging call when a diagnosis matches the `stop_on` setting. See `.diagnosis`."""
+    """Raised from a logging call or a registration when a diagnosis matches the `stop_on` setting. See `.diagnosis`."""
 
 
 class PreflightFailed(_DiagnosisError):

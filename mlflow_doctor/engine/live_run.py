@@ -229,6 +229,12 @@ class LiveRun:
                 self._writer.publish(report)
             return report, news
 
+    def check_in_full(self) -> Report:
+        """Judge the run so far, once the collectors have had a moment to finish, because a decision rests on it."""
+        self._collect(wait=True)
+        report, _ = self.check()
+        return report
+
     def _is_under_other_settings(self, report: Report) -> bool:
         """Return whether this is a later evaluation of a run that was trained under other settings.
 

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import atexit
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mlflow_doctor.core.signals import reraise_if_from_signal
+from mlflow_doctor.collect.torch.waking import when_imported
+from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
 from mlflow_doctor.engine.probe import PROBE, install_probe
 from mlflow_doctor.tracking.fits import PATCHES
@@ -23,7 +25,9 @@ if TYPE_CHECKING:
     from mlflow.tracking._tracking_service.client import TrackingServiceClient
 
 _OBSERVED = ("create_run", "log_metric", "log_batch", "log_param", "set_tag", "set_terminated")
+_SINCE_MLFLOW_3 = "finalize_logged_model"
 _TIMED = ("log_metric", "log_batch", "log_param", "set_tag")
+_REGISTRY = "mlflow.tracking._model_registry.client"
 _CALLS = "mlflow_doctor.tracking.calls"
 
 _broken = False
@@ -38,8 +42,11 @@ def attach() -> None:
     originals = {name: getattr(TrackingServiceClient, name) for name in _OBSERVED}
     if getattr(originals["create_run"], "_doctor_observes", False):
         return
+    if hasattr(TrackingServiceClient, _SINCE_MLFLOW_3):
+        originals[_SINCE_MLFLOW_3] = getattr(TrackingServiceClient, _SINCE_MLFLOW_3)
     for name, original in originals.items():
         setattr(TrackingServiceClient, name, _observed(name, original))
+    when_imported(_REGISTRY, _watch_registry)
     atexit.register(_on_exit, "at_exit")
     if hasattr(threading, "_register_atexit"):
         import_module("concurrent.futures.thread")  # The last handler to register is the first to run.
@@ -75,6 +82,37 @@ def _observed(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     wrapper._doctor_observes = True  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _watch_registry() -> None:
+    """Wrap the method through which each way of registering a model passes."""
+    with ignoring(AttributeError):  # If it has moved, versions are still tagged as the run ends, and by a scan.
+        client_class = sys.modules[_REGISTRY].ModelRegistryClient
+        client_class.create_model_version = _registering(client_class.create_model_version)
+
+
+def _registering(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        judge = None
+        if is_enabled():
+            with ignoring(Exception):  # Wrong arguments are for MLflow to report.
+                given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+                judge = functools.partial(
+                    import_module("mlflow_doctor.tracking.registering").before_version,
+                    tracking_uri=self.tracking_uri,
+                    registry_uri=self.registry_uri,
+                    source=given["source"],
+                    run_id=given.get("run_id"),
+                    model_id=given.get("model_id"),
+                )
+        tag = judge and judge()
+        version = original(self, *args, **kwargs)
+        if tag:
+            tag(version)
+        return version
+
     return wrapper
 
 

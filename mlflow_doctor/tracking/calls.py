@@ -22,7 +22,7 @@ from mlflow_doctor.engine.notices import FAILURES, harmless, say_failed
 from mlflow_doctor.tracking import autolog, endings, open_runs
 
 if TYPE_CHECKING:
-    from mlflow.entities import Metric, Param, RunTag
+    from mlflow.entities import LoggedModel, Metric, Param, RunTag
     from mlflow.entities import Run as MlflowRun
     from mlflow.tracking._tracking_service.client import TrackingServiceClient
 
@@ -256,6 +256,14 @@ def _end(tracking_uri: str, run_id: str, status: str | None, in_flight: BaseExce
         opened.live.close(ending)
 
 
+def _finalize_logged_model(
+    client: TrackingServiceClient, model: LoggedModel, *_args: object, **_kwargs: object
+) -> None:
+    from mlflow_doctor.tracking.registering import after_logging
+
+    after_logging(client.tracking_uri, model)
+
+
 _HANDLERS: dict[str, Callable[..., None]] = {
     "create_run": _create_run,
     "log_metric": _log_metric,
@@ -263,6 +271,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "log_param": _log_param,
     "set_tag": _set_tag,
     "set_terminated": _set_terminated,
+    "finalize_logged_model": _finalize_logged_model,
     "training_began": _training_began,
     "termination_failed": _termination_failed,
 }

@@ -71,13 +71,13 @@ def run_link(tracking_uri: str, run: MlflowRun, artifact: str = "") -> str | Non
     return page_link(tracking_uri, run.info.experiment_id, path)
 
 
-def run_url(client: MlflowClient, run: MlflowRun, ui_url: str | None = None) -> str | None:
+def run_url(client: MlflowClient, run: MlflowRun, ui_url: str | None = None, artifact: str = "") -> str | None:
     """Return the address of a run's page, without credentials. `ui_url` stands in for a store that is no server."""
     uri = client.tracking_uri
     if ui_url is None and uri.startswith("databricks"):
         ui_url = client._tracking_client.store.get_host_creds().host
     parts = urlsplit(ui_url or uri)
-    link = run_link(uri, run)
+    link = run_link(uri, run, artifact)
     if link is None or parts.scheme not in ("http", "https"):
         return None
     host = parts.netloc.rpartition("@")[2]

@@ -23,7 +23,7 @@ from mlflow_doctor.engine.builder import RunBuilder, Saved
 from mlflow_doctor.engine.findings import IGNORE_TAG
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
-from mlflow_doctor.tracking import reading, stored, tags
+from mlflow_doctor.tracking import model_tags, reading, stored, tags
 from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.importance import top_feature
 from mlflow_doctor.tracking.references import ReferenceFinder, logged_datasets
@@ -81,6 +81,8 @@ class Scanner:
             if not must_judge_again:
                 kept = self._stored_verdict(run, saved, fingerprint)
                 if kept:
+                    if not self.dry_run:  # A version may have been made since, where we are not installed.
+                        model_tags.mark_all(self.client, run, run.data.tags)
                     return Scanned(run_id, report=kept, outcome=_outcome(run, kept, self.client), unchanged=True)
             builder = self.builder_for(run, rules, saved)
             self.read_into(builder, run)

@@ -14,7 +14,7 @@ from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.builder import Saved
-from mlflow_doctor.tracking import tags
+from mlflow_doctor.tracking import model_tags, tags
 from mlflow_doctor.tracking.artifacts import FOLDER, DoctorFolder
 
 if TYPE_CHECKING:
@@ -154,8 +154,10 @@ def write(
     bookkeeping = {}
     if checked:
         bookkeeping[tags.CHECKED] = checked
+    verdict = {**run.data.tags, **tags.verdict_of(report)}
     try:
         tags.write_verdict(client, run, report, bookkeeping)
+        model_tags.mark_all(client, run, verdict)
     finally:
         if files and _deserves_files(run, report):
             _write_files(client, run, report, with_evidence)
@@ -172,6 +174,7 @@ def _write_files(client: MlflowClient, run: MlflowRun, report: Report, with_evid
     if paths[_REPORT] != run.data.tags.get(tags.REPORT, f"{FOLDER}/{_REPORT}"):
         fresh = client.get_run(run.info.run_id)
         tags.write_verdict(client, fresh, report, {tags.REPORT: paths[_REPORT]})
+        model_tags.mark_all(client, fresh, {**fresh.data.tags, tags.REPORT: paths[_REPORT]})
 
 
 def files_of(report: Report, with_evidence: bool) -> dict[str, str]:
@@ -191,4 +194,5 @@ def clear(client: MlflowClient, run: MlflowRun) -> list[str]:
     try:
         return _folder(client, run).remove((_REPORT, _PAGE, _EVIDENCE))
     finally:
+        model_tags.clear(client, run)
         tags.clear(client, run)

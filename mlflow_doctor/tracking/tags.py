@@ -31,13 +31,15 @@ BEST = "doctor.best"
 """On the parent of a sweep, the id of its best run."""
 JUDGED = "doctor.judged"
 """On a run that has a report, though its status is `unknown`."""
+REGISTERED = "doctor.registered"
+"""On a run of which a version was made, so that its later verdicts look for that version."""
 CHECKED = "doctor.checked"
 """`live` while the run's own process reports, `closed` after that, or the fingerprint that a scan judged."""
 LIVE = "live"
 CLOSED = "closed"
 DESCRIPTION = "mlflow.note.content"
 
-_OURS = (CHECKED, SCORE, RULES, SUMMARY, REPORT, BEST, PRUNED_TAG, JUDGED, STATUS)
+_OURS = (CHECKED, SCORE, RULES, SUMMARY, REPORT, BEST, PRUNED_TAG, JUDGED, REGISTERED, STATUS)
 _LONGEST_SUMMARY = 250
 
 
@@ -51,6 +53,14 @@ def was_judged(run: MlflowRun) -> bool:
 
 def write_verdict(client: MlflowClient, run: MlflowRun, report: Report, more: Mapping[str, str]) -> None:
     """Write the verdict as tags, with `more` of them. `run` should be freshly read, since its description is edited."""
+    if report.health_score is None and SCORE in run.data.tags:
+        _delete_tag(client, run.info.run_id, SCORE)
+    set_tags(client, run.info.run_id, {**verdict_of(report), **more})
+    write_description(client, run, report, more.get(REPORT))
+
+
+def verdict_of(report: Report) -> dict[str, str]:
+    """Return the tags that say what a report says."""
     rules = ",".join(report.flagged_rules)
     if len(rules) > dialects.LONGEST_TAG:
         rules = rules[: dialects.LONGEST_TAG].rpartition(",")[0]
@@ -58,12 +68,9 @@ def write_verdict(client: MlflowClient, run: MlflowRun, report: Report, more: Ma
         STATUS: report.status,
         RULES: rules,
         SUMMARY: printable(report.summary)[:_LONGEST_SUMMARY],
-        **more,
     }
     if report.health_score is not None:
         verdict[SCORE] = f"{report.health_score:.2f}"
-    elif SCORE in run.data.tags:
-        _delete_tag(client, run.info.run_id, SCORE)
     if report.judged and report.status == "unknown":
         verdict[JUDGED] = "true"
     # A search for healthy runs must not find one that failed for a reason that we did not see.
@@ -74,8 +81,7 @@ def write_verdict(client: MlflowClient, run: MlflowRun, report: Report, more: Ma
         verdict[PRUNED_TAG] = "true"
     if report.sweep and report.sweep["best"]:
         verdict[BEST] = report.sweep["best"]["run_id"]
-    set_tags(client, run.info.run_id, verdict)
-    write_description(client, run, report, more.get(REPORT))
+    return verdict
 
 
 def lacks_section(run: MlflowRun, report: Report) -> bool:

@@ -1,8 +1,10 @@
 """Small tables to fit on."""
 
+import mlflow
 import numpy as np
 import pandas as pd
 from sklearn.model_selection import train_test_split
+from sklearn.naive_bayes import GaussianNB
 
 
 def random(seed=0):
@@ -29,3 +31,18 @@ def walk(rows=800):
 
 def split(*tables, **options):
     return train_test_split(*tables, random_state=0, **options)
+
+
+def train(X, y, model=None):
+    X_train, X_test, y_train, y_test = split(X, y)
+    if model is None:
+        model = GaussianNB()
+    model.fit(X_train, y_train).score(X_test, y_test)
+    return model
+
+
+def log_model(model, **options):
+    """Naming the requirements spares the process that MLflow would start to infer them."""
+    return mlflow.sklearn.log_model(
+        model, name="model", pip_requirements=["scikit-learn"], serialization_format="cloudpickle", **options
+    )

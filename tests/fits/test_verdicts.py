@@ -249,7 +249,7 @@ def labels_that_never_change(bad):
 
 @mistake("target-mismatch", "training lacked")
 def sorted_by_class_and_not_shuffled(bad):
-    return fit_and_score(*split(*load_iris(return_X_y=True), shuffle=not bad))
+    return fit_and_score(*split(*load_iris(return_X_y=True), shuffle=not bad, test_size=50))
 
 
 @sound

@@ -9,6 +9,7 @@ from mlflow_doctor.collect.fits.patches import Call
 
 _ROWS = ("X", "data", "raw_documents")
 _LABELS = ("y", "Y", "label")
+_VALIDATION = ("eval_set", "evals", "valid_sets")
 
 
 def _argument(call: Call, position: int, names: tuple[str, ...]) -> Any:
@@ -44,7 +45,7 @@ def validation_sets(call: Call) -> list[tuple[Any, Any]]:
         if isinstance(named["eval_X"], tuple):
             return list(zip(named["eval_X"], named["eval_y"], strict=False))
         return [(named["eval_X"], named.get("eval_y"))]
-    sets = next((named[name] for name in ("eval_set", "evals", "valid_sets") if named.get(name) is not None), [])
+    sets: Any = next((named[name] for name in _VALIDATION if named.get(name) is not None), [])
     if not isinstance(sets, list):
         sets = [sets]
     return [(each[0], each[1]) if isinstance(each, tuple | list) and len(each) > 1 else (each, None) for each in sets]

@@ -78,6 +78,7 @@ class Model:
     def join(self, run: FitCollector) -> None:
         """Record the fit in this run, which then gets each of its evaluations."""
         self.run = run
+        run.progress.is_registering = False
         self.number = len(run.fits)
         found = Fit(self.number, self.name, self.location, self.trained.rows, self.trained.width)
         found.is_classifier = self.is_classifier

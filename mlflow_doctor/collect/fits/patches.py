@@ -1,7 +1,7 @@
 """Wraps the libraries' own classes and functions. `import mlflow` imports this module, so it loads nothing.
 
-No instance and no class of the user's is touched, so nothing of ours can get into a pickle. The wrappers go on as each
-class is made, which puts them beneath those of autologging, and so inside the run that it opens.
+No instance and no class of the user's is touched, so nothing of ours gets into a pickled model. The wrappers go on as
+each class is made, which puts them beneath those of autologging, and so inside the run that it opens.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
+from mlflow_doctor.collect.loop.portable import Link, portable
 from mlflow_doctor.collect.torch.waking import when_imported
 
 FITS = ("fit", "fit_transform", "partial_fit")
@@ -62,6 +63,7 @@ class Patches:
         self._refitted = refitted
         self._guard = guard
         self._thread = threading.local()
+        self._link: Link | None = Link("fits", call=self._call)
         self._patched: set[type] = set()
 
     def install(self) -> None:
@@ -73,31 +75,34 @@ class Patches:
             when_imported(module, self._guard, self._patch_boosting, module)
 
     def _wrapped(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        thread = self._thread
-        is_fit = name in FITS
-        is_prediction = name == "predict" or name in SCORES
+        """Return a wrapper that also loads where we are not installed. cloudpickle copies some bound methods whole."""
+        link = self._link
 
-        @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if is_fit and args:
-                self._refitted(args[0])
-            outer = getattr(thread, "call", None)
-            if outer is not None:
-                result = function(*args, **kwargs)
-                if is_prediction and outer.name in ("predict", "score"):
-                    outer.inner[name] = result
-                return result
-            try:
-                thread.call = Call(name, function, args, kwargs)
-                finish = self._begin(thread.call)
-                result = function(*args, **kwargs)
-                if finish is not None:
-                    finish(result)
-            finally:
-                thread.call = None
-            return result
+            if link is None:
+                return function(*args, **kwargs)
+            return link.call(name, function, args, kwargs)
 
-        return watched
+        return functools.wraps(function)(portable(watched))
+
+    def _call(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in FITS and args:
+            self._refitted(args[0])
+        outer = getattr(self._thread, "call", None)
+        if outer is not None:
+            result = function(*args, **kwargs)
+            if name in ("predict", *SCORES) and outer.name in ("predict", "score"):
+                outer.inner[name] = result
+            return result
+        try:
+            self._thread.call = Call(name, function, args, kwargs)
+            finish = self._begin(self._thread.call)
+            result = function(*args, **kwargs)
+            if finish is not None:
+                finish(result)
+        finally:
+            self._thread.call = None
+        return result
 
     def _patch_estimators(self) -> None:
         base = sys.modules["sklearn.base"].BaseEstimator
@@ -106,7 +111,7 @@ class Patches:
         self._patch_with_subclasses(base)
         earlier = vars(base).get("__init_subclass__")
 
-        def patch_subclass(cls: Any, **options: object) -> None:
+        def patch_subclass(cls: Any, /, **options: object) -> None:
             if earlier is None:
                 super(base, cls).__init_subclass__(**options)
             else:
@@ -117,7 +122,7 @@ class Patches:
 
     def _patch_with_subclasses(self, cls: type) -> None:
         self._patch_class(cls)
-        for subclass in type.__subclasses__(cls):
+        for subclass in cls.__subclasses__():
             self._patch_with_subclasses(subclass)
 
     def _patch_class(self, cls: type) -> None:
