@@ -139,11 +139,11 @@ class TokenPass:
         return "each position"
 
 
-def _integers(tensor: Tensor) -> Ints | None:
+def _integers(tensor: Tensor | None) -> Ints | None:
     """Return a copy of a tensor of ids, labels or a mask. Anything else, or a very large one, gives None."""
-    if tensor is None or readable(tensor) is not tensor:
+    if readable(tensor) is not tensor:
         return None
-    if tensor.is_floating_point() or tensor.numel() > _MOST_INTEGERS:
+    if tensor is None or tensor.is_floating_point() or tensor.numel() > _MOST_INTEGERS:
         return None
     return tensor.cpu().numpy().astype(np.int64)
 
