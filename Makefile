@@ -7,7 +7,7 @@ NEWEST_PYTHON ?= python3.14
 export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: demo test lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check \
-	test-versions
+	test-versions test-boosting
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/mlflow-doctor demo
@@ -60,6 +60,13 @@ test-install: $(VENV)/.installed
 
 test-verdicts: .venv-verdicts
 	.venv-verdicts/bin/python -m benchmarks.verdicts
+
+test-boosting: .venv-boosting
+	.venv-boosting/bin/pytest tests/fits
+
+.venv-boosting:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet -e . catboost hypothesis lightgbm pytest xgboost
 
 test-healthy-loops: .venv-verdicts
 	.venv-verdicts/bin/python -m benchmarks.healthy_loops

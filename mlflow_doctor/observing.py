@@ -5,6 +5,9 @@ This module imports torch, so a plugin imports it only from inside its `doctor_l
 
 from mlflow_doctor.collect.loop.facts import MOST_NAMES
 from mlflow_doctor.collect.loop.values import WeakTensor, attributes, has_base, is_a, items, newest, rounded, spread
+from mlflow_doctor.collect.rows.copies import count_copies
+from mlflow_doctor.collect.rows.predictors import find_predictors
+from mlflow_doctor.collect.rows.sample import Sample as RowSample
 from mlflow_doctor.collect.torch import operations, tokens
 from mlflow_doctor.collect.torch.compat import base_of, descendants, own_parameters
 from mlflow_doctor.collect.torch.graph import NO_NODE, Entry, Graph, Node, times_in_storage
@@ -48,13 +51,16 @@ __all__ = [
     "Node",
     "OptimizerRecord",
     "ParameterRecord",
+    "RowSample",
     "WeakTensor",
     "as_array",
     "attributes",
     "base_of",
     "checksum",
+    "count_copies",
     "descendants",
     "dtype_name",
+    "find_predictors",
     "gradient_norms",
     "has_base",
     "is_a",

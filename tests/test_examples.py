@@ -38,7 +38,8 @@ def test_the_demo_finds_each_planted_fault(store, tmp_path, monkeypatch):
     printed = cli("demo", "--folder", tmp_path).stdout
     rows = {line.split()[2]: line for line in printed.splitlines() if re.match(r"(critical|warning|healthy) ", line)}
     expected = {
-        **dict.fromkeys(("baseline", "gentler-rate", "torch-baseline"), "healthy"),
+        **dict.fromkeys(("baseline", "gentler-rate", "torch-baseline", "churn-baseline"), "healthy"),
+        "churn-oversampled": "split-leakage",
         "bad-resume": "lr-anomaly",
         "corrupt-row": "non-finite",
         "timid-rate": "lr-too-low",

@@ -20,7 +20,7 @@ class Detector:
     needs: ClassVar[Sequence[Input]] = ()
     """Roles, metric names or classes of records. Without any one of them the rule is listed as skipped."""
     or_needs: ClassVar[Sequence[type[Measurement]]] = ()
-    """Classes of records that will do in the place of `needs`, for a problem that shows in two kinds of evidence."""
+    """Classes of records, any of which will do in the place of `needs`. One problem may show in several kinds."""
     uses: ClassVar[Sequence[Input]] = ()
     """Inputs that are welcome but not required. A metric that no rule names keeps only a summary."""
     explains: ClassVar[Sequence[str]] = ()
@@ -75,6 +75,6 @@ def needs_only(detector: Detector, record_classes: Collection[type[Measurement]]
 
 def unmet_need(detector: Detector, run: Run) -> str | None:
     """Return why the run lacks the first of a rule's `needs` that it lacks, or None if it has them all."""
-    if detector.or_needs and not any(map(run.lacks, detector.or_needs)):
+    if any(each in run.evidence for each in detector.or_needs):
         return None
     return next(filter(None, map(run.lacks, resolved(detector.needs))), None)

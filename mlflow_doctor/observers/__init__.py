@@ -16,10 +16,12 @@ from mlflow_doctor.observers.graph_lifetime import GraphLifetime
 from mlflow_doctor.observers.held_out_steps import StepsOnHeldOutData
 from mlflow_doctor.observers.ignored_labels import IgnoredLabels
 from mlflow_doctor.observers.input_scale import InputSize
+from mlflow_doctor.observers.loader_rows import LoaderRows
 from mlflow_doctor.observers.loss_input import LossActivation
 from mlflow_doctor.observers.loss_jumps import LossJumps
 from mlflow_doctor.observers.loss_scaling import LossScaling
 from mlflow_doctor.observers.loss_shapes import LossShapes
+from mlflow_doctor.observers.loss_targets import LabelsInInput, TargetRanges
 from mlflow_doctor.observers.model_structure import ModelStructure
 from mlflow_doctor.observers.new_layers import NewLayers
 from mlflow_doctor.observers.non_finite import NonFinite
@@ -52,6 +54,8 @@ OBSERVERS: list[type[LoopObserver]] = [
     InputSize,
     InputsBySplit,
     Labels,
+    LabelsInInput,
+    LoaderRows,
     LossActivation,
     LossJumps,
     LossScaling,
@@ -67,6 +71,7 @@ OBSERVERS: list[type[LoopObserver]] = [
     SoftmaxDimension,
     StateLoads,
     StepsOnHeldOutData,
+    TargetRanges,
     TokenInputs,
     TrainMode,
 ]

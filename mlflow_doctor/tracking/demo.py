@@ -56,6 +56,10 @@ def train_all(uri: str, folder: Path, tell: Callable[[str], None]) -> Iterator[O
         client.create_experiment(EXPERIMENT, (folder / "artifacts").as_uri())
     experiment = mlflow.set_experiment(EXPERIMENT)
     trainings = list(spirals.TRAININGS)
+    if find_spec("sklearn"):
+        from mlflow_doctor.demo import churn
+
+        trainings += churn.TRAININGS
     if find_spec("torch"):
         from mlflow_doctor.demo import torch_loops
 

@@ -2,6 +2,7 @@
 
 import re
 
+import mlflow
 import numpy as np
 import pytest
 from mlflow import MlflowClient
@@ -9,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from mlflow_doctor.tracking.demo import save_view
 from tests.curves import changed, falling, flat
+from tests.fits.tables import churn, log_model, train
 from tests.support import cli, require_program
 from tests.tracking.helpers import log_curve
 
@@ -58,6 +60,26 @@ def test_the_link_to_the_runs_shows_our_columns(browser, server, run):
     page.goto(f"{server.url}/{save_view(server.url, run.info.experiment_id)}")
     expect(page.get_by_role("columnheader", name="doctor.summary").first).to_be_visible()
     expect(page.get_by_role("gridcell", name="critical")).to_be_visible()
+    page.context.close()
+
+
+def test_from_a_leaky_fit_to_a_marked_version_and_a_failed_gate(browser, server, store):
+    mlflow.set_tracking_uri(server.url)
+    mlflow.set_experiment("registry")
+    X, y = churn()
+    with mlflow.start_run() as fitted:
+        log_model(train(X.assign(refund=y * 25.0), y), registered_model_name="churn")
+    gate = cli("gate", "models:/churn/1", "--tracking-uri", server.url)
+    assert gate.exit_code == 1
+    assert "The label can be read off 'refund'" in gate.stdout
+    link = MlflowClient(server.url).get_model_version("churn", "1").tags["doctor.report"]
+    assert link.startswith(server.url) and link.endswith(f"{fitted.info.run_id}/artifacts/doctor/report.html")
+
+    page = browser.new_page(viewport={"width": 1500, "height": 1000})
+    page.context.route(re.compile("/assistant/|telemetry"), lambda route: route.abort())
+    page.goto(f"{server.url}/#/models/churn")
+    expect(page.get_by_text(re.compile(r"doctor\.status\W+warning")).first).to_be_visible()
+    expect(page.get_by_text(re.compile(r"doctor\.rules\W+target-leak")).first).to_be_visible()
     page.context.close()
 
 

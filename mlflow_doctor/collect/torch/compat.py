@@ -519,6 +519,14 @@ def batches_in_pass(iterator: LoaderIterator) -> int | None:
     return batches_requested(iterator) + batches_left
 
 
+def rows_dropped(iterator: LoaderIterator) -> int:
+    """Return how many rows `drop_last` will leave out of the pass, or 0 if that is not known."""
+    batcher = iterator._index_sampler
+    if type(batcher) is not BatchSampler or not batcher.drop_last:
+        return 0
+    return (_rows_left(iterator) or 0) % batcher.batch_size
+
+
 def _rows_left(iterator: LoaderIterator) -> int | None:
     """Return how many indices the sampler has still to give, if it holds them in a list or a range."""
     sampler = sampler_of(iterator)

@@ -213,3 +213,48 @@ class FitProgress(Measurement):
     """The calls that were not examined, because their line had been examined many times."""
     is_registering: bool = False
     """Whether a model of the run has been offered to the registry, so that its evaluation is taken to be over."""
+
+
+@dataclass
+class HeldOutLoader(Measurement):
+    """The rows of a DataLoader that is not the training one, beside those of the first epoch."""
+
+    kind = "held-out-loader"
+
+    step: int
+    location: str
+    copies: Copies | None = None
+    """None if its batches could not be compared with those of training."""
+    rows: int | None = None
+    """Those that a whole pass gave. It is known only of a pass that `drop_last` cut short."""
+    dropped: int = 0
+
+
+@dataclass
+class LabelInInput(Measurement):
+    """The channel or the column of a network's input that accounts for most of the classes that its loss is given."""
+
+    kind = "label-in-input"
+
+    step: int
+    location: str
+    best: Predictor | None
+    is_spatial: bool
+    """Whether there is a label for each position, as in segmentation."""
+    has_measurements: bool
+    """Whether any channel has many values. If none has, the input is a code that the model may be meant to restore."""
+
+
+@dataclass
+class LossTargets(Measurement):
+    """How many of a loss's targets lie where the model's output cannot go."""
+
+    kind = "loss-targets"
+
+    output: Literal["Sigmoid", "Tanh", "Softmax"]
+    step: int
+    location: str
+    batches: int = 0
+    unfit: int = 0
+    """The elements outside the output's range or, for a softmax, the rows that do not sum to 1."""
+    read: int = 0

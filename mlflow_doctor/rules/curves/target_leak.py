@@ -9,7 +9,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.data import Data, DatasetProfile, TopFeature
-from mlflow_doctor.core.evidence.rows import Fit
+from mlflow_doctor.core.evidence.rows import Fit, LabelInInput
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed, number
 from mlflow_doctor.rules.rows import learning
@@ -42,7 +42,7 @@ class TargetLeak(Detector):
 
     In a dataset, it names a column that alone tells the label of nearly every row. So it does in the rows of a fit,
     unless the task is plainly easy or the rows are a series. A pipeline may drop the column, so there the held-out
-    score must be almost perfect too.
+    score must be almost perfect too. In a PyTorch loop, it names the input channel that tells each pixel's class.
 
     Bad:
 
@@ -54,7 +54,7 @@ class TargetLeak(Detector):
     """
 
     rule = "target-leak"
-    uses = ("loss", "eval_loss", *SCORES, "loop", Data, TopFeature, Fit)
+    uses = ("loss", "eval_loss", *SCORES, "loop", Data, TopFeature, Fit, LabelInInput)
     explains = ("loss-collapse", "gradient-vanishing", "plateau")
     importance: float = 0.95
     """The share of the importance that one feature must hold."""
@@ -62,8 +62,8 @@ class TargetLeak(Detector):
     """The share of the labels' variety that one column must account for."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        has_labelled_fit = any(fit.labels_read for fit in run.evidence.all(Fit))
-        found = list(unless_unchecked(self._in_data_and_curves(run), has_labelled_fit))
+        has_other_rows = LabelInInput in run.evidence or any(fit.labels_read for fit in run.evidence.all(Fit))
+        found = list(unless_unchecked(self._in_data_and_curves(run), has_other_rows))
         if all(each.severity is Severity.INFO for each in found):
             found = list(learning.label_among_inputs(self, run, self.explained)) or found
         yield from found

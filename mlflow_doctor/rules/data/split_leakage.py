@@ -5,7 +5,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.data import Data, Overlap
-from mlflow_doctor.core.evidence.rows import Evaluation
+from mlflow_doctor.core.evidence.rows import Evaluation, HeldOutLoader
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.data.shared import BY_CHANCE, percent
 from mlflow_doctor.rules.rows import leaks, reading
@@ -29,7 +29,8 @@ class SplitLeakage(Detector):
 
     In the rows that a fitted model is scored on, it finds copies, groups, near copies, overlapping windows and a
     shuffled series. A score of the training rows counts only if it stands in for a held-out one. Cross-validation, a
-    last refit on all rows, and a leak into a validation beside a sound test are quiet.
+    last refit on all rows, and a leak into a validation beside a sound test are quiet. In a PyTorch loop, it finds
+    the rows of a held-out DataLoader that were read in the first epoch.
 
     Remove duplicates first, and split after.
 
@@ -45,21 +46,24 @@ class SplitLeakage(Detector):
 
     rule = "split-leakage"
     needs = (Data,)
-    or_needs = (Evaluation,)
+    or_needs = (Evaluation, HeldOutLoader)
+    uses = ("eval_loss", "eval_score", "train_score")
 
     max_share: float = 0.005
     """The share of evaluation rows from which it is a warning."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        in_datasets = list(reading.unless_unchecked(self._in_datasets(run), bool(run.derive(reading.scored))))
+        has_other_rows = bool(run.derive(reading.scored) or leaks.compared_loaders(run))
+        in_datasets = list(reading.unless_unchecked(self._in_datasets(run), has_other_rows))
         yield from in_datasets
         if all(found.severity is Severity.INFO for found in in_datasets):
             yield from leaks.in_fits(self, run)
+            yield from leaks.in_loaders(self, run)
 
     def _in_datasets(self, run: Run) -> Iterator[Diagnosis]:
         data = run.evidence.get(Data)
         if data is None:
-            raise NotChecked("no predictions of a fitted model were scored")
+            raise NotChecked("no evaluated rows could be compared with the training rows")
         if not data.overlaps:
             raise NotChecked("there was no evaluation set with the training set's inputs to compare with")
         for found in data.overlaps:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.data import Overlap as DatasetOverlap
-from mlflow_doctor.core.evidence.rows import Copies, Relatives
+from mlflow_doctor.core.evidence.rows import Copies, HeldOutLoader, Relatives
 from mlflow_doctor.core.roles import is_of_validation, words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.rows import reading
@@ -31,6 +32,8 @@ _NEAR_ERROR = 0.4
 """A near copy's error must be below this share of the control's."""
 _LEAST_CONTROL_ERROR = 0.2
 """If unrelated rows tell the label as well as this, the task is easy and the relatives add little."""
+_SAME_SCORE = 0.02
+"""Two scores of the same rows differ by less than this share."""
 _WHY = "The model is graded on what it may have memorised, so its score says little of new rows."
 _KEEP_GROUPS = "Split by group: GroupShuffleSplit or GroupKFold."
 _SPLIT_BY_TIME = "Split by time: train_test_split(..., shuffle=False), or TimeSeriesSplit."
@@ -49,6 +52,50 @@ def in_fits(rule: Detector, run: Run) -> Iterator[Diagnosis]:
         if finding:
             found.setdefault(finding.subject, finding)
     yield from found.values()
+
+
+def compared_loaders(run: Run) -> list[HeldOutLoader]:
+    return [each for each in run.evidence.all(HeldOutLoader) if each.copies is not None]
+
+
+def in_loaders(rule: Detector, run: Run) -> Iterator[Diagnosis]:
+    """Yield a finding if no held-out DataLoader is clear of training rows. Beside one that is, the others are meant."""
+    loaders = run.evidence.all(HeldOutLoader)
+    if not loaders or not all(each.copies is not None and reading.are_copies(each.copies) for each in loaders):
+        return
+    found = loaders[0]
+    assert found.copies is not None
+    # Until the first evaluation is over, a sound loader may yet follow this one.
+    evaluations = max(len(run.series("eval_loss")), len(run.series("eval_score")))
+    if evaluations < (1 if run.finished else 2):
+        return
+    if reading.may_be_share(found.copies, 1.0) and _scores_differ(run):
+        return
+    share = reading.share_of_copies(found.copies)
+    yield rule.diagnose(
+        Severity.WARNING,
+        f"{share:.0%} of the validation's rows are training rows",
+        explanation=_WHY,
+        confidence=0.9,
+        step=found.step,
+        location=found.location,
+        evidence=[
+            Evidence(
+                "DataLoader",
+                f"{found.copies.equal:,} of {found.copies.compared:,} rows equal one that was read in the first epoch",
+            )
+        ],
+        suggestions=["Check that the two datasets are cut from different rows, and oversample only after the split."],
+        subject="loaders",
+    )
+
+
+def _scores_differ(run: Run) -> bool:
+    """Return whether the two scores differ. Then the loader may be for the training score alone."""
+    training, validation = run.series("train_score"), run.series("eval_score")
+    if not training or not validation:
+        return False
+    return not math.isclose(training.values[-1], validation.values[-1], rel_tol=_SAME_SCORE)
 
 
 def in_groups(rule: Detector, overlap: DatasetOverlap) -> Iterator[Diagnosis]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.loop import LoopCounts
-from mlflow_doctor.core.evidence.rows import Fit, Predictor, Quality
+from mlflow_doctor.core.evidence.rows import Fit, LabelInInput, Predictor, Quality
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.rules.rows import reading
@@ -104,25 +104,34 @@ def _scores(quality: Quality) -> str:
 
 
 def label_among_inputs(rule: Detector, run: Run, explained: float) -> Iterator[Diagnosis]:
-    """Yield a finding for the first fit in which one column accounts for that share of the label."""
+    """Yield a finding for the first fit or loop in which one input accounts for that share of the label."""
     for fit in run.evidence.all(Fit):
         columns = [each for each in fit.predictors if each.share >= explained]
         if not columns or fit.is_baseline or not _stands_out(fit, columns):
             continue
         if fit.may_drop_columns and not _is_almost_perfect(run, fit):
             continue
-        names = listed([each.column for each in columns])
-        yield rule.diagnose(
-            Severity.WARNING,
-            f"The label can be read off {names}",
-            confidence=0.85,
-            explanation="The model will use that column alone, and fail where it is not yet known.",
-            location=fit.location,
-            evidence=[Evidence(each.column, f"accounts for {each.share:.1%} of the label") for each in columns],
-            suggestions=[f"Leave {names} out of the inputs, unless it is known before the label is."],
-            subject="fit",
-        )
+        yield _read_off(rule, columns, fit.location)
         return
+    for found in run.evidence.all(LabelInInput):
+        if found.best is None or found.best.share < explained or not found.has_measurements:
+            continue
+        if found.is_spatial or found.best.has_few_values:  # A toy table's label is often a threshold on one column.
+            yield _read_off(rule, [found.best], found.location)
+
+
+def _read_off(rule: Detector, columns: list[Predictor], location: str) -> Diagnosis:
+    names = listed([each.column for each in columns])
+    return rule.diagnose(
+        Severity.WARNING,
+        f"The label can be read off {names}",
+        confidence=0.85,
+        explanation="The model will use that input alone, and fail where it does not hold the answer.",
+        location=location,
+        evidence=[Evidence(each.column, f"accounts for {each.share:.1%} of the label") for each in columns],
+        suggestions=[f"Check where the label comes from. Leave {names} out, unless it is known before the label is."],
+        subject="inputs",
+    )
 
 
 def _stands_out(fit: Fit, columns: list[Predictor]) -> bool:

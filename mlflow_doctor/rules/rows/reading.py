@@ -87,16 +87,16 @@ def _overlap(evaluation: Evaluation, fit: Fit) -> Overlap:
         return Overlap.HELD_OUT
     if evaluation.source == "folds":
         return Overlap.SOME_COPIES
-    if _may_be_share(copies, 1.0):
+    if may_be_share(copies, 1.0):
         if evaluation.rows >= fit.rows:
             return Overlap.TRAINING_SET
         return Overlap.PART_OF_TRAINING
-    if evaluation.rows > fit.rows and _may_be_share(copies, fit.rows / evaluation.rows):
+    if evaluation.rows > fit.rows and may_be_share(copies, fit.rows / evaluation.rows):
         return Overlap.INCLUDES_TRAINING
     return Overlap.SOME_COPIES
 
 
-def _may_be_share(copies: Copies, share: float) -> bool:
+def may_be_share(copies: Copies, share: float) -> bool:
     """Return whether the count is as high as if that share of the evaluated rows were training rows."""
     chance = share * copies.coverage
     expected = copies.compared * chance
@@ -106,6 +106,10 @@ def _may_be_share(copies: Copies, share: float) -> bool:
 def is_over(run: Run) -> bool:
     """Return whether no more evaluations are to be expected, so that the lack of a sound one means something."""
     return run.finished or any(progress.is_registering for progress in run.evidence.all(FitProgress))
+
+
+def logs_validation(run: Run) -> bool:
+    return bool(run.series("eval_loss") or run.series("eval_score"))
 
 
 def was_cut_short(run: Run) -> bool:

@@ -138,6 +138,7 @@ class Loaders:
             iterator=weakref.ref(iterator, dropper(self._passes, key)),
             dataset=self._number_of(compat.dataset_of(iterator)),
             length=compat.batches_in_pass(iterator),
+            dropped=compat.rows_dropped(iterator),
             workers=compat.workers_of(iterator),
             # Accelerate's loaders fetch the next batch before they hand over the current one.
             lookahead=int("accelerate.data_loader" in calling_modules()),

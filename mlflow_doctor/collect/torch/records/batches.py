@@ -83,6 +83,8 @@ class LoaderPass:
     lookahead: int
     """How many batches its reader holds back."""
     subset: weakref.ref[Subset] | None = None
+    dropped: int = 0
+    """The rows that `drop_last` leaves out of it, if that is known."""
     taken: int = 0
     fed: int = 0
     """How many times a backward has followed a new batch of it."""

@@ -1,0 +1,106 @@
+"""The rows of DataLoaders and the targets of losses: mistakes, and sound loops that look like them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from mlflow_doctor.rules import EvaluationDropsRows, SplitLeakage, TargetLeak, TargetMismatch
+from tests.observers.loops import data, mlp, watch
+
+
+def fit(log, model, loader, loss=F.cross_entropy, held_out=(), batches=None):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    model.train()
+    for step, (x, y) in enumerate(loader):
+        value = loss(model(x), y)
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+        log(step, loss=value.item())
+    model.eval()
+    with torch.no_grad():
+        for each in held_out:
+            losses = [loss(model(x), y).item() for _, (x, y) in zip(range(batches or 99), each, strict=False)]
+            log(step, val_loss=sum(losses) / len(losses))
+
+
+def loader(x, y, rows=slice(None), **options):
+    return DataLoader(TensorDataset(x[rows], y[rows]), batch_size=32, **options)
+
+
+def split(*held_out, rows=data, batches=None, **options):
+    def train(log):
+        x, y = rows(640)
+        loaders = [loader(x, y, each, **options) for each in held_out]
+        fit(log, mlp(), loader(x, y, slice(400), shuffle=True), held_out=loaders, batches=batches)
+
+    return train
+
+
+def few_values(count):
+    x = torch.randint(2, (count, 8)).float()
+    return x, x[:, :2].sum(1).long()
+
+
+def k_fold(log):
+    x, y = data(640)
+    for trained, scored in ((slice(320), slice(320, None)), (slice(320, None), slice(320))):
+        fit(log, mlp(), loader(x, y, trained), held_out=[loader(x, y, scored)])
+
+
+def segmentation(image_of):
+    def train(log):
+        masks = torch.randint(2, (320, 6, 6))
+        images = image_of(masks.float(), torch.randn(320, 6, 6))
+        fit(log, nn.Conv2d(images.shape[1], 2, 1), loader(images, masks))
+
+    return train
+
+
+def bounded(target_of):
+    def train(log):
+        x, _ = data(320)
+        fit(log, nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()), loader(x, target_of(x)), F.mse_loss)
+
+    return train
+
+
+def soft_labels(kept):
+    def train(log):
+        x, y = data(320)
+        soft = (F.one_hot(y) * 0.7 + 0.1) * (torch.rand(320, 1) < kept)
+        fit(log, mlp(), loader(x, soft), lambda output, target: -(target * output.log_softmax(1)).sum(1).mean())
+
+    return train
+
+
+CASES = {
+    "the same rows": (split(slice(200)), "split-leakage", "100% of the validation's rows"),
+    "overlapping slices": (split(slice(300, 500)), "split-leakage", "50% of the validation's rows"),
+    "a sound split": (split(slice(400, None)), None, ""),
+    "a training score beside it": (split(slice(200), slice(400, None)), None, ""),
+    "equal by chance": (split(slice(400, None), rows=few_values), None, ""),
+    "k-fold": (k_fold, None, ""),
+    "drop_last": (split(slice(400, None), drop_last=True), "evaluation-drops-rows", "16 of its 240 rows"),
+    "drop_last of one row": (split(slice(415, None), drop_last=True), None, ""),
+    "a quick validation": (split(slice(400, None), drop_last=True, batches=2), None, ""),
+    "the mask as a channel": (segmentation(lambda m, n: torch.stack([n, m], 1)), "target-leak", "channel 1"),
+    "a noisy image": (segmentation(lambda m, n: (m + n / 2)[:, None]), None, ""),
+    "restoring a code": (segmentation(lambda m, n: m[:, None]), None, ""),
+    "standardised targets": (bounded(lambda x: x), "target-mismatch", "Sigmoid"),
+    "a few outliers": (bounded(lambda x: 0.5 + x / 4), None, ""),
+    "empty soft labels": (soft_labels(0.02), "target-mismatch", "all zeros"),
+    "smoothed and partly ignored": (soft_labels(0.6), None, ""),
+}
+
+
+@pytest.mark.parametrize(("train", "rule", "says"), CASES.values(), ids=CASES)
+def test_verdict(train, rule, says):
+    watched = watch(train, detectors=[SplitLeakage, TargetLeak, TargetMismatch, EvaluationDropsRows])
+    assert watched.flagged == {rule} - {None}
+    assert set(watched.live) <= {rule}
+    if rule:
+        assert says in watched.diagnosis(rule).problem
+        assert "test_rows.py:" in watched.diagnosis(rule).location
