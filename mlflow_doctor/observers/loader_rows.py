@@ -96,18 +96,21 @@ class LoaderRows(LoopObserver):
         self._compared: dict[int, tuple[int, int]] = {}
         """For each held-out dataset, how many rows there were on each side when they were last compared."""
 
-    @listen(events.BatchFetched, every=1)
+    def _wants_more(self) -> bool:
+        return self._training is None or not self._training.is_whole
+
+    @listen(events.BatchFetched, when=_wants_more)
     def read_training_batch(self, event: events.BatchFetched) -> None:
         if not event.for_training:
             return
-        if self._training is None or (self.loop.feeding is None and self._training.dataset != event.source.dataset):
+        # A pass that no backward has followed was only a look at the data.
+        if self._training is None or (self.loop.feeding is None and event.source.taken == 1):
             self._training = _Rows(event.source, _MOST_TRAINING_ROWS)
-        if self._training.dataset == event.source.dataset:
-            if self.loop.feeding is None and event.source.taken == 1:  # An earlier pass was only a look at the data.
-                self._training = _Rows(event.source, _MOST_TRAINING_ROWS)
+        feeding = self.loop.feeding
+        if feeding is not None and feeding.dataset != self._training.dataset:
+            self._training.is_whole = True
+        if not self._training.is_whole and self._training.dataset == event.source.dataset:
             self._training.add(event.source, event.record)
-        if self._training.is_whole and self.loop.feeding is not None:
-            self.loop.hear_every_step(self.read_training_batch, False)
 
     @listen(events.EvaluationStarted)
     def read_held_out_batch(self, event: events.EvaluationStarted) -> None:

@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, PolynomialFeatures, StandardScaler, TargetEncoder
 from sklearn.tree import DecisionTreeClassifier
 
-from tests.fits.tables import churn, prices, random, split, walk
+from tests.fits.tables import churn, prices, random, split, train, walk
 
 MISTAKES = []
 SOUND = []
@@ -92,9 +92,9 @@ def repeated_texts(bad):
     labels = (words[:, 0] < 150).astype(int)
     texts = [" ".join([*(f"w{word}" for word in row), f"mood{row[0] // 150}"]) for row in words]
     copies = 2 if bad else 1
-    train, test, y_train, y_test = split(texts * copies, np.tile(labels, copies))
+    known, new, y_train, y_test = split(texts * copies, np.tile(labels, copies))
     vectorizer = TfidfVectorizer()
-    return fit_and_score(vectorizer.fit_transform(train), vectorizer.transform(test), y_train, y_test, MultinomialNB())
+    return fit_and_score(vectorizer.fit_transform(known), vectorizer.transform(new), y_train, y_test, MultinomialNB())
 
 
 @mistake("split-leakage", "windows")
@@ -266,11 +266,18 @@ def rows_that_are_equal_by_chance():
 
 
 @sound
+def new_measurements_at_the_same_points():
+    X, y = prices()
+    model = Ridge().fit(X, y)
+    return {"train_r2": model.score(X, y), "test_r2": model.score(X, y + random(2).normal(size=1000))}
+
+
+@sound
 def folds_by_hand_and_a_last_refit():
     X, y = churn()
-    for train, test in KFold(3).split(X):
+    for fitted, test in KFold(3).split(X):
         scaler = StandardScaler()
-        fit_and_score(scaler.fit_transform(X.iloc[train]), scaler.transform(X.iloc[test]), y[train], y[test])
+        fit_and_score(scaler.fit_transform(X.iloc[fitted]), scaler.transform(X.iloc[test]), y[fitted], y[test])
     return fit_and_score(X, X, y, y)
 
 
@@ -378,6 +385,16 @@ def test_a_scaler_fitted_on_all_rows_is_info(verdict):
     X, y = churn()
     report = verdict(lambda: fit_and_score(*split(StandardScaler().fit_transform(X), y)))
     assert [(each.rule, each.severity) for each in report.diagnoses] == [("preprocessing-leak", "info")]
+
+
+def test_many_later_predictions_do_not_soften_a_finding(verdict):
+    def script():
+        X, y = churn()
+        model = train(X, y[::-1])
+        for start in range(40):
+            model.predict(X[start : start + 15])
+
+    assert verdict(script).flagged_rules == ["not-learning"]
 
 
 def test_a_fit_that_nobody_scored_says_so(verdict):

@@ -71,7 +71,8 @@ class Prediction:
         if found == Quality(len(labels)):
             return
         self.has_seen_labels = True
-        is_first = self.found.quality is None
+        copies = self.found.copies
+        is_first = self.found.quality is None or (copies is not None and copies.is_training_set)
         self.found.quality = found
         if is_first and are_like_training:
             model.compare_labelled(self.found, self.given, labels)

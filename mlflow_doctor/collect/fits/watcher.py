@@ -95,8 +95,8 @@ class FitWatcher:
     def _read(self, data: object, labels: object = None, header: tuple[object, ...] = ()) -> Sample | None:
         return self._tables.of(data) or reading.read(data, labels, header)
 
-    def _admit(self, call: Call, owner: FitCollector | None = None) -> str | None:
-        """Return the user's line, or None if the call is not to be examined."""
+    def _admit(self, call: Call, model: Model | None = None) -> str | None:
+        """Return the user's line, or None if the call is not to be examined. `model` is the one that predicts."""
         modules = calling_modules()
         is_library_at_work = call.name != FOLDS and any(module.startswith(_NOT_EVALUATING) for module in modules)
         if is_library_at_work or modules >= _THREAD_OF_JOBLIB:
@@ -109,10 +109,11 @@ class FitWatcher:
         self._calls[line, call.name] += 1
         if call.name == METRIC:
             return line if self._calls[line, call.name] <= _METRICS_PER_LINE else None
-        owner = owner or active
+        owner = (model and model.run) or active
         if self._calls[line, call.name] <= _CALLS_PER_LINE and not (owner and owner.is_full):
             return line
-        if owner is not None:
+        hides_a_model = call.name in ("fit", TRAIN) or (model is not None and not model.evaluations)
+        if owner is not None and hides_a_model:
             owner.progress.passed_over += 1
         return None
 
@@ -218,7 +219,7 @@ class FitWatcher:
         model = self._models.of(estimator) or self._original_of(estimator)
         if model is None or (model.run or self._runs.active()) is None:
             return None
-        line = self._admit(call, model.run)
+        line = self._admit(call, model)
         if line is None:
             return None
         given = self._read(arguments.rows(call), header=model.trained.header)

@@ -21,11 +21,13 @@ def count_copies(trained: Sample, given: Sample) -> Copies:
     found = Copies(compared=len(given), equal=len(equal), coverage=rounded(trained.coverage))
     if not len(equal):
         return found
-    found.is_training_set = given.has_same_rows(trained)
+    # Rows that are all alike were not really read. The same inputs with other labels are a second measurement.
+    found.is_training_set = given.has_same_rows(trained) and bool((given.hashes != given.hashes[0]).any())
     weighed = equal[positions_among(len(equal), _MOST_WEIGHED)]
     is_unlikely = _log_chances(trained, twins[weighed]) + math.log(trained.rows) < math.log(_UNLIKELY)
     found.unlikely = rounded(is_unlikely.mean())
     if given.labels is not None and trained.labels is not None:
+        found.is_training_set = found.is_training_set and np.array_equal(given.labels, trained.labels)
         found.same_label = rounded((given.labels[equal] == trained.labels[twins[equal]]).mean())
     found.examples = [(int(given.positions[row]), int(trained.positions[twins[row]])) for row in equal[:_EXAMPLES]]
     return found

@@ -210,7 +210,7 @@ class FitProgress(Measurement):
     kind = "fit-progress"
 
     passed_over: int = 0
-    """The calls that were not examined, because their line had been examined many times."""
+    """The fits and first predictions that were not examined, because their line had been examined many times."""
     is_registering: bool = False
     """Whether a model of the run has been offered to the registry, so that its evaluation is taken to be over."""
 

@@ -23,6 +23,8 @@ _DEVIATIONS = 4
 """A count in a sample lies within this many standard deviations of what is expected."""
 _FEWEST_COPIES = 10
 """Most real tables have a few equal rows."""
+_FEWEST_SEEN = 5
+"""In a sample of the training rows, each equal row stands for many. Fewer than this give no estimate."""
 _LEAST_SHARE_OF_COPIES = 0.02
 """A smaller share moves a score by less than its noise."""
 _SAME_SCORE = 1e-9
@@ -75,7 +77,8 @@ def share_of_copies(copies: Copies) -> float:
 def are_copies(copies: Copies) -> bool:
     """Return whether enough rows are equal, and not by chance."""
     has_other_labels = copies.same_label is not None and copies.same_label < _SAME_LABEL
-    are_many = copies.equal >= _FEWEST_COPIES and share_of_copies(copies) >= _LEAST_SHARE_OF_COPIES
+    are_many = copies.equal >= max(_FEWEST_SEEN, _FEWEST_COPIES * copies.coverage)
+    are_many = are_many and share_of_copies(copies) >= _LEAST_SHARE_OF_COPIES
     return are_many and copies.unlikely >= _UNLIKELY and not has_other_labels
 
 
