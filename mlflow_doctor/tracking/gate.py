@@ -8,6 +8,7 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_doctor.core.errors import InputError, describe
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.notices import say
 from mlflow_doctor.tracking import model_tags, tags
 from mlflow_doctor.tracking.model_uris import origin_of
@@ -20,6 +21,7 @@ def judge_model(scanner: Scanner, uri: str) -> Report:
     try:
         origin = origin_of(client, uri)
     except Exception as error:
+        reraise_if_from_signal()
         raise InputError(describe(error)) from error
     unchecked = Report(source=uri, judged=False)
     if origin.run_id is None:
@@ -27,6 +29,7 @@ def judge_model(scanner: Scanner, uri: str) -> Report:
     try:
         run = client.get_run(origin.run_id)
     except Exception as error:
+        reraise_if_from_signal()
         if isinstance(error, MlflowException) and error.error_code == "RESOURCE_DOES_NOT_EXIST":
             return replace(unchecked, why_unjudged=f"The model's run {origin.run_id} is not in this store")
         raise InputError(describe(error)) from error
