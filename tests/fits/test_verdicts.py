@@ -268,8 +268,9 @@ def rows_that_are_equal_by_chance():
 @sound
 def new_measurements_at_the_same_points():
     X, y = prices()
-    model = Ridge().fit(X, y)
-    return {"train_r2": model.score(X, y), "test_r2": model.score(X, y + random(2).normal(size=1000))}
+    first, second = y.values + random(2).normal(size=(2, 1000)) * y.std()
+    model = Ridge().fit(X, first)
+    return {"train_r2": model.score(X, first), "test_r2": model.score(X, second)}
 
 
 @sound
