@@ -9,8 +9,8 @@ from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
 from mlflow_doctor.tracking.demo import save_view
+from tests.collect.fits.tables import churn, log_model, train
 from tests.curves import changed, falling, flat
-from tests.fits.tables import churn, log_model, train
 from tests.support import cli, require_program
 from tests.tracking.helpers import log_curve
 

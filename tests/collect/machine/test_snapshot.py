@@ -19,8 +19,8 @@ from mlflow_doctor.core.evidence.machine import Machine
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import make_run
-from tests.logs.reading import save
-from tests.preflight.nvml import GIB, device
+from tests.collect.logs.reading import save
+from tests.collect.machine.nvml import GIB, device
 from tests.support import run_script
 
 
@@ -152,6 +152,13 @@ def test_the_config_that_accelerate_writes(tmp_path):
     assert found.problem == "Accelerate's config starts 4 GPU processes, but no GPU is visible"
     path.write_text("num_processes: [")
     assert preflight().status == "healthy"
+
+
+def test_a_gpu_that_the_script_itself_picks_is_not_asked_for(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    report = preflight()
+    assert "CUDA_VISIBLE_DEVICES" in report.run.evidence[Machine].set_by_script
+    assert not [each for each in report.diagnoses if "asks for a GPU" in each.problem]
 
 
 def test_no_secret_is_stored(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from mlflow_doctor.core.evidence.rows import Evaluation, Fit
-from tests.fits.tables import churn, split
+from tests.collect.fits.tables import churn, split
 
 
 def lightgbm_estimator(X, y, X_val, y_val):

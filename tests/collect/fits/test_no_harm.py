@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from mlflow_doctor.collect.rows.reading import read
 from mlflow_doctor.core.evidence.rows import Evaluation, Fit
 from mlflow_doctor.tracking.fits import FITS
-from tests.fits.tables import churn, random, train
+from tests.collect.fits.tables import churn, random, train
 from tests.support import run_script
 
 BOTH_WAYS = """

@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, PolynomialFeatures, StandardScaler, TargetEncoder
 from sklearn.tree import DecisionTreeClassifier
 
-from tests.fits.tables import churn, prices, random, split, train, walk
+from tests.collect.fits.tables import churn, prices, random, split, train, walk
 
 MISTAKES = []
 SOUND = []

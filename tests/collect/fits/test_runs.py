@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
 
 from mlflow_doctor import TrainingStopped, preflight
-from tests.fits.tables import churn, log_model, random, split, train
+from tests.collect.fits.tables import churn, log_model, random, split, train
 from tests.support import cli, flagged, stored_json
 from tests.tracking.helpers import BROKEN, log_curve, tags_of
 
