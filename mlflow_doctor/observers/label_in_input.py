@@ -52,7 +52,9 @@ class LabelsInInput(LoopObserver):
 
     @listen(events.LossComputed)
     def read_labels(self, event: events.LossComputed) -> None:
-        data = self._input and self._input()
+        if self._input is None:
+            return
+        data = self._input()
         target = readable(event.arguments.get("target"))
         is_of_classes = event.for_training and event.function in LOSSES and LOSSES[event.function].kind == "classes"
         if data is None or target is None or not is_of_classes or len(self._batches) >= _MOST_BATCHES:

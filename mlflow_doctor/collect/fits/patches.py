@@ -120,7 +120,7 @@ class Patches:
 
         base.__init_subclass__ = classmethod(patch_subclass)
 
-    def _patch_with_subclasses(self, cls: type) -> None:
+    def _patch_with_subclasses(self, cls: Any) -> None:
         self._patch_class(cls)
         for subclass in cls.__subclasses__():
             self._patch_with_subclasses(subclass)
