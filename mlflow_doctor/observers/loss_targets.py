@@ -64,11 +64,13 @@ class TargetRanges(LoopObserver):
             return
         shapes = {node.shape for node in event.graph.of("LogSoftmax")}
         for field in fields:
+            if tuple(field.shape) not in shapes:
+                continue
             rows = as_array(field[:_MOST_ROWS].clone()).astype(np.float64)
             sums = rows.sum(axis=1)
             is_empty = sums == 0
             is_distribution = np.abs(sums - 1) < _MARGIN
-            if tuple(field.shape) in shapes and rows.min() >= 0 and (is_empty | is_distribution).all():
+            if rows.min() >= 0 and (is_empty | is_distribution).all():
                 self._count("Softmax", is_empty)
 
     def _count(self, output: Literal["Sigmoid", "Tanh", "Softmax"], is_unfit: np.ndarray) -> None:
