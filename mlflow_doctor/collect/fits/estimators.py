@@ -65,9 +65,18 @@ def goes_by_position(estimator: object) -> bool:
     return type(estimator).__module__.startswith("lightgbm")
 
 
+def loss_of(estimator: object) -> str:
+    """Return the name of the loss that scikit-learn or CatBoost was told to use, or an empty string."""
+    settings = {**vars(estimator), **vars(estimator).get("_init_params", {})}
+    names = (settings.get("loss"), settings.get("loss_function"))
+    return next((name for name in names if isinstance(name, str)), "")
+
+
 def kept_columns(step: Any) -> int | None:
     """Return how many columns a fitted selector keeps, or None if it is no selector or keeps them all."""
     if not is_a(step, "SelectorMixin") or not hasattr(step, "n_features_in_"):
+        return None
+    if callable(getattr(step, "importance_getter", None)):  # Asking would call the user's function again.
         return None
     support = step.get_support()
     if support.all():

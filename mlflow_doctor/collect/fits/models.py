@@ -50,6 +50,7 @@ class Model:
         if inner is not estimator:
             name += f" in {type(estimator).__name__}"
         objective = objective or str(getattr(inner, "objective", ""))
+        aim = f"{type(inner).__name__} {objective} {estimators.loss_of(inner)}".lower()
         is_ranker = estimators.is_a(inner, "XGBRanker", "LGBMRanker", "CatBoostRanker")
         return cls(
             name=name,
@@ -57,7 +58,7 @@ class Model:
             location=location,
             trained=trained,
             is_classifier=estimators.is_classifier(estimator) or objective.startswith(("binary", "multi")),
-            ranks=is_ranker or any(word in objective for word in ("rank", "survival", "quantile")),
+            ranks=is_ranker or any(word in aim for word in ("rank", "survival", "quantile")),
             is_baseline=estimators.is_a(inner, "DummyClassifier", "DummyRegressor"),
             may_drop_columns=estimators.may_drop_columns(estimator),
             goes_by_position=estimators.goes_by_position(estimator),

@@ -158,8 +158,9 @@ class Patches:
             if name in _TABLES:
                 member.__init__ = self._wrapped(TABLE, member.__init__)  # type: ignore[misc]
         if module != "catboost":  # Its `train` calls `fit`.
-            home: Any = sys.modules[library.train.__module__]
-            library.train = home.train = self._wrapped(TRAIN, library.train)
+            # The original keeps its own place, so that it still pickles if it was imported before MLflow.
+            library.train = self._wrapped(TRAIN, library.train)
+            library.train.__module__ = module
 
 
 def is_of_library(cls: type) -> bool:

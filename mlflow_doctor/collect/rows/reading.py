@@ -5,6 +5,7 @@ Nothing is imported to recognise them, and nothing else is touched: an iterator 
 
 from __future__ import annotations
 
+import decimal
 import math
 import numbers
 import sys
@@ -107,7 +108,7 @@ def as_numbers(values: np.ndarray) -> np.ndarray:
 def _as_number(cell: object) -> float:
     if isinstance(cell, str | bytes):
         return hash(cell) & _TEXT_BITS
-    if isinstance(cell, numbers.Real | np.bool_):
+    if isinstance(cell, numbers.Real | np.bool_ | decimal.Decimal):
         return float(cell)
     return math.nan
 

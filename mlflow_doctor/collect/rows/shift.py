@@ -97,9 +97,16 @@ def _describe(trained: Sample, column: int, before: np.ndarray, now: np.ndarray)
         given=_moments(now),
         distance=rounded(_distance(before, now)),
         factor=_factor(before, now),
-        drifts=drifts(trained.cells[:, column]),
+        drifts=_goes_on(before, now) or drifts(trained.cells[:, column]),
         is_blank=bool(is_constant and trained.distinct[column] >= _MANY_VALUES),
     )
+
+
+def _goes_on(before: np.ndarray, now: np.ndarray) -> bool:
+    """Return whether sorted values begin where the earlier ones ended, as the time does after a split by it."""
+    if not len(now) or now[0] == now[-1]:
+        return False
+    return bool(before[-1] <= now[0] and now[-1] - before[-1] <= before[-1] - before[0])
 
 
 def _are_standardised(columns: list[np.ndarray]) -> bool:

@@ -33,7 +33,10 @@ def _runs(cells: np.ndarray) -> np.ndarray:
 
 
 def _share_elsewhere(runs: np.ndarray, counts: np.ndarray, known: np.ndarray) -> float:
-    """Return the share of the rows with a run that counts, and that is known from other columns."""
+    """Return the share of the rows with runs that count, and that are known from both earlier and later columns.
+
+    After a split by time, the windows that reach back into the training rows are all shifted one way.
+    """
     # A sieve spares the sorting of all the known runs.
     sieve = np.zeros(int(_SIEVE) + 1, bool)
     sieve[(runs[counts] & _SIEVE).astype(np.intp)] = True
@@ -41,5 +44,8 @@ def _share_elsewhere(runs: np.ndarray, counts: np.ndarray, known: np.ndarray) ->
     if not len(rows):
         return 0.0
     found = find(runs, known[rows, columns])
-    is_elsewhere = counts & (found >= 0) & (columns[found] != np.arange(runs.shape[1]))
-    return float(is_elsewhere.any(axis=1).mean())
+    is_known = counts & (found >= 0)
+    shift = columns[found] - np.arange(runs.shape[1])
+    has_earlier = (is_known & (shift < 0)).any(axis=1)
+    has_later = (is_known & (shift > 0)).any(axis=1)
+    return float((has_earlier & has_later).mean())

@@ -118,7 +118,7 @@ class MovedColumn:
     factor: float | None
     """The width of the middle 80% of its values over that in training, or None if that was 0."""
     drifts: bool = False
-    """Whether it moved from row to row in training too, as a series does."""
+    """Whether it moved from row to row in training too, as a series does, or goes on where training ended."""
     is_blank: bool = False
     """Whether it had many values in training, and now has one or none."""
     resembles: str = ""

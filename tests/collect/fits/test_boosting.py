@@ -97,3 +97,12 @@ def test_predictions_are_the_same_and_no_pickle_names_us(verdict, way, monkeypat
     monkeypatch.setenv("MLFLOW_DOCTOR", "off")
     assert not verdict(script).judged
     assert outputs[0] == outputs[1]
+
+
+@pytest.mark.parametrize(("name", "home"), [("lightgbm", "lightgbm.engine"), ("xgboost", "xgboost.training")])
+def test_train_pickles_whether_it_was_imported_before_us_or_after(verdict, name, home):
+    library = pytest.importorskip(name)
+    verdict(lambda: None)
+    original = pytest.importorskip(home).train
+    assert original is not library.train
+    assert [pickle.loads(pickle.dumps(each)) for each in (original, library.train)] == [original, library.train]

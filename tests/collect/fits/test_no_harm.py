@@ -10,6 +10,7 @@ import pytest
 from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_selection import SelectFromModel
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.preprocessing import StandardScaler
 
@@ -160,3 +161,14 @@ def test_what_cannot_be_read_is_left_untouched():
     texts = iter(["a", "b"])
     assert [read(each) for each in (texts, [{"a": 1}], [[1], [1, 2]], np.zeros((5, 0)), None)] == [None] * 5
     assert next(texts) == "a"
+
+
+def test_the_users_own_function_is_called_no_more_often(verdict):
+    calls = []
+
+    def importances(model):
+        calls.append(model)
+        return np.arange(model.n_features_in_)
+
+    verdict(lambda: SelectFromModel(GaussianNB(), importance_getter=importances).fit(*churn()) and None)
+    assert not calls

@@ -1,12 +1,14 @@
 """Common mistakes in real fits, each beside its mended twin, and sound scripts that look like them."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, load_iris, load_wine
 from sklearn.dummy import DummyClassifier
-from sklearn.ensemble import BaggingClassifier, RandomForestClassifier, StackingClassifier
+from sklearn.ensemble import BaggingClassifier, GradientBoostingRegressor, RandomForestClassifier, StackingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import KNNImputer
@@ -101,6 +103,34 @@ def repeated_texts(bad):
 def shuffled_windows(bad):
     windows = np.lib.stride_tricks.sliding_window_view(walk(), 13)
     return fit_and_score(*split(windows[:, :-1], windows[:, -1], shuffle=bad), Ridge())
+
+
+@sound
+def many_series_split_by_time():
+    windows = np.lib.stride_tricks.sliding_window_view(random().normal(size=(60, 100)).cumsum(1), 15, axis=1)
+    early, late = windows[:, :-7].reshape(-1, 15), windows[:, -7:].reshape(-1, 15)
+    return fit_and_score(early[:, :-1], late[:, :-1], early[:, -1], late[:, -1], Ridge())
+
+
+@sound
+def an_unsorted_table_split_by_its_day():
+    X = pd.DataFrame(random().normal(size=(3000, 2)), columns=["a", "b"]).assign(day=random(1).integers(0, 365, 3000))
+    y, is_old = X.a + X.b + random(2).normal(size=3000), X.day < 330
+    return fit_and_score(X[is_old], X[~is_old], y[is_old], y[~is_old], Ridge())
+
+
+@sound
+def a_high_quantile():
+    X = random().normal(size=(800, 3))
+    model = GradientBoostingRegressor(loss="quantile", alpha=0.95, n_estimators=20)
+    fit_and_score(*split(X, X[:, 0] + random(1).normal(size=800)), model)
+
+
+@sound
+def amounts_of_money_as_labels():
+    X = random().normal(size=(500, 3))
+    amounts = pd.Series([Decimal(f"{each:.2f}") for each in X.sum(1) + random(1).normal(size=500)])
+    Ridge().fit(X, amounts)
 
 
 @mistake("split-leakage", "the index")
