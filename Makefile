@@ -8,7 +8,7 @@ NEWEST_PYTHON ?= python3.14
 QUICK_TESTS := tests/core tests/analysis/test_*.py tests/rules tests/engine tests/collect/logs tests/render/test_[!b]*.py
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test quick lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check \
+.PHONY: demo test test-trials quick lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check \
 	test-versions test-boosting
 
 demo: $(DEMO_VENV)/.installed
@@ -16,7 +16,10 @@ demo: $(DEMO_VENV)/.installed
 
 test: lint
 	scripts/install-test-programs
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not trial"
+
+test-trials: $(VENV)/.installed
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile -m trial
 
 quick: lint
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS)

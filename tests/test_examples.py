@@ -2,6 +2,8 @@ import re
 import runpy
 import sys
 
+import pytest
+
 from tests.support import ROOT, cli, cli_json, flagged, stored_json
 
 
@@ -17,6 +19,7 @@ def test_the_plain_loop(monkeypatch, capsys):
     assert "plain_loop.py" in printed.out
 
 
+@pytest.mark.trial
 def test_the_fine_tune_is_healthy_at_a_sane_rate_and_diagnosed_at_a_ruinous_one(client, monkeypatch, capfd):
     assert not re.search(
         r"import mlflow_doctor|from mlflow_doctor", (ROOT / "examples/trainer_finetune.py").read_text()

@@ -20,4 +20,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test
-      - run: make test-old-mlflow test-install
+      - run: make test-trials test-old-mlflow test-install

@@ -45,6 +45,7 @@ def project(tmp_path, monkeypatch):
     """A repository with one committed module, in a process that was started as `python train.py -c run.yaml`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("mlflow_doctor.collect.source.collector._MOST_FILES", None)  # The tests' modules count too.
     for name in ("train.py", "floor_of_loss.py", "run.yaml"):
         (tmp_path / name).write_text(f"FLOOR = '{name} as committed'\n")
     for words in ("init -q", "add train.py floor_of_loss.py run.yaml"):
@@ -90,7 +91,7 @@ def test_an_uncommitted_edit_is_named_and_the_answer_ends_with_the_command(clien
 def test_settings_files_and_late_imports_are_hashed_and_libraries_are_not(project):
     before = {file.name: file for file in collected(lambda: importlib.import_module("floor_of_loss")).files}
     assert {"train.py", "floor_of_loss.py", "run.yaml"} <= before.keys()
-    assert not [name for name in before if name.startswith(("mlflow", "numpy", "json"))]
+    assert not [name for name in before if name.startswith(("mlflow/", "mlflow_doctor/", "numpy", "json"))]
     for name in ("run.yaml", "floor_of_loss.py"):
         (project / name).write_text("lr = 1\n")
     after = {file.name: file for file in collected().files}  # The process still runs the module that it imported.

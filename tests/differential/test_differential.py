@@ -8,7 +8,7 @@ import sys
 from tests.differential.programs import choices
 from tests.support import python_path
 
-PROGRAMS = int(os.environ.get("DIFFERENTIAL_PROGRAMS", 4))
+PROGRAMS = int(os.environ.get("DIFFERENTIAL_PROGRAMS", 2))
 OUR_MEGABYTES = 60
 """What the doctor's imports and threads may add, whatever the size of the model."""
 

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import free_port, python_path
 
 SOURCE = """
@@ -23,6 +25,7 @@ time.sleep(1)  # torch aborts if Python exits while a thread of gloo's is still 
 """
 
 
+@pytest.mark.trial
 def test_all_ranks_agree_on_a_stop(tmp_path):
     (tmp_path / "train.py").write_text(SOURCE)
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -188,6 +188,7 @@ def test_over_rest(server, switched_off):
     assert (stored_json(remote, run_id), tags.was_written(remote.get_run(run_id))) == (None, False)
 
 
+@pytest.mark.trial
 def test_on_a_dask_cluster(client, runs):
     distributed = pytest.importorskip("distributed")
     with distributed.LocalCluster(

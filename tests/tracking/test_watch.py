@@ -62,6 +62,7 @@ def test_a_run_that_reports_for_itself_is_left_alone_until_it_falls_silent(clien
     assert cli("watch", "--once").stdout == ""
 
 
+@pytest.mark.trial
 def test_a_server_restart_and_a_growing_file(empty_database, tmp_path):
     shutil.copy(empty_database, tmp_path / "mlflow.db")
     log, said = tmp_path / "log.csv", tmp_path / "said.txt"

@@ -3,6 +3,7 @@ import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from mlflow_doctor_notify.message import Notice
 from mlflow_doctor_notify.outbox import Outbox
 from mlflow_doctor_notify.settings import Settings
@@ -60,6 +61,7 @@ def test_a_hung_service_holds_up_neither_training_nor_the_exit(python, inbox):
     assert "non-finite" in inbox.next()["title"]
 
 
+@pytest.mark.trial
 def test_a_hung_store_and_a_hung_service_share_ten_seconds(python, inbox):
     inbox.may_answer.clear()
     script = """
@@ -101,6 +103,7 @@ worker.join()
     assert inbox.messages.empty()
 
 
+@pytest.mark.trial
 def test_a_hang_is_sent_while_the_job_is_still_stuck(python, inbox, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DOCTOR_RULES", "hung.minutes=0.02")
     os.mkfifo(tmp_path / "shard")

@@ -38,6 +38,7 @@ def test_an_error_in_one_process(training):
     assert_told_apart(training, *(observe(training, size, broken, single.TRACE) for size, broken in runs))
 
 
+@pytest.mark.trial
 def test_the_errors_between_ranks():
     for name, observed in ranks.observe_all().items():
         assert_told_apart(ranks.CASES[name], *observed)

@@ -49,6 +49,7 @@ def results(tmp_path_factory):
     return json.loads((folder / "results.json").read_text())
 
 
+@pytest.mark.trial
 def test_a_straggler_is_found_among_four(results):
     (found,) = results["straggler"]["after"]
     assert (
@@ -63,6 +64,7 @@ def test_a_straggler_is_found_among_four(results):
         ("uneven", "Rank 1 left the loop after 12 batches; ranks 0, 2 and 3 are in backward of their 13th batch"),
     ],
 )
+@pytest.mark.trial
 def test_a_stuck_rank_is_found_among_four_until_it_goes_on(results, case, problem):
     found = {each["rule"]: each for each in results[case]["during"]}
     assert found["ranks-out-of-step"]["problem"] == problem

@@ -162,6 +162,7 @@ def on_and_off(tmp_path_factory):
     return [run_script(EVERYTHING + COMPILED_DIRECTLY, folder, MLFLOW_DOCTOR=switch) for switch in ("on", "off")]
 
 
+@pytest.mark.trial
 def test_results_graphs_breaks_and_warnings_are_the_same_with_and_without(on_and_off):
     on, off = on_and_off
     results, without = (json.loads(done.stdout.splitlines()[0]) for done in on_and_off)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import pytest
 from mlflow import MlflowClient, MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.tracking.abstract_store import AbstractStore
+from mlflow.utils.autologging_utils import client as autologging_client
 
 from mlflow_doctor.tracking.scratch import end_runs, hold_back_writes
 from tests.tracking.scratch.processes import contents, factor_of, in_process, log_multiplier, started
@@ -299,6 +301,8 @@ def test_autologging(real, dry_run):
 
     def script():
         mlflow.set_experiment(real.name)
+        # An earlier test may have started the threads of MLflow's pool, and a fork would wait for them for ever.
+        autologging_client._AUTOLOGGING_QUEUEING_CLIENT_THREAD_POOL = ThreadPoolExecutor()
         mlflow.sklearn.autolog(log_models=False)
         LinearRegression().fit(np.arange(4.0).reshape(4, 1), np.arange(4.0))
         run = mlflow.last_active_run()
