@@ -210,6 +210,7 @@ def from_the_manual(folder, name, hook):
     return site
 
 
+@pytest.mark.trial
 def test_the_manuals_loop_plugin_measures_stores_warns_and_draws(client, tmp_path):
     site = from_the_manual(tmp_path, "weight_growth", "doctor_loop_observers")
     done = run_script(GROWING, tmp_path, PYTHONPATH=python_path(site))

@@ -78,6 +78,7 @@ def test_a_store_that_refuses_our_tags(client, tmp_path, capfd):
     assert flagged(locally_saved_report(capfd.readouterr().err)) == {"non-finite"}
 
 
+@pytest.mark.trial
 def test_a_server_that_hangs_and_then_dies(store, empty_database, tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     assert live_run.CLOSING_SECONDS < 10

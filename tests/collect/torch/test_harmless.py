@@ -204,6 +204,7 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.trial
 def test_what_we_wrap_can_itself_be_given_to_compile(on_and_off):
     on, off = (json.loads(done.stdout.splitlines()[1]) for done in on_and_off)
     assert on == off
@@ -227,6 +228,7 @@ print(doctor.report().run.evidence[LoopCounts].steps)
 """
 
 
+@pytest.mark.trial
 def test_a_step_that_was_compiled_before_the_probe_woke_is_seen(tmp_path):
     assert run_script(MADE_BEFORE_THE_PROBE, tmp_path).stdout.split()[-1] == "40"
 
