@@ -155,4 +155,4 @@ def test_with_log_the_scripts_own_stores_are_used_and_a_crash_is_an_error(tmp_pa
     status, output = check(tmp_path, SHORT + "    raise KeyError('late')\n", ["train.py"], "--log")
     assert status == 2 and "KeyError: 'late'" in output["errors"][0]["error"]
     assert output["runs"][0]["status"] == "unknown"
-    assert (tmp_path / "own.db").exists() and (tmp_path / "wandb").exists()
+    assert (tmp_path / "own.db").exists() and not (tmp_path / "wandb").exists()
