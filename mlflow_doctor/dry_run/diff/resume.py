@@ -12,7 +12,7 @@ from mlflow_doctor.dry_run.diff.outcomes import Outcomes
 from mlflow_doctor.dry_run.trace.fingerprint import Fingerprint, distance
 from mlflow_doctor.dry_run.trace.plan import TracePlan
 from mlflow_doctor.dry_run.trace.reading import Trace
-from mlflow_doctor.dry_run.trace.records import State
+from mlflow_doctor.dry_run.trace.records import State, Update
 
 _STEPS_AFTER = 6
 _SAME = 1e-6
@@ -46,7 +46,7 @@ def compare_resume(broken: Trace, resumed: Trace, trace_unbroken: Tracer) -> Res
     found.lost_average = _has_lost_average(saved, whole, step, resumed)
 
     is_repeatable = all(
-        _is_same(each, saved.weights[number]) for number, each in _state_at(whole, step).weights.items()
+        _is_same(each, saved.weights.get(number)) for number, each in _state_at(whole, step).weights.items()
     )
     if is_repeatable and outcomes.first_inexact() is not None and not _has_losses(found):
         nudge = nudge_for(whole)
@@ -65,13 +65,24 @@ def compare_resume(broken: Trace, resumed: Trace, trace_unbroken: Tracer) -> Res
 def _from_step(trace: Trace, step: int) -> Trace:
     return replace(
         trace,
-        updates=[each for each in trace.updates if each.step >= step],
-        other_ranks=[[each for each in updates if each.step >= step] for updates in trace.other_ranks],
+        updates=_updates_from(trace.updates, step),
+        other_ranks=[_updates_from(updates, step) for updates in trace.other_ranks],
     )
 
 
+def _updates_from(updates: list[Update], step: int) -> list[Update]:
+    """Return the updates from the first optimizer's at this step.
+
+    That optimizer counts the steps, so another's update of the step before already has this number.
+    """
+    for position, update in enumerate(updates):
+        if update.step >= step and update.weights.keys() == updates[0].weights.keys():
+            return updates[position:]
+    return []
+
+
 def _state_at(trace: Trace, step: int) -> State:
-    states = (each.state for each in trace.updates if each.step == step and each.state)
+    states = (each.state for each in _updates_from(trace.updates, step)[:1] if each.state)
     return next(states, State({}, {}, {}, None, []))
 
 

@@ -199,8 +199,17 @@ def without(line):
 
 
 ONLY_PARAMETERS = 'model.load_state_dict({name: saved["model"][name] for name, _ in model.named_parameters()}, False)'
+SECOND_OPTIMIZER = [
+    "optimizer = torch.optim.Adam(model.parameters(), 0.01)",
+    "optimizer = torch.optim.Adam(model[0].parameters(), 0.01)\nsecond = torch.optim.SGD(model[4].parameters(), 0.01)",
+    "    optimizer.zero_grad()",
+    "    model.zero_grad()",
+    "    scaler.update()",
+    "    scaler.step(second)\n    scaler.update()",
+]
 RESUMES = {
     "whole resume": (RESUMABLE, None),
+    "whole resume with a second optimizer": (edited(SECOND_OPTIMIZER, RESUMABLE), None),
     "resume with other random numbers": (without('torch.set_rng_state(saved["random"])'), "[info]"),
     "resume without a layer": (
         edited(['    start = saved["step"]', '    start = saved["step"]\n    model[4].reset_parameters()'], RESUMABLE),
