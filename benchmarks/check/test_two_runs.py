@@ -4,6 +4,8 @@ import json
 import shlex
 import socket
 import sys
+import sysconfig
+import venv
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +80,14 @@ def test_a_sum_that_ranks_average_differs_from_one_rank() -> None:
     status, output = run(summed, "diff", "--baseline", shlex.join(ALONE), "--", *TORCHRUN)
     (found,) = output["runs"][0]["diagnoses"]
     assert (status, found["rule"], found["step"]) == (1, "runs-differ", 0)
+
+
+def test_a_baseline_in_another_environment_is_traced() -> None:
+    venv.create("old-env")
+    site = next(Path("old-env").glob("lib/*/site-packages"))
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    status, output = run(RANKS, "diff", "--baseline", "old-env/bin/python train.py", "--", *ALONE)
+    assert status == 0 and output["runs"][0]["summary"].startswith("Equal for 14 steps")
 
 
 def test_a_listing_says_where_ranks_differ() -> None:
