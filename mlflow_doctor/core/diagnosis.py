@@ -72,6 +72,8 @@ class Diagnosis:
     """The time that it has cost so far, for a finding about speed. `scan` adds these up."""
     location: str = ""
     """The line of the user's code to look at, as in "train.py:12"."""
+    accepted: str = ""
+    """The reason that the user gave for accepting it. The engine sets it."""
 
     def __post_init__(self) -> None:
         # Rules hand us NumPy scalars and lists. Whatever cannot be stored must fail here, inside the rule.

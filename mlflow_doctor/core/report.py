@@ -71,6 +71,8 @@ class Report:
     """The evidence, for plots. It is not stored with the report."""
     last_step: int | None = None
     """The newest step of the loss that was judged."""
+    judged_at: float | None = field(default=None, compare=False)
+    """When a run that was still going was judged, in seconds since the epoch."""
     unchecked: Sequence[str] = ()
     """The kinds of evidence that should have been gathered and could not be."""
     lost_evidence: str | None = None
@@ -257,6 +259,7 @@ class Report:
                 "stopped": self.stopped,
                 "doomed_seconds": self.doomed_seconds,
                 "last_step": self.last_step,
+                "judged_at": self.judged_at,
                 "unchecked": self.unchecked,
                 "unseen": self.unseen,
                 "lost_evidence": self.lost_evidence,
@@ -295,6 +298,7 @@ class Report:
                 stopped=data.get("stopped"),
                 doomed_seconds=data.get("doomed_seconds"),
                 last_step=data.get("last_step"),
+                judged_at=data.get("judged_at"),
                 unchecked=list(data.get("unchecked", ())),
                 unseen=list(data.get("unseen", ())),
                 lost_evidence=data.get("lost_evidence"),
