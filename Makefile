@@ -7,6 +7,8 @@ NEWEST_PYTHON ?= python3.14
 # These train no model, and start no server and no script.
 QUICK_TESTS := tests/core tests/analysis/test_*.py tests/rules tests/engine tests/collect/logs tests/render/test_[!b]*.py
 export MLFLOW_DISABLE_TELEMETRY := true
+# Many containers set this. Each Python that a test starts would then compile torch again, which doubles its start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-trials quick lint docs test-old-mlflow test-healthy-loops test-differential test-real-budget test-install test-verdicts test-check \
 	test-versions test-boosting
