@@ -15,7 +15,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.dry_run.check.verdict import Effort, run_check
 from mlflow_doctor.dry_run.launch import Launch
 from mlflow_doctor.engine.preflight import inspect_data
-from mlflow_doctor.render.terminal import print_checklist
+from mlflow_doctor.render.checklist import check_in_brief
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -59,9 +59,7 @@ def check(
     if report:
         if trouble:
             report = replace(report, judged=False, why_unjudged=trouble.summary)
-        output.add(report, for_page=True)
-        if output.is_text:
-            print_checklist(output.console, report)
+        output.show_script(report, [] if output.verbose else check_in_brief(report))
     if trouble:
         report_trouble(output, shlex.join(launch.command), trouble)
     output.finish()

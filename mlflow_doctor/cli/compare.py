@@ -22,6 +22,7 @@ from mlflow_doctor.engine.files import judge_file, only_log_in
 from mlflow_doctor.engine.references import is_run_id
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.render.markdown_report import comparison_as_markdown
 
 if TYPE_CHECKING:
     from mlflow_doctor.tracking.comparing import StoredRuns
@@ -76,19 +77,19 @@ def compare(
     output.add(report)
     output.add(other, counts=False)
     if comparison.verdict == "worse":
-        output.count("warning")
+        output.add_objection(f"{ours.name} against {theirs.name}", "warning", comparison.summary)
     elif comparison.verdict == "unknown":  # A guard in CI must not pass because nothing could be compared.
         output.error(run, f"{comparison.summary}.")
     if output.is_text:
         from mlflow_doctor.render.terminal import print_comparison
 
-        print_comparison(output.console, comparison, note)
+        print_comparison(output.console, comparison, note, output.verbose)
     page = None
     if output.html:
         from mlflow_doctor.render.html import comparison_page
 
         page = comparison_page(comparison, note)
-    output.finish(page, comparison=comparison.to_dict())
+    output.finish(page, comparison_as_markdown(comparison), comparison=comparison.to_dict())
 
 
 class _Sources:

@@ -62,7 +62,8 @@ def _check_a_script(console: Console) -> None:
     from mlflow_doctor.dry_run.check.verdict import Effort, run_check
     from mlflow_doctor.dry_run.isolation.session import IN_PLACE
     from mlflow_doctor.dry_run.launch import Launch
-    from mlflow_doctor.render.terminal import print_checklist
+    from mlflow_doctor.render.checklist import check_in_brief
+    from mlflow_doctor.render.terminal import print_script_report
 
     arguments = ["-m", "mlflow_doctor.demo.language_model"]
     console.print("\nChecking a language model that can see the answer:", style="bold")
@@ -73,4 +74,4 @@ def _check_a_script(console: Console) -> None:
         if trouble:
             raise InputError(trouble.for_terminal())
         raise InputError("The check saw no training.")
-    print_checklist(console, report)
+    print_script_report(console, report, facts=check_in_brief(report))

@@ -61,7 +61,7 @@ def diff(
         report_trouble(output, failure.command, failure.trouble)
     else:
         report = judge_measurements([found], RuleSet(config), shlex.join(launch.command))
-        output.show(replace(report, conclusion=_equal_for(found)))
+        output.show_script(replace(report, conclusion=_equal_for(found)))
     output.finish()
 
 

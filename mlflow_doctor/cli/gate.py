@@ -44,7 +44,7 @@ def gate(model_uri: str, tracking_uri: str | None, settings: dict[str, Any], out
         doubt = _doubt(report)
         if doubt:
             complain(f"{model_uri} cannot be called healthy: {doubt}.")
-            output.count("critical")  # Anything may be hiding there.
+            output.add_objection(model_uri, "critical", f"It cannot be called healthy: {doubt}")
     output.finish()
 
 

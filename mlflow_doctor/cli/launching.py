@@ -22,7 +22,7 @@ from mlflow_doctor.dry_run.launch import Launch
 from mlflow_doctor.dry_run.trouble import Trouble
 
 SECONDS = click.FloatRange(0, min_open=True)
-_SECONDS_BETWEEN_LINES = 5.0
+_SECONDS_BETWEEN_LINES = 60.0
 
 
 def launch_options(command: Command) -> Command:

@@ -75,14 +75,20 @@ def output_options(command: Command, fail_on: str = "critical") -> Command:
             json_out=options.pop("json_out"),
             html=options.pop("html"),
             fail_on=options.pop("fail_on"),
+            verbose=options.pop("verbose"),
         )
         return command(output=output, **options)
 
     return decorated(
         with_output,
         [
+            click.option("--verbose", "-v", is_flag=True, help="Also print all the evidence, and every check."),
             click.option(
-                "--format", "output_format", type=click.Choice(["text", "json"]), default="text", help="Default: text."
+                "--format",
+                "output_format",
+                type=click.Choice(["text", "json", "markdown", "junit"]),
+                default="text",
+                help="Default: text.",
             ),
             click.option("--json-out", type=_FILE, help="Also save the JSON, never over another kind of file."),
             click.option(

@@ -109,7 +109,7 @@ def review(
         patches = patches_for(found, listing)
         with progress("Trying the fixes") as show:
             try_patches(found, patches, launch, seen, config, show)
-    output.show(judge_review(found, seen.checked, command, config))
+    output.show_script(judge_review(found, seen.checked, command, config))
     if output.is_text:
         for patch in patches.values():
             click.echo("\n".join(map(printable, patch.as_diff())))

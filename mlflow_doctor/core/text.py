@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from mlflow_doctor.core.secrets import without_secrets
 
 # Control characters and direction overrides: in a user's text they could redraw a terminal or reorder a line.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# The first character of `::error::` or `##[error]`. GitHub Actions obeys such a command in whatever a job prints.
+_START_OF_WORKFLOW_COMMAND = re.compile(r"(?<!\S):(?=:[a-z-]+(?: .*)?::)|#(?=#\[)", re.IGNORECASE)
 
 
 def number(value: float) -> str:
@@ -61,4 +63,10 @@ def printable(text: str) -> str:
 
     All text for people passes through here: the console, pages, tags and descriptions.
     """
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], without_secrets(text))
+    return spelled_out(without_secrets(text))
+
+
+def spelled_out(text: str) -> str:
+    """Return `text` with an escape in place of each character that a terminal or a CI job would obey."""
+    text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _START_OF_WORKFLOW_COMMAND.sub(lambda found: f"\\x{ord(found[0]):02x}", text)

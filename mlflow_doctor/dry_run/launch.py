@@ -81,6 +81,7 @@ class DryRun:
             "store": str(self._isolation.mailbox / "store"),
             "is_isolated": self._isolation.way.name != IN_PLACE,
             "began": self._began,
+            "folder": self._isolation.working_folder,
         }
         workspace.write("plan", {**plan, **common})
         environment = {**(defaults or {}), **self._environment(workspace)}

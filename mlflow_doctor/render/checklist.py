@@ -11,6 +11,7 @@ from mlflow_doctor.core.text import counted, duration, size
 
 _ASSUMED_STEPS = 1000
 """The cost of a run whose length is not known is given for this many steps."""
+_NOT_APPLICABLE = "not applicable"
 
 
 def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
@@ -21,7 +22,7 @@ def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
         if rule in report.flagged_rules:
             result = "failed"
         elif rule in reasons:
-            result = "not applicable"
+            result = _NOT_APPLICABLE
         else:
             result = "passed"
         problem = next((found.problem for found in report.diagnoses if found.rule == rule), "")
@@ -30,6 +31,26 @@ def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
     if others:
         rows.append(["passed", counted(others, "other check"), "of the machine, the data and the loop"])
     return Section("Checklist", table=rows)
+
+
+def check_in_brief(report: Report) -> list[str]:
+    """Return the two lines that stand for the cost and the checklist."""
+    assert report.run is not None
+    cost = report.run.evidence[TrainingCost]
+    facts = [counted(cost.steps, "step")]
+    if cost.seconds_a_step is not None:
+        pace = f"{duration(cost.seconds_a_step)} each"
+        if cost.was_compiled:
+            pace += " without compiling"
+        facts.append(pace)
+        if cost.planned_steps:
+            facts.append(f"so about {duration(cost.planned_steps * cost.seconds_a_step)} for {cost.planned_steps:,}")
+    memory = f"Peak memory {size(cost.peak_memory)} on the {cost.device}"
+    untried = sum(result == _NOT_APPLICABLE for result, _, _ in report.sections[0].table)
+    hint = "--verbose lists every check."
+    if untried:
+        hint = f"{counted(untried, 'experiment')} did not apply. {hint}"
+    return [f"{', '.join(facts)}. {memory}.", hint]
 
 
 def cost_section(cost: TrainingCost) -> Section:

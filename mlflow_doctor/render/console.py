@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -12,10 +12,38 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.core.text import printable
+from mlflow_doctor.render.places import SourceLine
+from mlflow_doctor.render.wording import alarms_of, in_one_line, remarks_on
 
 _COLOURS = {Severity.CRITICAL: "1;31", Severity.WARNING: "1;33", Severity.INFO: "1;36"}
 _BOLD = "1"
 _DIM = "2"
+_LABEL_WIDTH = 9
+_MOST_EVIDENCE = 4
+_MOST_SUGGESTIONS = 2
+_MOST_SYMPTOMS = 3
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a finding is put into text."""
+
+    color: bool = False
+    is_verbose: bool = False
+    """Whether to give all of its evidence, suggestions and symptoms."""
+    shows_source: bool = False
+    """Whether the code ran here just now. A stored run's `train.py:11` may be another line by today."""
+
+    def paint(self, text: str, code: str) -> str:
+        if not self.color:
+            return text
+        return f"\x1b[{code}m{text}\x1b[0m"
+
+    def most(self, count: int) -> int | None:
+        """Return where to cut a list, which is nowhere if all is wanted."""
+        if self.is_verbose:
+            return None
+        return count
 
 
 @dataclass
@@ -24,6 +52,7 @@ class ConsoleReporter:
 
     color: bool | None = None
     stream: TextIO | None = None
+    shows_source: bool = True
 
     def __call__(self, diagnosis: Diagnosis, run_name: str = "") -> None:
         stream = self.stream or sys.stderr
@@ -34,68 +63,65 @@ class ConsoleReporter:
             speaker = "mlflow-doctor"
             if run_name:
                 speaker += f" [{printable(run_name)}]"
-            text = describe(diagnosis, color, prefix=f"{speaker}: ", brief=True)
+            text = describe(diagnosis, Style(color, shows_source=self.shows_source))
             # The blank line first steps off a progress bar. One write keeps threads from interleaving.
-            stream.write(f"\n{text}\n")
+            stream.write(f"\n{speaker}: {text}\n")
             stream.flush()
 
 
-def paint(text: str, style: str, color: bool) -> str:
-    """Return the text in an ANSI style, or as it is without `color`."""
-    if not color:
-        return text
-    return f"\x1b[{style}m{text}\x1b[0m"
-
-
-def describe(found: Diagnosis, color: bool = False, prefix: str = "", brief: bool = False) -> str:
+def describe(found: Diagnosis, style: Style, symptoms: Sequence[Diagnosis] = ()) -> str:
     """Return a diagnosis as lines of text. They are not wrapped, so that a suggested command can be copied whole."""
-    lines = [
-        prefix + _heading(found, color),
-        "  " + paint(printable(found.problem), _BOLD, color),
-    ]
-    lines += [_labelled(label, text, color) for label, text in _details(found, brief)]
+    lines = [_heading(found, style)]
+    line = SourceLine.at(found.location)
+    if line and style.shows_source and line.read():
+        lines.append(f"  {style.paint(f'{line.number} |', _DIM)} {line.read()}")
+    lines.append("  " + style.paint(printable(found.problem), _BOLD))
+    for label, text in [*_details(found, style), *_consequences(symptoms, style)]:
+        lines.append("  " + style.paint(label.ljust(_LABEL_WIDTH), _DIM) + text)
     return "\n".join(lines)
 
 
-def _heading(found: Diagnosis, color: bool) -> str:
-    title = paint(f"{found.severity.value.upper()} {printable(found.rule)}", _COLOURS[found.severity], color)
+def _heading(found: Diagnosis, style: Style) -> str:
+    heading = style.paint(f"{found.severity.value.upper()} {printable(found.rule)}", _COLOURS[found.severity])
+    if found.location:
+        heading = f"{style.paint(printable(found.location), _BOLD)}: {heading}"
     remark = f"confidence {found.confidence:.0%}"
     if found.step is not None:
-        title += f" at step {found.step}"
+        heading += f" at step {found.step}"
         if found.count > 1:
             remark += f", {found.count} times"
-    return title + " " + paint(f"({remark})", _DIM, color)
+    return heading + " " + style.paint(f"({remark})", _DIM)
 
 
-def _details(found: Diagnosis, brief: bool) -> Iterator[tuple[str, str]]:
+def _details(found: Diagnosis, style: Style) -> Iterator[tuple[str, str]]:
     """Yield the label and the text of each line that follows the problem."""
-    if found.location:
-        yield "at", printable(found.location)
-    if found.explanation and not brief:
-        yield "why", printable(found.explanation)
+    if found.accepted:
+        yield "accepted", printable(found.accepted)
     if found.explained_by:
         yield "cause", f"probably {printable(found.explained_by)}"
-    most = None
-    if brief and found.explained_by:
-        most = 1  # Its cause has already been printed in full.
-    for item in found.evidence[:most]:
+        if not style.is_verbose:
+            return  # What to change has been said with the cause.
+    if found.explanation:
+        yield "why", printable(found.explanation)
+    for item in found.evidence[: style.most(_MOST_EVIDENCE)]:
         # Joined first, a column named `token` and what was seen of it would pass for a name and its secret.
         yield "evidence", f"{printable(item.metric)}: {printable(item.observation)}"
-    for suggestion in found.suggestions[:most]:
+    for suggestion in found.suggestions[: style.most(_MOST_SUGGESTIONS)]:
         yield "try", printable(suggestion)
 
 
-def _labelled(label: str, text: str, color: bool) -> str:
-    return "  " + paint(f"{label:<9}", _DIM, color) + text
+def _consequences(symptoms: Sequence[Diagnosis], style: Style) -> Iterator[tuple[str, str]]:
+    shown = symptoms[: style.most(_MOST_SYMPTOMS)]
+    for symptom in shown:
+        yield "led to", printable(in_one_line(symptom))
+    if len(symptoms) > len(shown):
+        yield "", f"and {len(symptoms) - len(shown):,} more"
 
 
-def describe_all(report: Report, color: bool = False) -> str:
-    """Return each cause in full, with its symptoms folded under it."""
-    blocks = []
-    for cause in report.causes:
-        symptoms = [_labelled("led to", printable(str(symptom)), color) for symptom in report.symptoms_of(cause)]
-        blocks.append("\n".join([describe(cause, color), *symptoms]))
-    return "\n\n".join(blocks)
+def describe_all(report: Report, style: Style) -> str:
+    """Return each cause that needs attention, with its symptoms folded under it."""
+    causes = report.causes if style.is_verbose else alarms_of(report)
+    return "\n\n".join(describe(cause, style, report.symptoms_of(cause)) for cause in causes)
 
 
 def score_of(report: Report) -> str:
@@ -105,10 +131,8 @@ def score_of(report: Report) -> str:
     return f" (score {report.health_score:.2f})"
 
 
-def plain_summary(report: Report) -> str:
+def plain_summary(report: Report, shows_source: bool = False) -> str:
     """Return the verdict and the diagnoses of a report, without colour."""
     verdict = f"{report.label.upper()}{score_of(report)}: {printable(report.summary)}"
-    diagnoses = describe_all(report)
-    if not diagnoses:
-        return verdict
-    return f"{verdict}\n\n{diagnoses}"
+    remarks = "\n".join(map(printable, remarks_on(report)))
+    return "\n\n".join(filter(None, [verdict, describe_all(report, Style(shows_source=shows_source)), remarks]))

@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-import numpy as np
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from mlflow_doctor.analysis.overview import Overview, Row
-from mlflow_doctor.core.comparison import VERDICTS, Comparison
-from mlflow_doctor.core.evidence.data import Data
-from mlflow_doctor.core.evidence.experiments import TrainingCost
-from mlflow_doctor.core.evidence.loop import LoopCounts
-from mlflow_doctor.core.evidence.machine import Machine, Usage
-from mlflow_doctor.core.evidence.process import Activity, Ending
-from mlflow_doctor.core.evidence.references import References
+from mlflow_doctor.core.comparison import VERDICTS, Comparison, Difference, Measure
 from mlflow_doctor.core.report import LABELS, Report
 from mlflow_doctor.core.section import Section
-from mlflow_doctor.core.series import Series
-from mlflow_doctor.core.text import counted, duration, number, printable
-from mlflow_doctor.render.console import describe_all, score_of
-from mlflow_doctor.render.wording import describe_parting, describe_ranking, notes_of
+from mlflow_doctor.core.text import counted, duration, printable
+from mlflow_doctor.render import metrics
+from mlflow_doctor.render.console import Style, describe_all, score_of
+from mlflow_doctor.render.results import title_of
+from mlflow_doctor.render.wording import alarms_of, describe_parting, describe_ranking, notes_of, remarks_on
 
 STATUS_STYLES = {
     "critical": "bold red",
@@ -40,14 +32,10 @@ STATUS_STYLES = {
     "better": "bold green",
     "same": "bold",
 }
-_RESULT_STYLES = {"failed": "bold red", "passed": "green"}
-_BARS = "▁▂▃▄▅▆▇█"
-_LOG_RATIO = 30
-"""A sparkline whose highest bar is more than this many times its lowest gets a log scale."""
-_FOLDED = (Machine, Usage, Data, LoopCounts, References, Ending, Activity, TrainingCost)
-"""The rules that only lack one of these share a line, since most runs lack some."""
-_MOST_METRICS = 15
-_MOST_DIFFERENCES = 15
+_FEW_METRICS = 3
+_MOST_METRICS = 50
+_MOST_REMARKS = 3
+_FEW_DIFFERENCES = 5
 _PIPED_WIDTH = 240
 _WIDE = 130
 """With this many columns, a table of runs has room for whole ids and for summaries."""
@@ -62,29 +50,6 @@ def make_console() -> Console:
     return console
 
 
-def sparkline(series: Series, width: int = 32) -> str:
-    """Return one bar for each stretch of the series, at its highest point, and `!` where it is not finite."""
-    edges = np.unique(np.linspace(0, len(series), width, endpoint=False).astype(int))
-    with np.errstate(all="ignore"):
-        peaks = np.maximum.reduceat(np.where(np.isfinite(series.values), series.values, np.nan), edges)
-        finite = peaks[np.isfinite(peaks)]
-        if not len(finite):
-            return "!" * len(peaks)
-        if finite.min() > 0 and finite.max() > _LOG_RATIO * finite.min():
-            peaks = np.log(peaks)
-            finite = np.log(finite)
-        # Everything is halved, so that the distance between two huge values is still finite.
-        low = finite.min() / 2
-        span = np.ptp(finite / 2) or 1.0
-        return "".join(_bar((peak / 2 - low) / span) for peak in peaks)
-
-
-def _bar(height: float) -> str:
-    if math.isnan(height):
-        return "!"
-    return _BARS[round(height * (len(_BARS) - 1))]
-
-
 def table(*columns: str) -> Table:
     """Return an empty table without lines. A column whose heading begins with `>` is aligned to the right."""
     made = Table(box=None, pad_edge=False, header_style="dim")
@@ -96,31 +61,36 @@ def table(*columns: str) -> Table:
     return made
 
 
-def print_report(console: Console, report: Report, checks: bool = False) -> None:
-    """Print a whole report. With `checks`, the rules that passed are named, and so is every skip and every fact."""
-    _print_verdict(console, report)
-    if report.diagnoses:
-        console.print()
-        _print_diagnoses(console, report)
+def print_report(console: Console, report: Report, is_verbose: bool = False, with_facts: bool = False) -> None:
+    """Print the verdict on a run or a log, and then what is wrong with it. `with_facts` adds its sections."""
+    _print_heading(console, report)
+    _print_findings(console, report, Style(color=True, is_verbose=is_verbose))
     if report.comparison:
-        console.print()
-        print_comparison(console, report.comparison)
-    if checks:
-        for section in report.sections:
-            console.print()
-            console.print(_facts_table(section))
-    if report.metrics:
-        console.print()
-        console.print(_metrics_table(report, bars=console.encoding.startswith("utf")))
-    console.print()
-    if report.label != "sweep":
-        _print_footnotes(console, report, checks)
-    console.print()
+        print_comparison(console, report.comparison, is_verbose=is_verbose)
+    if is_verbose or with_facts:
+        _print_sections(console, report)
+    if report.metrics and (is_verbose or not report.is_healthy):
+        console.print(_metrics_table(report, is_verbose, with_curves=console.encoding.startswith("utf")))
+    _print_footnotes(console, report, is_verbose)
 
 
-def _print_verdict(console: Console, report: Report) -> None:
-    names = dict.fromkeys(filter(None, (report.name, report.source)))
-    title = printable(" ".join(names))
+def print_script_report(console: Console, report: Report, is_verbose: bool = False, facts: Sequence[str] = ()) -> None:
+    """Print the findings on a script that has just run, each at its line, and end on the verdict and the `facts`."""
+    _print_findings(console, report, Style(color=True, is_verbose=is_verbose, shows_source=True))
+    if is_verbose:
+        _print_sections(console, report)
+    gist = report.summary
+    if report.flagged_rules:
+        gist = counted(len(alarms_of(report)), "finding")
+    verdict = (report.label.upper(), STATUS_STYLES[report.label])
+    console.print(Text.assemble(verdict, "  ", printable(gist)), soft_wrap=True)
+    for line in facts:
+        console.print(printable(line), soft_wrap=True)
+    _print_footnotes(console, report, is_verbose)
+
+
+def _print_heading(console: Console, report: Report) -> None:
+    title = printable(title_of(report))
     separator = ": " if title else ""
     verdict = (report.label.upper(), STATUS_STYLES[report.label])
     console.print(Text.assemble((title, "bold"), separator, verdict, score_of(report)), soft_wrap=True)
@@ -137,8 +107,19 @@ def _print_verdict(console: Console, report: Report) -> None:
         console.print(printable(stop))
 
 
-def _print_diagnoses(console: Console, report: Report) -> None:
-    console.print(Text.from_ansi(describe_all(report, color=True)), soft_wrap=True)
+def _print_findings(console: Console, report: Report, style: Style) -> None:
+    findings = describe_all(report, style)
+    if findings:
+        console.print(Text.from_ansi(findings), soft_wrap=True)
+        console.print()
+
+
+def _print_sections(console: Console, report: Report) -> None:
+    for section in report.sections:
+        for rows in (_facts_table(section), _section_table(section)):
+            if rows.row_count:
+                console.print(rows)
+                console.print()
 
 
 def _facts_table(section: Section) -> Table:
@@ -150,86 +131,86 @@ def _facts_table(section: Section) -> Table:
     return facts
 
 
-def _metrics_table(report: Report, bars: bool) -> Table:
-    curves: dict[str, Series] = {}
-    if report.run and bars:
-        curves = {series.name: series for series in report.run.curves}
-    headings = ["metric", "role", ">points", ">min", ">mean", ">max", ">last"]
-    if curves:
-        headings.append("curve")
-    rows = table(*headings)
-    names = sorted(report.metrics, key=lambda name: (report.metrics[name].role is None, name not in curves))
-    for name in names[:_MOST_METRICS]:
-        summary = report.metrics[name]
-        cells = [printable(name), summary.role or ""]
-        if summary.only_last:
-            cells += ["", "", "", ""]
-        else:
-            cells += [f"{summary.count:,}", number(summary.min), number(summary.mean), number(summary.max)]
-        cells.append(number(summary.last))
-        if name in curves:
-            cells.append(sparkline(curves[name]))
-        rows.add_row(*cells)
-    if len(names) > _MOST_METRICS:
-        rows.add_row(f"and {len(names) - _MOST_METRICS:,} more")
+def _section_table(section: Section) -> Table:
+    if not section.table:
+        return table()
+    headings, *body = section.table
+    rows = table(*map(printable, headings))
+    for cells in body:
+        rows.add_row(*map(printable, cells))
     return rows
 
 
-def _print_footnotes(console: Console, report: Report, checks: bool) -> None:
-    for line in _footnotes(report, checks):
+def _metrics_table(report: Report, is_verbose: bool, with_curves: bool) -> Table:
+    most = _MOST_METRICS if is_verbose else _FEW_METRICS
+    all_rows = metrics.metric_rows(report, with_curves)
+    rows = table(*metrics.HEADINGS)
+    for cells in all_rows[:most]:
+        rows.add_row(*cells)
+    if is_verbose and len(all_rows) > most:
+        rows.add_row(f"and {len(all_rows) - most:,} more")
+    return rows
+
+
+def _print_footnotes(console: Console, report: Report, is_verbose: bool) -> None:
+    if is_verbose:
+        lines = list(_all_checks(report))
+    else:
+        lines = remarks_on(report)
+    if not is_verbose and len(lines) > _MOST_REMARKS:
+        kept = lines[: _MOST_REMARKS - 1]
+        lines = [*kept, f"--verbose shows {len(lines) - len(kept):,} more remarks."]
+    for line in lines:
         console.print(printable(line), style="dim", soft_wrap=True)
 
 
-def _footnotes(report: Report, checks: bool) -> Iterator[str]:
+def _all_checks(report: Report) -> Iterator[str]:
     for note in notes_of(report):
         yield f"Note: {note}"
-    if checks and report.passed:
+    if report.passed:
         yield f"Passed: {', '.join(report.passed)}"
-    else:
-        yield f"Passed: {counted(len(report.passed), 'check')}"
-
     by_reason = defaultdict(list)
     for skip in report.skipped:
         by_reason[skip.reason].append(skip.rule)
-    folded: list[str] = []
-    if not checks:
-        folded = [record.when_missing for record in _FOLDED if record.when_missing in by_reason]
     for reason, rules in by_reason.items():
-        if reason not in folded:
-            yield f"Not checked: {', '.join(rules)} ({reason})"
-    if folded:
-        count = sum(len(by_reason[reason]) for reason in folded)
-        yield f"Not checked: {counted(count, 'rule')} that need the machine, the data, the loop or a reference"
+        yield f"Not checked: {', '.join(rules)} ({reason})"
 
 
-def print_comparison(console: Console, comparison: Comparison, note: str = "") -> None:
+def print_comparison(console: Console, comparison: Comparison, note: str = "", is_verbose: bool = False) -> None:
     """Print the verdict on a run beside its baseline, their results, and what differs between them."""
     verdict = (VERDICTS[comparison.verdict].upper(), STATUS_STYLES[comparison.verdict])
     console.print(Text.assemble(verdict, "  ", (printable(comparison.summary), "bold")), soft_wrap=True)
     remarks = " ".join(filter(None, (describe_parting(comparison), note)))
     if remarks:
         console.print(printable(remarks), soft_wrap=True)
-    for rows in (_results_table(comparison), _differences_table(comparison)):
-        if rows.row_count:
-            console.print()
-            console.print(rows)
-    left_out = len(comparison.differences) - _MOST_DIFFERENCES
-    if not comparison.differences:
-        console.print(f"\n{comparison.without_cause}")
-    elif left_out > 0:
-        console.print(f"and {left_out:,} less likely. --format json lists all.", style="dim")
+    if is_verbose:
+        measures = comparison.measures
+        differences = comparison.differences
+    else:
+        measures = [each for each in comparison.measures if each.verdict != "same"][:_FEW_METRICS]
+        differences = comparison.differences[:_FEW_DIFFERENCES]
+
+    if measures:
+        console.print(_results_table(comparison, measures))
+    if differences:
+        console.print(_differences_table(comparison, differences))
+    else:
+        console.print(comparison.without_cause)
+    left_out = len(comparison.differences) - len(differences)
+    if left_out:
+        console.print(f"and {left_out:,} less likely. --verbose lists all.", style="dim")
     if comparison.harmless:
         console.print(printable(comparison.about_harmless), style="dim", soft_wrap=True)
     if comparison.next_step:
-        console.print(f"\n{printable(comparison.next_step.advice)}", soft_wrap=True)
+        console.print(printable(comparison.next_step.advice), soft_wrap=True)
         console.print(f"  {printable(comparison.next_step.command)}", style="bold", soft_wrap=True)
 
 
-def _results_table(comparison: Comparison) -> Table:
+def _results_table(comparison: Comparison, measures: Sequence[Measure]) -> Table:
     run = printable(comparison.run)
     baseline = printable(comparison.baseline)
     results = table("result", "", f">{run}", f">{baseline}", ">noise", "taken as")
-    for measure in comparison.measures:
+    for measure in measures:
         style = ""
         if measure.verdict != "same":
             style = STATUS_STYLES[measure.verdict]
@@ -244,11 +225,11 @@ def _results_table(comparison: Comparison) -> Table:
     return results
 
 
-def _differences_table(comparison: Comparison) -> Table:
+def _differences_table(comparison: Comparison, shown: Sequence[Difference]) -> Table:
     differences = table("differs in", "", "", "")
     differences.columns[2].header = printable(comparison.run)
     differences.columns[3].header = printable(comparison.baseline)
-    for each in comparison.differences[:_MOST_DIFFERENCES]:
+    for each in shown:
         differences.add_row(each.kind, printable(each.name), printable(each.value), printable(each.baseline))
     return differences
 
@@ -329,28 +310,3 @@ def _conclusions(overview: Overview) -> list[str]:
         lines.append(describe_ranking(group))
         lines += [f"  {text}" for text in group.sweep.ranges]
     return lines
-
-
-def print_checklist(console: Console, report: Report) -> None:
-    """Print the findings of `check`, and then its first two sections, so that the checklist stays on the screen."""
-    checklist, cost = report.sections[:2]
-    if report.diagnoses:
-        _print_diagnoses(console, report)
-        console.print()
-    shown = {rule for _, rule, _ in checklist.table}
-    other_skips = [skip for skip in report.skipped if skip.rule not in shown]
-    _print_footnotes(console, replace(report, skipped=other_skips), checks=True)
-    facts = table(cost.title, "")
-    for label, fact in cost.facts.items():
-        facts.add_row(label, printable(fact))
-    verdict = Text.assemble((report.label.upper(), STATUS_STYLES[report.label]), "  ", printable(report.summary))
-    console.print("", _checklist_table(checklist), "", facts, "", verdict, sep="\n")
-
-
-def _checklist_table(checklist: Section) -> Table:
-    rows = table(*checklist.table[0])
-    rows.columns[0].no_wrap = True
-    rows.columns[1].no_wrap = True
-    for result, *cells in checklist.table[1:]:
-        rows.add_row(Text(result, _RESULT_STYLES.get(result, "dim")), *map(printable, cells))
-    return rows

@@ -4,10 +4,43 @@ from __future__ import annotations
 
 from mlflow_doctor.analysis.overview import Group
 from mlflow_doctor.core.comparison import Comparison
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import listed
 
 _MOST_PARAMS = 6
+
+
+def alarms_of(report: Report) -> list[Diagnosis]:
+    """Return the causes that need attention, by themselves or for what they led to."""
+    return [cause for cause in report.causes if any(map(_is_alarm, [cause, *report.symptoms_of(cause)]))]
+
+
+def _is_alarm(found: Diagnosis) -> bool:
+    return found.severity >= Severity.WARNING and not found.accepted
+
+
+def in_one_line(found: Diagnosis) -> str:
+    """Return a finding as in "train.py:11: plateau at step 40: The loss has stopped falling"."""
+    name = found.rule
+    if found.step is not None:
+        name += f" at step {found.step}"
+    return ": ".join(filter(None, [found.location, name, found.problem]))
+
+
+def remarks_on(report: Report) -> list[str]:
+    """Return a line for each thing that is worth knowing and is no alarm, the weightiest first."""
+    alarms = alarms_of(report)
+    others = [cause for cause in report.causes if cause not in alarms]
+    remarks = []
+    for reason, rules in report.gaps.items():
+        is_in_summary = not alarms and reason in report.summary
+        if not is_in_summary:
+            remarks.append(f"Not checked: {listed(rules)} ({reason})")
+    remarks += [f"Accepted ({each.accepted}): {in_one_line(each)}" for each in others if each.accepted]
+    remarks += [f"Info: {in_one_line(each)}" for each in others if not each.accepted]
+    remarks += [f"Note: {note}" for note in notes_of(report)]
+    return remarks
 
 
 def notes_of(report: Report) -> list[str]:

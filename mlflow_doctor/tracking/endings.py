@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 
+from mlflow_doctor.collect.loop.location import shown_path
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
 from mlflow_doctor.core.evidence.process import Ending, How
 from mlflow_doctor.core.secrets import error_text
@@ -13,7 +14,6 @@ _SIGNAL_EXITS = (130, 143, -2, -15)  # SIGINT and SIGTERM
 _CANCELLED = {"CancelledError", "GeneratorExit", "KeyboardInterrupt", "SIGTERMException", "BdbQuit"}
 _LONGEST_MESSAGE = 600
 _IDENTIFYING_CHARACTERS = 200
-_LIBRARY_PATHS = ("-packages", "/lib/python", "<frozen")
 _MODULES_OF_MLFLOWS_CALLS = ("mlflow", "urllib3", "requests", "sqlalchemy", "http.", "socket", "contextlib")
 
 
@@ -43,7 +43,7 @@ def _where_raised(error: BaseException) -> str | None:
             continue
         file = frame.f_code.co_filename
         innermost = f"{file}:{line} in {frame.f_code.co_name}"
-        if not any(part in file for part in _LIBRARY_PATHS):
+        if shown_path(file):
             innermost_of_user = innermost
     return innermost_of_user or innermost
 

@@ -54,7 +54,7 @@ def test_text_has_the_diagnosis_a_sparkline_and_what_was_not_checked(logs):
     assert "bad.csv: CRITICAL (score 0.50)" in printed
     assert "█" in printed
     assert "▁!" in printed
-    assert "overfitting, split-mismatch (no validation loss was logged)" in printed
+    assert "overfitting, split-mismatch (no validation loss was logged)" in cli("analyze", "bad.csv", "-v").stdout
 
 
 def test_a_saved_report_is_shown_again(logs):

@@ -84,6 +84,18 @@ SLOW_MODEL = """
         torch.nn.functional.cross_entropy(model(x), (x[:, 0] > 0).long()).backward()
         optimizer.step()
 """
+CLASSIFIER = """
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    torch.manual_seed(0)
+    for step in range(1000):
+        x = torch.randn(16, 8)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), (x[:, 0] > 0).long()).backward()
+        optimizer.step()  # The update.
+"""
 TWO_SLOW_MISTAKES = """
     import torch
 
@@ -136,6 +148,7 @@ def project(request, tmp_path_factory, empty_database):
     before = files_in(root)
 
     options = ["--steps", "5", "--json-out", "seen/out.json", "--html", "seen/out.html", "--fail-on", "warning"]
+    options.append("--verbose")
     (folder / "seen").mkdir()
     done = command(
         folder, [site], "check", *options, "--isolation", request.param, "--allow-write=seen", "--", *training
@@ -150,7 +163,7 @@ def test_a_plugins_experiment_is_judged_and_sets_the_exit_status(project):
     rows = [line.split()[:3] for line in project.done.stdout.splitlines()]
     assert ["passed", "samples-mixed"] in rows and ["failed", "hot-output", "The"] in rows
     assert ["not", "applicable", "future-leak"] in rows
-    assert "<h2>Checklist</h2>" in (project.seen / "out.html").read_text()
+    assert "Checklist" in (project.seen / "out.html").read_text()
 
 
 def test_the_cost_of_the_whole_run_is_estimated(project):
@@ -201,6 +214,29 @@ def test_experiments_that_outlast_the_budget_leave_the_script_unchecked(tmp_path
 def test_the_first_steps_show_kept_graphs_and_a_schedule_that_is_used_up(tmp_path):
     done = cli("check", "--format", "json", "--", *script(tmp_path, TWO_SLOW_MISTAKES))
     assert flagged(json.loads(done.stdout)["runs"][0]) == {"graph-retained", "lr-anomaly"}
+
+
+def test_a_healthy_script_gets_a_few_lines(tmp_path):
+    done = cli("check", "--", *script(tmp_path, CLASSIFIER))
+    assert (done.exit_code, done.stdout.split()[0]) == (0, "HEALTHY")
+    assert len(done.output.splitlines()) <= 6
+
+
+def test_a_finding_leads_with_its_line_which_is_shown_and_not_stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("\n" * 10 + "another_file()")
+    (tmp_path / "job").mkdir()
+    script(tmp_path / "job", CLASSIFIER.replace("optimizer.zero_grad()", "pass"))
+    files = ["out.json", "out.html"]
+    in_a_subfolder = ["sh", "-c", f"cd job && {sys.executable} train.py"]
+
+    done = cli("check", "--json-out", files[0], "--html", files[1], "--", *in_a_subfolder)
+
+    lines = done.output.splitlines()
+    assert lines[0].startswith("job/train.py:11: CRITICAL missing-zero-grad")
+    assert lines[1] == "  11 | optimizer.step()  # The update."
+    assert len(lines) <= 18
+    assert not any("The update" in (tmp_path / name).read_text() for name in files)
 
 
 def test_a_command_that_cannot_start():

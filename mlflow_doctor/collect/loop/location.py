@@ -21,6 +21,7 @@ _FRAMEWORKS = {
     "keras": "keras",
 }
 """The name in evidence of each package that runs a training loop. One that builds on another comes before it."""
+_base_folder = ""
 
 
 def user_line(outside: CodeType | None = None) -> str:
@@ -55,13 +56,20 @@ def framework() -> str:
     return ""
 
 
+def show_paths_from(folder: str) -> None:
+    """Make paths start from this folder, and not from the working directory, which a command may have left."""
+    global _base_folder
+    _base_folder = folder
+    shown_path.cache_clear()
+
+
 @cache
 def shown_path(path: str) -> str:
     """Return the path as it is shown, or an empty string for a file of ours or of a library."""
     if path.startswith((_OUR_FOLDER, sysconfig.get_path("stdlib"), "<frozen")) or _is_installed(path):
         return ""
     with ignoring(OSError):  # The working directory may have been deleted.
-        return path.removeprefix(os.getcwd() + os.sep)
+        return path.removeprefix((_base_folder or os.getcwd()) + os.sep)
     return path
 
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from mlflow_doctor.collect.loop.location import shown_path
 from mlflow_doctor.core.evidence.source import Argument
 from mlflow_doctor.core.signals import ignoring
 
@@ -36,7 +36,6 @@ class HashedFile:
 
 def imported_files() -> Iterator[tuple[str, str]]:
     """Yield the name and the path of each imported module that is neither installed nor ours."""
-    libraries = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[2]) + os.sep)
     for name, module in sys.modules.copy().items():
         if not issubclass(type(module), ModuleType):
             continue
@@ -44,7 +43,7 @@ def imported_files() -> Iterator[tuple[str, str]]:
         path = object.__getattribute__(module, "__dict__").get("__file__")
         if not isinstance(path, str) or not path.endswith(".py"):
             continue
-        if not path.startswith(libraries) and f"-packages{os.sep}" not in path:
+        if shown_path(path):
             yield _name_in_any_checkout(name, Path(path)), path
 
 

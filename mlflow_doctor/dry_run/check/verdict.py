@@ -29,6 +29,7 @@ from mlflow_doctor.dry_run.workspace import Workspace
 from mlflow_doctor.engine.builder import RunBuilder
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render.checklist import checklist_section, cost_section
+from mlflow_doctor.rules.curves.non_finite import NonFinite
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def run_check(
     show: Callable[[str], None] = lambda activity: None,
 ) -> tuple[Report | None, Trouble | None]:
     """Return the report, if training was seen, and what went wrong with the command, if anything."""
-    rules = rules_for_check(config)
+    rules = RuleSet(config)
 
     def check(run: DryRun) -> tuple[Report | None, Trouble | None]:
         workspace, trouble = run.watch("mlflow_doctor.dry_run.check.watcher", plan_for(effort, config))
@@ -67,17 +68,14 @@ def run_check(
     return dry_run(launch, check, show)
 
 
-def rules_for_check(config: Config) -> RuleSet:
-    """Return the rules that need no curve but the rate's. A few steps make no other, but they may hold a NaN."""
-    return RuleSet(config).narrowed(_suits_check)
-
-
-def _suits_check(detector: Detector) -> bool:
+def _suits_check(detector: Detector, evidence: EvidenceStore) -> bool:
+    """Return whether a rule can judge a check. A few steps make no curve but the rate's, though they may hold a NaN."""
     if not detector.needs:
-        return Data in records_among(detector.uses) or detector.rule == "non-finite"
+        return Data in records_among(detector.uses) or detector.rule == NonFinite.rule
     # The check ends the script itself, and says so apart from the report if the script crashed.
+    gathered = {Data, *evidence.classes()} - {Ending}
     needs_only_the_rate = set(metrics_among(detector.needs)) <= {"lr"}
-    return needs_only_the_rate and Ending not in records_among(detector.needs)
+    return needs_only_the_rate and gathered.issuperset(records_among(detector.needs))
 
 
 def plan_for(effort: Effort, config: Config) -> dict[str, Any]:
@@ -95,14 +93,13 @@ def judge_workspace(
     result = workspace.read("result")
     if not result:
         return None
-    builder = RunBuilder(rules, source)
-    builder.add_log(Log(_losses(result["losses"]), params=result["params"]))
-    evidence = builder.evidence = EvidenceStore.from_dict(result["evidence"])
+    evidence = EvidenceStore.from_dict(result["evidence"])
     evidence.put("experiments", _measured_by_experiments(workspace))
     evidence.put("command", measured)
-    # A rule is left out if it needs what no check gathers, such as references.
-    gathered = {Data, *evidence.classes()}
-    builder.rules = rules.narrowed(lambda each: gathered.issuperset(records_among(each.needs)))
+    rules = rules.narrowed(lambda each: _suits_check(each, evidence))
+    builder = RunBuilder(rules, source)
+    builder.add_log(Log(_losses(result["losses"]), params=result["params"]))
+    builder.evidence = evidence
     report = builder.judge(finished=True)
     cost = evidence[TrainingCost]
     experiments = [each.rule for each in rules.detectors if TrainingCost in records_among(each.needs)]

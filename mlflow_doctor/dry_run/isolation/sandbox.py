@@ -7,6 +7,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 
+from mlflow_doctor.dry_run.isolation.layout import Layout
 from mlflow_doctor.dry_run.isolation.way import Way
 
 
@@ -16,10 +17,14 @@ class Sandbox(Way):
     name = "sandbox"
     refusals = (errno.EPERM,)
 
+    @staticmethod
+    def working_folder(layout: Layout) -> str:
+        return os.path.join(layout.scratch, "project")
+
     def start(self, command: Sequence[str]) -> int:
         if self.layout.has_real_root:
             raise OSError(errno.ENOTSUP, "on macOS, --log needs --in-place")
-        clone = os.path.join(self.layout.scratch, "project")
+        clone = self.working_folder(self.layout)
         temporary = os.path.join(self.layout.scratch, "tmp")
         if not os.path.exists(clone):
             os.mkdir(temporary)

@@ -89,6 +89,7 @@ class Isolation:
         self._layout = layout
         self.mailbox = Path(layout.scratch, "mailbox")
         """A folder that we and the commands both see as it is."""
+        self.working_folder = self.way.working_folder(layout)
 
     @contextlib.contextmanager
     def run(

@@ -21,6 +21,11 @@ class Way:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
 
+    @staticmethod
+    def working_folder(layout: Layout) -> str:
+        """Return where the command starts, as it sees that folder."""
+        return os.getcwd()
+
     def start(self, command: Sequence[str]) -> int:
         """Start the command in a session of its own, and return its process id."""
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import io
 import math
 import re
-import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TypeGuard
 
 from mlflow_doctor.core.secrets import HIDDEN, data_without_secrets
-from mlflow_doctor.core.secrets.finding import secret_spans
+from mlflow_doctor.core.secrets.code import code_without_secrets
 from mlflow_doctor.dry_run.trace.records import Settings
 from mlflow_doctor.dry_run.trace.statements import Statement
 
@@ -61,7 +58,7 @@ def shown_lines(statement: Statement, lines: list[str], known: Known) -> list[st
     if pasted is not None:
         own = own[: pasted.lineno - statement.first + 1]
         own[-1] = own[-1].encode()[: pasted.col_offset].decode(errors="ignore") + "...  # The data is left out."
-    return _without_secrets("\n".join(own), known).split("\n")
+    return known.without_secret_settings(code_without_secrets("\n".join(own))).split("\n")
 
 
 def _is_pasted_data(node: ast.AST) -> TypeGuard[ast.expr]:
@@ -72,23 +69,6 @@ def _is_pasted_data(node: ast.AST) -> TypeGuard[ast.expr]:
     parts = list(ast.walk(node))
     is_literal = not any(isinstance(each, ast.Name | ast.Call) for each in parts)
     return is_literal and sum(isinstance(each, ast.Constant) for each in parts) > _MOST_CONSTANTS
-
-
-def _without_secrets(code: str, known: Known) -> str:
-    """Hide only inside strings and comments. In code, `key = self.key(x)` is no secret."""
-    texts = list(_strings_and_comments(code))
-    for start, end in reversed(secret_spans(code)):
-        if any(first <= start < last for first, last in texts):
-            code = code[:start] + HIDDEN + "\n" * code.count("\n", start, end) + code[end:]
-    return known.without_secret_settings(code)
-
-
-def _strings_and_comments(code: str) -> Iterator[tuple[int, int]]:
-    starts = [0, *(found.end() for found in re.finditer("\n", code))]
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # The head of a statement may end in mid-air.
-        for token in tokenize.generate_tokens(io.StringIO(code).readline):
-            if tokenize.tok_name[token.type] in ("STRING", "COMMENT", "FSTRING_MIDDLE"):
-                yield starts[token.start[0] - 1] + token.start[1], starts[token.end[0] - 1] + token.end[1]
 
 
 def rounded_outwards(low: float, high: float, digits: int) -> tuple[float, float]:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from importlib import import_module
 
+from mlflow_doctor.collect.loop.location import show_paths_from
 from mlflow_doctor.collect.torch.waking import when_imported
 from mlflow_doctor.dry_run.script import safeguards
 from mlflow_doctor.dry_run.workspace import VARIABLE, Workspace
@@ -20,6 +21,7 @@ def prepare() -> None:
     workspace = Workspace(os.environ[VARIABLE])
     with _ending_on_failure(workspace):
         plan = workspace.read("plan")
+        show_paths_from(plan["folder"])
         for module, safeguard in safeguards.by_module(plan).items():
             when_imported(module, _ending_on_failure(workspace)(safeguard))
         _announce_processes(workspace)

@@ -58,7 +58,8 @@ ANYTHING = st.lists(
     finished=st.booleans(),
 )
 def test_no_rule_or_display_fails_on_any_numbers(metrics, ordered, finished):
-    from mlflow_doctor.render import html, terminal
+    from mlflow_doctor.render import html
+    from mlflow_doctor.render import metrics as rows
 
     series = {}
     for name, points in metrics.items():
@@ -67,7 +68,7 @@ def test_no_rule_or_display_fails_on_any_numbers(metrics, ordered, finished):
     report = judge(make_run(series, finished=finished), RULES)
     assert [skip for skip in report.skipped if skip.reason.startswith("the rule failed")] == []
     assert html.page(report).endswith("</html>")
-    assert all(terminal.sparkline(each) for each in report.run.curves)
+    assert all(rows.sparkline(each) for each in report.run.curves)
 
 
 @pytest.mark.parametrize(
