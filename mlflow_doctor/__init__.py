@@ -33,11 +33,13 @@ _HOMES = {
     "Series": "core.series",
     "Severity": "core.diagnosis",
     "TrainingStopped": "core.errors",
+    "assert_checks_out": "dry_run.check.asserting",
     "disable": "core.switch",
     "enable": "core.switch",
     "hookimpl": "hookspecs",
     "listen": "collect.torch.observer",
     "preflight": "engine.preflight",
+    "report": "tracking.reports",
     "reraise_if_from_signal": "core.signals",
 }
 __all__ = [
@@ -64,11 +66,13 @@ __all__ = [
     "Series",
     "Severity",
     "TrainingStopped",
+    "assert_checks_out",
     "disable",
     "enable",
     "hookimpl",
     "listen",
     "preflight",
+    "report",
     "reraise_if_from_signal",
 ]
 
@@ -88,10 +92,12 @@ if TYPE_CHECKING:
     from mlflow_doctor.core.signals import reraise_if_from_signal
     from mlflow_doctor.core.switch import disable, enable
     from mlflow_doctor.doctor import Doctor
+    from mlflow_doctor.dry_run.check.asserting import assert_checks_out
     from mlflow_doctor.dry_run.experiments.experiment import Experiment
     from mlflow_doctor.engine.preflight import preflight
     from mlflow_doctor.hookspecs import hookimpl
     from mlflow_doctor.render.console import ConsoleReporter
+    from mlflow_doctor.tracking.reports import report
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,9 +20,10 @@ from mlflow_doctor.core.errors import DoctorError, InputError
 from mlflow_doctor.core.evidence.references import RunProfile
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.engine.files import judge_file, only_log_in
-from mlflow_doctor.engine.references import is_run_id
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.engine.run_ids import is_link, is_run_id
+from mlflow_doctor.tracking.run_names import NoSuchRun
 
 if TYPE_CHECKING:
     from mlflow_doctor.tracking.comparing import StoredRuns
@@ -51,7 +53,7 @@ def compare(
     settings: dict[str, Any],
     output: Output,
 ) -> None:
-    """Say whether RUN is better or worse than BASELINE, and why. Each is a run id, a run name or a log.
+    """Say whether RUN is better or worse than BASELINE, and why. Each is a log, or a run's id, name or link.
 
     Without BASELINE, it is the reference, or else the last healthy run of the same script. "Worse" counts as a
     warning for --fail-on.
@@ -112,8 +114,8 @@ class _Sources:
     def _is_log(self, typed: str) -> bool:
         """Return whether this names a log. An output folder often has its run's name, so --experiment wants a file."""
         if self._experiments:
-            return Path(typed).is_file()
-        return Path(typed).exists()
+            return os.path.isfile(typed)
+        return os.path.exists(typed)
 
     def judge(self, typed: str) -> tuple[Report, RunProfile]:
         if self._is_log(typed):
@@ -125,10 +127,13 @@ class _Sources:
         try:
             store = self._store
         except InputError as error:
-            if is_run_id(typed):
+            if is_run_id(typed) or is_link(typed):
                 raise
             raise InputError(f"There is no file {typed}. {error}") from None
-        return store.judge(store.find(typed))
+        try:
+            return store.judge(store.find(typed))
+        except NoSuchRun as error:
+            raise InputError(f"There is no file {typed}. {error}") from None
 
     def baseline_for(self, typed: str) -> tuple[str, str]:
         if not self._is_log(typed):

@@ -24,8 +24,9 @@ from mlflow_doctor.tracking.connect import connect
 def gate(model_uri: str, tracking_uri: str | None, settings: dict[str, Any], output: Output) -> None:
     """Fail unless the run behind a model is healthy. Put it in front of a promotion.
 
-    MODEL_URI is models:/NAME/VERSION, models:/NAME@ALIAS, models:/MODEL_ID or runs:/RUN_ID. A run that nobody has
-    judged is judged first. One that cannot be checked, has failed or is still going does not pass.
+    MODEL_URI is models:/NAME/VERSION, models:/NAME@ALIAS, models:/MODEL_ID a link from the UI, or a run's id or
+    name. A run that nobody has judged is judged first. One that cannot be checked, has failed or is still going does
+    not pass. A finding that has been accepted does not count.
     """
     RuleSet(Config.load(settings))  # A mistyped setting fails here, before the slow import of MLflow.
     try:
@@ -52,7 +53,7 @@ def _doubt(report: Report) -> str | None:
     """Return why a run cannot pass, whatever its findings."""
     if not report.finished:
         return "its run is still going"
-    if report.label in ("failed", "killed"):
+    if report.label in ("failed", "killed") and "crashed" not in report.accepted_rules:
         return f"MLflow lists its run as {report.run_status}"
     if report.status == "unknown":
         return "its training was not checked"

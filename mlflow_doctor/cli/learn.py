@@ -25,7 +25,7 @@ from mlflow_doctor.core.text import counted
 )
 @tracking_uri_option
 def learn(runs: tuple[str, ...], output: Path | None, tracking_uri: str | None) -> None:
-    """Learn invariants from good runs, given by id.
+    """Learn invariants from good runs, each given by its id, the start of that, its name or a link.
 
     Later runs are held to the file through the `reference` setting, or with `scan --reference FILE`.
     """
@@ -38,7 +38,7 @@ def learn(runs: tuple[str, ...], output: Path | None, tracking_uri: str | None) 
 
     finder = ReferenceFinder(connect(tracking_uri))
     config = Config.load()
-    runs = tuple(dict.fromkeys(runs))
+    runs = tuple(dict.fromkeys(map(finder.resolve, runs)))
     references = [finder.read(run, config) for run in runs]
     for run, reference in zip(runs, references, strict=True):
         if reference.problem:

@@ -18,6 +18,7 @@ _COMMANDS = {
     "review": "review",
     "scan": "scan",
     "gate": "gate",
+    "accept": "accept",
     "analyze": "analyze",
     "compare": "compare",
     "watch": "watch",

@@ -10,6 +10,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from mlflow_doctor.core.acceptance import Acceptance
+from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.errors import SettingsError, did_you_mean
 from mlflow_doctor.core.roles import NO_ROLE, ROLES
 from mlflow_doctor.core.signals import reraise_if_from_signal
@@ -21,7 +23,7 @@ else:
 
 _PREFIX = "MLFLOW_DOCTOR_"
 # The settings that decide a verdict. A report records these, and no other, so it never holds a plugin's secrets.
-_JUDGING = ("select", "ignore", "roles", "rules", "reference")
+_JUDGING = ("select", "ignore", "roles", "rules", "reference", "accept")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Config:
     strict: bool = False
     store_examples: bool = False
     plugins: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
+    accept: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.__dict__.update({name: parse(name, getattr(self, name)) for name, parse in _PARSERS.items()})
@@ -50,9 +53,16 @@ class Config:
 
     @staticmethod
     def overrides(arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Return what arguments or the environment ask for this time. It overrules a run's stored settings."""
+        """Return what arguments or the environment ask for this time. It overrules a run's stored settings.
+
+        So does what the project accepts, because a finding is usually accepted after the runs that have it.
+        """
         asked = Config().updated(_from_environment()).updated(arguments)
-        return {name: getattr(asked, name) for name in _JUDGING if name in {*_from_environment(), *arguments}}
+        overrides = {name: getattr(asked, name) for name in _JUDGING if name in {*_from_environment(), *arguments}}
+        accepted = Config.load(arguments).accept
+        if accepted:
+            overrides["accept"] = accepted
+        return overrides
 
     def updated(self, changes: Mapping[str, Any]) -> Config:
         """Return a copy with `changes` on top. Tables are merged, and lists are replaced."""
@@ -133,11 +143,20 @@ def _tables(setting: str, value: object) -> dict[str, dict[str, Any]]:
     return tables
 
 
+def _reasons(setting: str, value: object) -> dict[str, str]:
+    reasons = dict(_pairs(setting, value, "loss-spike=REASON"))
+    for rule, text in reasons.items():
+        if not isinstance(text, str) or not Acceptance.parse(text, Severity.WARNING).reason:
+            raise SettingsError(f'{setting}.{rule} needs a reason, as in {rule} = "why it is all right".')
+    return reasons
+
+
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("select", "ignore", "reference", "trace", "stop_on"), _names),
     **dict.fromkeys(("probe", "strict", "store_examples"), parse_switch),
     **dict.fromkeys(("rules", "plugins"), _tables),
     "roles": _roles,
+    "accept": _reasons,
 }
 
 

@@ -93,6 +93,7 @@ class Diagnosis:
             "count": int(self.count),
             "last_good_step": _optional_int(self.last_good_step),
             "subject": _text(self.subject),
+            "accepted": _text(self.accepted or ""),
         }
         if self.lost_seconds is not None:
             plain["lost_seconds"] = round(float(self.lost_seconds), 1)

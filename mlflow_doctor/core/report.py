@@ -15,7 +15,7 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
-from mlflow_doctor.core.text import counted, listed
+from mlflow_doctor.core.text import counted, listed, moment
 
 SCHEMA_VERSION = 1
 STATUSES = ("critical", "warning", "healthy", "unknown")
@@ -25,6 +25,10 @@ LABELS = ("critical", "warning", "failed", "killed", "healthy", "pruned", "sweep
 WENT_WRONG = LABELS[:4]
 _SCORED = ("critical", "warning", "healthy")
 _NO_TRAINING = "No training to judge"
+_CUT_SHORT = {"pruned": "Pruned", "interrupted": "Interrupted", "crash": "Crashed"}
+"""The endings that leave a run without a finding unproven, each with the word that its summary begins with."""
+_SHORT_LINE = 80
+_AS_OF = " (as of "
 
 _PENALTY = {Severity.CRITICAL: 0.15, Severity.WARNING: 0.05, Severity.INFO: 0.01}
 _CEILING = {Severity.CRITICAL: 0.5, Severity.WARNING: 0.8, Severity.INFO: 1.0}
@@ -47,7 +51,7 @@ class Report:
     source: str = ""
     name: str = ""
     diagnoses: Sequence[Diagnosis] = ()
-    """Causes before symptoms, then worst first."""
+    """Causes before symptoms, then worst first. Those that the user has accepted come last."""
     skipped: Sequence[Skip] = ()
     passed: Sequence[str] = ()
     """The rules that had their evidence and found nothing."""
@@ -103,12 +107,21 @@ class Report:
         )
 
     @property
+    def _standing(self) -> list[Diagnosis]:
+        """The diagnoses that count, which are those that nobody has accepted."""
+        return [found for found in self.diagnoses if not found.accepted]
+
+    @property
+    def _flagged(self) -> list[Diagnosis]:
+        return [found for found in self._standing if found.severity >= Severity.WARNING]
+
+    @property
     def n_warnings(self) -> int:
-        return sum(found.severity is Severity.WARNING for found in self.diagnoses)
+        return sum(found.severity is Severity.WARNING for found in self._standing)
 
     @property
     def n_critical(self) -> int:
-        return sum(found.severity is Severity.CRITICAL for found in self.diagnoses)
+        return sum(found.severity is Severity.CRITICAL for found in self._standing)
 
     @property
     def gaps(self) -> dict[str, list[str]]:
@@ -151,12 +164,15 @@ class Report:
     def health_score(self) -> float | None:
         """A score from 0 to 1. Each cause lowers it, and the worst finding puts a ceiling on it.
 
-        A run that was not fully checked, or that failed for a reason we did not see, has earned none.
+        A run without a warning earns one only if it was fully checked and came to its end. One that is still going may
+        yet be killed, and nobody would be left to take its score away.
         """
         if self.label not in _SCORED:
             return None
-        score = 1 - sum(_PENALTY[found.severity] for found in self.causes)
-        ceiling = min((_CEILING[found.severity] for found in self.diagnoses), default=score)
+        if self.is_healthy and (not self.finished or self.ending in _CUT_SHORT):
+            return None
+        score = 1 - sum(_PENALTY[found.severity] for found in self.causes if not found.accepted)
+        ceiling = min((_CEILING[found.severity] for found in self._standing), default=score)
         return round(max(0.0, min(score, ceiling)), 2)
 
     @property
@@ -174,32 +190,56 @@ class Report:
 
     @property
     def flagged_rules(self) -> list[str]:
-        """The rules that found a warning or worse."""
-        return list(dict.fromkeys(found.rule for found in self.diagnoses if found.severity >= Severity.WARNING))
+        """The rules that found a warning or worse which nobody has accepted."""
+        return list(dict.fromkeys(found.rule for found in self._flagged))
+
+    @property
+    def accepted_rules(self) -> list[str]:
+        """The rules that found a warning or worse which the user has accepted."""
+        accepted = [found for found in self.diagnoses if found.accepted and found.severity >= Severity.WARNING]
+        return list(dict.fromkeys(found.rule for found in accepted))
 
     @property
     def verdict(self) -> list[tuple[str, str, Severity]]:
         """What is wrong, without the numbers that change as a run goes on."""
-        return [(each.rule, each.subject, each.severity) for each in self.diagnoses if each.severity > Severity.INFO]
+        return [(found.rule, found.subject, found.severity) for found in self._flagged]
+
+    @property
+    def as_of(self) -> str:
+        """The step and the time at which a run that was still going was judged, or nothing for one that had ended."""
+        if self.finished or self.judged_at is None:
+            return ""
+        if self.last_step is None:
+            return moment(self.judged_at)
+        return f"step {self.last_step}, {moment(self.judged_at)}"
 
     @property
     def summary(self) -> str:
         """The verdict in one line."""
+        summary = self._headline()
+        besides = []
+        if len(self.flagged_rules) > 1:
+            besides.append(f"+{len(self.flagged_rules) - 1} more")
+        if self.accepted_rules:
+            besides.append(f"+{len(self.accepted_rules)} accepted")
+        if besides:
+            summary += f" ({', '.join(besides)})"
+        if self.as_of and (self.judged or self._flagged):
+            summary += f"{_AS_OF}{self.as_of})"
+        return summary
+
+    def _headline(self) -> str:
+        if self._flagged:
+            return " ".join(self._flagged[0].problem.split())
         if self.label in ("failed", "killed"):
             return self._summary_of_failure()
-        if self.status == "unknown":
-            if self.judged:
-                return self._summary_of_gaps()
-            if self.sweep:
-                return self.sweep["summary"]
-            return self.why_unjudged
         if self.is_healthy:
             return self.conclusion or self._summary_of_health()
-        summary = " ".join(self.diagnoses[0].problem.split())
-        others = len(self.flagged_rules) - 1
-        if others:
-            summary += f" (+{others} more)"
-        return summary
+        if self.judged:
+            return self._summary_of_gaps()
+        if self.sweep:
+            return self.sweep["summary"]
+        return self.why_unjudged
 
     def _summary_of_failure(self) -> str:
         """Return the summary of a run that MLflow lists as failed or killed, though no rule warned."""
@@ -219,21 +259,22 @@ class Report:
 
     def _summary_of_health(self) -> str:
         """Return the summary of a healthy run, with all that its verdict does not cover."""
-        checks = counted(len(self.passed), "check")
-        if self.finished:
-            summary = f"No problem found by {checks}"
-        else:
-            summary = f"No problem found so far by {checks}"
-        if self.label == "pruned":
-            summary = f"Pruned. {summary}"
+        found = "No problem found"
+        if not self.finished:
+            found += " so far"
+        if self.ending in _CUT_SHORT:
+            found = f"{_CUT_SHORT[self.ending]}. {found}"
 
-        unchecked = [_name_in_summary(kind) for kind in self.unchecked]
         limits = list(self.unseen)
-        if unchecked:
-            limits.insert(0, f"{listed(unchecked, 5)} could not be checked")
+        if self.unchecked:
+            limits.insert(0, f"{listed([_name_in_summary(kind) for kind in self.unchecked])} could not be checked")
+        but = ""
         if limits:
-            summary += f", but {listed(limits)}"
-        return summary
+            but = f", but {listed(limits)}"
+        in_full = f"{found} by {counted(len(self.passed), 'check')}{but}"
+        if len(in_full) > _SHORT_LINE:  # What was not seen matters more than the count.
+            return found + but
+        return in_full
 
     def to_dict(self) -> dict[str, Any]:
         why_unjudged = None
@@ -317,6 +358,11 @@ class Report:
         if self.display is None:
             return None
         return self.display(self)
+
+
+def without_time(summary: str) -> str:
+    """Return the summary of a run that is still going without its step and time, which change at every check."""
+    return summary.partition(_AS_OF)[0]
 
 
 def _skip_from_dict(data: Mapping[str, Any]) -> Skip:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Sequence
 
 from mlflow_doctor.core.secrets import without_secrets
@@ -46,6 +47,11 @@ def duration(seconds: float) -> str:
         if seconds < limit:
             return f"{number(seconds / length)} {unit}"
     return f"{number(seconds / 86400)} days"
+
+
+def moment(seconds: float) -> str:
+    """Return a time since the epoch to the minute. It is in UTC, since it may be stored and read somewhere else."""
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
 
 
 def size(count: float) -> str:

@@ -23,16 +23,17 @@ class Announcer:
         """Note what another process has announced. The same finding at another step, as a second crash is, is news."""
         self._inherited = {}
         if earlier:
-            self._inherited = {(found.rule, found.subject, found.step): found.severity for found in earlier.diagnoses}
+            told = [found for found in earlier.diagnoses if not found.accepted]
+            self._inherited = {(found.rule, found.subject, found.step): found.severity for found in told}
 
     def news(self, report: Report, rules: RuleSet) -> list[Diagnosis]:
-        """Return the diagnoses that are new or have got worse."""
+        """Return the diagnoses that are new or have got worse, and that nobody has accepted."""
         step = 0
         if report.run and report.run.series("loss"):
             step = int(report.run.series("loss").steps[-1])
         fresh = []
         for found in report.diagnoses:
-            if self._is_news(found, step, rules):
+            if not found.accepted and self._is_news(found, step, rules):
                 self._announced[found.rule, found.subject] = found, step
                 fresh.append(found)
         return fresh

@@ -44,8 +44,10 @@ class RunBuilder:
         self.evidence = EvidenceStore()
         """What was gathered here. It is laid over what was saved."""
         self.saved = Saved()
+        self._is_log = False
 
     def add_log(self, log: Log) -> None:
+        self._is_log = True
         for series in log.series:
             self.history.extend(series)
         self.params.update(log.params)
@@ -65,7 +67,7 @@ class RunBuilder:
             tags=dict(self.tags),
             evidence=evidence,
         )
-        return Snapshot(run, series, self.rules, list(self.notes), self.saved)
+        return Snapshot(run, series, self.rules, list(self.notes), self.saved, is_log=self._is_log)
 
     def judge(self, finished: bool) -> Report:
         return self.snapshot().judge(finished)
@@ -80,6 +82,7 @@ class Snapshot:
     rules: RuleSet
     notes: list[str]
     saved: Saved
+    is_log: bool
 
     def run(self, finished: bool) -> Run:
         measured: list[Series] = []
@@ -90,4 +93,7 @@ class Snapshot:
         return replace(self.without_curves, curves=curves, finished=finished, observed_at=time.time())
 
     def judge(self, finished: bool) -> Report:
-        return judge(self.run(finished), self.rules, self.notes, earlier=self.saved.report, lost=self.saved.lost)
+        report = judge(self.run(finished), self.rules, self.notes, earlier=self.saved.report, lost=self.saved.lost)
+        if self.is_log:  # A log may tell of a crash, and knows nothing of what MLflow lists.
+            return replace(report, run_status=None)
+        return report

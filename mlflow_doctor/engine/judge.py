@@ -22,9 +22,10 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
+from mlflow_doctor.engine.accepting import acceptances, link_and_accept, why_not_accepted
 from mlflow_doctor.engine.findings import Findings, apply_rules, carry_over, ignored_by_tag, limited_by_loss
-from mlflow_doctor.engine.linking import judges_curves, link
-from mlflow_doctor.engine.notices import harmless
+from mlflow_doctor.engine.linking import judges_curves
+from mlflow_doctor.engine.notices import harmless, say_once
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules.reference.worse_than_reference import WorseThanReference
@@ -47,11 +48,15 @@ def judge(
     if lost and findings.kept:
         notes.append(f"Earlier warnings are kept, because {lost}.")
     was_judged = bool(lost and earlier and earlier.judged)
+    diagnoses = link_and_accept(findings.found, rules.detectors, acceptances(run.tags, rules.config))
+    for note in why_not_accepted(diagnoses, run.tags, rules.config):
+        say_once(note)
+        notes.append(note)
 
     report = Report(
         source=run.source,
         name=run.name,
-        diagnoses=link(findings.found, rules.detectors),
+        diagnoses=diagnoses,
         skipped=findings.skipped,
         passed=findings.passed,
         metrics=_with_roles_as_judged(run),
@@ -60,14 +65,15 @@ def judge(
         notes=notes,
         judged=run.has_training or was_judged or _passed_a_curve_of_its_own(run, rules.detectors, findings.passed),
         finished=run.finished,
-        doomed_seconds=_doomed_seconds(run, findings.found, rules.detectors),
+        doomed_seconds=_doomed_seconds(run, [each for each in diagnoses if not each.accepted], rules.detectors),
         run=run,
         last_step=_last_step(run),
+        judged_at=None if run.finished else run.observed_at,
         unchecked=_unchecked_kinds(run, rules.detectors, findings),
         lost_evidence=lost,
         run_status=_run_status(run),
         ending=_ending(run),
-        display=_notebook_frame,
+        display=notebook_frame,
     )
     if earlier:
         report = replace(report, own_settings=earlier.own_settings, stopped=earlier.stopped)
@@ -154,10 +160,10 @@ def _ending(run: Run) -> str | None:
     return ending.how
 
 
-def _notebook_frame(report: Report) -> str:
-    from mlflow_doctor.render.html import notebook_frame  # Jinja is loaded only when a page is wanted.
+def notebook_frame(report: Report) -> str:
+    from mlflow_doctor.render import html  # Jinja is loaded only when a page is wanted.
 
-    return notebook_frame(report)
+    return html.notebook_frame(report)
 
 
 def _comparison(run: Run, rules: RuleSet, diagnoses: Sequence[Diagnosis]) -> Comparison | None:

@@ -66,7 +66,7 @@ class LiveRun:
         self._store = store
         self._writer: StoreWriter | None = None
         if store:
-            self._writer = StoreWriter(store, self._read_store, lambda: history.has_points)
+            self._writer = StoreWriter(store, self._read_store, lambda: history.has_points, self._take_tags)
         self._wake = wake = threading.Event()
         self._end_pause = threading.Event()
         self._ended = threading.Event()
@@ -79,6 +79,7 @@ class LiveRun:
         self._stopped_at: int | None = None
         self._caller_stops = False
         self._closing: Report | None = None
+        self._stored_tags: set[str] = set()
 
         def request_check() -> None:  # It must not refer to `self`, which collectors would then keep alive.
             history.due = True
@@ -331,7 +332,7 @@ class LiveRun:
                 return
             self._closing = replace(report, run=None)
             self.announce(report)
-            writer = StoreWriter(self._store, self._read_store, lambda: True)
+            writer = StoreWriter(self._store, self._read_store, lambda: True, self._take_tags)
             judge = functools.partial(self._judge, finished=True)
             writer.begin_closing(judge)
             writer.save_locally_if_unwritten(writer.finish_closing(time.monotonic() + CLOSING_SECONDS, judge))
@@ -380,11 +381,19 @@ class LiveRun:
             for name, summary in stored.summaries.items():
                 history.adopt_summary(name, summary)
             builder.params = {**stored.params, **builder.params}
-            builder.tags = {**builder.tags, **stored.tags}
+            self._take_tags(stored.tags)
             builder.evidence.put("store", stored.evidence)
             builder.saved = stored.saved
             self._announcer.inherit(stored.saved.report)
             self.describe(name=stored.name, url=stored.url)
+
+    def _take_tags(self, stored: Mapping[str, str]) -> None:
+        """Take in the tags that the store has, and drop those that were deleted there."""
+        with self._lock:
+            for name in self._stored_tags - stored.keys():
+                self._builder.tags.pop(name, None)
+            self._builder.tags.update(stored)
+            self._stored_tags = set(stored)
 
     def _closing_report(self) -> Report:
         self._collect(wait=True)
@@ -406,9 +415,12 @@ class LiveRun:
         """Keep the evidence and the settings of the training process, in a later evaluation or in a launcher."""
         evidence = self._builder.evidence
         ending = evidence.get(Ending)
+        trained = saved.evidence.get(Ending)
         evidence.update(saved.evidence)
         if ending and ending.how == "crash":
             evidence.put(Ending.kind, [ending])
+        elif ending and trained and ending.status in ("FAILED", "KILLED") and ending.how != "exited":
+            evidence.put(Ending.kind, [replace(trained, status=ending.status)])  # MLflow now lists the run so.
         if saved.report and saved.report.own_settings is not None:
             self._builder.rules = RuleSet(Config().updated(saved.report.own_settings), lenient=True)
 

@@ -80,7 +80,7 @@ def verdict(machine: Machine, data: Data | None, rules: RuleSet, without_data: s
     evidence = EvidenceStore([machine, data or Missing(Data.kind, without_data)])
     run = Run("preflight", evidence=evidence, finished=False, observed_at=time.time())
     report = judge(run, rules, notes=[f"{label}: {text}" for label, text in facts])
-    return replace(report, judged=True, finished=True)
+    return replace(report, judged=True, finished=True, judged_at=None)
 
 
 def inspect_machine(

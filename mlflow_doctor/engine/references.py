@@ -24,8 +24,8 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.notices import FAILURES
 from mlflow_doctor.engine.registry import registry
+from mlflow_doctor.engine.run_ids import is_link, is_run_id, run_id_in
 
-_RUN_ID = re.compile(r"[0-9a-f]{32}")
 _INVARIANTS_KEY = re.compile(rb'"(invariants|learned_from)"\s*:')
 _HEAD_BYTES = 4096
 
@@ -71,6 +71,8 @@ class FileReferences(Collector):
 
     def __init__(self, context: RunContext) -> None:
         for entry in context.config.reference:
+            if is_link(entry):
+                entry = run_id_in(entry)
             if is_run_id(entry):
                 raise InputError(
                     f"The reference {entry} is a run id, and no tracking store is in use here. "
@@ -80,10 +82,6 @@ class FileReferences(Collector):
 
     def collect(self, wait: bool) -> list[Measurement]:
         return self._evidence
-
-
-def is_run_id(entry: str) -> bool:
-    return _RUN_ID.fullmatch(entry) is not None and not Path(entry).exists()
 
 
 def read_file(entry: str, config: Config, folder: Path = Path()) -> Reference:

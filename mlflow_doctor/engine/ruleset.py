@@ -67,6 +67,7 @@ class RuleSet:
         _check("select", config.select, known)
         _check("ignore", config.ignore, known)
         _check("rules", list(config.rules), known)
+        _check("accept", list(config.accept), known)
         _check("stop_on", config.stop_on, known.union(severities))
 
     def wants(self, name: str, role: str | None) -> bool:

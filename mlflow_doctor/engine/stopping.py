@@ -20,6 +20,8 @@ def stop_reason(news: Iterable[Diagnosis], stop_on: Sequence[str]) -> Diagnosis 
 
 def _matches(found: Diagnosis, entry: str) -> bool:
     """Return whether a diagnosis matches an entry of the setting, which is a severity or a rule."""
+    if found.accepted:
+        return False
     if entry in [severity.value for severity in Severity]:
         return found.severity >= entry
     return entry == found.rule and found.severity > Severity.INFO

@@ -51,7 +51,7 @@ class RunStore(Protocol):
 
     def write(self, report: Report, closing: bool, files: bool = True) -> None: ...
 
-    def restore(self, report: Report) -> None:
-        """Put back any part of a written verdict that someone else's edit has removed."""
+    def restore(self, report: Report) -> Mapping[str, str]:
+        """Put back any part of a written verdict that someone else's edit has removed. Return the run's tags."""
 
     def save_locally(self, report: Report, trouble: str) -> None: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.report import Report
@@ -29,12 +29,20 @@ class StoreWriter:
     """Decides when a run's report is written, and writes it.
 
     `read_store` merges the store's state into the run. Its argument says whether to read the stored files too.
+    `take_tags` is given the run's tags whenever a written verdict is looked after, as someone may have accepted it.
     """
 
-    def __init__(self, store: RunStore, read_store: Callable[[bool], None], has_points: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        store: RunStore,
+        read_store: Callable[[bool], None],
+        has_points: Callable[[], bool],
+        take_tags: Callable[[Mapping[str, str]], None],
+    ) -> None:
         self._store = store
         self._read_store = read_store
         self._has_points = has_points
+        self._take_tags = take_tags
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._began: float | None = None
         self.has_unread_past = store.is_resumed
@@ -161,7 +169,7 @@ class StoreWriter:
         elif report.last_step != written.last_step and time.monotonic() >= self._refresh_at:
             self._write(report, min(2 * self._refresh_wait, REFRESH_SECONDS[1]))
         else:
-            self._store.restore(written)
+            self._take_tags(self._store.restore(written))
 
     def _write(self, report: Report, refresh_wait: float) -> None:
         self._is_claimed = True

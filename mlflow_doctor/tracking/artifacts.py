@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import json
 import os
 import re
 import tempfile
@@ -36,19 +38,28 @@ class DoctorFolder:
             self._local = Path(self._repository.artifact_dir, FOLDER)
 
     def names(self) -> set[str]:
+        if self._local:  # MLflow's listing fails if another writer renames its partial file meanwhile.
+            return {path.name for path in self._local.glob("*")}
         return {entry.path.rpartition("/")[2] for entry in self._repository.list_artifacts(FOLDER)}
 
     def read(self, name: str) -> bytes | None:
-        """Return the newest version of a file, or None if there is none. A store that cannot be reached raises."""
+        """Return our newest version of a file, or None if there is none. A store that cannot be reached raises."""
+        for _, stored_name in _versions(name, self.names()):
+            content = self._content(stored_name)
+            if _is_ours(name, content):
+                return content
+        return None
+
+    def _content(self, stored_name: str) -> bytes:
         if self._local:
-            path = self._local / name
-            if not path.exists():
-                return None
-            return path.read_bytes()
-        versions = _versions(name, self.names())
-        if not versions:
-            return None
-        return self._download(f"{FOLDER}/{versions[max(versions)]}")
+            return (self._local / stored_name).read_bytes()
+        return self._download(f"{FOLDER}/{stored_name}")
+
+    def _is_users(self, stored_name: str) -> bool:
+        """Return whether a file that has one of our names can be seen to be somebody else's."""
+        with ignoring(Exception):  # Some credentials allow uploads and no downloads.
+            return not _is_ours(stored_name, self._content(stored_name))
+        return False
 
     def read_beside(self, name: str) -> bytes | None:
         """Return a small file from the run's top folder, or None."""
@@ -66,24 +77,30 @@ class DoctorFolder:
     def write(self, files: Mapping[str, str]) -> dict[str, str]:
         """Write the files, and return the path of each.
 
-        Where a file cannot be replaced, all of them get a new version, such as `report-2.json`.
+        Where a file cannot be replaced, or is the user's own, all of them get a new version, such as `report-2.json`.
         """
-        if self._local:
-            for name, text in files.items():
-                replace_file(self._local / name, text)
-            return {name: f"{FOLDER}/{name}" for name in files}
         try:
             present = self.names()
         except Exception:  # Some credentials allow uploads and no listing.
             reraise_if_from_signal()
             present = set()
-        newest = max((version for name in files for version in _versions(name, present)), default=0)
+        existing = sorted((each for name in files for each in _versions(name, present)), reverse=True)
+        is_users = functools.cache(self._is_users)
+        version = next((number for number, stored_name in existing if not is_users(stored_name)), 1)
+        while any(number == version and is_users(stored_name) for number, stored_name in existing):
+            version += 1
+
+        if self._local:
+            for name, text in files.items():
+                replace_file(self._local / _name_of_version(name, version), text)
+            return {name: f"{FOLDER}/{_name_of_version(name, version)}" for name in files}
         try:
-            return self._upload(files, newest or 1)
+            return self._upload(files, version)
         except Exception:
             reraise_if_from_signal()
-            if not newest:
+            if not existing:
                 raise
+            newest, _ = existing[0]
             return self._upload(files, newest + 1)
 
     def _upload(self, files: Mapping[str, str], version: int) -> dict[str, str]:
@@ -99,7 +116,7 @@ class DoctorFolder:
     def remove(self, names: Iterable[str]) -> list[str]:
         """Remove these files, and the folder unless it holds someone else's too. Return the paths that stay."""
         present = self.names()
-        ours = {found for name in names for found in _versions(name, present).values()}
+        ours = {found for name in names for _, found in _versions(name, present) if not self._is_users(found)}
         if ours and ours == present:
             paths = [FOLDER]
         else:
@@ -126,11 +143,27 @@ def _name_of_version(name: str, version: int) -> str:
     return name.replace(".", f"-{version}.")
 
 
-def _versions(name: str, present: Iterable[str]) -> dict[int, str]:
-    """Return the name of each version of a file that is present, by its number."""
+def _versions(name: str, present: Iterable[str]) -> list[tuple[int, str]]:
+    """Return the number and the name of each version of a file that is present, newest first."""
     stem, _, suffix = name.partition(".")
     matches = (re.fullmatch(rf"{stem}(?:-(\d+))?\.{suffix}", each) for each in present)
-    return {int(found[1] or 1): found[0] for found in matches if found}
+    return sorted(((int(found[1] or 1), found[0]) for found in matches if found), reverse=True)
+
+
+def _is_ours(name: str, content: bytes) -> bool:
+    """Return whether we wrote a file. One that is empty, or is ours and was cut short, holds nothing of the user's."""
+    if not content.strip():
+        return True
+    if name.endswith(".html"):
+        return b" mlflow-doctor</title>" in content
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        return re.match(rb'\s*\{\s*"schema_version"', content) is not None
+    if not isinstance(document, dict) or "schema_version" not in document:
+        return False
+    fields = document.keys() - {"schema_version"}
+    return not fields or "diagnoses" in fields or "evidence" in fields
 
 
 def replace_file(path: Path, text: str) -> None:

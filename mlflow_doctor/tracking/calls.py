@@ -19,6 +19,7 @@ from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
 from mlflow_doctor.engine import live_run
 from mlflow_doctor.engine.notices import FAILURES, harmless, say_failed
+from mlflow_doctor.engine.stopping import stop_reason
 from mlflow_doctor.tracking import autolog, endings, open_runs
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def _create_run(client: TrackingServiceClient, run: MlflowRun, *_args: object, *
     if not opened.live.config.strict:
         return
     report = opened.live.report(finished=False, wait=True)
-    finding = next((found for found in report.diagnoses if found.severity == "critical"), None)
+    finding = stop_reason(report.diagnoses, ["critical"])
     if finding is None:
         return
     open_runs.forget(opened)

@@ -16,11 +16,9 @@ from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.references import RunProfile
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.core.text import counted, listed
-from mlflow_doctor.engine.references import is_run_id
 from mlflow_doctor.tracking import dialects, stored, tags
-from mlflow_doctor.tracking.connect import active_run, find_experiments, find_runs
 from mlflow_doctor.tracking.references import ReferenceFinder
+from mlflow_doctor.tracking.run_names import find_run
 from mlflow_doctor.tracking.scan import Scanner, reports_for_itself
 
 _SCRIPT = "mlflow.source.name"
@@ -40,23 +38,7 @@ class StoredRuns:
         self._scanner = Scanner(client, Config.load(), Config.overrides(settings), dry_run=True)
 
     def find(self, typed: str) -> MlflowRun:
-        """Return the run that has this id or this name."""
-        if is_run_id(typed):
-            return active_run(self._client, typed)
-        ids = [each.experiment_id for each in find_experiments(self._client, self._experiments or None)]
-        runs = [run for run in find_runs(self._client, ids, _name_filter(typed)) if run.info.run_name == typed]
-        if not runs:
-            where = ""
-            if self._experiments:
-                where = f" in {listed(self._experiments)}"
-            raise InputError(f"{typed} is neither a file, a run id nor the name of a run{where}.")
-        if len(runs) > 1:
-            remedy = "Give its id"
-            if len({run.info.experiment_id for run in runs}) > 1:
-                remedy += ", or --experiment"
-            shown = listed([run.info.run_id for run in runs])
-            raise InputError(f"{counted(len(runs), 'run')} are named {typed}: {shown}. {remedy}.")
-        return self._client.get_run(runs[0].info.run_id)
+        return find_run(self._client, typed, self._experiments)
 
     def judge(self, run: MlflowRun) -> tuple[Report, RunProfile]:
         saved = stored.read_saved(self._client, run, refuse_newer=True)
@@ -104,14 +86,6 @@ class StoredRuns:
             f"Run {run.info.run_name or run.info.run_id} has no reference, and its script has no earlier healthy run "
             "in the experiment. Name a second run."
         )
-
-
-def _name_filter(name: str) -> str:
-    """Return the search for runs of this name. MLflow has no escapes, so a name with both quotes searches all runs."""
-    for quote in "'\"":
-        if quote not in name:
-            return f"tags.`mlflow.runName` = {quote}{name}{quote}"
-    return ""
 
 
 def _script(run: MlflowRun) -> str:

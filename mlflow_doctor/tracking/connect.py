@@ -37,7 +37,7 @@ def connect(uri: str | None) -> MlflowClient:
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     uri = uri or mlflow.get_tracking_uri()
-    _check_exists(uri)
+    require_store(uri)
     clients: list[MlflowClient] = []
     failures: list[Exception] = []
 
@@ -80,11 +80,13 @@ def _seconds_to_answer(uri: str) -> float | None:
     return _FIRST_ANSWER_SECONDS * _SLOW_STORE_FACTOR
 
 
-def _check_exists(uri: str) -> None:
+def require_store(uri: str) -> None:
     """Raise InputError if a local store is missing. MLflow would create an empty one there."""
     parts = urlsplit(uri)
     if parts.scheme.startswith("sqlite"):
         path_and_query = uri.partition(":///")[2]
+        if ":memory:" in path_and_query:
+            return
         path = Path(path_and_query.partition("?")[0])
     elif parts.scheme == "file":
         path = Path(unquote(parts.path))

@@ -11,7 +11,7 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.notices import say
 from mlflow_doctor.tracking import model_tags, tags
-from mlflow_doctor.tracking.model_uris import origin_of
+from mlflow_doctor.tracking.model_uris import origin_of_typed
 from mlflow_doctor.tracking.scan import Scanner
 
 
@@ -19,7 +19,7 @@ def judge_model(scanner: Scanner, uri: str) -> Report:
     """Return the report of the run behind a model, and update its tags. Raise InputError if it is not found."""
     client = scanner.client
     try:
-        origin = origin_of(client, uri)
+        origin = origin_of_typed(client, uri)
     except Exception as error:
         reraise_if_from_signal()
         raise InputError(describe(error)) from error

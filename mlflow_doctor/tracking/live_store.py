@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -102,6 +102,10 @@ class LiveStore:
     def claim(self) -> None:
         tags.set_tags(self._client, self._run_id, {tags.CHECKED: tags.LIVE})
         self._our_state = tags.LIVE
+        earlier = self._saved and self._saved.report
+        if earlier and earlier.is_healthy and earlier.health_score is not None:
+            # If this attempt is killed, the run must not keep the score of the last one.
+            self._client.delete_tag(self._run_id, tags.SCORE)
 
     def write(self, report: Report, closing: bool, files: bool = True) -> None:
         may_replace = self._saved is not None and self._saved.may_replace
@@ -118,11 +122,12 @@ class LiveStore:
         if closing and files and not may_replace:
             raise InputError(f"its stored files were left as they are, because {self._saved and self._saved.lost}")
 
-    def restore(self, report: Report) -> None:
+    def restore(self, report: Report) -> Mapping[str, str]:
         with self._client.in_workspace():
             run = self._client.get_run(self._run_id)
             if run.data.tags.get(tags.CHECKED) == tags.LIVE and tags.lacks_section(run, report):
                 tags.write_description(self._client, run, report)
+        return run.data.tags
 
     def save_locally(self, report: Report, trouble: str) -> None:
         failure = f"the report could not be written to run {self._run_id} ({trouble})."

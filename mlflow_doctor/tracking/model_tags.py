@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.report import without_time
 from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.engine.notices import say_once
 from mlflow_doctor.tracking import tags
@@ -40,7 +41,8 @@ def for_models(client: MlflowClient, run: MlflowRun, verdict: Mapping[str, str])
     return {
         tags.STATUS: verdict[tags.STATUS],
         tags.RULES: verdict.get(tags.RULES) or "none",  # Some registries refuse an empty value.
-        tags.SUMMARY: verdict.get(tags.SUMMARY) or "none",
+        # With its time, a live summary would have to be written to every checkpoint again and again.
+        tags.SUMMARY: without_time(verdict.get(tags.SUMMARY, "")) or "none",
         tags.REPORT: run_url(client, run, artifact=page) or f"runs:/{run.info.run_id}/{page}",
     }
 

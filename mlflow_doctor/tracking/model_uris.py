@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.engine.run_ids import is_link
+from mlflow_doctor.tracking.run_names import NoSuchRun, find_run
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
 
 _RUN = re.compile(r"runs:/+([^/]+)(?:/.*)?|([0-9a-f]{32})")
 _MODEL = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[^/]+)|@(?P<alias>[^/@]+))?/?")
+_VERSION_PAGE = re.compile(r"(?:#|#mlflow|/ml)/models/([^/?]+)/versions/(\d+)")
+_LOGGED_MODEL_PAGE = re.compile(r"/experiments/[^/?]+/models/(m-\w+)")
 _FORMS = "models:/NAME/VERSION, models:/NAME@ALIAS, models:/MODEL_ID or runs:/RUN_ID"
 
 
@@ -23,6 +28,28 @@ class Origin:
 
     run_id: str | None
     version: ModelVersion | None = None
+
+
+def origin_of_typed(client: MlflowClient, typed: str) -> Origin:
+    """Return the origin of what a user typed: the address of a model, a link to its page, or any name for a run."""
+    if is_link(typed):
+        typed = _model_in_link(typed) or typed
+    if typed.startswith(("models:", "runs:")) or _RUN.fullmatch(typed):
+        return origin_of(client, typed)
+    try:
+        return Origin(find_run(client, typed).info.run_id)
+    except NoSuchRun:
+        raise InputError(f"{typed} is neither a run nor the address of a model. Write {_FORMS}.") from None
+
+
+def _model_in_link(link: str) -> str | None:
+    version = _VERSION_PAGE.search(link)
+    if version:
+        return f"models:/{unquote(version[1])}/{version[2]}"
+    logged = _LOGGED_MODEL_PAGE.search(link)
+    if logged:
+        return f"models:/{logged[1]}"
+    return None
 
 
 def origin_of(client: MlflowClient, uri: str) -> Origin:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import threading
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,11 @@ from mlflow_doctor.core.evidence.references import References
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.signals import reraise_if_from_signal
-from mlflow_doctor.engine.references import Reference, as_evidence, is_run_id, read_file, reference_from
+from mlflow_doctor.engine.references import Reference, as_evidence, read_file, reference_from
+from mlflow_doctor.engine.run_ids import is_run_id
 from mlflow_doctor.tracking import dialects, reading, stored
 from mlflow_doctor.tracking.client import TrackedRun
+from mlflow_doctor.tracking.run_names import NoSuchRun, find_run
 
 REFERENCE_TAG = "doctor.reference"
 _MOST_TAGGED = 10
@@ -81,6 +84,9 @@ class ReferenceFinder:
         self._lock = threading.RLock()
         self._tagged: dict[str, list[str]] = {}
         self._runs: dict[str, MlflowRun | None] = {}
+        self._meant: dict[str, str] = {}
+        self._unresolved: dict[str, str] = {}
+        """Why each of these entries is neither a file nor one run."""
         self._read: dict[tuple[str, str], Reference] = {}
 
     def evidence_for(self, run_id: str, experiment_id: str, config: Config) -> list[Measurement]:
@@ -94,8 +100,29 @@ class ReferenceFinder:
             return ""
         return hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:16]
 
+    def resolve(self, entry: str) -> str:
+        """Return the id of the run that an entry names. A path stays as it is, and so does what names nothing."""
+        if is_run_id(entry) or os.path.exists(self._folder / os.path.expanduser(entry)):
+            return entry
+        with self._lock:
+            if entry not in self._meant:
+                self._meant[entry] = self._look_up(entry)
+            return self._meant[entry]
+
+    def _look_up(self, entry: str) -> str:
+        try:
+            run = find_run(self._client, entry)
+        except NoSuchRun:
+            self._unresolved[entry] = f"The reference {entry} is neither a file nor a run."
+        except InputError as error:
+            self._unresolved[entry] = str(error)
+        else:
+            self._runs[run.info.run_id] = run
+            return run.info.run_id
+        return entry
+
     def read(self, entry: str, config: Config) -> Reference:
-        """Return the reference that a run id or a path names. One that cannot be read says why."""
+        """Return the reference for an entry that has been resolved. One that cannot be read says why."""
         key = (entry, repr(sorted(config.roles.items())))
         with self._lock:
             if key not in self._read:
@@ -104,7 +131,9 @@ class ReferenceFinder:
 
     def _read_afresh(self, entry: str, config: Config) -> Reference:
         try:
-            if is_run_id(entry):
+            if entry in self._unresolved:
+                raise InputError(self._unresolved[entry])
+            if self._is_run(entry):
                 return self._read_run(entry, config)
             return read_file(entry, config, self._folder)
         except InputError as error:
@@ -116,7 +145,7 @@ class ReferenceFinder:
     def entries(self, experiment_id: str, config: Config) -> list[str]:
         """Return the run ids and paths of the references."""
         if config.reference:
-            return list(dict.fromkeys(config.reference))
+            return list(dict.fromkeys(map(self.resolve, config.reference)))
         with self._lock:
             if experiment_id not in self._tagged:
                 runs = [
@@ -140,8 +169,11 @@ class ReferenceFinder:
                     self._runs[run_id] = None
             return self._runs[run_id]
 
+    def _is_run(self, entry: str) -> bool:
+        return entry in self._runs or is_run_id(entry)
+
     def _state(self, entry: str) -> str:
-        if is_run_id(entry):
+        if self._is_run(entry):
             run = self._run(entry)
             return repr(run and (run.info.lifecycle_stage, run.info.end_time, sorted(run.data.metrics.items())))
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from mlflow import MlflowClient
@@ -12,6 +13,7 @@ from mlflow_doctor.core.errors import TrainingStopped
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.engine import stopping
+from mlflow_doctor.engine.accepting import acceptances, link_and_accept
 from mlflow_doctor.engine.notices import harmless
 from mlflow_doctor.engine.ruleset import rules_in_force
 from mlflow_doctor.tracking import autolog, model_tags, open_runs, stored, tags
@@ -19,6 +21,7 @@ from mlflow_doctor.tracking.model_uris import run_behind
 
 if TYPE_CHECKING:
     from mlflow.entities import LoggedModel
+    from mlflow.entities import Run as MlflowRun
     from mlflow.entities.model_registry import ModelVersion
 
 
@@ -43,7 +46,7 @@ def before_version(
         if report is not None:
             verdict |= tags.verdict_of(report)
         elif rules_in_force().config.stop_on:
-            report = stored.read_saved(client, run).report
+            report = _stored_as_accepted_now(client, run)
         reason = _reason_to_refuse(run.info.run_id, report)
 
         def finish(version: ModelVersion) -> None:
@@ -65,6 +68,18 @@ def _judge_if_open(run_id: str) -> Report | None:
         return None
     opened.store.fits.progress.is_registering = True
     return opened.live.check_in_full()
+
+
+def _stored_as_accepted_now(client: MlflowClient, run: MlflowRun) -> Report | None:
+    """Return the stored report. A finding may have been accepted since it was written, or that taken back."""
+    report = stored.read_saved(client, run).report
+    if report is None:
+        return None
+    rules = rules_in_force()
+    its_own = (report.own_settings or {}).get("accept", {})
+    config = replace(rules.config, accept={**its_own, **rules.config.accept})
+    diagnoses = link_and_accept(report.diagnoses, rules.detectors, acceptances(run.data.tags, config))
+    return replace(report, diagnoses=diagnoses)
 
 
 def _reason_to_refuse(run_id: str, report: Report | None) -> Diagnosis | None:

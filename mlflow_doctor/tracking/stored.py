@@ -11,7 +11,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import InputError, NewerFormat, describe
 from mlflow_doctor.core.evidence import file as evidence_file
 from mlflow_doctor.core.evidence.store import EvidenceStore
-from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.report import Report, without_time
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.builder import Saved
 from mlflow_doctor.tracking import model_tags, tags
@@ -100,7 +100,7 @@ def _missing(run: MlflowRun, report: Report | None, evidence: EvidenceStore) -> 
         return None
     if _only_in_tags(run, report):
         return f"{FOLDER}/{_REPORT} is older than the tags"
-    had_evidence = report.own_settings is not None or "crashed" in report.flagged_rules
+    had_evidence = report.own_settings is not None or "crashed" in (*report.flagged_rules, *report.accepted_rules)
     if had_evidence and not evidence:
         return report.lost_evidence or f"{FOLDER}/{_EVIDENCE} is missing"
     return report.lost_evidence
@@ -127,7 +127,7 @@ def _with_tagged_findings(run: MlflowRun, report: Report | None) -> Report:
 
 def _tagged_finding(run: MlflowRun, rule: str) -> Diagnosis:
     if rule == tags.flagged_rules(run)[0]:
-        problem = run.data.tags.get(tags.SUMMARY, rule).partition(" (+")[0]
+        problem = without_time(run.data.tags.get(tags.SUMMARY, rule)).partition(" (+")[0]
     else:
         problem = f"An earlier check found {rule}"
     return Diagnosis(
