@@ -35,15 +35,15 @@ def _tagged(tags: Mapping[str, str]) -> dict[str, Acceptance]:
     }
 
 
-def link_and_accept(
-    found: Sequence[Diagnosis], detectors: Sequence[Detector], accepted: Mapping[str, Acceptance]
+def mark_accepted(
+    diagnoses: Sequence[Diagnosis], detectors: Sequence[Detector], accepted: Mapping[str, Acceptance]
 ) -> list[Diagnosis]:
-    """Return the findings linked to their causes, with the accepted ones marked and put last.
+    """Return the findings, which have been linked to their causes, with the accepted ones marked and put last.
 
     A warning is accepted with its cause. A critical symptom is not, and stands alone: whoever accepts a high learning
     rate has not accepted a NaN.
     """
-    linked = link([replace(each, accepted=_reason_for(each, accepted)) for each in found], detectors)
+    linked = [replace(each, accepted=_reason_for(each, accepted)) for each in diagnoses]
     if not any(each.accepted for each in linked):
         return linked
     while True:

@@ -22,9 +22,9 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
-from mlflow_doctor.engine.accepting import acceptances, link_and_accept, why_not_accepted
+from mlflow_doctor.engine.accepting import acceptances, mark_accepted, why_not_accepted
 from mlflow_doctor.engine.findings import Findings, apply_rules, carry_over, ignored_by_tag, limited_by_loss
-from mlflow_doctor.engine.linking import judges_curves
+from mlflow_doctor.engine.linking import judges_curves, link
 from mlflow_doctor.engine.notices import harmless, say_once
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -48,7 +48,8 @@ def judge(
     if lost and findings.kept:
         notes.append(f"Earlier warnings are kept, because {lost}.")
     was_judged = bool(lost and earlier and earlier.judged)
-    diagnoses = link_and_accept(findings.found, rules.detectors, acceptances(run.tags, rules.config))
+    linked = link(findings.found, rules.detectors)
+    diagnoses = mark_accepted(linked, rules.detectors, acceptances(run.tags, rules.config))
     for note in why_not_accepted(diagnoses, run.tags, rules.config):
         say_once(note)
         notes.append(note)

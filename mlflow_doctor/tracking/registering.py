@@ -13,7 +13,7 @@ from mlflow_doctor.core.errors import TrainingStopped
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.engine import stopping
-from mlflow_doctor.engine.accepting import acceptances, link_and_accept
+from mlflow_doctor.engine.accepting import acceptances, mark_accepted
 from mlflow_doctor.engine.notices import harmless
 from mlflow_doctor.engine.ruleset import rules_in_force
 from mlflow_doctor.tracking import autolog, model_tags, open_runs, stored, tags
@@ -78,7 +78,7 @@ def _stored_as_accepted_now(client: MlflowClient, run: MlflowRun) -> Report | No
     rules = rules_in_force()
     its_own = (report.own_settings or {}).get("accept", {})
     config = replace(rules.config, accept={**its_own, **rules.config.accept})
-    diagnoses = link_and_accept(report.diagnoses, rules.detectors, acceptances(run.data.tags, config))
+    diagnoses = mark_accepted(report.diagnoses, rules.detectors, acceptances(run.data.tags, config))
     return replace(report, diagnoses=diagnoses)
 
 
