@@ -105,7 +105,8 @@ class LiveStore:
         earlier = self._saved and self._saved.report
         if earlier and earlier.is_healthy and earlier.health_score is not None:
             # If this attempt is killed, the run must not keep the score of the last one.
-            self._client.delete_tag(self._run_id, tags.SCORE)
+            with ignoring(Exception):  # The tag may be gone already.
+                self._client.delete_tag(self._run_id, tags.SCORE)
 
     def write(self, report: Report, closing: bool, files: bool = True) -> None:
         may_replace = self._saved is not None and self._saved.may_replace

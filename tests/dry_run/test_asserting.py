@@ -31,7 +31,9 @@ def test_a_finding_fails_until_the_project_accepts_it(script):
     assert assert_checks_out(script, steps=12).accepted_rules == ["missing-zero-grad"]
 
 
-@pytest.mark.parametrize(("source", "words"), [("raise KeyError('column')", "KeyError: 'column'"), ("pass", "step")])
+@pytest.mark.parametrize(
+    ("source", "words"), [("raise KeyError('column')", "KeyError: 'column'"), ("pass", "before any training")]
+)
 def test_a_script_that_crashes_or_does_not_train_fails(script, source, words):
     script.write_text(source)
     with pytest.raises(AssertionError, match=words):

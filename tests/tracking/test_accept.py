@@ -68,6 +68,14 @@ def test_a_tag_or_a_setting_counts_for_a_run_that_was_judged_before(client):
     assert cli("scan", "--all").exit_code == 1
 
 
+def test_a_later_evaluation_keeps_what_the_project_has_accepted_since(client):
+    run_id = stored_run(client, BROKEN)
+    Path("pyproject.toml").write_text('[tool.mlflow-doctor.accept]\nnon-finite = "critical: known"')
+    with mlflow.start_run(run_id=run_id):
+        mlflow.log_metric("test_accuracy", 0.9)
+    assert tags_of(client, run_id)["doctor.status"] == "healthy"
+
+
 def test_an_accepted_crash_passes_the_gate_and_earns_no_score(client):
     with pytest.raises(OSError), mlflow.start_run() as run:
         log_curve(client, run.info.run_id, HEALTHY)
