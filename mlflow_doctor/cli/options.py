@@ -54,7 +54,7 @@ def settings_options(command: Command) -> Command:
                 "--reference",
                 multiple=True,
                 metavar="RUN|FILE",
-                help="A good run's id, its log file, or an invariants file, to compare with.",
+                help="A good run's id, name or link, its log file, or an invariants file, to compare with.",
             ),
         ],
     )

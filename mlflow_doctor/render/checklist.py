@@ -18,9 +18,11 @@ def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
     """Return a row for each experiment and for each other rule that failed, and one for all the rest."""
     reasons = {skip.rule: skip.reason for skip in report.skipped}
     rows = [["result", "check", "why"]]
-    for rule in dict.fromkeys([*experiments, *report.flagged_rules]):
+    for rule in dict.fromkeys([*experiments, *report.flagged_rules, *report.accepted_rules]):
         if rule in report.flagged_rules:
             result = "failed"
+        elif rule in report.accepted_rules:
+            result = "accepted"
         elif rule in reasons:
             result = _NOT_APPLICABLE
         else:

@@ -96,6 +96,8 @@ def _print_heading(console: Console, report: Report) -> None:
     console.print(Text.assemble((title, "bold"), separator, verdict, score_of(report)), soft_wrap=True)
     if not report.flagged_rules:
         console.print(printable(report.summary), soft_wrap=True)
+    elif report.as_of:
+        console.print(f"Still going, as of {report.as_of}", soft_wrap=True)
     if report.sweep:
         for text in report.sweep["ranges"]:
             console.print(printable(f"{text}."), soft_wrap=True)

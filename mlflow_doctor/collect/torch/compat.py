@@ -334,6 +334,11 @@ def own_parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
     return _table(module, "_parameters")
 
 
+def weights_of(module: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
+    """Yield what torch's `parameters` would. A model may replace that method, to pick what its optimizer is given."""
+    return (weight for _, weight in nn.Module.named_parameters(module, recurse=recurse))
+
+
 def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     """Return what `named_buffers(recurse=False)` would."""
     return _table(module, "_buffers")

@@ -45,7 +45,7 @@ def assert_checks_out(
 
     complaints = []
     if report is not None and (report.flagged_rules or trouble is None) and not _passes(report, fail_on):
-        complaints.append(plain_summary(report))
+        complaints.append(plain_summary(report, shows_source=True))
     if trouble is not None:
         complaints.append(trouble.for_terminal())
     if complaints or report is None:

@@ -104,9 +104,9 @@ class Origins:
 
         @functools.wraps(cast)
         def noted(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-            before = [each.element_size() for each in module.parameters()]
+            before = [each.element_size() for each in compat.weights_of(module)]
             result = cast(module, *args, **kwargs)
-            after = [each.element_size() for each in module.parameters()]
+            after = [each.element_size() for each in compat.weights_of(module)]
             if after != before and 2 in after:
                 self.cast_line = self.cast_line or user_line()
             return result

@@ -153,7 +153,7 @@ class Recorder(TorchFunctionMode, CallListener):
             return
         autocast = _autocast_now()
         with unseen():
-            has_weights = next(call.module.parameters(), None) is not None
+            has_weights = next(compat.weights_of(call.module), None) is not None
             if has_weights or any(map(self._is_from_weights, tensors((call.args, call.kwargs)))):
                 function = call.module.forward if call.is_direct else call.module
                 record = self._new_call(function, call.args, call.kwargs, autocast)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.core.evidence.experiments import Place
 from mlflow_doctor.dry_run.experiments.nested import leaves, tensors
 
@@ -61,7 +62,7 @@ class Call:
 
     @property
     def models(self) -> list[nn.Module]:
-        return [module for module in self.modules if next(module.parameters(), None) is not None]
+        return [module for module in self.modules if next(compat.weights_of(module), None) is not None]
 
     def placeholders(self) -> Iterator[Placeholder]:
         for _, each in leaves(self.arguments, Placeholder):
@@ -100,7 +101,7 @@ class Recording:
         """Whether each module was in training mode."""
 
         given = [each for call in self.calls for each in _tensors_among(call.arguments)]
-        owned = [each for module in self.modules for each in module.parameters()]
+        owned = [each for module in self.modules for each in compat.weights_of(module)]
         self.weights = list(dict.fromkeys([*owned, *given]))
         """The weights that the loss may depend on, trained or not."""
 

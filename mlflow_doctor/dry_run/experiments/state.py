@@ -64,7 +64,7 @@ def held_by(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def held_tensors(models: Sequence[nn.Module]) -> list[Held]:
-    weights = {each for model in models for each in model.parameters()}
+    weights = {each for model in models for each in compat.weights_of(model)}
     found = []
     for model in models:
         for prefix, module in model.named_modules():

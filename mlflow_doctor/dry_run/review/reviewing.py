@@ -73,7 +73,7 @@ def judge_review(review: Review, checked: Report | None, command: str, config: C
     diagnoses = list(report.diagnoses)
     if checked is not None:
         diagnoses += [each for each in checked.diagnoses if each.severity > Severity.INFO]
-    diagnoses.sort(key=lambda each: (each.explained_by is not None, -each.severity.rank))
+    diagnoses.sort(key=lambda each: (bool(each.accepted), each.explained_by is not None, -each.severity.rank))
 
     notes = []
     if review.dropped:

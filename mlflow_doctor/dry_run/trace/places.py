@@ -54,7 +54,7 @@ class Places:
         """Name the modules and the weights of a model, unless a model that was learned before holds them."""
         if root in self._roots:
             return
-        self._roots[root] = next(root.parameters(), None) is not None
+        self._roots[root] = next(compat.weights_of(root), None) is not None
         for path, each in [*root.named_modules(), *root.named_parameters()]:
             names = [name for name in path.split(".") if name not in compat.WRAPPER_FIELDS]
             self._paths.setdefault(each, ".".join(names))

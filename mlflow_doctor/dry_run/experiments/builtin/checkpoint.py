@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.compat import storage_id
 from mlflow_doctor.core.evidence.experiments import ReloadedOutput
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
@@ -113,7 +114,7 @@ def _not_changed_by_evaluation(replay: Replay) -> list[Held]:
 
 def _drawn_by_constructor(module: nn.Module, origin: Origin) -> dict[str, Tensor]:
     """Return new values for the tensors that differ each time that the module is built."""
-    if sum(each.numel() for each in module.parameters()) > _LARGEST_REBUILT:
+    if sum(each.numel() for each in compat.weights_of(module)) > _LARGEST_REBUILT:
         return {}
 
     def build() -> dict[str, Tensor]:

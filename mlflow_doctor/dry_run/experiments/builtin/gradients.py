@@ -16,6 +16,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.core.evidence.experiments import CheckpointedGradient, FunctionSlope, GradientCheck, Place
 from mlflow_doctor.dry_run.experiments.custom_functions import CustomFunction, intercepting
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
@@ -78,7 +79,7 @@ def _compare(
 ) -> list[CheckpointedGradient]:
     sizes = {weight: each.norm / each.size**0.5 for weight, each in plain.items() if each and each.norm}
     typical = statistics.median_high(sizes.values()) if sizes else 0.0
-    owners = {each: module for module in replay.recording.modes for each in module.parameters(recurse=False)}
+    owners = {each: module for module in replay.recording.modes for each in compat.weights_of(module, recurse=False)}
     found = []
     for weight, size in sizes.items():
         if size > max(_NOISE, 10 * replay.precision) * typical:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import OutputPrecision, PrecisionCheck, UpdatePrecision
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
@@ -82,7 +83,9 @@ def _updates(replay: Replay) -> UpdatePrecision | None:
         return None
 
     largest = reached[0]
-    owner = next((each for each in replay.recording.modes if largest in set(each.parameters(recurse=False))), None)
+    owner = next(
+        (each for each in replay.recording.modes if largest in set(compat.weights_of(each, recurse=False))), None
+    )
     return UpdatePrecision(
         kept_share=kept / possible,
         rate=optimizers.rate,
