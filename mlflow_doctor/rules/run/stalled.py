@@ -5,7 +5,7 @@ import numpy as np
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.errors import Inconclusive, NotChecked
 from mlflow_doctor.core.evidence.process import Activity
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats
@@ -17,6 +17,12 @@ _UNKNOWN_RHYTHM_SECONDS = 86400.0
 """Such a run may be in a long first epoch, so it gets a day."""
 _ALIVE_SHARE = 1 / 10
 """The process is alive if system metrics arrived within this last share of the silence."""
+_OVERDUE_RATIO = 3.0
+"""A run is overdue after this many times its usual pause."""
+_OVERDUE_SECONDS = 120.0
+"""And never sooner than this, which allows for loggers that send in batches, and for clocks that differ."""
+_LONE_PAUSE_SECONDS = 900.0
+"""A pause that came only once may have been the wait before a resume, so it excuses no more silence than this."""
 
 
 @dataclass
@@ -27,6 +33,10 @@ class Stalled(Detector):
     its GPUs. The silence is compared with the longest pause that the run has made before, so slow evaluations and
     checkpoints do not count. A run that logged almost nothing gets a day. `scan` and `watch` apply this rule,
     and never change a run's status.
+
+    Long before that, nobody can tell a dead job from a busy one. So a run that has been silent for 2 minutes, and for
+    3 times its usual pause, is `unknown` and no longer healthy, unless its system metrics still arrive.
+    That is no warning.
 
     Bad:
 
@@ -62,10 +72,14 @@ class Stalled(Detector):
             allowed = _UNKNOWN_RHYTHM_SECONDS
             rhythm = "it logged almost nothing before"
             confidence = 0.6
+        since_heartbeat = run.observed_at - (activity.last_system_metric_at or 0)
         if silence < max(self.min_seconds, allowed):
+            if run.has_training and min(silence, since_heartbeat) > _overdue_after(run, times):
+                raise Inconclusive(
+                    f"the run has logged nothing for {duration(silence)}, and may be busy or dead; {rhythm}"
+                )
             return
 
-        since_heartbeat = run.observed_at - (activity.last_system_metric_at or 0)
         if since_heartbeat < silence * _ALIVE_SHARE:
             explanation = "System metrics still arrive, so the process lives and training hangs."
         else:
@@ -86,6 +100,16 @@ class Stalled(Detector):
                 "If it is gone, resume from its last checkpoint, and mark this run KILLED.",
             ],
         )
+
+
+def _overdue_after(run: Run, times: Floats) -> float:
+    """Return the seconds of silence after which a run can no longer be taken to be alive."""
+    pauses = np.sort(np.diff(times))
+    longest = _OVERDUE_RATIO * float(pauses.max(initial=0))
+    points = max((len(series) for series in run.curves if series.role and series.name in run.metrics), default=0)
+    if min(points, len(times)) < _FEWEST_POINTS:
+        return max(_LONE_PAUSE_SECONDS, longest)
+    return max(_OVERDUE_SECONDS, _OVERDUE_RATIO * float(pauses[-2]), min(longest, _LONE_PAUSE_SECONDS))
 
 
 def _logging_times(run: Run) -> Floats:

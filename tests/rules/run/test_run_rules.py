@@ -35,17 +35,31 @@ def test_an_ending_that_was_not_seen_is_not_called_a_crash():
     assert_skipped(Crashed(), make_run(evidence=[Ending("unobserved", "FINISHED")]))
 
 
-def silent_for(seconds, pauses, status="RUNNING"):
+def silent_for(seconds, pauses, status="RUNNING", heartbeat_ago=None):
     times = 1e9 + np.cumsum(pauses)
     loss = Series("loss", np.arange(len(times)), falling(len(times)), times)
     activity = Activity(status, last_logged_at=times[-1])
+    if heartbeat_ago is not None:
+        activity.last_system_metric_at = times[-1] + seconds - heartbeat_ago
     return make_run(loss=loss, evidence=[activity], observed_at=times[-1] + seconds)
 
 
 def test_silence_is_judged_by_the_runs_own_rhythm():
     brisk = np.full(100, 5.0)
     assert "2 h" in assert_fires(Stalled(), silent_for(7200, brisk), step=99).problem
-    assert_quiet(Stalled(), silent_for(600, brisk))
-    assert_quiet(Stalled(), silent_for(7200, changed(brisk, 50, 1500)))  # it has a long evaluation
+    assert_quiet(Stalled(), silent_for(100, brisk))
+    assert_quiet(Stalled(), silent_for(4000, changed(brisk, [30, 60], 1500)))  # it has long evaluations
     assert_quiet(Stalled(), silent_for(7200, np.full(10, 3600.0)))
     assert_quiet(Stalled(), silent_for(7200, brisk, "FINISHED"))
+
+
+def test_a_run_that_is_overdue_is_neither_passed_nor_warned_of():
+    brisk = np.full(100, 5.0)
+    assert "logged nothing for 3 min" in assert_skipped(Stalled(), silent_for(180, brisk))
+    assert_quiet(Stalled(), silent_for(600, brisk, heartbeat_ago=10))
+    assert_skipped(Stalled(), silent_for(600, brisk, heartbeat_ago=595))
+    resumed = changed(brisk, 50, 86400)
+    assert_quiet(Stalled(), silent_for(600, resumed))
+    assert_skipped(Stalled(), silent_for(1000, resumed))
+    assert_quiet(Stalled(), silent_for(7200, [3600.0] * 2))
+    assert_skipped(Stalled(), silent_for(12000, [3600.0] * 2))
