@@ -12,7 +12,7 @@ from mlflow_doctor.analysis.sweep import PRUNED_TAG
 from mlflow_doctor.core.report import WENT_WRONG, Report
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.text import printable
-from mlflow_doctor.render import markdown
+from mlflow_doctor.render import description
 from mlflow_doctor.tracking import dialects
 from mlflow_doctor.tracking.artifacts import FOLDER
 from mlflow_doctor.tracking.client import direct_access
@@ -53,9 +53,12 @@ def was_judged(run: MlflowRun) -> bool:
 
 def write_verdict(client: MlflowClient, run: MlflowRun, report: Report, more: Mapping[str, str]) -> None:
     """Write the verdict as tags, with `more` of them. `run` should be freshly read, since its description is edited."""
-    if report.health_score is None and SCORE in run.data.tags:
+    verdict = verdict_of(report)
+    if SCORE in run.data.tags and SCORE not in verdict:
         _delete_tag(client, run.info.run_id, SCORE)
-    set_tags(client, run.info.run_id, {**verdict_of(report), **more})
+    if BEST in run.data.tags and report.sweep and BEST not in verdict:
+        _delete_tag(client, run.info.run_id, BEST)
+    set_tags(client, run.info.run_id, {**verdict, **more})
     write_description(client, run, report, more.get(REPORT))
 
 
@@ -86,19 +89,19 @@ def verdict_of(report: Report) -> dict[str, str]:
 
 def lacks_section(run: MlflowRun, report: Report) -> bool:
     """Return whether the report has a verdict that the description of the run does not show."""
-    return bool(report.verdict) and not markdown.has_section(run.data.tags.get(DESCRIPTION, ""))
+    return bool(report.verdict) and not description.has_section(run.data.tags.get(DESCRIPTION, ""))
 
 
 def write_description(client: MlflowClient, run: MlflowRun, report: Report, report_path: str | None = None) -> None:
     """Put our section into the description of the run, or take it out if the report calls for none."""
     report_file = report_path or run.data.tags.get(REPORT, f"{FOLDER}/report.json")
     page = report_file.removesuffix(".json") + ".html"
-    section = markdown.section(report, dialects.run_link(client.tracking_uri, run, page), page)
+    section = description.section(report, dialects.run_link(client.tracking_uri, run, page), page)
     limit = MAX_TAG_VAL_LENGTH
     if dialects.is_hosted(client.tracking_uri):
         limit = dialects.LONGEST_HOSTED_DESCRIPTION
     old = run.data.tags.get(DESCRIPTION, "")
-    new = markdown.with_section(old, section, limit)
+    new = description.with_section(old, section, limit)
     if old and not new:
         _delete_tag(client, run.info.run_id, DESCRIPTION)
     elif new != old:
