@@ -53,10 +53,11 @@ class Split:
         return Split(hits, runs, all_hits - hits, self.runs + self.other_runs - runs)
 
 
-def is_telling(split: Split, tried: Mapping[int, float], params: int) -> bool:
+def is_telling(split: Split, tried: Mapping[int, float], tests: int) -> bool:
     """Return whether a split is stark, and would rarely arise by chance among all that were tried.
 
-    `tried` counts the param's splits by the number of runs inside, and `params` is how many params were looked at.
+    `tried` counts the param's splits by the number of runs inside. `tests` is how many params were looked at,
+    times the outcomes that each was held against.
     """
     if not split.is_large_enough or split.hits < FEWEST_RUNS:
         return False
@@ -69,7 +70,7 @@ def is_telling(split: Split, tried: Mapping[int, float], params: int) -> bool:
         clearest = split.clearest_of_size(runs)
         if clearest.is_large_enough and clearest.p_value <= p_value * (1 + _ROUNDING):
             rivals += count
-    return p_value * rivals * params <= _SIGNIFICANCE
+    return p_value * rivals * tests <= _SIGNIFICANCE
 
 
 def _log_choose(n: int, k: int) -> float:

@@ -43,6 +43,12 @@ class Trial:
     """The final values."""
     direction: int = 0
     """1 or -1 if the run is tagged with the direction of its objective."""
+    doubt: str = ""
+    """The rule for which its result cannot be trusted, if there is one."""
+
+    @property
+    def title(self) -> str:
+        return self.name or self.run_id
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,13 @@ class Objective:
     """1 if higher is better, and -1 if lower is."""
 
     def of(self, trial: Trial) -> float | None:
-        """Return a trial's result. One that did not finish has a last value, but no result."""
+        """Return a trial's result, if it has one that can be trusted."""
+        if trial.doubt:
+            return None
+        return self.claimed_by(trial)
+
+    def claimed_by(self, trial: Trial) -> float | None:
+        """Return the result that a trial logged. One that did not finish has a last value, but no result."""
         value = trial.metrics.get(self.metric, math.nan)
         if trial.state == "finished" and abs(value) < 1e300:
             return value
@@ -83,12 +95,36 @@ class Sweep:
     """How many of the trials ended near the best."""
 
     @property
+    def passed_over(self) -> list[Trial]:
+        """The trials that would be the best, or as good, if their results could be trusted."""
+        objective = self.objective
+        if objective is None:
+            return []
+        bar = -math.inf
+        if self.best:
+            bar = objective.direction * self.best.metrics[objective.metric]
+        claims = [(trial, objective.claimed_by(trial)) for trial in self.trials if trial.doubt]
+        return [trial for trial, value in claims if value is not None and objective.direction * value >= bar]
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self.best or self.passed_over)
+
+    @property
+    def caveat(self) -> str:
+        """Words on the trials that were passed over, to follow `result`, or nothing."""
+        names = [f"{trial.title} ({trial.doubt})" for trial in self.passed_over]
+        if not names:
+            return ""
+        return f"; not counting {listed(names)}"
+
+    @property
     def result(self) -> str:
         if self.best is None or self.objective is None:
             return "none has a result to rank by"
         extreme = {1: "highest", -1: "lowest"}[self.objective.direction]
         value = number(self.best.metrics[self.objective.metric])
-        return f"{self.best.name or self.best.run_id} has the {extreme} final {self.objective.metric}, {value}"
+        return f"{self.best.title} has the {extreme} final {self.objective.metric}, {value}"
 
     @property
     def summary(self) -> str:
@@ -96,7 +132,7 @@ class Sweep:
         runs = counted(len(self.trials), "run")
         if others:
             runs += f" ({others})"
-        return f"{runs}: {self.result}"
+        return f"{runs}: {self.result}{self.caveat}"
 
     def to_dict(self) -> dict[str, object]:
         objective = self.objective
@@ -115,6 +151,9 @@ class Sweep:
             "direction": objective and {1: "maximize", -1: "minimize"}[objective.direction],
             "best": best,
             "ranges": self.ranges,
+            "passed_over": [
+                {"run_id": each.run_id, "name": each.name, "rule": each.doubt} for each in self.passed_over
+            ],
         }
 
     @property
@@ -142,7 +181,7 @@ def summarise(trials: Sequence[Trial], wanted: Objective | None = None, hints: S
     states = dict(Counter(trial.state for trial in trials).most_common())
     names = sorted({name for trial in trials for name in trial.params})
     varied = [name for name in names if len({t.params[name] for t in trials if name in t.params}) > 1]
-    objective = wanted or _objective(trials, hints)
+    objective = wanted or guess_objective(trials, hints)
     if objective is None:
         return Sweep(states, varied=varied, trials=trials)
     ordered = sorted(trials, key=objective.sort_key)
@@ -157,7 +196,8 @@ def summarise(trials: Sequence[Trial], wanted: Objective | None = None, hints: S
     return Sweep(states, objective, best=ordered[0], varied=varied, ranges=ranges, trials=ordered, near_best=near)
 
 
-def _objective(trials: Sequence[Trial], hints: Sequence[str]) -> Objective | None:
+def guess_objective(trials: Sequence[Trial], hints: Sequence[str]) -> Objective | None:
+    """Return the metric that most finished trials have, and that is likeliest to be what the sweep was for."""
     counts = Counter(name for trial in trials if trial.state == "finished" for name in trial.metrics)
     usual = [name for name, count in counts.items() if 2 * count > max(counts.values())]
     hinted = {tuple(word for word in words_of(hint) if word != "best") for hint in hints if "best" in words_of(hint)}

@@ -30,6 +30,7 @@ def demo(folder: Path) -> None:
     from mlflow_doctor.analysis.overview import Overview
     from mlflow_doctor.render import terminal
     from mlflow_doctor.render.html import LOCAL_UI
+    from mlflow_doctor.render.overview import print_overview
     from mlflow_doctor.tracking.demo import check_store, save_view, train_all
 
     check_store(folder / "mlflow.db")
@@ -41,7 +42,7 @@ def demo(folder: Path) -> None:
     if find_spec("torch"):
         _check_a_script(console)
     console.print()
-    terminal.print_overview(console, overview)
+    print_overview(console, overview)
     command = [_mlflow_program(), "ui", "--backend-store-uri", uri]
     console.print("\nTo see them in the MLflow UI, start it:\n")
     console.print(f"  {shlex.join(command)}\n", style="bold", soft_wrap=True)

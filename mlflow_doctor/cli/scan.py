@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
@@ -15,11 +17,12 @@ from mlflow_doctor.cli.main import complain
 from mlflow_doctor.cli.options import output_options, settings_options
 from mlflow_doctor.cli.output import Output
 from mlflow_doctor.cli.selection import Selection, selection_options
+from mlflow_doctor.cli.since import parse_since
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.engine.ruleset import RuleSet
-from mlflow_doctor.render import terminal
+from mlflow_doctor.render.overview import print_overview
 from mlflow_doctor.tracking.connect import connect
 from mlflow_doctor.tracking.dialects import is_server
 
@@ -33,6 +36,7 @@ _JOBS_FOR_A_SERVER = 4
 
 @click.command()
 @selection_options
+@click.option("--since", metavar="WHEN", help="Only runs that were going on since then: 12h, 1d, 2w or 2025-03-01.")
 @click.option("--dry-run", is_flag=True, help="Write nothing back.")
 @click.option("--clear", is_flag=True, help="Remove the tags, description section and artifacts that we wrote.")
 @click.option("--force", is_flag=True, help="Judge runs again even if nothing has changed.")
@@ -46,6 +50,7 @@ def scan(
     selection: Selection,
     settings: dict[str, Any],
     output: Output,
+    since: str | None,
     clear: bool,
     jobs: int | None,
     dask: str | None,
@@ -55,8 +60,10 @@ def scan(
     force: bool,
 ) -> None:
     """Diagnose the runs in an MLflow store, and write each verdict back to its run."""
+    if since is not None:
+        selection = replace(selection, since=parse_since(since, now=time.time()))
     if selection.is_empty:
-        raise click.UsageError("Say what to scan: --experiment NAME, --run ID, --filter TEXT or --all.")
+        raise click.UsageError("Say what to scan: --since 1d, --experiment NAME, --run ID, --filter TEXT or --all.")
     RuleSet(Config.load(settings))  # A mistyped setting fails here, before the slow import of MLflow.
     client = connect(selection.tracking_uri)
     runs = selection.runs(client, output.error)
@@ -80,7 +87,7 @@ def scan(
         results = mapping.on_dask(scanner, runs, dask)
     else:
         results = mapping.in_threads(scanner, runs, jobs or _default_jobs(client.tracking_uri))
-    overview = _report_all(results, output, objective, in_full)
+    overview = _report_all(results, output, objective, selection)
     page = None
     if output.html and not in_full:
         from mlflow_doctor.render.html import overview_page
@@ -95,12 +102,13 @@ def _default_jobs(tracking_uri: str) -> int:
     return 1
 
 
-def _report_all(results: Iterable[Scanned], output: Output, objective: str | None, in_full: bool) -> Overview:
-    """Hand each result to the output, and return their overview. With `in_full`, reports are printed in its place."""
+def _report_all(results: Iterable[Scanned], output: Output, objective: str | None, selection: Selection) -> Overview:
+    """Hand each result to the output, and return their overview. A single run's report is printed in its place."""
+    in_full = selection.is_one_run
     ranked_by = None
     if objective:
         ranked_by = named_objective(objective)
-    overview = Overview(ranked_by)
+    overview = Overview(ranked_by, selection.since)
     unchanged = 0
     for scanned in _with_progress(results):
         if scanned.error:
@@ -116,8 +124,8 @@ def _report_all(results: Iterable[Scanned], output: Output, objective: str | Non
             unchanged += 1
 
     if output.is_text and not in_full:
-        terminal.print_overview(output.console, overview, unread=len(output.errors))
-    if ranked_by and overview.statuses and not any(group.sweep.best for group in overview.groups()):
+        print_overview(output.console, overview, unread=len(output.errors), verbose=getattr(output, "verbose", False))
+    if ranked_by and overview.statuses and not any(group.sweep.has_results for group in overview.groups()):
         output.error("--objective", f"No finished run has the metric {ranked_by.metric!r}.")
     if unchanged:
         click.echo(f"{counted(unchanged, 'run')} had not changed since the last scan. --force judges again.", err=True)

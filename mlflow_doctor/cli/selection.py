@@ -12,6 +12,7 @@ import click
 from mlflow_doctor.cli.options import Command, decorated, tracking_uri_option
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.tracking.connect import active_run, find_experiments, find_runs
+from mlflow_doctor.tracking.recent import find_recent_runs
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Selection:
     run_ids: Sequence[str]
     filter: str
     everything: bool
+    since: float | None = None
+    """In seconds since the epoch."""
 
     @property
     def is_empty(self) -> bool:
@@ -34,7 +37,7 @@ class Selection:
 
     @property
     def _needs_search(self) -> bool:
-        return bool(self.experiments or self.everything or self.filter)
+        return bool(self.experiments or self.everything or self.filter) or self.since is not None
 
     def title(self, client: Any) -> str:
         """Return the names of the experiments, even where they were given by id."""
@@ -46,20 +49,29 @@ class Selection:
     def runs(self, client: Any, on_error: Callable[[str, str], None], also: str = "") -> Iterator[Any]:
         """Yield the runs that were named by id, and then those that the search finds.
 
-        `also` narrows the search. A filter by itself looks in all experiments.
+        `also` narrows the search. A filter or a time by itself looks in all experiments.
         """
         experiment_ids: list[str] = []
         if self._needs_search:
             experiments = find_experiments(client, self.experiments or None)
             experiment_ids = [experiment.experiment_id for experiment in experiments]
-        for run_id in dict.fromkeys(self.run_ids):
+        named: set[str] = set()
+        for typed in dict.fromkeys(self.run_ids):
             try:
-                yield active_run(client, run_id)
+                run = active_run(client, typed)
             except InputError as error:
-                on_error(run_id, str(error))
+                on_error(typed, str(error))
+                continue
+            if run.info.run_id not in named:
+                named.add(run.info.run_id)
+                yield run
         filter_string = " AND ".join(filter(None, (self.filter, also)))
-        for run in find_runs(client, experiment_ids, filter_string):
-            if run.info.run_id not in self.run_ids:
+        if self.since is None:
+            found = find_runs(client, experiment_ids, filter_string)
+        else:
+            found = find_recent_runs(client, experiment_ids, filter_string, self.since)
+        for run in found:
+            if run.info.run_id not in named:
                 yield run
 
 

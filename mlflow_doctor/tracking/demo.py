@@ -17,7 +17,8 @@ from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.switch import enable
 from mlflow_doctor.demo import spirals
 from mlflow_doctor.tracking import dialects, stored, tags
-from mlflow_doctor.tracking.sweeps import trial_of
+from mlflow_doctor.tracking.connect import find_runs
+from mlflow_doctor.tracking.sweeps import outcome_of
 
 EXPERIMENT = "mlflow-doctor-demo"
 _VIEW = "doctor"
@@ -46,15 +47,25 @@ def save_view(uri: str, experiment_id: str) -> str | None:
     return dialects.page_link(uri, experiment_id, "/runs", viewStateShareKey=_VIEW)
 
 
+def prepare_experiment(client: mlflow.MlflowClient, folder: Path) -> None:
+    """Create the demo's experiment, or bring it back empty if it was deleted, since it then still holds its name."""
+    experiment = client.get_experiment_by_name(EXPERIMENT)
+    if experiment is None:
+        client.create_experiment(EXPERIMENT, (folder / "artifacts").as_uri())
+    elif experiment.lifecycle_stage != "active":
+        client.restore_experiment(experiment.experiment_id)
+        for run in list(find_runs(client, [experiment.experiment_id])):  # MLflow has restored these too.
+            client.delete_run(run.info.run_id)
+
+
 def train_all(uri: str, folder: Path, tell: Callable[[str], None]) -> Iterator[Outcome]:
     """Run each training as an MLflow run, and yield its outcome. `tell` gets a line of progress for the user."""
     enable()
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     mlflow.set_tracking_uri(uri)
     client = mlflow.MlflowClient(uri)
-    if client.get_experiment_by_name(EXPERIMENT) is None:
-        client.create_experiment(EXPERIMENT, (folder / "artifacts").as_uri())
-    experiment = mlflow.set_experiment(EXPERIMENT)
+    prepare_experiment(client, folder)
+    mlflow.set_experiment(EXPERIMENT)
     trainings = list(spirals.TRAININGS)
     if find_spec("sklearn"):
         from mlflow_doctor.demo import churn
@@ -75,4 +86,4 @@ def train_all(uri: str, folder: Path, tell: Callable[[str], None]) -> Iterator[O
         report = stored.read_report(client, finished)
         if report is None:
             raise InputError(f"The run {training.name} got no report. Is mlflow-doctor installed in this environment?")
-        yield Outcome.of(report, experiment.experiment_id, trial_of(finished))
+        yield outcome_of(client, finished, report, EXPERIMENT)

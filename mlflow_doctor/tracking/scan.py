@@ -17,6 +17,7 @@ from mlflow_doctor.core.evidence.data import TopFeature
 from mlflow_doctor.core.evidence.process import Activity, Ending
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
+from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.core.version import __version__
 from mlflow_doctor.engine.builder import RunBuilder, Saved
@@ -24,16 +25,17 @@ from mlflow_doctor.engine.findings import IGNORE_TAG
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.tracking import model_tags, reading, stored, tags
-from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.importance import top_feature
 from mlflow_doctor.tracking.references import ReferenceFinder, logged_datasets
-from mlflow_doctor.tracking.sweeps import PARENT, sweep_under, trial_of, with_sweep
+from mlflow_doctor.tracking.sweeps import outcome_of, sweep_under, with_sweep
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run as MlflowRun
 
 _FINGERPRINT_LENGTH = 16
+_USERS_TAGS = (IGNORE_TAG, "doctor.accept")
+"""How the tags begin with which a user changes a verdict."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Scanner:
 
     def __post_init__(self) -> None:
         self._references = ReferenceFinder(self.client)
+        self._experiments: dict[str, str] = {}
 
     def scan(self, run: MlflowRun) -> Scanned:
         """Judge a run and write the verdict back. This never raises, so that one bad run does not stop the rest."""
@@ -83,7 +86,7 @@ class Scanner:
                 if kept:
                     if not self.dry_run:  # A version may have been made since, where we are not installed.
                         model_tags.mark_all(self.client, run, run.data.tags)
-                    return Scanned(run_id, report=kept, outcome=_outcome(run, kept, self.client), unchanged=True)
+                    return Scanned(run_id, report=kept, outcome=self._outcome(run, kept), unchanged=True)
             builder = self.builder_for(run, rules, saved)
             self.read_into(builder, run)
             report = with_sweep(self.judge(builder, run), sweep)
@@ -92,13 +95,33 @@ class Scanner:
         failure = self._write_if_new(run, report, saved, fingerprint)
         if not self.keeps_run:
             report = replace(report, run=None)
-        return Scanned(run_id, report=report, outcome=_outcome(run, report, self.client), error=failure)
+        return Scanned(run_id, report=report, outcome=self._outcome(run, report), error=failure)
+
+    def _outcome(self, run: MlflowRun, report: Report) -> Outcome:
+        experiment_id = run.info.experiment_id
+        if experiment_id not in self._experiments:
+            name = experiment_id
+            with ignoring(Exception):  # This user may be allowed to read the run alone.
+                name = self.client.get_experiment(experiment_id).name
+            self._experiments[experiment_id] = name
+        return outcome_of(self.client, run, report, self._experiments[experiment_id])
 
     def _sweep_under(self, run: MlflowRun) -> Sweep | None:
         objective = None
         if self.objective:
             objective = named_objective(self.objective)
-        return sweep_under(self.client, run, objective)
+        return sweep_under(self.client, run, objective, self._report_of_trial)
+
+    def _report_of_trial(self, run: MlflowRun) -> Report:
+        """Return the verdict on a nested run, which may come later in this scan or not at all. Nothing is written."""
+        saved = stored.read_saved(self.client, run)
+        rules = self.rules_for(saved.report)
+        kept = self._stored_verdict(run, saved, self._fingerprint(run, rules, sweep=None))
+        if kept and not self.force:
+            return kept
+        builder = self.builder_for(run, rules, saved)
+        self.read_into(builder, run)
+        return self.judge(builder, run)
 
     def _write_if_new(self, run: MlflowRun, report: Report, saved: Saved, fingerprint: str) -> str | None:
         """Write the verdict unless the run has it already. Return what could not be written and why, or None."""
@@ -144,9 +167,10 @@ class Scanner:
         parts = [
             __version__,
             [(repr(detector), registry().rules[detector.rule].origin) for detector in rules.detectors],
-            sorted(rules.config.roles.items()),
+            rules.config.for_judging(),
             self._references.fingerprint(run.info.experiment_id, rules.config),
-            (run.info.run_name, run.info.status, run.info.end_time, run.data.tags.get(IGNORE_TAG)),
+            (run.info.run_name, run.info.status, run.info.end_time),
+            sorted(tag for tag in run.data.tags.items() if tag[0].startswith(_USERS_TAGS)),
             sweep and sweep.to_dict(),
             sorted(reading.latest_metrics(run).items()),
             sorted(run.data.params.items()),
@@ -229,14 +253,4 @@ def _activity(run: MlflowRun) -> Activity:
         status=status,
         last_logged_at=max([started_at, *logged]),
         last_system_metric_at=max(system, default=None),
-    )
-
-
-def _outcome(run: MlflowRun, report: Report, client: MlflowClient) -> Outcome:
-    return Outcome.of(
-        report,
-        experiment_id=run.info.experiment_id,
-        trial=trial_of(run, was_pruned=report.ending == "pruned"),
-        parent=run.data.tags.get(PARENT),
-        url=run_url(client, run),
     )

@@ -36,7 +36,8 @@ def reads(monkeypatch):
 def test_scan_writes_back_and_lists_the_worst_first(client, runs):
     result = cli("scan", "--experiment", "sweep")
     assert result.exit_code == 1
-    assert [line.split()[0] for line in result.stdout.splitlines()[1:4]] == ["critical", "healthy", "unknown"]
+    titles = [line for line in result.stdout.splitlines() if line.endswith(", 1 run")]
+    assert titles == ["CRITICAL non-finite, 1 run", "HEALTHY, 1 run", "UNKNOWN, 1 run"]
     assert "good [/one]" in result.stdout
     assert "9 s spent on 1 run already doomed" in result.stdout
     assert {status: tags_of(client, run_id)["doctor.status"] for status, run_id in runs.items()} == {s: s for s in runs}
@@ -174,6 +175,53 @@ def test_a_stalled_run_is_flagged_and_stays_running(client, switched_off):
     assert "doctor.status" not in tags_of(client, alive)  # its own process speaks for it
 
 
+def test_a_silent_run_is_not_healthy_and_fails_nothing(client, switched_off):
+    run_id = client.create_run("0", start_time=1).info.run_id
+    start_ms = int(time.time() * 1000) - 340_000
+    log_curve(client, run_id, HEALTHY, start_ms=start_ms)
+    for result in (cli("scan", "--all"), cli("scan", "--run", run_id), cli("watch", "--once")):
+        assert "has logged nothing for 5" in result.stdout + result.stderr
+        assert result.exit_code == 0
+    assert (tags_of(client, run_id)["doctor.status"], tags_of(client, run_id)["doctor.rules"]) == ("unknown", "")
+    log_curve(client, run_id, HEALTHY[-1:], first=340, start_ms=start_ms)
+    assert (cli("watch", "--once").stderr, tags_of(client, run_id)["doctor.status"]) == ("", "healthy")
+
+
+def test_a_rescan_notices_a_tag_that_accepts(client, runs, reads):
+    cli("scan", "--all")
+    for reason in ("a bad row", "two bad rows"):
+        reads.clear()
+        client.set_tag(runs["critical"], "doctor.accept.non-finite", reason)
+        cli("scan", "--all")
+        assert reads == ["loss"]
+
+
+def test_since_finds_what_began_ended_or_still_ran_in_any_experiment(client, switched_off):
+    def hours_ago(hours):
+        return int((time.time() - 3600 * hours) * 1000)
+
+    experiment = client.create_experiment("vision")
+
+    def make(name, began, ended=None, where="0"):
+        run = client.create_run(where, hours_ago(began), {"mlflow.user": "ana"}, name).info.run_id
+        if ended is not None:
+            client.set_terminated(run, "FAILED", hours_ago(ended))
+        return run
+
+    make("old", 50, 49)
+    make("forgotten", 500)
+    make("new", 2, 1, experiment)
+    make("long", 70, 3)
+    log_curve(client, make("going", 90), [2.0], start_ms=hours_ago(1))
+    output = cli_json("scan", "--since", "1d", "--dry-run")
+    assert sorted(report["name"] for report in output["runs"]) == ["going", "long", "new"]
+    (failed,) = output["overview"]["concerns"]
+    whose = [(run["name"], run["owner"], run["experiment"]) for run in failed["runs"]]
+    assert whose == [("new", "ana", "vision"), ("long", "ana", "Default")]
+    assert [report["name"] for report in cli_json("scan", "--since", "1d", "-e", "vision")["runs"]] == ["new"]
+    assert cli("scan", "--since", "10m", "-e", "vision").stdout.startswith("No runs match since ")
+
+
 def test_a_run_that_is_still_going_says_so(client, switched_off):
     log_curve(client, client.create_run("0").info.run_id, HEALTHY, start_ms=int(time.time() * 1000) - 40_000)
     assert "No problem found so far" in cli("scan", "--all").stdout
@@ -204,6 +252,7 @@ def test_on_a_dask_cluster(client, runs):
     [
         (["-e", "swep"], "There is no experiment 'swep'. Did you mean 'sweep'?"),
         (["--all", "--filter", "lr is high"], "The filter is not valid"),
+        (["--since", "1"], "--since takes a duration such as"),
         (["--all", "--ignore", "platau"], "Did you mean 'plateau'?"),
         (["--all", "--tracking-uri", f"http://me:hunter2@127.0.0.1:{free_port()}"], "Connection refused"),
         (["--all", "--tracking-uri", f"postgresql+psycopg2://me:hunter2@127.0.0.1:{free_port()}/x"], "Cannot open"),

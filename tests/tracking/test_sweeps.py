@@ -9,9 +9,13 @@ import optuna
 import pytest
 
 from mlflow_doctor.analysis.sweep import Trial, summarise
-from tests.curves import falling
+from mlflow_doctor.core.diagnosis import Diagnosis
+from mlflow_doctor.core.report import Report
+from mlflow_doctor.engine.registry import registry
+from mlflow_doctor.tracking import sweeps
+from tests.curves import changed, falling
 from tests.support import cli, cli_json
-from tests.tracking.helpers import HEALTHY, log_curve, stored_run, tags_of
+from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run, tags_of
 
 
 def trials(results, metric="val_loss"):
@@ -41,14 +45,50 @@ def test_an_optuna_study(client):
 
     for _ in range(2):  # The second scan finds the trials unchanged.
         lines = cli("scan", "-e", "0").stdout.splitlines()
-        assert lines[1].split()[:2] == ["sweep", "study"] and f"  {best} " in lines[2] and "(best)" in lines[2]
-        assert sum("(far behind)" in line for line in lines) == 23 - len(working)
-        assert "25 runs: 23 healthy, 1 pruned, 1 sweep" in lines
+        assert lines[0].startswith(f"Under study, {best} has the lowest final val_loss")
+        assert "25 runs: 23 healthy, 1 pruned, 1 sweep" in lines and len(lines) == 3
     overview = cli_json("scan", "-e", "0", "--objective", "val_loss:max", "--dry-run")["overview"]
     assert (overview["went_wrong"], overview["sweeps"][0]["best"]["value"]) == (0, 1.5)
     assert cli("scan", "-e", "0", "--objective", "nope", "--dry-run").exit_code == 2
     cli("scan", "-e", "0", "--clear")
     assert not [tag for tag in tags_of(client, parent.info.run_id) if "doctor" in tag or "note" in tag]
+
+
+def test_a_trial_that_went_nan_is_not_the_best_even_before_it_is_tagged(client, switched_off):
+    parent = stored_run(client, [], run_name="study", start_time=1)
+    recovered = changed(HEALTHY, slice(20, 30), math.nan).tolist()
+    made = {}
+    for name, loss, accuracy in (("sound", HEALTHY, 0.8), ("recovered", recovered, 0.9), ("nan", BROKEN, 0.95)):
+        made[name] = stored_run(client, loss, run_name=name, tags={"mlflow.parentRunId": parent})
+        client.log_metric(made[name], "val_acc", accuracy)
+    output = cli_json("scan", "-e", "0")
+    said = "3 runs: sound has the highest final val_acc, 0.8; not counting nan (non-finite) and recovered (non-finite)"
+    assert (output["overview"]["sweeps"][0]["summary"], tags_of(client, parent)["doctor.summary"]) == (said, said)
+    assert tags_of(client, parent)["doctor.best"] == made["sound"]
+
+    client.delete_run(made["sound"])
+    assert cli("scan", "-e", "0", "--objective", "val_acc", "--fail-on", "never").exit_code == 0
+    assert "doctor.best" not in tags_of(client, parent)
+
+
+@pytest.mark.parametrize(
+    ("rule", "severity", "is_doubted"),
+    [
+        ("target-leak", "warning", True),
+        ("a-plugins-rule", "critical", True),
+        ("overfitting", "warning", False),
+        ("low-disk", "critical", False),
+    ],
+)
+def test_which_findings_put_a_result_in_doubt(client, switched_off, rule, severity, is_doubted):
+    tagged = client.create_run("0", tags={"doctor.rules": rule, "doctor.status": severity})
+    report = Report(diagnoses=[Diagnosis(rule, severity, "Seen")])
+    doubts = [sweeps.trial_of(tagged).doubt, sweeps.trial_of(client.create_run("0"), report).doubt]
+    assert doubts == [rule * is_doubted] * 2
+
+
+def test_the_rules_that_falsify_a_result_exist():
+    assert sweeps._FALSIFYING - set(registry().rules) == set()
 
 
 def test_chance_rarely_makes_a_range():
