@@ -199,6 +199,7 @@ class Overview:
         self._since = since
         self._runs: list[Outcome] = []
         self._groups: list[Group] | None = None
+        self._patterns: list[Pattern] | None = None
         self._concerns: dict[Concern, Listing] = {}
         self._others: dict[str, Listing] = {}
         self._finders: dict[str, PatternFinder] = {}
@@ -215,6 +216,7 @@ class Overview:
         if outcome.doomed_seconds > 0:
             self.doomed_runs += 1
         self._groups = None
+        self._patterns = None
         if len(self._runs) < MOST_TRIALS:
             self._runs.append(outcome)
         self._experiments[outcome.experiment_id] = outcome.origin.experiment
@@ -315,7 +317,9 @@ class Overview:
         return ranked[:_FEW_RANKINGS]
 
     def patterns(self) -> list[Pattern]:
-        return most_telling([pattern for finder in self._finders.values() for pattern in finder.patterns()])
+        if self._patterns is None:
+            self._patterns = most_telling([each for finder in self._finders.values() for each in finder.patterns()])
+        return self._patterns
 
     def time_lost(self) -> list[tuple[str, float]]:
         """Return the seconds by rule, most first."""

@@ -129,6 +129,8 @@ class PatternFinder:
         tried = list(filter(None, tried))
         telling = []
         for patterns in tried:
+            if not any(each.split.is_stark for each in patterns):  # This spares nearly all the p-values.
+                continue
             clearest = min(patterns, key=lambda each: each.split.p_value)
             if is_telling(clearest.split, Counter(each.split.runs for each in patterns), len(tried)):
                 telling.append(clearest)

@@ -32,6 +32,13 @@ class Split:
         return min(self.runs, self.other_runs) >= FEWEST_RUNS
 
     @property
+    def is_stark(self) -> bool:
+        """Whether the difference is worth telling, be it chance or not."""
+        if not self.is_large_enough or self.hits < FEWEST_RUNS:
+            return False
+        return self.hits / self.runs - self.other_hits / self.other_runs >= _LEAST_CONTRAST
+
+    @property
     def p_value(self) -> float:
         """The chance of so many hits inside, if the param made no difference. This is Fisher's exact test."""
         if self.hits * self.other_runs <= self.other_hits * self.runs:
@@ -59,9 +66,7 @@ def is_telling(split: Split, tried: Mapping[int, float], tests: int) -> bool:
     `tried` counts the param's splits by the number of runs inside. `tests` is how many params were looked at,
     times the outcomes that each was held against.
     """
-    if not split.is_large_enough or split.hits < FEWEST_RUNS:
-        return False
-    if split.hits / split.runs - split.other_hits / split.other_runs < _LEAST_CONTRAST:
+    if not split.is_stark:
         return False
     # This is Tarone's correction: a split that could never have been as clear as this one was no rival to it.
     p_value = split.p_value
