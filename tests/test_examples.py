@@ -39,7 +39,8 @@ def test_the_fine_tune_is_healthy_at_a_sane_rate_and_diagnosed_at_a_ruinous_one(
 def test_the_demo_finds_each_planted_fault(store, tmp_path, monkeypatch):
     monkeypatch.setattr("mlflow_doctor.core.switch._override", None)
     printed = cli("demo", "--folder", tmp_path).stdout
-    rows = {line.split()[2]: line for line in printed.splitlines() if re.match(r"(critical|warning|healthy) ", line)}
+    listed = re.findall(r"^(?:CRITICAL|WARNING|HEALTHY).* runs?\n(?:  .*\n)+", printed, re.MULTILINE)
+    rows = {line.split()[0]: each.lower() for each in reversed(listed) for line in each.splitlines()[1:]}
     expected = {
         **dict.fromkeys(("baseline", "gentler-rate", "torch-baseline", "churn-baseline"), "healthy"),
         "churn-oversampled": "split-leakage",
@@ -51,5 +52,5 @@ def test_the_demo_finds_each_planted_fault(store, tmp_path, monkeypatch):
         "torch-softmax": "double-softmax",
     }
     assert {name: word in rows[name] for name, word in expected.items()} == dict.fromkeys(rows, True)
-    assert re.search(r"failed +future-leak .* first in block.self_attn", printed)
+    assert re.search(r"CRITICAL future-leak .*\n(.*\n)?.* first in block.self_attn", printed)
     assert f"ui --backend-store-uri {store}" in printed

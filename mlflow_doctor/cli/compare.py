@@ -23,7 +23,7 @@ from mlflow_doctor.engine.files import judge_file, only_log_in
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.engine.run_ids import is_link, is_run_id
-from mlflow_doctor.render.markdown_report import comparison_as_markdown
+from mlflow_doctor.render.markdown import comparison_as_markdown
 from mlflow_doctor.tracking.run_names import NoSuchRun
 
 if TYPE_CHECKING:

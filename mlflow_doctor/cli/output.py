@@ -17,7 +17,7 @@ from mlflow_doctor.core import storage
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.render.github import workflow_commands
 from mlflow_doctor.render.junit import results_as_junit
-from mlflow_doctor.render.markdown_report import results_as_markdown
+from mlflow_doctor.render.markdown import results_as_markdown
 from mlflow_doctor.render.results import ERROR, Result
 
 if TYPE_CHECKING:
@@ -70,8 +70,9 @@ class Output:
         if for_page and self.html:
             self._shown.append(report)
         if counts:
-            # Anything may be hiding where a rule could not look.
-            status = "critical" if report.gaps else report.status
+            # Anything may be hiding where a rule could not look. A run that has only gone quiet may just be slow.
+            is_unchecked = any(rules != ["stalled"] for rules in report.gaps.values())
+            status = "critical" if is_unchecked else report.status
             has_failed = self._count(status)
             if self._keeps_results:
                 self._results.append(Result.of(report, has_failed))

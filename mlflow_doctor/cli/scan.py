@@ -22,7 +22,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.engine.ruleset import RuleSet
-from mlflow_doctor.render.overview import print_overview
+from mlflow_doctor.render.overview import as_markdown, print_overview
 from mlflow_doctor.tracking.connect import connect
 from mlflow_doctor.tracking.dialects import is_server
 
@@ -93,7 +93,10 @@ def scan(
         from mlflow_doctor.render.html import overview_page
 
         page = overview_page(overview, selection.title(client), ui_url, output.errors)
-    output.finish(page, overview=overview.to_dict())
+    markdown = ""
+    if not in_full:
+        markdown = as_markdown(overview, unread=len(output.errors), verbose=output.verbose)
+    output.finish(page, markdown, overview=overview.to_dict())
 
 
 def _default_jobs(tracking_uri: str) -> int:
@@ -124,7 +127,7 @@ def _report_all(results: Iterable[Scanned], output: Output, objective: str | Non
             unchanged += 1
 
     if output.is_text and not in_full:
-        print_overview(output.console, overview, unread=len(output.errors), verbose=getattr(output, "verbose", False))
+        print_overview(output.console, overview, unread=len(output.errors), verbose=output.verbose)
     if ranked_by and overview.statuses and not any(group.sweep.has_results for group in overview.groups()):
         output.error("--objective", f"No finished run has the metric {ranked_by.metric!r}.")
     if unchanged:

@@ -11,8 +11,9 @@ import click
 
 from mlflow_doctor.cli.options import Command, decorated, tracking_uri_option
 from mlflow_doctor.core.errors import InputError
-from mlflow_doctor.tracking.connect import active_run, find_experiments, find_runs
+from mlflow_doctor.tracking.connect import find_experiments, find_runs
 from mlflow_doctor.tracking.recent import find_recent_runs
+from mlflow_doctor.tracking.run_names import find_run
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Selection:
         return ", ".join(names) or "Scanned runs"
 
     def runs(self, client: Any, on_error: Callable[[str, str], None], also: str = "") -> Iterator[Any]:
-        """Yield the runs that were named by id, and then those that the search finds.
+        """Yield the runs that were named, and then those that the search finds.
 
         `also` narrows the search. A filter or a time by itself looks in all experiments.
         """
@@ -58,7 +59,7 @@ class Selection:
         named: set[str] = set()
         for typed in dict.fromkeys(self.run_ids):
             try:
-                run = active_run(client, typed)
+                run = find_run(client, typed, self.experiments)
             except InputError as error:
                 on_error(typed, str(error))
                 continue
@@ -95,7 +96,7 @@ def selection_options(command: Command) -> Command:
             click.option(
                 "--experiment", "-e", "experiments", multiple=True, metavar="NAME|ID", help="An experiment. Repeatable."
             ),
-            click.option("--run", "run_ids", multiple=True, metavar="ID", help="A run. Repeatable."),
+            click.option("--run", "run_ids", multiple=True, metavar="RUN", help="An id, a name or a link. Repeatable."),
             click.option(
                 "--filter", default="", metavar="TEXT", help="An MLflow filter, such as \"params.lr = '0.1'\"."
             ),

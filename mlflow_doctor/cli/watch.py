@@ -62,7 +62,7 @@ def watch(
         polls.append(_store_poll(selection, settings, dry_run))
 
     stream = sys.stdout if output.is_text else sys.stderr
-    rounds = _Rounds(polls, ConsoleReporter(stream=stream))
+    rounds = _Rounds(polls, ConsoleReporter(stream=stream, shows_source=False))
     with contextlib.suppress(KeyboardInterrupt):
         rounds.do(forgiving=False)
         if not once:

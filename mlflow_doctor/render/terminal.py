@@ -1,4 +1,4 @@
-"""Whole reports and tables of runs, for the command line."""
+"""Reports and comparisons, for the command line."""
 
 from __future__ import annotations
 
@@ -9,15 +9,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mlflow_doctor.analysis.overview import Overview, Row
 from mlflow_doctor.core.comparison import VERDICTS, Comparison, Difference, Measure
-from mlflow_doctor.core.report import LABELS, Report
+from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
-from mlflow_doctor.core.text import counted, duration, printable
+from mlflow_doctor.core.text import counted, printable
 from mlflow_doctor.render import metrics
 from mlflow_doctor.render.console import Style, describe_all, score_of
 from mlflow_doctor.render.results import title_of
-from mlflow_doctor.render.wording import alarms_of, describe_parting, describe_ranking, notes_of, remarks_on
+from mlflow_doctor.render.wording import alarms_of, describe_parting, notes_of, remarks_on
 
 STATUS_STYLES = {
     "critical": "bold red",
@@ -37,9 +36,6 @@ _MOST_METRICS = 50
 _MOST_REMARKS = 3
 _FEW_DIFFERENCES = 5
 _PIPED_WIDTH = 240
-_WIDE = 130
-"""With this many columns, a table of runs has room for whole ids and for summaries."""
-_SHORT_ID = 8
 
 
 def make_console() -> Console:
@@ -234,81 +230,3 @@ def _differences_table(comparison: Comparison, shown: Sequence[Difference]) -> T
     for each in shown:
         differences.add_row(each.kind, printable(each.name), printable(each.value), printable(each.baseline))
     return differences
-
-
-def print_overview(console: Console, overview: Overview, unread: int = 0) -> None:
-    """Print the runs, worst first, and then what they say together."""
-    total = overview.statuses.total()
-    rows = overview.rows()
-    if not total:
-        console.print("No run could be read." if unread else "No runs match.")
-        return
-    console.print(_runs_table(rows, is_wide=console.width >= _WIDE))
-    if total > len(rows):
-        console.print(f"and {total - len(rows):,} more, none worse. --format json lists all.", style="dim")
-    counts = ", ".join(f"{overview.labels[label]:,} {label}" for label in LABELS if overview.labels[label])
-    if unread:
-        counts += f"; {counted(unread, 'error')}"
-    console.print(f"\n{counted(total, 'run')}: {counts}", style="bold")
-    for line in _conclusions(overview):
-        console.print(printable(line), soft_wrap=True)
-
-
-def _runs_table(rows: Sequence[Row], is_wide: bool) -> Table:
-    is_ranked = any(row.result for row in rows)
-    headings = ["status", ">score", "run", "id"]
-    if is_ranked:
-        headings.append("final")
-    headings.append("rules")
-    if is_wide:
-        headings.append("summary")
-    runs = table(*headings)
-    for column in runs.columns:
-        column.no_wrap = column.header in ("status", "score", "id")
-    for row in rows:
-        status = row.run.label
-        if row.run.rules and row.run.trial.state in ("failed", "killed"):
-            status += f" ({row.run.trial.state})"
-        cells = _run_cells(row, is_ranked=is_ranked, is_wide=is_wide)
-        runs.add_row(Text(status, STATUS_STYLES[row.run.label]), *map(printable, cells))
-    return runs
-
-
-def _run_cells(row: Row, is_ranked: bool, is_wide: bool) -> list[str]:
-    """Return the cells that follow a run's status."""
-    run = row.run
-    score = ""
-    if run.score is not None:
-        score = f"{run.score:.2f}"
-    run_id = run.trial.run_id
-    if not is_wide:
-        run_id = run_id[:_SHORT_ID]
-    cells = [score, "  " * row.depth + run.trial.name, run_id]
-    if is_ranked:
-        result = row.result
-        if row.standing:
-            result += f" ({row.standing})"
-        cells.append(result)
-    cells.append(", ".join(run.rules))
-    if is_wide:
-        cells.append(run.summary)
-    return cells
-
-
-def _conclusions(overview: Overview) -> list[str]:
-    """Return the lines that say what the runs of a scan show together."""
-    lines = []
-    if overview.rules:
-        counts = ", ".join(f"{rule} {count:,}" for rule, count in overview.rules.most_common())
-        lines.append(f"By rule: {counts}")
-    if overview.doomed_runs:
-        doomed = counted(overview.doomed_runs, "run")
-        lines.append(f"{duration(overview.doomed_seconds)} spent on {doomed} already doomed")
-    if overview.lost_seconds:
-        losses = ", ".join(f"{rule} {duration(lost)}" for rule, lost in overview.time_lost())
-        lines.append(f"Time lost: {losses}")
-    lines += [str(pattern) for pattern in overview.patterns()]
-    for group in overview.rankings():
-        lines.append(describe_ranking(group))
-        lines += [f"  {text}" for text in group.sweep.ranges]
-    return lines

@@ -142,20 +142,6 @@ def find_experiments(client: MlflowClient, wanted: Sequence[str] | None) -> list
     return list(found.values())
 
 
-def active_run(client: MlflowClient, run_id: str) -> MlflowRun:
-    """Return a run, or raise InputError if it cannot be read or is deleted."""
-    try:
-        run = client.get_run(run_id)
-    except Exception as error:
-        reraise_if_from_signal()
-        if getattr(error, "error_code", "") in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-            raise InputError(f"There is no run with the id {run_id}.") from error
-        raise InputError(describe(error)) from error
-    if run.info.lifecycle_stage != "active":
-        raise InputError(f"The run {run_id} is deleted.")
-    return run
-
-
 def find_runs(client: MlflowClient, experiment_ids: Sequence[str], filter_string: str = "") -> Iterator[MlflowRun]:
     """Yield the matching runs, with one page of them in memory at a time."""
     from mlflow.exceptions import MlflowException

@@ -196,6 +196,20 @@ def test_a_rescan_notices_a_tag_that_accepts(client, runs, reads):
         assert reads == ["loss"]
 
 
+def test_what_is_accepted_after_a_scan_is_listed_and_fails_nothing(client, runs, tmp_path):
+    assert cli("scan", "--all").exit_code == 1
+    (tmp_path / "pyproject.toml").write_text('[tool.mlflow-doctor.accept]\nnon-finite = "critical: a bad row"')
+    result = cli("scan", "--all")
+    assert result.exit_code == 0
+    assert "ACCEPTED non-finite, 1 run" in result.stdout and "non-finite: a bad row" in result.stdout
+    assert tags_of(client, runs["critical"])["mlflow.note.content"] == "mine"
+    (tmp_path / "pyproject.toml").unlink()
+    assert cli("scan", "--all").exit_code == 1
+    assert (
+        cli("scan", "--run", "bad", "--run", runs["critical"][:8], "--format", "markdown").stdout.count("**bad**") == 1
+    )
+
+
 def test_since_finds_what_began_ended_or_still_ran_in_any_experiment(client, switched_off):
     def hours_ago(hours):
         return int((time.time() - 3600 * hours) * 1000)
