@@ -217,7 +217,7 @@ def test_since_finds_what_began_ended_or_still_ran_in_any_experiment(client, swi
     experiment = client.create_experiment("vision")
 
     def make(name, began, ended=None, where="0"):
-        run = client.create_run(where, hours_ago(began), {"mlflow.user": "ana"}, name).info.run_id
+        run = client.create_run(where, hours_ago(began), {"mlflow.user": "team-vision"}, name).info.run_id
         if ended is not None:
             client.set_terminated(run, "FAILED", hours_ago(ended))
         return run
@@ -231,7 +231,7 @@ def test_since_finds_what_began_ended_or_still_ran_in_any_experiment(client, swi
     assert sorted(report["name"] for report in output["runs"]) == ["going", "long", "new"]
     (failed,) = output["overview"]["concerns"]
     whose = [(run["name"], run["owner"], run["experiment"]) for run in failed["runs"]]
-    assert whose == [("new", "ana", "vision"), ("long", "ana", "Default")]
+    assert whose == [("new", "team-vision", "vision"), ("long", "team-vision", "Default")]
     assert [report["name"] for report in cli_json("scan", "--since", "1d", "-e", "vision")["runs"]] == ["new"]
     assert cli("scan", "--since", "10m", "-e", "vision").stdout.startswith("No runs match since ")
 
