@@ -99,7 +99,7 @@ class Curves:
         for series in sorted(measured, key=lambda each: (each.times is not None, recognise(each.name, {}).rank)):
             if not len(series) or series.role in taken:
                 continue
-            if loss is not None and series.role:
+            if loss is not None and series.role and not timeline.agrees_on_steps(series, loss):
                 series = timeline.on_steps_of(series, loss)
             self._series.append(series)
 

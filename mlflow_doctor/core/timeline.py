@@ -8,6 +8,8 @@ from mlflow_doctor.core.series import Ints, Series, median
 
 # Fewer points than this after a step back are strays, such as a closing test pass logged without a step.
 _SHORTEST_RESTART = 3
+# MLflow keeps times in milliseconds, so two events this close may have happened in either order.
+_CLOCK_SLACK = 0.002
 
 
 def has_no_steps(series: Series) -> bool:
@@ -97,6 +99,21 @@ def describe_restarts(loss: Series, per_epoch: bool) -> str | None:
     return (
         f"Training restarted from step {loss.steps[cuts[-1]]}. Points that were logged again replace the earlier ones."
     )
+
+
+def agrees_on_steps(series: Series, loss: Series) -> bool:
+    """Return whether each point's step lies between those of the losses that were logged just before and after it.
+
+    That is so if both count optimizer steps, from 0 or from 1. It is not if the loss counts epochs, or goes on from a
+    checkpoint. Without times, nothing speaks against it.
+    """
+    if series.times is None or loss.times is None:
+        return True
+    logged_at = np.maximum.accumulate(loss.times)
+    bounds = np.concatenate(([-np.inf], loss.steps, [np.inf]))
+    before = bounds[np.searchsorted(logged_at, series.times - _CLOCK_SLACK)]
+    after = bounds[np.searchsorted(logged_at, series.times + _CLOCK_SLACK) + 1]
+    return bool(((before - 1 <= series.steps) & (series.steps <= after + 1)).all())
 
 
 def on_steps_of(series: Series, loss: Series) -> Series:
