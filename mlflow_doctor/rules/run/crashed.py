@@ -8,6 +8,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.tracebacks import without_code
 
 
 @dataclass(frozen=True)
@@ -154,9 +155,9 @@ class Crashed(Detector):
             yield self._crash(run, ending, step)
 
     def _crash(self, run: Run, ending: Ending, step: int | None) -> Diagnosis:
-        message = " ".join(ending.message.split())
-        said = f"{ending.exception}: {message}".removesuffix(": ")
-        failure = _recognise(run, said)
+        # The message keeps its lines, since it may hold a traceback, as that of a DataLoader's worker does.
+        said = f"{ending.exception}: {without_code(ending.message).strip()}".removesuffix(": ")
+        failure = _recognise(run, " ".join(said.split()))
         explanation = "The run ended before its work was done."
         if ending.status != "FAILED":
             explanation += " MLflow may show the run as FINISHED or RUNNING all the same."
@@ -169,6 +170,7 @@ class Crashed(Detector):
             Severity.CRITICAL,
             f"{failure.meaning} ({ending.exception})",
             step=step,
+            location=(ending.where or "").rsplit(" in ", 1)[0],
             confidence=1.0,
             explanation=explanation,
             evidence=evidence,
