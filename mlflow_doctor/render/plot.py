@@ -25,6 +25,8 @@ _NOISY_POINTS = 150
 _NOISY_PARTS = 200
 """A curve with enough points is noisy if its noise is more than one part in this many of the plot's height."""
 _TREND_POINTS = 60
+_MOST_DOTS = 40
+"""A curve with no more points than this shows each as a dot, since the lines between them were never logged."""
 _X_TICKS = 5
 _Y_TICKS = 4
 _MOST_DECADES = 5
@@ -45,6 +47,7 @@ class Line:
     points: str
     trend: str
     """The medians of a noisy curve."""
+    dots: str
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,11 @@ class Plot:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     is_log: bool
-    has_own_steps: bool
     mark: tuple[float, int] | None
+    last: tuple[int, float]
+    """The step and the value of the run's newest point."""
+    remarks: list[str]
+    """Each way in which the picture is not simply the points as they were logged."""
     description: str
 
 
@@ -170,13 +176,15 @@ def plot(
 
     first, last = _span_of(drawn)
     x_axis = _StepAxis(first, last)
-    has_own_steps = False
+    remarks = []
+    if is_log:
+        remarks.append("log scale")
     if span is not None:
         is_inside = span[0] <= first and last <= span[1]
         if is_inside and _counts_like(series, span[1]):
             x_axis = _StepAxis(*span)
         else:
-            has_own_steps = True
+            remarks.append("on steps of its own")
 
     def line(whole: Series, points: Series) -> Line:
         is_noisy = len(whole) >= _NOISY_POINTS and whole.noise() > (high - low) / _NOISY_PARTS and whole.role != "lr"
@@ -186,24 +194,36 @@ def plot(
         block_starts = np.r_[whole.steps[0], trend.steps][:-1]
         block_middles = (trend.steps + block_starts) / 2
         heights = np.where(np.isfinite(points.values), y_axis.down(points.values), np.nan)
+        dots = ""
+        if len(whole) <= _MOST_DOTS:
+            dots = _path(x_axis.across(points.steps), heights, is_joined=False)
         return Line(
             points=_path(x_axis.across(points.steps), heights),
             trend=_path(x_axis.across(block_middles), y_axis.down(trend.values)),
+            dots=dots,
         )
+
+    lines = [line(whole, points) for whole, points in zip(drawn, thinned, strict=True)]
+    if any(each.trend for each in lines):
+        remarks.append("bold line smoothed by medians")
+    if any(len(points) < len(whole) for whole, points in zip(drawn, thinned, strict=True)):
+        remarks.append(f"thinned to the highs and lows of {max(map(len, drawn)):,} points")
 
     description = f"{series.name} from step {first} to {last}, between {number(low)} and {number(high)}"
     not_finite = len(series) - len(series.finite())
     if not_finite:
         description += f", not finite at {not_finite:,} points"
+        remarks.append("hatched where NaN or infinite")
     return Plot(
         name=series.name,
-        lines=[line(whole, points) for whole, points in zip(drawn, thinned, strict=True)],
+        lines=lines,
         gaps=_stretches(x_axis.across(thinned[0].steps), ~np.isfinite(thinned[0].values)),
         x_ticks=x_axis.ticks(),
         y_ticks=y_axis.ticks(),
         is_log=is_log,
-        has_own_steps=has_own_steps,
         mark=x_axis.mark(mark),
+        last=(int(series.steps[-1]), float(series.values[-1])),
+        remarks=remarks,
         description=description,
     )
 
@@ -215,7 +235,7 @@ def _finite_range(curves: Sequence[Series]) -> tuple[float, float]:
     return values.min(), values.max()
 
 
-def _path(x: Floats, y: Floats) -> str:
+def _path(x: Floats, y: Floats, is_joined: bool = True) -> str:
     """Return the SVG path through the points, with a gap at each NaN."""
     parts = []
     is_pen_down = False
@@ -227,7 +247,7 @@ def _path(x: Floats, y: Floats) -> str:
         else:
             # A move is followed by a line of no length, so that a lone point shows as a dot.
             parts.append(f"M{across:.0f} {down:.0f}h0")
-            is_pen_down = True
+            is_pen_down = is_joined
     return "".join(parts)
 
 

@@ -13,6 +13,9 @@ from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, duration, listed, number, size
 
+TIME_BUDGET = "Where the time goes"
+STACKS = "Where each rank is stuck"
+
 _PLOTTED_SHARE = 0.05
 _MOST_PLOTS = 4
 _MOST_RANKS = 8
@@ -47,7 +50,7 @@ def _budget(loop: LoopCounts, budget: TimeBudget) -> Section:
     if DATA not in shares:
         notes.append("No DataLoader was seen, so forward includes the data.")
     return Section(
-        "Where the time goes",
+        TIME_BUDGET,
         text=" ".join(notes),
         facts=_budget_facts(loop, budget),
         plots=_phase_plots(budget, shares),
@@ -59,12 +62,11 @@ def _budget_facts(loop: LoopCounts, budget: TimeBudget) -> dict[str, str]:
     whole = budget.whole
     step = duration(whole.total / whole.steps)
     facts = {"Timed": f"{counted(whole.steps, 'step')} in {duration(whole.total)}, {step} each"}
-    if loop.batch_size:
-        samples = loop.batch_size * loop.backwards * whole.steps / max(1, loop.steps)
-        rate = f"about {number(samples / whole.total)}"
+    if whole.samples:
+        rate = number(whole.samples / whole.total)
         if loop.world_size > 1:
             rate += " on this rank"
-        facts["Samples a second"] = rate
+        facts["Samples a second"] = f"{rate}, from {counted(whole.samples, 'sample')} trained on in that time"
     peaks = []
     if budget.peak_memory:
         peaks.append(f"{size(budget.peak_memory)} in this process")
@@ -85,7 +87,7 @@ def _phase_plots(budget: TimeBudget, shares: dict[str, float]) -> list[Series]:
     for phase in largest:
         if shares[phase] >= _PLOTTED_SHARE:
             milliseconds = np.array([1e3 * stretch.per_step(phase) for stretch in budget.stretches])
-            plots.append(Series(f"{PHASE_NAMES[phase]}, ms a step", steps, milliseconds))
+            plots.append(Series(f"{PHASE_NAMES[phase]}, ms a step on average", steps, milliseconds))
     return plots
 
 
@@ -97,4 +99,4 @@ def _stacks(stall: Stall) -> Section:
         rows.append((ranks, group.position.steps, frames[0]))
         for frame_text in frames[1:]:
             rows.append(("", "", frame_text))
-    return Section("Where each rank is stuck", table=rows)
+    return Section(STACKS, table=rows)

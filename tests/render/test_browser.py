@@ -1,13 +1,16 @@
 """The report as people see it: in a real browser, served by a real MLflow."""
 
 import re
+from pathlib import Path
 
 import mlflow
 import numpy as np
 import pytest
+import torch
 from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
+from mlflow_doctor import Doctor
 from mlflow_doctor.tracking.demo import save_view
 from tests.collect.fits.tables import churn, log_model, train
 from tests.curves import changed, falling, flat
@@ -15,6 +18,7 @@ from tests.support import cli, require_program
 from tests.tracking.helpers import log_curve
 
 HOSTILE = "<img src=x onerror=alert(1)> [b]"
+SCREENS = {"desk": {"width": 1280, "height": 800}, "phone": {"width": 390, "height": 844}}
 expect.set_options(timeout=90_000)
 
 
@@ -38,6 +42,168 @@ def run(server):
     return run
 
 
+def train_a_classifier(clears_gradients):
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(1200, 10, generator=generator)
+    labels = (inputs[:, 0] + inputs[:, 1] > 0).long()
+    torch.manual_seed(0)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs[:960], labels[:960]), 32, shuffle=True)
+    model = torch.nn.Linear(10, 2)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    mlflow.log_param("lr", 0.01)
+    for epoch in range(4):
+        for step, (batch, targets) in enumerate(loader, 30 * epoch):
+            if clears_gradients:
+                optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(batch), targets)
+            loss.backward()
+            optimizer.step()
+            if step % 10 == 0:
+                mlflow.log_metric("loss", loss.item(), step)
+        with torch.no_grad():
+            scores = model(inputs[960:])
+        val_loss = torch.nn.functional.cross_entropy(scores, labels[960:]).item()
+        val_acc = (scores.argmax(1) == labels[960:]).float().mean().item()
+        mlflow.log_metrics({"val_loss": val_loss, "val_acc": val_acc}, step)
+
+
+@pytest.fixture(scope="module")
+def trained(server):
+    """The ids of a healthy PyTorch run, and of one that never clears its gradients."""
+    ids = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mlflow.tracking._tracking_service.utils, "_tracking_uri", server.url)
+        patch.setenv("MLFLOW_DOCTOR_IGNORE", "low-disk,small-shared-memory,output-on-ephemeral-disk,logging-bound")
+        experiment = MlflowClient(server.url).create_experiment("screens")
+        for name in ("healthy", "broken"):
+            with mlflow.start_run(experiment_id=experiment, run_name=name) as started:
+                train_a_classifier(clears_gradients=name == "healthy")
+            ids[name] = started.info.run_id
+    return ids
+
+
+@pytest.fixture(scope="module")
+def pages(server, run, trained, tmp_path_factory):
+    """The text of a page of each kind, by a name that starts with its verdict."""
+    folder = tmp_path_factory.mktemp("pages")
+    client = MlflowClient(server.url)
+    found = {}
+    for name, run_id in {**trained, "broken curves": run.info.run_id}.items():
+        found[name] = Path(client.download_artifacts(run_id, "doctor/report.html", folder)).read_text()
+    for seed in (0, 1):
+        rows = [f"{step},{value}" for step, value in enumerate(falling(2000, seed=seed))]
+        (folder / f"{seed}.csv").write_text("\n".join(["step,loss", *rows]))
+    commands = {
+        "healthy log": ["analyze", folder / "0.csv"],
+        "healthy logs": ["analyze", folder / "0.csv", folder / "1.csv"],
+        "healthy comparison": ["compare", folder / "0.csv", folder / "1.csv"],
+        "healthy gate": ["gate", f"runs:/{trained['healthy']}", "--tracking-uri", server.url],
+        "healthy machine": ["preflight", "--no-test-cuda", "--ignore", "low-disk,small-shared-memory"],
+    }
+    for name, command in commands.items():
+        cli(*command, "--html", folder / "page.html")
+        found[name] = (folder / "page.html").read_text()
+    return found
+
+
+@pytest.fixture(scope="module", params=SCREENS)
+def tab(browser, request):
+    page = browser.new_page(viewport=SCREENS[request.param])
+    yield page
+    page.context.close()
+
+
+def assert_a_fold_opens(report):
+    expect(report.locator(".metrics")).to_be_hidden()
+    report.get_by_role("heading", name="Metrics").click()
+    expect(report.locator(".metrics")).to_be_visible()
+
+
+def bottom_of(locator):
+    box = locator.first.bounding_box()
+    return box["y"] + box["height"]
+
+
+def test_a_healthy_page_fits_on_one_screen_and_names_no_rule(tab, pages):
+    for name in [name for name in pages if name.startswith("healthy")]:
+        tab.set_content(pages[name])
+        assert tab.locator(".badge").first.inner_text() in ("HEALTHY", "WITHIN NOISE"), name
+        assert bottom_of(tab.locator("footer")) <= tab.viewport_size["height"], name
+        assert "divergence" not in tab.locator("body").inner_text(), name
+    assert "divergence" in pages["healthy"]
+
+
+def test_the_first_screen_of_a_broken_run_has_the_cause_the_place_the_change_and_the_curve(tab, pages):
+    tab.set_content(pages["broken"])
+    first_screen = {
+        "h1": "Gradients are not cleared",
+        "header .place": r"test_browser\.py:\d+",
+        "header .todo": r"optimizer\.zero_grad\(\)",
+        ".particulars figure": r"(?s)loss.*step 1\b",
+    }
+    for selector, pattern in first_screen.items():
+        assert re.search(pattern, tab.locator(selector).first.inner_text())
+        assert bottom_of(tab.locator(selector)) <= tab.viewport_size["height"], selector
+    assert "loss.backward()" not in pages["broken"]
+
+
+def test_no_page_scrolls_sideways_even_with_everything_opened(tab, pages):
+    for name, text in pages.items():
+        tab.set_content(text)
+        tab.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        assert tab.evaluate("document.documentElement.scrollWidth") <= tab.viewport_size["width"], name
+
+
+READ_OFF_THE_AXES = """figure => {
+    const scale = (selector, pixel) => {
+        const ticks = [...figure.querySelectorAll(selector)];
+        const [a, b] = [ticks[0], ticks.at(-1)].map(tick => [pixel(tick.getBoundingClientRect()), +tick.textContent]);
+        return at => a[1] + (at - a[0]) * (b[1] - a[1]) / (b[0] - a[0]);
+    };
+    const step = scale(".x", box => box.x + box.width / 2), value = scale(".y", box => box.y);
+    const path = figure.querySelector("path"), mark = figure.querySelector(".mark")?.getBoundingClientRect();
+    const points = [...path.getAttribute("d").matchAll(/[ML](\\d+) (\\d+)/g)]
+        .map(found => new DOMPoint(+found[1], +found[2]).matrixTransform(path.getScreenCTM()));
+    return {
+        steps: points.map(point => step(point.x)),
+        values: points.map(point => value(point.y)),
+        mark: mark && step(mark.x + mark.width / 2),
+    };
+}"""
+
+
+def test_the_numbers_on_a_page_are_those_in_the_store(tab, pages, server, trained):
+    tab.set_content(pages["healthy"])
+    tab.get_by_role("heading", name="Metrics").click()
+    figures = tab.locator(".main figure").all()
+    for name, figure in zip(("loss", "val_loss", "val_acc"), figures, strict=True):
+        history = MlflowClient(server.url).get_metric_history(trained["healthy"], name)
+        steps, values = np.array(sorted((point.step, point.value) for point in history)).T
+        assert figure.locator("figcaption").text_content() == f"{name} {values[-1]:.3g} at step {steps[-1]:.0f}"
+        cells = tab.locator(".metrics tr", has=tab.locator(f"code:text-is('{name}')")).locator(".n").all_inner_texts()
+        assert cells == [f"{each:.3g}" for each in (len(values), values.min(), values.mean(), values.max(), values[-1])]
+        drawn = figure.evaluate(READ_OFF_THE_AXES)
+        assert drawn["steps"] == pytest.approx(steps, abs=1)
+        assert drawn["values"] == pytest.approx(values, abs=np.ptp(values) / 30)
+
+
+def test_a_mark_stands_at_its_step_on_every_curve(tab, pages):
+    tab.set_content(pages["broken curves"])
+    marks = [figure.evaluate(READ_OFF_THE_AXES)["mark"] for figure in tab.locator(".report > * > figure").all()]
+    assert marks == pytest.approx([200, 200], abs=1)
+
+
+def test_a_report_shows_itself_in_a_notebook_and_leaves_its_styles_alone(tab):
+    doctor = Doctor()
+    for step, value in enumerate(falling(100)):
+        doctor.log(step, loss=value)
+    tab.set_content(f"<h1>Mine</h1>{doctor.report()._repr_html_()}")
+    report = tab.frame_locator("iframe")
+    assert bottom_of(report.locator("footer")) <= bottom_of(tab.locator("iframe"))
+    assert tab.locator("h1").evaluate("heading => getComputedStyle(heading).fontSize") == "32px"
+    assert_a_fold_opens(report)
+
+
 def test_from_the_runs_page_to_the_plot(browser, server, run):
     page = browser.new_page(viewport={"width": 1500, "height": 1000})
     page.context.route(re.compile("/assistant/|telemetry"), lambda route: route.abort())  # these look beyond our server
@@ -49,8 +215,10 @@ def test_from_the_runs_page_to_the_plot(browser, server, run):
         page.get_by_role("link", name="open the full report").click()
     report = opened.value.frame_locator("main iframe")
     expect(report.locator("h1")).to_have_text("The learning rate jumped from 0.001 to 0.1")
-    expect(report.locator(".card .mark span").first).to_have_text("step 200")
-    assert report.locator(".card figure path").first.bounding_box()["width"] > 250
+    expect(report.locator(".particulars .mark span").first).to_have_text("step 200")
+    assert report.locator(".particulars figure path").first.bounding_box()["width"] > 200
+    assert report.locator("html").evaluate("root => root.scrollWidth <= root.clientWidth")
+    assert_a_fold_opens(report)
     page.context.close()
 
 

@@ -1,5 +1,6 @@
 import html as html_text
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from torch.utils.tensorboard import SummaryWriter
 
 from mlflow_doctor import Diagnosis, Evidence, Report, Series
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.curves import Curves
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.process import Ending
+from mlflow_doctor.core.evidence.store import EvidenceStore
+from mlflow_doctor.core.report import Skip
+from mlflow_doctor.core.run import Run
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render import html, markdown
@@ -90,15 +98,112 @@ def text_of(page):
     return " ".join(re.sub(r"(?s)<(style|title).*?</\1>|<[^>]+>", " ", page).split())
 
 
-def test_the_verdict_is_said_once_with_its_place_and_no_warning_is_folded():
-    where = Evidence("train.py:12", "the step is taken here")
-    cause = Diagnosis("cause", "warning", "It is wrong", step=1800, evidence=[where], suggestions=["Mend it."])
-    symptom = Diagnosis("symptom", "critical", "It broke", step=1810, explained_by="cause")
-    page = html.page(Report(diagnoses=[cause, symptom], finished=False, last_step=2000))
+def unfolded(page):
+    """The text that shows before anything is opened."""
+    hidden, shown = [], ""
+    for piece in re.split(r"(</?details[^>]*>|</summary>)", page):
+        if piece.startswith("<details"):
+            hidden.append("open" if piece.endswith(" open>") else "summary")
+        elif piece == "</summary>" and hidden[-1] == "summary":
+            hidden[-1] = "closed"
+        elif piece == "</details>":
+            hidden.pop()
+        elif "closed" not in hidden:
+            shown += piece
+    return text_of(shown)
+
+
+CAUSE = Diagnosis("cause", "warning", "It is wrong", step=1800, location="train.py:12", suggestions=["Mend it."])
+SYMPTOM = Diagnosis("symptom", "critical", "It broke", "Its story", step=1810, explained_by="cause")
+
+
+@pytest.mark.parametrize("place", [{}, {"location": "", "evidence": [Evidence("train.py:12", "it is done here")]}])
+def test_the_verdict_is_said_once_with_its_place_and_its_symptoms_are_one_line(place):
+    page = html.page(Report(diagnoses=[replace(CAUSE, **place), SYMPTOM]))
     header = text_of(page.partition("</header>")[0])
-    assert (text_of(page).count("It is wrong"), text_of(page).count("Mend it."), "<details" in page) == (1, 1, False)
-    for part in ("In train.py:12", "as of step 2000", "critical because it led to symptom , at step 1810"):
-        assert part in header
+    assert (text_of(page).count("It is wrong"), text_of(page).count("Mend it.")) == (1, 1)
+    assert "train.py:12" in header and "critical because it led to symptom , at step 1810" in header
+    assert ("It broke" in unfolded(page), "Its story" in unfolded(page), "Its story" in page) == (True, False, True)
+
+
+def test_a_live_page_says_as_of_which_step_and_time_it_holds():
+    live = Report(finished=False, last_step=2000, judged_at=1_700_000_000)
+    assert "as of step 2000, on 2023-11-14 22:13:20 UTC" in unfolded(html.page(live))
+    assert "as of" not in text_of(html.page(replace(live, finished=True)))
+
+
+@pytest.mark.parametrize("diagnoses", [[], [CAUSE]])
+def test_a_skip_shows_only_if_it_limits_the_verdict(diagnoses):
+    skips = [Skip("one", "time ran out", True), Skip("two", "a file was cut", True), Skip("three", "no GPU")]
+    page = html.page(Report(diagnoses=diagnoses, skipped=skips, passed=["four"]))
+    assert [unfolded(page).count(skip.reason) for skip in skips] == [1, 1, 0]
+    assert ("four" in unfolded(page), "four" in text_of(page), "no GPU" in page) == (False, True, True)
+
+
+def test_a_remark_gives_no_second_opinion_beside_an_alarm():
+    remark = Diagnosis("plateau", "info", "This looks like convergence")
+    assert remark.problem in unfolded(html.page(Report(diagnoses=[remark])))
+    assert remark.problem not in unfolded(html.page(Report(diagnoses=[CAUSE, remark])))
+
+
+def test_an_accepted_finding_shows_its_reason_and_leads_nothing():
+    accepted = replace(CAUSE, accepted="we mean it")
+    page = html.page(Report(diagnoses=[accepted]))
+    assert "accepted It is wrong Reason: we mean it train.py:12" in unfolded(page)
+    assert "Do this first" not in page
+    assert "<h1>It broke</h1>" in html.page(Report(diagnoses=[accepted, SYMPTOM]))
+
+
+def test_a_plot_says_when_it_is_smoothed_or_thinned():
+    def remarks(values):
+        return " ".join(plot(Series("loss", np.arange(len(values)), values)).remarks)
+
+    assert remarks(falling(100)) == remarks(falling(500, noise=0)) == ""
+    assert remarks(falling(500)) == "bold line smoothed by medians"
+    assert remarks(falling(5000, noise=0)) == "thinned to the highs and lows of 5,000 points"
+
+
+def probed(logged_steps, *diagnoses):
+    """A report of 400 optimizer steps of a second each, with a loss after every 50th, and a rate that jumps at 203."""
+    loss = Series("loss", np.array(logged_steps), falling(8), np.arange(49, 400, 50) + 0.5)
+    steps = np.arange(0, 400, 7)
+    rate = Series("measured/lr", steps, np.where(steps < 203, 1e-3, 0.1), steps.astype(float), "lr")
+    evidence = EvidenceStore([LoopCounts(steps=400), rate])
+    return Report(diagnoses=diagnoses, run=Run(curves=Curves([loss], measured=[rate]), evidence=evidence))
+
+
+@pytest.mark.parametrize("first", [49, 50])
+def test_what_the_probe_measured_stays_at_its_own_step(first):
+    report = probed(range(first, 401, 50), replace(CAUSE, step=203))
+    rate = report.run.series("lr")
+    assert rate.steps[rate.values.argmax()] == 203
+    page = html.page(report)
+    assert "<span>step 203</span>" in page and "measured by mlflow-doctor</p>" in page
+
+
+@pytest.mark.parametrize("logged_steps", [range(8), range(1049, 1400, 50)], ids=["epochs", "resumed"])
+def test_an_optimizer_step_is_not_marked_on_another_count(logged_steps):
+    page = html.page(probed(logged_steps, replace(CAUSE, step=3)))
+    assert 'class="mark' not in page and "drawn at the next step of the loss" in page
+
+
+def test_a_traceback_keeps_its_lines_and_loses_its_code():
+    frames = '  File "data.py", line 7, in __getitem__\n    return row["label"]\n           ~~~^^^^^^^^^\n'
+    message = f"Caught KeyError in DataLoader worker process 0.\nOriginal Traceback:\n{frames}KeyError: 'x'\n"
+    ending = Ending("crash", "FAILED", "KeyError", message, "train.py:30 in main")
+    page = html.page(judge(make_run(evidence=EvidenceStore([ending])), RuleSet(Config())))
+    lines = html_text.unescape(re.search(r"(?s)<pre>(.*?)</pre>", page)[1]).splitlines()
+    assert lines[1:] == ["Original Traceback:", '  File "data.py", line 7, in __getitem__', "KeyError: 'x'"]
+    assert '<code class="place">train.py:30</code>' in page
+
+
+def test_the_page_of_a_console_log_does_not_speak_of_mlflow(tmp_path):
+    lines = [f"step {step} loss {value:.3f}" for step, value in enumerate(falling(50))]
+    lines += ["Traceback (most recent call last):", '  File "train.py", line 4, in <module>', "ValueError: no"]
+    (tmp_path / "job.log").write_text("\n".join(lines))
+    cli("analyze", tmp_path / "job.log", "--html", tmp_path / "out.html")
+    shown = text_of((tmp_path / "out.html").read_text())
+    assert "The run crashed" in shown and "MLflow" not in shown
 
 
 def test_plots_share_their_steps_unless_one_counts_epochs():
@@ -122,19 +227,37 @@ def test_renumbered_steps_are_explained():
     assert "logged without a step" in html.page(judge(run, RuleSet(Config())))
 
 
-def test_several_logs_get_an_index_that_counts_the_unreadable(tmp_path, monkeypatch):
+def test_every_file_given_to_analyze_is_accounted_for(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("a.csv").write_text("step,loss\n1,2\n2,1\n")
+    for split in ("train", "validation"):
+        with SummaryWriter(f"runs/keras/{split}") as writer:
+            for step in range(3):
+                writer.add_scalar("epoch_loss", 3 - step, step)
+    Path("runs/a.csv").write_text("step,loss\n1,2\n2,1\n")
+    Path("runs/job.out").write_text("step 1 loss 2\n")
     Path("b.csv").write_text("step,loss\n1,2\n2,nan\n3,nan\n")
-    cli("analyze", "a.csv", "b.csv", "nope.csv", "--html", "out.html")
-    index = Path("out.html").read_text().partition("</nav>")[0]
-    assert "1 of 2 runs went wrong, and 1 more could not be read" in index and "nope.csv" in index
-    assert re.findall(r'href="#report-(\d)"', index) == ["2", "1"]
+    Path("people.csv").write_text("age,height\n1,2\n3,4\n")
+    Path("setup.log").write_text("Installing.\nDone.\n")
+    cli("analyze", "runs", "b.csv", "people.csv", "setup.log", "nope.csv", "--html", "out.html")
+    page = Path("out.html").read_text()
+    table = re.sub(r"events\.out[^<]*", "events", page.partition('class="files">')[2].partition("</table>")[0])
+    assert [text_of(row) for row in table.split("<tr>")[1:]] == [
+        "nope.csv unreadable",
+        "people.csv with no training",
+        "setup.log with no training",
+        "runs/a.csv judged",
+        "b.csv judged",
+        "runs/keras/train/events merged into a run : runs/keras",
+        "runs/keras/validation/events merged into a run : runs/keras",
+        "runs/job.out passed over",
+    ]
+    assert "1 of 3 runs went wrong, and 3 more could not be judged" in page
+    assert re.findall(r"</span><b>([^<]+)</b><span class=\"gist", page) == ["b.csv", "runs/a.csv", "runs/keras"]
 
 
 def test_the_index_names_the_file_of_each_training():
     page = html.page(*(Report(source, "training 1") for source in ("a.log", "b.log")))
-    assert re.findall(r"\w\.log", page.partition("</nav>")[0]) == ["a.log", "b.log"]
+    assert re.findall(r"\w\.log training 1", unfolded(page)) == ["a.log training 1", "b.log training 1"]
 
 
 def test_a_preflight_leads_with_what_is_wrong_and_tables_the_machine(tmp_path):

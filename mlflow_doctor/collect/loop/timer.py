@@ -13,10 +13,11 @@ _MOST_STRETCHES = 48
 
 
 class Totals(NamedTuple):
-    """A count of steps, and the seconds that each phase had taken by then."""
+    """A count of steps, the seconds that each phase had taken by then, and the samples that were trained on."""
 
     steps: int
     seconds: dict[str, float]
+    samples: int = 0
 
 
 class DeviceClock(Protocol):
@@ -44,6 +45,8 @@ class PhaseTimer:
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.steps = -1
         """The steps that were timed. The first is not, since it holds the job's start-up."""
+        self.samples = 0
+        """The rows that the timed steps have trained on, as far as a DataLoader's sampler told."""
         self.logging_calls = 0
         self.synchronous_calls = 0
         self.longest_pause = 0.0
@@ -90,6 +93,7 @@ class PhaseTimer:
         self.steps += 1
         if self.steps == 0:
             self.seconds = dict.fromkeys(PHASES, 0.0)
+            self.samples = 0
             self.longest_pause = 0.0
         if self.device is not None:
             self.device.end_step(self.since, self.seconds)
@@ -123,7 +127,7 @@ class PhaseTimer:
             self.synchronous_calls += 1
 
     def totals(self) -> Totals:
-        return Totals(self.steps, dict(self.seconds))
+        return Totals(self.steps, dict(self.seconds), self.samples)
 
     def stretches(self) -> list[Stretch]:
         """Return the timed steps as a few stretches of equal length, and a last one that may be shorter."""
@@ -143,4 +147,9 @@ def between(before: Totals, after: Totals) -> Stretch:
     positive = {phase: seconds for phase, seconds in spent.items() if seconds > 0}
     scale = max(0.0, sum(spent.values())) / (sum(positive.values()) or 1.0)
     scaled = {phase: round(seconds * scale, 6) for phase, seconds in positive.items()}
-    return Stretch(last_step=after.steps, steps=after.steps - before.steps, seconds=scaled)
+    return Stretch(
+        last_step=after.steps,
+        steps=after.steps - before.steps,
+        seconds=scaled,
+        samples=after.samples - before.samples,
+    )

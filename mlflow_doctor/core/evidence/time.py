@@ -35,6 +35,8 @@ class Stretch:
     last_step: int
     steps: int
     seconds: dict[str, float]
+    samples: int = 0
+    """The rows of a DataLoader that these steps trained on, or 0 if they could not be counted."""
 
     @property
     def total(self) -> float:
@@ -46,7 +48,12 @@ class Stretch:
     @classmethod
     def joined(cls, parts: list[Stretch]) -> Stretch:
         seconds = {phase: sum(part.seconds.get(phase, 0.0) for part in parts) for phase in PHASES}
-        return cls(parts[-1].last_step, sum(part.steps for part in parts), seconds)
+        return cls(
+            last_step=parts[-1].last_step,
+            steps=sum(part.steps for part in parts),
+            seconds=seconds,
+            samples=sum(part.samples for part in parts),
+        )
 
 
 @dataclass

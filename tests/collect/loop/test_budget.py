@@ -139,7 +139,7 @@ def test_slow_logging_is_found_drawn_and_added_up(clock, client, monkeypatch):
     assert "enable_async_logging" in found.suggestions[0]
     section = next(each for each in report.sections if each.title == "Where the time goes")
     assert section.shares == pytest.approx({"forward": 0.095, "MLflow's logging": 0.905}, abs=0.001)
-    assert {"Samples a second", "Peak memory"} <= section.facts.keys()
+    assert {"Timed", "Peak memory"} <= section.facts.keys()
     page = mlflow.artifacts.load_text(f"{run.info.artifact_uri}/doctor/report.html")
     assert 'class="shares"' in page and "logging, ms a step" in page
     assert '"lost_hours": {"logging-bound": 0.5}' in json.dumps(cli_json("scan", "--experiment", "Default"))
