@@ -16,7 +16,7 @@ from mlflow_doctor.render.wording import notes_of
 
 _MOST_PLOTS_A_FINDING = 2
 _MOST_MAIN_PLOTS = 3
-_MOST_OPEN_FACTS = 12
+_MOST_OPEN_ROWS = 12
 """A section with more would not leave a healthy page on one screen."""
 _ENDINGS: dict[str | None, str] = {"FAILED": "the run failed", "KILLED": "the run was killed"}
 _FILE_AND_LINE = re.compile(r"(?:[^:]|:\\)+(?:\.\w+|>):\d+(?: in \S+)?")
@@ -68,6 +68,12 @@ class ReportView:
     sections: list[ShownSection]
     other_plots: list[Plot]
     notes: list[str]
+
+    @property
+    def headline(self) -> str:
+        if self.alarms:
+            return self.alarms[0].diagnosis.problem
+        return replace(self.report, judged_at=None).summary  # The time has a line of its own.
 
     @property
     def ending(self) -> str:
@@ -202,4 +208,6 @@ def _sections_to_open(report: Report, alarms: Sequence[Finding], has_plots: bool
         return [TIME_BUDGET]
     if alarms or has_plots:
         return []
-    return [each.title for each in report.sections if 0 < len(each.facts) <= _MOST_OPEN_FACTS and not each.table][:1]
+    # With no curve, the page shows what was looked at. The most particular section is the last, as a model's fits.
+    short = [each for each in report.sections if 0 < len(each.facts) + len(each.table) <= _MOST_OPEN_ROWS]
+    return [each.title for each in short[-1:]]
