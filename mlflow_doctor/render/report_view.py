@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.render.plot import Plot
-from mlflow_doctor.render.plotter import Plotter
+from mlflow_doctor.render.plotter import Plotter, comparison_plots
 from mlflow_doctor.render.time_sections import STACKS, TIME_BUDGET
 from mlflow_doctor.render.wording import notes_of
 
@@ -18,6 +19,7 @@ _MOST_PLOTS_A_FINDING = 2
 _MOST_MAIN_PLOTS = 3
 _MOST_OPEN_ROWS = 12
 """A section with more would not leave a healthy page on one screen."""
+_WORSE_THAN_REFERENCE = "worse-than-reference"
 _ENDINGS: dict[str | None, str] = {"FAILED": "the run failed", "KILLED": "the run was killed"}
 _FILE_AND_LINE = re.compile(r"(?:[^:]|:\\)+(?:\.\w+|>):\d+(?: in \S+)?")
 
@@ -123,6 +125,8 @@ def view_of(report: Report) -> ReportView:
     main_plots = []
     if alarms:
         _draw_lead(alarms[0], plotter, has_own_picture=_is_about_time(alarms[0], report))
+        if report.comparison:
+            alarms[0].plots = _with_reference(alarms[0], report.comparison)
     else:
         main_plots = plotter.draw(plotter.main_curves()[:_MOST_MAIN_PLOTS])
     for finding in [*alarms[1:], *accepted, *remarks]:
@@ -174,6 +178,15 @@ def _draw_lead(lead: Finding, plotter: Plotter, has_own_picture: bool) -> None:
         names = plotter.main_curves()[:1]
     lead.plots = plotter.draw(names, _mark(lead, plotter))
     _draw_cited(lead.symptoms, plotter, drawn=names)
+
+
+def _with_reference(lead: Finding, comparison: Comparison) -> list[Plot]:
+    """Return the plots of a finding, with the reference's curves in them if it is about the gap to those."""
+    if lead.diagnosis.rule != _WORSE_THAN_REFERENCE:
+        return lead.plots
+    remark = f"the dashed curve is {comparison.baseline}"
+    pairs = {each.name: replace(each, remarks=[remark, *each.remarks]) for each in comparison_plots(comparison)}
+    return [pairs.get(each.name, each) for each in lead.plots]
 
 
 def _draw_cited(findings: Sequence[Finding], plotter: Plotter, drawn: list[str]) -> None:

@@ -18,6 +18,7 @@ from tests.support import cli, require_program
 from tests.tracking.helpers import log_curve
 
 HOSTILE = "<img src=x onerror=alert(1)> [b]"
+OF_THIS_MACHINE = "low-disk,small-shared-memory,output-on-ephemeral-disk,logging-bound"
 SCREENS = {"desk": {"width": 1280, "height": 800}, "phone": {"width": 390, "height": 844}}
 expect.set_options(timeout=90_000)
 
@@ -73,7 +74,7 @@ def trained(server):
     ids = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mlflow.tracking._tracking_service.utils, "_tracking_uri", server.url)
-        patch.setenv("MLFLOW_DOCTOR_IGNORE", "low-disk,small-shared-memory,output-on-ephemeral-disk,logging-bound")
+        patch.setenv("MLFLOW_DOCTOR_IGNORE", OF_THIS_MACHINE)
         experiment = MlflowClient(server.url).create_experiment("screens")
         for name in ("healthy", "broken"):
             with mlflow.start_run(experiment_id=experiment, run_name=name) as started:
@@ -98,7 +99,7 @@ def pages(server, run, trained, tmp_path_factory):
         "healthy logs": ["analyze", folder / "0.csv", folder / "1.csv"],
         "healthy comparison": ["compare", folder / "0.csv", folder / "1.csv"],
         "healthy gate": ["gate", f"runs:/{trained['healthy']}", "--tracking-uri", server.url],
-        "healthy machine": ["preflight", "--no-test-cuda", "--ignore", "low-disk,small-shared-memory"],
+        "healthy machine": ["preflight", "--no-test-cuda", "--ignore", OF_THIS_MACHINE],
     }
     for name, command in commands.items():
         cli(*command, "--html", folder / "page.html")

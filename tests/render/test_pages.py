@@ -227,6 +227,16 @@ def test_renumbered_steps_are_explained():
     assert "logged without a step" in html.page(judge(run, RuleSet(Config())))
 
 
+def test_a_run_that_is_worse_than_its_reference_leads_with_both_curves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, floor in (("good", 0.4), ("poor", 0.9)):
+        rows = [f"{step},{value}" for step, value in enumerate(falling(floor=floor))]
+        Path(f"{name}.csv").write_text("\n".join(["step,loss", *rows]))
+    cli("analyze", "poor.csv", "--reference", "good.csv", "--html", "out.html")
+    first = Path("out.html").read_text().split("<figure")[1].partition("</figure>")[0]
+    assert '<g class="baseline">' in first and "the dashed curve is good.csv" in first
+
+
 def test_every_file_given_to_analyze_is_accounted_for(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for split in ("train", "validation"):
