@@ -185,7 +185,10 @@ def _with_reference(lead: Finding, comparison: Comparison) -> list[Plot]:
     if lead.diagnosis.rule != _WORSE_THAN_REFERENCE:
         return lead.plots
     remark = f"the dashed curve is {comparison.baseline}"
-    pairs = {each.name: replace(each, remarks=[remark, *each.remarks]) for each in comparison_plots(comparison)}
+    pairs = {}
+    for pair in comparison_plots(comparison):
+        # Its mark is where the curves part, which is not the step of the headline.
+        pairs[pair.name] = replace(pair, mark=None, remarks=[remark, *pair.remarks])
     return [pairs.get(each.name, each) for each in lead.plots]
 
 
