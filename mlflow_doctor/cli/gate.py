@@ -24,7 +24,7 @@ from mlflow_doctor.tracking.connect import connect
 def gate(model_uri: str, tracking_uri: str | None, settings: dict[str, Any], output: Output) -> None:
     """Fail unless the run behind a model is healthy. Put it in front of a promotion.
 
-    MODEL_URI is models:/NAME/VERSION, models:/NAME@ALIAS, models:/MODEL_ID a link from the UI, or a run's id or
+    MODEL_URI is models:/NAME/VERSION, models:/NAME@ALIAS, models:/MODEL_ID, a link from the UI, or a run's id or
     name. A run that nobody has judged is judged first. One that cannot be checked, has failed or is still going does
     not pass. A finding that has been accepted does not count.
     """

@@ -20,6 +20,8 @@ _BOLD = "1"
 _DIM = "2"
 _LABEL_WIDTH = 9
 _MOST_EVIDENCE = 4
+_MOST_FURTHER_LINES = 2
+"""Of a traceback, whose end tells most."""
 _MOST_SUGGESTIONS = 2
 _MOST_SYMPTOMS = 3
 
@@ -105,7 +107,12 @@ def _details(found: Diagnosis, style: Style) -> Iterator[tuple[str, str]]:
         yield "why", printable(found.explanation)
     for item in found.evidence[: style.most(_MOST_EVIDENCE)]:
         # Joined first, a column named `token` and what was seen of it would pass for a name and its secret.
-        yield "evidence", f"{printable(item.metric)}: {printable(item.observation)}"
+        first, *others = item.observation.split("\n")
+        yield "evidence", f"{printable(item.metric)}: {printable(first)}"
+        if not style.is_verbose:
+            others = others[-_MOST_FURTHER_LINES:]
+        for line in others:
+            yield "", printable(line)
     for suggestion in found.suggestions[: style.most(_MOST_SUGGESTIONS)]:
         yield "try", printable(suggestion)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import html
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timezone
 from functools import cache
 
 import jinja2
@@ -16,10 +15,11 @@ from mlflow_doctor.core.comparison import VERDICTS, Comparison
 from mlflow_doctor.core.given_file import Fate, GivenFile
 from mlflow_doctor.core.report import LABELS, WENT_WRONG, Report
 from mlflow_doctor.core.secrets import without_secrets
+from mlflow_doctor.core.text import moment
 from mlflow_doctor.core.version import __version__
 from mlflow_doctor.render.plotter import comparison_plots
 from mlflow_doctor.render.report_view import view_of
-from mlflow_doctor.render.wording import describe_parting, describe_ranking
+from mlflow_doctor.render.wording import describe_parting
 
 LOCAL_UI = "http://127.0.0.1:5000"
 """Where `mlflow ui` listens by default."""
@@ -42,14 +42,13 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(number=text.number, counted=text.counted, duration=text.duration, short=_short)
-    environment.filters.update(moment=_moment)
+    environment.filters.update(moment=moment)
     environment.globals.update(
         version=__version__,
         labels=LABELS,
         verdicts=VERDICTS,
         most_rows=_MOST_ROWS,
         describe_parting=describe_parting,
-        describe_ranking=describe_ranking,
         comparison_plots=comparison_plots,
     )
     return environment
@@ -67,11 +66,6 @@ def _short(value: object) -> str:
     if len(shown) > _LONGEST_CELL:
         return f"{shown[:_LONGEST_CELL]}…"
     return shown
-
-
-def _moment(seconds: float) -> str:
-    """Return a time in UTC. A stored page is read in other places, and has no script to ask for the reader's zone."""
-    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
 def page(*reports: Report, errors: Errors = (), files: Sequence[GivenFile] = ()) -> str:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from mlflow_doctor.analysis.overview import Group
 from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import listed
-
-_MOST_PARAMS = 6
 
 
 def alarms_of(report: Report) -> list[Diagnosis]:
@@ -67,16 +64,3 @@ def describe_parting(comparison: Comparison) -> str:
     if ours == theirs:
         return ""
     return f"The curves do not part, but one ends at step {ours} and the other at {theirs}."
-
-
-def describe_ranking(group: Group) -> str:
-    """Return a sentence on the best of a group of runs, and the params that it had."""
-    if group.parent:
-        among = f"Under {group.parent.trial.name}"
-    else:
-        among = f"Of {len(group.sweep.trials):,} runs"
-    sentence = f"{among}, {group.sweep.result}"
-    params = [f"{name}={value}" for name, value in group.sweep.best_params.items()]
-    if params:
-        sentence += f", with {listed(params, _MOST_PARAMS)}"
-    return sentence

@@ -9,6 +9,7 @@ from mlflow_doctor.collect.loop.location import shown_path
 from mlflow_doctor.core.errors import PreflightFailed, TrainingStopped
 from mlflow_doctor.core.evidence.process import Ending, How
 from mlflow_doctor.core.secrets import error_text
+from mlflow_doctor.core.tracebacks import without_code
 
 _SIGNAL_EXITS = (130, 143, -2, -15)  # SIGINT and SIGTERM
 _CANCELLED = {"CancelledError", "GeneratorExit", "KeyboardInterrupt", "SIGTERMException", "BdbQuit"}
@@ -29,7 +30,7 @@ def describe(error: BaseException | None, status: str | None) -> Ending:
         status,
         exception=type(error).__name__,
         where=_where_raised(error),
-        message=error_text(error)[:_LONGEST_MESSAGE],
+        message=without_code(error_text(error))[:_LONGEST_MESSAGE],
         ended_process=error is uncaught(),
     )
 

@@ -87,7 +87,7 @@ def test_preflight_writes_the_same_page(logs):
     (logs / "data.csv").write_text("text,label\n" + "the same words,1\n" * 50 + "other words,0\n" * 50)
     cli("preflight", "--dataset", "data.csv", "--html", "page.html")
     page = (logs / "page.html").read_text()
-    assert "<code>duplicate-rows</code>" in page.partition("<h2>Passed</h2>")[0]
+    assert "<code>duplicate-rows</code>" in page.partition("</header>")[0]
     assert "Do this first" in page
 
 

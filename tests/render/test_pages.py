@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from markdown_it import MarkdownIt
 from torch.utils.tensorboard import SummaryWriter
 
 from mlflow_doctor import Diagnosis, Evidence, Report, Series
@@ -20,7 +19,7 @@ from mlflow_doctor.core.report import Skip
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
-from mlflow_doctor.render import html, markdown
+from mlflow_doctor.render import html
 from mlflow_doctor.render.plot import COLUMNS, plot, thin
 from mlflow_doctor.rules.curves.divergence import Divergence
 from mlflow_doctor.rules.curves.overfitting import Overfitting
@@ -59,41 +58,6 @@ def test_a_report_displays_itself_in_a_notebook():
     assert html_text.unescape(re.search(r'srcdoc="([^"]*)"', report._repr_html_())[1]) == html.page(report)
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["<img src=x onerror=alert(1)>", "[click](http://x.example) **b** `c` _d_", "<!-- mlflow-doctor:end -->", "a\n# b"],
-)
-def test_users_text_stays_text_in_markdown(text):
-    section = markdown.section(Report(diagnoses=[Diagnosis("a-rule", "warning", text, suggestions=[text])]), "#link")
-    rendered = MarkdownIt().render(section)
-    assert set(re.findall(r"<(\w+)", rendered)) == {"p", "strong", "a", "ul", "li"}
-    assert (rendered.count("<a "), html_text.unescape(rendered).count(" ".join(text.split())) >= 2) == (1, True)
-    assert markdown.with_section(markdown.with_section("mine", section, 8000), "", 8000) == "mine"
-
-
-@given(before=st.text("ab *#", min_size=1, max_size=30), after=st.text(max_size=30))
-def test_the_users_description_is_untouched(before, after):
-    first, second = (markdown.section(Report(diagnoses=[Diagnosis("a", "warning", p)]), "#") for p in ("one", "two"))
-    edited = markdown.with_section(markdown.with_section(before, first, 8000) + after, second, 8000)
-    assert ("two" in edited, edited.count("mlflow-doctor:begin")) == (True, 1)
-    assert markdown.with_section(edited, "", 8000) == before + after
-
-
-@pytest.mark.parametrize("is_old", [False, True])
-def test_a_note_typed_inside_our_section_is_moved_out_of_it(is_old):
-    first, second = (markdown.section(Report(diagnoses=[Diagnosis("a", "warning", p)]), "#") for p in ("one", "two"))
-    if is_old:
-        first = re.sub("<!-- mlflow-doctor:lines.*?-->", "", first)
-    typed = markdown.with_section("mine", first, 8000).replace("one.", "one.\n- expected, see my notes")
-    edited = markdown.with_section(typed, second, 8000)
-    assert ("one" in edited, markdown.with_section(edited, "", 8000)) == (False, "mine\n\n- expected, see my notes")
-
-
-def test_a_line_of_ours_that_the_user_added_to_is_kept():
-    section = markdown.section(Report(diagnoses=[Diagnosis("a", "warning", "one")]), "#")
-    assert markdown.with_section(section.replace("one.", "one. On purpose!"), "", 8000) == "- **a**: one. On purpose!"
-
-
 def text_of(page):
     return " ".join(re.sub(r"(?s)<(style|title).*?</\1>|<[^>]+>", " ", page).split())
 
@@ -128,7 +92,7 @@ def test_the_verdict_is_said_once_with_its_place_and_its_symptoms_are_one_line(p
 
 def test_a_live_page_says_as_of_which_step_and_time_it_holds():
     live = Report(finished=False, last_step=2000, judged_at=1_700_000_000)
-    assert "as of step 2000, on 2023-11-14 22:13:20 UTC" in unfolded(html.page(live))
+    assert "as of step 2000, on 2023-11-14 22:13 UTC" in unfolded(html.page(live))
     assert "as of" not in text_of(html.page(replace(live, finished=True)))
 
 

@@ -94,7 +94,11 @@ class RecordedLoop:
         self.backwards_in_step += 1
         self.is_stepped = False
         self.has_training = True
+        earlier = self.loaders.in_use
         self.loaders.note_backward(backwards_left=self.step_lengths[-1] - self.backwards_in_step + 1)
+        if self.loaders.in_use is not earlier:  # Several backwards may be for one batch, as in a GAN.
+            for batch in self.loaders.in_use:
+                self.timer.samples += len(batch.indices or ())
 
     def count_step(self, optimizer: OptimizerRecord) -> None:
         optimizer.steps += 1
