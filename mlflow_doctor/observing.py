@@ -8,9 +8,11 @@ from mlflow_doctor.collect.loop.values import WeakTensor, attributes, has_base, 
 from mlflow_doctor.collect.rows.copies import count_copies
 from mlflow_doctor.collect.rows.predictors import find_predictors
 from mlflow_doctor.collect.rows.sample import Sample as RowSample
+from mlflow_doctor.collect.rows.slices import Slice, SlicedPass
 from mlflow_doctor.collect.torch import operations, tokens
 from mlflow_doctor.collect.torch.compat import base_of, descendants, own_parameters
 from mlflow_doctor.collect.torch.graph import NO_NODE, Entry, Graph, Node, times_in_storage
+from mlflow_doctor.collect.torch.lengths import rows_in_dataset, rows_in_sampler
 from mlflow_doctor.collect.torch.losses import LOSSES
 from mlflow_doctor.collect.torch.observer import LoopObserver, listen
 from mlflow_doctor.collect.torch.records.batches import FIRST_ROWS, Batch, LoaderPass
@@ -52,6 +54,8 @@ __all__ = [
     "OptimizerRecord",
     "ParameterRecord",
     "RowSample",
+    "Slice",
+    "SlicedPass",
     "WeakTensor",
     "as_array",
     "attributes",
@@ -73,6 +77,8 @@ __all__ = [
     "random_state",
     "readable",
     "rounded",
+    "rows_in_dataset",
+    "rows_in_sampler",
     "sample",
     "spread",
     "times_in_storage",

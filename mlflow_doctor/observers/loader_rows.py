@@ -1,4 +1,7 @@
-"""Samples the rows of the first epoch and of the held-out loaders, and counts those that both have."""
+"""Samples the rows of the first epoch and of the held-out loaders, and counts those that both have.
+
+It also counts how many of its rows each evaluation reads.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,8 @@ from torch import Tensor
 
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
-from mlflow_doctor.core.evidence.rows import HeldOutLoader
+from mlflow_doctor.core.evidence.rows import EvaluationPass, HeldOutLoader
+from mlflow_doctor.observers.evaluation_passes import LoaderPasses, SlicedPasses
 from mlflow_doctor.observing import Batch, LoaderPass, LoopObserver, RowSample, as_array, count_copies, listen
 
 _ELEMENTS = 48
@@ -88,13 +92,15 @@ def _places(shape: tuple[int, ...], count: int) -> tuple[Tensor, ...]:
 class LoaderRows(LoopObserver):
     """Follows the first dataset that is trained on. After another has taken over, as in k-fold, nothing is added."""
 
-    measures = (HeldOutLoader,)
+    measures = (HeldOutLoader, EvaluationPass)
 
     def __init__(self) -> None:
         self._training: _Rows | None = None
         self._held_out: dict[int, tuple[_Rows, HeldOutLoader]] = {}
         self._compared: dict[int, tuple[int, int]] = {}
         """For each held-out dataset, how many rows there were on each side when they were last compared."""
+        self._passes: dict[int, LoaderPasses] = {}
+        self._sliced = SlicedPasses()
 
     def _wants_more(self) -> bool:
         return self._training is None or not self._training.is_whole
@@ -128,9 +134,27 @@ class LoaderRows(LoopObserver):
         rows, found = self._held_out[source.dataset]
         if not rows.is_whole:
             rows.add(source, source.latest)
-        if source.dropped and source.taken == source.length:
-            found.dropped = source.dropped
-            found.rows = source.taken * len(source.latest.indices or ())
+        self._count_batch(source)
+
+    def _count_batch(self, source: LoaderPass) -> None:
+        if source.dataset not in self._passes:
+            self._passes[source.dataset] = LoaderPasses()
+        passes = self._passes[source.dataset]
+        if passes.is_new(source):
+            passes.begin(source, self.loop.user_line(), self.loop.step)
+        passes.add(source, self.loop.step)
+
+    @listen(events.ModuleCalled)
+    def count_slice(self, event: events.ModuleCalled) -> None:
+        if event.depth or event.for_training or not self.loop.backwards:
+            return
+        inputs = next((each for each in (*event.args, *event.kwargs.values()) if type(each) is Tensor), None)
+        if inputs is None or inputs.layout != torch.strided or inputs.is_nested or self._is_training():
+            return
+        model = id(event.module)
+        step = self.loop.step
+        if self._sliced.add(model, inputs, step) or self._sliced.begin(model, inputs, self.loop.user_line(), step):
+            self.loop.trace_forward()  # A trace that ran out would hide the last slice.
 
     def _is_training(self) -> bool:
         """Return whether the models are in train mode, as when a second loader feeds them or a teacher."""
@@ -145,3 +169,7 @@ class LoaderRows(LoopObserver):
                 with np.errstate(all="ignore"):
                     found.copies = count_copies(training.sample(), rows.sample())
             yield found
+        for passes in self._passes.values():
+            passes.end_before(self.loop.step)
+            yield from filter(None, [passes.longest()])
+        yield from self._sliced.records(self.loop.step)

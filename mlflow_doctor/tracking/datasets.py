@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlflow_doctor.collect.dataset.columns import Choices, Split
 from mlflow_doctor.collect.dataset.sources import Frame, Source, find_files, is_dataset_name, open_file
+from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.machine.disks import local_path
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.errors import describe
@@ -58,6 +59,7 @@ class _Job(NamedTuple):
     sources: Callable[[], list[Source]]
     label: str | None
     split: Split
+    location: str
 
 
 class DatasetCollector(Collector):
@@ -143,7 +145,8 @@ class DatasetCollector(Collector):
             self._unchecked[name] = _OF_ANOTHER_KIND
             return
         self._unchecked[name] = _UNFINISHED
-        job = _Job(name=name, sources=sources, label=_label(dataset), split=_split(context, description.name))
+        split = _split(context, description.name)
+        job = _Job(name=name, sources=sources, label=_label(dataset), split=split, location=user_line())
         with self._lock:
             self._jobs.append(job)
             was_working = self._is_working
@@ -180,7 +183,8 @@ class DatasetCollector(Collector):
 
             self._inspector = self._inspector or Inspector(asked=False, keep_cells=self._context.config.store_examples)
             # Nobody is there to correct a guess, so a label has to be named, or to have a label's name.
-            self._inspector.add(job.name, job.sources(), Choices(job.label, guess_freely=False), job.split)
+            choices = Choices(job.label, guess_freely=False)
+            self._inspector.add(job.name, job.sources(), choices, job.split, job.location)
             self._data = self._inspector.evidence()
             del self._unchecked[job.name]
         except Exception as error:

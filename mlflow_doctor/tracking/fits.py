@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mlflow_doctor.collect.fits.patches import Call, Finish, Patches
-from mlflow_doctor.core.signals import reraise_if_from_signal
+from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.core.switch import is_enabled
 
 if TYPE_CHECKING:
@@ -48,6 +48,12 @@ class FitsOfRuns:
     def refitted(self, estimator: object) -> None:
         if self._watcher is not None:
             self._watcher.forget(estimator)
+
+    def note_failure(self, error: Exception) -> None:
+        """Keep the fits that were examined from making the run look healthy."""
+        fits = self.active()
+        if fits is not None:
+            fits.unexamined = f"the watching of a fit failed with {type(error).__name__}"
 
     def active(self) -> FitCollector | None:
         mlflow = sys.modules["mlflow"]
@@ -98,6 +104,8 @@ def _guarded(function: Callable[..., Any], *arguments: object) -> Any:
         from mlflow_doctor.engine.notices import say_failed
 
         say_failed("watching a fit", error)
+        with ignoring(Exception):
+            FITS.note_failure(error)
         return None
 
 

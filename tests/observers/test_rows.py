@@ -1,10 +1,12 @@
 """The rows of DataLoaders and the targets of losses: mistakes, and sound loops that look like them."""
 
+from itertools import islice
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from mlflow_doctor.rules import EvaluationDropsRows, SplitLeakage, TargetLeak, TargetMismatch
 from tests.observers.loops import data, mlp, watch
@@ -76,7 +78,68 @@ def soft_labels(kept):
     return train
 
 
+class Pairs(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        return self.x[row], self.y[row]
+
+
+def validating(batches_of, rows=240):
+    """Two epochs, each of which is followed by a validation on the batches that the function gives."""
+
+    def train(log):
+        x, y = data(400 + rows)
+        model, training = mlp(), loader(x, y, slice(400))
+        held_out = Pairs(x[400:], y[400:])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for epoch in range(2):
+            model.train()
+            for inputs, labels in training:
+                optimizer.zero_grad()
+                F.cross_entropy(model(inputs), labels).backward()
+                optimizer.step()
+            model.eval()
+            with torch.no_grad():
+                for inputs, labels in batches_of(held_out):
+                    log(epoch * 5, val_loss=F.cross_entropy(model(inputs), labels).item())
+
+    return train
+
+
+def first(count):
+    return lambda rows: islice(DataLoader(rows, 32), count)
+
+
+def sampled(indices):
+    return lambda rows: DataLoader(TensorDataset(rows.x, rows.y), 32, sampler=indices)
+
+
+def slices(starts):
+    return lambda rows: ((rows.x[start : start + 32], rows.y[start : start + 32]) for start in starts)
+
+
+def padded(rows):
+    yield from slices(range(0, 224, 32))(rows)
+    yield F.pad(rows.x[224:], (0, 0, 0, 16)), F.pad(rows.y[224:], (0, 16))
+
+
 CASES = {
+    "only the full batches": (validating(first(7)), "evaluation-drops-rows", "16 of its 240 rows"),
+    "all the batches": (validating(first(8)), None, ""),
+    "the first few batches": (validating(first(4)), None, ""),
+    "a look at one batch of two": (validating(first(1), rows=50), None, ""),
+    "a sampler that cuts the tail": (validating(sampled(range(224))), "evaluation-drops-rows", "16 of its 240 rows"),
+    "the share of one rank": (validating(sampled(range(0, 256, 2)), rows=256), None, ""),
+    "only the full slices": (validating(slices(range(0, 224, 32))), "evaluation-drops-rows", "16 of its 240 rows"),
+    "all the slices": (validating(slices(range(0, 240, 32))), None, ""),
+    "the first few slices": (validating(slices(range(0, 128, 32))), None, ""),
+    "a last slice that overlaps": (validating(slices([*range(0, 224, 32), 208])), None, ""),
+    "a last slice that is padded": (validating(padded), None, ""),
     "the same rows": (split(slice(200)), "split-leakage", "100% of the validation's rows"),
     "overlapping slices": (split(slice(300, 500)), "split-leakage", "50% of the validation's rows"),
     "a sound split": (split(slice(400, None)), None, ""),

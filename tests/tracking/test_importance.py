@@ -2,11 +2,16 @@
 
 import sys
 import types
+from unittest import mock
 
 import mlflow
 import numpy as np
 import pytest
 
+from mlflow_doctor.core.evidence.data import IMPORTANCE_FILE
+from mlflow_doctor.core.evidence.measurement import Missing
+from mlflow_doctor.core.evidence.store import EvidenceStore
+from mlflow_doctor.tracking.artifacts import DoctorFolder
 from tests.support import cli, stored_json
 from tests.tracking.helpers import log_curve
 
@@ -31,4 +36,18 @@ def test_at_the_end_of_a_run(client, monkeypatch, importance, status):
 def test_in_a_scan(client, switched_off):
     run_id = boosted_run(client, '{"age": 3, "refund": 997}')
     cli("scan", "--all")
+    assert "'refund' alone" in stored_json(client, run_id)["summary"]
+
+
+def test_a_read_that_failed_is_recorded_until_a_scan_succeeds(client, monkeypatch):
+    def unread():
+        evidence = EvidenceStore.from_dict(stored_json(client, run_id, "evidence.json")["evidence"])
+        return [each.may_hide_fault for each in evidence.all(Missing) if each.what == IMPORTANCE_FILE]
+
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "lightgbm", types.ModuleType("lightgbm"))
+        patch.setattr(DoctorFolder, "read_beside", mock.Mock(side_effect=TimeoutError))
+        run_id = boosted_run(client, '{"age": 3, "refund": 997}')
+    assert unread() == [True]
+    cli("scan", run_id)
     assert "'refund' alone" in stored_json(client, run_id)["summary"]

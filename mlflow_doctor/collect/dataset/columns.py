@@ -84,6 +84,7 @@ _IDS = (
 )
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)([.,]\d+)?(e[+-]?\d+)?|nan", re.IGNORECASE)  # 007 is a code, and not 7.
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
 _MOST_GUESSED_CLASSES = 20
 _MOST_COLUMNS_BESIDE_TEXT = 4
 _MOST_COLUMNS_SHOWN = 12
@@ -136,6 +137,10 @@ class Column:
             return False
         numbers = sum(1 for value in self.sample if _NUMBER.fullmatch(value))
         return numbers >= _LEAST_SHARE_OF_NUMBERS * len(self.sample)
+
+    @cached_property
+    def is_date(self) -> bool:
+        return bool(self.sample) and all(map(_DATE.fullmatch, self.sample))
 
     @cached_property
     def is_prose(self) -> bool:

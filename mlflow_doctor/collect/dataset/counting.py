@@ -29,6 +29,10 @@ def profile(connection: DuckDBPyConnection, data: Scanned, held_out: bool, keep_
     # A label that the user named is compared even if it has too many values to list.
     if classes is not None or _has_chosen_classes(plan):
         conflicts = _conflicts(connection, data)
+    duplicates = _duplicates(connection, data)
+    if classes is not None:
+        copied = "SELECT DISTINCT lower(min(label)) FROM repeated GROUP BY loose HAVING count(*) > 1"
+        duplicates.classes = _count(connection, copied)
     found = DatasetProfile(
         name=data.name,
         rows=data.rows,
@@ -39,7 +43,7 @@ def profile(connection: DuckDBPyConnection, data: Scanned, held_out: bool, keep_
         inputs_from=plan.inputs_from,
         ignored=[column.name for column in plan.ids],
         repeats_expected=plan.repeats_expected(data.rows),
-        duplicates=_duplicates(connection, data),
+        duplicates=duplicates,
         missing=_missing(connection, data),
         without_input=_without_input(connection, data),
         conflicts=conflicts,

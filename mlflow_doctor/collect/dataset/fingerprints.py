@@ -6,6 +6,8 @@ from mlflow_doctor.collect.dataset.columns import Column, Plan
 
 GAPS_PER_MASK = 62
 _LONGEST_LABEL = 200
+_LONGEST_SAMPLED_TEXT = 200
+_FLOAT_BITS = 52
 _NO_VALUE = "('', 'nan', 'null', 'n/a', '#n/a')"
 _SPACE = r"[\s\x{a0}\x{2000}-\x{200a}\x{202f}\x{3000}]"
 
@@ -43,8 +45,43 @@ def select(plan: Plan, positions: Mapping[Column, int], source: str, skip_empty_
         *_masks(list(gaps.values())),
     ]
     raw = _select_raw(plan, positions, source, skip_empty_rows)
+    return f"SELECT {', '.join(fingerprint)} FROM ({_with_plain(indices, raw)})"
+
+
+def select_sample(
+    plan: Plan,
+    positions: Mapping[Column, int],
+    source: str,
+    skip_empty_rows: bool,
+    columns: Sequence[Column],
+    kept: str,
+) -> str:
+    """Return the query that gives a hash and these cells for some rows, in their order.
+
+    `kept` is the condition on a row's `position` that chooses them. Cells are evened as for a fingerprint.
+    """
+    indices = {column: index for index, column in enumerate(plan.columns)}
+    raw = _select_raw(plan, positions, source, skip_empty_rows)
+    chosen = f"SELECT * FROM (SELECT *, row_number() OVER () AS position FROM ({raw})) WHERE {kept}"
+    cells = [f"({_row_hash(plan.compared, indices, exact=True)} >> {64 - _FLOAT_BITS})::DOUBLE"]
+    cells += [_sampled(column, indices[column]) for column in columns]
+    named = ", ".join(f"{cell} AS cell{place}" for place, cell in enumerate(cells))
+    return f"SELECT {named} FROM ({_with_plain(indices, chosen)})"
+
+
+def _sampled(column: Column, index: int) -> str:
+    """Return the SQL for a number or a date as a float, and for any other cell as text. A gap is NaN or empty."""
+    if column.is_number:
+        return f"coalesce(plain{index}, 'nan'::DOUBLE)"
+    if column.is_date:
+        return f"coalesce(epoch_us(try_cast(raw{index}::VARCHAR AS TIMESTAMP))::DOUBLE, 'nan'::DOUBLE)"
+    return f"CASE WHEN {_is_gap(column, index)} THEN '' ELSE left(plain{index}, {_LONGEST_SAMPLED_TEXT}) END"
+
+
+def _with_plain(indices: Mapping[Column, int], raw: str) -> str:
+    """Return the query that adds plain0, plain1... to the raw cells."""
     plain = [f"{_plain(column, f'raw{index}')} AS plain{index}" for column, index in indices.items()]
-    return f"SELECT {', '.join(fingerprint)} FROM (SELECT *, {', '.join(plain)} FROM ({raw}))"
+    return f"SELECT *, {', '.join(plain)} FROM ({raw})"
 
 
 def _select_raw(plan: Plan, positions: Mapping[Column, int], source: str, skip_empty_rows: bool) -> str:

@@ -7,6 +7,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
@@ -14,13 +15,14 @@ import numpy as np
 
 from mlflow_doctor.collect.dataset import counting
 from mlflow_doctor.collect.dataset.columns import Choices, Split
-from mlflow_doctor.collect.dataset.groups import sample_groups
-from mlflow_doctor.collect.dataset.predictors import predictors
+from mlflow_doctor.collect.dataset.sampling import DatasetSampler
 from mlflow_doctor.collect.dataset.scanning import Scanned, Scanner
 from mlflow_doctor.collect.dataset.sources import Source
 from mlflow_doctor.collect.machine.limits import read_memory
-from mlflow_doctor.collect.rows.relatives import find_groups
-from mlflow_doctor.collect.rows.sample import Sample
+from mlflow_doctor.collect.rows.copies import count_copies
+from mlflow_doctor.collect.rows.relatives import find_means_of_label, find_relatives
+from mlflow_doctor.collect.rows.sample import Sample, drifts
+from mlflow_doctor.collect.rows.windows import find_windows
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.evidence.data import Data, DatasetProfile, Overlap
 from mlflow_doctor.core.text import counted, listed
@@ -37,9 +39,21 @@ _MEMORY_DIVISOR_IN_PREFLIGHT = 4
 _MEMORY_DIVISOR_BESIDE_RUN = 20
 
 
-class Inspector:
-    """Keeps the fingerprints of what it has read, never the data. Past its memory limit they go to a temporary folder.
+@dataclass
+class _Dataset:
+    """A dataset that was read, and what is kept to compare it with those that come later."""
 
+    data: Scanned
+    split: Split
+    location: str
+    sample: Sample | None = None
+    has_classes: bool = False
+
+
+class Inspector:
+    """Keeps the fingerprints of what it has read, and a sample of bounded size.
+
+    Past its memory limit the fingerprints go to a temporary folder.
     `asked` is true in a preflight, which may use the machine's cores, and false beside a run, which takes one.
     """
 
@@ -66,66 +80,71 @@ class Inspector:
         with contextlib.suppress(duckdb.InvalidInputException):
             self._connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
         self._scanner = Scanner(self._connection, Path(self._scratch.name), self._before_query)
-        self._scanned: list[tuple[Scanned, Split]] = []
-        self._groups: dict[str, Sample | None] = {}
-        """A sample of each dataset, by the name of its table of fingerprints."""
+        self._datasets: list[_Dataset] = []
         self._profiles: list[DatasetProfile] = []
         self._overlaps: list[Overlap] = []
         self._cancelled = False
         self._activity = ""
 
-    def add(self, name: str, sources: Sequence[Source], choices: Choices, split: Split = "train") -> None:
+    def add(
+        self, name: str, sources: Sequence[Source], choices: Choices, split: Split = "train", location: str = ""
+    ) -> None:
         """Count what is wrong within a dataset, and what it shares with those on the other side of the split."""
-        with self._explained(name):
+        with self._explained(name), np.errstate(all="ignore"):
             data = self._scan(name, sources, choices)
-            self._activity = f"Counting in {name}"
             self._allow_memory_for(data.rows)
-            held_out = split == "held_out"
-            if not (held_out and self._asked):
-                self._profiles.append(self._profile(data, sources, held_out))
-            if split != "other":
-                draw = functools.partial(self._scanner.draw, sources, data.plan)
-                self._groups[data.table] = sample_groups(data.plan, data.rows, draw)
-            self._add_overlaps(data, split)
-            self._scanned.append((data, split))
+            dataset = _Dataset(data, split, location)
+            sampler = DatasetSampler(data.plan, data.rows, functools.partial(self._scanner.draw, sources, data))
+            dataset.sample = sampler.sample()
+            self._activity = f"Counting in {name}"
+            if not (split == "held_out" and self._asked):
+                self._profiles.append(self._profile(dataset, sampler))
+            self._add_overlaps(dataset)
+            self._datasets.append(dataset)
 
     def _allow_memory_for(self, rows: int) -> None:
         wanted = min(self._most_memory, rows * _MEMORY_PER_ROW)
         self._memory = max(self._memory, wanted)
         self._connection.execute(f"SET memory_limit = '{self._memory // _MIB}MiB'")
 
-    def _profile(self, data: Scanned, sources: Sequence[Source], held_out: bool) -> DatasetProfile:
-        profile = counting.profile(self._connection, data, held_out=held_out, keep_cells=self._keep_cells)
-        if data.plan.label and not held_out:
-            draw = functools.partial(self._scanner.draw, sources, data.plan)
-            profile.predictors = predictors(data.plan, draw)
+    def _profile(self, dataset: _Dataset, sampler: DatasetSampler) -> DatasetProfile:
+        held_out = dataset.split == "held_out"
+        profile = counting.profile(self._connection, dataset.data, held_out=held_out, keep_cells=self._keep_cells)
+        profile.location = dataset.location
+        label = dataset.data.plan.label
+        if label is None or held_out:
+            return profile
+        profile.predictors = sampler.predictors()
+        dataset.has_classes = profile.classes is not None or not label.is_number
+        if dataset.sample is not None and dataset.sample.labels is not None and not dataset.has_classes:
+            profile.labels_drift = drifts(dataset.sample.labels)
         return profile
 
-    def _add_overlaps(self, data: Scanned, split: Split) -> None:
-        for other, other_split in self._scanned:
+    def _add_overlaps(self, new: _Dataset) -> None:
+        for other in self._datasets:
             # A run that logs one file for both may split it afterwards.
-            is_comparable = other.plan is data.plan and (self._asked or _files(other) != _files(data))
-            if not is_comparable:
+            is_same_file = not self._asked and _files(other.data) == _files(new.data)
+            if other.data.plan is not new.data.plan or is_same_file:
                 continue
-            if split == "held_out" and other_split == "train":
-                self._overlaps.append(self._overlap(train=other, held_out=data))
-            elif split == "train" and other_split == "held_out":
-                self._overlaps.append(self._overlap(train=data, held_out=other))
+            if new.split == "held_out" and other.split == "train":
+                self._overlaps.append(self._overlap(train=other, held_out=new))
+            elif new.split == "train" and other.split == "held_out":
+                self._overlaps.append(self._overlap(train=new, held_out=other))
 
-    def _overlap(self, train: Scanned, held_out: Scanned) -> Overlap:
-        found = counting.overlap(self._connection, train=train, held_out=held_out)
-        trained = self._groups[train.table]
-        given = self._groups[held_out.table]
-        if trained is not None and given is not None and train.plan.label is not None:
-            with np.errstate(all="ignore"):
-                found.groups = find_groups(trained, given, train.plan.label.can_be_classes)
+    def _overlap(self, train: _Dataset, held_out: _Dataset) -> Overlap:
+        found = counting.overlap(self._connection, train=train.data, held_out=held_out.data)
+        found.location = held_out.location
+        found.is_label_guessed = train.data.plan.label_from == "position"
+        if train.sample is not None and held_out.sample is not None:
+            found.columns = train.sample.width
+            _compare_samples(found, train.sample, held_out.sample, train.has_classes)
         return found
 
     def _scan(self, name: str, sources: Sequence[Source], choices: Choices) -> Scanned:
         """Read a dataset, by the first one's plan if it has the same inputs. Only then can the two be compared."""
-        if not self._scanned:
+        if not self._datasets:
             return self._scanner.scan(name, sources, choices)
-        first, _ = self._scanned[0]
+        first = self._datasets[0].data
         data = self._scanner.scan(name, sources, first.plan)
         lacking = [repr(column.name) for column in first.plan.inputs if column in data.absent]
         if self._asked:
@@ -183,6 +202,15 @@ class Inspector:
         """Drop the fingerprints, and remove the temporary folder."""
         self._connection.close()
         self._scratch.cleanup()
+
+
+def _compare_samples(found: Overlap, trained: Sample, given: Sample, are_classes: bool) -> None:
+    """Add what is also measured between the rows of a fit and those of its evaluation."""
+    found.copies = count_copies(trained, given)
+    found.copies.examples = []  # They are places in a sample. The overlap has the rows' own numbers.
+    found.relatives = find_relatives(trained, given, are_classes)
+    found.windows = find_windows(trained, given)
+    found.means_of_label = find_means_of_label(trained, given)
 
 
 def _files(data: Scanned) -> list[str]:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import duckdb
+import numpy as np
 
 from mlflow_doctor.collect.dataset import fingerprints
 from mlflow_doctor.collect.dataset.columns import Choices, Column, Plan, key_of, make_plan
@@ -97,42 +98,36 @@ class Scanner:
         self._connection.execute(f"CREATE TABLE {table} {fingerprints.table_definition(plan)}")
         return table
 
-    def draw(
-        self, sources: Sequence[Source], plan: Plan, columns: Sequence[Column], count: int, whole: bool
-    ) -> list[tuple[Any, ...]]:
-        """Return about `count` rows, each as its hash and these cells as text.
+    def draw(self, sources: Sequence[Source], data: Scanned, columns: Sequence[Column], count: int) -> list[np.ndarray]:
+        """Return the hashes of about `count` rows, and then these columns of them.
 
-        They are the first rows or, if `whole` is true, any of the whole dataset.
+        The rows come in their order from all over the dataset, and are the same at every reading.
         """
-        if whole:
-            count = count // len(sources) + 1
-            draw_from = self._draw_anywhere
-        else:
-            sources = sources[:1]
-            draw_from = self._draw_first
-        rows = []
+        parts: list[list[np.ndarray]] = []
         for source in sources:
-            positions = _positions(plan, self._try(source, self._names))
-            rows += self._try(source, draw_from, _hash_and_cells(plan, columns, positions), count)
-        return rows
+            positions = _positions(data.plan, self._try(source, self._names))
+            if positions:
+                parts += self._try(source, self._draw_parts, data, positions, columns, count, len(parts))
+        return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
-    def _draw_first(self, source: Source, select: str, count: int) -> list[tuple[Any, ...]]:
+    def _draw_parts(
+        self,
+        source: Source,
+        data: Scanned,
+        positions: dict[Column, int],
+        columns: Sequence[Column],
+        count: int,
+        first_part: int,
+    ) -> list[list[np.ndarray]]:
+        parts = []
         with closing(source.queries(self._connection)) as queries:
-            for sql, parameters in queries:
+            for part, (sql, parameters) in enumerate(queries, first_part):
                 self._before_query(source)
-                return self._connection.execute(f"SELECT {select} FROM ({sql}) LIMIT {count}", parameters).fetchall()
-        return []
-
-    def _draw_anywhere(self, source: Source, select: str, count: int) -> list[tuple[Any, ...]]:
-        """Return the rows with the lowest hashes, which are a random sample that is the same at every reading."""
-        rows: list[tuple[Any, ...]] = []
-        with closing(source.queries(self._connection)) as queries:
-            for sql, parameters in queries:
-                self._before_query(source)
-                query = f"SELECT DISTINCT {select} FROM ({sql}) ORDER BY 1 LIMIT {count}"
-                rows += self._connection.execute(query, parameters).fetchall()
-                rows = sorted(rows, key=lambda row: row[0])[:count]
-        return rows
+                kept = f"hash(position + {part * data.rows}) % {data.rows} < {count}"
+                select = fingerprints.select_sample(data.plan, positions, sql, source.skips_empty_rows, columns, kept)
+                arrays = self._connection.execute(select, parameters).fetchnumpy()
+                parts.append([np.asarray(each) for each in arrays.values()])
+        return parts
 
     def _try(self, source: Source, action: Callable[..., T], *arguments: object) -> T:
         """Return what an action makes of a source, which is tidied and tried again if DuckDB refuses it."""
@@ -210,16 +205,6 @@ def _positions(plan: Plan, names: Sequence[str]) -> dict[Column, int]:
     keys = _keys([column.name for column in plan.columns])
     wanted = dict(zip(keys, plan.columns, strict=True))
     return {wanted[key]: position for position, key in enumerate(_keys(names)) if key in wanted}
-
-
-def _hash_and_cells(plan: Plan, columns: Sequence[Column], positions: dict[Column, int]) -> str:
-    """Return the SQL for a row's hash, followed by these cells as text."""
-    hashed = [f"c{positions[column]}" for column in plan.compared if column in positions] or ["0"]
-    selected = [f"hash({', '.join(hashed)})"]
-    for column in columns:
-        cell = f"c{positions[column]}" if column in positions else "NULL"
-        selected.append(_as_text(cell))
-    return ", ".join(selected)
 
 
 def _as_text(cell: str) -> str:

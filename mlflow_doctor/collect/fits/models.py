@@ -11,11 +11,13 @@ import numpy as np
 from mlflow_doctor.collect.fits import estimators
 from mlflow_doctor.collect.fits.collector import FitCollector
 from mlflow_doctor.collect.fits.steps import FittedStep
+from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.rows.copies import count_copies
 from mlflow_doctor.collect.rows.predictors import find_predictors
 from mlflow_doctor.collect.rows.relatives import find_means_of_label, find_relatives
 from mlflow_doctor.collect.rows.sample import Sample, drifts
 from mlflow_doctor.collect.rows.shift import measure_shift
+from mlflow_doctor.collect.rows.slices import Slice, SlicedPass
 from mlflow_doctor.collect.rows.windows import find_windows
 from mlflow_doctor.core.evidence.rows import Evaluation, Fit, Shift
 
@@ -41,6 +43,8 @@ class Model:
     number: int = 0
     evaluations: dict[tuple[int, int], Evaluation] = field(default_factory=dict)
     """By the length and the hash of their rows, so that `predict` and `predict_proba` make one."""
+    sliced: SlicedPass | None = None
+    """The slices of a table that it has been given lately."""
 
     @classmethod
     def of(cls, estimator: Any, trained: Sample, location: str, steps: list[FittedStep], objective: str = "") -> Model:
@@ -92,6 +96,28 @@ class Model:
             found.labels_drift = not self.has_classes and drifts(labels)
             found.predictors = find_predictors(self.trained, self.has_classes)
         run.fits.append(found)
+
+    def count_slice(self, part: Slice) -> None:
+        """Follow predictions on one slice of a table after another. They are recorded from the second on."""
+        if self.sliced is None or not self.sliced.add(part):
+            self.sliced = None
+            if part.stop < part.rows:
+                self.sliced = SlicedPass(part, user_line())
+            return
+        found = self.sliced.found
+        run = self.run
+        if found.batches == 2 and run is not None and not run.is_full and found not in run.passes:
+            run.passes.append(found)
+
+    def score_slices(self, rows: int) -> None:
+        """Take a metric of so many rows for that of the joined slices, if they are as many."""
+        if self.sliced is None or self.run is None:
+            return
+        found = self.sliced.found
+        if found.batches > 1 and found.rows == rows and not found.is_scored:
+            found.is_scored = True
+            found.is_over = True
+            self.run.on_change()
 
     def compare_inputs(self, found: Evaluation, given: Sample) -> None:
         """Add what can be told of the rows without their labels."""

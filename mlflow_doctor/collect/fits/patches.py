@@ -19,7 +19,8 @@ from mlflow_doctor.collect.torch.waking import when_imported
 
 FITS = ("fit", "fit_transform", "partial_fit")
 SCORES = ("predict_proba", "decision_function", "inplace_predict")
-METHODS = (*FITS, *SCORES, "transform", "predict", "score")
+PREDICTIONS = (*SCORES, "predict", "score")
+METHODS = (*FITS, *PREDICTIONS, "transform")
 METRIC = "metric"
 FOLDS = "folds"
 TABLE = "table"

@@ -16,7 +16,7 @@ from mlflow_doctor.collect.fits import arguments, estimators
 from mlflow_doctor.collect.fits.collector import FitCollector
 from mlflow_doctor.collect.fits.memory import Memory
 from mlflow_doctor.collect.fits.models import Model
-from mlflow_doctor.collect.fits.patches import FOLDS, METRIC, SCORES, TABLE, TRAIN, Call, Finish
+from mlflow_doctor.collect.fits.patches import FOLDS, METRIC, PREDICTIONS, SCORES, TABLE, TRAIN, Call, Finish
 from mlflow_doctor.collect.fits.predictions import Prediction
 from mlflow_doctor.collect.fits.steps import FittedStep, Steps
 from mlflow_doctor.collect.loop.location import calling_modules, user_line
@@ -27,6 +27,8 @@ from mlflow_doctor.core.evidence.rows import Evaluation, Source
 
 _FEWEST_ROWS = 10
 _CALLS_PER_LINE = 30
+_CALLS_PER_LINE_WHEN_FULL = 2
+"""The model that is fitted after a long search is still examined."""
 _METRICS_PER_LINE = 200
 _MOST_WAITING = 6
 _MOST_OUTPUT_CELLS = 300_000
@@ -76,7 +78,11 @@ class FitWatcher:
         """Sample what a call is given, and return the function that takes its result. None means no interest."""
         if call.name == METRIC:
             return self._begin_metric(call)
-        if self._length(arguments.rows(call)) < _FEWEST_ROWS or call.name == "partial_fit":
+        if call.name in PREDICTIONS:
+            self._count_slice(call)
+        rows = self._length(arguments.rows(call))
+        # A fit whose rows have no length that we can tell goes on, to be recorded as unexamined.
+        if (rows < _FEWEST_ROWS and (rows or call.name != "fit")) or call.name == "partial_fit":
             return None
         if call.name == TABLE:
             return self._begin_table(call)
@@ -85,6 +91,14 @@ class FitWatcher:
         if call.name in ("fit", "fit_transform", TRAIN, FOLDS):
             return self._begin_fit(call)
         return self._begin_prediction(call)
+
+    def _count_slice(self, call: Call) -> None:
+        model = self._models.of(arguments.first(call))
+        if model is None or model.run is None:
+            return
+        part = reading.as_slice(arguments.rows(call))
+        if part is not None:
+            model.count_slice(part)
 
     def _length(self, data: object) -> int:
         table = self._tables.of(data)
@@ -110,7 +124,10 @@ class FitWatcher:
         if call.name == METRIC:
             return line if self._calls[line, call.name] <= _METRICS_PER_LINE else None
         owner = (model and model.run) or active
-        if self._calls[line, call.name] <= _CALLS_PER_LINE and not (owner and owner.is_full):
+        most_calls = _CALLS_PER_LINE
+        if owner is not None and owner.is_full:
+            most_calls = _CALLS_PER_LINE_WHEN_FULL
+        if self._calls[line, call.name] <= most_calls:
             return line
         hides_a_model = call.name in ("fit", TRAIN) or (model is not None and not model.evaluations)
         if owner is not None and hides_a_model:
@@ -134,9 +151,19 @@ class FitWatcher:
             return None
         sample = self._read(arguments.rows(call), arguments.labels(call))
         if sample is None:
-            return None
+            return functools.partial(self._fitted_unread, call)
         finish = {TRAIN: self._trained, FOLDS: self._cross_validated}.get(call.name, self._fitted)
         return functools.partial(finish, call, line, sample)
+
+    def _fitted_unread(self, call: Call, _result: object) -> None:
+        estimator = arguments.first(call)
+        run = self._runs.active()
+        if run is None or arguments.labels(call) is None or not estimators.is_model(estimator):
+            return
+        table = type(arguments.rows(call)).__name__
+        run.unexamined = f"{type(estimator).__name__} was fitted on a table of the class {table}, which was not read"
+        if run.fits:
+            run.on_change()
 
     def _fitted(self, call: Call, line: str, sample: Sample, result: object) -> None:
         estimator = arguments.first(call)
@@ -267,6 +294,8 @@ class FitWatcher:
     def _begin_metric(self, call: Call) -> Finish | None:
         labels, _ = arguments.of_metric(call)
         rows = reading.length(labels)
+        for model in self._models.newest_first():
+            model.score_slices(rows)
         candidates = [each for each in reversed(self._waiting.copy()) if each.given.rows == rows]
         if not candidates or self._admit(call) is None:
             return None

@@ -20,7 +20,7 @@ _WORTH_A_SECOND_LOOK = 0.3
 _MOST_KEPT = 5
 
 
-def find_predictors(sample: Sample, are_classes: bool) -> list[Predictor]:
+def find_predictors(sample: Sample, are_classes: bool, most_cells: int = _MOST_CELLS) -> list[Predictor]:
     """Return the columns that account for much of the label, best first. A few rows clear most columns."""
     if sample.labels is None or sample.log_chances is not None:
         return []
@@ -28,11 +28,15 @@ def find_predictors(sample: Sample, are_classes: bool) -> list[Predictor]:
     _, rows = np.unique(sample.hashes, return_index=True)
     rows = np.random.default_rng(0).permutation(np.sort(rows))
     columns = list(range(sample.cells.shape[1]))
-    shares = _shares(sample, sample.labels, rows[:_ROWS_OF_FIRST_LOOK], columns, are_classes)
+    first_look = _ROWS_OF_FIRST_LOOK
+    if are_classes:  # Each of many classes needs a few rows.
+        wanted = 2 * _FEWEST_ROWS_PER_CLASS * len(np.unique(sample.labels))
+        first_look = max(first_look, min(wanted, most_cells // len(columns)))
+    shares = _shares(sample, sample.labels, rows[:first_look], columns, are_classes)
     suspects = [column for column in columns if not shares[column] < _WORTH_A_SECOND_LOOK]
     if not suspects:
         return []
-    rows = rows[: max(_ROWS_OF_FIRST_LOOK, _MOST_CELLS // len(suspects))]
+    rows = rows[: max(first_look, most_cells // len(suspects))]
     shares = _shares(sample, sample.labels, rows, suspects, are_classes)
     best = sorted((column for column in suspects if shares[column] >= _WORTH_A_SECOND_LOOK), key=lambda c: -shares[c])
     return [
@@ -47,10 +51,10 @@ def _shares(
     cells = sample.cells[rows]
     cells[np.isnan(cells)] = -np.inf  # That a cell is missing can give the label away too.
     labels = labels[rows]
-    return {column: share_of_label(cells[:, column], labels, are_classes) for column in columns}
+    return {column: _share_of_label(cells[:, column], labels, are_classes) for column in columns}
 
 
-def share_of_label(values: np.ndarray, labels: np.ndarray, may_be_classes: bool) -> float:
+def _share_of_label(values: np.ndarray, labels: np.ndarray, may_be_classes: bool) -> float:
     """Return the share of the labels that the values account for, or NaN if the sample cannot tell."""
     if len(labels) < _FEWEST_ROWS:
         return math.nan
@@ -82,8 +86,6 @@ def _share_of_classes(values: np.ndarray, classes: np.ndarray, counts: np.ndarra
 
 
 def _squared_correlation(values: np.ndarray, labels: np.ndarray) -> float:
-    if values.dtype.kind != "f" or labels.dtype.kind != "f":
-        return 0.0
     known = np.isfinite(values) & np.isfinite(labels)
     if known.sum() < len(labels) / 2:
         return 0.0

@@ -1,6 +1,6 @@
-"""Samples arrays, lists, pandas frames and sparse matrices, at a cost that does not grow with their length.
+"""Samples arrays, lists, frames and sparse matrices, at a cost that does not grow with their length.
 
-Nothing is imported to recognise them, and nothing else is touched: an iterator would be used up.
+None of their libraries is imported to recognise them, and nothing else is touched: an iterator would be used up.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from mlflow_doctor.collect.rows import frames
 from mlflow_doctor.collect.rows.sample import Sample, hashed, positions_among
+from mlflow_doctor.collect.rows.slices import Slice, slice_of
 
 _MOST_ROWS = 20_000
 _MOST_CELLS = 300_000
@@ -39,11 +41,25 @@ def _is_sparse(data: object) -> bool:
 
 def length(data: Any) -> int:
     """Return the number of rows, or 0 for what cannot be read."""
-    if isinstance(data, list | tuple) or _is_a(data, "pandas", "DataFrame") or _is_a(data, "pandas", "Series"):
+    if isinstance(data, list | tuple):
         return len(data)
     if (isinstance(data, np.ndarray) and data.ndim) or _is_sparse(data):
         return int(data.shape[0])
-    return 0
+    frame = frames.frame_of(data)
+    if frame is None:
+        return 0
+    return frame.rows
+
+
+def as_slice(data: Any) -> Slice | None:
+    """Return where the rows lie in the array or the pandas frame that they were cut from, if they share its memory."""
+    if _is_a(data, "pandas", "DataFrame") and data.size:
+        first = data.iloc[:, 0]
+        if isinstance(first.dtype, np.dtype):
+            data = first.to_numpy()
+    if not isinstance(data, np.ndarray) or not data.size:
+        return None
+    return slice_of(data)
 
 
 def read(data: Any, labels: object = None, header: tuple[object, ...] = ()) -> Sample | None:
@@ -53,8 +69,9 @@ def read(data: Any, labels: object = None, header: tuple[object, ...] = ()) -> S
     """
     if not length(data):
         return None
-    if _is_a(data, "pandas", "DataFrame"):
-        sample = _from_frame(data, header)
+    frame = frames.frame_of(data)
+    if frame is not None and frame.header:
+        sample = _from_frame(frame, header)
     elif _is_sparse(data):
         sample = _from_sparse(data)
     else:
@@ -85,8 +102,9 @@ def read_values(data: Any, beside: Sample) -> np.ndarray | None:
 def _take(data: Any, positions: np.ndarray) -> np.ndarray | None:
     if isinstance(data, np.ndarray):
         return np.asarray(data[positions])
-    if not isinstance(data, list | tuple):
-        return np.asarray(data.iloc[positions])
+    frame = frames.frame_of(data)
+    if frame is not None:
+        return frame.take(positions)
     chosen = [data[position] for position in positions]
     if isinstance(chosen[0], str | numbers.Number | np.generic):
         return np.fromiter(chosen, object, len(chosen))
@@ -130,32 +148,23 @@ def _positions(rows: int, cost_of_row: int) -> np.ndarray:
     return positions_among(rows, min(_MOST_ROWS, _MOST_CELLS // max(1, cost_of_row)))
 
 
-def _from_frame(frame: Any, header: tuple[object, ...]) -> Sample | None:
-    own_header = tuple(frame.columns)
+def _from_frame(frame: frames.Frame, header: tuple[object, ...]) -> Sample:
+    own_header = frame.header
     order = list(range(len(own_header)))
     places = {name: place for place, name in enumerate(own_header)}
     if header and len(places) == len(own_header) and all(name in places for name in header):
         order = [places[name] for name in header]
     chosen = [order[column] for column in _chosen_columns(len(order))]
-    if not chosen:
-        return None
-    series = [frame.iloc[:, column] for column in chosen]
-    cost = sum(_COST_OF_TEXT if each.dtype.kind == "O" else 1 for each in series)
-    positions = _positions(len(frame), cost)
-    columns = [_plain(each.array.take(positions)) for each in series]
+    texts = frame.count_texts(chosen)
+    positions = _positions(frame.rows, len(chosen) - texts + _COST_OF_TEXT * texts)
+    columns = frame.take_columns(chosen, positions)
     names = [repr(str(own_header[column])) for column in chosen]
-    sample = _from_columns(columns, names, positions, rows=len(frame), width=len(order))
+    sample = _from_columns(columns, names, positions, rows=frame.rows, width=len(order))
     times = {name: as_numbers(values) for name, values in zip(names, columns, strict=True) if values.dtype.kind == "M"}
-    if frame.index.dtype.kind == "M":
-        times["the index"] = as_numbers(_plain(frame.index.array.take(positions)))
+    dates = frame.dates_of_index(positions)
+    if dates is not None:
+        times["the index"] = as_numbers(dates)
     return replace(sample, header=own_header, times=times)
-
-
-def _plain(values: Any) -> np.ndarray:
-    """Return a pandas array as NumPy's. Dates with a time zone would otherwise become objects."""
-    if getattr(values.dtype, "tz", None) is not None:
-        values = values.tz_convert(None)
-    return np.asarray(values)
 
 
 def _from_array(data: Any) -> Sample | None:

@@ -11,7 +11,7 @@ from mlflow_doctor.collect.rows.sample import Sample, positions_among, rounded
 from mlflow_doctor.core.evidence.rows import MeanOfLabel, Relatives
 
 _FEWEST_ROWS = 30
-_MANY_VALUES = 20
+MANY_VALUES = 20
 """A column with fewer values is a category, and names no group and no place."""
 _MOST_GROUPINGS = 12
 _MOST_GROUPED = 2000
@@ -50,21 +50,22 @@ class _Labels:
     def error(self, rows: np.ndarray, relatives: np.ndarray) -> float:
         return rounded(self._error(rows, relatives) / self.blind_error)
 
+    def are_sorted_by_class(self, order: np.ndarray) -> bool:
+        """Return whether each class of the training rows is one stretch in this order."""
+        return self.are_classes and np.count_nonzero(np.diff(self._trained[order])) < len(np.unique(self._trained))
+
 
 def find_relatives(trained: Sample, given: Sample, are_classes: bool) -> list[Relatives]:
     labels = _labels(trained, given, are_classes)
     if labels is None:
         return []
     times = [_by_time(name, known, new, labels) for name, known, new in _clocks(trained, given)[:_MOST_KEPT]]
-    return [*find_groups(trained, given, are_classes), *filter(None, [*times, _by_distance(trained, given, labels)])]
+    return [*_groups(trained, given, labels), *filter(None, [*times, _by_distance(trained, given, labels)])]
 
 
-def find_groups(trained: Sample, given: Sample, are_classes: bool) -> list[Relatives]:
+def _groups(trained: Sample, given: Sample, labels: _Labels) -> list[Relatives]:
     """Return the columns whose values recur on both sides, those that tell most of the label first."""
-    labels = _labels(trained, given, are_classes)
-    if labels is None:
-        return []
-    groups = [_by_group(trained, given, column, labels) for column in _groupings(trained, _MANY_VALUES)]
+    groups = [_by_group(trained, given, column, labels) for column in _groupings(trained, MANY_VALUES)]
     return sorted(filter(None, groups), key=lambda each: each.error - each.control_error)[:_MOST_KEPT]
 
 
@@ -93,7 +94,7 @@ def _by_group(trained: Sample, given: Sample, column: int, labels: _Labels) -> R
     first = np.searchsorted(known, values, "left")
     after = np.searchsorted(known, values, "right")
     has_group = (after > first) & ~np.isnan(values)
-    if len(np.unique(values[has_group])) < _MANY_VALUES:
+    if len(np.unique(values[has_group])) < MANY_VALUES:
         return None
     rows = asked[has_group]
     first = first[has_group]
@@ -134,12 +135,14 @@ def _by_time(name: str, known: np.ndarray, new: np.ndarray, labels: _Labels) -> 
     gaps = len(np.unique(after[rows]))
     if gaps < _FEWEST_ROWS:
         return None
+    if labels.are_sorted_by_class(order):  # The rows were numbered class by class, and are no series.
+        return None
     return Relatives("time", rounded(len(rows) / len(new)), labels.error(rows, order[after[rows]]), column=name)
 
 
 def _by_distance(trained: Sample, given: Sample, labels: _Labels) -> Relatives | None:
     """Measure the rows whose nearest training row is far nearer than the density around them accounts for."""
-    columns = [column for column in trained.numeric if trained.distinct[column] >= _MANY_VALUES][:_MOST_DIMENSIONS]
+    columns = [column for column in trained.numeric if trained.distinct[column] >= MANY_VALUES][:_MOST_DIMENSIONS]
     if len(columns) < _FEWEST_DIMENSIONS or len(trained) < _FEWEST_FOR_DISTANCES:
         return None
     candidates = positions_among(len(trained), _MOST_CANDIDATES)

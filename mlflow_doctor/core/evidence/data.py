@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mlflow_doctor.core.evidence.measurement import Measurement
-from mlflow_doctor.core.evidence.rows import Relatives
+from mlflow_doctor.core.evidence.rows import Copies, MeanOfLabel, Relatives, Windows
+
+IMPORTANCE_FILE = "importance-file"
+"""What is `Missing` when the store could not be asked. That hides a fault only beside an almost perfect score."""
 
 
 @dataclass
@@ -22,6 +25,8 @@ class Duplicates:
     """The further surplus copies that differ only in letter case or spacing."""
     examples: list[list[str]]
     """A few groups of equal rows."""
+    classes: int | None = None
+    """How many classes have copies, if the label is one of classes."""
 
 
 @dataclass
@@ -73,7 +78,11 @@ class DatasetProfile:
     classes: list[LabelClass] | None
     """Largest first. None if there is no label, or if it is a measurement or free text."""
     predictors: dict[str, float] | None = None
-    """The input columns that alone account for most of the label, each with its share. None if not all were tried."""
+    """The input columns that alone account for most of the label, each with its share. None if they were not tried."""
+    labels_drift: bool = False
+    """Whether each label is close to that of the row before, as in a series."""
+    location: str = ""
+    """The user's line that logged it."""
 
 
 @dataclass
@@ -89,8 +98,17 @@ class Overlap:
     examples: list[list[str]]
     """Pairs of a held-out row and its training row."""
     repeats_expected: bool
-    groups: list[Relatives] = field(default_factory=list)
-    """The columns whose values recur on both sides, in the first rows of each."""
+    location: str = ""
+    """The user's line that logged the held-out set."""
+    columns: int = 0
+    is_label_guessed: bool = False
+    """Whether the label was taken for one only because of its place among the columns."""
+
+    # These are measured in a sample of each set, as they are for a fit.
+    copies: Copies | None = None
+    relatives: list[Relatives] = field(default_factory=list)
+    windows: Windows | None = None
+    means_of_label: list[MeanOfLabel] = field(default_factory=list)
 
 
 @dataclass

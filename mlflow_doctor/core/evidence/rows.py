@@ -225,9 +225,27 @@ class HeldOutLoader(Measurement):
     location: str
     copies: Copies | None = None
     """None if its batches could not be compared with those of training."""
-    rows: int | None = None
-    """Those that a whole pass gave. It is known only of a pass that `drop_last` cut short."""
-    dropped: int = 0
+
+
+@dataclass
+class EvaluationPass(Measurement):
+    """How much of its table an evaluation in batches has read."""
+
+    kind = "evaluation-pass"
+
+    location: str
+    through: Literal["drop_last", "loader", "slices"]
+    """What gave the batches: a DataLoader that dropped its last one, any other, or slices of an array or a tensor."""
+    total: int
+    """The rows that there were to read. It equals `rows` if no more are known of."""
+    rows: int
+    batches: int
+    batch_size: int
+    step: int | None = None
+    """None for the predictions of a fitted model."""
+    is_over: bool = False
+    is_scored: bool = False
+    """Whether a metric function was given just so many rows."""
 
 
 @dataclass

@@ -73,6 +73,7 @@ class ClassImbalance(Detector):
             evidence=[Evidence(label, f"{_name(only)}: {only.count:,} rows")],
             suggestions=["Check the filter or join that made the file, or name the label with --label-column."],
             subject=dataset.name,
+            location=dataset.location,
         )
 
     def _imbalance(self, dataset: DatasetProfile, classes: list[LabelClass], asked: bool) -> Diagnosis:
@@ -93,6 +94,7 @@ class ClassImbalance(Detector):
                 "Split with stratify=, and judge by macro F1 rather than accuracy.",
             ],
             subject=dataset.name,
+            location=dataset.location,
         )
 
     def _severity(self, counts: list[int], weights: list[float], asked: bool) -> Severity:

@@ -69,6 +69,7 @@ class ConflictingLabels(Detector):
             ],
             suggestions=[f"Relabel them, or drop them: {_code_to_drop(dataset)}"],
             subject=dataset.name,
+            location=dataset.location,
         )
 
 

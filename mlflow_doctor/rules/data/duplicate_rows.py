@@ -8,6 +8,11 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted
 from mlflow_doctor.rules.data.shared import BY_CHANCE, groups, percent
 
+_BALANCED = 0.95
+"""Oversampling brings the smallest class to at least this share of the largest."""
+_LEAST_ADDED = 0.2
+"""Nobody oversamples to add less than this share of a class."""
+
 
 @dataclass
 class DuplicateRows(Detector):
@@ -17,7 +22,8 @@ class DuplicateRows(Detector):
     on both sides.
 
     The count is of surplus copies, exact or differing only in case or spacing, whatever their row ids. It is a
-    warning from 1% of the rows. Where the inputs take so few values that equal rows arise by chance, it is info.
+    warning from 1% of the rows. Where the inputs take so few values that equal rows arise by chance, it is info. So
+    is a training set whose classes were evened out by oversampling, if the split has been made.
 
     Drop the copies before you split the data.
 
@@ -37,18 +43,23 @@ class DuplicateRows(Detector):
     """The share of surplus copies from which it is a warning."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
-        for dataset in run.evidence[Data].datasets:
+        data = run.evidence[Data]
+        is_split = bool(data.overlaps) or not data.asked
+        for dataset in data.datasets:
             surplus = dataset.duplicates.exact + dataset.duplicates.near
             if surplus:
-                yield self._finding(dataset, surplus)
+                yield self._finding(dataset, surplus, is_split)
 
-    def _finding(self, dataset: DatasetProfile, surplus: int) -> Diagnosis:
+    def _finding(self, dataset: DatasetProfile, surplus: int, is_split: bool) -> Diagnosis:
         found = dataset.duplicates
         total = dataset.rows
         is_many = surplus >= self.max_share * total and not dataset.repeats_expected
         explanation = "Copies get more weight in training, and a random split puts them on both sides."
         if dataset.repeats_expected:
             explanation = BY_CHANCE
+        elif is_split and _is_oversampled(dataset):
+            is_many = False
+            explanation = "The copies even out the classes, so they look like oversampling."
         return self.diagnose(
             Severity.WARNING if is_many else Severity.INFO,
             f"{dataset.name} has {counted(surplus, 'duplicate row')} in {total:,} ({percent(surplus, total)})",
@@ -61,7 +72,19 @@ class DuplicateRows(Detector):
             ],
             suggestions=[f"Before splitting: {_code_to_drop(dataset)}"],
             subject=dataset.name,
+            location=dataset.location,
         )
+
+
+def _is_oversampled(dataset: DatasetProfile) -> bool:
+    """Return whether the classes of a training set are even, and one of them has got there with no copies."""
+    classes = dataset.classes
+    if dataset.held_out or not classes or dataset.duplicates.classes is None:
+        return False
+    surplus = dataset.duplicates.exact + dataset.duplicates.near
+    are_even = classes[-1].count >= _BALANCED * classes[0].count
+    were_uneven = surplus > _LEAST_ADDED * classes[0].count
+    return dataset.duplicates.classes < len(classes) and are_even and were_uneven
 
 
 def _code_to_drop(dataset: DatasetProfile) -> str:

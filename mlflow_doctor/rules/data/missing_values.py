@@ -62,6 +62,7 @@ class MissingValues(Detector):
             evidence=[Evidence(name, _describe(gaps[name], dataset.rows)) for name in label_first[:_MOST_SHOWN]],
             suggestions=_suggestions(dataset, label_first),
             subject=dataset.name,
+            location=dataset.location,
         )
 
     def _is_harmful(self, dataset: DatasetProfile, asked: bool) -> bool:

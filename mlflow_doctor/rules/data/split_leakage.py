@@ -5,7 +5,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.data import Data, Overlap
-from mlflow_doctor.core.evidence.rows import Evaluation, HeldOutLoader
+from mlflow_doctor.core.evidence.rows import Evaluation, Fit, HeldOutLoader
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.data.shared import BY_CHANCE, percent
 from mlflow_doctor.rules.rows import leaks, reading
@@ -24,13 +24,13 @@ class SplitLeakage(Detector):
     warning from 0.5% of them, and in a preflight critical from half. Where the inputs take so few values that
     different examples look the same, it is info.
 
-    It also fires when a column such as a customer's id has the same values on both sides, and each value has one label.
-    A store or a product that recurs with many labels is quiet.
+    In datasets and in the rows that a fitted model is scored on, it also finds near copies, overlapping windows, a
+    shuffled series, and a column such as a customer's id whose values are on both sides, each with one label. A store
+    or a product that recurs with many labels is quiet.
 
-    In the rows that a fitted model is scored on, it finds copies, groups, near copies, overlapping windows and a
-    shuffled series. A score of the training rows counts only if it stands in for a held-out one. Cross-validation, a
-    last refit on all rows, and a leak into a validation beside a sound test are quiet. In a PyTorch loop, it finds
-    the rows of a held-out DataLoader that were read in the first epoch.
+    A fit's score of its training rows counts only if it stands in for a held-out one. Cross-validation, a last refit on
+    all rows, and a leak into a validation beside a sound test are quiet. In a PyTorch loop, it finds the rows of a
+    held-out DataLoader that were read in the first epoch.
 
     Remove duplicates first, and split after.
 
@@ -47,7 +47,7 @@ class SplitLeakage(Detector):
     rule = "split-leakage"
     needs = (Data,)
     or_needs = (Evaluation, HeldOutLoader)
-    uses = ("eval_loss", "eval_score", "train_score")
+    uses = ("eval_loss", "eval_score", "train_score", Fit)
 
     max_share: float = 0.005
     """The share of evaluation rows from which it is a warning."""
@@ -69,14 +69,14 @@ class SplitLeakage(Detector):
         for found in data.overlaps:
             if found.shared:
                 yield self._finding(found, data.asked)
-            if found.repeats_expected or found.shared < self.max_share * found.rows:
-                yield from leaks.in_groups(self, found)
+            if self._severity(found, data.asked) is Severity.INFO:
+                yield from leaks.in_datasets(self, found)
 
     def _finding(self, found: Overlap, asked: bool) -> Diagnosis:
         share = percent(found.shared, found.rows)
         pairs = "; ".join(f"row {held_out} is training row {train}" for held_out, train in found.examples)
         explanation = "The model is graded on rows that it has seen, so its score will be too good."
-        if found.repeats_expected:
+        if _are_equal_by_chance(found):
             explanation = BY_CHANCE
         return self.diagnose(
             self._severity(found, asked),
@@ -84,6 +84,7 @@ class SplitLeakage(Detector):
             explanation=explanation,
             confidence=0.95,
             count=found.shared,
+            location=found.location,
             evidence=[Evidence(found.held_out, pairs)],
             suggestions=[
                 "Remove duplicate inputs from all the data, then split it again.",
@@ -93,8 +94,13 @@ class SplitLeakage(Detector):
         )
 
     def _severity(self, found: Overlap, asked: bool) -> Severity:
-        if found.repeats_expected or found.shared < self.max_share * found.rows:
+        if _are_equal_by_chance(found) or found.shared < self.max_share * found.rows:
             return Severity.INFO
         if asked and found.shared >= _CRITICAL_SHARE * found.rows:
             return Severity.CRITICAL
         return Severity.WARNING
+
+
+def _are_equal_by_chance(found: Overlap) -> bool:
+    """Return whether the inputs take few values, and the equal rows are not the rare ones that only a copy explains."""
+    return found.repeats_expected and not (found.copies is not None and reading.are_copies(found.copies))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.data import Overlap as DatasetOverlap
-from mlflow_doctor.core.evidence.rows import Copies, HeldOutLoader, Relatives
+from mlflow_doctor.core.evidence.rows import Copies, Evaluation, HeldOutLoader, Relatives, Windows
 from mlflow_doctor.core.roles import is_of_validation, words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.rows import reading
@@ -37,6 +38,15 @@ _SAME_SCORE = 0.02
 _WHY = "The model is graded on what it may have memorised, so its score says little of new rows."
 _KEEP_GROUPS = "Split by group: GroupShuffleSplit or GroupKFold."
 _SPLIT_BY_TIME = "Split by time: train_test_split(..., shuffle=False), or TimeSeriesSplit."
+
+
+class _Tie(NamedTuple):
+    """One way in which evaluated rows are tied to training rows, in the words of a finding."""
+
+    subject: str
+    problem: str
+    seen: Evidence
+    advice: str
 
 
 def in_fits(rule: Detector, run: Run) -> Iterator[Diagnosis]:
@@ -98,18 +108,23 @@ def _scores_differ(run: Run) -> bool:
     return not math.isclose(training.values[-1], validation.values[-1], rel_tol=_SAME_SCORE)
 
 
-def in_groups(rule: Detector, overlap: DatasetOverlap) -> Iterator[Diagnosis]:
-    """Yield a finding if two datasets share the groups of a column."""
-    for found in list(filter(_is_tie, overlap.groups))[:1]:
-        yield rule.diagnose(
-            Severity.WARNING,
-            f"{found.share:.0%} of the rows of {overlap.held_out} share their {found.column} with {overlap.train}",
-            explanation=_WHY,
-            confidence=0.85,
-            evidence=[_of_group(found)],
-            suggestions=[_KEEP_GROUPS],
-            subject=f"{overlap.train} {overlap.held_out} groups",
-        )
+def in_datasets(rule: Detector, overlap: DatasetOverlap) -> Iterator[Diagnosis]:
+    """Yield a finding if the held-out rows of two datasets are tied to the training rows, without being copies."""
+    tie = _tie_of(overlap, overlap.columns)
+    if tie is None:
+        return
+    # Whatever the label is, a group that has a value of its own is on both sides.
+    is_in_doubt = overlap.is_label_guessed and tie.subject in ("time", "distance")
+    yield rule.diagnose(
+        Severity.INFO if is_in_doubt else Severity.WARNING,
+        tie.problem,
+        explanation=_WHY,
+        confidence=0.85,
+        location=overlap.location,
+        evidence=[tie.seen, Evidence("datasets", f"{overlap.held_out}, beside {overlap.train}")],
+        suggestions=[tie.advice],
+        subject=f"{overlap.train} {overlap.held_out} {tie.subject}",
+    )
 
 
 def _of_group(found: Relatives) -> Evidence:
@@ -121,8 +136,7 @@ def _errs(found: Relatives) -> str:
 
 
 def _is_sound(use: Use) -> bool:
-    is_tied = _has_overlapping_windows(use) or any(_is_tie(each) for each in use.evaluation.relatives)
-    return use.is_held_out and not is_tied
+    return use.is_held_out and _tie_of(use.evaluation, use.fit.columns) is None
 
 
 def _graded_on_training(rule: Detector, run: Run, use: Use) -> Diagnosis | None:
@@ -149,27 +163,28 @@ def _leak(rule: Detector, use: Use) -> Diagnosis | None:
         return _copies(rule, use, evaluation.copies, "Remove duplicates before the split, and oversample after it.", [])
     if not use.is_held_out:
         return None
-    if evaluation.windows is not None and _has_overlapping_windows(use):
-        return _finding(
-            rule,
-            use,
+    tie = _tie_of(evaluation, use.fit.columns)
+    if tie is None:
+        return None
+    return _finding(rule, use, tie)
+
+
+def _tie_of(compared: Evaluation | DatasetOverlap, columns: int) -> _Tie | None:
+    """Return the first way in which held-out rows are tied to training rows, whether of a fit or of a dataset."""
+    windows = compared.windows
+    if windows is not None and _do_overlap(windows, compared.rows, columns):
+        return _Tie(
             subject="windows",
-            problem=f"{evaluation.windows.share:.0%} of the evaluated rows are windows that overlap training rows",
+            problem=f"{windows.share:.0%} of the evaluated rows are windows that overlap training rows",
             seen=Evidence("inputs", "the same values follow each other in a training row, in other columns"),
             advice=_SPLIT_BY_TIME,
         )
-    ties = [each for each in evaluation.relatives if _is_tie(each)]
-    if not ties:
-        return None
-    return _relatives(rule, use, ties[0])
+    return next(map(_of_relatives, filter(_is_tie, compared.relatives)), None)
 
 
-def _has_overlapping_windows(use: Use) -> bool:
-    windows = use.evaluation.windows
-    if windows is None:
-        return False
+def _do_overlap(windows: Windows, rows: int, columns: int) -> bool:
     # After a split by time, the first windows still reach back into the training rows.
-    is_beyond_the_edge = windows.share * use.evaluation.rows > 2 * use.fit.columns
+    is_beyond_the_edge = windows.share * rows > 2 * columns
     return is_beyond_the_edge and windows.share - windows.by_chance >= _MOST
 
 
@@ -197,10 +212,10 @@ def _copies(rule: Detector, use: Use, copies: Copies, advice: str, more: list[Ev
     else:
         problem = f"{copies.equal:,} of the {rows:,} evaluated rows ({share:.0%}) were trained on"
     pairs = "; ".join(f"row {evaluated} is training row {trained}" for evaluated, trained in copies.examples)
-    return _finding(rule, use, "copies", problem, Evidence("by position", pairs), advice, *more)
+    return _finding(rule, use, _Tie("copies", problem, Evidence("by position", pairs), advice), *more)
 
 
-def _relatives(rule: Detector, use: Use, found: Relatives) -> Diagnosis:
+def _of_relatives(found: Relatives) -> _Tie:
     if found.by == "group":
         problem = f"{found.share:.0%} of the evaluated rows share their value of {found.column} with training rows"
         seen = _of_group(found)
@@ -213,19 +228,17 @@ def _relatives(rule: Detector, use: Use, found: Relatives) -> Diagnosis:
         problem = f"{found.share:.0%} of the evaluated rows have a near copy among the training rows"
         seen = Evidence("inputs", f"the label of the near copy {_errs(found)}")
         advice = "Keep the rows of one subject or one stretch of time on one side, and augment only after the split."
-    return _finding(rule, use, found.by, problem, seen, advice)
+    return _Tie(found.by, problem, seen, advice)
 
 
-def _finding(
-    rule: Detector, use: Use, subject: str, problem: str, seen: Evidence, advice: str, *more: Evidence
-) -> Diagnosis:
+def _finding(rule: Detector, use: Use, tie: _Tie, *more: Evidence) -> Diagnosis:
     return rule.diagnose(
         Severity.WARNING,
-        problem,
+        tie.problem,
         explanation=_WHY,
         confidence=0.9,
         location=use.evaluation.location,
-        evidence=[seen, *more, Evidence("model", f"{reading.whose(use)} on {use.fit.rows:,} rows")],
-        suggestions=[advice],
-        subject=subject,
+        evidence=[tie.seen, *more, Evidence("model", f"{reading.whose(use)} on {use.fit.rows:,} rows")],
+        suggestions=[tie.advice],
+        subject=tie.subject,
     )

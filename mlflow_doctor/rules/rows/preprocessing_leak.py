@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.rows import Evaluation, MeanOfLabel, Step
+from mlflow_doctor.core.evidence.data import Data
+from mlflow_doctor.core.evidence.rows import Evaluation, Fit, MeanOfLabel, Step
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.rows import reading
 from mlflow_doctor.rules.rows.reading import Use
@@ -24,8 +25,9 @@ class PreprocessingLeak(Detector):
 
     It is a warning for a step that reads the labels, such as a selector or a target encoder, and for an imputer that
     fills from other rows. So is a column that holds the mean label of small groups over both sides, however it was
-    made. A step that keeps only statistics of each column, such as a scaler or a mean imputer, is info. So is any leak
-    into a validation when the final test is clear of it. A step inside a Pipeline is quiet.
+    made, in a fit or in two datasets. A step that keeps only statistics of each column, such as a scaler or a mean
+    imputer, is info. So is any leak into a validation when the final test is clear of it. A step inside a Pipeline is
+    quiet.
 
     Bad:
 
@@ -38,13 +40,17 @@ class PreprocessingLeak(Detector):
     """
 
     rule = "preprocessing-leak"
-    needs = (Evaluation,)
+    uses = (Evaluation, Fit, Data)
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         uses = [use for use in run.derive(reading.scored) if use.is_held_out and not use.fit.is_baseline]
-        if not uses:
-            raise NotChecked("no held-out rows were scored")
+        overlaps = [each for data in run.evidence.all(Data) for each in data.overlaps if each.copies is not None]
+        if not uses and not overlaps:
+            raise NotChecked("no held-out rows were scored, or given as a table")
         found: dict[str, Diagnosis] = {}
+        for overlap in overlaps:
+            for column in overlap.means_of_label:
+                found.setdefault(column.column, self._of_column(column, overlap.location))
         for use in uses:
             for finding in self._findings(run, use, uses):
                 known = found.setdefault(finding.subject, finding)
@@ -62,7 +68,7 @@ class PreprocessingLeak(Detector):
                 severity = Severity.WARNING
             yield self._of_step(severity, use, step)
         for column in use.evaluation.means_of_label:
-            yield self._of_column(use, column)
+            yield self._of_column(column, use.evaluation.location)
 
     def _of_step(self, severity: Severity, use: Use, step: Step) -> Diagnosis:
         what = "rows and labels" if step.learns == "labels" else "rows"
@@ -78,13 +84,13 @@ class PreprocessingLeak(Detector):
             subject=f"{step.name} {step.location}",
         )
 
-    def _of_column(self, use: Use, found: MeanOfLabel) -> Diagnosis:
+    def _of_column(self, found: MeanOfLabel, location: str) -> Diagnosis:
         return self.diagnose(
             Severity.WARNING if found.group_size <= _LARGEST_GROUP else Severity.INFO,
             f"{found.column} holds a mean of the labels that includes those of the evaluated rows",
             explanation=_WHY,
             confidence=0.95,
-            location=use.evaluation.location,
+            location=location,
             evidence=[Evidence(found.column, f"each value is the mean label of about {found.group_size:.0f} rows")],
             suggestions=["Take the means from the training rows alone, as TargetEncoder does inside a Pipeline."],
             subject=found.column,

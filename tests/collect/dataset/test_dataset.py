@@ -28,7 +28,7 @@ ROWS = [
 ]
 EXPECTED = {
     "rows": 7,
-    "duplicates": {"exact": 1, "near": 1, "examples": [["1", "3", "4"]]},
+    "duplicates": {"exact": 1, "near": 1, "examples": [["1", "3", "4"]], "classes": 1},
     "missing": {"text": {"count": 1, "rows": ["6"]}, "label": {"count": 1, "rows": ["7"]}},
     "conflicts": {"inputs": 1, "rows": 2, "examples": [["2", "5"]]},
     "classes": [{"name": "pos", "count": 4, "first_row": "1"}, {"name": "neg", "count": 2, "first_row": "2"}],

@@ -56,3 +56,23 @@ def test_a_measurement_in_other_units():
 )
 def test_look_alikes(table):
     assert leaks(table) == []
+
+
+def test_among_many_classes():
+    classes = RANDOM.integers(200, size=ROWS)
+    assert leaks(TABLE.assign(target=classes, code=RANDOM.permutation(200)[classes])) == ["code"]
+
+
+def test_a_name_that_begins_with_the_class():
+    names = [f"{['cat', 'dog'][label]}/{row}.jpg" for row, label in enumerate(LABEL)]
+    assert leaks(TABLE.assign(file=names)) == ["file"]
+
+
+def test_in_a_wide_table():
+    wide = pd.DataFrame(RANDOM.normal(size=(300, 60))).assign(refund=LABEL[:300], target=LABEL[:300])
+    assert leaks(wide) == ["refund"]
+
+
+def test_beside_prose():
+    table = pd.DataFrame({"remark": [f"some words about {row}" for row in range(ROWS)], "closed": LABEL})
+    assert leaks(table.assign(target=LABEL)) == ["closed"]

@@ -8,7 +8,10 @@ from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import make_run
 from mlflow_doctor.tracking.fits import FITS
 
-RULES = "split-leakage,preprocessing-leak,preprocessing-mismatch,data-shifted,target-leak,target-mismatch,not-learning"
+RULES = (
+    "split-leakage,preprocessing-leak,preprocessing-mismatch,data-shifted,target-leak,target-mismatch,not-learning,"
+    "evaluation-drops-rows"
+)
 
 
 @pytest.fixture

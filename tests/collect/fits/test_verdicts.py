@@ -21,6 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, PolynomialFeatures, StandardScaler, TargetEncoder
 from sklearn.tree import DecisionTreeClassifier
 
+from mlflow_doctor.collect.fits import collector
 from tests.collect.fits.tables import churn, prices, random, split, train, walk
 
 MISTAKES = []
@@ -282,6 +283,28 @@ def sorted_by_class_and_not_shuffled(bad):
     return fit_and_score(*split(*load_iris(return_X_y=True), shuffle=not bad, test_size=50))
 
 
+def in_batches(X_train, X_test, y_train, y_test, starts):
+    model = GaussianNB().fit(X_train, y_train)
+    guesses = np.concatenate([model.predict(X_test[start : start + 60]) for start in starts])
+    return {"accuracy": accuracy_score(y_test[: len(guesses)], guesses)}
+
+
+@mistake("evaluation-drops-rows", "5 of its 245 rows")
+def only_the_full_batches_of_a_frame(bad):
+    return in_batches(*split(*churn(), test_size=245), range(0, 240 if bad else 245, 60))
+
+
+@mistake("evaluation-drops-rows", "20 of its 260 rows")
+def only_the_full_batches_of_an_array(bad):
+    X, y = (np.ascontiguousarray(each) for each in churn())
+    return in_batches(X[:740], X[740:], y[:740], y[740:], range(0, 240 if bad else 260, 60))
+
+
+@sound
+def a_quick_score_on_a_few_batches():
+    return in_batches(*split(*churn(2000)), range(0, 240, 60))
+
+
 @sound
 def the_bundled_datasets():
     for load in (load_iris, load_wine, load_digits, load_breast_cancer):
@@ -432,3 +455,33 @@ def test_a_fit_that_nobody_scored_says_so(verdict):
     report = verdict(lambda: GaussianNB().fit(*churn()) and None)
     assert report.summary.endswith("but no scoring of held-out rows was seen")
     assert "not-learning" not in report.passed
+
+
+class Unreadable:
+    def __init__(self, table):
+        self.table = table
+
+    def __array__(self, dtype=None, copy=None):
+        return self.table.to_numpy()
+
+
+def test_a_fit_that_could_not_be_read_keeps_another_from_passing_for_the_run(verdict):
+    def script():
+        X, y = churn()
+        train(X, y)
+        GaussianNB().fit(Unreadable(X.assign(refund=y)), y)
+
+    report = verdict(script)
+    assert report.status == "unknown" and "fitted on a table of the class Unreadable" in report.summary
+
+
+def test_the_model_after_a_long_search_is_examined(verdict, monkeypatch):
+    monkeypatch.setattr(collector, "_MOST_RECORDS", 6)
+
+    def script():
+        X, y = churn()
+        for _ in range(5):
+            train(X, y)
+        fit_and_score(*split(X.assign(refund=y * 25.0), y))
+
+    assert verdict(script).flagged_rules == ["target-leak"]

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from mlflow_doctor.collect.logs.console import scanning
+from mlflow_doctor.collect.logs.reader import read_log
 from tests.collect.logs.reading import save
 from tests.curves import changed, falling
 from tests.support import cli_json
@@ -50,6 +51,41 @@ def test_lines_that_were_passed_over_leave_the_run_unknown(judged, monkeypatch):
     words = ("".join(random.Random(seed).choices("bcdfg", k=8)) for seed in range(60))
     (report,) = judged("train.log", "".join(f"{line[:-1]} | shard {next(words)}\n" for line in printed(LOST)))
     assert (report["status"], report["health_score"]) == ("unknown", None) and "passed over" in report["summary"]
+
+
+def test_passed_over_lines_count_whichever_metric_they_hold(judged, monkeypatch):
+    monkeypatch.setattr(scanning, "_FIRST_BUDGET", 3000)
+    words = ("".join(random.Random(seed).choices("bcdfg", k=8)) for seed in range(60))
+    text = "".join(f"{line}val_acc 0.{90 - n} on {next(words)}\n" for n, line in enumerate(printed(LOSS)))
+    assert "passed over" in " ".join(judged("train.log", text)[0]["notes"])
+
+
+@pytest.mark.parametrize(("long_lines", "status"), [(1, "healthy"), (20, "unknown")])
+def test_losses_in_lines_that_are_too_long(judged, long_lines, status):
+    text = "".join(printed(LOSS)) + f"step 61 loss nan {'text ' * 4000}\n" * long_lines
+    assert judged("train.log", text)[0]["status"] == status
+
+
+@pytest.fixture
+def thinning(monkeypatch):
+    monkeypatch.setattr(scanning, "MOST_CELLS", 8000)
+    monkeypatch.setattr(scanning, "_CHUNK", 1 << 14)
+
+
+@pytest.mark.parametrize("value", [3.0, np.nan])
+def test_thinning_keeps_a_line_that_stands_out(tmp_path, thinning, value):
+    losses = changed(falling(20_000, noise=0.01), slice(15_001, 15_002), value)
+    text = "".join(f"{line[:-1]} best inf\n" for line in printed(losses))
+    log = read_log(save(tmp_path / "train.log", text))
+    assert len(log.series[0]) < 2000 and 15_002 in log.series[0].steps and not log.evidence
+
+
+def test_a_thinned_log_is_unknown_only_if_too_many_lines_stand_out(judged, thinning):
+    losses = falling(20_000, noise=0.01)
+    assert judged("train.log", "".join(printed(losses)))[0]["status"] == "healthy"
+    rows = zip(printed(losses, "[rank0] "), printed(losses * 30, "[rank1] "), strict=True)
+    (report,) = judged("train.log", "".join(map("".join, rows)))
+    assert report["status"] != "healthy" and "stand out to keep" in str(report["skipped"])
 
 
 def test_each_training_in_a_log_has_its_own_ending(judged):

@@ -99,3 +99,10 @@ def test_leakage():
     assert found.evidence[0].observation.startswith("row 1 is training row 391")
     assert_fires(SplitLeakage, run_with(reviews(), reviews(100)), severity="critical")
     assert_skipped(SplitLeakage, run_with(reviews()))
+
+
+def test_oversampling_after_the_split_is_info():
+    even = pd.concat([reviews(300, labels=["good"]), *[reviews(100, first=300, labels=["bad"])] * 3])
+    assert_fires(DuplicateRows, run_with(even, reviews(first=400)), severity="info")
+    assert_fires(DuplicateRows, run_with(even), severity="warning")
+    assert_fires(DuplicateRows, run_with(pd.concat([reviews()] * 2), reviews(first=400)), severity="warning")

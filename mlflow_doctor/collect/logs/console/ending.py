@@ -26,6 +26,8 @@ _LIBRARY = re.compile("-packages|/lib/python|<frozen")
 _EXCEPTION = re.compile(r"(?:\w+\.)*([A-Z]\w+)(?::\s*(.*))?")
 _SURVIVED = re.compile(r"Exception ignored|Logging error|Exception in thread|WARNING|[Rr]etry")
 """A traceback that follows one of these did not end the process."""
+_GOES_ON = re.compile(r"(?i)\b(skipp(ing|ed)|ignoring|continuing|retrying|falling back)\b")
+"""Beside the traceback of an exception that was caught, this says that the script went on."""
 _TOPS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _CHAINED = ("During handling of the above", "The above exception was")
 _LAUNCHERS = ("ChildFailedError", "CalledProcessError", "ProcessExitedException", "ProcessRaisedException")
@@ -41,15 +43,17 @@ class _Cause(NamedTuple):
     line: int = 0
     reached_top: bool = True
     """A traceback begins at the function that caught the exception, or else at the top of the program."""
+    introduction: str = ""
+    """The line before its traceback."""
 
 
 def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
     """Return how the process ended, if these lines show a crash. `last_metric` is the last of them with a metric.
 
-    A script that catches an exception and prints it, and then goes on to log, has not crashed.
+    A script that catches an exception and prints it, and then goes on to log or says that it does, has not crashed.
     """
     lines = [_bare(line) for line in lines]
-    raised = [each for each in _exceptions(lines) if each.reached_top or each.line > last_metric]
+    raised = [each for each in _exceptions(lines) if not _was_survived(each, lines, last_metric)]
     was_on_purpose = any(_ON_PURPOSE.search(each.kind) for each in raised)
     if was_on_purpose and not any(map(_KILLS["time limit"].search, lines)):
         return None
@@ -63,6 +67,13 @@ def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
     cause = best_first[0]
     message = without_secrets(cause.message)[:_LONGEST_MESSAGE]
     return Ending("crash", "FAILED", exception=cause.kind, message=message, where=cause.where)
+
+
+def _was_survived(cause: _Cause, lines: Sequence[str], last_metric: int) -> bool:
+    if cause.reached_top:
+        return False
+    following = next(filter(None, lines[cause.line + 1 :]), "")
+    return cause.line <= last_metric or bool(_GOES_ON.search(cause.introduction) or _GOES_ON.search(following))
 
 
 def _bare(line: str) -> str:
@@ -83,7 +94,7 @@ def _exceptions(lines: Sequence[str]) -> Iterator[_Cause]:
     found: _Cause | None = None
     frames: list[tuple[str, ...]] = []
     is_in_traceback = False
-    is_survived = False
+    introduction = ""
     before = ""
     for number, line in enumerate(lines):
         if not line:
@@ -93,7 +104,7 @@ def _exceptions(lines: Sequence[str]) -> Iterator[_Cause]:
             if begins_chain:
                 if found is not None:
                     yield found
-                is_survived = bool(_SURVIVED.search(before))
+                introduction = before
             found = None
             is_in_traceback = True
         elif is_in_traceback:
@@ -102,9 +113,9 @@ def _exceptions(lines: Sequence[str]) -> Iterator[_Cause]:
             if frame:
                 frames.append(frame.groups())
             elif raised:
-                if not is_survived:
+                if not _SURVIVED.search(introduction):
                     reached_top = not frames or frames[0][2] in _TOPS
-                    found = _Cause(raised[1], raised[2] or "", _where(frames), number, reached_top)
+                    found = _Cause(raised[1], raised[2] or "", _where(frames), number, reached_top, introduction)
                 frames = []
                 is_in_traceback = False
         before = line

@@ -64,7 +64,8 @@ def read_console(path: Path) -> Log:
     if scan.was_cut:
         logs[-1] = replace(logs[-1], notes=[*logs[-1].notes, "The last line was cut off, and was left out."])
     crashes = _crashes(path, scan, found, streams)
-    logs = [_with_evidence(log, crash, scan.passed_over + dropped) for log, crash in zip(logs, crashes, strict=True)]
+    left_out = list(_left_out(scan, dropped))
+    logs = [_with_evidence(log, crash, left_out) for log, crash in zip(logs, crashes, strict=True)]
     if len(logs) == 1:
         return logs[0]
     return Log([], runs=[replace(log, name=f"training {number}") for number, log in enumerate(logs, 1)])
@@ -78,16 +79,22 @@ def _why_no_training(path: Path, scan: Scan) -> str:
     return message
 
 
-def _with_evidence(log: Log, crash: Ending | None, passed_over: int) -> Log:
+def _left_out(scan: Scan, dropped: int) -> Iterator[str]:
+    """Yield a reason for each kind of line that may hold a metric and was not read."""
+    passed_over = scan.passed_over + dropped
+    if passed_over:
+        yield f"very many lines differ in more than their numbers, so {passed_over:,} were passed over"
+    if scan.too_long >= _FEWEST_UNCOUNTED:  # Settings are printed in a few long lines, and may name a loss.
+        yield f"{scan.too_long:,} lines with a loss were too long to read"
+
+
+def _with_evidence(log: Log, crash: Ending | None, left_out: Sequence[str]) -> Log:
     """Return a training's log with the crash that ended it, and with the lines of the file that were not read."""
+    evidence = [*log.evidence, *map(points_left_out, left_out)]
     if crash:
-        log = replace(log, evidence=[crash])
-    if not passed_over:
-        return log
-    reason = f"very many lines differ in more than their numbers, so {passed_over:,} were passed over"
-    return replace(
-        log, notes=[*log.notes, f"{reason.capitalize()}."], evidence=[*log.evidence, points_left_out(reason)]
-    )
+        evidence.insert(0, crash)
+    notes = [f"{reason.capitalize()}." for reason in left_out]
+    return replace(log, notes=[*log.notes, *notes], evidence=evidence)
 
 
 def _crashes(path: Path, scan: Scan, found: Sequence[LoggedTraining], streams: Sequence[Stream]) -> list[Ending | None]:
@@ -283,8 +290,12 @@ def _log(training: LoggedTraining, others: Sequence[Counted]) -> Log:
         notes.append(f"The lines of rank {main.stream.odd_rank} were judged, since it did far worse than the first.")
     stride = max(each.stream.stride for each in (main, *others))
     if stride > 1:
-        notes.append(f"The log is long, so one line in {stride} was kept. A spike between those is not seen.")
-    return Log(list(series.values()), notes=notes)
+        notes.append(f"The log is long, so one line in {stride} was kept, along with those that stand out.")
+    log = Log(list(series.values()), notes=notes)
+    if any(each.stream.has_lost_outliers for each in (main, *others) if each is main or each.stream.has_roles):
+        reason = "the log is too long to keep whole, and too many of its lines stand out to keep all of those"
+        log = replace(log, evidence=[points_left_out(reason)])
+    return log
 
 
 def _source_of_steps(training: LoggedTraining) -> str:

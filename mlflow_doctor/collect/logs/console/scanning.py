@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from mlflow_doctor.collect.logs.console.lines import LONGEST_LINE, Layout, Place, Template, parse
+from mlflow_doctor.collect.logs.console.thinning import thin
 from mlflow_doctor.core.series import Floats, Ints
 
 MOST_CELLS = 4_000_000
@@ -39,7 +40,9 @@ _NEW_SHAPE = -1
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))")
-_HINT = re.compile(rb"loss|epoch|\bnan\b")
+_METRIC = rb"(?<![a-z])(?:acc|accuracy|auc|f1|reward|return|ppl|perplexity|nll|r?mse|mae|grad.?norm|gnorm)\w?\W{1,4}0"
+_HINT = re.compile(rb"loss|epoch|\bnan\b|" + _METRIC)
+_LOSS_WITH_VALUE = re.compile(rb"loss\W{1,4}(?:0|nan|inf)")
 _IN_NAME = np.array([(chr(byte).isalpha() and byte < 128) or chr(byte) in "_@" for byte in range(256)])
 
 _Bytes = NDArray[np.uint8]
@@ -53,37 +56,34 @@ class Rows:
     seen: int = 0
     kept: int = 0
     stride: int = 1
+    lost_outliers: int = 0
+    """The lines that stood out from those around them, and were too many to keep."""
 
     def add(self, block: Floats) -> None:
         """Add one in `stride` of these lines."""
-        thinned = _thinned(block, self.stride, first=-self.seen % self.stride)
+        thinned = self._thinned(block, self.stride, first=-self.seen % self.stride)
         self.blocks.append(thinned)
         self.seen += len(block)
         self.kept += len(thinned)
 
     def halve(self) -> None:
         """Keep only every second line, of those so far and of those to come."""
-        thinned = _thinned(self.whole(), stride=2, first=0)
+        thinned = self._thinned(self.whole(), stride=2, first=0)
         self.blocks = [thinned]
         self.stride *= 2
         self.kept = len(thinned)
+
+    def _thinned(self, block: Floats, stride: int, first: int) -> Floats:
+        if stride == 1:
+            return block
+        kept, lost = thin(block, stride, first)
+        self.lost_outliers += lost
+        return kept
 
     def whole(self) -> Floats:
         """Return all the lines that were kept, as one block."""
         self.blocks = [np.concatenate(self.blocks)]
         return self.blocks[0]
-
-
-def _thinned(block: Floats, stride: int, first: int) -> Floats:
-    """Return one row in `stride`. The last row stays, and so does the first one that is not finite."""
-    if stride == 1:
-        return block
-    keep = np.zeros(len(block), bool)
-    keep[first::stride] = True
-    keep[-1] = True
-    not_finite = np.flatnonzero(~np.isfinite(block).all(axis=1))
-    keep[not_finite[:1]] = True
-    return block[keep]
 
 
 class _Chunk:
@@ -113,6 +113,8 @@ class Scan:
         self.was_cut = False
         self.passed_over = 0
         """The lines that may hold a metric and were not parsed, or not kept, because too many of them differ."""
+        self.too_long = 0
+        """The lines that hold a loss, and were too long to parse."""
         self._pieces = 0
         self._shapes: dict[bytes, int] = {}
         self._numbers: dict[Template | None, int] = {None: _NO_TEMPLATE}
@@ -187,6 +189,9 @@ class Scan:
 
     def _learn(self, shape: bytes, pieces: list[int], chunk: _Chunk, is_hinted: bool) -> int:
         """Return the number of a new shape's template, and remember it unless the budget was too low to parse it."""
+        if len(shape) > LONGEST_LINE and _LOSS_WITH_VALUE.search(shape.lower()):
+            self.too_long += len(pieces)
+            return _NO_TEMPLATE
         template = None
         may_hold_fields = is_hinted or b"0" in shape or b"  " in shape.strip()
         if may_hold_fields and len(shape) <= LONGEST_LINE:

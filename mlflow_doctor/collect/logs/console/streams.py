@@ -46,6 +46,8 @@ class Stream:
     lines: Floats
     columns: Columns
     stride: int = 1
+    has_lost_outliers: bool = False
+    """Whether thinning has dropped lines that stood out from those around them."""
     odd_rank: int | None = None
     """The rank that these rows are of, if it was chosen because it did far worse than the first."""
 
@@ -87,7 +89,14 @@ def streams_of(rows: Mapping[Layout, Rows]) -> tuple[list[Stream], int]:
 def _stream(layout: Layout, rows: Rows) -> Stream:
     order, lines, *values = rows.whole().T
     columns = Columns(len(order), dict(zip(layout.names, values, strict=True)))
-    return Stream(layout=layout, order=order, lines=lines, columns=columns, stride=rows.stride)
+    return Stream(
+        layout=layout,
+        order=order,
+        lines=lines,
+        columns=columns,
+        stride=rows.stride,
+        has_lost_outliers=bool(rows.lost_outliers),
+    )
 
 
 def _under_headers(rows: Mapping[Layout, Rows]) -> Iterator[Stream]:
@@ -177,6 +186,7 @@ def _joined(parts: list[Stream]) -> Stream:
         lines=lines[as_in_file],
         columns=Columns.merged([part.columns for part in parts], names, as_in_file),
         stride=max(part.stride for part in parts),
+        has_lost_outliers=any(part.has_lost_outliers for part in parts),
     )
 
 
