@@ -148,7 +148,7 @@ def _positions(rows: int, cost_of_row: int) -> np.ndarray:
     return positions_among(rows, min(_MOST_ROWS, _MOST_CELLS // max(1, cost_of_row)))
 
 
-def _from_frame(frame: frames.Frame, header: tuple[object, ...]) -> Sample:
+def _from_frame(frame: frames.Frame, header: tuple[object, ...]) -> Sample | None:
     own_header = frame.header
     order = list(range(len(own_header)))
     places = {name: place for place, name in enumerate(own_header)}

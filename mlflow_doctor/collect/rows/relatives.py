@@ -52,7 +52,8 @@ class _Labels:
 
     def are_sorted_by_class(self, order: np.ndarray) -> bool:
         """Return whether each class of the training rows is one stretch in this order."""
-        return self.are_classes and np.count_nonzero(np.diff(self._trained[order])) < len(np.unique(self._trained))
+        changes = int(np.count_nonzero(np.diff(self._trained[order])))
+        return self.are_classes and changes < len(np.unique(self._trained))
 
 
 def find_relatives(trained: Sample, given: Sample, are_classes: bool) -> list[Relatives]:

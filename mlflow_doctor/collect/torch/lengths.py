@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 from torch.utils.data import BatchSampler, Subset, TensorDataset
 
@@ -26,7 +28,7 @@ def rows_in_dataset(source: LoaderPass) -> int | None:
     iterator = source.iterator()
     if iterator is None:
         return None
-    rows: object = compat.dataset_of(iterator)
+    rows: Any = compat.dataset_of(iterator)
     if type(rows) is TensorDataset:
         rows = rows.tensors[0]
     elif type(rows) is Subset:

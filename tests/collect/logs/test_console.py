@@ -89,6 +89,19 @@ def test_a_prefix_on_every_line_changes_nothing(path, name, prefix):
     assert log.evidence[0].exception == "KeyError"
 
 
+def test_a_split_that_is_named_on_a_line_of_its_own(path):
+    epoch = "Epoch {0}/5\nTraining...\nloss: 0.{1}1\n--- Validation ---\nloss: 1.{1}2\n"
+    found = points(read(path, "".join(epoch.format(number, 9 - number) for number in range(1, 6))))
+    assert [value for _, value in found["loss"]] == [0.81, 0.71, 0.61, 0.51, 0.41]
+    assert [value for _, value in found["val/loss"]] == [1.82, 1.72, 1.62, 1.52, 1.42]
+
+
+def test_training_that_goes_on_after_the_title_of_an_evaluation_stays_training(path):
+    lines = "Training\nstep {0}1 loss 0.{1}5\nEvaluating\nstep {0}2 loss 0.{1}1\n"
+    found = points(read(path, "".join(lines.format(number, 9 - number) for number in range(1, 6))))
+    assert len(found["loss"]) == 10
+
+
 def test_a_loss_that_is_added_up_over_each_epoch_is_read_at_its_end(path):
     text = "".join(f"Epoch {e} [{b}/5] loss {b / (e + 1):.2f}\n" for e in range(1, 5) for b in range(1, 6))
     assert points(read(path, text))["loss"] == [(1, 2.5), (2, 1.67), (3, 1.25), (4, 1.0)]

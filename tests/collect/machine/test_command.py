@@ -11,7 +11,10 @@ COPIES = "id,text,label\n" + "".join(f"{i},the words of row {i % 30},{i % 2}\n" 
 
 def test_a_plain_machine_is_healthy_and_each_rule_is_accounted_for():
     [report] = cli_json("preflight")["runs"]
-    rules = {rule.rule for family in ("machine", "data") for rule in FAMILIES[family]} | {"target-leak"}
+    rules = {rule.rule for family in ("machine", "data") for rule in FAMILIES[family]} | {
+        "target-leak",
+        "preprocessing-leak",
+    }
     listed = {*report["passed"], *(each["rule"] for each in report["skipped"] + report["diagnoses"])}
     assert (report["status"], listed) == ("healthy", rules)
 

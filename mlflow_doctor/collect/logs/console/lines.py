@@ -64,6 +64,12 @@ _UNIT = re.compile(r" ?\([^()]{0,20}\)$")
 _BEFORE_NAME = re.compile(r"[^\w@./' -]|  | -+ |(?<!\w)'|\. |(?<=[\u3040-\u9fff])(?=[A-Za-z])")
 SPLITS = names.TRAIN_SPLITS | names.EVAL_SPLITS
 _SPLIT = re.compile(rf"(?<![\w./-])({'|'.join(SPLITS)}|(?:evalu|valid)at(?:e|ing))(?![\w./-])", re.IGNORECASE)
+_TITLE = re.compile(
+    r"\W*(?:(?:start|starting|running) )?(train(?:ing)?|val|valid|eval|(?:evalu|valid)at(?:e|ing|ion)|test(?:ing)?)"
+    r"(?: (?:phase|results|set))?\W*",
+    re.IGNORECASE,
+)
+"""A line that only names the split of the lines under it."""
 _ASIDE = re.compile(r" \([A-Za-z ]{1,30}\)(?= (?:at|after) )")
 _AFTER_COUNTER = re.compile(r"[\]:|]|it \[|/(?![\d.]+[kMG]\b)")
 """A bar that counts in thousands shows whole numbers only at first."""
@@ -83,13 +89,13 @@ Redraw = Literal["", "step", "mean"]
 class Layout(NamedTuple):
     """What lines have in common that are read alike."""
 
-    kind: Literal["fields", "row", "header"]
+    kind: Literal["fields", "row", "header", "title"]
     names: tuple[str, ...]
     """The names of the fields. Those of a row are the positions of its cells, and those of a header are its cells."""
     redraw: Redraw = ""
     """A progress bar shows either the latest step's values or their mean so far."""
     label: str = ""
-    """The split that a line of fields names, or the number of cells and the first word of a row."""
+    """The split that a line of fields or a title names, or the number of cells and the first word of a row."""
 
 
 class Place(NamedTuple):
@@ -121,6 +127,10 @@ def parse(line: str) -> Template | None:
         return None
     runs = [digits.start() for digits in re.finditer(r"[0-9]+", line)]
     text = _without_noise(line)
+    title = _TITLE.fullmatch(text)
+    if title:
+        split = "train" if title[1].lower().startswith("train") else "val"
+        return Template(Layout("title", (), label=split), ())
     bar = _BAR.search(text)
     if bar:
         printed = _printed_after_bar(text, bar)

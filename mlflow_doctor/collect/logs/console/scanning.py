@@ -28,6 +28,7 @@ _MOST_SHAPES = 50_000
 _MOST_CHUNKS_OF_SHAPES = 16
 _MOST_LAYOUTS = 4000
 _LONGEST_NUMBER = 32
+_LONGEST_TITLE = 100
 
 # Parsing is a hundred times slower than cutting, so it gets this many characters and this share of the file.
 _FIRST_BUDGET = 1_500_000
@@ -42,6 +43,7 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\))")
 _METRIC = rb"(?<![a-z])(?:acc|accuracy|auc|f1|reward|return|ppl|perplexity|nll|r?mse|mae|grad.?norm|gnorm)\w?\W{1,4}0"
 _HINT = re.compile(rb"loss|epoch|\bnan\b|" + _METRIC)
+_SPLIT = re.compile(rb"train|val|test")
 _LOSS_WITH_VALUE = re.compile(rb"loss\W{1,4}(?:0|nan|inf)")
 _IN_NAME = np.array([(chr(byte).isalpha() and byte < 128) or chr(byte) in "_@" for byte in range(256)])
 
@@ -193,7 +195,7 @@ class Scan:
             self.too_long += len(pieces)
             return _NO_TEMPLATE
         template = None
-        may_hold_fields = is_hinted or b"0" in shape or b"  " in shape.strip()
+        may_hold_fields = is_hinted or b"0" in shape or b"  " in shape.strip() or _may_be_title(shape)
         if may_hold_fields and len(shape) <= LONGEST_LINE:
             # Half of the first budget is kept for the lines that are likely to matter.
             reserve = 0 if is_hinted else _FIRST_BUDGET / 2
@@ -228,6 +230,10 @@ class Scan:
         if len(self._numbers) > _MOST_SHAPES // 2 or len(self._shapes) > _MOST_SHAPES:
             self._shapes = {}
             self._numbers = {None: _NO_TEMPLATE}
+
+
+def _may_be_title(shape: bytes) -> bool:
+    return len(shape) <= _LONGEST_TITLE and bool(_SPLIT.search(shape.lower()))
 
 
 def texts_of(file: BinaryIO, spans: Iterable[tuple[int, int]]) -> Iterator[bytes]:

@@ -10,9 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from mlflow_doctor.collect.logs.console.columns import ABSENT, Columns, Selection
-from mlflow_doctor.collect.logs.console.lines import RANK, TOTAL, UNNAMED, Layout, counter_name, is_counter
+from mlflow_doctor.collect.logs.console.lines import (
+    RANK,
+    SPLITS,
+    STEP,
+    TOTAL,
+    UNNAMED,
+    Layout,
+    counter_name,
+    is_counter,
+)
 from mlflow_doctor.collect.logs.console.scanning import Rows
-from mlflow_doctor.core.roles import recognise
+from mlflow_doctor.core.roles import recognise, words_of
 from mlflow_doctor.core.series import Floats, median
 
 _MOST_STREAMS = 40
@@ -81,6 +90,9 @@ def streams_of(rows: Mapping[Layout, Rows]) -> tuple[list[Stream], int]:
         if sum(map(len, group)) > 1:
             stream = _of_one_rank(_joined(group))
             found.extend(_apart_from_evaluations(stream))
+    # A script that names its validation in the fields goes back to training with no title.
+    if not any(each.fields_with_role("eval_loss") or each.fields_with_role("eval_score") for each in found):
+        found = [part for stream in found for part in _apart_by_titles(stream, rows)]
     dropped = [*parts[_MOST_LAYOUTS:], *found[_MOST_STREAMS:]]
     lines_dropped = sum(len(each) for each in dropped if each.fields_with_role("loss"))
     return sorted(found[:_MOST_STREAMS], key=len, reverse=True), lines_dropped
@@ -209,6 +221,22 @@ def _apart_from_evaluations(stream: Stream) -> list[Stream]:
     if differ_in_length:
         return [stream]
     return [stream[~is_short], _as_validation(stream[is_short])]
+
+
+def _apart_by_titles(stream: Stream, rows: Mapping[Layout, Rows]) -> list[Stream]:
+    """Split a stream in two, if its lines stand under titles such as `Training` and `Validation` in turn."""
+    places = {layout.label: each.whole()[:, 0] for layout, each in rows.items() if layout.kind == "title"}
+    if len(places) < 2 or min(map(len, places.values())) < _FEWEST_EVALUATIONS or not stream.has_roles:
+        return [stream]
+    steps = (stream.columns[name] for name in stream.columns if name.startswith(STEP))
+    counts_on = any((np.diff(values) > 0).all() for values in steps)
+    last_titles = {split: np.append(-1, each)[each.searchsorted(stream.order)] for split, each in places.items()}
+    is_validation = last_titles["val"] > last_titles["train"]
+    has_curve = stream.fields_with_role("loss") or stream.fields_with_role("train_score")
+    names_its_split = any(not SPLITS.isdisjoint(words_of(name)) for name in stream.roles)
+    if counts_on or names_its_split or not has_curve or is_validation.all() or not is_validation.any():
+        return [stream]
+    return [stream[~is_validation], _as_validation(stream[is_validation])]
 
 
 def _as_validation(stream: Stream) -> Stream:
