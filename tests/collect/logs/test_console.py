@@ -89,6 +89,19 @@ def test_a_prefix_on_every_line_changes_nothing(path, name, prefix):
     assert log.evidence[0].exception == "KeyError"
 
 
+def test_a_split_that_is_named_on_a_line_of_its_own(path):
+    epoch = "Epoch {0}/5\nTraining...\nloss: 0.{1}1\n--- Validation ---\nloss: 1.{1}2\n"
+    found = points(read(path, "".join(epoch.format(number, 9 - number) for number in range(1, 6))))
+    assert [value for _, value in found["loss"]] == [0.81, 0.71, 0.61, 0.51, 0.41]
+    assert [value for _, value in found["val/loss"]] == [1.82, 1.72, 1.62, 1.52, 1.42]
+
+
+def test_training_that_goes_on_after_the_title_of_an_evaluation_stays_training(path):
+    lines = "Training\nstep {0}1 loss 0.{1}5\nEvaluating\nstep {0}2 loss 0.{1}1\n"
+    found = points(read(path, "".join(lines.format(number, 9 - number) for number in range(1, 6))))
+    assert len(found["loss"]) == 10
+
+
 def test_a_loss_that_is_added_up_over_each_epoch_is_read_at_its_end(path):
     text = "".join(f"Epoch {e} [{b}/5] loss {b / (e + 1):.2f}\n" for e in range(1, 5) for b in range(1, 6))
     assert points(read(path, text))["loss"] == [(1, 2.5), (2, 1.67), (3, 1.25), (4, 1.0)]
@@ -265,6 +278,9 @@ def test_the_notes_give_lines_and_names_but_no_text(path):
         ("run.sh: line 3:  4021 Killed    python train.py\n", "The process was killed"),
         ("Loss is nan, stopping training\n", "(non-finite loss)"),
         (f"{TRACEBACK}KeyboardInterrupt\n", None),
+        (f"{TRACEBACK}OSError: a bad image\nSkipping this batch.\n", None),
+        (f"The upload failed, continuing without it\n{TRACEBACK}OSError: refused\n", None),
+        (f"Overflow, skipping step\n{TRACEBACK.replace('in step', 'in <module>')}KeyError: 1\n", "(KeyError)"),
         (f"Exception ignored in: <function f>\n{TRACEBACK}AttributeError: x\n", None),
         (f"{TRACEBACK}OSError: a bad image\n{printed('torchtitan', [Step(41, 0.33)])}", None),
     ],
