@@ -76,7 +76,7 @@ test-boosting: .venv-boosting
 
 .venv-boosting:
 	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet -e . catboost hypothesis lightgbm pytest xgboost
+	$@/bin/pip install --quiet -e . catboost hypothesis lightgbm polars pytest xgboost
 
 test-healthy-loops: .venv-verdicts
 	.venv-verdicts/bin/python -m benchmarks.healthy_loops

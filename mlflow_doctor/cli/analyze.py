@@ -46,7 +46,7 @@ def analyze(paths: tuple[str, ...], settings: dict[str, Any], output: Output) ->
                 for report in each.reports:
                     output.show(report)
                 if each.error:
-                    output.error(each.source, each.error)
+                    output.error(each.source, _message(each.error, path, name))
                 if output.html:  # Without a page, no run is kept in memory.
                     readings.append(each)
                     reports += each.reports
@@ -66,7 +66,7 @@ def _read(path: Path, name: str, rules: RuleSet, references: Sequence[Collector]
     try:
         logs = logs_in(path)
     except DoctorError as error:
-        yield Reading(path, name, error=str(error))
+        yield Reading(path, name, error=error)
         return
     for log in logs:
         found = Reading(log, source=name if len(logs) == 1 else str(log))
@@ -74,10 +74,14 @@ def _read(path: Path, name: str, rules: RuleSet, references: Sequence[Collector]
             for report in judge_file(log, found.source, rules, references):
                 found.reports.append(report)
         except DoctorError as error:
-            found.error = str(error)
-            if name == _NAME_OF_INPUT:
-                found.error = found.error.replace(str(path), name)
+            found.error = error.with_traceback(None)  # Its frames would keep the whole log in memory.
         yield found
+
+
+def _message(error: DoctorError, path: Path, name: str) -> str:
+    if name == _NAME_OF_INPUT:
+        return str(error).replace(str(path), name)
+    return str(error)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,10 @@ class InputError(DoctorError, ValueError):
     """A file, run or server could not be read."""
 
 
+class NoTraining(InputError):
+    """A file is whole, and is no log of a training."""
+
+
 class NewerFormat(InputError):
     """A stored file was written by a later release."""
 

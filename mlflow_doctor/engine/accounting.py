@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from mlflow_doctor.core.errors import DoctorError
+from mlflow_doctor.core.errors import DoctorError, NoTraining
 from mlflow_doctor.core.given_file import Fate, GivenFile
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.engine.registry import registry
-
-_NO_TRAINING = re.compile("holds no training|^No loss found")
-"""How the readers refuse a file that is whole, and is no log of a training."""
 
 
 @dataclass
@@ -27,13 +23,13 @@ class Reading:
     source: str
     """What its reports and its error call it."""
     reports: list[Report] = field(default_factory=list)
-    error: str = ""
+    error: DoctorError | None = None
 
     @property
     def fate(self) -> Fate:
         if any(report.judged or report.diagnoses for report in self.reports):
             return Fate.JUDGED
-        if self.reports or _NO_TRAINING.search(self.error):
+        if self.reports or isinstance(self.error, NoTraining):
             return Fate.NO_TRAINING
         return Fate.UNREADABLE
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from mlflow_doctor.collect.files import reading
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.detector import metrics_among
-from mlflow_doctor.core.errors import DoctorError, InputError, describe, did_you_mean
+from mlflow_doctor.core.errors import DoctorError, InputError, NoTraining, describe, did_you_mean
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.report import Report
@@ -78,7 +78,7 @@ def read_training_log(path: Path, rules: RuleSet) -> Log:
     needs = [need for detector in rules.detectors for need in metrics_among(detector.needs)]
     by_name = (name for name in names if recognise(name, rules.config.roles).role is None)
     if not _has_loss(names, rules) and not any(matches(name, need) for name in by_name for need in needs):
-        raise InputError(
+        raise NoTraining(
             f"No loss found in {path}. {_seen(names)} Name the loss with --role loss=COLUMN, "
             'or with config={"roles": {"loss": "COLUMN"}} in Python.'
         )

@@ -49,5 +49,6 @@ def test_a_read_that_failed_is_recorded_until_a_scan_succeeds(client, monkeypatc
         patch.setattr(DoctorFolder, "read_beside", mock.Mock(side_effect=TimeoutError))
         run_id = boosted_run(client, '{"age": 3, "refund": 997}')
     assert unread() == [True]
+    assert stored_json(client, run_id)["status"] == "unknown"
     cli("scan", "--all")
     assert "'refund' alone" in stored_json(client, run_id)["summary"]

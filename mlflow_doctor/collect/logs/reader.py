@@ -16,7 +16,7 @@ from mlflow_doctor.collect.logs.json_logs import is_json, is_only_json, read_jso
 from mlflow_doctor.collect.logs.params import params_in
 from mlflow_doctor.collect.logs.table import Table
 from mlflow_doctor.collect.logs.tensorboard import is_event_file, read_events
-from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.errors import InputError, NoTraining
 from mlflow_doctor.core.evidence.measurement import points_left_out
 from mlflow_doctor.core.log import Log
 from mlflow_doctor.core.text import listed
@@ -62,7 +62,7 @@ def _only_run(folder: Path) -> Found:
             return run
         runs.append(run)
     if not runs:
-        raise InputError(
+        raise NoTraining(
             f"{folder} holds no training log: no CSV or JSON file with a loss, trainer_state.json, TensorBoard "
             "event file or .wandb file. To read console output or a file with other columns, name the file itself."
         )

@@ -524,6 +524,15 @@ def batches_in_pass(iterator: LoaderIterator) -> int | None:
     return batches_requested(iterator) + batches_left
 
 
+def rows_in_pass(iterator: LoaderIterator) -> int | None:
+    """Return the rows that the sampler lists, or None if it lists none or has handed them all out."""
+    batcher = iterator._index_sampler
+    rows_left = _rows_left(iterator)
+    if type(batcher) is not BatchSampler or not rows_left:
+        return None
+    return batches_requested(iterator) * batcher.batch_size + rows_left
+
+
 def rows_dropped(iterator: LoaderIterator) -> int:
     """Return how many rows `drop_last` will leave out of the pass, or 0 if that is not known."""
     batcher = iterator._index_sampler

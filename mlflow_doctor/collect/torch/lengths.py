@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import BatchSampler, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.records.batches import LoaderPass
@@ -16,11 +16,7 @@ def rows_in_sampler(source: LoaderPass) -> int | None:
     iterator = source.iterator()
     if iterator is None:
         return None
-    batcher = iterator._index_sampler
-    rows_left = compat._rows_left(iterator)
-    if type(batcher) is not BatchSampler or not rows_left:
-        return None
-    return compat.batches_requested(iterator) * batcher.batch_size + rows_left
+    return compat.rows_in_pass(iterator)
 
 
 def rows_in_dataset(source: LoaderPass) -> int | None:

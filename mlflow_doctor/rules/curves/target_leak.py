@@ -8,7 +8,7 @@ from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.data import Data, DatasetProfile, TopFeature
+from mlflow_doctor.core.evidence.data import IMPORTANCE_FILE, Data, DatasetProfile, TopFeature
 from mlflow_doctor.core.evidence.rows import Fit, LabelInInput
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed, number
@@ -87,7 +87,8 @@ class TargetLeak(Detector):
         if not columns or dataset.held_out:
             return
         severity = Severity.WARNING
-        if dataset.label_from == "position":
+        is_lag_of_series = dataset.labels_drift and max(columns.values()) < 1
+        if dataset.label_from == "position" or is_lag_of_series:
             severity = Severity.INFO
         names = listed([repr(name) for name in columns])
         yield self.diagnose(
@@ -98,6 +99,7 @@ class TargetLeak(Detector):
             evidence=[Evidence(name, f"accounts for {share:.1%} of the label") for name, share in columns.items()],
             suggestions=[f"Leave {names} out of the inputs, unless it is known before the label is."],
             subject=dataset.name,
+            location=dataset.location,
         )
 
     def _in_curves(self, run: Run, held_out: Split) -> Iterator[Diagnosis]:
@@ -115,6 +117,8 @@ class TargetLeak(Detector):
         position, evidence = seen
         step = held_out.levels.step(position)
         came_at_once = position <= len(held_out.levels) * _AT_ONCE
+        if is_boosting:
+            run.evidence.require_whole(IMPORTANCE_FILE)
         top = run.evidence.get(TopFeature)
         known = run.derive(task)
         # A training loss also nears 0 when a small text has been seen many times.

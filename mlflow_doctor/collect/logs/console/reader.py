@@ -18,7 +18,7 @@ from mlflow_doctor.collect.logs.console.lines import SPLITS, TOTAL, UNNAMED
 from mlflow_doctor.collect.logs.console.scanning import Scan, texts_of
 from mlflow_doctor.collect.logs.console.streams import Stream, streams_of
 from mlflow_doctor.collect.logs.limits import check_runs
-from mlflow_doctor.core.errors import InputError
+from mlflow_doctor.core.errors import NoTraining
 from mlflow_doctor.core.evidence.measurement import points_left_out
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.log import Log
@@ -59,7 +59,7 @@ def read_console(path: Path) -> Log:
     streams, dropped = streams_of(scan.rows)
     found = _trainings(streams, path)
     if not found:
-        raise InputError(_why_no_training(path, scan))
+        raise NoTraining(_why_no_training(path, scan))
     logs = [_log(training, others) for training, others in zip(found, _shared_out(found, streams), strict=True)]
     if scan.was_cut:
         logs[-1] = replace(logs[-1], notes=[*logs[-1].notes, "The last line was cut off, and was left out."])
