@@ -16,7 +16,14 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-ROOT = Path(__file__).parent.parent
+from tests.warm import ROOT, WarmPython
+
+WITH_MLFLOW = WarmPython(
+    "mlflow",
+    "mlflow.store.model_registry.sqlalchemy_store",
+    "mlflow.store.tracking.sqlalchemy_store",
+)
+"""For a script that begins by importing MLflow. The rest of the doctor is still imported with its first run."""
 
 
 def cli(*arguments):
@@ -40,18 +47,20 @@ def python_path(*folders):
     return os.pathsep.join(map(str, [ROOT, *folders, os.environ["PYTHONPATH"]]))
 
 
-def run_script(source, folder, check=True, timeout=240, **environment):
+def run_python(arguments, folder, timeout=240, warm=None, **environment):
+    """Run Python with these arguments: a new one, or a fork of the `warm` one."""
+    environment = {**os.environ, **environment}
+    if warm:
+        return warm.run(arguments, folder, environment, timeout)
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=timeout)
+
+
+def run_script(source, folder, check=True, timeout=240, warm=None, **environment):
     """Run Python source as a script in a process of its own."""
     path = Path(folder, "script.py")
     path.write_text(textwrap.dedent(source))
-    done = subprocess.run(
-        [sys.executable, str(path)],
-        cwd=folder,
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+    done = run_python([str(path)], folder, timeout, warm, **environment)
     assert not check or done.returncode == 0, done.stderr
     return done
 

@@ -1,7 +1,6 @@
 """Plugins as a user has them: installed by pip, and found through their entry points by another process."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ import pytest
 
 from mlflow_doctor import hookspecs
 from tests.plugins import thermometer
-from tests.support import ROOT, cli, eventually, flagged, python_path, run_script, stored_json
+from tests.support import ROOT, WITH_MLFLOW, cli, eventually, flagged, python_path, run_python, run_script, stored_json
 
 HERE = Path(__file__).parent
 TRAINING = """
@@ -51,10 +50,13 @@ def site(tmp_path_factory):
     return folder / "site"
 
 
-def command(folder, sites, *arguments):
-    environment = {**os.environ, "PYTHONPATH": python_path(*sites)}
-    line = [sys.executable, "-m", "mlflow_doctor", *arguments]
-    return subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True, timeout=240)
+def command(folder, sites, *arguments, warm=None):
+    return run_python(["-m", "mlflow_doctor", *arguments], folder, warm=warm, PYTHONPATH=python_path(*sites))
+
+
+def scanned_runs(folder, site, *options):
+    done = command(folder, [site], "scan", *options, "--format", "json", warm=WITH_MLFLOW)
+    return json.loads(done.stdout)["runs"]
 
 
 @pytest.fixture(scope="module")
@@ -150,8 +152,8 @@ def test_scan_judges_old_runs_and_stored_evidence(live, site, server, tmp_path, 
     client.set_terminated(old)
     monkeypatch.delenv("MLFLOW_DOCTOR")
     monkeypatch.setenv("MLFLOW_DOCTOR_RULES", "too-hot.limit=60")
-    options = ["--experiment", "plugins", "--tracking-uri", server.url, "--format", "json", "--force", "--dry-run"]
-    reports = {each["source"]: each for each in json.loads(command(tmp_path, [site], "scan", *options).stdout)["runs"]}
+    options = ["--experiment", "plugins", "--tracking-uri", server.url, "--force", "--dry-run"]
+    reports = {each["source"]: each for each in scanned_runs(tmp_path, site, *options)}
     assert flagged(reports[old]) == {"no-reward-variance"}
     assert "too-hot" in reports[live.run_id]["passed"]  # judged again, by the new limit, from what was stored
     assert not (tmp_path / "hooks.txt").exists()
@@ -213,11 +215,11 @@ def from_the_manual(folder, name, hook):
 @pytest.mark.trial
 def test_the_manuals_loop_plugin_measures_stores_warns_and_draws(client, tmp_path):
     site = from_the_manual(tmp_path, "weight_growth", "doctor_loop_observers")
-    done = run_script(GROWING, tmp_path, PYTHONPATH=python_path(site))
+    done = run_script(GROWING, tmp_path, warm=WITH_MLFLOW, PYTHONPATH=python_path(site))
     run_id = done.stdout.split()[-1]
     assert "The weights keep growing" in done.stderr and "weights-grow" in flagged(stored_json(client, run_id))
     assert "Weight size" in Path(client.download_artifacts(run_id, "doctor/report.html", tmp_path)).read_text()
-    (scanned,) = json.loads(command(tmp_path, [site], "scan", "--run", run_id, "--format", "json").stdout)["runs"]
+    (scanned,) = scanned_runs(tmp_path, site, "--run", run_id)
     assert "weights-grow" in flagged(scanned) and "weights-grow" not in scanned["passed"]
 
 
@@ -234,7 +236,7 @@ LEAKING = """
 
 def test_the_manuals_new_kind_of_evidence_is_stored_scanned_and_shown_with_no_torch(client, tmp_path, monkeypatch):
     site = from_the_manual(tmp_path, "open_files", "doctor_collectors")
-    run_id, has_torch = run_script(LEAKING, tmp_path, PYTHONPATH=python_path(site)).stdout.split()
+    run_id, has_torch = run_script(LEAKING, tmp_path, warm=WITH_MLFLOW, PYTHONPATH=python_path(site)).stdout.split()
     stored = stored_json(client, run_id, "evidence.json")["evidence"]["OpenFileCounter"]
     assert has_torch == "False" and stored["open-files"][0]["count"] >= 200
     assert "many-open-files" in stored_json(client, run_id)["passed"]
@@ -246,7 +248,7 @@ def test_the_manuals_new_kind_of_evidence_is_stored_scanned_and_shown_with_no_to
     assert stored_json(client, run_id, "evidence.json")["evidence"]["OpenFileCounter"] == stored
 
     monkeypatch.setenv("MLFLOW_DOCTOR_RULES", "many-open-files.limit=100")
-    (scanned,) = json.loads(command(tmp_path, [site], "scan", "--run", run_id, "--format", "json").stdout)["runs"]
+    (scanned,) = scanned_runs(tmp_path, site, "--run", run_id)
     assert "many-open-files" in flagged(scanned)
     page = Path(client.download_artifacts(run_id, "doctor/report.html", tmp_path)).read_text()
     assert "<h2>Open files</h2>" in page and f"{stored['open-files'][0]['count']} files are open" in page

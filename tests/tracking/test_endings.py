@@ -7,7 +7,7 @@ import sys
 import mlflow
 import pytest
 
-from tests.support import cli_json, flagged, run_script, stored_json
+from tests.support import WITH_MLFLOW, cli_json, flagged, run_script, stored_json
 from tests.tracking.helpers import tags_of
 
 
@@ -108,7 +108,7 @@ def test_an_uncaught_exception_reaches_every_run_that_it_ended(client, tmp_path)
         finally:
             mlflow.end_run()
     """
-    done = run_script(source, tmp_path, check=False)
+    done = run_script(source, tmp_path, check=False, warm=WITH_MLFLOW)
     runs = runs_by_name(client)
     assert done.returncode == 1
     assert {name: run.data.tags["doctor.rules"] for name, run in runs.items()} == {
@@ -135,8 +135,9 @@ def test_runs_left_open_are_closed_at_exit_and_a_killed_job_keeps_its_warning(cl
                 time.sleep(0.1)
             os.kill(os.getpid(), signal.SIGKILL)
     """
-    run_script(source, tmp_path, ENDING="left-open")
-    assert run_script(source, tmp_path, check=False, ENDING="killed").returncode == -signal.SIGKILL
+    run_script(source, tmp_path, warm=WITH_MLFLOW, ENDING="left-open")
+    killed = run_script(source, tmp_path, check=False, warm=WITH_MLFLOW, ENDING="killed")
+    assert killed.returncode == -signal.SIGKILL
     for run in runs_by_name(client).values():
         assert (run.info.status, run.data.tags["doctor.rules"]) == ("RUNNING", "non-finite")
         assert flagged(stored_json(client, run.info.run_id)) == {"non-finite"}
