@@ -1,8 +1,11 @@
+import contextlib
+import functools
 import gc
 import os
 import runpy
 import shutil
 import signal
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -19,7 +22,16 @@ for variable in [name for name in os.environ if name.startswith(("MLFLOW_DOCTOR"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-SLOW_FILES = ("test_pairs.py", "test_examples.py", "test_differential.py", "test_experiments.py", "test_sending.py")
+SLOW_FILES = (
+    "test_browser.py",
+    "test_differential.py",
+    "test_examples.py",
+    "test_experiments.py",
+    "test_installed.py",
+    "test_look_alikes.py",
+    "test_pairs.py",
+    "test_ranks.py",
+)
 """These go first, so that neither worker is left alone with one at the end."""
 
 
@@ -46,8 +58,23 @@ def empty_database(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def quick_stores():
+    """Spares each store of this process the reading of all migrations, and each commit the wait for the disk."""
+    import sqlalchemy
+    from mlflow.store.db import utils
+
+    @sqlalchemy.event.listens_for(sqlalchemy.engine.Engine, "connect")
+    def never_wait_for_the_disk(connection, record):
+        if isinstance(connection, sqlite3.Connection):
+            with contextlib.suppress(sqlite3.DatabaseError):  # Some tests give a file that is no database.
+                connection.execute("PRAGMA synchronous = OFF")
+
+    utils._get_latest_schema_revision = functools.cache(utils._get_latest_schema_revision)
+
+
 @pytest.fixture
-def store(empty_database, tmp_path, monkeypatch):
+def store(empty_database, quick_stores, tmp_path, monkeypatch):
     """The URI of a fresh SQLite store. It is the tracking URI, and its folder the working directory."""
     import mlflow
 

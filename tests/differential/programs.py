@@ -20,6 +20,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import mlflow
+import mlflow.store.tracking.sqlalchemy_store  # Each program would import it.
 import numpy as np
 import torch
 import torch.nn.functional as F

@@ -6,7 +6,9 @@ import shutil
 import signal
 import sqlite3
 import sys
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import mlflow
 import pytest
@@ -16,7 +18,7 @@ from mlflow.exceptions import MlflowException
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.engine import live_run
 from mlflow_doctor.tracking import open_runs
-from tests.support import Server, eventually, flagged, python_path, run_script, stored_json
+from tests.support import WITH_MLFLOW, Server, eventually, flagged, python_path, run_script, stored_json
 from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run, tags_of
 
 
@@ -67,7 +69,9 @@ def test_an_artifact_store_that_refuses(client, tmp_path, capfd):
     assert flagged(locally_saved_report(capfd.readouterr().err)) == {"non-finite"}
 
 
-def test_a_store_that_refuses_our_tags(client, tmp_path, capfd):
+def test_a_store_that_refuses_our_tags(client, tmp_path, capfd, monkeypatch):
+    # MLflow takes the refusal for a race, and would sleep for 13 s between its attempts.
+    monkeypatch.setattr("mlflow.store.tracking.sqlalchemy_store.time", Mock(wraps=time, sleep=lambda seconds: None))
     with sqlite3.connect(tmp_path / "mlflow.db") as database:
         database.execute(
             "CREATE TRIGGER read_only BEFORE INSERT ON tags WHEN NEW.key LIKE 'doctor%' "
@@ -152,7 +156,7 @@ def test_forked_workers_broken_plugins_and_the_users_own_state(client, tmp_path)
         assert "torch" not in sys.modules
         assert states == (random.getstate(), numpy.random.get_state()[1].tolist())
     """
-    done = run_script(source, tmp_path, PYTHONPATH=python_path(tmp_path / "site"))
+    done = run_script(source, tmp_path, warm=WITH_MLFLOW, PYTHONPATH=python_path(tmp_path / "site"))
     assert [line.split(",")[0] for line in done.stderr.splitlines() if line.startswith("mlflow-doctor: ")] == [
         "mlflow-doctor: the plugin broken failed to load"
     ]
@@ -223,4 +227,4 @@ print(names)
 
 
 def test_a_script_that_joins_every_thread_does_not_wait_for_ours(store, tmp_path):
-    assert "mlflow-doctor-check" in run_script(JOINS_EVERY_THREAD, tmp_path, timeout=120).stdout
+    assert "mlflow-doctor-check" in run_script(JOINS_EVERY_THREAD, tmp_path, timeout=120, warm=WITH_MLFLOW).stdout

@@ -57,7 +57,9 @@ def test_unconfigured_it_does_nothing(python, monkeypatch):
 
 def test_a_hung_service_holds_up_neither_training_nor_the_exit(python, inbox):
     inbox.may_answer.clear()
-    assert python("-c", f"{NAN_RUN}\nfail()").returncode == 0
+    impatient = "import mlflow_doctor_notify as plugin; assert plugin._outbox._flush_left <= 5\n"
+    impatient += "plugin._outbox._flush_left = 0.2"
+    assert python("-c", f"{impatient}\n{NAN_RUN}\nfail()").returncode == 0
     assert "non-finite" in inbox.next()["title"]
 
 
