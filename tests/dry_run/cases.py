@@ -706,3 +706,25 @@ case("checkpoint", partial(checkpointed, use_reentrant=False))
 case("large steps in bfloat16", partial(weights_in_bfloat16, lr=3e-3))
 case("compensated steps in bfloat16", partial(weights_in_bfloat16, lr=2e-5, make_optimizer=KahanSGD))
 case("positions in float32", partial(positions_in, torch.float32))
+
+
+def slope_of(model, x):
+    x = x.detach().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return slope
+
+
+def gradient_penalty():
+    train(mlp(), points(), lambda m, x, y: F.cross_entropy(m(x), y) + 0.01 * slope_of(m, x).square().mean())
+
+
+class PicksItsParameters(Net):
+    def parameters(self):
+        return list(self.net.parameters())
+
+
+case("a gradient penalty", gradient_penalty)
+case("a gradient inside the model", lambda: classify(lambda m, x: m.net(x + slope_of(m.energy, x)), energy=mlp()))
+case(
+    "a model that replaces parameters()", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points())
+)

@@ -12,10 +12,11 @@ import torch
 from mlflow_doctor import Config
 from mlflow_doctor.collect.torch.waking import when_imported
 from mlflow_doctor.dry_run.check.steps import FirstSteps
-from mlflow_doctor.dry_run.check.verdict import Effort, judge_workspace, plan_for, rules_for_check
+from mlflow_doctor.dry_run.check.verdict import Effort, judge_workspace, plan_for
 from mlflow_doctor.dry_run.diff.sides import trace_of
 from mlflow_doctor.dry_run.trace.watcher import watch
 from mlflow_doctor.dry_run.workspace import Workspace
+from mlflow_doctor.engine.ruleset import RuleSet
 from tests.warm import ROOT, WarmPython
 
 _IMPORTED_IN_TRAINING = (
@@ -38,7 +39,7 @@ def checked(cases, name, seed=0):
         workspace.write("plan", _plan_of_a_check())
         action = functools.partial(_check, workspace, cases.__name__, name, seed)
         _run_until_done(_warm_python(cases.__name__), action, ROOT, workspace)
-        return judge_workspace(workspace, name, rules_for_check(Config())).to_dict()
+        return judge_workspace(workspace, name, RuleSet(Config())).to_dict()
 
 
 def traced(source, plan):

@@ -12,7 +12,7 @@ from mlflow_doctor.core.errors import NotChecked, describe
 from mlflow_doctor.dry_run.experiments.optimizers import parameters_of
 from mlflow_doctor.dry_run.experiments.origins import Origins
 from mlflow_doctor.dry_run.experiments.recorder import Recorder
-from mlflow_doctor.dry_run.experiments.recording import Call, Recording
+from mlflow_doctor.dry_run.experiments.recording import Call, Input, Recording
 from mlflow_doctor.dry_run.experiments.replay import ObservedSteps, Replay
 from mlflow_doctor.dry_run.experiments.state import FirstState, is_sharded
 from mlflow_doctor.dry_run.trace.places import Places
@@ -107,10 +107,15 @@ class Bench:
             self.steps.first_state.keep_weights({each for each in weights if each.is_leaf and each.grad is not None})
 
 
+def _lacks_input(head: Call) -> bool:
+    """Return whether no data reaches a call. The points of a gradient penalty need a gradient, as weights do."""
+    return not any(isinstance(each, Input) for call in head.leading_here() for each in call.placeholders())
+
+
 def _distinct_heads(recording: Recording) -> list[Call | None]:
     """Return the last call of each model that leads to the loss. An episode may call one model many times."""
     by_models: dict[frozenset[torch.nn.Module], Call | None] = {}
-    for head in recording.heads():
+    for head in sorted(recording.heads(), key=_lacks_input):
         models = frozenset(model for call in head.leading_here() for model in call.models)
         by_models.setdefault(models, head)
     return list(by_models.values())[:_MOST_HEADS] or [None]

@@ -50,6 +50,14 @@ class Pass:
     output_node: int | None = None
     """The output's node, if the pass was made into a graph."""
 
+    def detach(self) -> None:
+        """Let go of the autograd graph."""
+        self.outputs = [each.detach() for each in self.outputs]
+        if self.output is not None:
+            self.output = self.output.detach()
+        if self.loss is not None:
+            self.loss = self.loss.detach()
+
 
 class PassWatcher(TorchFunctionMode):
     """Notes the lookups, masks and losses of a pass, and makes its changes."""

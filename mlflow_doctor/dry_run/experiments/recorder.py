@@ -126,6 +126,8 @@ class Recorder(TorchFunctionMode, CallListener):
         return self._function(function, args, kwargs)
 
     def _function(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function is torch.autograd.grad and self._open is not None and self._open[1] is not None:
+            self._open[1].differentiates = True
         is_watched = self._open is None and self.failure is None and torch.is_grad_enabled()
         if not is_watched or name_of(function) in _CUTS_GRADIENT:
             return function(*args, **kwargs)
@@ -138,6 +140,7 @@ class Recorder(TorchFunctionMode, CallListener):
                 record = self._new_call(function, args, kwargs, {})
         if record is not None:
             record.autocast = _autocast_now()
+            record.differentiates = function is torch.autograd.grad
         self._open = function, record
 
         returned = None

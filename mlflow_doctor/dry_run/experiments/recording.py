@@ -59,6 +59,8 @@ class Call:
     """The last module with weights of its own that ran."""
     kept_attributes: list[tuple[nn.Module, str]] = field(default_factory=list)
     """Where modules left further results, such as an auxiliary loss."""
+    differentiates: bool = False
+    """Whether it takes a gradient itself, as a gradient penalty or the inner step of meta-learning does."""
 
     @property
     def models(self) -> list[nn.Module]:

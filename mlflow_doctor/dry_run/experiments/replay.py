@@ -137,12 +137,13 @@ class Replay:
             return watcher.value_of(placeholder)
 
         calls = self.recording.calls if with_loss else self._way_to_head
+        needs_graph = gradients or any(call.differentiates for call in calls)
         for call in calls:
             args, kwargs = replaced(call.arguments, Placeholder, value_of)
             if not training and kwargs.get("training") is True:
                 kwargs = {**kwargs, "training": False}  # Keras and torch's functions take their mode as an argument.
             watcher.notes_lookups = call in self._way_to_head
-            with _as_recorded(call, gradients), _output_of(call.last_layer) as inner:
+            with _as_recorded(call, needs_graph), _output_of(call.last_layer) as inner:
                 with mode or contextlib.nullcontext(), watcher:
                     returned = call.function(*args, **kwargs)
                 results[call] = call.results(args, returned)
@@ -153,6 +154,8 @@ class Replay:
 
         if with_loss and self.recording.loss:
             found.loss = value_of(self.recording.loss)
+        if needs_graph and not gradients:
+            found.detach()
         return found
 
     def restore_state(self) -> None:
@@ -167,7 +170,10 @@ class Replay:
         if not training:
             for module in self.recording.modules:
                 module.eval()
-        torch.manual_seed(seed)
+        if all(each.is_cpu for each in self.recording.weights):
+            torch.default_generator.manual_seed(seed)  # Seeding every kind of device takes longer than a small pass.
+        else:
+            torch.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
 
