@@ -726,5 +726,5 @@ class PicksItsParameters(Net):
 case("a gradient penalty", gradient_penalty)
 case("a gradient inside the model", lambda: classify(lambda m, x: m.net(x + slope_of(m.energy, x)), energy=mlp()))
 case(
-    "a model that replaces parameters()", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points())
+    "its own parameters method", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points())
 )
