@@ -1,4 +1,4 @@
-"""Links symptoms to their causes, so that one problem is told once."""
+"""Links symptoms to their causes, so that one problem is told once and nothing beside it tells another story."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ def link(found: Iterable[Diagnosis], detectors: Iterable[Detector]) -> list[Diag
             causes.setdefault(symptom.rule, set()).add(cause)
         if symptom.explained_by != cause:
             symptom = replace(symptom, explained_by=cause)
+        if _has_lost_benefit_of_doubt(symptom, found, by_rule):
+            symptom = replace(symptom, explanation="", suggestions=())
         linked.append(symptom)
     return sorted(linked, key=lambda each: (each.explained_by is not None, -_worst_outcome(each, linked, causes)))
 
@@ -34,6 +36,16 @@ def link(found: Iterable[Diagnosis], detectors: Iterable[Detector]) -> list[Diag
 def judges_curves(detector: Detector | None) -> bool:
     """Return whether a rule needs no evidence but curves. That is assumed of a rule that is not installed."""
     return detector is None or not records_among(detector.needs)
+
+
+def _has_lost_benefit_of_doubt(symptom: Diagnosis, found: list[Diagnosis], by_rule: Mapping[str, Detector]) -> bool:
+    """Return whether this is an info beside a fault that can cause it, whichever of the two showed first.
+
+    An info is what healthy runs show too, so it explains and advises as if the run were one: "This looks like
+    convergence". Beside such a fault, only what it saw still holds.
+    """
+    faults = (by_rule.get(each.rule) for each in found if each.severity > Severity.INFO)
+    return symptom.severity is Severity.INFO and any(fault and symptom.rule in fault.explains for fault in faults)
 
 
 def _possible_causes(symptom: Diagnosis, found: list[Diagnosis], by_rule: Mapping[str, Detector]) -> list[str]:

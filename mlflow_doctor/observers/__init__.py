@@ -26,6 +26,7 @@ from mlflow_doctor.observers.loss_targets import TargetRanges
 from mlflow_doctor.observers.model_structure import ModelStructure
 from mlflow_doctor.observers.new_layers import NewLayers
 from mlflow_doctor.observers.non_finite import NonFinite
+from mlflow_doctor.observers.objective import Objectives
 from mlflow_doctor.observers.optimizer_steps import OptimizerCalls
 from mlflow_doctor.observers.parameter_updates import ParameterUpdates
 from mlflow_doctor.observers.relu_units import ReluUnits
@@ -64,6 +65,7 @@ OBSERVERS: list[type[LoopObserver]] = [
     ModelStructure,
     NewLayers,
     NonFinite,
+    Objectives,
     OptimizerCalls,
     ParameterUpdates,
     ReluUnits,

@@ -33,7 +33,7 @@ def phase_that_grew(run: Run) -> list[Evidence]:
     if sum(growth.values()) < early.total / early.steps * _LEAST_GROWTH:
         return []
     phase = max(growth, key=growth.__getitem__)
-    change = f"from {duration(early.per_step(phase))} to {duration(recent.per_step(phase))} a step"
+    change = f"from a mean of {duration(early.per_step(phase))} to {duration(recent.per_step(phase))} a step"
     return [Evidence(PHASE_NAMES[phase], f"the phase that grew most, {change}")]
 
 

@@ -26,3 +26,16 @@ def test_a_memory_leak_is_folded_under_the_retained_graphs_that_cause_it():
     found = [Diagnosis("memory-leak", "warning", ""), Diagnosis("graph-retained", "warning", "", step=50)]
     causes = {each.rule: each.explained_by for each in link(found, DETECTORS)}
     assert causes == {"memory-leak": "graph-retained", "graph-retained": None}
+
+
+def test_an_info_keeps_only_what_it_saw_beside_a_fault_that_can_cause_it():
+    plateau = Diagnosis("plateau", "info", "Flat", "This looks like convergence.", step=60, suggestions=["Stop."])
+
+    def beside(rule, severity, step):
+        linked = link([plateau, Diagnosis(rule, severity, "", step=step)], DETECTORS)
+        (found,) = [each for each in linked if each.rule == "plateau"]
+        return found.problem, found.explanation, found.suggestions
+
+    assert beside("missing-zero-grad", "critical", 1) == beside("non-finite", "critical", 900) == ("Flat", "", ())
+    whole = ("Flat", "This looks like convergence.", ("Stop.",))
+    assert beside("low-disk", "critical", None) == beside("non-finite", "info", 1) == whole

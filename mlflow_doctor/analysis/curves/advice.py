@@ -53,19 +53,19 @@ def lower_lr(run: Run) -> list[str]:
     return [f"Lower the learning rate from {number(peak)} to {round_number(advised)}."]
 
 
-def clip(run: Run, last_good_step: float) -> str:
-    """Return the advice to clip gradients, with a limit that is taken from the norms before the trouble."""
+def clip(run: Run, last_good_step: float) -> list[str]:
+    """Return the advice to clip gradients, at a limit from the norms before the trouble, unless they are clipped."""
     norms = run.series("grad_norm").between(-np.inf, last_good_step).tail(_RECENT_NORMS).finite().values
     usual = 0.0
     if len(norms):
         usual = float(np.sort(norms)[int(len(norms) * _USUAL_QUANTILE)])
     limit = run.derive(setup).clips_at
     if limit and (not usual or limit <= _LOOSE_CLIP * usual):
-        return f"Gradients are clipped at {number(limit)} already, so look at the data and the learning rate."
+        return []
     if not usual:
-        return "Clip the gradient norm, at 1.0 to begin with."
+        return ["Clip the gradient norm, at 1.0 to begin with."]
     advised = round_number(usual * _CLIP_HEADROOM)
-    return f"Clip the gradient norm at {advised}: 9 in 10 norms before were under {number(usual)}."
+    return [f"Clip the gradient norm at {advised}: 9 in 10 norms just before were at most {number(usual)}."]
 
 
 def last_sound_step(run: Run, last_good_step: int) -> int | None:

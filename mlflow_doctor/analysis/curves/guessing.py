@@ -17,6 +17,7 @@ from mlflow_doctor.analysis.curves.chance import (
 from mlflow_doctor.analysis.curves.climbs import current_loss_climb
 from mlflow_doctor.analysis.curves.levels import Levels
 from mlflow_doctor.analysis.curves.progress import FEWEST_POINTS, PATIENCE, evident_at, fall_of, is_stuck
+from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.analysis.curves.splits import Split, training, validation
 from mlflow_doctor.core.diagnosis import Evidence
@@ -185,15 +186,15 @@ def _evidence(split: Split, known: Chance | None) -> list[Evidence]:
     found: list[Evidence] = []
     levels = split.cross_entropy
     if levels:
-        observation = f"now about {split.shown(now(levels))}"
+        observation = f"now at {median_of(split.shown(now(levels)))}"
         if known and split.loss:
             observation += f"; chance is {known.what}"
         found.append(Evidence(split.name, observation))
     score = split.score
     if score and score.points.name not in (each.metric for each in found):
-        observation = f"now about {number(score.now * score.scale)}"
+        observation = f"now at {median_of(score.now * score.scale)}"
         guess = guessed_score(score, known)
         if guess is not None and (known or not levels):
-            observation += f"; chance is about {number(guess * score.scale)}"
+            observation += f"; chance is taken to be {number(guess * score.scale)}"
         found.append(Evidence(score.points.name, observation))
     return found

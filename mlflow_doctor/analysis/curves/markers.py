@@ -18,8 +18,8 @@ _MOST_CHANGES = 60
 """A marker that changes more often than this does not count trainings."""
 _POINTS_PER_TRAINING = 5
 """Nor does one that changes within this many points of the loss."""
-_HANDOVER_REACH = 1 / 40
-"""The loop counts optimizer steps, so a handover is looked for within this share of the curve."""
+_LOOP_STEP_REACH = 1 / 40
+"""The loop counts optimizer steps, so one of its steps is looked for within this share of the curve."""
 _STEP_SLACK = 10
 """A short series may run this many steps past twice the loss's last step, and still count the same steps."""
 
@@ -57,9 +57,15 @@ def _handovers(run: Run, levels: Levels) -> set[int]:
     optimizers = [each for each in run.evidence.all(OptimizerSteps) if each.steps]
     latest_began = max((each.last_step - each.steps + 1 for each in optimizers), default=0)
     ends = [each.last_step + 1 for each in optimizers if each.last_step < latest_began]
-    middles = [end * len(levels) // max(1, run.evidence[LoopCounts].steps) for end in ends]
-    reach = 2 + int(len(levels) * _HANDOVER_REACH)
-    return _largest_rises(levels, [(middle - reach, middle + reach) for middle in middles])
+    return _largest_rises(levels, [span_of_loop_steps(run, end, end) for end in ends])
+
+
+def span_of_loop_steps(run: Run, first: int, last: int) -> tuple[int, int]:
+    """Return the first and the last position of the loss that may have been logged during these optimizer steps."""
+    points = len(run.derive(loss_levels))
+    steps = max(1, run.evidence[LoopCounts].steps)
+    reach = 2 + int(points * _LOOP_STEP_REACH)
+    return first * points // steps - reach, last * points // steps + reach
 
 
 def _new_terms(run: Run, levels: Levels) -> set[int]:

@@ -199,7 +199,7 @@ def _blame_for_damage(run: Run, levels: Levels) -> Blame | None:
         else:
             continue
         sizes = f"{number(levels.value(floor))} to {number(levels.value(top))}"
-        change = Evidence(levels.points.name, f"smoothed, it rose from {sizes} after step {last_good}")
+        change = Evidence(levels.points.name, f"its smoothed level rose from {sizes} after step {last_good}")
         return Blame(last_good_step=last_good, safe=float(safe), evidence=[change, sign], is_sure=bool(new_high))
     return None
 

@@ -11,6 +11,8 @@ import numpy as np
 from mlflow_doctor.analysis.curves.levels import Levels, factor, loss_levels, scatter
 from mlflow_doctor.analysis.curves.markers import declared, hinted
 from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.stages import SHORTEST_STAGE, stages
+from mlflow_doctor.core.evidence.stages import ObjectiveChange
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats, Series, median
 
@@ -95,6 +97,8 @@ class Restart:
     """A metric such as `fold` says so. Any other restart is our inference."""
     is_pending: bool = False
     """It looks like one so far, but has yet to learn again."""
+    change: ObjectiveChange | None = None
+    """What the watched loop began to do differently there."""
 
 
 class _Likeness(Enum):
@@ -108,27 +112,31 @@ class _Likeness(Enum):
 def restarts(run: Run) -> list[Restart]:
     """Return each place at which a new training begins, earliest first."""
     levels = run.derive(loss_levels)
-    if len(levels) <= _FEWEST_POINTS or run.derive(setup).meaningless_level:
+    if len(levels) <= SHORTEST_STAGE or run.derive(setup).meaningless_level:
         return []
     stated = declared(run)
     marked = stated | hinted(run)
+    changes = run.derive(stages)
     found: list[Restart] = []
     spans: list[tuple[int, int]] = []
     begun = 0
-    for position in sorted({*marked, *_returns_to_start(levels)}):
-        if position - begun < _FEWEST_POINTS or not _jumps_at(levels, begun, position):
+    for position in sorted({*marked, *changes, *_returns_to_start(levels)}):
+        is_seen_in_loop = position in changes and position - begun >= SHORTEST_STAGE
+        if not is_seen_in_loop and (position - begun < _FEWEST_POINTS or not _jumps_at(levels, begun, position)):
             continue
         end = _end_before(levels, begun, position)
         since = levels.step(max(0, end - 2))
         until = levels.step(min(position + 1, len(levels) - 1))
-        is_declared = position in stated
-        if not is_declared and (_rate_reached_new_high(run, since, until) or not _lasts(levels, end, position)):
+        is_known = is_seen_in_loop or position in stated
+        if not is_known and (_rate_reached_new_high(run, since, until) or not _lasts(levels, end, position)):
             continue
         likeness = _Likeness.ALIKE
-        if position not in marked:
+        if not is_known and position not in marked:
             first_and_latest = {*spans[:1], (begun, end)}
             likeness = _best_likeness(levels, first_and_latest, position)
             if likeness is _Likeness.UNLIKE or _old_training_went_on(run, since, until):
+                continue
+            if _gradient_stayed_large(run, levels, position):
                 continue
         is_pending = likeness is _Likeness.SO_FAR
         if is_pending and run.finished:
@@ -136,8 +144,9 @@ def restarts(run: Run) -> list[Restart]:
         restart = Restart(
             ended_at=levels.step(end - 1),
             step=levels.step(position),
-            is_declared=is_declared,
+            is_declared=position in stated,
             is_pending=is_pending,
+            change=changes.get(position),
         )
         found.append(restart)
         spans.append((begun, end))
@@ -303,6 +312,17 @@ def _old_training_went_on(run: Run, since: int, until: int) -> bool:
     if _stayed_decayed(run.derive(setup).lr, since, until):
         return True
     return _exceeds_past(run.series("grad_norm").finite(), since, until, _NEW_HIGH_NORM)
+
+
+def _gradient_stayed_large(run: Run, levels: Levels, position: int) -> bool:
+    """Return whether the gradient had grown far beyond its opening size, and stayed so. A new model's begins anew."""
+    norms = run.series("grad_norm").finite()
+    first_opening = norms.between(-math.inf, levels.step(min(_OPENING, position) - 1))
+    before = norms.between(-math.inf, levels.step(position) - 1)
+    after = norms.between(levels.step(position), levels.step(min(position + _OPENING, len(levels)) - 1))
+    if not first_opening or not after:
+        return False
+    return bool(after.values.min() > max(_NEW_HIGH_NORM * first_opening.values.max(), before.values[-1] / 2))
 
 
 def _stayed_decayed(lr: Series, since: int, until: int) -> bool:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mlflow_doctor.analysis.curves import objective
 from mlflow_doctor.core.curves import ADVERSARIES
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup, Update
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
@@ -226,6 +227,12 @@ def weights_change(run: Run) -> bool | None:
     if not groups:
         return None
     return any(each.ever_updated or each.state is Update.MOVED_ELSEWHERE for each in groups)
+
+
+def was_stopped(run: Run) -> bool:
+    """Return whether we ended the run, as `check` does. Its steps so far then say nothing of its length."""
+    ending = run.evidence.get(Ending)
+    return ending is not None and ending.how == "stopped"
 
 
 def planned_steps(run: Run) -> float | None:

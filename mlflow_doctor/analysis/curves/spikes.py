@@ -60,6 +60,7 @@ class Spike:
     step: int
     base: float
     peak: float
+    peak_position: int
     length: int
     """The number of points until the curve was back."""
     recovered: bool
@@ -102,11 +103,13 @@ def _spike_at(levels: Levels, position: int, base: float, back_below: float, win
     length = len(after)
     if recovered:
         length = int(is_back.argmax())
+    highest = int(after[: min(length, window)].argmax())
     return Spike(
         position=position,
         step=levels.step(position),
         base=base,
-        peak=float(after[: min(length, window)].max()),
+        peak=float(after[highest]),
+        peak_position=position + highest,
         length=length,
         recovered=recovered,
     )

@@ -13,6 +13,7 @@ from mlflow_doctor.analysis.curves.climbs import (
 )
 from mlflow_doctor.analysis.curves.levels import loss_levels
 from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.quoting import peak
 from mlflow_doctor.analysis.curves.rate import climbs_steadily
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.analysis.curves.trainings import in_each_training
@@ -43,8 +44,8 @@ _ALL_LOST = 0.9
 _WRECKED_RATIO = 10
 """Such a rise is critical, however short it has been, once the loss is this many times its best."""
 _SIGN = (
-    "Check the sign of the update and of the loss: a steady climb from the first step is gradient ascent. Look for "
-    "maximize=True, a likelihood that is not negated, or `params - updates` with optax."
+    "Check the sign of the update and of the loss: a steady climb from the first step is gradient ascent.",
+    "Look for maximize=True, a likelihood that is not negated, or `params - updates` with optax.",
 )
 
 
@@ -118,12 +119,12 @@ class Divergence(Detector):
         if undone > _WORSE_THAN_START:
             explanation = "The model is now worse than when it began."
         else:
-            explanation = f"The model has lost {min(undone, 1):.0%} of what it had learned."
+            explanation = f"That undoes {min(undone, 1):.0%} of its fall since the start."
         best = number(levels.value(climb.floor))
         now = number(levels.value(climb.top))
-        peak = number(levels.points.values[-max(1, climb.length) :].max())
+        highest = peak(levels.points.tail(max(1, climb.length)))
         points = counted(climb.length, "point")
-        observation = f"above its best level for {points} since step {climb.step}, with a peak of {peak}"
+        observation = f"above its best level for {points} since step {climb.step}, with a peak of {highest}"
         return self.diagnose(
             severity,
             f"The smoothed loss rose from {best} to {now} and has not come back",
@@ -162,8 +163,8 @@ def _is_bump_of_warm_restart(run: Run, climb: Climb) -> bool:
 
 def _advice(run: Run, climb: Climb) -> list[str]:
     if run.derive(climbs_steadily):
-        return [_SIGN]
-    tips = [*advice.roll_back(run, climb.last_good_step), *advice.lower_lr(run)]
+        return list(_SIGN)
+    tips = [*advice.lower_lr(run), *advice.roll_back(run, climb.last_good_step)]
     if run.derive(setup).framework is not Framework.BOOSTING:
-        tips.append(advice.clip(run, climb.last_good_step))
+        tips += advice.clip(run, climb.last_good_step)
     return tips

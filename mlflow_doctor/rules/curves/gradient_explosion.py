@@ -9,6 +9,7 @@ from mlflow_doctor.analysis.curves.climbs import FEWEST_POINTS, Climb, current_c
 from mlflow_doctor.analysis.curves.levels import Levels, gradient_levels
 from mlflow_doctor.analysis.curves.markers import MARKERS
 from mlflow_doctor.analysis.curves.progress import improved_since
+from mlflow_doctor.analysis.curves.quoting import median_of, peak, point
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.analysis.curves.spikes import SMALLEST_RATIO, find_spikes
 from mlflow_doctor.analysis.curves.trainings import in_each_training
@@ -82,7 +83,7 @@ class GradientExplosion(Detector):
         if not is_over.any():
             return
         crossings = int(is_over[0] + (is_over[1:] & ~is_over[:-1]).sum())
-        problem = f"The gradient norm reached {number(levels.points.values.max())}, over the limit of {number(limit)}"
+        problem = f"The gradient norm reached {peak(levels.points)}, over the limit of {number(limit)}"
         yield self._found(run, problem, position=int(is_over.argmax()), count=crossings, is_harmful=True)
 
     def _of_climb(self, run: Run, levels: Levels, climb: Climb) -> Diagnosis:
@@ -107,14 +108,16 @@ class GradientExplosion(Detector):
         examined = [*spikes[:_MOST_SPIKES], *largest, *spikes[-_MOST_SPIKES:]]
         positions = {spike.position for spike in examined}
         is_harmful = is_unguarded or any(_hurt_the_loss(run, levels, position) for position in positions)
-        sizes = f"{number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
-        problem = f"The gradient norm spiked from about {sizes}"
+        sizes = f"{median_of(levels.value(worst.base))} to {point(levels.points, worst.peak_position)}"
+        problem = f"The gradient norm spiked from {sizes}"
         yield self._found(run, problem, position=spikes[0].position, count=len(spikes), is_harmful=is_harmful)
 
     def _found(self, run: Run, problem: str, position: int, count: int, is_harmful: bool) -> Diagnosis:
         levels = run.derive(gradient_levels)
         step_before = levels.step(max(0, position - 1))
-        usual = levels.points[: max(1, position)].tail(_USUAL_POINTS).median()
+        seen = point(levels.points, position)
+        if position:
+            seen += f", after {median_of(levels.points[:position].tail(_USUAL_POINTS).median())}"
         if is_harmful:
             severity = Severity.WARNING
             confidence = 0.9
@@ -122,7 +125,7 @@ class GradientExplosion(Detector):
         else:
             severity = Severity.INFO
             confidence = 0.6
-            explanation = "The loss was unaffected."
+            explanation = "The loss shows no damage from it."
         last_good = None
         if position and is_harmful:
             last_good = step_before
@@ -135,10 +138,10 @@ class GradientExplosion(Detector):
             confidence=confidence,
             explanation=explanation,
             evidence=[
-                Evidence(levels.points.name, f"about {number(usual)} until step {step_before}"),
+                Evidence(levels.points.name, seen),
                 *advice.first_layer(run, self.rule),
             ],
-            suggestions=[advice.clip(run, step_before), *advice.lower_lr(run)],
+            suggestions=[*advice.clip(run, step_before), *advice.lower_lr(run)],
         )
 
 

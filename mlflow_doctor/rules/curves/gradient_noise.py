@@ -61,15 +61,15 @@ class GradientNoise(Detector):
         if (has_worsened and _loss_has_risen(run)) or is_stuck(run):
             severity = Severity.WARNING
         recent = levels.points.tail(_WINDOW)
-        extent = f"between {number(recent.values.min())} and {number(recent.values.max())} in {_WINDOW} points"
+        extent = f"between {number(recent.values.min())} and {number(recent.values.max())} in its last {_WINDOW} points"
         yield self.diagnose(
             severity,
-            f"The gradient norm swings by a factor of {number(swing)} from step to step",
+            f"The gradient norm typically swings by a factor of {number(swing)} about its trend",
             step=recent.steps[0],
             confidence=0.6,
             explanation="Batches pull in different directions, so much of each step is noise.",
             evidence=[Evidence(recent.name, extent)],
-            suggestions=[_larger_batch(run), advice.clip(run, math.inf)],
+            suggestions=[_larger_batch(run), *advice.clip(run, math.inf)],
         )
 
 

@@ -6,6 +6,7 @@ from mlflow_doctor.analysis.curves import advice
 from mlflow_doctor.analysis.curves.gradients import gradient_norms
 from mlflow_doctor.analysis.curves.levels import loss_levels
 from mlflow_doctor.analysis.curves.progress import improved_since, is_stuck
+from mlflow_doctor.analysis.curves.quoting import median_of, point
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
@@ -13,7 +14,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.updates import ParameterGroup, Update
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median, trailing
-from mlflow_doctor.core.text import counted, number
+from mlflow_doctor.core.text import counted
 
 _NEGLIGIBLE = 1e-7
 """Adam's epsilon is 1e-8 by default, so whole-model norms below this move nothing at any scale of the loss."""
@@ -95,12 +96,12 @@ class GradientVanishing(Detector):
             problem = "The gradient norm is exactly 0"
         else:
             severity = Severity.WARNING
-            problem = f"The gradient norm has shrunk to about {number(now)}"
+            problem = f"The gradient norm has shrunk to {median_of(now)}"
         step = int(norms.steps[-streak])
-        observation = f"{number(now)} for {counted(streak, 'point')} since step {step}"
+        observation = f"{point(norms, -1)}, and next to nothing for {counted(streak, 'point')}"
         last_good = None
         if streak < len(norms):
-            observation += f", from {number(norms.head(_LEVEL_POINTS).median())} at the start"
+            observation += f"; it began at {median_of(norms.head(_LEVEL_POINTS).median())}"
             last_good = int(norms.steps[-streak - 1])
         return self.diagnose(
             severity,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlflow_doctor.analysis.curves.gradients import gradient_norms
+from mlflow_doctor.analysis.curves.quoting import point
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.core.detector import Detector
@@ -11,7 +12,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, median, trailing
-from mlflow_doctor.core.text import counted, number
+from mlflow_doctor.core.text import counted
 
 _RECENT_POINTS = 20
 """A loss with no zero among this many latest points has not collapsed."""
@@ -111,10 +112,9 @@ class LossCollapse(Detector):
         evidence = [Evidence(loss.name, f"exactly 0 for {counted(streak, 'point')} since step {step}")]
         norms = run.series("grad_norm").between(step)
         if norms:
-            evidence.append(Evidence(norms.name, f"{number(norms.values[-1])} at step {norms.steps[-1]}"))
+            evidence.append(Evidence(norms.name, point(norms, -1)))
         tips = [
-            f"Count the labels that are not ignored (-100) in a batch at step {step}: truncation or a "
-            "response template that does not match can mask them all.",
+            f"Check whether truncation or a wrong response template masks every label (-100) at step {step}.",
             "With the Trainer, set logging_nan_inf_filter=False to see whether this is a hidden NaN.",
         ]
         if run.derive(setup).is_policy:

@@ -6,7 +6,8 @@ from mlflow_doctor.analysis.curves import advice
 from mlflow_doctor.analysis.curves.climbs import current_loss_climb, highest_loss_climb, is_setback
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
 from mlflow_doctor.analysis.curves.markers import MARKERS
-from mlflow_doctor.analysis.curves.restarts import restarts
+from mlflow_doctor.analysis.curves.quoting import median_of, peak, point
+from mlflow_doctor.analysis.curves.restarts import Restart, restarts
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.analysis.curves.spikes import (
     BAD_BATCH_POINTS,
@@ -27,6 +28,7 @@ from mlflow_doctor.core.text import counted, listed, number
 
 _MOST_LISTED = 4
 """This many steps are named in a sentence."""
+_PARTS = {"data": "its dataset", "loss": "the terms of its loss", "line": "the line that calls backward"}
 _LEAST_PLAIN_RATIO = 1.001
 """A plain limit of 1 or less would make every point a spike."""
 _ADVERSARIAL_RATIO = 100
@@ -61,7 +63,8 @@ class LossSpike(Detector):
 
     Nor does the start of a new training in the same run, such as a fold: the loss is back at its first value
     in one step, with no burst of the gradient, and falls as it did the first time. That is info, or nothing
-    if a metric such as `fold` or `epoch` declares it. The curve rules judge each training by itself.
+    if a metric such as `fold` or `epoch` declares it. A lasting rise where a watched loop takes up another dataset or
+    other terms of the loss is a new stage, and info too. The curve rules judge each training by itself.
 
     Bad:
 
@@ -102,21 +105,22 @@ class LossSpike(Detector):
             yield self._of_spikes(run, levels, spikes, Severity.WARNING)
 
     def _of_restarts(self, run: Run) -> Iterator[Diagnosis]:
-        steps = [each.step for each in run.derive(restarts) if not each.is_declared and not each.is_pending]
-        if not steps:
+        found = [each for each in run.derive(restarts) if not each.is_declared and not each.is_pending]
+        if not found:
             return
+        steps = [each.step for each in found]
         where = listed([str(step) for step in steps], _MOST_LISTED)
         yield self.diagnose(
             Severity.INFO,
-            f"The loss jumped at step {where}, where a new training seems to begin",
+            f"The loss jumped at step {where}",
             step=steps[0],
             count=len(steps),
             confidence=0.4,
-            explanation="Folds, ensemble members and stages look like this, so each was judged by itself.",
-            evidence=[Evidence(run.series("loss").name, f"{len(steps) + 1} trainings in one run")],
+            explanation="A new fold, ensemble member or stage seems to begin there, so each was judged by itself.",
+            evidence=_evidence_of_restart(run, found[0]),
             suggestions=[
-                f"If this was meant to be one training, find what reset the weights at step {steps[0]}.",
-                "Otherwise log a `fold` or `stage` metric, or give each training a nested run.",
+                "Log a `fold` or `stage` metric, or give each training a nested run.",
+                f"If this was meant to be one training, find what changed at step {steps[0]}.",
             ],
         )
 
@@ -162,17 +166,18 @@ class LossSpike(Detector):
             tips = ["Inspect the rows that are listed."]
         else:
             tips = [f"Inspect the batches at step {where}."]
-        tips.append(advice.clip(run, step_before))
+        tips += advice.clip(run, step_before)
 
-        problem = f"The loss spiked from about {number(levels.value(worst.base))} to {number(levels.value(worst.peak))}"
+        highest = point(levels.points, worst.peak_position)
+        problem = f"The loss spiked from {median_of(levels.value(worst.base))} to {highest}"
         has_healed = all(spike.recovered for spike in spikes)
         longest = max(spike.length for spike in spikes)
         if has_healed and longest <= BAD_BATCH_POINTS:
-            problem += " and recovered at once"
+            problem += ", and recovered at once"
             explanation = "The weights were unharmed, which points to a bad batch."
         else:
             if has_healed:
-                problem += f" and took {counted(longest, 'point')} to recover"
+                problem += f", and took {counted(longest, 'point')} to recover"
             explanation = "A bad batch or an unstable step has thrown the weights off."
             tips += [f"If it keeps happening: {tip.lower()}" for tip in advice.lower_lr(run)]
         last_good = None
@@ -201,7 +206,8 @@ class LossSpike(Detector):
             return
         floor = number(levels.value(climb.floor))
         top = number(levels.value(climb.top))
-        observation = f"rose for {counted(climb.length, 'point')} from step {climb.step}"
+        highest = peak(levels.points[climb.position : climb.position + max(1, climb.length)])
+        observation = f"rose from step {climb.step} on, to {highest}"
         yield self.diagnose(
             Severity.WARNING,
             f"The smoothed loss climbed from {floor} to {top} before it came back down",
@@ -209,8 +215,19 @@ class LossSpike(Detector):
             confidence=0.8,
             explanation="Training was unstable for a while. A model often ends worse after that than without it.",
             evidence=[Evidence(levels.points.name, observation)],
-            suggestions=[*advice.lower_lr(run), advice.clip(run, climb.last_good_step)],
+            suggestions=[*advice.lower_lr(run), *advice.clip(run, climb.last_good_step)],
         )
+
+
+def _evidence_of_restart(run: Run, restart: Restart) -> list[Evidence]:
+    levels = run.derive(loss_levels)
+    before = point(levels.points, levels.position(restart.ended_at))
+    after = point(levels.points, levels.position(restart.step))
+    evidence = [Evidence(levels.points.name, f"{before}, then {after}")]
+    if restart.change:
+        changed = listed([_PARTS.get(part, part) for part in restart.change.parts])
+        evidence.append(Evidence(restart.change.location or "the loop", f"the loop changed {changed} there"))
+    return evidence
 
 
 def _enough_levels(run: Run) -> Levels:

@@ -9,13 +9,13 @@ from mlflow_doctor.analysis.curves.climbs import loss_suffered
 from mlflow_doctor.analysis.curves.levels import loss_levels
 from mlflow_doctor.analysis.curves.markers import MARKERS
 from mlflow_doctor.analysis.curves.progress import improved_since
-from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.quoting import point
+from mlflow_doctor.analysis.curves.setup import setup, was_stopped
 from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.loop import LoopCounts
-from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
@@ -142,8 +142,8 @@ class LrAnomaly(Detector):
             last_good_step=last_good,
             confidence=0.99,
             explanation="A negative rate climbs the loss instead of descending it.",
-            evidence=[Evidence(lr.name, f"{number(lr.values[position])} at step {step}")],
-            suggestions=[f"The schedule ends at step {step}. Size it for the whole run, and floor it at 0."],
+            evidence=[Evidence(lr.name, point(lr, position))],
+            suggestions=["Size the schedule for the whole run, and floor it at 0."],
         )
 
     def _dead(self, run: Run, lr: Series) -> Diagnosis | None:
@@ -158,12 +158,13 @@ class LrAnomaly(Detector):
         if improved_since(run, step):  # A loss that still falls means that the rate is only rounded.
             return None
 
-        seen = f"0 for {counted(int(lr.steps[-1]) - step, 'step')} since step {step}"
+        seen = point(lr, -streak)
         if known.planned_steps and peak:
-            seen += f", {step / known.planned_steps:.0%} of the way to step {known.planned_steps:.0f}"
+            seen += f", {step / known.planned_steps:.0%} of the way through {known.planned_steps:,.0f} planned steps"
+        seen += f"; next to nothing for {counted(int(lr.steps[-1]) - step, 'step')} since"
         if peak:
             problem = "The learning rate reached 0, and training goes on"
-            tip = f"The schedule ran out at step {step}. Size it for all steps, and step it once per optimizer step."
+            tip = "Size the schedule for all steps, and step it once per optimizer step."
             last_good = step
         else:
             problem = "The learning rate is 0 from the start"
@@ -197,7 +198,7 @@ class LrAnomaly(Detector):
             return None
         step = int(lr.steps[-streak])
         is_in_first_epochs = step <= optimizer.steps * _FIRST_EPOCHS / max(1, epochs)
-        is_early = step <= optimizer.steps * _EARLY_SHARE or (_was_stopped(run) and step <= _FEWEST_STEPS_OF_A_RUN)
+        is_early = step <= optimizer.steps * _EARLY_SHARE or (was_stopped(run) and step <= _FEWEST_STEPS_OF_A_RUN)
         if not is_in_first_epochs or not is_early:
             return None
         seen = f"took the rate from {number(optimizer.base_rate)} to {number(lr.values[-streak])} by step {step}"
@@ -216,6 +217,7 @@ class LrAnomaly(Detector):
                     lightning='Return the scheduler with "interval": "epoch", or give its settings in optimizer steps.',
                 )
             ],
+            location=optimizer.location,
         )
 
     def _all_warm_up(self, run: Run) -> Diagnosis | None:
@@ -247,6 +249,7 @@ class LrAnomaly(Detector):
             explanation="The model never trains at the rate that was chosen, and the rate never decays.",
             evidence=[Evidence(scheduler.name, seen), *located(optimizer.location, "the optimizer steps here")],
             suggestions=["Warm up for a few percent of the optimizer's steps, of which accumulation leaves fewer."],
+            location=optimizer.location,
         )
 
     def _jump(self, run: Run, lr: Series) -> Diagnosis | None:
@@ -274,7 +277,7 @@ class LrAnomaly(Detector):
             count=len(jumps),
             confidence=0.9,
             explanation="A model that has settled at one rate is thrown off by a far higher one.",
-            evidence=[Evidence(lr.name, f"{old} at step {last_good}, {new} at step {step}")],
+            evidence=[Evidence(lr.name, f"{point(lr, position - 1)}, then {point(lr, position)}")],
             suggestions=[
                 f"Keep the rate at {old}. If the run was resumed here, restore the scheduler's state too.",
                 *advice.roll_back(run, last_good),
@@ -282,18 +285,12 @@ class LrAnomaly(Detector):
         )
 
 
-def _was_stopped(run: Run) -> bool:
-    """Return whether we ended the run, as `check` does. Its steps so far then say nothing of its length."""
-    ending = run.evidence.get(Ending)
-    return ending is not None and ending.how == "stopped"
-
-
 def _is_zero_for_too_long(run: Run, lr: Series, streak: int) -> bool:
     """Return whether the last `streak` zeros are more than a schedule has at its start or its end."""
     since = int(lr.steps[-streak])
     last = int(lr.steps[-1])
     if streak == len(lr):
-        is_whole_run = run.finished and not _was_stopped(run)
+        is_whole_run = run.finished and not was_stopped(run)
         return streak >= _ZEROS_FROM_START and (last - since >= _STEPS_FROM_START or is_whole_run)
     planned = run.derive(setup).planned_steps
     if planned:

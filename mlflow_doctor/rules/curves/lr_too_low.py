@@ -63,11 +63,11 @@ class LrTooLow(Detector):
             return
         if creeps:
             factor = min(_MOST_RAISE, max(_LEAST_RAISE, _WANTED_GAIN / flat.fall.gain))
-            observation = f"fell steadily, but by only {flat.fall.gain:.1%}"
+            observation = f"its smoothed level fell steadily, but by only {flat.fall.gain:.1%}"
             confidence = 0.85
         else:
             factor = _USUAL_RAISE
-            observation = "has not moved"
+            observation = "has not fallen steadily"
             confidence = 0.65
         loss = run.series("loss")
         yield self.diagnose(

@@ -8,6 +8,7 @@ from mlflow_doctor.analysis.curves import advice
 from mlflow_doctor.analysis.curves.climbs import loss_suffered
 from mlflow_doctor.analysis.curves.gradients import gradient_norms
 from mlflow_doctor.analysis.curves.progress import improved_since
+from mlflow_doctor.analysis.curves.quoting import point
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
@@ -104,8 +105,8 @@ class NonFinite(Detector):
             explanation="Once a NaN reaches the weights it stays there, and no later step can learn.",
             evidence=[Evidence("weights", seen), *advice.first_layer(run, self.rule)],
             suggestions=[
+                "Find the operation that gives NaN with torch.autograd.set_detect_anomaly(True).",
                 *advice.roll_back(run, last_good),
-                "In PyTorch, torch.autograd.set_detect_anomaly(True) finds the operation.",
             ],
         )
 
@@ -165,7 +166,7 @@ class NonFinite(Detector):
             tips.append("Add keras.callbacks.TerminateOnNaN() to stop at the first such batch.")
         elif framework is not Framework.BOOSTING:
             tips.append("In PyTorch, torch.autograd.set_detect_anomaly(True) finds the operation.")
-        return [*advice.roll_back(run, last_good), *tips]
+        return [tips[0], *advice.roll_back(run, last_good), *tips[1:]]
 
     def _of_side_metrics(self, run: Run, names: list[str]) -> Diagnosis:
         summaries = {name: run.metrics[name] for name in names}
@@ -211,9 +212,9 @@ def _problem(series: Series, position: int) -> str:
 def _observed(series: Series) -> Evidence:
     bad = ~np.isfinite(series.values)
     first = int(bad.argmax())
-    onset = f"{series.values[first]} at step {series.steps[first]}"
+    onset = point(series, first)
     if first:
-        onset += f", after {number(series.values[first - 1])} at step {series.steps[first - 1]}"
+        onset += f", after {point(series, first - 1)}"
     share = f"{int(bad.sum()):,} of {counted(len(series), 'point')} not finite"
     return Evidence(series.name, f"{onset}; {share}")
 

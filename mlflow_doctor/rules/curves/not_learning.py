@@ -8,6 +8,7 @@ from mlflow_doctor.analysis.curves.guessing import Guessing, no_better_than_gues
 from mlflow_doctor.analysis.curves.levels import loss_levels
 from mlflow_doctor.analysis.curves.markers import MARKERS
 from mlflow_doctor.analysis.curves.progress import MIN_GAIN, PATIENCE, Flatness, flatness, usual_flatness
+from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.rate import too_high
 from mlflow_doctor.analysis.curves.setup import Framework, setup, weights_change
 from mlflow_doctor.analysis.curves.splits import SCORES, training, validation
@@ -100,9 +101,10 @@ class NotLearning(Detector):
         return flatness(run, self.min_gain, self.patience)
 
     def _guessing(self, run: Run, found: Guessing) -> Diagnosis:
+        level = median_of(found.split.shown(now(found.split.levels)))
         return self.diagnose(
             Severity.CRITICAL,
-            f"The model is no better than a guess: {found.split.name} is {found.split.shown(now(found.split.levels))}",
+            f"The model is no better than a guess: {found.split.name} is at {level}",
             step=found.step,
             confidence=0.9,
             explanation="It has had its time, and is not on its way to doing better.",
@@ -111,8 +113,8 @@ class NotLearning(Detector):
         )
 
     def _flat(self, run: Run, flat: Flatness) -> Diagnosis:
-        level = number(run.derive(loss_levels).value(flat.fall.now))
-        problem = f"The loss has stayed at about {level}"
+        level = median_of(run.derive(loss_levels).value(flat.fall.now))
+        problem = f"The loss has stayed at {level}"
         if flat.chance:
             problem += ", the level of a blind guess"
         explanation = "The model is no better than when it began."
@@ -132,23 +134,23 @@ class NotLearning(Detector):
             step=flat.evident_at,
             confidence=confidence,
             explanation=explanation,
-            evidence=_evidence(run, flat, level),
+            evidence=_evidence(run, flat),
             suggestions=_advice(run, flat.frozen),
         )
 
 
-def _evidence(run: Run, flat: Flatness, level: str) -> list[Evidence]:
+def _evidence(run: Run, flat: Flatness) -> list[Evidence]:
     levels = run.derive(loss_levels)
     span = levels.step(-1) - levels.step(0)
-    change = f"changed by {math.expm1(-flat.fall.gain):+.1%} in {counted(span, 'step')}"
+    change = f"its smoothed level changed by {math.expm1(-flat.fall.gain):+.1%} in {counted(span, 'step')}"
     if flat.chance:
-        change += f"; {level} is ln({flat.chance})"
+        change += f"; chance is ln({flat.chance}) = {number(math.log(flat.chance))}"
     evidence = [Evidence(levels.points.name, change)]
     evals = run.series("eval_loss")
     if flat.frozen:
         evidence.append(Evidence(evals.name, f"the same at all {len(evals)} evaluations"))
     elif flat.eval_gain is not None:
-        evidence.append(Evidence(evals.name, f"changed by {math.expm1(-flat.eval_gain):+.1%}"))
+        evidence.append(Evidence(evals.name, f"its smoothed level changed by {math.expm1(-flat.eval_gain):+.1%}"))
     return evidence
 
 

@@ -9,6 +9,7 @@ from mlflow_doctor.analysis.curves.climbs import is_validation_wrecked
 from mlflow_doctor.analysis.curves.guessing import learns_nothing, only_validation_guesses
 from mlflow_doctor.analysis.curves.levels import Levels
 from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.analysis.curves.splits import SCORES, Split, training, validation
 from mlflow_doctor.analysis.curves.trainings import in_each_training
@@ -180,9 +181,9 @@ class Overfitting(Detector):
         step = evals.step(position)
         best = held_out.shown(evals.points.values[position])
         now = held_out.shown(evals.points.values[-1])
-        evidence = [Evidence(held_out.name, f"best {best} at step {step}, now {now}")]
+        evidence = [Evidence(held_out.name, f"best {best} at step {step}, last {now} at step {evals.step(-1)}")]
         if fitted and len(fitted.levels) >= _FEWEST_POINTS:
-            evidence.append(Evidence(fitted.name, f"now at a median of {fitted.shown(fitted.levels.value(train_now))}"))
+            evidence.append(Evidence(fitted.name, f"now at {median_of(fitted.shown(fitted.levels.value(train_now)))}"))
 
         is_handled = _keeps_best(run) or _may_stop_early(run, evals, position)
         severity = Severity.INFO

@@ -9,6 +9,7 @@ from mlflow_doctor.analysis.curves.guessing import no_better_than_guess
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
 from mlflow_doctor.analysis.curves.markers import MARKERS
 from mlflow_doctor.analysis.curves.progress import fall_of, improved_since, usual_flatness
+from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.analysis.curves.splits import validation
 from mlflow_doctor.analysis.curves.trainings import in_each_training
@@ -17,7 +18,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats
-from mlflow_doctor.core.text import counted, number
+from mlflow_doctor.core.text import counted
 
 _FEWEST_POINTS = 20
 """A shorter flat stretch may be noise."""
@@ -102,12 +103,12 @@ class Plateau(Detector):
         loss = run.series("loss")
         levels = run.derive(loss_levels)
         step = levels.step(position)
-        level = number(levels.value(levels.level(position, len(levels))))
+        level = median_of(levels.value(levels.level(position, len(levels))))
         if severity > Severity.INFO:
-            problem = f"The loss has been stuck at about {level} since step {step}"
+            problem = f"The loss has been stuck at {level} since step {step}"
             explanation = "Further steps at these settings gain nothing."
         else:
-            problem = f"The loss levelled off at about {level} since step {step}"
+            problem = f"The loss has stayed at {level} since step {step}"
             explanation = "This looks like convergence."
         return self.diagnose(
             severity,

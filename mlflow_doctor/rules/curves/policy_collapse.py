@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.quoting import median_of, peak
 from mlflow_doctor.analysis.curves.rewards import course
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.analysis.curves.splits import SCORES
@@ -12,7 +13,6 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
-from mlflow_doctor.core.text import number
 
 # stable-baselines3, CleanRL, and TRL's GRPO and PPO.
 _ENTROPY = ("entropy_loss", "losses/entropy", "entropy", "policy/entropy_avg")
@@ -76,16 +76,16 @@ class PolicyCollapse(Detector):
             confidence = 0.9
         since = int(blocks.steps[-down])
         worst = int(divergences.values.argmax())
-        level = number(abs(blocks.tail(down).median()))
+        level = median_of(abs(blocks.tail(down).median()))
         yield self.diagnose(
             severity,
-            f"The policy's entropy has collapsed to {level}, after a KL of {number(divergences.values[worst])}",
+            f"The policy's entropy has collapsed to {level}, after an oversized update",
             step=min(since, int(divergences.steps[worst])),
             confidence=confidence,
             explanation="The policy always takes the same action, so it cannot find a better one.",
             evidence=[
-                Evidence(entropy.name, f"an entropy of about {level} since step {since}"),
-                Evidence(kl.name, f"{number(divergences.values[worst])} near step {divergences.steps[worst]}"),
+                Evidence(entropy.name, f"the entropy has had {level} since step {since}"),
+                Evidence(kl.name, f"reached {peak(kl)}"),
             ],
             suggestions=[*advice.lower_lr(run), "Limit each update with target_kl, and add an entropy bonus."],
         )

@@ -3,8 +3,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.analysis.curves import advice
+from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.rewards import Course, course
-from mlflow_doctor.analysis.curves.setup import setup
+from mlflow_doctor.analysis.curves.setup import setup, was_stopped
 from mlflow_doctor.analysis.curves.splits import SCORES
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
@@ -27,8 +28,8 @@ class RewardCollapse(Detector):
     The policy has lost most of what it had gained, or is worse than the one that it began with. The fall must last
     for a third of the run and stand clear of the noise, since returns dip and recover in a good run too.
 
-    While the run lasts, it is info if the return has only ever fallen, or dips below its start from a level that an
-    untrained policy could reach. That of DQN does so when learning starts, and as it explores less.
+    Until the run has ended by itself, it is info if the return has only ever fallen, or dips below its start from a
+    level that an untrained policy could reach. That of DQN does so when learning starts, and as it explores less.
 
     Bad:
 
@@ -59,33 +60,35 @@ class RewardCollapse(Detector):
 
         had_learned = gain > max(fall / 2, _SIGMAS * found.error) and found.best_step > _first_update(run)
         severity = Severity.INFO
-        if run.finished or (had_learned and not _may_be_early_dip(found)):
+        has_had_its_time = run.finished and not was_stopped(run)
+        if has_had_its_time or (had_learned and not _may_be_early_dip(found)):
             severity = Severity.WARNING
         if had_learned and severity is Severity.INFO:
             explanation = "This may be the dip that comes when learning starts."
-            tip = "Give it time, and look again if the return stays below its start."
+            tips = ["Give it time, and look again if the return stays below its start."]
             last_good = None
         elif had_learned:
             explanation = "The policy has lost what it had learned."
-            tip = f"Resume from a checkpoint near step {found.best_step}."
+            tips = [*advice.lower_lr(run), f"Resume from a checkpoint near step {found.best_step}."]
             last_good = found.best_step
         else:
             explanation = "The policy is worse than the one that it began with."
-            tip = "Check the sign of the reward and of the policy's loss, and that the reward is the one logged."
+            sign = "Check the sign of the reward and of the policy's loss, and that the reward is the one logged."
+            tips = [sign, *advice.lower_lr(run)]
             last_good = None
         observation = (
-            f"about {number(found.first)} at first, {number(found.best)} at its best, and "
+            f"{median_of(found.first)} at first, of {number(found.best)} at its best, and of "
             f"{number(found.now)} over the last third of the run"
         )
         yield self.diagnose(
             severity,
-            f"The return fell from {number(found.best)} to {number(found.now)} and has stayed down",
+            f"The smoothed return fell from {number(found.best)} to {number(found.now)} and has stayed down",
             step=found.best_step,
             last_good_step=last_good,
             confidence=0.85,
             explanation=explanation,
             evidence=[Evidence(found.blocks.name, observation)],
-            suggestions=[tip, *advice.lower_lr(run)],
+            suggestions=tips,
         )
 
 

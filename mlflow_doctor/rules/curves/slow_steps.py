@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -85,6 +86,7 @@ class SlowSteps(Detector):
             confidence = 0.7
         if self.ratio is None and lost < least_lost:
             return
+        seen = f"{median_of(duration(usual))} a step at first, and of {duration(now)} now"
         yield self.diagnose(
             Severity.WARNING,
             f"Steps have become {now / usual:.1f} times slower",
@@ -92,12 +94,12 @@ class SlowSteps(Detector):
             confidence=confidence,
             explanation=f"At this pace the rest of the run costs {now / usual:.1f} times as much.",
             evidence=[
-                Evidence(times.name, f"{duration(usual)} a step at first, {duration(now)} since step {slow.steps[0]}"),
+                Evidence(times.name, seen),
                 *phase_that_grew(run),
             ],
             suggestions=[
-                "Run nvidia-smi -q -d PERFORMANCE for throttling, and look for another job on the machine.",
                 "Look for something that grows: a list of tensors, a graph kept without detach(), memory in swap.",
+                "Run nvidia-smi -q -d PERFORMANCE for throttling, and look for another job on the machine.",
             ],
             lost_seconds=lost,
         )

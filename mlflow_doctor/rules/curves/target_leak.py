@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.analysis.curves.chance import is_language_model, now
+from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.analysis.curves.splits import SCORES, Split, training, validation
 from mlflow_doctor.analysis.curves.task import task
@@ -163,14 +164,17 @@ def _almost_perfect(run: Run, held_out: Split, share: float) -> tuple[int, Evide
         if not score or not score.kind.is_share or score.now < _PERFECT:
             return None
         position = int((score.points.values >= _PERFECT * score.scale).argmax())
-        return position, Evidence(score.points.name, f"now {number(score.now * score.scale)}")
+        return position, Evidence(score.points.name, f"now at {median_of(score.now * score.scale)}")
     levels = held_out.loss
-    first = float(levels.points.values[0])
+    opening = levels.points
     train = run.derive(training)
     if train and train.loss:
         # A first loss far above the training loss is a burst, and no level to fall from.
-        first = float(train.loss.points.values[0])
+        opening = train.loss.points
+    first = float(opening.values[0])
     if levels.offset or not now(levels) < share * first:
         return None
     position = int((levels.points.values < share * first).argmax())
-    return position, Evidence(held_out.name, f"now {number(now(levels))}, where the loss began at {number(first)}")
+    return position, Evidence(
+        held_out.name, f"now at {median_of(now(levels))}; {opening.name} began at {number(first)}"
+    )

@@ -55,7 +55,8 @@ class CpuFallback(MachineRule):
 
     It stays quiet on a machine with no GPU unless the settings ask for one, and when the CPU was chosen with
     CUDA_VISIBLE_DEVICES="", `use_cpu` or `no_cuda`. A small model on the CPU, or one beside a job that has
-    touched the GPU, is info until it has trained for a minute while the GPU was idle.
+    touched the GPU, is info until it has trained for a minute while the GPU was idle. So is a param
+    `device=cuda` on a machine with no GPU, since that is many a script's default.
 
     Each finding gives the command that mends its cause.
 
@@ -180,20 +181,22 @@ def _no_gpu(machine: Machine, run: Run) -> _Cause | None:
     request = _request_for_gpu(machine, run)
     if request is None:
         return None
-    problem = f"{request} asks for a GPU, but none was found"
-    return _Cause(subject="no-gpu", problem=problem, evidence=seen, suggestions=advice, severity=Severity.WARNING)
+    setting, severity = request
+    problem = f"{setting} asks for a GPU, but none was found"
+    return _Cause(subject="no-gpu", problem=problem, evidence=seen, suggestions=advice, severity=severity)
 
 
-def _request_for_gpu(machine: Machine, run: Run) -> str | None:
-    """Return the setting that asks for a GPU, in words."""
+def _request_for_gpu(machine: Machine, run: Run) -> tuple[str, Severity] | None:
+    """Return the setting that asks for a GPU, in words, and how much it matters that there is none."""
     if machine.system.startswith("Darwin"):  # Scripts written for Linux set these whatever the machine.
         return None
     # A script that picks its GPU by this variable sets it on a laptop too.
     if "CUDA_VISIBLE_DEVICES" in machine.environment and "CUDA_VISIBLE_DEVICES" not in machine.set_by_script:
-        return f"CUDA_VISIBLE_DEVICES={machine.environment['CUDA_VISIBLE_DEVICES']}"
+        return f"CUDA_VISIBLE_DEVICES={machine.environment['CUDA_VISIBLE_DEVICES']}", Severity.WARNING
     device = job.device_param(run)
     if device.startswith(("cuda", "gpu")):
-        return f"The param device={device}"
+        # Many scripts log a default of "cuda", and fall back on the CPU by design.
+        return f"The param device={device}", Severity.INFO
     return None
 
 

@@ -23,7 +23,7 @@ class GpuCountMismatch(MachineRule):
 
     It compares LOCAL_WORLD_SIZE, or else Accelerate's config, with the GPUs that are visible. It stays quiet
     for a CPU job on gloo, and where a scheduler gives each rank one GPU of its own. Spare GPUs are only info,
-    unless the machine is rented.
+    unless the machine is rented. So is a config with too many processes, in a run that Accelerate did not launch.
 
     Set `--num_processes` or `--nproc_per_node` to the number of GPUs.
 
@@ -92,7 +92,7 @@ class GpuCountMismatch(MachineRule):
                 processes=processes,
                 gpus=gpus,
                 # During a run that it did not launch, the config is only a trap for the next one.
-                too_many=Severity.CRITICAL if machine.asked else Severity.WARNING,
+                too_many=Severity.CRITICAL if machine.asked else Severity.INFO,
                 fix=_fix_of(config, gpus),
             )
 

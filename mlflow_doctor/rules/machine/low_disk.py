@@ -86,8 +86,8 @@ class LowDisk(MachineRule):
             confidence=0.9,
             evidence=[Evidence(mount, f"{size(free)} free of {size(total)}"), *uses],
             suggestions=[
-                f"See what takes the space: du -xh -d 2 {shlex.quote(mount)} | sort -h | tail",
                 "Keep fewer checkpoints (save_total_limit=2), or write to a larger disk.",
+                f"See what takes the space: du -xh -d 2 {shlex.quote(mount)} | sort -h | tail",
             ],
             subject=mount,
         )

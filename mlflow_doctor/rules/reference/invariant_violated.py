@@ -123,6 +123,7 @@ class InvariantViolated(Detector):
                 "If the change is meant, tag this run doctor.reference=true too (or learn the file again), "
                 f'or set rules.{self.rule}.accept = "{cause}".',
             ],
+            location=first.tally.location,
         )
 
 

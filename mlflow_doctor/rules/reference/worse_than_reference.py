@@ -219,12 +219,12 @@ class WorseThanReference(Detector):
         suggestions.append("Compare a few batches, with their labels, and the code with the reference's.")
 
         main = measures[0]
-        level = number(main.value)
+        problem = f"{main.name} is {number(main.value)}, where {reference.name} had {number(main.baseline)}"
         if not main.is_last_value:
-            level = f"around {level}"
+            problem += f" ({main.basis})"
         return self.diagnose(
             severity,
-            f"{main.name} is {level}, where {reference.name} had {number(main.baseline)}",
+            problem,
             explanation=explanation,
             confidence=_CONFIDENCE[severity],
             step=min(each.steps[-1] for each in main.curves),

@@ -76,4 +76,4 @@ def per_step(whole: Stretch, phase: str) -> Evidence:
     """Return how much of a step a phase takes."""
     part = duration(whole.per_step(phase))
     step = duration(whole.total / whole.steps)
-    return Evidence(PHASE_NAMES[phase], f"{part} of a {step} step, over {whole.steps:,} steps")
+    return Evidence(PHASE_NAMES[phase], f"on average {part} of a {step} step, over {whole.steps:,} steps")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.machine import Machine
 from mlflow_doctor.core.evidence.time import DATA, INPUT, SLEEP, Stall
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
@@ -27,6 +28,7 @@ class Hung(Detector):
     process group's time-out, if that comes sooner.
 
     It is info if a single process is in the script's own `time.sleep` or `input()`, outside its data loading.
+    Where those cannot be told from other waits, as on macOS, so is any wait at a line of the script's own.
 
     Bad:
 
@@ -69,7 +71,16 @@ def _may_wait_on_purpose(run: Run, stall: Stall) -> bool:
     """Return whether the script itself sleeps or asks for input, and no other rank depends on it."""
     position = stall.groups[0].position
     is_paused = SLEEP in position.stack or INPUT in position.stack
+    is_at_own_line = bool(position.stack and position.stack[-1].file)
+    if is_at_own_line and not _can_tell_pauses(run):
+        is_paused = True
     return is_paused and position.phase != DATA and run.evidence[LoopCounts].world_size == 1
+
+
+def _can_tell_pauses(run: Run) -> bool:
+    """Return whether a sleep would have shown in the stack. That takes Linux, and Python 3.11 or later."""
+    machine = run.evidence.get(Machine)
+    return machine is None or (machine.system.startswith("Linux") and not machine.python.startswith("3.10."))
 
 
 def _advice(stall: Stall) -> Iterator[str]:

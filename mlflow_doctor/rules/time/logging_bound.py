@@ -39,7 +39,7 @@ class LoggingBound(TimeRule):
         whole = budget.whole
         calls = budget.logging_calls
         lost = whole.seconds[LOGGING]
-        seen = f"{calls:,} of {duration(lost / calls)} each, of which {budget.synchronous_calls:,} waited for the store"
+        seen = f"{calls:,}, of {duration(lost / calls)} on average; {budget.synchronous_calls:,} waited for the store"
         yield self.diagnose(
             Severity.WARNING,
             f"MLflow's logging calls take {lost / whole.total:.0%} of the loop's time",

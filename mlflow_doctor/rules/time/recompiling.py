@@ -54,4 +54,5 @@ class Recompiling(TimeRule):
             evidence=[Evidence(worst.location, f"torch's latest reason: {worst.reason}")],
             suggestions=[cure, "Run with TORCH_LOGS=recompiles to see every reason."],
             lost_seconds=lost,
+            location=worst.location,
         )

@@ -74,7 +74,7 @@ class Straggler(TimeRule):
             others = "the other rank"
         else:
             others = f"the median of {paces.ranks:,} ranks"
-        seen = f"{duration(spent.per_step(phase))} a step, against {duration(usual)} for {others}"
+        seen = f"on average {duration(spent.per_step(phase))} a step, against {duration(usual)} for {others}"
         seen += f", over {spent.steps:,} steps"
         if phase == phases.DATA:
             at_what = "at loading data"

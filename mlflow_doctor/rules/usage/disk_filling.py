@@ -71,7 +71,7 @@ class DiskFilling(Detector):
                 severity,
                 f"The disk at {mount} {will_be} full in about {duration(seconds_left)}",
                 explanation="The write that finds it full ends the run, and may leave the newest checkpoint broken.",
-                evidence=[Evidence(mount, f"{size(left)} left, falling by {size(trend.rate * HOUR)} an hour")],
+                evidence=[Evidence(mount, f"{size(left)} left, on a trend of {size(trend.rate * HOUR)} an hour")],
                 suggestions=[
                     "Keep fewer checkpoints: save_total_limit=2 for the Trainer, save_top_k=2 for Lightning.",
                     f"See what takes the space: du -xh -d 2 {shlex.quote(disk.name)} | sort -h | tail",

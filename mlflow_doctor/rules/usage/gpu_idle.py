@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -33,7 +34,8 @@ class GpuIdle(Detector):
 
     It fires when even the busiest of the job's GPUs averaged under 15% from the first logged loss to the last,
     over at least ten minutes. Start-up, pauses for evaluation, and GPUs that hold no model do not count. With
-    no training loss to show that the job was training, it is only info.
+    no training loss to show that the job was training, it is only info. So it is in reinforcement learning, where
+    a small policy waits for its environment by design.
 
     Load data in more workers, use larger batches, and avoid `.item()` and `.cpu()` on every step.
 
@@ -69,7 +71,7 @@ class GpuIdle(Detector):
         if mean >= self.min_percent or has_recovered:
             return
         severity = Severity.INFO
-        if len(run.series("loss")) > 1:
+        if len(run.series("loss")) > 1 and not run.derive(setup).is_policy:
             severity = Severity.WARNING
         problem = f"GPU {index} was busy only {mean:.0f}% of the time"
         if len(gpus) > 1:

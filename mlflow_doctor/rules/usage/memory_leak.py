@@ -104,7 +104,8 @@ class MemoryLeak(Detector):
             will_run = "will run"
             suggestions.append(f"Save a checkpoint within {duration(seconds_left / 2)}.")
         hourly = memory.amount(trend.rate * HOUR)
-        seen = f"up {memory.amount(trend.growth)} in {duration(trend.seconds)}; {memory.amount(memory.left)} left"
+        seen = f"its floor rose by {memory.amount(trend.growth)} in {duration(trend.seconds)}"
+        seen += f"; {memory.amount(memory.left)} left"
         return self.diagnose(
             severity,
             f"{memory.name} grows by {hourly} an hour, and {will_run} out in about {duration(seconds_left)}",

@@ -53,7 +53,7 @@ class CompletionsTruncated(Detector):
             step=since,
             confidence=0.85,
             explanation=explanation,
-            evidence=[Evidence(cut.name, f"shows {share:.0%} cut off since step {window.steps[0]}")],
+            evidence=[Evidence(cut.name, f"shows a mean of {share:.0%} cut off since step {window.steps[0]}")],
             suggestions=[
                 f"Raise max_completion_length from {limit:g} to {2 * limit:g}." if limit else "Raise the length limit.",
                 "Check that the tokenizer's eos_token is the one that the chat template ends a turn with.",

@@ -46,13 +46,13 @@ class DpoRewardsFalling(Detector):
             raise NotChecked("the rewards did not start near 0, as they do against a reference model")
         margin = chosen_now - rejected_now
         evidence = [
-            Evidence(chosen.name, f"fell to {chosen_now:.3g}"),
-            Evidence(rejected.name, f"fell to {rejected_now:.3g}, which leaves a margin of {margin:.2g}"),
+            Evidence(chosen.name, f"fell to a median of {chosen_now:.3g}"),
+            Evidence(rejected.name, f"fell to a median of {rejected_now:.3g}, which leaves a margin of {margin:.2g}"),
         ]
         logps = run.series("logps/chosen").finite()
         before, now = opening(logps).median(), logps.between(window.steps[0]).median()
         if logps:
-            evidence.append(Evidence(logps.name, f"went from {before:.4g} to {now:.4g}"))
+            evidence.append(Evidence(logps.name, f"its median went from {before:.4g} to {now:.4g}"))
         is_harmful = margin < self.min_margin * -chosen_now or now < self.max_growth * before < 0
         blocks = chosen.blocks(50)
         fallen = last_streak(blocks, blocks.values < -self.min_fall) or window
@@ -66,8 +66,8 @@ class DpoRewardsFalling(Detector):
             else "This is common in DPO, and the margin has grown with it.",
             evidence=evidence,
             suggestions=[
-                "Generate from the latest checkpoint and from an early one, and compare.",
                 'Add a supervised term on the chosen answers: loss_type=["sigmoid", "sft"], or rpo_alpha in older TRL.',
                 "Halve the learning rate, or raise beta.",
+                "Generate from the latest checkpoint and from an early one, and compare.",
             ],
         )

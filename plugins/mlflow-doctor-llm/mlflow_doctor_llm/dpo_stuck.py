@@ -53,8 +53,8 @@ class DpoStuck(Detector):
             confidence=0.95 if is_exact else 0.8,
             explanation="The model prefers the chosen answers no more than the reference model does.",
             evidence=[
-                Evidence(run.series("loss").name, f"{loss:.4f} since step {window.steps[0]}, which is after warm-up"),
-                Evidence(margins.name, "0 at every point" if is_exact else f"{margin:.2g} on average in that time"),
+                Evidence(run.series("loss").name, f"a median of {loss:.4f} since step {window.steps[0]}"),
+                Evidence(margins.name, "0 at every point" if is_exact else f"a mean of {margin:.2g} in that time"),
             ],
             suggestions=_advice(run, is_exact),
         )

@@ -47,14 +47,14 @@ class EntropyCollapse(Detector):
         has_gained = reward_rose(reward, int(window.steps[0]))
         yield self.diagnose(
             Severity.INFO if has_gained else Severity.WARNING,
-            f"The policy's entropy has fallen from {start:.2g} to {window.median():.2g}",
+            f"The policy's median entropy has fallen from {start:.2g} to {window.median():.2g}",
             step=int(collapsed.steps[0]),
             confidence=0.5 if has_gained else 0.8,
             explanation="The reward has risen, but with so little exploration it is unlikely to rise much more."
             if has_gained
             else "The policy has stopped exploring, and its reward is no better than at the start.",
             evidence=[
-                Evidence(entropy.name, f"below {limit:.2g} from step {collapsed.steps[0]}"),
+                Evidence(entropy.name, f"its smoothed level is below {limit:.2g} from step {collapsed.steps[0]}"),
                 reward_evidence(reward, int(window.steps[0])),
             ],
             suggestions=[

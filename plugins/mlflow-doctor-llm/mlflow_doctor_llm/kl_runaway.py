@@ -56,21 +56,23 @@ class KlRunaway(Detector):
         since = int((last_streak(blocks, blocks.values >= limit) or window).steps[0])
         is_harmful = level >= 10 * limit or not reward_rose(reward, int(window.steps[0]))
         beta = run.number("beta", "kl_coef")
+        tips = ["Read some recent completions (log_completions=True)."]
+        if is_harmful:
+            tips.insert(0, f"Resume from before step {since} with a third of the learning rate.")
         yield self.diagnose(
             Severity.WARNING if is_harmful else Severity.INFO,
-            f"The KL divergence from the reference model has grown to {level:.3g}",
+            f"The KL divergence from the reference model has grown to a median of {level:.3g}",
             step=since,
             confidence=0.8 if is_harmful else 0.4,
             explanation="A policy this far from its reference has often lost its fluency."
             if is_harmful
             else "The reward has risen too, so this may be learning, or the reward being gamed.",
             evidence=[
-                Evidence(kl.name, f"above {limit:g} from step {since}"),
+                Evidence(kl.name, f"its smoothed level is above {limit:g} from step {since}"),
                 reward_evidence(reward, int(window.steps[0])),
             ],
             suggestions=[
-                "Read some recent completions (log_completions=True).",
-                f"If they are broken, resume from before step {since} with a third of the learning rate.",
+                *tips,
                 f"Raise the KL coefficient from {beta:g} to {beta * 4:g}." if beta else "Raise the KL coefficient.",
             ],
         )

@@ -81,4 +81,5 @@ def tied_share(run: Run) -> Series:
 
 def reward_evidence(reward: Series, since: int) -> Evidence:
     now = reward.between(since) or reward.tail(1)
-    return Evidence(reward.name, f"{opening(reward).values.mean():.3g} at the start, {now.values.mean():.3g} now")
+    first = opening(reward).values.mean()
+    return Evidence(reward.name, f"a mean of {first:.3g} at the start, and of {now.values.mean():.3g} now")

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mlflow_doctor.analysis.curves.restarts import restarts
 from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.stages import ObjectiveChange
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.rules.curves import Divergence, LossSpike, Overfitting
 from mlflow_doctor.testing import assert_fires, assert_quiet, diagnose, make_run
@@ -104,3 +106,38 @@ def test_a_new_optimizer_begins_a_stage_unless_the_old_one_goes_on():
     assert_quiet(Divergence, run((600, 599), (600, 1199)))
     assert_fires(Divergence, run((1200, 1199), (600, 1199)))
     assert_fires(Divergence, run((200, 199), (1000, 1199)))
+
+
+def test_a_gradient_that_has_grown_and_stays_large_is_no_new_model_s():
+    def inferred(norms):
+        return [each.step for each in restarts(make_run(loss=TWO, grad_norm=noisy(norms)))]
+
+    assert inferred(np.linspace(1, 20, 600)) == []
+    assert inferred(np.tile(np.linspace(1, 10, 300), 2)) == [300]
+
+
+def watched_with_change(loss, after_step, step, steps=600):
+    change = ObjectiveChange(after_step, step, ["data", "loss"], "train.py:12")
+    return make_run(loss=loss, evidence=[LoopCounts(steps=steps), change])
+
+
+@pytest.mark.parametrize("seen", [(299, 300), (150, 420)], ids=["at once", "between two samples"])
+def test_a_rise_where_the_loop_changed_its_objective_is_a_stage(seen):
+    run = watched_with_change(STAGES, *seen)
+    assert_quiet(Divergence, run)
+    (found,) = diagnose(LossSpike, run)
+    assert (found.severity, found.step) == ("info", 300)
+    assert found.evidence[-1].observation == "the loop changed its dataset and the terms of its loss there"
+
+
+def test_a_first_stage_may_be_a_few_points_long():
+    loss = every(5, [1.7, 0.3, 0.15, 0.1, *falling(60, 1.6, 1.3)])
+    assert_fires(Divergence, make_run(loss=loss))
+    assert_quiet(Divergence, watched_with_change(loss, 18, 20, steps=320))
+
+
+def test_a_change_of_the_objective_excuses_nothing_elsewhere():
+    assert_fires(Divergence, watched_with_change(STAGES, 99, 100))
+    assert diagnose(LossSpike, watched_with_change(falling(), 299, 300)) == []
+    assert_fires(LossSpike, watched_with_change(changed(falling(), 300, 40), 299, 300), step=300)
+    assert_fires(LossSpike, watched_with_change(changed(STAGES, 500, 400), 299, 300), step=500)

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.roles import recognise
+from mlflow_doctor.rules.curves import RewardCollapse
+from mlflow_doctor.testing import assert_fires, make_run
 from tests.cli.test_compare import compared
 from tests.curves import changed, every, falling, flat, noisy
 from tests.rules.curves.test_verdicts import causes, verdict
@@ -87,3 +90,9 @@ def test_either_loss_of_a_gan_counts_when_it_turns_nan(lost):
 
 def test_a_nan_in_a_part_of_a_finite_total_is_only_info():
     assert verdict({"loss": falling(), "aux_loss": np.full(600, np.nan)}).status == "healthy"
+
+
+def test_a_return_that_has_only_fallen_is_info_if_we_cut_the_run_short():
+    falls = {"episodic_return": noisy(np.interp(range(200), [0, 60, 199], [22, 10, 10]), 0.05)}
+    assert_fires(RewardCollapse, make_run(falls), severity="warning")
+    assert_fires(RewardCollapse, make_run(falls, evidence=[Ending(how="stopped")]), severity="info")

@@ -63,9 +63,9 @@ def test_a_model_that_was_never_moved():
     assert 'model.to("cuda")' in assert_fires(CpuFallback, run_on(loop=LARGE_MODEL_ON_CPU)).suggestions[0]
 
 
-@pytest.mark.parametrize("asks", [visible("0"), {"params": {"device": "cuda:0"}}])
-def test_no_gpu_is_a_warning_only_if_the_settings_ask_for_one(asks):
-    assert_fires(CpuFallback, run_on(nvidia=nvidia(), **asks), severity="warning")
+@pytest.mark.parametrize(("asks", "severity"), [(visible("0"), "warning"), ({"params": {"device": "cuda:0"}}, "info")])
+def test_no_gpu_is_a_warning_only_if_the_environment_asks_for_one(asks, severity):
+    assert_fires(CpuFallback, run_on(nvidia=nvidia(), **asks), severity=severity)
     assert_quiet(CpuFallback, run_on(nvidia=nvidia(), system="Darwin arm64", **asks))
 
 
@@ -149,7 +149,7 @@ def test_any_model_on_the_cpu_is_a_warning_after_a_minute_beside_an_idle_gpu(cud
 def test_accelerates_gpu_ids_say_which_gpus_are_counted():
     config = {"path": "a.yaml", "distributed_type": "MULTI_GPU", "use_cpu": False, "processes": 2, "gpu_ids": "2,3"}
     assert diagnose(GpuCountMismatch, run_on(nvidia=FOUR, accelerate=config, provider=RUNPOD)) == []
-    found = assert_fires(GpuCountMismatch, run_on(nvidia=nvidia(gpu(0), gpu(1), gpu(2)), accelerate=config))
+    found = assert_fires(GpuCountMismatch, run_on(nvidia=nvidia(gpu(0), gpu(1), gpu(2)), accelerate=config, **BY_HAND))
     assert "gpu_ids 2,3, but 1 GPU" in found.problem
 
 
@@ -196,7 +196,7 @@ def config(kind="MULTI_GPU", processes=4, use_cpu=False):
 def test_an_accelerate_config_from_another_machine():
     found = assert_fires(GpuCountMismatch, run_on(**config(), **BY_HAND), severity="critical")
     assert "--num_processes 1" in found.suggestions[0]
-    assert_fires(GpuCountMismatch, run_on(**config(), nvidia=nvidia()), severity="warning")
+    assert_fires(GpuCountMismatch, run_on(**config(), nvidia=nvidia()), severity="info")
     assert_skipped(GpuCountMismatch, run_on(**config(), environment={"ACCELERATE_MIXED_PRECISION": "no"}))
 
 

@@ -93,7 +93,7 @@ def test_scores_are_compared_in_their_own_direction_and_units(name, scale):
         return scale * best * (1 - np.exp(-np.arange(1, points + 1) / 2))
 
     found = assert_fires(RULE, against(score(0.73), score(0.89), name=name))
-    assert found.problem == f"{name} is around {0.73 * scale:g}, where run 0 had {0.89 * scale:g}"
+    assert found.problem == f"{name} is {0.73 * scale:g}, where run 0 had {0.89 * scale:g} (mean of the last tenth)"
     for ours in (0.88, 0.99):
         assert not diagnose(RULE, against(score(ours), score(0.89), name=name))
     assert_fires(RULE, against([0.73 * scale], [0.89 * scale], name=name))
@@ -157,7 +157,7 @@ def test_the_rule_the_report_and_compare_agree(seed, floors, points, noise):
     for found in report.diagnoses:
         (loss,) = asked.measures
         assert report.comparison.measures == asked.measures
-        assert found.problem.endswith(f"{number(loss.value)}, where run 0 had {number(loss.baseline)}")
+        assert f"is {number(loss.value)}, where run 0 had {number(loss.baseline)}" in found.problem
 
 
 def test_a_narrow_gap_is_info_and_a_running_job_is_spared_it():

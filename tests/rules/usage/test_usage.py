@@ -101,6 +101,11 @@ def test_an_idle_gpu():
     assert_fires(GpuIdle, gpus(0, loss=None), severity="info")
 
 
+def test_a_policy_may_wait_for_its_environment():
+    metrics = {"loss": series(1), "system/gpu_0_utilization_percentage": series(3)}
+    assert_fires(GpuIdle, make_run(metrics, episode_reward=series(20)), severity="info")
+
+
 def test_gpus_that_are_not_idle():
     assert_quiet(GpuIdle, gpus(0, 90))
     assert_quiet(GpuIdle, gpus(100 * (HOURS * 20 % 1 < 0.4)))

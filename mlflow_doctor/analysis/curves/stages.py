@@ -1,0 +1,59 @@
+"""Where the loss rose because the watched loop began to minimise something else."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mlflow_doctor.analysis.curves.levels import Levels, loss_levels, scatter
+from mlflow_doctor.analysis.curves.markers import span_of_loop_steps
+from mlflow_doctor.core.evidence.stages import ObjectiveChange
+from mlflow_doctor.core.run import Run
+
+SHORTEST_STAGE = 2
+"""A warm-up stage may be over within this many logged points."""
+_WIDTH = 4
+"""The levels before and after a change are each taken from this many points."""
+_SMALLEST_RISE = math.log(1.25)
+"""Across a smaller rise the loss is still one curve, and is better judged whole."""
+_RISE_SIGMAS = 2
+"""The loop has shown the change, so the rise need only be this many times the noise."""
+_NOISE_POINTS = 30
+"""That noise is measured over this many points before it."""
+
+
+def stages(run: Run) -> dict[int, ObjectiveChange]:
+    """Return the changes of the objective at which the loss rose and stayed up, by their position in the loss."""
+    levels = run.derive(loss_levels)
+    found = {}
+    for change in run.evidence.all(ObjectiveChange):
+        first, last = span_of_loop_steps(run, change.after_step + 1, change.step)
+        position = _clearest_rise(levels, max(first, SHORTEST_STAGE), min(last, len(levels) - 1))
+        if position is not None and _stays_up(levels, position):
+            found[position] = change
+    return found
+
+
+def _clearest_rise(levels: Levels, first: int, last: int) -> int | None:
+    """Return the position, from `first` to `last`, at which both the point and the level rise most."""
+    if first > last:
+        return None
+    start = max(0, first - _WIDTH)
+    logs = levels.logs(start, last + _WIDTH)
+    sums = np.r_[0, np.cumsum(logs)]
+    at = np.arange(first, last + 1) - start
+    begin = np.maximum(at - _WIDTH, 0)
+    end = np.minimum(at + _WIDTH, len(logs))
+    rise_of_level = (sums[end] - sums[at]) / (end - at) - (sums[at] - sums[begin]) / (at - begin)
+    rise_of_point = logs[at] - logs[at - 1]
+    return first + int((rise_of_level + rise_of_point).argmax())
+
+
+def _stays_up(levels: Levels, position: int) -> bool:
+    before = levels.level(position - SHORTEST_STAGE, position)
+    after = levels.level(position, position + _WIDTH)
+    noise = 0.0
+    if position >= 2 * _WIDTH:  # In fewer points, a steep fall would pass for noise.
+        noise = scatter(levels.logs(position - _NOISE_POINTS, position))
+    return after - before >= max(_SMALLEST_RISE, _RISE_SIGMAS * noise)

@@ -1,0 +1,23 @@
+"""The measurement of where a loop began to minimise something else."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlflow_doctor.core.evidence.measurement import Measurement
+
+
+@dataclass
+class ObjectiveChange(Measurement):
+    """The loop took up another dataset, other terms of the loss or another call of backward, and has not gone back."""
+
+    kind = "objective-changes"
+
+    after_step: int
+    """The last optimizer step that was seen to be of the old kind."""
+    step: int
+    """The first that was seen to be of the new kind."""
+    parts: list[str]
+    """What changed: "data", "loss" or "line"."""
+    location: str
+    """The line that calls backward since."""

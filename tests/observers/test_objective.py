@@ -1,0 +1,62 @@
+"""A second stage of training is told from a blow-up by what the loop does differently."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from mlflow_doctor.collect.loop.sampler import Sampler
+from mlflow_doctor.core.evidence.stages import ObjectiveChange
+from mlflow_doctor.rules.curves import Divergence, LossSpike
+from tests.observers.loops import watch
+
+SECOND_STAGE = 40
+
+
+def loader(noise):
+    inputs = torch.randn(160, 4)
+    return DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True) + noise * torch.randn(160, 1)), 32)
+
+
+def training(second_stage):
+    def train(log):
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        first, second = loader(0.3), loader(3)
+        step = 0
+        while step < 2 * SECOND_STAGE:
+            change = second_stage if step >= SECOND_STAGE else None
+            for x, y in second if change == "data" else first:
+                output = model(x)
+                loss = F.mse_loss(output, y + 3 * torch.randn_like(y) * (change == "nothing"))
+                if change == "loss" or (second_stage == "turns" and step % 2):
+                    loss = loss + (output.tanh() - 3).abs().mean()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                log(step, loss=loss.item())
+                step += 1
+
+    return watch(train, detectors=[Divergence, LossSpike])
+
+
+@pytest.mark.parametrize("part", ["data", "loss"])
+def test_a_second_stage_is_seen_at_its_jump_with_no_sample_there(part, monkeypatch):
+    monkeypatch.setattr(Sampler, "_can_afford", lambda *_: False)
+    monkeypatch.setattr(Sampler, "request", lambda *_: None)
+    watched = training(part)
+    (change,) = watched.evidence.all(ObjectiveChange)
+    assert (change.step, change.parts) == (SECOND_STAGE, [part])
+    assert (watched.flagged, watched.live) == (set(), {})
+    assert watched.diagnosis("loss-spike").step == SECOND_STAGE
+
+
+def test_the_same_jump_in_an_unchanged_loop_is_a_fault():
+    watched = training("nothing")
+    assert watched.evidence.all(ObjectiveChange) == []
+    assert "divergence" in watched.flagged
+
+
+def test_objectives_that_take_turns_are_one_stage():
+    assert training("turns").evidence.all(ObjectiveChange) == []
