@@ -65,6 +65,8 @@ _HIGHER_SIGMAS = 0.6
 """It must also be up by this share of the noise, which for 16 points is two standard errors."""
 _STEADY_GAIN_SHARE = 1 / 8
 """A fine-tune may gain only this share of `min_gain`, but it does so steadily."""
+_SMALL_GAIN_SHARE = 1 / 4
+"""A real fall of this share of `min_gain` is as much as many a fine-tune gets."""
 _CREEPING_RATE = 5e-6
 """At a rate this low, any model gains a little steadily."""
 _FEWEST_RATES = 10
@@ -152,6 +154,8 @@ class Flatness:
     evident_at: int
     is_certain: bool
     """False where a healthy run could look the same."""
+    gains_a_little: bool
+    """There is a small gain that is beyond the noise, or a larger one that is within it, as in a fine-tune."""
 
 
 def flatness(run: Run, min_gain: float = MIN_GAIN, patience: int = PATIENCE) -> Flatness | None:
@@ -170,12 +174,14 @@ def flatness(run: Run, min_gain: float = MIN_GAIN, patience: int = PATIENCE) -> 
     evals = run.derive(eval_levels)
     eval_gain = None
     is_eval_flat = False
+    falls = [fall]
     if len(evals) >= FEWEST_POINTS:
         eval_fall = fall_of(evals, halfway and evals.position(halfway))
         if _shows_learning(eval_fall, min_gain, _LEVELLED_EVAL_SHARE, is_at_chance=bool(chance)):
             return None
         eval_gain = eval_fall.gain
         is_eval_flat = len(evals) >= _EVALUATIONS_TO_OVERRULE and eval_fall.gain + eval_fall.error < min_gain
+        falls.append(eval_fall)
     if fall.gain < -_RISING:
         return None
 
@@ -184,6 +190,8 @@ def flatness(run: Run, min_gain: float = MIN_GAIN, patience: int = PATIENCE) -> 
     is_clearly_flat = fall.gain + fall.error < _MOST_HIDDEN_GAIN * min_gain and fall.noise < _NOISY
     if not (is_clearly_flat or is_eval_flat or frozen):
         raise NotChecked("the loss is too noisy to tell whether it falls")
+    has_small_gain = any(each.is_real and each.gain >= min_gain * _SMALL_GAIN_SHARE for each in falls)
+    may_have_gained = fall.gain >= min_gain and not is_eval_flat
     return Flatness(
         fall=fall,
         eval_gain=eval_gain,
@@ -191,6 +199,7 @@ def flatness(run: Run, min_gain: float = MIN_GAIN, patience: int = PATIENCE) -> 
         chance=chance,
         evident_at=step,
         is_certain=frozen or chance is not None or not _may_be_at_floor(run, fall, min_gain),
+        gains_a_little=(has_small_gain or may_have_gained) and (known.peak_lr or 1) > _CREEPING_RATE,
     )
 
 

@@ -14,6 +14,8 @@ from mlflow_doctor.core.text import number
 
 _TINY_RATE = 1e-6
 """No usual optimizer trains a model at this rate, so it is blamed even if the loss does not creep."""
+_FINE_TUNING_RATE = 1e-5
+"""Fine-tunes use this rate and more with Adam, and may gain only a few percent."""
 _WANTED_GAIN = 0.5
 """The advised rate would have lowered the loss by this share, if progress is in proportion to the rate."""
 _LEAST_RAISE = 10.0
@@ -30,7 +32,8 @@ class LrTooLow(Detector):
 
     This names a cause, so the signs must agree: the run is not learning, its weights do change, and either the
     rate never exceeded 1e-6, or it is below `max_lr` and the loss creeps down in a straight line. A loss that is
-    flat at an ordinary rate has some other cause, and is left to `not-learning`.
+    flat at an ordinary rate has some other cause, and is left to `not-learning`. From 1e-5 upwards it is info,
+    since a fine-tune creeps at such a rate too, unless the optimizer is SGD or the loss is that of a guess.
 
     Bad:
 
@@ -69,13 +72,21 @@ class LrTooLow(Detector):
             factor = _USUAL_RAISE
             observation = "has not fallen steadily"
             confidence = 0.65
+        if known.peak_lr >= _FINE_TUNING_RATE and "sgd" not in known.optimizer and not flat.chance:
+            severity = Severity.INFO
+            verdict = "may be too low"
+            explanation = "The loss only creeps down. That is usual for a fine-tune, and too slow for a new model."
+        else:
+            severity = Severity.WARNING
+            verdict = "is too low"
+            explanation = "The steps are so small that the run would need many times its length to get anywhere."
         loss = run.series("loss")
         yield self.diagnose(
-            Severity.WARNING,
-            f"The learning rate ({number(known.peak_lr)}) is too low",
+            severity,
+            f"The learning rate ({number(known.peak_lr)}) {verdict}",
             step=loss.steps[0],
             confidence=confidence,
-            explanation="The steps are so small that the run would need many times its length to get anywhere.",
+            explanation=explanation,
             evidence=[
                 Evidence(loss.name, observation),
                 Evidence(known.lr.name, f"never above {number(known.peak_lr)}"),

@@ -35,8 +35,8 @@ class NotLearning(Detector):
     from params such as `num_classes` and `vocab_size`, and last from the curves. An AUC needs none of these. It is
     also critical when every evaluation gives the very same number.
 
-    With no known chance level, it is a warning when neither loss has fallen by more than a few percent. That is only
-    info for a run that may start at its floor: a fine-tune, a resumed run or a diffusion model, told by their params,
+    With no known chance level, it is a warning when neither loss has fallen at all. A gain of a few percent is info.
+    So is a run that may start at its floor: a fine-tune, a resumed run or a diffusion model, told by their params,
     their name, their first step or epoch, their noise, or first scores far better than a blind guess. Smoke tests,
     and adversarial and policy-gradient losses, are not judged.
 
@@ -114,14 +114,14 @@ class NotLearning(Detector):
 
     def _flat(self, run: Run, flat: Flatness) -> Diagnosis:
         level = median_of(run.derive(loss_levels).value(flat.fall.now))
-        problem = f"The loss has stayed at {level}"
+        problem = f"The loss has made little or no progress, and is at {level}"
         if flat.chance:
             problem += ", the level of a blind guess"
         explanation = "The model is no better than when it began."
         if flat.frozen or flat.chance:
             severity = Severity.CRITICAL
             confidence = 0.95
-        elif flat.is_certain:
+        elif flat.is_certain and not flat.gains_a_little:
             severity = Severity.WARNING
             confidence = 0.75
         else:

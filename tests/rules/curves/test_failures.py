@@ -152,6 +152,11 @@ class TestStandingStill:
         assert (cause.rule, advice(cause)) == ("lr-too-low", "Raise the learning rate to 6e-5.")
         assert_quiet(md.LrTooLow(), make_run(loss=loss, lr=np.full(600, 1e-3)))
 
+    @pytest.mark.parametrize(("optimizer", "severity"), [("SGD", "warning"), ("AdamW", "info")])
+    def test_a_fine_tuning_rate_is_too_low_for_sgd(self, optimizer, severity):
+        run = make_run(loss=noisy(np.linspace(5, 4.9, 600), 0.002), params={"lr": 2e-5, "optimizer": optimizer})
+        assert_fires(md.LrTooLow(), run, severity=severity)
+
     def test_convergence_is_info_and_a_plateau_at_chance_is_not_learning(self):
         assert_fires(md.Plateau(), make_run(loss=falling(pace=0.02)), severity="info")
         stuck = make_run(loss=falling(600, 6, np.log(7), 0.02, 0.005), params={"num_classes": 7})

@@ -28,6 +28,11 @@ LOOK_ALIKES = {
     "per-batch loss over three decades": {"loss": falling(1000, 2, 0.02, noise=1.2)},
     "bursts near zero": {"loss": changed(falling(1000, 0.7, 1e-3, 0.04, 0.4), slice(400, None, 70), 0.08)},
     "a fine-tune that gains a little": {"loss": falling(1000, 0.52, 0.49, noise=0.02)},
+    "a fine-tune that creeps down at its usual rate": {
+        "loss": noisy(np.linspace(0.52, 0.5, 380), 0.003),
+        "lr": np.full(380, 2e-5),
+    },
+    "a fine-tune that gains two percent at once": {"loss": falling(380, 0.51, 0.5, 0.1, 0.002)},
     "a fine-tune whose validation loss inches down": {
         "loss": flat(0.5, 1000, 0.15),
         "val_loss": every(100, np.linspace(0.5, 0.49, 10)),

@@ -41,6 +41,7 @@ def runs(seed):
         {"loss": loss, "val_loss": through([2.5, 1, 1.3, 1.6], 0.01, seed)},
         {"accuracy": through([0.5, 0.9, 0.95], 0.004, seed), "val_accuracy": through([0.6, 0.85, 0.7], 0.004, seed)},
         {"loss": falling(600, 2.3, 0.1, seed=seed), "val_loss": guess * 1.2},
+        {"train_auc": through([0.7, 0.95, 0.99], 0.001, seed), "val_auc": flat(0.5, noise=0.01, seed=seed)},
         {"loss": falling(600, 2.3, 1e-3, 0.01, seed=seed), "val_loss": falling(600, 2.3, 1e-3, 0.01, seed=seed + 1)},
         {"loss": loss, "grad_norm": norms * 10 ** np.clip((STEPS - 400) / 20, 0, 5)},
         {"loss": loss, "grad_norm": norms * (5 * np.exp(-STEPS / 12) + 1e-9)},
