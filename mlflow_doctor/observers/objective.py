@@ -80,7 +80,8 @@ class Objectives(LoopObserver):
             self._changes = []
             return
         source = self.loop.feeding
-        objective = _Objective(source and source.dataset, _last_operations(graph), self.loop.user_line())
+        data = None if source is None else source.dataset
+        objective = _Objective(data, _last_operations(graph), self.loop.user_line())
         if objective in self._changes_before:
             # Objectives that take turns, as those of a GAN do, belong to one stage.
             del self._changes[self._changes_before[objective] :]
