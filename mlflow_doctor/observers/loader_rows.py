@@ -124,6 +124,7 @@ class LoaderRows(LoopObserver):
         feeding = self.loop.feeding
         if not event.held_out or source is None or source.latest is None or feeding is None:
             return
+        self._forget_what_is_trained_on()
         if self._training is None or feeding.dataset != self._training.dataset:
             return
         if source.dataset not in self._held_out:
@@ -160,7 +161,15 @@ class LoaderRows(LoopObserver):
         """Return whether the models are in train mode, as when a second loader feeds them or a teacher."""
         return all(model.is_training() for model in self.loop.trained_models())
 
+    def _forget_what_is_trained_on(self) -> None:
+        """A second stage shows that an earlier pass over its data was no validation. It may have made pseudo-labels."""
+        feeding = self.loop.feeding
+        if feeding is not None and self._training is not None and feeding.dataset != self._training.dataset:
+            self._held_out.pop(feeding.dataset, None)
+            self._passes.pop(feeding.dataset, None)
+
     def measurements(self) -> Iterator[Measurement]:
+        self._forget_what_is_trained_on()
         training = self._training
         for dataset, (rows, found) in self._held_out.items():
             is_comparable = training is not None and len(training) and len(rows) and rows.shape == training.shape

@@ -52,6 +52,14 @@ def k_fold(log):
         fit(log, mlp(), loader(x, y, trained), held_out=[loader(x, y, scored)])
 
 
+def pseudo_labels(log):
+    x, y = data(640)
+    model = mlp()
+    everything = loader(x, y)
+    fit(log, model, loader(x, y, slice(320)), held_out=[everything])
+    fit(log, model, everything)
+
+
 def segmentation(image_of):
     def train(log):
         masks = torch.randint(2, (320, 6, 6))
@@ -146,6 +154,7 @@ CASES = {
     "a training score beside it": (split(slice(200), slice(400, None)), None, ""),
     "equal by chance": (split(slice(400, None), rows=few_values), None, ""),
     "k-fold": (k_fold, None, ""),
+    "a pass that makes pseudo-labels": (pseudo_labels, None, ""),
     "drop_last": (split(slice(400, None), drop_last=True), "evaluation-drops-rows", "16 of its 240 rows"),
     "drop_last of one row": (split(slice(415, None), drop_last=True), None, ""),
     "a quick validation": (split(slice(400, None), drop_last=True, batches=2), None, ""),
