@@ -27,6 +27,12 @@ class BatchRepeats(LoopObserver):
         self._checksum: int | None = None
         self._earlier_fields: dict[str, int] | None = None
         self._earlier_source: LoaderPass | None = None
+        self._fetch_line = ""
+
+    @listen(events.BatchFetched)
+    def note_fetch(self, event: events.BatchFetched) -> None:
+        if event.for_training:
+            self._fetch_line = self.loop.user_line()
 
     @listen(events.GraphWalked)
     def examine(self, event: events.GraphWalked) -> None:
@@ -51,12 +57,13 @@ class BatchRepeats(LoopObserver):
         if self._stretch is not None:
             longest = max(self._stretch.longest_before, _length(self._stretch))
         step = self.loop.step
-        self._stretch = SameBatch(step, step, samples=1, longest_before=longest, location=self.loop.user_line())
+        self._stretch = SameBatch(step, step, samples=1, longest_before=longest, location="")
         self._checksum = batch.checksum()
 
     def _extend(self, stretch: SameBatch, batch: GraphBatch) -> None:
         stretch.last = self.loop.step
         stretch.samples += 1
+        stretch.location = self._fetch_line or self.loop.model_line()
         source = self.loop.feeding
         if source is not None and not stretch.loader:
             stretch.loader = self._loader_state(source, batch)

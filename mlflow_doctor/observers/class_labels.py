@@ -55,7 +55,7 @@ class Labels(LoopObserver):
         if self._found is None:
             self._found = ClassLabels(
                 step=self.loop.step,
-                location=self.loop.user_line(),
+                location=self.loop.loader_line(),
                 classes=seen.classes,
                 batch_size=len(seen.labels),
                 takes_series=_takes_series(event.graph),

@@ -42,7 +42,7 @@ class EpochOrders(LoopObserver):
             return
 
         if self._found is None:
-            self._found = EpochOrder(type(sampler).__name__, _has_set_epoch(sampler), loop.step, loop.user_line())
+            self._found = EpochOrder(type(sampler).__name__, _has_set_epoch(sampler), loop.step, loop.loader_line())
         if earlier.first_rows != source.first_rows:
             self._found.different += 1
             return

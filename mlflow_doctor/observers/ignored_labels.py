@@ -37,7 +37,7 @@ class IgnoredLabels(LoopObserver):
         self.count(
             LABELS,
             answer,
-            location=self.loop.user_line(),
+            location=self.loop.loss_line("classes"),
             measure=share,
             labels=torch.numel(losses[0].saved("target")),
             ignore_index=losses[0].setting("ignore_index"),

@@ -75,7 +75,7 @@ class InputSize(LoopObserver):
             low=rounded(values.min()),
             high=rounded(values.max()),
             mean=rounded(values.mean()),
-            location=loop.user_line(),
+            location=loop.model_line(),
         )
         if _follows_frozen_layers(loop.parameter(entry.weight)):
             # These are activations, which may be large by nature, from a model that may scale its own input.

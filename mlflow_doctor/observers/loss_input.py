@@ -47,7 +47,7 @@ class LossActivation(LoopObserver):
         if found is not None:
             answer, node = found
             names = self.loop.names_of(node.weight_before())
-            self.count(LOSS_INPUT, answer, names=names, location=self.loop.user_line())
+            self.count(LOSS_INPUT, answer, names=names, location=self.loop.loss_line("classes", "binary"))
         elif not graph.is_partial or graph.of("LogSoftmax", "BinaryCrossEntropyWithLogits"):
             self.count(LOSS_INPUT, LossInput.LOGITS)
 

@@ -41,13 +41,23 @@ class LossShapes(LoopObserver):
                     LOSS_SHAPES,
                     Pairing.BROADCAST,
                     names=self.loop.names_of(node.weight_before()),
-                    location=self.loop.user_line(),
+                    location=self._line_of(node),
                     own=list(prediction.shape),
                     result=list(_paired_shape(node)),
                 )
                 return
         if not graph.is_partial or graph.of(*operations.WITH_TARGET):
             self.count(LOSS_SHAPES, Pairing.PAIRED)
+
+    def _line_of(self, node: Node) -> str:
+        if _is_torchs_own(node):
+            return self.loop.loss_line("regression", "binary")
+        return self.loop.user_line()
+
+
+def _is_torchs_own(node: Node) -> bool:
+    """Return whether one of torch's losses made the pairs. Those expand both sides, and warn that they do."""
+    return node.inputs[0].operation == "Expand"
 
 
 def _plain_sums_over_pairs(graph: Graph) -> dict[Node, Node]:
@@ -148,7 +158,7 @@ def _is_unintended(graph: Graph, node: Node, crossed: dict[Node, Node]) -> bool:
     others = [user for user in _users_of(prediction.unreshaped(), graph) if user not in crossed]
     if any(_is_square(user.shape) and user.consumer not in crossed for user in others):
         return False
-    if node.inputs[0].operation == "Expand":  # Torch's own losses expand both sides, and warn that they do.
+    if _is_torchs_own(node):
         return True
     if prediction.operation in _TURNS or graph.of("Cdist", "Pdist", "EuclideanDist"):
         return False

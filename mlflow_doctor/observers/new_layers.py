@@ -54,7 +54,7 @@ class NewLayers(LoopObserver):
         answer = NewWeights.RANDOM
         if weight.checksum == earlier.checksum:  # A blur or an edge filter is often built that way too.
             answer = NewWeights.FIXED
-        self.count(NEW_WEIGHTS, answer, location=self.loop.user_line(), shape=weight.shape)
+        self.count(NEW_WEIGHTS, answer, location=self.loop.model_line(), shape=weight.shape)
 
     def _stray_weight(self, graph: Graph) -> Tensor | None:
         strays = {id(tensor) for tensor, _ in graph.parameters() if self._is_stray(tensor)}

@@ -96,7 +96,7 @@ class NonFinite(LoopObserver):
         loop = self.loop
         if self._is_search_due and self._origin is not None:
             self._is_search_due = False
-            self._origin.location = loop.user_line()
+            self._origin.location = loop.model_line()
             self._search(event.graph(), self._origin)
             loop.request_check()
 
@@ -136,7 +136,7 @@ class NonFinite(LoopObserver):
             index = rows[row.position]
         is_known = any(known.step == step or (index is not None and known.index == index) for known in self._rows)
         if not is_known and not self._expects_bad_rows and len(self._rows) < _MOST_ROWS:
-            self._rows.append(BadRow(step, row.field, row.position, index, self.loop.user_line()))
+            self._rows.append(BadRow(step, row.field, row.position, index, self.loop.loader_line()))
             self.loop.request_check()
 
     def _search(self, graph: Graph, origin: NonFiniteOrigin) -> None:

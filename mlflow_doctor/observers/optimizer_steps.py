@@ -160,6 +160,7 @@ def _steps_of(optimizer: OptimizerRecord) -> OptimizerSteps:
             first_after=scheduler.first_after,
             pace=scheduler.pace,
             warm_up=scheduler.warm_up,
+            location=scheduler.location,
         )
         for scheduler in optimizer.schedulers
     ]
@@ -180,4 +181,5 @@ def _steps_of(optimizer: OptimizerRecord) -> OptimizerSteps:
         subject=optimizer.subject,
         epochs_before=optimizer.epochs_before,
         final_rate=rates.final and rounded(rates.final),
+        creation_line=optimizer.creation_line,
     )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.forward import SilentUnits
 from mlflow_doctor.core.evidence.measurement import Measurement
-from mlflow_doctor.observing import LoopObserver, Node, as_array, listen, operations, spread
+from mlflow_doctor.observing import LoopObserver, Node, ParameterRecord, as_array, listen, operations, spread
 
 _LAYERS_A_SAMPLE = 8
 _MOST_LAYERS = 32
@@ -39,13 +39,15 @@ class ReluUnits(LoopObserver):
         """The latest samples, by the name of each layer's weight."""
         self._outputs: set[str] = set()
         """The layers that feed the loss."""
+        self._lines: dict[str, str] = {}
 
     @listen(events.GraphWalked)
     def examine(self, event: events.GraphWalked) -> None:
         seen: dict[str, _Sample] = {}
         relu6 = [node for node in spread(event.graph.of("Hardtanh"), _LAYERS_A_SAMPLE) if node.setting("min_val") == 0]
         for relu in spread(event.graph.of("Relu") + relu6, _LAYERS_A_SAMPLE):
-            name = self.loop.name_of(_layer_before(relu).weight())
+            weight = _layer_before(relu).weight()
+            name = self.loop.name_of(weight)
             if not name:  # A ReLU with no layer right before it may be a hinge loss, which should be 0.
                 continue
             found = self._read(relu)
@@ -56,6 +58,8 @@ class ReluUnits(LoopObserver):
                 seen[name] = found
             elif len(earlier.fired) == len(found.fired):
                 seen[name] = _Sample(found.step, earlier.examples + found.examples, earlier.fired | found.fired)
+            if name not in self._lines:
+                self._lines[name] = self._rate_line(self.loop.parameter(weight))
             if name not in self._layers and relu.feeds_the_loss():
                 self._outputs.add(name)
         for name, found in seen.items():
@@ -74,7 +78,14 @@ class ReluUnits(LoopObserver):
                 examples=sum(found.examples for found in samples),
                 since=samples[0].step,
                 feeds_the_loss=name in self._outputs,
+                location=self._lines[name],
             )
+
+    def _rate_line(self, weight: ParameterRecord | None) -> str:
+        """Return the line that created the weight's optimizer, or else that of backward."""
+        if weight is None or weight.optimizer is None:
+            return self.loop.user_line()
+        return weight.optimizer.creation_line or self.loop.user_line()
 
     def _read(self, relu: Node) -> _Sample | None:
         if relu.operation == "Relu":

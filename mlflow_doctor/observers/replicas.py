@@ -25,7 +25,8 @@ class _Sent:
     """By the short key under which each was shared."""
     replicated: dict[str, str]
     """For each pattern that a wrapper promises to keep equal, one of its parameters."""
-    location: str
+    model_line: str
+    loader_line: str
 
 
 class Replicas(LoopObserver):
@@ -52,7 +53,8 @@ class Replicas(LoopObserver):
             replicated={
                 pattern: members[0].name for pattern, members in patterns.items() if all(map(_is_replicated, members))
             },
-            location=self.loop.user_line(),
+            model_line=self.loop.model_line(),
+            loader_line=self.loop.loader_line(),
         )
         self._sent = newest(self._sent, _REMEMBERED)
 
@@ -68,18 +70,18 @@ class Replicas(LoopObserver):
         if event.ours["batch"] is not None and event.theirs["batch"] is not None:
             batches = Match.of(event.ours["batch"], event.theirs["batch"])
 
-        count = partial(self.count, location=sent.location, step=event.step, rank=self.loop.rank, peer=event.rank)
+        count = partial(self.count, location=sent.model_line, step=event.step, rank=self.loop.rank, peer=event.rank)
         if event.rank in sent.peers:
             if not weights.keys().isdisjoint(sent.replicated):
                 apart = [name for pattern, name in sent.replicated.items() if weights.get(pattern) is Match.DIFFERENT]
                 count(REPLICAS, Match.of(apart, []), f"rank {event.rank}", names=apart)
             if batches is not None:
-                count(RANK_BATCHES, batches, f"rank {event.rank}")
+                count(RANK_BATCHES, batches, f"rank {event.rank}", location=sent.loader_line)
         if event.is_first_peer:
             for pattern, match in weights.items():
                 count(RANK_WEIGHTS, match, pattern)
             if batches is not None:
-                count(RANK_DATA, batches)
+                count(RANK_DATA, batches, location=sent.loader_line)
         self._answers += 1
         if self._answers >= _FEWEST_ANSWERS and self._answers.bit_count() == 1:  # That is at each doubling.
             self.loop.request_check()

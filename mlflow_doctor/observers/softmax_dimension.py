@@ -30,7 +30,7 @@ class SoftmaxDimension(LoopObserver):
                     SOFTMAX_AXIS,
                     axis,
                     names=self.loop.names_of(_layer(softmax).weight()),
-                    location=self.loop.user_line(),
+                    location=self.loop.loss_line("classes", "binary", "other"),
                     shape=list(softmax.shape),
                     dim=softmax.setting("dim"),
                 )

@@ -51,6 +51,7 @@ class StateLoads(LoopObserver):
         self._starts: deque[TrainingStart] = deque(maxlen=_MOST_STARTS)
         self._loaded: deque[weakref.ref[nn.Module]] = deque(maxlen=_MOST_LOADS)
         """The modules that have been given a state dict since training last began."""
+        self._load_line = ""
         self._is_in_first_step = False
         self._trained: list[ModelRecord | None] = []
 
@@ -60,6 +61,7 @@ class StateLoads(LoopObserver):
         if not is_a(module, nn.Module):
             return
         self._loaded.append(weakref.ref(module))
+        self._load_line = event.location
         earlier = next((load for load in self._loads if load.module() is module), None)
         matched = len(event.keys) - len(event.unexpected)
         if matched or earlier:  # A load into a part of a module, or into its wrapper, may be the second try.
@@ -94,7 +96,7 @@ class StateLoads(LoopObserver):
         start = TrainingStart(
             opened_at=loop.opened_at,
             step=loop.step,
-            location=optimizer.location,
+            location=self._load_line or optimizer.location,
             optimizer=optimizer.name,
             is_new_model=not any(model in self._trained for model in models),
             loaded_weights=self._was_loaded(optimizer),
@@ -120,6 +122,7 @@ class StateLoads(LoopObserver):
         start.loaded_weights = self._was_loaded(self.loop.optimizer(event.optimizer))
         self._is_in_first_step = False
         self._loaded.clear()
+        self._load_line = ""
 
     def measurements(self) -> Iterator[Measurement]:
         models = self.loop.modules()

@@ -84,9 +84,12 @@ class TokenInputs(LoopObserver):
             for node in event.graph.of("Gather")[:1]:
                 seen.add_targets(node.saved("index"), tokens.IGNORED, is_plain=False)
         if model not in self._totals:
-            self._totals[model] = _Totals(TokenBatches(self.loop.step, self.loop.user_line()), self.loop.models())
+            self._totals[model] = _Totals(TokenBatches(self.loop.step, location=""), self.loop.models())
             self._totals = newest(self._totals, _MOST_MODELS)
-        self._totals[model].add(seen, event.graph)
+        totals = self._totals[model]
+        totals.found.location = self.loop.loss_line("classes")
+        totals.found.model_line = self.loop.model_line()
+        totals.add(seen, event.graph)
 
     def measurements(self) -> Iterable[Measurement]:
         return [totals.found for totals in reversed(self._totals.values())]

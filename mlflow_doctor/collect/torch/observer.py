@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
+    from mlflow_doctor.collect.torch.losses import Kind
     from mlflow_doctor.collect.torch.records.batches import Batch, LoaderPass
     from mlflow_doctor.collect.torch.records.gradients import Gradients
     from mlflow_doctor.collect.torch.records.training import ModelRecord, OptimizerRecord, ParameterRecord
@@ -66,6 +67,17 @@ class Loop(Protocol):
 
     def user_line(self) -> str:
         """Return the innermost file and line on the stack that is the user's own."""
+
+    # These are for the events of a backward. Where the line is not known, each returns that of the backward.
+
+    def model_line(self) -> str:
+        """Return the user's line that calls the model."""
+
+    def loss_line(self, *kinds: Kind) -> str:
+        """Return the user's line that calls one of torch's losses of these kinds, if just one line does."""
+
+    def loader_line(self) -> str:
+        """Return the user's line that created the training DataLoader."""
 
     # Data
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mlflow_doctor.collect.torch.process_group import ProcessGroup
 
 _MOST_LOADS = 16
+_MOST_CREATIONS = 64
 _TRAINING_CALLS = ("before_backward", "before_step")
 
 
@@ -73,6 +74,8 @@ class Probe:
         self.process_group: ProcessGroup | None = None
         self.loads: deque[Load] = deque(maxlen=_MOST_LOADS)
         """The latest loads that no run has been told of. A checkpoint is often loaded before the run opens."""
+        self.creations: deque[tuple[weakref.ref[object], str]] = deque(maxlen=_MOST_CREATIONS)
+        """The latest optimizers and DataLoaders, each with the user's line that created it."""
         self.timer: PhaseTimer | None = None
         """The timer of the loop that stepped last. It is told of MLflow's calls."""
         self.shortcuts: Mapping[str, Callable[..., bool]] = {}
@@ -82,6 +85,13 @@ class Probe:
         """The calls that are then not told at all."""
         self._standby: Run | None = None
         self._last_told: Run | None = None
+
+    def creation_line(self, created: object) -> str:
+        """Return the user's line that created an optimizer or a DataLoader, or an empty string."""
+        for reference, line in self.creations.copy():  # Another thread may be adding to them.
+            if reference() is created:
+                return line
+        return ""
 
     def open(self, run: Run) -> None:
         self.runs = (run, *(other for other in self.runs if other is not run))

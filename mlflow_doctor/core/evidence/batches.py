@@ -49,6 +49,8 @@ class TokenBatches(Measurement):
     """Each position sees only those before it. None if that could not be seen."""
     pad_token: int | None = None
     end_token: int | None = None
+    model_line: str = ""
+    """The user's line that calls the model. `location` is that of the loss."""
 
     # The first input, where its attention could be seen.
     attended: int = 0

@@ -95,3 +95,4 @@ class SilentUnits(Measurement):
     since: int
     feeds_the_loss: bool = False
     """No layer comes between these units and the loss."""
+    location: str = ""

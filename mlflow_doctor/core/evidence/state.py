@@ -37,6 +37,7 @@ class TrainingStart(Measurement):
     """Seconds since the epoch."""
     step: int
     location: str
+    """That of the latest load of weights, or else of the step."""
     optimizer: str
     is_new_model: bool
     """This process had not trained the model before."""

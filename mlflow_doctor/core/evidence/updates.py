@@ -94,6 +94,8 @@ class SchedulerSteps:
     """How far it had advanced, and the optimizer's steps, when it was last asked."""
     warm_up: int | None = None
     """The number of calls that its warm-up takes, if it says."""
+    location: str = ""
+    """The user's line that steps it."""
 
 
 @dataclass
@@ -125,6 +127,13 @@ class OptimizerSteps(Measurement):
     """Those of the run's epochs that came before its first step."""
     final_rate: float | None = None
     """When the run ended. The other rates are those of sampled steps."""
+    creation_line: str = ""
+    """The user's line that created it. `location` is that of its step."""
+
+    @property
+    def settings_line(self) -> str:
+        """The nearest known line to where it was given its parameters and its rate."""
+        return self.creation_line or self.location
 
 
 @dataclass

@@ -73,7 +73,8 @@ class DataNotShuffled(Detector):
             confidence=0.9,
             step=labels.step,
             subject="classes",
-            evidence=[Evidence("labels", seen), *reading.located(labels.location, "training runs from here")],
+            location=labels.location,
+            evidence=[Evidence("labels", seen)],
             suggestions=[fix],
         )
 
@@ -89,10 +90,8 @@ class DataNotShuffled(Detector):
             confidence=0.95,
             step=order.step,
             subject="epochs",
-            evidence=[
-                Evidence(order.sampler, f"{order.same + 1} epochs began with the same rows"),
-                *reading.located(order.location, "training runs from here"),
-            ],
+            location=order.location,
+            evidence=[Evidence(order.sampler, f"{order.same + 1} epochs began with the same rows")],
             suggestions=[fix],
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.batches import tokens
@@ -53,7 +53,8 @@ class EndTokenNotLearned(Detector):
                 explanation="The model is never taught to stop, so it will generate until the length limit.",
                 confidence=0.9,
                 step=found.step,
-                evidence=tokens.evidence(found, "labels", seen),
+                location=found.location,
+                evidence=[Evidence("labels", seen)],
                 suggestions=[
                     reading.in_its_words(run, fix, trl=f"{fix} Leave the collator to SFTTrainer."),
                     "Or mask labels by the attention mask, and not by the pad token's id.",

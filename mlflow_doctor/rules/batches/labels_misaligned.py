@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.batches import tokens
@@ -62,6 +62,7 @@ class LabelsMisaligned(Detector):
             explanation=why,
             confidence=0.95,
             step=found.step,
-            evidence=tokens.evidence(found, "labels", f"{seen}, in {max(found.offsets.values())} sampled batches"),
+            location=found.location,
+            evidence=[Evidence("labels", f"{seen}, in {max(found.offsets.values())} sampled batches")],
             suggestions=[fix],
         )

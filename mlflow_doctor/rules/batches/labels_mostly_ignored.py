@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.batches import tokens
 from mlflow_doctor.rules.loop import reading
@@ -66,6 +66,7 @@ class LabelsMostlyIgnored(Detector):
                 explanation="The model learns from the shortest rows alone, at the cost of them all.",
                 confidence=0.9,
                 step=found.step,
-                evidence=tokens.evidence(found, "labels", seen),
+                location=found.location,
+                evidence=[Evidence("labels", seen)],
                 suggestions=[fix],
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.batches import tokens
@@ -58,6 +58,7 @@ class MissingAttentionMask(Detector):
                 explanation="Real tokens attend to the padding, so results change with the amount of it.",
                 confidence=0.85,
                 step=found.step,
-                evidence=tokens.evidence(found, "input", f"padded on the {side} in {found.batches} sampled batches"),
+                location=found.model_line or found.location,
+                evidence=[Evidence("input", f"padded on the {side} in {found.batches} sampled batches")],
                 suggestions=[fix],
             )

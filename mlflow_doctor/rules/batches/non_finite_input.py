@@ -52,9 +52,11 @@ class NonFiniteInput(Detector):
             confidence=0.95,
             step=first.step,
             count=len(rows),
-            evidence=[*evidence, *reading.located(first.location, "backward is called here")],
+            location=first.location,
+            evidence=evidence,
             suggestions=[
-                "Drop or fill such rows. If the stored data is finite, look for a division by 0 or a log of 0."
+                "Drop or fill such rows.",
+                "If the stored data is finite, look for a division by 0 or a log of 0.",
             ],
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.batches import tokens
@@ -59,6 +59,7 @@ class PaddingInLoss(Detector):
                 explanation="The loss mostly rewards predicting padding, so it is far lower than that on real tokens.",
                 confidence=0.95,
                 step=found.step,
-                evidence=tokens.evidence(found, "labels", seen),
+                location=found.location,
+                evidence=[Evidence("labels", seen)],
                 suggestions=[fix],
             )

@@ -92,10 +92,10 @@ class PreprocessingMismatch(Detector):
             explanation="The model is scored on inputs unlike those that it learned from.",
             confidence=0.85,
             step=inputs.step,
+            location=inputs.location,
             evidence=[
                 Evidence(inputs.name, f"{_described(inputs.training)} in training"),
                 Evidence(inputs.name, f"{_described(inputs.evaluation)} in evaluation"),
-                *reading.located(inputs.location, "evaluation runs here"),
             ],
             suggestions=["Give both splits the same scaling and Normalize, with the training set's statistics."],
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence
+from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.batches import TokenBatches
 from mlflow_doctor.core.run import Run
@@ -65,8 +65,3 @@ def rows(run: Run) -> TokenBatches:
     if found.rows < _FEWEST_ROWS:
         raise NotChecked("too few rows were seen whose labels are their next tokens")
     return found
-
-
-def evidence(found: TokenBatches, subject: str, seen: str) -> list[Evidence]:
-    """Return an observation, followed by the line from which training runs."""
-    return [Evidence(subject, seen), *reading.located(found.location, "training runs from here")]

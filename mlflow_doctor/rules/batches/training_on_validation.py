@@ -57,9 +57,9 @@ class TrainingOnValidation(Detector):
                 explanation="The validation scores are those of data that the model has learned.",
                 confidence=0.85,
                 step=found.step,
+                location=found.location,
                 evidence=[
-                    Evidence("optimizer", "stepped in eval mode on another dataset, between two epochs of training"),
-                    *reading.located(found.location, "the step is taken here"),
+                    Evidence("optimizer", "stepped in eval mode on another dataset, between two epochs of training")
                 ],
-                suggestions=["Take backward() and optimizer.step() out of the validation loop, and train afresh."],
+                suggestions=["Take backward() and optimizer.step() out of the validation loop."],
             )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import Inconclusive, NotChecked
 from mlflow_doctor.core.evidence.experiments import BatchFit, FitAttempt
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 
@@ -55,7 +56,7 @@ class CannotFitOneBatch(Detector):
         undecided = []
         for found in fits:
             try:
-                diagnosis = self._judge(found)
+                diagnosis = self._judge(run, found)
             except NotChecked as reason:
                 undecided.append(reason)
                 continue
@@ -68,7 +69,7 @@ class CannotFitOneBatch(Detector):
         if len(undecided) == len(fits):
             raise undecided[0]
 
-    def _judge(self, found: BatchFit) -> Diagnosis | None:
+    def _judge(self, run: Run, found: BatchFit) -> Diagnosis | None:
         own, *others = found.attempts
         if own.has_fitted or _fall(own) >= self.clearly:
             return None
@@ -94,7 +95,7 @@ class CannotFitOneBatch(Detector):
         span = " to ".join(map(number, sorted({working[0], working[-1]})))
         problem = f"The model does not fit one batch at a learning rate of {number(own.rate)}, but does at {span}"
         fix = f"Try a rate of {number(working[(len(working) - 1) // 2])}."
-        return self._diagnose(Severity.WARNING, problem, found, fix)
+        return replace(self._diagnose(Severity.WARNING, problem, found, fix), location=_rate_line(run, found))
 
     def _diagnose(self, severity: Severity, problem: str, found: BatchFit, fix: str) -> Diagnosis:
         own, *others = found.attempts
@@ -111,6 +112,14 @@ class CannotFitOneBatch(Detector):
             ],
             suggestions=[fix],
         )
+
+
+def _rate_line(run: Run, found: BatchFit) -> str:
+    """Return the line that created the optimizer, or that of backward if there are several of its class."""
+    lines = {each.creation_line for each in run.evidence.all(OptimizerSteps) if each.name == found.optimizer}
+    if len(lines) != 1:
+        return found.line
+    return lines.pop() or found.line
 
 
 def _fall(attempt: FitAttempt) -> float:

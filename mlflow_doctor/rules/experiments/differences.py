@@ -50,11 +50,10 @@ def where(place: Place) -> str:
 
 
 def operation_at(operation: str, place: Place) -> str:
-    """Return a phrase such as "view at model.py:12"."""
-    line = place.library_line or place.line
-    if not line:
+    """Return the operation with its line in a library, if it has one. The user's line is the finding's location."""
+    if not place.library_line:
         return operation
-    return f"{operation} at {line}"
+    return f"{operation} at {place.library_line}"
 
 
 def evidence(leak: Leak, what: str) -> list[Evidence]:

@@ -70,14 +70,15 @@ class DeadUnits(Detector):
             explanation="They give 0 for every example, so they get no gradient and will not recover.",
             confidence=0.85,
             step=worst.since,
+            location=worst.location,
             evidence=[
                 Evidence(each.layer, f"{each.silent} of {each.units} units silent on {each.examples:,} examples")
                 for each in layers[:_MOST_SHOWN]
                 if _dead_share(each) > _USUAL_SHARE
             ],
             suggestions=[
-                "Lower the learning rate or add warm-up, and check the layer's initial bias.",
-                "Use LeakyReLU or GELU, which keep a gradient below 0.",
+                "Lower the learning rate.",
+                "Or check the layer's initial bias, or use LeakyReLU or GELU, which keep a gradient below 0.",
             ],
         )
 

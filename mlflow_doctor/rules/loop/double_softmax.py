@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.evidence.facts import Tally
 from mlflow_doctor.core.evidence.questions import (
     LARGEST_LOG_PROBABILITY,
     LOSS_INPUT,
@@ -70,7 +69,10 @@ class DoubleSoftmax(Detector):
                     confidence=0.97,
                     step=reading.onset(tally),
                     subject=given.value,
-                    evidence=_evidence(tally, f"is followed by {activation}, and then by the loss's own"),
+                    location=tally.location,
+                    evidence=[
+                        Evidence(reading.names(tally), f"is followed by {activation}, and then by the loss's own")
+                    ],
                     suggestions=[f"Remove the {activation} before the loss, and pass it the logits."],
                 )
         for _, tally in reading.persistent(found, LossInput.SOFTMAX_INTO_NLL, self.batches):
@@ -81,7 +83,8 @@ class DoubleSoftmax(Detector):
                 confidence=0.85,
                 step=reading.onset(tally),
                 subject=LossInput.SOFTMAX_INTO_NLL.value,
-                evidence=_evidence(tally, "is followed by softmax, and then by nll_loss"),
+                location=tally.location,
+                evidence=[Evidence(reading.names(tally), "is followed by softmax, and then by nll_loss")],
                 suggestions=["Use log_softmax in place of softmax, or pass the logits to cross_entropy."],
             )
         for _, tally in reading.persistent(found, LossInput.RELU, self.batches):
@@ -92,7 +95,8 @@ class DoubleSoftmax(Detector):
                 confidence=0.85,
                 step=reading.onset(tally),
                 subject=LossInput.RELU.value,
-                evidence=_evidence(tally, "is followed by ReLU, and then by the loss's softmax"),
+                location=tally.location,
+                evidence=[Evidence(reading.names(tally), "is followed by ReLU, and then by the loss's softmax")],
                 suggestions=["Remove the ReLU after the last layer."],
             )
         yield from self._not_logarithms(run)
@@ -113,14 +117,7 @@ class DoubleSoftmax(Detector):
                     confidence=0.9,
                     step=tally.first,
                     subject=fact.subject,
-                    evidence=[
-                        Evidence(fact.subject, f"its input reached {number(largest)} in a sampled batch"),
-                        *reading.located(tally.location, "the loss is computed here"),
-                    ],
+                    location=tally.location,
+                    evidence=[Evidence(fact.subject, f"its input reached {number(largest)} in a sampled batch")],
                     suggestions=["Apply log_softmax to the model's scores before the loss."],
                 )
-
-
-def _evidence(tally: Tally, seen: str) -> list[Evidence]:
-    where = reading.located(tally.location, "backward is called on that loss here")
-    return [Evidence(reading.names(tally), seen), *where]

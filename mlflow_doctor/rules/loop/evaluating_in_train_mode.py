@@ -83,14 +83,12 @@ class EvaluatingInTrainMode(Detector):
         yield self.diagnose(
             Severity.WARNING,
             f"{first.model} is evaluated in training mode",
-            explanation=f"Forward passes that no backward followed {sign}. Scores from them are not the model's own.",
+            explanation=f"Its validation passes {sign}, so their scores are not the model's own.",
             confidence=0.85,
             step=first.step,
             count=len(guilty),
-            evidence=[
-                Evidence(listed(first.names), f"in training mode during {counted(len(guilty), 'evaluation')}"),
-                *reading.located(first.location, "it was noticed here"),
-            ],
+            location=first.location,
+            evidence=[Evidence(listed(first.names), f"in training mode during {counted(len(guilty), 'evaluation')}")],
             suggestions=["Call model.eval() before validating, and model.train() afterwards."],
         )
 
@@ -104,10 +102,8 @@ class EvaluatingInTrainMode(Detector):
                 confidence=0.9,
                 step=tally.first,
                 subject="dropout",
-                evidence=[
-                    Evidence(reading.names(tally), "was active in eval mode"),
-                    *reading.located(tally.location, "it was noticed here"),
-                ],
+                location=tally.location,
+                evidence=[Evidence(reading.names(tally), "was active in eval mode")],
                 suggestions=["Pass training=self.training to F.dropout, or training=True if this is meant."],
             )
 

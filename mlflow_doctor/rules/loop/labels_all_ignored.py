@@ -80,10 +80,8 @@ class LabelsAllIgnored(Detector):
             confidence=confidence,
             step=reading.onset(tally),
             count=tally.count,
-            evidence=[
-                Evidence("labels", seen),
-                *reading.located(tally.location, "backward is called on that loss here"),
-            ],
+            location=tally.location,
+            evidence=[Evidence("labels", seen)],
             suggestions=[
                 "Raise the maximum sequence length, if truncation cuts off the part that has labels.",
                 "Decode one batch with its labels, to check the response template and the padding mask.",

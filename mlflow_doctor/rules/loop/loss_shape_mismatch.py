@@ -54,9 +54,7 @@ class LossShapeMismatch(Detector):
                 explanation="Their shapes differ and are broadcast, so the best the model can do is predict the mean.",
                 confidence=0.95,
                 step=reading.onset(tally),
-                evidence=[
-                    Evidence(reading.names(tally), detail(LOSS_SHAPES, tally)),
-                    *reading.located(tally.location, "backward is called on that loss here"),
-                ],
+                location=tally.location,
+                evidence=[Evidence(reading.names(tally), detail(LOSS_SHAPES, tally))],
                 suggestions=["Give both the same shape, with prediction.squeeze(-1) or target.view_as(prediction)."],
             )

@@ -120,11 +120,12 @@ class MissingOptimizerStep(Detector):
         return self.diagnose(
             Severity.CRITICAL,
             problem,
-            explanation=f"Backward computes gradients for {listed(waiting.names)}, but nothing applies them.",
+            explanation="Backward computes gradients, but nothing applies them.",
             confidence=0.95,
             step=step,
             subject=subject,
-            evidence=[Evidence(name, seen), *reading.located(waiting.location, "backward is called here")],
+            location=waiting.location,
+            evidence=[Evidence(listed(waiting.names) or name, seen)],
             suggestions=[
                 "Call optimizer.step() after loss.backward(), for every optimizer.",
                 "If the step is under a condition, as for accumulation, check that the condition is ever true.",
@@ -141,7 +142,8 @@ class MissingOptimizerStep(Detector):
             confidence=0.9,
             step=reading.onset(tally),
             subject=f"wasted {fact.subject}",
-            evidence=[Evidence("gradients", seen), *reading.located(tally.location, "backward is called here")],
+            location=tally.location,
+            evidence=[Evidence("gradients", seen)],
             suggestions=[
                 "To step on each batch, move optimizer.step() into the loop over batches.",
                 "To accumulate, call optimizer.zero_grad() only right after optimizer.step().",
@@ -160,7 +162,8 @@ class MissingOptimizerStep(Detector):
             confidence=0.95,
             step=step,
             subject="scaler",
-            evidence=[Evidence("GradScaler", seen), *reading.located(optimizer.location, "the step is called here")],
+            location=optimizer.location,
+            evidence=[Evidence("GradScaler", seen)],
             suggestions=["Train in bf16 or fp32: activations that overflow fp16 cannot be mended by loss scaling."],
         )
 

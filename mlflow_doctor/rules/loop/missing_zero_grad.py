@@ -52,22 +52,20 @@ class MissingZeroGrad(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = reading.facts(run, GRADIENT_RESET, "no two steps in a row were observed", "steps")
         for fact, tally in reading.persistent(found, Reset.CARRIED_OVER, self.steps):
-            seen = f"reused on {tally.count} of {fact.total} sampled steps, in {detail(GRADIENT_RESET, tally)}"
+            seen = f"not cleared on {tally.count} of {fact.total} sampled steps, in {detail(GRADIENT_RESET, tally)}"
             if fact.subject == BY_HAND:
-                what_happens = "backward is called here"
                 fix = "Call model.zero_grad() before each backward, since the weights are updated by hand."
             else:
-                what_happens = "the step is taken here"
                 fix = "Call optimizer.zero_grad() after each optimizer.step(), for every optimizer."
             yield self.diagnose(
                 Severity.CRITICAL,
                 "Gradients are not cleared between optimizer steps",
-                explanation=f"Backward adds to the gradient that the last step used, for {reading.names(tally)}. "
-                "Each update is therefore a sum over earlier batches too.",
+                explanation="Backward adds to the last gradient, so each update is a sum over earlier batches too.",
                 confidence=0.98,
                 step=reading.onset(tally),
                 subject=fact.subject,
                 count=tally.count,
-                evidence=[Evidence("gradients", seen), *reading.located(tally.location, what_happens)],
+                location=tally.location,
+                evidence=[Evidence(reading.names(tally), seen)],
                 suggestions=[fix, "To accumulate over several batches, step and zero together, once for all of them."],
             )

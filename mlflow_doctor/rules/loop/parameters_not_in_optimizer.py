@@ -81,9 +81,9 @@ class ParametersNotInOptimizer(Detector):
                 confidence=0.9,
                 step=reading.onset(tally) - 1,
                 subject="fresh",
+                location=tally.location,
                 evidence=[
-                    Evidence(f"a weight of shape {detail(NEW_WEIGHTS, tally)}", f"new on {tally.count} sampled steps"),
-                    *reading.located(tally.location, "backward is called here"),
+                    Evidence(f"a weight of shape {detail(NEW_WEIGHTS, tally)}", f"new on {tally.count} sampled steps")
                 ],
                 suggestions=["Create the layer in __init__, not in forward. nn.LazyLinear finds its own input size."],
             )
@@ -94,28 +94,26 @@ class ParametersNotInOptimizer(Detector):
         used = [group for group in groups if group not in stale]
         seen = f"{reading.share(missed, used)} get gradients and never move"
         evidence = [Evidence(reading.group_names(missed), seen)]
-        suggestions = [
-            "Pass every trained module's parameters to the optimizer, and keep layers in nn.ModuleList, not a list.",
-            "If they are meant to stay fixed, set requires_grad_(False) on them, which also saves time and memory.",
-        ]
-        explanation = "Backward computes their gradients, but no optimizer step applies them."
-        if any(group.was_frozen for group in missed):
-            explanation += " They were unfrozen after the optimizer was created without them."
-            suggestions[0] = "When you unfreeze them, also call optimizer.add_param_group() with them."
         if stale:
-            seen = "the optimizer holds these, which no running model uses"
-            evidence.append(Evidence(reading.group_names(stale), seen))
-            explanation += " The optimizer holds other tensors, so the model changed after it was created."
-            suggestions[0] = "Create the optimizer after the model has been copied, wrapped or given new layers."
-        location = next((each.location for each in run.evidence.all(OptimizerSteps) if each.steps), None)
+            evidence.append(Evidence(reading.group_names(stale), "the optimizer holds these, which no model uses"))
+            explanation = "The optimizer holds other tensors, so the model changed after it was created."
+            fix = "Create the optimizer after the model has been copied, wrapped or given new layers."
+        elif any(group.was_frozen for group in missed):
+            explanation = "They were unfrozen after the optimizer was created without them."
+            fix = "When you unfreeze them, also call optimizer.add_param_group() with them."
+        else:
+            explanation = "Backward computes their gradients, but no optimizer step applies them."
+            fix = "Give these parameters to the optimizer. Layers in a plain list need an nn.ModuleList."
+        location = next((each.settings_line for each in run.evidence.all(OptimizerSteps) if each.steps), "")
         return self.diagnose(
             _severity(missed=missed, stale=stale, groups=groups),
             f"No optimizer holds {reading.group_names(missed)}",
             explanation=explanation,
             confidence=0.95 if stale else 0.8,
             step=min(group.since for group in missed),
-            evidence=[*evidence, *reading.located(location, "the step is taken here")],
-            suggestions=suggestions,
+            location=location,
+            evidence=evidence,
+            suggestions=[fix, "If they are meant to stay fixed, set requires_grad_(False) on them."],
         )
 
 

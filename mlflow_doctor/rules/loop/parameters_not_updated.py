@@ -118,10 +118,8 @@ class ParametersNotUpdated(Detector):
             confidence=0.95,
             step=0,
             subject="backward",
-            evidence=[
-                Evidence("gradients", f"all None on each of the first {tally.count} steps"),
-                *reading.located(tally.location, "the step is taken here"),
-            ],
+            location=tally.location,
+            evidence=[Evidence("gradients", f"all None on each of the first {tally.count} steps")],
             suggestions=[
                 "Call loss.backward() before optimizer.step(). In Lightning, return the loss from training_step."
             ],
@@ -131,6 +129,7 @@ class ParametersNotUpdated(Detector):
         empty = reading.answered(run, OPTIMIZER_HOLDS, "nothing trainable")
         if not empty or empty[0].count < self.steps or reading.answered(run, OPTIMIZER_HOLDS, "trainable"):
             return None
+        optimizers = run.evidence.all(OptimizerSteps)
         return self.diagnose(
             Severity.CRITICAL,
             "No parameter is trainable: all that the optimizer could update is frozen",
@@ -138,9 +137,9 @@ class ParametersNotUpdated(Detector):
             confidence=0.97,
             step=0,
             subject="frozen",
+            location=next((each.settings_line for each in optimizers), empty[0].location),
             evidence=[
-                Evidence("optimizer", f"holds {detail(OPTIMIZER_HOLDS, empty[0])}, and none requires a gradient"),
-                *reading.located(empty[0].location, "the step is taken here"),
+                Evidence("optimizer", f"holds {detail(OPTIMIZER_HOLDS, empty[0])}, and none requires a gradient")
             ],
             suggestions=[
                 "Call requires_grad_(True) on what is to learn, before the optimizer is created.",
@@ -184,16 +183,17 @@ class ParametersNotUpdated(Detector):
         others_learn = any(group.state is Update.UPDATED for group in held)
         if others_learn and not any(group.ever_updated for group in idle):  # That is a way to freeze a part.
             severity = Severity.INFO
-        return self._report(
+        found = self._report(
             severity,
             f"The learning rate of {reading.group_names(idle)} is 0",
             subject="rate",
             explanation="They get gradients, which a rate of 0 turns into no change.",
-            suggestions=["Give their parameter group a rate above 0, and check the scheduler's number of steps."],
+            suggestions=["Give their parameter group a rate above 0.", "Or check the scheduler's number of steps."],
             optimizer=optimizer,
             affected=idle,
             held=held,
         )
+        return replace(found, location=optimizer.settings_line)
 
     def _all_zero(
         self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps, held: list[ParameterGroup]
@@ -259,7 +259,7 @@ class ParametersNotUpdated(Detector):
             affected=pushed,
             held=held,
         )
-        return replace(found, step=0)
+        return replace(found, step=0, location=optimizer.settings_line)
 
     def _halted(self, optimizer: OptimizerSteps, held: list[ParameterGroup]) -> Diagnosis | None:
         """Return the finding for updates that have stopped, if neither a decayed rate nor convergence is why."""
@@ -311,7 +311,7 @@ class ParametersNotUpdated(Detector):
         else:
             severity = Severity.WARNING
         affected = cut or idle
-        why = "They are in the optimizer and require gradients, but the loss does not depend on them."
+        why = "They are in the optimizer, but the loss does not depend on them."
         if any(group.ran for group in affected):
             why += " Their module does run, so its output is detached or unused."
         fixes = [
@@ -362,10 +362,8 @@ class ParametersNotUpdated(Detector):
             confidence=0.9,
             step=min(group.since for group in affected),
             subject=subject,
-            evidence=[
-                Evidence(reading.group_names(affected), seen),
-                *reading.located(optimizer.location, "the step is taken here"),
-            ],
+            location=optimizer.location,
+            evidence=[Evidence(reading.group_names(affected), seen)],
             suggestions=suggestions,
         )
 

@@ -61,7 +61,8 @@ class RanksShareData(Detector):
             explanation="They compute the same gradient, so the run costs more devices and learns what one would.",
             confidence=0.95,
             step=reading.onset(tally),
-            evidence=[Evidence("batch", seen), *reading.located(tally.location, "backward is called here")],
+            location=tally.location,
+            evidence=[Evidence("batch", seen)],
             suggestions=[
                 "Give the DataLoader a DistributedSampler, and call its set_epoch() before each epoch.",
                 "For an iterable dataset or random indices, shard or seed by rank.",

@@ -69,7 +69,8 @@ class RepeatedBatch(Detector):
             explanation=f"The examples never change, although {more}.",
             confidence=0.9,
             step=repeats.first,
-            evidence=[Evidence("batch", seen), *reading.located(repeats.location, "backward is called here")],
+            location=repeats.location,
+            evidence=[Evidence("batch", seen)],
             suggestions=[
                 "Check that the loop uses the batch it has just fetched, and that its index advances.",
                 "Move iter(loader), and any seeding, out of the loop.",

@@ -64,10 +64,8 @@ class ReplicasDiverged(Detector):
                 explanation="The ranks do not apply the same updates, so each trains a model of its own.",
                 confidence=0.95,
                 step=reading.onset(tally),
-                evidence=[
-                    Evidence(reading.names(tally), seen),
-                    *reading.located(tally.location, "backward is called here"),
-                ],
+                location=tally.location,
+                evidence=[Evidence(reading.names(tally), seen)],
                 suggestions=[
                     "Run the forward pass through the DDP wrapper, not its .module, and leave no_sync() before a step.",
                     "Load checkpoints, clip gradients and step the scheduler on every rank, not only on rank 0.",

@@ -119,7 +119,11 @@ class SchedulerNotStepped(Detector):
         is_main_stage = _epochs(loop, optimizer) > _FEW_EPOCHS and steps > loop.steps / 2
         if is_main_stage and all(each.first_after == steps for each in schedulers):
             name = schedulers[-1].name
-            return self._report(optimizer, f"The {name} scheduler is stepped only after training", name, seen="no step")
+            return replace(
+                self._report(optimizer, f"The {name} scheduler is stepped only after training", name, seen="no step"),
+                location=schedulers[-1].location or optimizer.location,
+                suggestions=["Move scheduler.step() into the loop over epochs."],
+            )
         for each in schedulers:
             calls, steps_then = each.pace
             horizon = each.horizon or 0
@@ -128,6 +132,7 @@ class SchedulerNotStepped(Detector):
                 return replace(
                     self._report(optimizer, f"The {each.name} scheduler is stepped too seldom", each.name, seen=""),
                     explanation=f"Its schedule is laid out over {horizon:,} steps, so the rate stays near its start.",
+                    location=each.location or optimizer.location,
                     evidence=_evidence(optimizer, each.name, counted(calls, "step"), steps_then),
                     suggestions=["Call scheduler.step() after each optimizer.step(), not after each epoch."],
                 )
@@ -150,6 +155,7 @@ class SchedulerNotStepped(Detector):
                 yield replace(
                     self._report(optimizer, problem, name, seen="no effect"),
                     subject=fact.subject,
+                    location=optimizer.settings_line,
                     suggestions=["Create the scheduler after the optimizer that is used, and from it."],
                 )
 
@@ -160,6 +166,7 @@ class SchedulerNotStepped(Detector):
             explanation=f"The learning rate stays at {number(optimizer.rate)}, where the schedule begins.",
             confidence=0.9,
             step=0,
+            location=optimizer.location,
             evidence=_evidence(optimizer, name, seen, optimizer.steps),
             suggestions=["Call scheduler.step() after optimizer.step(), or after each epoch if it counts epochs."],
         )
@@ -221,7 +228,4 @@ def _is_sampled_after(run: Run, tally: Tally) -> bool:
 
 
 def _evidence(optimizer: OptimizerSteps, name: str, seen: str, steps: int) -> list[Evidence]:
-    return [
-        Evidence(name, f"{seen} in {steps:,} steps of {optimizer.name}"),
-        *reading.located(optimizer.location, "the optimizer steps here"),
-    ]
+    return [Evidence(name, f"{seen} in {steps:,} steps of {optimizer.name}")]

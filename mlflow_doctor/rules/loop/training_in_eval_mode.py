@@ -69,9 +69,7 @@ class TrainingInEvalMode(Detector):
                 step=reading.onset(tally),
                 subject=fact.subject,
                 count=tally.count,
-                evidence=[
-                    Evidence(reading.names(tally), seen),
-                    *reading.located(tally.location, "the step is taken here"),
-                ],
+                location=tally.location,
+                evidence=[Evidence(reading.names(tally), seen)],
                 suggestions=[f"Call model.train() {when}."],
             )

@@ -85,10 +85,8 @@ class UnnormalizedInputs(Detector):
             explanation=explanation,
             confidence=0.85,
             step=first_step,
-            evidence=[
-                Evidence(f"input of {scale.layer or 'the model'}", seen),
-                *reading.located(scale.location, "backward is called here"),
-            ],
+            location=scale.location,
+            evidence=[Evidence(f"input of {scale.layer or 'the model'}", seen)],
             suggestions=["Divide pixels by 255, or standardise each feature with the training set's statistics."],
         )
 

@@ -62,9 +62,9 @@ class AccumulationNotAveraged(Detector):
                 explanation=f"The logged loss and the gradient are {batches} times too large.",
                 confidence=0.9,
                 step=tally.first,
+                location=tally.location,
                 evidence=[
-                    Evidence("loss", f"backward was given a batch's undivided mean on {tally.count} sampled steps"),
-                    *reading.located(tally.location, "training runs from here"),
+                    Evidence("loss", f"backward was given a batch's undivided mean on {tally.count} sampled steps")
                 ],
                 suggestions=[
                     "In forward or compute_loss, sum the loss and divide it by num_items_in_batch.",

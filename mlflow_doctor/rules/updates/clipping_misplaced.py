@@ -81,10 +81,8 @@ class ClippingMisplaced(Detector):
             explanation=explanation,
             confidence=0.95,
             step=reading.onset(tally),
-            evidence=[
-                Evidence("clipping", f"in that order on {tally.count} sampled steps"),
-                *reading.located(tally.location, "the gradients are clipped here"),
-            ],
+            location=tally.location,
+            evidence=[Evidence("clipping", f"in that order on {tally.count} sampled steps")],
             suggestions=[
                 reading.in_its_words(
                     run,

@@ -56,6 +56,7 @@ class GraphRetained(Detector):
                 explanation="Something holds on to each loss or output, so memory grows with every step.",
                 confidence=0.9,
                 step=kept.step,
-                evidence=[Evidence("graphs", seen), *reading.located(kept.location, "backward is called here")],
+                location=kept.location,
+                evidence=[Evidence("graphs", seen)],
                 suggestions=["Call .detach() or .item() on a loss or an output before adding it to a total or a list."],
             )

@@ -74,6 +74,7 @@ class PrecisionOverflow(Detector):
             explanation="The inputs and the weights were finite. Loss scaling does not reach the forward pass.",
             confidence=0.85,
             step=origin.step,
-            evidence=[Evidence(layer, seen), *reading.located(origin.location, "backward is called here")],
+            location=origin.location,
+            evidence=[Evidence(layer, seen)],
             suggestions=[fix, "If the activations keep growing, lower the learning rate or normalise them."],
         )

@@ -79,9 +79,7 @@ class SoftmaxWrongDimension(Detector):
             explanation=explanation,
             confidence=0.95,
             step=reading.onset(tally),
-            evidence=[
-                Evidence(reading.names(tally), f"is followed by a softmax over {detail(SOFTMAX_AXIS, tally)}"),
-                *reading.located(tally.location, "training runs from here"),
-            ],
+            location=tally.location,
+            evidence=[Evidence(reading.names(tally), f"is followed by a softmax over {detail(SOFTMAX_AXIS, tally)}")],
             suggestions=[fix],
         )

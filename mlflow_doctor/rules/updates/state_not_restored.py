@@ -84,7 +84,8 @@ class StateNotRestored(Detector):
             explanation="Training goes on from the saved weights, but not as it would have without the break.",
             confidence=0.85,
             step=resumed.after.steps[0],
-            evidence=[*evidence, *reading.located(start.location, "the step is taken here")],
+            location=start.location,
+            evidence=evidence,
             suggestions=[fix],
         )
 

@@ -76,10 +76,8 @@ class WeightsNotLoaded(Detector):
             "The closing test ran on the model as it was before training",
             explanation="What was trained, such as an adapter, is missing from it, so the result is not this run's.",
             confidence=0.85,
-            evidence=[
-                Evidence(copy.module, f"it had the weights that training began from, and gave {test.name}"),
-                *reading.located(copy.location, "it is evaluated here"),
-            ],
+            location=copy.location,
+            evidence=[Evidence(copy.module, f"it had the weights that training began from, and gave {test.name}")],
             suggestions=[
                 "Load the trained weights into it first. With PEFT, call PeftModel.from_pretrained(base, folder)."
             ],
@@ -99,10 +97,8 @@ class WeightsNotLoaded(Detector):
             explanation="The keys of the checkpoint are not those of the model, and strict=False let that pass.",
             confidence=0.95,
             step=load.step,
-            evidence=[
-                Evidence(load.module, f"it wants {load.missing_key}, and it was given {given}"),
-                *reading.located(load.location, "the weights are loaded here"),
-            ],
+            location=load.location,
+            evidence=[Evidence(load.module, f"it wants {load.missing_key}, and it was given {given}")],
             suggestions=[fix, "Load with strict=True, or check the missing_keys that it returns."],
         )
 
@@ -118,7 +114,8 @@ class WeightsNotLoaded(Detector):
             explanation="The model scores as an untrained one, so the checkpoint's weights did not reach it.",
             confidence=0.85,
             step=after.steps[0],
-            evidence=[Evidence(after.name, seen), *reading.located(resumed.start.location, "training goes on here")],
+            location=resumed.start.location,
+            evidence=[Evidence(after.name, seen)],
             suggestions=[
                 "Load the checkpoint into the model that is trained, after any step that initialises weights."
             ],

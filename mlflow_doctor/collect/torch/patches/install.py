@@ -135,6 +135,16 @@ def _note_load(
         tell(probe, "state_loaded")
 
 
+def _patch_creations(probe: Probe) -> None:
+    for owner in (Optimizer, torch.utils.data.DataLoader):
+        wrap(owner, "__init__", before=partial(eagerly, _note_creation, probe))
+
+
+def _note_creation(probe: Probe, created: object = None, /, *args: object, **kwargs: object) -> None:
+    with ignoring(Exception):
+        probe.creations.append((weakref.ref(created), user_line()))
+
+
 def _patch_saved_tensor_hooks(probe: Probe) -> None:
     if not compat.SHOWS_SAVED_HOOKS:
         hooks = torch.autograd.graph.saved_tensors_hooks
@@ -150,5 +160,6 @@ OPTIONAL: dict[str, Callable[[Probe], None]] = {
     "schedulers": _patch_schedulers,
     "evaluation": _patch_evaluation,
     "saved state": _patch_saved_state,
+    "creations": _patch_creations,
     "saved tensors": _patch_saved_tensor_hooks,
 }

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from mlflow_doctor.collect.loop.location import calling_modules
-from mlflow_doctor.collect.loop.values import WeakTensor, is_a, items, leaves
+from mlflow_doctor.collect.loop.values import WeakTensor, is_a, items, leaves, newest
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.compat import LoaderIterator
 from mlflow_doctor.collect.torch.records.batches import FIRST_ROWS, MOST_PENDING, Batch, LoaderPass, is_subset
 from mlflow_doctor.core.signals import dropper
 
 _MOST_DATASETS = 64
+_MOST_STARTS = 16
 
 
 class _Drawn(dict[int, list[int]]):
@@ -44,13 +45,16 @@ class Loaders:
         self._passes: dict[int, LoaderPass] = {}
         self._drawn: dict[int, _Drawn] = {}
         """Both are by the id of each living iterator."""
+        self._creation_lines: dict[int, str] = {}
+        """Those of the loaders whose iterators have yet to give a batch, by the id of each iterator."""
 
     def is_held_out(self, source: LoaderPass) -> bool:
         return self.feeding is not None and source.dataset != self.feeding.dataset
 
-    def note_start(self, iterator: object) -> None:
+    def note_start(self, iterator: object, creation_line: str) -> None:
         """Have a new pass begin. A loader with persistent workers gives the same iterator each time."""
         self._passes.pop(id(iterator), None)
+        self._creation_lines = newest({**self._creation_lines, id(iterator): creation_line}, _MOST_STARTS)
 
     def note_indices(self, iterator: LoaderIterator, indices: Any) -> None:
         """Keep what the sampler has given, until the batch that is made of it arrives."""
@@ -140,6 +144,7 @@ class Loaders:
             length=compat.batches_in_pass(iterator),
             dropped=compat.rows_dropped(iterator),
             workers=compat.workers_of(iterator),
+            creation_line=self._creation_lines.pop(key, ""),
             # Accelerate's loaders fetch the next batch before they hand over the current one.
             lookahead=int("accelerate.data_loader" in calling_modules()),
         )

@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 from mlflow_doctor.collect.loop import location
 from mlflow_doctor.collect.loop.sampler import Sampler
 from mlflow_doctor.collect.loop.timer import PhaseTimer
+from mlflow_doctor.collect.torch.losses import Kind
 from mlflow_doctor.collect.torch.patches.wrappers import tell
 from mlflow_doctor.collect.torch.probe import Probe
 from mlflow_doctor.collect.torch.recording.dispatcher import EventDispatcher
+from mlflow_doctor.collect.torch.recording.forward_lines import ForwardLines
 from mlflow_doctor.collect.torch.recording.forward_tracer import ForwardTracer
 from mlflow_doctor.collect.torch.recording.late_reads import Callback, LateReads
 from mlflow_doctor.collect.torch.recording.loaders import Loaders
@@ -74,12 +76,14 @@ class RecordedLoop:
         self.dispatcher = EventDispatcher(self, self.sampler, on_failure)
         self.emit = self.dispatcher.emit
         self.finder = ModelFinder(on_standby)
-        self.optimizer_records = Optimizers(self.finder)
+        self.optimizer_records = Optimizers(self.finder, probe.creation_line)
         self.loaders = Loaders()
         self.gradients = Gradients()
         self.ranks = Ranks(probe, self.emit, lock, on_standby)
         self.late_reads = LateReads()
         self.forward_tracer = ForwardTracer(partial(tell, probe))
+        self.forward_lines = ForwardLines()
+        self.creation_line = probe.creation_line
         self._request_check = request_check
 
     # For the handlers
@@ -181,6 +185,17 @@ class RecordedLoop:
         return self.loaders.is_held_out(source)
 
     def user_line(self) -> str:
+        return location.user_line()
+
+    def model_line(self) -> str:
+        return self.forward_lines.model_line()
+
+    def loss_line(self, *kinds: Kind) -> str:
+        return self.forward_lines.loss_line(kinds)
+
+    def loader_line(self) -> str:
+        if self.feeding is not None and self.feeding.creation_line:
+            return self.feeding.creation_line
         return location.user_line()
 
     def modules(self) -> list[nn.Module]:

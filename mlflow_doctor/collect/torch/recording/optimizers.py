@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch.optim import Optimizer
 
@@ -22,9 +22,10 @@ _MOST_FOLLOWERS = 8
 class Optimizers:
     """The optimizers of a run. One of them leads: its steps are the loop's steps."""
 
-    def __init__(self, finder: ModelFinder) -> None:
+    def __init__(self, finder: ModelFinder, creation_line: Callable[[object], str]) -> None:
         self.all: list[OptimizerRecord] = []
         self._finder = finder
+        self._creation_line = creation_line
         self._numbers = itertools.count()
         self.leader: OptimizerRecord | None = None
         self._followers: list[OptimizerRecord] = []
@@ -42,6 +43,7 @@ class Optimizers:
             name=type(optimizer).__name__,
             is_standard=str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim"),
             backwards_then=backwards,
+            creation_line=self._creation_line(optimizer),
         )
         self.all.append(record)
         return record

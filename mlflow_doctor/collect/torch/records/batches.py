@@ -85,6 +85,8 @@ class LoaderPass:
     subset: weakref.ref[Subset] | None = None
     dropped: int = 0
     """The rows that `drop_last` leaves out of it, if that is known."""
+    creation_line: str = ""
+    """The user's line that created its DataLoader."""
     taken: int = 0
     fed: int = 0
     """How many times a backward has followed a new batch of it."""

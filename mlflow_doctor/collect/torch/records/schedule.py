@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.torch.compat import is_being_built
 
 Groups = Sequence[dict[str, Any]]
@@ -69,6 +70,7 @@ class SchedulerRecord:
     steps: int = 0
     first_after: int = 0
     pace: tuple[int, int] = (0, 0)
+    location: str = ""
 
     def position(self) -> int:
         scheduler = self.reference()
@@ -123,6 +125,7 @@ class Schedulers:
             return False
         if not record.steps:
             record.first_after = optimizer_steps
+            record.location = user_line()
         record.steps += 1
         if not optimizer_steps:
             self.steps_before_first += 1

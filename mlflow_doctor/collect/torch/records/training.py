@@ -185,6 +185,8 @@ class OptimizerRecord:
     subject: str = ""
     """Its name in facts, which it is given at its first step."""
     location: str = ""
+    """The user's line that takes its step."""
+    creation_line: str = ""
     steps: int = 0
     last_step: int = 0
     skipped: int = 0

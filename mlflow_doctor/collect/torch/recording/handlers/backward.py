@@ -105,6 +105,7 @@ class BackwardCalls:
             event.loss = losses[0]
         if loop.backwards == 1:
             loop.framework = framework()
+        loop.forward_lines.note_backward()
         self._saved_state.state_loaded()
         self.announce_ordinary_losses()
         loop.late_reads.deliver(may_wait=loop.is_sampled)

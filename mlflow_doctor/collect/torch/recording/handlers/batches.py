@@ -24,8 +24,8 @@ class BatchCalls:
         else:
             self._loop.timer.begin(EVALUATION)
 
-    def after_pass(self, iterator: object, *args: object) -> None:
-        self._loop.loaders.note_start(iterator)
+    def after_pass(self, iterator: object, loader: object = None, *args: object) -> None:
+        self._loop.loaders.note_start(iterator, self._loop.creation_line(loader))
         self._timing.note_pass()
 
     def indices_drawn(self, indices: object, iterator: LoaderIterator) -> None:

@@ -25,8 +25,10 @@ class ForwardCalls:
             loop.saw_compiled = True
         if loop.inside_compiled or is_capturing():
             loop.forward_tracer.stop()
-        else:
-            loop.emit(events.ModuleCalled(call.module, call.args, call.kwargs, depth, loop.is_grad_enabled))
+            return
+        if loop.is_grad_enabled and not depth:
+            loop.forward_lines.note_model()
+        loop.emit(events.ModuleCalled(call.module, call.args, call.kwargs, depth, loop.is_grad_enabled))
 
     def dropout_called(self, module: nn.Module, arguments: Mapping[str, object]) -> None:
         rate = arguments["p"]
@@ -39,5 +41,8 @@ class ForwardCalls:
 
     def loss_computed(self, function: str, arguments: Mapping[str, object], result: Tensor) -> None:
         loop = self._loop
-        if not loop.inside_compiled and not is_capturing():
-            loop.emit(events.LossComputed(function, dict(arguments), result, loop.is_grad_enabled))
+        if loop.inside_compiled or is_capturing():
+            return
+        if loop.is_grad_enabled:
+            loop.forward_lines.note_loss(function)
+        loop.emit(events.LossComputed(function, dict(arguments), result, loop.is_grad_enabled))
