@@ -161,7 +161,7 @@ def _guess_score(name: str) -> Guess:
         if numbered:
             number = int(numbered[1])
         per_batch = bool(words & {"step", "batch"})
-        return Guess("eval_score", (kind, per_batch, "test" in words, -number, len(rest)))
+        return Guess("eval_score", (kind, per_batch, is_of_test(name), -number, len(rest)))
     return Guess("train_score", (kind, len(rest), "epoch" not in words))
 
 
@@ -183,6 +183,11 @@ def is_of_validation(name: str) -> bool:
     return next((word in _EVAL for word in reversed(words_of(name)) if word in _EVAL | _TRAIN), False)
 
 
+def is_of_test(name: str) -> bool:
+    """Return whether a metric is of the test split, which ranks after the validation split among held-out data."""
+    return "test" in words_of(name)
+
+
 def _guess_loss(name: str) -> Guess:
     words = frozenset(words_of(name))
     part = words - _LOSS - _TRAIN - _EVAL - _FILLER - _TOTAL
@@ -197,6 +202,6 @@ def _guess_loss(name: str) -> Guess:
         number = max((int(word) for word in part if word.isdecimal()), default=0)
         part = frozenset(word for word in part if not word.isdecimal())
         per_batch = bool(words & {"step", "batch"})
-        rank = (is_error, len(part), per_batch, "test" in words, not is_total, -number)
+        rank = (is_error, len(part), per_batch, is_of_test(name), not is_total, -number)
         return Guess("eval_loss", rank, part)
     return Guess("loss", (is_error, len(part), bool(words & _EVAL), "epoch" in words, not is_total), part)

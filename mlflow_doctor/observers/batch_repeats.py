@@ -68,6 +68,7 @@ class BatchRepeats(LoopObserver):
         if source is not None and not stretch.loader:
             stretch.loader = self._loader_state(source, batch)
             stretch.loader_length = source.length or 0
+            stretch.is_kept = stretch.loader == "not-advanced" and source is self._earlier_source
         if batch.is_telling:
             self._note_storage(stretch, batch.inputs)
         has_more_data = bool(stretch.loader) or stretch.storage_ratio > 1

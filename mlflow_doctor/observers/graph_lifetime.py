@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
-from mlflow_doctor.core.evidence.state import RetainedGraphs
-from mlflow_doctor.observing import LoopObserver, listen, operations
+from mlflow_doctor.core.evidence.state import Release, RetainedGraphs
+from mlflow_doctor.observing import LoaderPass, LoopObserver, listen, operations
 
 _MOST_GRAPHS = 16
 _YOUNGEST_WORTH_JUDGING = 16
@@ -20,6 +20,7 @@ class _Followed(NamedTuple):
     step: int
     lifetime: weakref.ref[object]
     location: str
+    source: LoaderPass | None
 
 
 class GraphLifetime(LoopObserver):
@@ -30,21 +31,31 @@ class GraphLifetime(LoopObserver):
     def __init__(self) -> None:
         self._graphs: deque[_Followed] = deque()
         self._found: RetainedGraphs | None = None
+        self._checked_at = 0
+        self._source: LoaderPass | None = None
+        """The step of the latest count, and the pass that fed it."""
 
     @listen(events.GraphWalked)
     def follow(self, event: events.GraphWalked) -> None:
         layers = event.graph.of(*operations.PRODUCTS, operations.COMPILED)
         if layers and self.loop.backwards_in_step == 1 and len(self._graphs) < _MOST_GRAPHS:
             last = max(layers, key=lambda node: node.order)
-            self._graphs.append(_Followed(self.loop.step, last.lifetime(), self.loop.user_line()))
+            self._graphs.append(_Followed(self.loop.step, last.lifetime(), self.loop.user_line(), self.loop.feeding))
 
     @listen(events.LightCheck)
     def count_alive(self, event: events.LightCheck) -> None:
+        if self._found is None:
+            self._found = RetainedGraphs(step=0, graphs=0, age=0, location="")
+        if not self._found.release:
+            self._found.release = self._release()
+            if self._found.release:
+                self.loop.request_check()
+        self._checked_at = self.loop.step
+        self._source = self.loop.feeding
+
         # One graph that is kept among others that go is no leak.
         while any(graph.lifetime() is None for graph in self._graphs):
             self._graphs.popleft()
-        if self._found is None:
-            self._found = RetainedGraphs(step=0, graphs=0, age=0, location="")
         if not self._graphs:
             return
         worst = self._found
@@ -52,10 +63,23 @@ class GraphLifetime(LoopObserver):
         age = self.loop.step - oldest.step
         if len(self._graphs) * age <= worst.graphs * worst.age:
             return
-        self._found = RetainedGraphs(oldest.step, len(self._graphs), age, oldest.location)
+        self._found = RetainedGraphs(oldest.step, len(self._graphs), age, oldest.location, worst.release)
         has_passed_a_power_of_two = age.bit_length() > worst.age.bit_length()
         if has_passed_a_power_of_two and worst.age >= _YOUNGEST_WORTH_JUDGING:
             self.loop.request_check()
+
+    def _release(self) -> Release:
+        """Return how old graphs have gone since the latest count, if any have."""
+        if not self._graphs:
+            return ""
+        oldest = self._graphs[0]
+        if oldest.lifetime() is not None or self._checked_at - oldest.step < _YOUNGEST_WORTH_JUDGING:
+            return ""
+        have_all_gone = all(graph.lifetime() is None for graph in self._graphs if graph.step < self._checked_at)
+        has_its_epoch_ended = oldest.source is self._source and self._source is not self.loop.feeding
+        if have_all_gone and has_its_epoch_ended:
+            return "epoch"
+        return "window"
 
     def measurements(self) -> Iterator[Measurement]:
         if self._found is not None:

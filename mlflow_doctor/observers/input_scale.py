@@ -24,6 +24,7 @@ from mlflow_doctor.observing import (
     ParameterRecord,
     listen,
     operations,
+    readable,
     rounded,
     sample,
 )
@@ -85,7 +86,7 @@ class InputSize(LoopObserver):
             found.loader_size = rounded(self._loaded.size)
         elif entry is entries[0]:
             self._count(found, size)
-        self._keep(found, size)
+        self._keep(found, size, entry.weight)
 
     def measurements(self) -> Iterable[Measurement]:
         return self._layers.values()
@@ -102,11 +103,14 @@ class InputSize(LoopObserver):
             mean=found.mean,
         )
 
-    def _keep(self, found: InputScale, size: float) -> None:
+    def _keep(self, found: InputScale, size: float, weight: torch.Tensor) -> None:
         if found.layer in self._layers:
             found.samples = self._layers[found.layer].samples
+            found.gain = self._layers[found.layer].gain
         elif len(self._layers) >= _MOST_LAYERS:
             return
+        else:
+            found.gain = _gain(weight)
         found.samples.append((self.loop.step, rounded(size)))
         del found.samples[_KEPT_FIRST:-_KEPT_LAST]
         self._layers[found.layer] = found
@@ -117,6 +121,14 @@ class InputSize(LoopObserver):
 
 def _size(values: Floats) -> float:
     return math.sqrt(float(np.dot(values, values)) / len(values))
+
+
+def _gain(weight: torch.Tensor) -> float | None:
+    """Return the typical norm of one unit's weights, or None if they cannot be read."""
+    if readable(weight) is not weight or weight.dim() < 2:
+        return None
+    (values,) = sample([weight])
+    return rounded(_size(values) * math.sqrt(weight.numel() / len(weight)))
 
 
 def _numeric_entry(entries: list[Entry], graph: Graph) -> Entry | None:

@@ -31,6 +31,15 @@ class LossShapes(LoopObserver):
 
     measures = (LOSS_SHAPES,)
 
+    def __init__(self) -> None:
+        self._loaded_shapes: set[tuple[int, ...]] = set()
+        """Those of the fields of the DataLoader's latest sampled batch."""
+
+    @listen(events.BatchFetched)
+    def read_shapes(self, event: events.BatchFetched) -> None:
+        if event.for_training:
+            self._loaded_shapes = {tuple(tensor.shape) for tensor in event.record.readable_fields().values()}
+
     @listen(events.GraphWalked)
     def examine(self, event: events.GraphWalked) -> None:
         graph = event.graph
@@ -44,10 +53,24 @@ class LossShapes(LoopObserver):
                     location=self._line_of(node),
                     own=list(prediction.shape),
                     result=list(_paired_shape(node)),
+                    may_be_meant=self._may_be_meant(node, prediction),
                 )
                 return
         if not graph.is_partial or graph.of(*operations.WITH_TARGET):
             self.count(LOSS_SHAPES, Pairing.PAIRED)
+
+    def _may_be_meant(self, node: Node, prediction: Node) -> bool:
+        """Return whether it may be the mean distance between two sets, as in `(a - b.T).abs().mean()`.
+
+        The graph does not show how a constant got its shape. A target that the DataLoader gives in a shape that
+        crosses the prediction's has not been turned on purpose.
+        """
+        is_distance = node.operation in _DIFFERENCES and node.consumer.operation == "Abs"
+        if not is_distance or _is_torchs_own(node) or len(node.inputs) > 1:
+            return False
+        rows, _, *rest = node.shape
+        crossing = {(rows, *rest), (rows, 1, *rest)} - {prediction.shape}
+        return crossing.isdisjoint(self._loaded_shapes)
 
     def _line_of(self, node: Node) -> str:
         if _is_torchs_own(node):

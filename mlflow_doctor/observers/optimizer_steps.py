@@ -148,6 +148,10 @@ class OptimizerCalls(LoopObserver):
         found.backwards = self.loop.backwards - wait.backwards_then
         found.discarded = self.loop.discarded - wait.discarded_then
         found.epochs = (self.loop.epochs or 0) - wait.epochs_then
+        source = self.loop.feeding
+        is_inside_an_epoch = source is not None and not source.is_counted
+        if found.epochs > 1 or (found.epochs and is_inside_an_epoch):
+            found.began_another_epoch = True
 
 
 def _steps_of(optimizer: OptimizerRecord) -> OptimizerSteps:
@@ -160,6 +164,7 @@ def _steps_of(optimizer: OptimizerRecord) -> OptimizerSteps:
             first_after=scheduler.first_after,
             pace=scheduler.pace,
             warm_up=scheduler.warm_up,
+            first_change=scheduler.first_change,
             location=scheduler.location,
         )
         for scheduler in optimizer.schedulers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import zlib
 from collections import Counter
@@ -41,6 +42,8 @@ _MOST_TARGETS = 4096
 _NEARLY_ALL = 0.9
 _ADDED_TOKENS = 0.97
 """The tokens beyond this share of the vocabulary count as added to it."""
+_TRAINED_ON_PADDING = ("siglip_text_model", "siglip2_text_model")
+"""The values of a config's `model_type` for which the model is meant to see its padding."""
 
 
 class TokenInputs(LoopObserver):
@@ -108,6 +111,7 @@ class _Totals:
         self._pads: set[int] = set()
         self._ends: set[int] = set()
         self._vocabulary = 0
+        self._lengths: set[int] = set()
         self._is_causal_lm = False
         """Whether the model is one of Hugging Face's that shift their labels themselves."""
         self._closing: Counter[int] = Counter()
@@ -126,11 +130,13 @@ class _Totals:
         self._count_batch(self.found, seen, graph)
 
     def _read_config(self, model: nn.Module) -> None:
-        config = attributes(attributes(model).get("config"))
+        own_config = attributes(model).get("config")
+        config = attributes(own_config)
         generation_config = attributes(attributes(model).get("generation_config"))
-        # Transformers itself chooses a model's loss by these endings.
-        if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        if _is_causal_lm(model):
             self._is_causal_lm = True
+        if "vocab_size" in config and _field(own_config, "model_type") not in _TRAINED_ON_PADDING:
+            self.found.expects_mask = True
         self._vocabulary = self._vocabulary or min(_numbers(config.get("vocab_size")), default=0)
         for settings in (config, generation_config):
             self._ends |= _numbers(settings.get("eos_token_id"))
@@ -162,8 +168,17 @@ class _Totals:
             found.offsets[alignment.offset] = found.offsets.get(alignment.offset, 0) + 1
         if aligned.is_plain:
             _count_labels(found, alignment, padding)
+            if padding.where.any():
+                found.may_generate_padding = not self._is_declared(padding, seen, alignment)
             if alignment.offset == 1 and len(seen.inputs) == 1:
                 self._count_rows(found, alignment, padding)
+
+    def _is_declared(self, padding: tokens.Padding, seen: TokenPass, alignment: tokens.Alignment) -> bool:
+        """Return whether the user's own mask or settings say that the model has no need to predict this padding."""
+        mask = seen.mask()
+        if mask is not None and not mask.all():
+            return True
+        return alignment.offset == 1 and padding.token in self._pads
 
     def _note_causality(self, found: TokenBatches, seen: TokenPass, graph: Graph, layers: list[Attention]) -> None:
         is_recurrent = seen.is_lone_reader() or attention.reads_forwards(graph)
@@ -186,6 +201,8 @@ class _Totals:
         else:
             return
         found.attended += padding.where.size
+        self._lengths.add(padding.where.shape[1])
+        found.has_one_length = len(self._lengths) == 1
         if not is_masked and (padding.is_left or not looks_back_only):
             found.attended_padding += int(padding.where.sum())
             found.is_left_padded |= padding.is_left
@@ -243,6 +260,20 @@ class _Totals:
         is_shared = self._openings.setdefault(opening.tobytes(), own) != own
         later = np.lib.stride_tricks.sliding_window_view(row[1:], _OPENING)
         return is_shared and not (later == opening).all(1).any()
+
+
+def _is_causal_lm(model: nn.Module) -> bool:
+    """Return whether a Hugging Face model is a lone decoder that generates, and has the loss of such a model."""
+    settings = attributes(model)
+    generates = settings.get("generation_config") is not None
+    has_encoder = _field(settings.get("config"), "is_encoder_decoder") is True
+    # With no `loss_type`, as in GPT-2, Transformers uses the causal loss.
+    return generates and not has_encoder and settings.get("loss_type") in (None, "ForCausalLM")
+
+
+def _field(config: object, name: str) -> object:
+    """Return a field of a config or of its class, without running any of its code."""
+    return inspect.getattr_static(config, name, None)
 
 
 def _count_labels(found: TokenBatches, alignment: tokens.Alignment, padding: tokens.Padding) -> None:

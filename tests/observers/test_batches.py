@@ -14,7 +14,7 @@ from mlflow_doctor.collect.torch import tensors
 from mlflow_doctor.collect.torch.recording import late_reads
 from mlflow_doctor.core.evidence.batches import BadRow, LossJump
 from tests.observers.loops import Images, Loop, Net, Regression, Sliced, data, watch
-from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.verdicts import BACKWARD, Bugs, LookAlikes, assert_found, assert_only_info, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 
@@ -34,8 +34,15 @@ class SortedByClass(StoredByClass):
 
 @bug("data-not-shuffled", by=45)
 class SortedWithoutALoader(Sliced):
+    line = BACKWARD
+
     batch_size = 16
-    make_data = StoredByClass.make_data
+
+    def make_data(self):
+        return torch.randn(640, 8), torch.arange(640) // 160
+
+    def make_model(self):
+        return Net(outputs=4)
 
 
 @bug("data-not-shuffled", by=None)
@@ -90,6 +97,17 @@ class ASeriesWithRegimes(SortedByClass):
 
     def make_model(self):
         return Reader()
+
+
+@healthy
+class ASeriesWithRegimesReadByAnMlp(ASeriesWithRegimes):
+    make_model = Loop.make_model
+
+
+@healthy
+class ASeriesWhoseFirstRegimeIsLong(ASeriesWithRegimesReadByAnMlp):
+    def make_data(self):
+        return torch.randn(640, 8), torch.tensor([1, 1, 1, 0, 0, 2, 2, 1]).repeat_interleave(80)
 
 
 @bug("data-not-shuffled", by=33, names="same order")
@@ -210,6 +228,8 @@ class ShufflesASeriesWithATrend(ForecastsASeriesWithATrend):
 
 @bug("training-on-validation", by=45)
 class StepsInItsValidationLoop(Loop):
+    metric = "val_loss"
+
     def prepare(self):
         self.training_set = self.loader()
 
@@ -220,8 +240,27 @@ class StepsInItsValidationLoop(Loop):
         return nn.Linear(8, 3)
 
     def validate(self):
-        for x, y in DataLoader(TensorDataset(*data(96)), 32):
-            self.train_step(x, y)
+        losses = [self.train_step(x, y).item() for x, y in DataLoader(TensorDataset(*data(96)), 32)]
+        self.log(self.step, **{self.metric: sum(losses)})
+        self.best = copy.deepcopy(self.model)
+
+
+class TrainsOnASecondSetInEvalMode(StepsInItsValidationLoop):
+    metric = "replay_loss"
+
+
+class AndThenValidates(TrainsOnASecondSetInEvalMode):
+    def validate(self):
+        super().validate()
+        Loop.validate(self)
+
+
+class ValidatesOnALoaderFirst(TrainsOnASecondSetInEvalMode):
+    def validate(self):
+        with torch.no_grad():
+            losses = [self.loss(x, y).item() for x, y in DataLoader(TensorDataset(*data(96)), 32)]
+        super().validate()
+        self.log(self.step, val_loss=sum(losses))
 
 
 @healthy
@@ -309,6 +348,11 @@ def test_the_bug_is_found(loop, rule, by, names):
 @pytest.mark.parametrize("loop", healthy.cases)
 def test_it_stays_quiet(loop):
     assert_quiet(loop)
+
+
+@pytest.mark.parametrize("loop", [TrainsOnASecondSetInEvalMode, AndThenValidates, ValidatesOnALoaderFirst])
+def test_a_second_training_set_in_eval_mode_is_info(loop):
+    assert_only_info(loop, "training-on-validation")
 
 
 def test_a_loss_that_is_read_late_still_gives_the_step_and_the_row(monkeypatch):

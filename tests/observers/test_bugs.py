@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from tests.observers.loops import Halting, Images, Loop, Net, Regression, Sliced, Tokens, mlp, watch
-from tests.observers.verdicts import Bugs, assert_found
+from tests.observers.verdicts import BACKWARD, MODEL, OPTIMIZER, STEP, Bugs, assert_found
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 
@@ -68,10 +68,15 @@ class AccumulatesAndNeverZeroes(Sliced):
             self.optimizer.step()
 
 
-@bug("missing-optimizer-step", names="weight")
+@bug("missing-optimizer-step", by=None, names="weight")
 class NeverSteps(Sliced):
     def update(self):
         pass
+
+
+@bug("missing-optimizer-step", by=25, names="never steps")
+class BeginsASecondEpochWithoutAStep(NeverSteps):
+    batches = Loop.batches
 
 
 @bug("missing-optimizer-step", by=None)
@@ -99,6 +104,8 @@ class ForgetsTheSecondOptimizer(Loop):
 
 @bug("missing-optimizer-step", by=25, names="GradScaler")
 class ScalerSkipsEveryStep(Loop):
+    line = STEP
+
     def prepare(self):
         self.scaler = torch.amp.GradScaler("cpu")
 
@@ -137,11 +144,15 @@ class DetachesLate(Loop):
 
 @bug("parameters-not-updated", names="is 0")
 class RateOfZero(Loop):
+    line = OPTIMIZER
+
     rate = 0.0
 
 
 @bug("parameters-not-updated", names="bfloat16")
 class RoundsUpdatesAway(Tokens):
+    line = OPTIMIZER
+
     def make_model(self):
         return super().make_model().bfloat16()
 
@@ -286,6 +297,8 @@ class HuberTargetIsAColumn(Regression):
 
 @bug("loss-shape-mismatch")
 class HandWrittenErrorBroadcasts(Regression):
+    line = BACKWARD
+
     def loss(self, x, y):
         return ((y - self.model(x)) ** 2).mean()
 
@@ -309,8 +322,13 @@ class MakesANewIteratorEachStep(Loop):
         return (next(iter(self.loader(shuffle=False))) for _ in range(20))
 
 
-@bug("repeated-batch", names="DataLoader has 20")
+@bug("repeated-batch", by=60, names="DataLoader has 20")
 class FetchesOneBatchBeforeTheLoop(Loop):
+    def make_data(self):
+        """One batch is too little to learn this from."""
+        x = torch.randn(640, 8)
+        return x, (x[:, :3] * x[:, 3:6]).argmax(1)
+
     def prepare(self):
         self.batch = next(iter(self.loader()))
 
@@ -327,6 +345,8 @@ class UsesAStaleVariable(Tokens):
 
 @bug("repeated-batch", by=59, names="slice")
 class IndexStopsAdvancing(Loop):
+    line = MODEL
+
     def batches(self):
         for _ in range(20):
             start = 32 * min(self.step, 15)
@@ -338,7 +358,7 @@ class NeverStepsTheScheduler(Loop):
     epochs = 7
 
     def prepare(self):
-        self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+        self.scheduler = lr_scheduler.StepLR(self.optimizer, 3)
 
 
 @bug("scheduler-not-stepped", names="OneCycleLR")
@@ -347,8 +367,10 @@ class NeverStepsOneCycle(Sliced):
         self.scheduler = lr_scheduler.OneCycleLR(self.optimizer, 1e-2, total_steps=60)
 
 
-@bug("scheduler-not-stepped", by=None, names="ReduceLROnPlateau")
+@bug("scheduler-not-stepped", by=65, names="ReduceLROnPlateau")
 class NeverStepsOnPlateau(Loop):
+    epochs, batch_size = 13, 128
+
     def prepare(self):
         self.scheduler = lr_scheduler.ReduceLROnPlateau(self.optimizer)
 

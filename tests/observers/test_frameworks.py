@@ -183,6 +183,9 @@ class CompiledWithSoftmax(Compiled):
 
 
 class CompiledOnOneBatch(Compiled):
+    def make_data(self):
+        return torch.randn(640, 8), torch.randint(3, (640,))
+
     def batches(self):
         return [(self.x[:32], self.y[:32])] * 20
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from mlflow_doctor.collect.loop.sampler import Sampler
 from tests.observers.loops import Halting, Loop, Net, mlp, watch
-from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.verdicts import MODEL, Bugs, LookAlikes, assert_found, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 
@@ -242,6 +242,8 @@ class UnfreezesWhatTheOptimizerNeverGot(Loop):
 
 @bug("parameters-not-in-optimizer", names="[3, 16]")
 class BuildsTheHeadInForward(Loop):
+    line = MODEL
+
     def make_model(self):
         return mlp(outputs=16)
 

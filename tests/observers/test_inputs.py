@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tests.observers.loops import Images, Loop, Tokens, data, mlp, watch
-from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.verdicts import MODEL, Bugs, LookAlikes, assert_found, assert_only_info, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 
@@ -137,10 +137,42 @@ class AugmentsTheFirstBatchOfANewIterator(Stuck):
         return x + 0.1 * torch.randn_like(x), y
 
 
-@bug("repeated-batch", names="5 times its size")
-class IndexIsStuckAtZeroInASmallSet(Stuck):
+class FullBatchOnTheFirstFifth(Stuck):
     def batch(self):
         return self.x[:128], self.y[:128]
+
+    @torch.no_grad()
+    def validate(self):
+        self.log(self.step, val_loss=self.loss(self.x[-128:], self.y[-128:]).item())
+
+
+class FullBatchOnASmallSlice(FullBatchOnTheFirstFifth):
+    def make_data(self):
+        return data(3200)
+
+    def batch(self):
+        return self.x[256:512], self.y[256:512]
+
+
+class OverfitsOneBatchOnPurpose(Stuck):
+    def prepare(self):
+        self.kept = next(iter(self.loader()))
+
+    def batch(self):
+        return self.kept
+
+    def validate(self):
+        pass
+
+
+@bug("repeated-batch", by=60, names="5 times its size")
+class IndexIsStuckAtZeroInASmallSet(FullBatchOnTheFirstFifth):
+    epochs, line = 3, MODEL
+
+    def make_data(self):
+        """A fifth of the rows is too little to learn this from."""
+        x = torch.randn(640, 8)
+        return x, (x[:, :3] * x[:, 3:6]).argmax(1)
 
 
 @healthy
@@ -232,6 +264,24 @@ def test_the_bug_is_found(loop, rule, by, names):
 @pytest.mark.parametrize("loop", healthy.cases)
 def test_it_stays_quiet(loop):
     assert_quiet(loop)
+
+
+@pytest.mark.parametrize("loop", [FullBatchOnTheFirstFifth, FullBatchOnASmallSlice, OverfitsOneBatchOnPurpose])
+def test_one_batch_that_does_no_harm_is_info(loop):
+    assert_only_info(loop, "repeated-batch")
+
+
+def test_pixels_for_a_layer_whose_weights_are_made_for_them_are_info():
+    class TakesRawPixels(Images):
+        epochs, rate = 1, 1e-4
+
+        def prepare(self):
+            self.model[0].weight.data /= 255
+
+        def loss(self, x, y):
+            return super().loss(255 * x, y)
+
+    assert_only_info(TakesRawPixels, "unnormalized-inputs")
 
 
 def test_a_late_jump_is_dated():

@@ -1,5 +1,7 @@
 """Faults in how a loss is put together, in many spellings, and the deliberate losses that resemble them."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from tests.observers.loops import Loop, Net, Regression, Tokens, mlp, watch
-from tests.observers.verdicts import assert_found, assert_quiet
+from tests.observers.verdicts import BACKWARD, assert_found, assert_only_info, assert_quiet
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 
@@ -17,6 +19,8 @@ def trained_with(criterion, base=Regression, outputs=1):
 
     class Case(base):
         epochs = 1
+        # A loss that is written by hand has no call of torch's to point at.
+        line = r"F\.\w+\(" if "F." in inspect.getsource(criterion) else BACKWARD
 
         def make_model(self):
             return mlp(outputs)
@@ -59,9 +63,18 @@ def test_an_accidental_broadcast_is_found(criterion):
     assert_found(trained_with(criterion), "loss-shape-mismatch", 5, "[32, 32]")
 
 
+def test_the_mean_distance_between_two_sets_is_info():
+    class Columns(Regression):
+        def make_data(self):
+            x, y = super().make_data()
+            return x, y[:, None]
+
+    assert_only_info(trained_with(lambda a, b: (a - b.T).abs().mean(), Columns), "loss-shape-mismatch")
+
+
 def test_a_broadcast_against_a_target_that_is_trained_too_is_found():
     class Bootstraps(Regression):
-        epochs = 1
+        epochs, line = 1, BACKWARD
 
         def loss(self, x, y):
             return (self.model(x) - (y + 0.5 * self.model(x.flip(0)).squeeze(1))).pow(2).mean()
@@ -71,7 +84,7 @@ def test_a_broadcast_against_a_target_that_is_trained_too_is_found():
 
 def test_a_broadcast_is_found_under_a_penalty_for_each_parameter():
     class Decays(Regression):
-        epochs = 1
+        epochs, line = 1, BACKWARD
 
         def loss(self, x, y):
             loss = (self.model(x) - y).abs().mean()

@@ -2,12 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.observers.loops import Loop, Net, watch
+from tests.observers.loops import Loop, Net, Sliced, watch
 from tests.observers.verdicts import assert_quiet
 
 
@@ -43,13 +44,14 @@ def test_a_part_that_is_frozen_by_a_rate_of_zero_is_info():
     assert found.severity == "info" and "head.weight" in found.problem
 
 
-def test_a_logged_pass_for_gradients_in_eval_mode_before_training_is_quiet():
-    class MeasuresImportanceFirst(Loop):
+@pytest.mark.parametrize(("base", "training"), [(Loop, False), (Loop, True), (Sliced, True)])
+def test_a_logged_pass_for_gradients_before_training_is_quiet(base, training):
+    class MeasuresImportanceFirst(base):
         epochs = 1
 
         def prepare(self):
-            self.model.eval()
-            for x, y in self.loader():
+            self.model.train(training)
+            for x, y in self.batches():
                 self.zero()
                 loss = self.loss(x, y)
                 loss.backward()

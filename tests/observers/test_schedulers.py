@@ -12,7 +12,7 @@ from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.rules import SchedulerNotStepped
 from mlflow_doctor.testing import assert_skipped, make_run
 from tests.observers.loops import Loop, watch
-from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.verdicts import OPTIMIZER, Bugs, LookAlikes, assert_found, assert_only_info, assert_quiet
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 bug, healthy = Bugs(), LookAlikes()
@@ -30,6 +30,8 @@ class NeverStepsAChain(Loop):
 
 @bug(RULE, by=None, names="only after training")
 class StepsAfterTheLastEpoch(Loop):
+    line = r"scheduler\.step\("
+
     def prepare(self):
         self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, 3)
 
@@ -49,6 +51,8 @@ class StepsAScheduleOfBatchesEachEpoch(StepsAfterTheLastEpoch):
 
 @bug(RULE, by=None, names="not the one that steps")
 class SchedulesAReplacedOptimizer(StepsAScheduleOfBatchesEachEpoch):
+    line = OPTIMIZER
+
     def prepare(self):
         self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
         self.optimizer = self.make_optimizer()
@@ -62,6 +66,8 @@ class StepsAHuggingFaceScheduleEachEpoch(StepsAScheduleOfBatchesEachEpoch):
 
 @bug(RULE, by=90, names="not the one that steps")
 class ReplacesTheOptimizerAndKeepsTheScheduler(StepsAScheduleOfBatchesEachEpoch):
+    line = OPTIMIZER
+
     epochs = 6
 
     def prepare(self):
@@ -218,12 +224,49 @@ def test_a_rate_that_no_sample_has_read_is_not_taken_for_zero(monkeypatch):
     assert_quiet(ShortStageEndsBeforeItsScheduleMatters)
 
 
-def test_a_call_that_is_never_reached_is_reported_when_the_run_is_over():
-    class EndsBeforeTheDecay(DecaysFromTheFifthEpoch):
-        epochs = 4
+def never_stepped(schedule, count):
+    class Unstepped(Loop):
+        epochs, batch_size = count, 64
 
-    watched = watch(EndsBeforeTheDecay)
-    assert watched.flagged == {RULE} and not watched.live
+        def prepare(self):
+            self.scheduler = schedule(self.optimizer)
+
+    return Unstepped
+
+
+@pytest.mark.parametrize(
+    ("schedule", "epochs"),
+    [
+        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 20), 4),
+        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), 13),
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), 7),
+        (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [30, 60]), 7),
+    ],
+)
+def test_a_step_under_a_condition_that_this_run_may_not_reach_is_info(schedule, epochs):
+    assert_only_info(never_stepped(schedule, epochs), RULE)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "epochs"),
+    [
+        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 4), 4),
+        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40), 4),
+        (lambda optimizer: lr_scheduler.LinearLR(optimizer, 0.1, total_iters=20), 3),
+        (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [4, 60]), 7),
+    ],
+)
+def test_a_schedule_that_was_laid_out_to_act_in_this_run_is_a_warning(schedule, epochs):
+    assert_found(never_stepped(schedule, epochs), RULE, None, "never stepped")
+
+
+@pytest.mark.parametrize("batches", [5, 10], ids=["part of an epoch", "one epoch"])
+def test_a_run_of_one_epoch_says_nothing_of_its_scheduler(batches):
+    class OneEpoch(never_stepped(lambda optimizer: lr_scheduler.StepLR(optimizer, 1), 1)):
+        def batches(self):
+            return islice(self.loader(), batches)
+
+    assert not watch(OneEpoch).report.diagnoses
 
 
 def test_a_run_that_was_stopped_inside_its_first_epoch_says_nothing_of_its_scheduler():

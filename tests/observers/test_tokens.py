@@ -7,13 +7,22 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from transformers import DebertaV2Config, DebertaV2ForMaskedLM, T5Config, T5ForConditionalGeneration
+from transformers import (
+    DebertaV2Config,
+    DebertaV2ForMaskedLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    SiglipTextConfig,
+    SiglipTextModel,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.collect.torch import tokens
 from tests.observers.language import END, LENGTH, PAD, SIZES, WORDS, Bert, Decoder, Llama, Plain, padded, some, words
 from tests.observers.loops import watch
-from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.verdicts import BACKWARD, Bugs, LookAlikes, assert_found, assert_only_info, assert_quiet
 
 bug, healthy = Bugs(), LookAlikes()
 for base in (Llama, Bert, Plain):
@@ -29,9 +38,26 @@ class ShiftsForAModelThatShifts(Llama):
 
 @bug("labels-misaligned", names="shifted twice")
 class ShiftsTwiceForACompiledModel(ShiftsForAModelThatShifts):
+    line = BACKWARD
+
     def prepare(self):
         torch._dynamo.reset()
         self.model = torch.compile(self.model, backend="aot_eager")
+
+
+@bug("labels-misaligned", names="shifted twice")
+class ShiftsTwiceForAModelWithANameOfItsOwn(ShiftsForAModelThatShifts):
+    line = BACKWARD
+
+    def make_model(self):
+        class Storyteller(GPT2LMHeadModel):
+            pass
+
+        sizes = {"vocab_size": WORDS, "n_embd": 16, "n_layer": 1, "n_head": 2}
+        return Storyteller(GPT2Config(**sizes, bos_token_id=END, eos_token_id=END))
+
+    def prepare(self):
+        self.model.loss_function = lambda logits, labels, **_: logits.square().mean()  # As a fused loss hides them.
 
 
 @bug("labels-misaligned", names="not shifted")
@@ -116,6 +142,8 @@ class PutsAnImageBeforeTheText(DoesNotShift):
 
 @bug("labels-misaligned", names="not shifted")
 class WritesItsLossOut(DoesNotShift):
+    line = BACKWARD
+
     def loss(self, ids, _):
         return -self.model(ids).log_softmax(-1).gather(-1, ids[..., None]).mean()
 
@@ -160,10 +188,15 @@ class CopiesPaddedInputs(Llama):
         return padded([*words(some(5, 14)), END], ignored=PAD)
 
 
-@bug("padding-in-loss", names="token 0")
-class HasNoIgnoreIndex(Plain):
+class GeneratesItsPadding(Plain):
     def row(self):
         return padded([*words(some(5, 14)), END])["input_ids"]
+
+
+@bug("padding-in-loss", names="token 0")
+class HasNoIgnoreIndex(GeneratesItsPadding):
+    def prepare(self):
+        self.model.tokens.padding_idx = PAD
 
 
 @healthy
@@ -333,7 +366,10 @@ class PaddedOnTheLeftWithAMask(CausalModelPaddedOnTheLeftIsGivenNoMask):
 
 
 @bug("missing-attention-mask")
-class EncoderIsGivenNoMask(HasNoIgnoreIndex):
+class EncoderIsGivenNoMask(GeneratesItsPadding):
+    def train_step(self, ids, _):
+        return super().train_step(ids[:, : LENGTH - self.step % 3], _)  # Each batch has a length of its own.
+
     def make_model(self):
         return Decoder(causal=False)
 
@@ -353,14 +389,16 @@ class EncoderBuildsItsMask(EncoderIsGivenNoMask):
 @bug("missing-attention-mask")
 class EncoderWithAClassTokenIsGivenNoMask(EncoderIsGivenNoMask):
     def loss(self, ids, _):
-        hidden = self.model.block(F.pad(self.model.tokens(ids) + self.model.positions.weight[:LENGTH], (0, 0, 1, 0)))
+        hidden = self.model.block(
+            F.pad(self.model.tokens(ids) + self.model.positions.weight[: ids.shape[1]], (0, 0, 1, 0))
+        )
         return F.cross_entropy(self.model.out(hidden[:, 0]), ids[:, 1] % 3)
 
 
 @bug("missing-attention-mask")
 class SequenceFirstEncoderIsGivenNoMask(EncoderIsGivenNoMask):
     def loss(self, ids, _):
-        hidden = self.model.tokens(ids.T).transpose(0, 1) + self.model.positions.weight[:LENGTH]
+        hidden = self.model.tokens(ids.T).transpose(0, 1) + self.model.positions.weight[: ids.shape[1]]
         return F.cross_entropy(self.model.out(self.model.block(hidden)[:, 0]), ids[:, 1] % 3)
 
 
@@ -404,6 +442,27 @@ def test_the_bug_is_found(loop, rule, by, names):
 @pytest.mark.parametrize("loop", healthy.cases)
 def test_it_stays_quiet(loop):
     assert_quiet(loop)
+
+
+def test_a_model_that_may_be_meant_to_generate_its_padding_is_info():
+    assert_only_info(GeneratesItsPadding, "padding-in-loss")
+
+
+class EncoderAlwaysSeesTheSamePadding(EncoderIsGivenNoMask):
+    train_step = Plain.train_step
+
+
+class Siglip(EncoderAlwaysSeesTheSamePadding):
+    def make_model(self):
+        return SiglipTextModel(SiglipTextConfig(**SIZES, pad_token_id=PAD, bos_token_id=END, eos_token_id=END))
+
+    def loss(self, ids, _):
+        return F.cross_entropy(self.model(ids).pooler_output, ids[:, 1] % 3)
+
+
+@pytest.mark.parametrize("loop", [EncoderAlwaysSeesTheSamePadding, Siglip])
+def test_an_encoder_that_may_be_meant_to_see_its_padding_is_info(loop):
+    assert_only_info(loop, "missing-attention-mask")
 
 
 def test_a_model_that_sees_the_next_token_may_leak_and_a_toy_task_may_not():

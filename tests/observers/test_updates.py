@@ -15,7 +15,16 @@ from mlflow_doctor import Doctor
 from mlflow_doctor.rules.curves.lr_anomaly import LrAnomaly
 from tests.observers.language import Llama
 from tests.observers.loops import Loop, Net, data, mlp, watch
-from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.verdicts import (
+    BACKWARD,
+    OPTIMIZER,
+    Bugs,
+    LookAlikes,
+    assert_found,
+    assert_only_info,
+    assert_quiet,
+    source_at,
+)
 
 bug, healthy = Bugs(), LookAlikes()
 
@@ -215,13 +224,22 @@ class HasInputsBeyondHalfPrecision(TrainsInHalfPrecision):
         return x, y
 
 
-@bug("graph-retained", by=55)
+@bug("graph-retained", by=None)
 class AddsUpLosses(Loop):
     total = 0
 
     def train_step(self, x, y):
         self.total = self.total + (loss := super().train_step(x, y))
         return loss
+
+
+@bug("graph-retained", by=80)
+class AddsUpTheLossesOfEachEpoch(AddsUpLosses):
+    epochs, batch_size = 2, 10
+
+    def begin_epoch(self):
+        self.model.train()
+        self.total = 0
 
 
 @healthy
@@ -237,6 +255,8 @@ class KeepsTheFirstLossAndAWindow(Loop):
 
 @bug("parameters-not-updated", names="No parameter is trainable")
 class FreezesEverything(Loop):
+    line = OPTIMIZER
+
     def prepare(self):
         self.model.requires_grad_(False)
 
@@ -286,6 +306,8 @@ class UpdatesByHand(Loop):
 
 @bug("missing-zero-grad", names="not cleared")
 class UpdatesByHandWithoutZeroing(UpdatesByHand):
+    line = BACKWARD
+
     def zero(self):
         pass
 
@@ -298,6 +320,17 @@ def test_the_bug_is_found(loop, rule, by, names):
 @pytest.mark.parametrize("loop", healthy.cases)
 def test_it_stays_quiet(loop):
     assert_quiet(loop)
+
+
+@pytest.mark.parametrize("rows", [32, 10], ids=["longer than an epoch", "shorter than an epoch"])
+def test_a_long_window_of_losses_is_info(rows):
+    class KeepsAWindow(KeepsTheFirstLossAndAWindow):
+        epochs, batch_size = rows // 10, rows
+
+        def prepare(self):
+            self.first, self.latest = [None], deque(maxlen=50)
+
+    assert_only_info(KeepsAWindow, "graph-retained")
 
 
 def test_a_load_from_before_the_run_is_judged_and_its_prefix_named():
@@ -345,6 +378,7 @@ def test_a_resume_must_restore_what_a_fine_tune_need_not(restores, first_step, p
     watched = resumed(restores, first_step=first_step)
     assert watched.flagged == ({"state-not-restored"} if problem else set())
     assert not problem or watched.diagnosis("state-not-restored").problem.endswith(problem)
+    assert not problem or "load_state_dict" in source_at(watched.diagnosis("state-not-restored"))
 
 
 @pytest.mark.parametrize(("decay", "rules"), [(0.9, {"state-not-restored"}), (1, set())])

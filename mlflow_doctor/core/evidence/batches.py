@@ -57,6 +57,10 @@ class TokenBatches(Measurement):
     attended_padding: int = 0
     """Positions of padding that no mask kept from the attention."""
     is_left_padded: bool = False
+    has_one_length: bool = False
+    """Every batch was padded to the same length."""
+    expects_mask: bool = False
+    """The model's config is of a kind that is trained with an attention mask."""
 
     # The targets that the loss was given, position by position.
     offsets: dict[int, int] = field(default_factory=dict)
@@ -65,6 +69,8 @@ class TokenBatches(Measurement):
     """The model cuts, pads or joins its sequence, so the positions of its inputs and outputs may differ."""
     labels: int = 0
     padding_labels: int = 0
+    may_generate_padding: bool = False
+    """No mask hides those positions, and it is not a model of next tokens that declares the token as its pad."""
 
     # Rows, for a model that predicts the next token.
     rows: int = 0
@@ -146,6 +152,8 @@ class HeldOutSteps(Measurement):
     """That optimizer was back on its own dataset when `eval()` was next called."""
     was_undone: bool = False
     """A state dict was loaded before then."""
+    has_other_validation: bool = False
+    """By then, the model had also been evaluated on data that is neither of the two datasets."""
 
 
 @dataclass

@@ -55,6 +55,8 @@ class SameBatch(Measurement):
     loader: LoaderState = ""
     """What the training DataLoader did meanwhile, if it has other batches."""
     loader_length: int = 0
+    is_kept: bool = False
+    """The batch was fetched once, and the DataLoader has not been asked for anything since."""
     storage_ratio: int = 0
     """How many times the batch would fit in the tensor that it is a slice of."""
     is_first_slice: bool = False
@@ -79,6 +81,8 @@ class InputScale(Measurement):
     location: str
     loader_size: float | None = None
     """Behind frozen layers, the root mean square of the DataLoader's batch. Each sample is the smaller of the two."""
+    gain: float | None = None
+    """About how many times the size of its input the layer's output is, by its weights when they were first seen."""
 
 
 @dataclass

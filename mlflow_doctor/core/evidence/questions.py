@@ -155,7 +155,7 @@ LARGEST_LOG_PROBABILITY = Question[Literal["measured"]]("log_probability")
 SOFTMAX_AXIS = Question[SoftmaxAxis]("softmax_axis")
 """Details: the `shape` of the scores, and the softmax's `dim`."""
 LOSS_SHAPES = Question[Pairing]("loss_shapes")
-"""Details: the prediction's `own` shape, and that of the `result`."""
+"""Details: the prediction's `own` shape, that of the `result`, and whether the crossing `may_be_meant`."""
 LABELS = Question[Labels]("labels")
 """Details: the number of `labels`, and the `ignore_index`."""
 COMPUTE_DTYPE = Question[str]("compute_dtype")

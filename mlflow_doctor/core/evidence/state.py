@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from mlflow_doctor.core.evidence.measurement import Measurement
+
+Release = Literal["", "epoch", "window"]
 
 
 @dataclass
@@ -77,3 +80,5 @@ class RetainedGraphs(Measurement):
     age: int
     """In steps."""
     location: str
+    release: Release = ""
+    """How old graphs were first seen to go: all at once as their "epoch" ended, or otherwise, as from a "window"."""

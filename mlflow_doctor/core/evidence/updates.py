@@ -94,6 +94,8 @@ class SchedulerSteps:
     """How far it had advanced, and the optimizer's steps, when it was last asked."""
     warm_up: int | None = None
     """The number of calls that its warm-up takes, if it says."""
+    first_change: int | None = None
+    """The number of calls before it first changes the rate, if it says."""
     location: str = ""
     """The user's line that steps it."""
 
@@ -153,6 +155,8 @@ class PendingGradients(Measurement):
     training: bool
     names: list[str]
     location: str
+    began_another_epoch: bool = False
+    """They have outlasted a pass over the DataLoader."""
 
 
 @dataclass

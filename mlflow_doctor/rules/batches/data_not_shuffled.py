@@ -22,6 +22,10 @@ _RISING_CLASSES = 3
 """Or this many classes must come in rising order."""
 _SMALL_CLASSES = 12
 """With fewer rows to a class than to a batch, this many classes must come in rising order."""
+_FULL_SHARE = 3 / 4
+"""A class that has lasted this much of its even share of an epoch has few rows left to come back with."""
+_RISING_WITHOUT_EPOCHS = 4
+"""With no epoch to measure them by, this many regimes seldom come in rising order by chance."""
 
 
 @dataclass
@@ -32,7 +36,10 @@ class DataNotShuffled(Detector):
 
     Fires when a second class follows a long stretch of the first and no class has come back, or when a sampler that
     shuffles begins two epochs with the same rows. A rare class, class-balanced batches and a batch of one are quiet.
-    For a model that reads a series, it waits to see that no class comes back in a whole epoch.
+
+    The regimes of a series come back. So it is only info until a whole epoch has shown that no class does, unless the
+    classes come in rising order and the first has had its full share of the epoch. For a recurrent layer or a 1-D
+    convolution it says nothing until then.
 
     Bad:
 
@@ -62,12 +69,15 @@ class DataNotShuffled(Detector):
         seen = f"{len(labels.stretches)} came one after another, and none came back within the epoch"
         fix = reading.in_its_words(
             run,
-            "Pass shuffle=True to the training DataLoader, or shuffle the rows before each epoch.",
+            "Shuffle the training rows in each epoch, as shuffle=True in the DataLoader does.",
             trainer="Shuffle the dataset first. A streaming one needs a buffer that spans its classes.",
             keras="Pass shuffle=True to fit, or shuffle the dataset with a buffer that spans its classes.",
         )
+        severity = Severity.WARNING
+        if _may_be_regimes(labels, run.evidence[LoopCounts]):
+            severity = Severity.INFO
         return self.diagnose(
-            Severity.WARNING,
+            severity,
             "The training data comes sorted by class",
             explanation="Each batch pulls the model towards its own class, and it forgets the earlier ones.",
             confidence=0.9,
@@ -94,6 +104,20 @@ class DataNotShuffled(Detector):
             evidence=[Evidence(order.sampler, f"{order.same + 1} epochs began with the same rows")],
             suggestions=[fix],
         )
+
+
+def _may_be_regimes(labels: ClassLabels, loop: LoopCounts) -> bool:
+    """Return whether the stretches may be the regimes of a series, which have not come back only so far."""
+    if loop.epochs and not labels.came_back:
+        return False
+    if not labels.is_sorted:
+        return True
+    if not labels.loader_length:
+        return len(labels.stretches) < _RISING_WITHOUT_EPOCHS
+    if len(labels.stretches) >= _SMALL_CLASSES:
+        return False
+    has_had_its_share = labels.first_stretch_batches >= _FULL_SHARE * labels.loader_length / labels.classes
+    return not has_had_its_share or len(labels.stretches) < _RISING_CLASSES
 
 
 def _is_by_class(labels: ClassLabels, loop: LoopCounts) -> bool:

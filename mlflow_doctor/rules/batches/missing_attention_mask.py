@@ -21,6 +21,8 @@ class MissingAttentionMask(Detector):
 
     Fires when much of the input is padding, no attention layer's mask hides it, and the model is bidirectional or the
     padding is on the left. Padding on the right of a causal model is quiet, as is a mask that the model builds itself.
+    If every batch has the same length, a text always has the same padding, and a model may be meant to see it, as
+    SigLIP is. That is only info, unless the model's config is of a kind that is trained with a mask.
 
     Bad:
 
@@ -52,8 +54,11 @@ class MissingAttentionMask(Detector):
                 trainer="Keep attention_mask in the dataset and the collator, and pass it on in forward.",
                 keras="Give the Embedding mask_zero=True.",
             )
+            severity = Severity.WARNING
+            if found.has_one_length and not found.expects_mask:
+                severity = Severity.INFO
             yield self.diagnose(
-                Severity.WARNING,
+                severity,
                 f"{share:.0%} of the input is padding, token {found.pad_token}, and no attention mask hides it",
                 explanation="Real tokens attend to the padding, so results change with the amount of it.",
                 confidence=0.85,

@@ -23,6 +23,9 @@ class PaddingInLoss(Detector):
     token at the end of the rows. One end token that is also the pad is quiet, as are packed rows, and a loss that is
     left unreduced or has class weights, since those may mask the padding.
 
+    A model may be meant to generate its padding, as one with an output of fixed length is. So it is only info unless
+    a mask hides those positions, or a model of next tokens names that token in its config or its `padding_idx`.
+
     Bad:
 
         labels = batch["input_ids"].clone()
@@ -53,8 +56,11 @@ class PaddingInLoss(Detector):
                 trainer="Set labels to -100 where attention_mask is 0, or leave padding to DataCollatorForSeq2Seq.",
                 keras="Give the loss ignore_class, or the Embedding mask_zero=True.",
             )
+            severity = Severity.WARNING
+            if found.may_generate_padding:
+                severity = Severity.INFO
             yield self.diagnose(
-                Severity.WARNING,
+                severity,
                 f"{share:.0%} of the label positions are padding, token {found.pad_token}",
                 explanation="The loss mostly rewards predicting padding, so it is far lower than that on real tokens.",
                 confidence=0.95,

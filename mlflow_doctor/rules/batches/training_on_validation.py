@@ -25,7 +25,8 @@ class TrainingOnValidation(Detector):
     Fires when the training optimizer steps in eval mode on another DataLoader's dataset, and training then goes on
     from those weights for another epoch. A second stage, k-fold, adaptation that is undone or comes last, and a second
     optimizer for the held-out data are quiet. A validation loop with no `eval()` looks like a second training set, and
-    is missed.
+    is missed. A second training set may be read in eval mode too, so it is only info if no validation metric is
+    logged, or if the model is also evaluated on other data.
 
     Bad:
 
@@ -43,6 +44,7 @@ class TrainingOnValidation(Detector):
 
     rule = "training-on-validation"
     needs = ("loop",)
+    uses = ("eval_loss", "eval_score")
     explains = ("training-in-eval-mode", "target-leak")
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
@@ -50,16 +52,24 @@ class TrainingOnValidation(Detector):
         if not loop.epochs or reading.why_unobserved(run, HeldOutSteps.kind):
             reading.skip(run, "no whole epoch of a DataLoader was observed", HeldOutSteps.kind)
         found = run.evidence.get(HeldOutSteps)
-        if found and found.in_a_row >= _FEWEST_STEPS and found.training_went_on and not found.was_undone:
-            yield self.diagnose(
-                Severity.CRITICAL,
-                "The model is trained on its validation data",
-                explanation="The validation scores are those of data that the model has learned.",
-                confidence=0.85,
-                step=found.step,
-                location=found.location,
-                evidence=[
-                    Evidence("optimizer", "stepped in eval mode on another dataset, between two epochs of training")
-                ],
-                suggestions=["Take backward() and optimizer.step() out of the validation loop."],
-            )
+        if found is None or found.in_a_row < _FEWEST_STEPS or not found.training_went_on or found.was_undone:
+            return
+        has_scores = bool(run.series("eval_loss") or run.series("eval_score"))
+        if has_scores and not found.has_other_validation:
+            severity = Severity.CRITICAL
+            problem = "The model is trained on its validation data"
+            explanation = "The validation scores are those of data that the model has learned."
+        else:
+            severity = Severity.INFO
+            problem = "The model is trained on a second dataset in eval mode"
+            explanation = "If that is held-out data, its scores say nothing about new data."
+        yield self.diagnose(
+            severity,
+            problem,
+            explanation=explanation,
+            confidence=0.85,
+            step=found.step,
+            location=found.location,
+            evidence=[Evidence("optimizer", "stepped in eval mode on another dataset, between two epochs of training")],
+            suggestions=["Take backward() and optimizer.step() out of the validation loop."],
+        )

@@ -17,12 +17,14 @@ from mlflow_doctor.core.evidence.questions import (
     Randomness,
 )
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
+from mlflow_doctor.core.roles import is_of_validation
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, listed
 from mlflow_doctor.rules.loop import reading
 
 _VALIDATION_NAMES = ("val*", "eval*", "test*", "*/val*", "*_val", "*/test*")
+"""These keep the points of held-out metrics that have no role, such as `eval_return`."""
 _CLOCK_SLACK = 0.001
 """MLflow keeps whole milliseconds."""
 _OFTEN = 1 / 4
@@ -147,4 +149,4 @@ def _validations(run: Run) -> list[Series]:
 
 
 def _is_score(series: Series) -> bool:
-    return series.role == "eval_loss" or not series.name.lower().rpartition("/")[2].startswith("value")
+    return series.role == "eval_loss" or is_of_validation(series.name)

@@ -26,6 +26,8 @@ class LossShapeMismatch(Detector):
     Fires when the loss is a plain sum over all those pairs: of torch's regression losses, of an error written by hand,
     or of a product such as a log-probability times a label or an advantage. A loss that crosses the batch on purpose
     is quiet, since it masks or weighs the pairs, takes a hinge or a minimum of them, or pushes predictions apart.
+    An absolute difference that is written by hand may be the distance between two sets, so it is only info unless the
+    DataLoader gives a target in the shape that crosses.
 
     Give both the same shape, with `prediction.squeeze(-1)` or `target.view_as(prediction)`.
 
@@ -48,8 +50,11 @@ class LossShapeMismatch(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = reading.facts(run, LOSS_SHAPES, reading.HIDDEN_LOSS, "graph")
         for _, tally in reading.persistent(found, Pairing.BROADCAST, self.batches):
+            severity = Severity.CRITICAL
+            if tally.details.get("may_be_meant"):
+                severity = Severity.INFO
             yield self.diagnose(
-                Severity.CRITICAL,
+                severity,
                 "The loss compares each prediction with every target in the batch",
                 explanation="Their shapes differ and are broadcast, so the best the model can do is predict the mean.",
                 confidence=0.95,

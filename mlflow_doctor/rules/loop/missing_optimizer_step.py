@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
@@ -27,6 +27,8 @@ _STEPS_OF_TWO_BATCHES = 8
 """Steps with only two batches must do so this many times."""
 _LOGGED = 2
 """Losses that are logged meanwhile show that this is training, and not a pass for saliency or for statistics."""
+_LONGEST_PASS = 500
+"""A pass for statistics before training, whose end is not known, is taken to have fewer batches than this."""
 
 
 @dataclass
@@ -38,6 +40,7 @@ class MissingOptimizerStep(Detector):
     Fires when an optimizer holds parameters that get gradients and do not move, and a whole epoch or the run passes
     without its step. It fires sooner when a loss is being logged while the gradients are thrown away unused, or when
     a `GradScaler` skips every step. Long accumulation is quiet, as are saliency maps and updates written by hand.
+    Before the first step it is only info for one pass over the data, which may be made to measure something.
 
     It also fires when a step does come, but most batches' gradients were zeroed before it: `step` is outside the loop
     over batches, or `zero_grad` is inside the accumulation. Adversarial training, SAM and PCGrad are quiet.
@@ -78,7 +81,11 @@ class MissingOptimizerStep(Detector):
             if optimizer.skipped >= self.skipped_steps:
                 yield self._scaler_skips(optimizer)
             elif waiting and self._is_overdue(run, loop, optimizer, waiting):
-                yield self._never_steps(optimizer, waiting, subject=str(position))
+                found = self._never_steps(optimizer, waiting, subject=str(position))
+                if _may_come_before_training(run, loop, waiting):
+                    problem = f"The {optimizer.name} optimizer has not stepped yet"
+                    found = replace(found, severity=Severity.INFO, problem=problem, confidence=0.5)
+                yield found
         for fact in reading.asked(run, ACCUMULATION):
             tally = fact.answers.get(Accumulation.ZEROED)
             if tally and self._is_waste(fact, tally):
@@ -166,6 +173,14 @@ class MissingOptimizerStep(Detector):
             evidence=[Evidence("GradScaler", seen)],
             suggestions=["Train in bf16 or fp32: activations that overflow fp16 cannot be mended by loss scaling."],
         )
+
+
+def _may_come_before_training(run: Run, loop: LoopCounts, waiting: PendingGradients) -> bool:
+    """Return whether these may be the gradients of one pass that measures the model, with training still to come."""
+    if loop.steps or waiting.began_another_epoch or reading.ended_normally(run):
+        return False
+    will_show_its_end = loop.epochs is not None and not run.finished
+    return will_show_its_end or waiting.backwards < _LONGEST_PASS
 
 
 def _losses_logged_since(run: Run, time: float) -> int:

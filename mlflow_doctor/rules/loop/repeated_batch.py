@@ -10,6 +10,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.forward import SameBatch
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import median
 from mlflow_doctor.rules.loop import reading
 
 _SAMPLES = 6
@@ -20,6 +21,10 @@ _MORE_AFTER_FIRST_SLICE = 4
 """A tensor must be this many times the size of a batch that is its first slice."""
 _MORE = 11
 """For any other slice it must be this many times, since that may be a split, or one of ten folds."""
+_MEMORISED = 4
+"""A batch has been learned by heart when the validation loss is this many times its own."""
+_LAST_POINTS = 5
+"""The latest level of the training loss is the median of this many."""
 
 
 @dataclass
@@ -31,6 +36,10 @@ class RepeatedBatch(Detector):
     Fires only with proof of more data: a DataLoader that has other batches or never runs out, or a much larger tensor
     that the batch is a slice of. A batch that was copied out of the data is not noticed. Full-batch training is quiet,
     also on a split. Reusing each batch a number of times, as PPO and GRPO do, is quiet too.
+
+    A slice, or a batch that was fetched once, may be a small training set or a test that the model can overfit. That
+    is only info, until the batch has been learned by heart while the validation loss has not even halved. It is also
+    info when a framework is set to take one batch an epoch, as by Lightning's `overfit_batches`.
 
     Check that the loop uses its loop variable, and that no iterator or seed is made anew on each step.
 
@@ -63,18 +72,18 @@ class RepeatedBatch(Detector):
         if not more:
             return
         seen = f"the same in all {repeats.samples} samples from step {repeats.first} to {repeats.last}"
+        severity = Severity.WARNING
+        if _may_be_meant(run, loop, repeats):
+            severity = Severity.INFO
         yield self.diagnose(
-            Severity.WARNING,
+            severity,
             "Every step trains on the same batch",
             explanation=f"The examples never change, although {more}.",
             confidence=0.9,
             step=repeats.first,
             location=repeats.location,
             evidence=[Evidence("batch", seen)],
-            suggestions=[
-                "Check that the loop uses the batch it has just fetched, and that its index advances.",
-                "Move iter(loader), and any seeding, out of the loop.",
-            ],
+            suggestions=[_advice(repeats)],
         )
 
     def _is_long_enough(self, run: Run, loop: LoopCounts, repeats: SameBatch) -> bool:
@@ -85,6 +94,34 @@ class RepeatedBatch(Detector):
             needed = max(self.steps, _LONGER * repeats.longest_before)
         length = repeats.last - repeats.first + 1
         return length >= needed and repeats.samples >= min(_SAMPLES, needed)
+
+
+def _advice(repeats: SameBatch) -> str:
+    if not repeats.loader:
+        return "Advance the index of the slice on each step."
+    if repeats.loader == "moved-on":
+        return "Give the model the batch that the loop has just fetched."
+    return "Take the batches with `for batch in loader`, in each epoch."
+
+
+def _may_be_meant(run: Run, loop: LoopCounts, repeats: SameBatch) -> bool:
+    """Return whether the loop may have been written for one batch, and nothing shows that this does harm."""
+    if loop.framework and repeats.loader in ("not-advanced", "restarted"):
+        return True  # A framework leaves its loader early only when it is told to.
+    tries_for_other_batches = bool(repeats.loader) and not repeats.is_kept
+    if tries_for_other_batches or repeats.first:
+        return False
+    return not _fails_on_other_data(run)
+
+
+def _fails_on_other_data(run: Run) -> bool:
+    training = run.series("loss").finite().values
+    validation = run.series("eval_loss").finite().values
+    if not len(training) or not len(validation):
+        return False
+    is_memorised = validation[-1] > _MEMORISED * median(training[-_LAST_POINTS:])
+    has_halved = validation[-1] < training[0] / 2
+    return bool(is_memorised and not has_halved)
 
 
 def _more_data(repeats: SameBatch) -> str | None:

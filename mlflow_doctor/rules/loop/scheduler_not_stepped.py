@@ -16,7 +16,7 @@ from mlflow_doctor.core.evidence.questions import (
     SchedulerTarget,
     detail,
 )
-from mlflow_doctor.core.evidence.updates import OptimizerSteps
+from mlflow_doctor.core.evidence.updates import OptimizerSteps, SchedulerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.loop import reading
@@ -34,7 +34,7 @@ _STARTS_LATE = ("SWALR",)
 _NOW_AND_THEN = ("ReduceLROnPlateau", "ExponentialLR")
 """These are often stepped only every few epochs."""
 _MANY_EPOCHS = 12
-"""Even they are overdue after this many."""
+"""ReduceLROnPlateau is overdue after this many, which is more than its usual patience."""
 _FEWEST_STEPS = 8
 """No scheduler is overdue before the optimizer has taken this many steps."""
 _SELDOM = 4
@@ -51,9 +51,11 @@ class SchedulerNotStepped(Detector):
 
     The rate stays where the schedule begins: too high for the end of training or, with warm-up, far too low.
 
-    `OneCycleLR` and `CyclicLR` are reported at once. A warm-up that is stuck at 0 is reported after two epochs,
-    `StepLR`, `MultiStepLR` and `SequentialLR` after six, and `ReduceLROnPlateau` and `ExponentialLR` after twelve. Any
-    other may be meant to start later, so it waits for the end of the run. A rate that changes is quiet.
+    The step may be under a condition that this run does not reach, so a warning needs the schedule's own settings to
+    show that it was meant to act. `OneCycleLR` and `CyclicLR` are reported at once, and a warm-up that is stuck after
+    two epochs. A schedule that waits by itself, as `MultiStepLR` does, is reported when its first decay is overdue
+    and six epochs have passed, and `ReduceLROnPlateau` after twelve. One that is as long as the run is reported at
+    the end. Any other is info then, unless the run had only one epoch. A rate that changes is quiet.
 
     It also fires when the only step comes after training, when a schedule laid out over all the batches is stepped
     once an epoch, and when the scheduler belongs to an optimizer that has been replaced.
@@ -79,7 +81,7 @@ class SchedulerNotStepped(Detector):
     explains = (*reading.POOR_LEARNING, "lr-anomaly", "parameters-not-updated", "invariant-violated")
 
     steps: int = 50
-    """A finished run with no sign of its epochs must have had this many steps."""
+    """A finished run with no sign of its epochs must have had this many steps for any finding."""
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = run.evidence[LoopCounts]
@@ -98,13 +100,16 @@ class SchedulerNotStepped(Detector):
         if optimizer.rate_changed or any(each.steps or each.name in _STARTS_LATE for each in schedulers):
             return None
         is_overdue = self._is_overdue(run, loop, optimizer)
-        if not is_overdue and not reading.ended_normally(run):
+        has_had_epochs = _rounds(run, loop, optimizer) >= _FEW_EPOCHS
+        has_had_steps = loop.epochs is None and optimizer.steps >= self.steps
+        has_had_its_chance = reading.ended_normally(run) and (has_had_epochs or has_had_steps)
+        if not is_overdue and not has_had_its_chance:
             raise NotChecked("the scheduler has not stepped yet, but may be meant to after each epoch, or later")
         name = schedulers[-1].name
         found = self._report(optimizer, f"The {name} scheduler is never stepped", name, seen="no step")
         if is_overdue:
             return found
-        explanation = f"{found.explanation} The run may have been too short for its first step."
+        explanation = f"{found.explanation} It may be meant to start later than this run lasted."
         return replace(found, severity=Severity.INFO, confidence=0.5, explanation=explanation)
 
     def _too_seldom(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> Diagnosis | None:
@@ -172,28 +177,51 @@ class SchedulerNotStepped(Detector):
         )
 
     def _is_overdue(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> bool:
-        """Return whether one of the optimizer's schedulers should have been stepped by now."""
+        """Return whether the settings of one of the optimizer's schedulers show that it should have stepped by now."""
         steps = optimizer.steps
-        schedulers = optimizer.schedulers
         epochs = _epochs(loop, optimizer)
         if steps < _FEWEST_STEPS:
             return False
-        if any(each.name in _PER_BATCH and steps > 1 + epochs for each in schedulers):
+        if any(_has_missed_its_turn(each, steps, epochs) for each in optimizer.schedulers):
             return True
-        is_occasional = all(each.name in _NOW_AND_THEN for each in schedulers)
         is_at_zero = optimizer.base_rate > 0 and not optimizer.rate  # Both are 0 until one of its steps is sampled.
-        if epochs >= _FEW_EPOCHS and is_at_zero:
-            return True
-        if epochs >= _WARM_UP_EPOCHS and any(each.name in _PER_EPOCH for each in schedulers):
+        is_warming_up = optimizer.rate < optimizer.base_rate / 2
+        if epochs >= _FEW_EPOCHS and is_warming_up:
             return True
         if not reading.ended_normally(run):
-            return epochs >= _MANY_EPOCHS and is_occasional
-        if any(each.horizon == steps for each in schedulers):  # It was laid out for exactly these steps.
+            return False
+        if is_at_zero and (steps >= self.steps or epochs > 0):
             return True
-        if loop.epochs is not None:
-            return epochs > 0 or (steps >= self.steps and is_at_zero)
-        evaluations = run.evidence.get(ForwardOnlyCounts) or ForwardOnlyCounts()
-        return steps >= self.steps or evaluations.eval >= _FEW_EPOCHS
+        rounds = _rounds(run, loop, optimizer)
+        if rounds >= _FEW_EPOCHS and is_warming_up:
+            return True
+        return any(_spans_the_run(each, steps, rounds) for each in optimizer.schedulers)
+
+
+def _has_missed_its_turn(scheduler: SchedulerSteps, steps: int, epochs: int) -> bool:
+    if scheduler.name in _PER_BATCH:
+        return steps > 1 + epochs
+    if scheduler.name == "ReduceLROnPlateau":
+        return epochs >= _MANY_EPOCHS
+    # One that decays from its first step on cannot wait by itself, so it is often started late by hand.
+    if scheduler.name not in _PER_EPOCH or scheduler.first_change == 1:
+        return False
+    return epochs >= max(_WARM_UP_EPOCHS, scheduler.first_change or 0)
+
+
+def _spans_the_run(scheduler: SchedulerSteps, steps: int, epochs: int) -> bool:
+    """Return whether the schedule is laid out over about all the steps, or all the epochs, that the run had."""
+    if not scheduler.horizon:
+        return False
+    spans_the_epochs = epochs >= _FEW_EPOCHS and abs(scheduler.horizon - epochs) <= max(1, epochs / 10)
+    return spans_the_epochs or abs(scheduler.horizon - steps) <= steps / 10
+
+
+def _rounds(run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> int:
+    """Return the optimizer's epochs. With no DataLoader, each evaluation is taken to end one."""
+    if loop.epochs is not None:
+        return _epochs(loop, optimizer)
+    return (run.evidence.get(ForwardOnlyCounts) or ForwardOnlyCounts()).eval
 
 
 def _tally_of_stray(run: Run, fact: Fact) -> Tally | None:

@@ -23,6 +23,8 @@ _BRIGHT_PIXEL = 200
 """A batch of raw images has a value above this."""
 _WHITE_PIXEL = 255
 """It has no value above this."""
+_ORDINARY_OUTPUT = 3
+"""A first layer whose output is no larger than this has weights that are made for its input."""
 
 
 @dataclass
@@ -36,6 +38,7 @@ class UnnormalizedInputs(Detector):
     jumps to twice that size and stays there. Behind frozen layers, both the DataLoader's batches and what reaches the
     first trained layer must be large. Token ids are quiet, as is a model that scales or normalises its input itself.
     If a normalisation directly follows the first layer it is only info, unless the values are pixels of 0 to 255.
+    So it is if that layer's weights are small enough to give an output of ordinary size.
 
     Scale the inputs to about zero mean and unit variance.
 
@@ -67,7 +70,10 @@ class UnnormalizedInputs(Detector):
             yield self._found(worst)
 
     def _found(self, scale: InputScale) -> Diagnosis:
-        if _is_harmless(scale):
+        if _has_weights_to_suit(scale):
+            severity = Severity.INFO
+            explanation = "The first layer's weights are small to match, so the model may be made for them."
+        elif _is_harmless(scale):
             severity = Severity.INFO
             explanation = "A normalisation follows the first layer, so it matters only if features differ in scale."
         else:
@@ -106,10 +112,18 @@ class UnnormalizedInputs(Detector):
         return late
 
 
+def _has_weights_to_suit(scale: InputScale) -> bool:
+    """Return whether the first layer brings its input down to an ordinary size. A layer that starts at 0 does not."""
+    if not scale.gain:
+        return False
+    _, size = scale.samples[-1]
+    return scale.gain * size <= _ORDINARY_OUTPUT
+
+
 def _is_harmless(scale: InputScale) -> bool:
-    """Return whether a normalisation makes up for the size of the inputs.
+    """Return whether the first layer or a normalisation makes up for the size of the inputs.
 
     Pretrained weights and whatever serves the model expect scaled pixels, whether or not a norm follows.
     """
     are_raw_pixels = scale.low >= 0 and _BRIGHT_PIXEL < scale.high <= _WHITE_PIXEL
-    return scale.is_normalised and not are_raw_pixels
+    return _has_weights_to_suit(scale) or (scale.is_normalised and not are_raw_pixels)

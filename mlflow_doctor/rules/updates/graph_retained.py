@@ -15,6 +15,8 @@ from mlflow_doctor.rules.loop import reading
 
 _FEWEST_GRAPHS = 5
 """A loop may keep its first or its best loss for good."""
+_LONGEST_WINDOW = 1000
+"""No window for a running mean holds more steps than this."""
 
 
 @dataclass
@@ -24,7 +26,8 @@ class GraphRetained(Detector):
     A sum or a list of losses or outputs holds each graph, so memory grows until the epoch ends or the process dies.
 
     Fires when the graphs of several sampled steps in a row are all still alive many steps later. Truncated
-    backpropagation, meta-learning and a short window of losses are quiet.
+    backpropagation, meta-learning and a short window of losses are quiet. A longer window is bounded too, so it is
+    only info until the graphs have lasted to the end of their epoch or of the run, or for 1,000 steps.
 
     Bad:
 
@@ -48,15 +51,31 @@ class GraphRetained(Detector):
             reading.skip(run, "no optimizer step was observed", RetainedGraphs.kind)
         if run.evidence[LoopCounts].steps < self.steps:
             raise NotChecked(f"it takes {self.steps} steps to tell")
-        if kept.graphs >= _FEWEST_GRAPHS and kept.age >= self.steps:
-            seen = f"those of {kept.graphs} sampled steps were all alive, the oldest after {kept.age:,} steps"
-            yield self.diagnose(
-                Severity.WARNING,
-                "The autograd graph of every step is kept alive",
-                explanation="Something holds on to each loss or output, so memory grows with every step.",
-                confidence=0.9,
-                step=kept.step,
-                location=kept.location,
-                evidence=[Evidence("graphs", seen)],
-                suggestions=["Call .detach() or .item() on a loss or an output before adding it to a total or a list."],
-            )
+        if kept.graphs < _FEWEST_GRAPHS or kept.age < self.steps:
+            return
+        if _may_be_bounded(run, kept):
+            severity = Severity.INFO
+            problem = f"The autograd graphs of {kept.age:,} or more steps are kept alive"
+            explanation = "Something holds on to the latest losses or outputs, which costs memory."
+        else:
+            severity = Severity.WARNING
+            problem = "The autograd graph of every step is kept alive"
+            explanation = "Something holds on to each loss or output, so memory grows with every step."
+        seen = f"those of {kept.graphs} sampled steps were all alive, the oldest after {kept.age:,} steps"
+        yield self.diagnose(
+            severity,
+            problem,
+            explanation=explanation,
+            confidence=0.9,
+            step=kept.step,
+            location=kept.location,
+            evidence=[Evidence("graphs", seen)],
+            suggestions=["Call .detach() or .item() on a loss or an output before adding it to a total or a list."],
+        )
+
+
+def _may_be_bounded(run: Run, kept: RetainedGraphs) -> bool:
+    """Return whether the graphs are those of a window of steps, or may yet turn out to be."""
+    if kept.age > _LONGEST_WINDOW or kept.release == "epoch":
+        return False
+    return kept.release == "window" or not run.finished

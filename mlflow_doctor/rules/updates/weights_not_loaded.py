@@ -10,7 +10,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.state import PartialLoad, UntrainedCopy
-from mlflow_doctor.core.roles import words_of
+from mlflow_doctor.core.roles import is_of_test, words_of
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import number
@@ -126,7 +126,7 @@ def _closing_tests(run: Run, copy: UntrainedCopy) -> list[Series]:
     """Return the test results, if all came from the untrained copy. As a baseline, it would have others beside it."""
     tests = []
     for role in ("eval_loss", "eval_score"):
-        tests += [series for series in run.all_series(role) if "test" in words_of(series.name)]
+        tests += [series for series in run.all_series(role) if is_of_test(series.name)]
     kinds = {words_of(series.name)[-1] for series in tests}
     is_measured_twice = len(kinds) < len(tests) or any(len(series) > 1 for series in tests)
     came_earlier = any(series.times is not None and series.times[0] < copy.since - _CLOCK_SLACK for series in tests)

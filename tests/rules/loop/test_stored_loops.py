@@ -49,7 +49,7 @@ def test_a_threshold_can_be_set(loop):
     assert_quiet(rules.MissingZeroGrad(steps=1000), run)
 
 
-@pytest.mark.parametrize(("ending", "severity"), [("ended", "warning"), ("crash", None), ("pruned", None)])
+@pytest.mark.parametrize(("ending", "severity"), [("ended", "info"), ("crash", None), ("pruned", None)])
 def test_a_run_that_was_cut_short_may_not_have_reached_its_scheduler(loop, ending, severity):
     run = make_run(evidence=upgrade({"loop": loop | {"epochs": 1}, "ending": {"kind": ending}}))
     if severity is None:

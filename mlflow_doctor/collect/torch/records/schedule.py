@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,6 +66,7 @@ class SchedulerRecord:
     name: str
     horizon: int | None
     warm_up: int | None
+    first_change: int | None
     first_position: int
     """Where in its schedule it was when we met it."""
     steps: int = 0
@@ -105,6 +107,7 @@ class Schedulers:
             name=type(scheduler).__name__,
             horizon=_setting(scheduler, _HORIZONS),
             warm_up=_setting(scheduler, _WARM_UPS),
+            first_change=_first_change(scheduler),
             first_position=_position(scheduler),
         )
         self._all = [*self._all, record][-_MOST_SCHEDULERS:]
@@ -158,6 +161,14 @@ def _setting(scheduler: LRScheduler, names: tuple[str, ...]) -> int | None:
         if isinstance(settings.get(name), int):
             return settings[name]
     return None
+
+
+def _first_change(scheduler: LRScheduler) -> int | None:
+    """Return the `step_size` of a StepLR, or the first of the `milestones` of a MultiStepLR."""
+    milestones = vars(scheduler).get("milestones")
+    if type(milestones) is Counter:
+        return min((each for each in milestones if type(each) is int), default=None)
+    return _setting(scheduler, ("step_size",))
 
 
 def _position(scheduler: LRScheduler) -> int:
