@@ -125,7 +125,8 @@ def _size(values: Floats) -> float:
 
 def _gain(weight: torch.Tensor) -> float | None:
     """Return the typical norm of one unit's weights, or None if they cannot be read."""
-    if readable(weight) is not weight or weight.dim() < 2:
+    is_whole = readable(weight) is weight
+    if not is_whole or weight.dim() < 2:
         return None
     (values,) = sample([weight])
     return rounded(_size(values) * math.sqrt(weight.numel() / len(weight)))

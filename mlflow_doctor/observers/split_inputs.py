@@ -35,11 +35,15 @@ class InputsBySplit(LoopObserver):
         self._found: dict[str, SplitInputs] = {}
         self._call: _ModelCall | None = None
         """The outermost call of a module, until its first layer has been reached."""
+        self._call_line = ""
+        """The user's line that made the latest such call without gradients."""
 
     @listen(events.ModuleCalled)
     def read_first_layer(self, event: events.ModuleCalled) -> None:
         if not event.depth:  # A frozen backbone may run in eval mode and without gradients, inside a model that trains.
             self._call = _ModelCall(event.for_training, is_training=event.for_training and event.module.training)
+            if not event.for_training:
+                self._call_line = self.loop.user_line()
         call = self._call
         if call is None or not event.args or not own_parameters(event.module):
             return
@@ -94,7 +98,7 @@ class InputsBySplit(LoopObserver):
             found.evaluation_range = _widened(found.evaluation_range, values)
             if len(found.evaluation) == 1:
                 found.step = self.loop.step
-                found.location = self.loop.user_line()
+                found.location = self._call_line or self.loop.user_line()
                 self.loop.request_check()
 
 

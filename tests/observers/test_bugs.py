@@ -254,6 +254,8 @@ class ValidatesWithGradientsOnALoader(Loop):
 
 @bug("evaluating-in-train-mode")
 class ValidatesWithGradientsAndBatchNorm(Images):
+    line = BACKWARD  # Such a pass shows only at the next backward.
+
     def end_epoch(self):
         self.log(self.step, val_loss=self.loss(self.x[:64], self.y[:64]).item())
 

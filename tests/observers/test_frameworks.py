@@ -11,6 +11,7 @@ from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, Tra
 
 from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup
 from tests.observers.loops import Loop, Net, Sliced, data, watch
+from tests.observers.verdicts import source_at
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -47,10 +48,10 @@ class Module(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
-def fit(bug=None, **options):
+def fit(bug=None, epochs=3, **options):
     def train(log):
         trainer = lightning.Trainer(
-            max_epochs=3, logger=False, enable_checkpointing=False, enable_progress_bar=False,
+            max_epochs=epochs, logger=False, enable_checkpointing=False, enable_progress_bar=False,
             enable_model_summary=False, accelerator="cpu", **options,
         )  # fmt: skip
         trainer.fit(Module(log, bug), *(DataLoader(TensorDataset(*data(rows)), 32) for rows in (384, 64)))
@@ -67,9 +68,25 @@ def test_lightning():
     assert {"scheduler-not-stepped", "evaluating-in-train-mode"} <= set(watched.report.passed)
 
 
-@pytest.mark.parametrize("bug", ["training-in-eval-mode", "double-softmax", "parameters-not-in-optimizer"])
-def test_a_bug_under_lightning(bug):
-    assert fit(bug).flagged == {bug}
+@pytest.mark.parametrize(
+    ("bug", "line"),
+    [
+        ("training-in-eval-mode", "trainer.fit("),
+        ("double-softmax", "F.cross_entropy("),
+        ("parameters-not-in-optimizer", "torch.optim.AdamW("),
+    ],
+)
+def test_a_bug_under_lightning(bug, line):
+    watched = fit(bug)
+    assert watched.flagged == {bug}
+    assert line in source_at(watched.diagnosis(bug))
+
+
+@pytest.mark.filterwarnings("ignore:You requested to overfit")
+def test_lightning_that_is_told_to_overfit_one_batch_is_info():
+    watched = fit(epochs=20, overfit_batches=1, limit_val_batches=0)
+    assert not watched.flagged and not watched.live
+    assert watched.diagnosis("repeated-batch").severity == "info"
 
 
 def run_trainer(folder, adapt=lambda model: model, label=lambda ids: ids, **options):

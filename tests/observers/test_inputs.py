@@ -165,9 +165,9 @@ class OverfitsOneBatchOnPurpose(Stuck):
         pass
 
 
-@bug("repeated-batch", by=60, names="5 times its size")
+@bug("repeated-batch", by=None, names="5 times its size")
 class IndexIsStuckAtZeroInASmallSet(FullBatchOnTheFirstFifth):
-    epochs, line = 3, MODEL
+    epochs, rate, line = 5, 3e-2, MODEL
 
     def make_data(self):
         """A fifth of the rows is too little to learn this from."""

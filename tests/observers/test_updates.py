@@ -12,7 +12,12 @@ from torch.nn.utils import clip_grad_norm_
 from transformers import Trainer, TrainingArguments, get_linear_schedule_with_warmup
 
 from mlflow_doctor import Doctor
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.state import RetainedGraphs
+from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.rules.curves.lr_anomaly import LrAnomaly
+from mlflow_doctor.rules.updates.graph_retained import GraphRetained
+from mlflow_doctor.testing import assert_fires, make_run
 from tests.observers.language import Llama
 from tests.observers.loops import Loop, Net, data, mlp, watch
 from tests.observers.verdicts import (
@@ -218,6 +223,8 @@ class OutgrowsHalfPrecisionInAResidualBranch(OutgrowsHalfPrecision):
 
 @bug("precision-overflow", names="The input of stem")
 class HasInputsBeyondHalfPrecision(TrainsInHalfPrecision):
+    line = BACKWARD  # The first forward pass is not traced.
+
     def make_data(self):
         x, y = super().make_data()
         x[:, 0] += 1e5
@@ -331,6 +338,12 @@ def test_a_long_window_of_losses_is_info(rows):
             self.first, self.latest = [None], deque(maxlen=50)
 
     assert_only_info(KeepsAWindow, "graph-retained")
+
+
+@pytest.mark.parametrize(("age", "severity"), [(1000, "info"), (1024, "warning")])
+def test_graphs_that_outlive_any_window_are_a_warning_while_the_run_goes_on(age, severity):
+    evidence = EvidenceStore([LoopCounts(steps=age), RetainedGraphs(step=0, graphs=16, age=age, location="")])
+    assert_fires(GraphRetained(), make_run(evidence=evidence, finished=False), severity=severity)
 
 
 def test_a_load_from_before_the_run_is_judged_and_its_prefix_named():

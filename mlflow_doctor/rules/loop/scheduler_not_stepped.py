@@ -29,6 +29,8 @@ _PER_EPOCH = ("StepLR", "MultiStepLR", "SequentialLR")
 """These wait by themselves, so they are stepped at the latest after a warm-up. Others may be started late by hand."""
 _WARM_UP_EPOCHS = 6
 """A warm-up is over after this many epochs."""
+_WARM_UPS = ("LinearLR", "ConstantLR", "LambdaLR", "SequentialLR")
+"""These may begin under the rate that the user set."""
 _STARTS_LATE = ("SWALR",)
 """This is meant to be stepped only late in training."""
 _NOW_AND_THEN = ("ReduceLROnPlateau", "ExponentialLR")
@@ -52,10 +54,11 @@ class SchedulerNotStepped(Detector):
     The rate stays where the schedule begins: too high for the end of training or, with warm-up, far too low.
 
     The step may be under a condition that this run does not reach, so a warning needs the schedule's own settings to
-    show that it was meant to act. `OneCycleLR` and `CyclicLR` are reported at once, and a warm-up that is stuck after
-    two epochs. A schedule that waits by itself, as `MultiStepLR` does, is reported when its first decay is overdue
-    and six epochs have passed, and `ReduceLROnPlateau` after twelve. One that is as long as the run is reported at
-    the end. Any other is info then, unless the run had only one epoch. A rate that changes is quiet.
+    show that it was meant to act. `OneCycleLR` and `CyclicLR` are reported at once, and a warm-up that is stuck at 0
+    after two epochs. A schedule that waits by itself, as `MultiStepLR` does, is reported when its first decay is
+    overdue and six epochs have passed, and `ReduceLROnPlateau` after twelve. Any other warm-up, and a schedule as long
+    as the run, are reported at the end. The rest are info then, unless the run had only one epoch. A rate that changes
+    is quiet.
 
     It also fires when the only step comes after training, when a schedule laid out over all the batches is stepped
     once an epoch, and when the scheduler belongs to an optimizer that has been replaced.
@@ -185,15 +188,15 @@ class SchedulerNotStepped(Detector):
         if any(_has_missed_its_turn(each, steps, epochs) for each in optimizer.schedulers):
             return True
         is_at_zero = optimizer.base_rate > 0 and not optimizer.rate  # Both are 0 until one of its steps is sampled.
-        is_warming_up = optimizer.rate < optimizer.base_rate / 2
-        if epochs >= _FEW_EPOCHS and is_warming_up:
+        if epochs >= _FEW_EPOCHS and is_at_zero:
             return True
         if not reading.ended_normally(run):
             return False
         if is_at_zero and (steps >= self.steps or epochs > 0):
             return True
         rounds = _rounds(run, loop, optimizer)
-        if rounds >= _FEW_EPOCHS and is_warming_up:
+        is_held_low = optimizer.rate < optimizer.base_rate / 2
+        if rounds >= _FEW_EPOCHS and is_held_low and any(each.name in _WARM_UPS for each in optimizer.schedulers):
             return True
         return any(_spans_the_run(each, steps, rounds) for each in optimizer.schedulers)
 

@@ -51,7 +51,7 @@ def test_a_threshold_can_be_set(loop):
 
 @pytest.mark.parametrize(("ending", "severity"), [("ended", "info"), ("crash", None), ("pruned", None)])
 def test_a_run_that_was_cut_short_may_not_have_reached_its_scheduler(loop, ending, severity):
-    run = make_run(evidence=upgrade({"loop": loop | {"epochs": 1}, "ending": {"kind": ending}}))
+    run = make_run(evidence=upgrade({"loop": loop, "ending": {"kind": ending}}))
     if severity is None:
         assert_skipped(rules.SchedulerNotStepped(), run)
     else:
