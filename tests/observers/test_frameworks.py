@@ -200,6 +200,8 @@ class CompiledWithSoftmax(Compiled):
 
 
 class CompiledOnOneBatch(Compiled):
+    end_epoch = Loop.end_epoch
+
     def make_data(self):
         return torch.randn(640, 8), torch.randint(3, (640,))
 
