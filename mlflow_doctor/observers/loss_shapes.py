@@ -31,6 +31,15 @@ class LossShapes(LoopObserver):
 
     measures = (LOSS_SHAPES,)
 
+    def __init__(self) -> None:
+        self._loaded_shapes: set[tuple[int, ...]] = set()
+        """Those of the fields of the DataLoader's latest sampled batch."""
+
+    @listen(events.BatchFetched)
+    def read_shapes(self, event: events.BatchFetched) -> None:
+        if event.for_training:
+            self._loaded_shapes = {tuple(tensor.shape) for tensor in event.record.readable_fields().values()}
+
     @listen(events.GraphWalked)
     def examine(self, event: events.GraphWalked) -> None:
         graph = event.graph
@@ -41,13 +50,37 @@ class LossShapes(LoopObserver):
                     LOSS_SHAPES,
                     Pairing.BROADCAST,
                     names=self.loop.names_of(node.weight_before()),
-                    location=self.loop.user_line(),
+                    location=self._line_of(node),
                     own=list(prediction.shape),
                     result=list(_paired_shape(node)),
+                    may_be_meant=self._may_be_meant(node, prediction),
                 )
                 return
         if not graph.is_partial or graph.of(*operations.WITH_TARGET):
             self.count(LOSS_SHAPES, Pairing.PAIRED)
+
+    def _may_be_meant(self, node: Node, prediction: Node) -> bool:
+        """Return whether it may be the mean distance between two sets, as in `(a - b.T).abs().mean()`.
+
+        The graph does not show how a constant got its shape. A target that the DataLoader gives in a shape that
+        crosses the prediction's has not been turned on purpose.
+        """
+        is_distance = node.operation in _DIFFERENCES and node.consumer.operation == "Abs"
+        if not is_distance or _is_torchs_own(node) or len(node.inputs) > 1:
+            return False
+        rows, _, *rest = node.shape
+        crossing = {(rows, *rest), (rows, 1, *rest)} - {prediction.shape}
+        return crossing.isdisjoint(self._loaded_shapes)
+
+    def _line_of(self, node: Node) -> str:
+        if _is_torchs_own(node):
+            return self.loop.loss_line("regression", "binary")
+        return self.loop.user_line()
+
+
+def _is_torchs_own(node: Node) -> bool:
+    """Return whether one of torch's losses made the pairs. Those expand both sides, and warn that they do."""
+    return node.inputs[0].operation == "Expand"
 
 
 def _plain_sums_over_pairs(graph: Graph) -> dict[Node, Node]:
@@ -148,7 +181,7 @@ def _is_unintended(graph: Graph, node: Node, crossed: dict[Node, Node]) -> bool:
     others = [user for user in _users_of(prediction.unreshaped(), graph) if user not in crossed]
     if any(_is_square(user.shape) and user.consumer not in crossed for user in others):
         return False
-    if node.inputs[0].operation == "Expand":  # Torch's own losses expand both sides, and warn that they do.
+    if _is_torchs_own(node):
         return True
     if prediction.operation in _TURNS or graph.of("Cdist", "Pdist", "EuclideanDist"):
         return False

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from mlflow_doctor.core.evidence.measurement import Measurement
+
+Release = Literal["", "epoch", "window"]
 
 
 @dataclass
@@ -37,6 +40,7 @@ class TrainingStart(Measurement):
     """Seconds since the epoch."""
     step: int
     location: str
+    """That of the latest load of weights, or else of the step."""
     optimizer: str
     is_new_model: bool
     """This process had not trained the model before."""
@@ -76,3 +80,5 @@ class RetainedGraphs(Measurement):
     age: int
     """In steps."""
     location: str
+    release: Release = ""
+    """How old graphs were first seen to go: all at once as their "epoch" ended, or otherwise, as from a "window"."""

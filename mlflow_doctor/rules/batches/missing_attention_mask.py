@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.batches import tokens
@@ -21,6 +21,8 @@ class MissingAttentionMask(Detector):
 
     Fires when much of the input is padding, no attention layer's mask hides it, and the model is bidirectional or the
     padding is on the left. Padding on the right of a causal model is quiet, as is a mask that the model builds itself.
+    If every batch has the same length, a text always has the same padding, and a model may be meant to see it, as
+    SigLIP is. That is only info, unless the model's config is of a kind that is trained with a mask.
 
     Bad:
 
@@ -52,12 +54,16 @@ class MissingAttentionMask(Detector):
                 trainer="Keep attention_mask in the dataset and the collator, and pass it on in forward.",
                 keras="Give the Embedding mask_zero=True.",
             )
+            severity = Severity.WARNING
+            if found.has_one_length and not found.expects_mask:
+                severity = Severity.INFO
             yield self.diagnose(
-                Severity.WARNING,
+                severity,
                 f"{share:.0%} of the input is padding, token {found.pad_token}, and no attention mask hides it",
                 explanation="Real tokens attend to the padding, so results change with the amount of it.",
                 confidence=0.85,
                 step=found.step,
-                evidence=tokens.evidence(found, "input", f"padded on the {side} in {found.batches} sampled batches"),
+                location=found.model_line or found.location,
+                evidence=[Evidence("input", f"padded on the {side} in {found.batches} sampled batches")],
                 suggestions=[fix],
             )

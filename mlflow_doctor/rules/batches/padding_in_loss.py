@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.batches import tokens
@@ -22,6 +22,9 @@ class PaddingInLoss(Detector):
     Fires when much of what the loss averages over is padding: positions that the attention mask hides, or a run of one
     token at the end of the rows. One end token that is also the pad is quiet, as are packed rows, and a loss that is
     left unreduced or has class weights, since those may mask the padding.
+
+    A model may be meant to generate its padding, as one with an output of fixed length is. So it is only info unless
+    a mask hides those positions, or a model of next tokens names that token in its config or its `padding_idx`.
 
     Bad:
 
@@ -53,12 +56,16 @@ class PaddingInLoss(Detector):
                 trainer="Set labels to -100 where attention_mask is 0, or leave padding to DataCollatorForSeq2Seq.",
                 keras="Give the loss ignore_class, or the Embedding mask_zero=True.",
             )
+            severity = Severity.WARNING
+            if found.may_generate_padding:
+                severity = Severity.INFO
             yield self.diagnose(
-                Severity.WARNING,
+                severity,
                 f"{share:.0%} of the label positions are padding, token {found.pad_token}",
                 explanation="The loss mostly rewards predicting padding, so it is far lower than that on real tokens.",
                 confidence=0.95,
                 step=found.step,
-                evidence=tokens.evidence(found, "labels", seen),
+                location=found.location,
+                evidence=[Evidence("labels", seen)],
                 suggestions=[fix],
             )

@@ -17,12 +17,14 @@ from mlflow_doctor.core.evidence.questions import (
     Randomness,
 )
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
+from mlflow_doctor.core.roles import is_of_validation
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import counted, listed
 from mlflow_doctor.rules.loop import reading
 
 _VALIDATION_NAMES = ("val*", "eval*", "test*", "*/val*", "*_val", "*/test*")
+"""These keep the points of held-out metrics that have no role, such as `eval_return`."""
 _CLOCK_SLACK = 0.001
 """MLflow keeps whole milliseconds."""
 _OFTEN = 1 / 4
@@ -83,14 +85,12 @@ class EvaluatingInTrainMode(Detector):
         yield self.diagnose(
             Severity.WARNING,
             f"{first.model} is evaluated in training mode",
-            explanation=f"Forward passes that no backward followed {sign}. Scores from them are not the model's own.",
+            explanation=f"Its validation passes {sign}, so their scores are not the model's own.",
             confidence=0.85,
             step=first.step,
             count=len(guilty),
-            evidence=[
-                Evidence(listed(first.names), f"in training mode during {counted(len(guilty), 'evaluation')}"),
-                *reading.located(first.location, "it was noticed here"),
-            ],
+            location=first.location,
+            evidence=[Evidence(listed(first.names), f"in training mode during {counted(len(guilty), 'evaluation')}")],
             suggestions=["Call model.eval() before validating, and model.train() afterwards."],
         )
 
@@ -104,10 +104,8 @@ class EvaluatingInTrainMode(Detector):
                 confidence=0.9,
                 step=tally.first,
                 subject="dropout",
-                evidence=[
-                    Evidence(reading.names(tally), "was active in eval mode"),
-                    *reading.located(tally.location, "it was noticed here"),
-                ],
+                location=tally.location,
+                evidence=[Evidence(reading.names(tally), "was active in eval mode")],
                 suggestions=["Pass training=self.training to F.dropout, or training=True if this is meant."],
             )
 
@@ -151,4 +149,4 @@ def _validations(run: Run) -> list[Series]:
 
 
 def _is_score(series: Series) -> bool:
-    return series.role == "eval_loss" or not series.name.lower().rpartition("/")[2].startswith("value")
+    return series.role == "eval_loss" or is_of_validation(series.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.torch.compat import is_being_built
 
 Groups = Sequence[dict[str, Any]]
@@ -64,11 +66,13 @@ class SchedulerRecord:
     name: str
     horizon: int | None
     warm_up: int | None
+    first_change: int | None
     first_position: int
     """Where in its schedule it was when we met it."""
     steps: int = 0
     first_after: int = 0
     pace: tuple[int, int] = (0, 0)
+    location: str = ""
 
     def position(self) -> int:
         scheduler = self.reference()
@@ -103,6 +107,7 @@ class Schedulers:
             name=type(scheduler).__name__,
             horizon=_setting(scheduler, _HORIZONS),
             warm_up=_setting(scheduler, _WARM_UPS),
+            first_change=_first_change(scheduler),
             first_position=_position(scheduler),
         )
         self._all = [*self._all, record][-_MOST_SCHEDULERS:]
@@ -123,6 +128,7 @@ class Schedulers:
             return False
         if not record.steps:
             record.first_after = optimizer_steps
+            record.location = user_line()
         record.steps += 1
         if not optimizer_steps:
             self.steps_before_first += 1
@@ -155,6 +161,14 @@ def _setting(scheduler: LRScheduler, names: tuple[str, ...]) -> int | None:
         if isinstance(settings.get(name), int):
             return settings[name]
     return None
+
+
+def _first_change(scheduler: LRScheduler) -> int | None:
+    """Return the `step_size` of a StepLR, or the first of the `milestones` of a MultiStepLR."""
+    milestones = vars(scheduler).get("milestones")
+    if type(milestones) is Counter:
+        return min((each for each in milestones if type(each) is int), default=None)
+    return _setting(scheduler, ("step_size",))
 
 
 def _position(scheduler: LRScheduler) -> int:
