@@ -725,6 +725,4 @@ class PicksItsParameters(Net):
 
 case("a gradient penalty", gradient_penalty)
 case("a gradient inside the model", lambda: classify(lambda m, x: m.net(x + slope_of(m.energy, x)), energy=mlp()))
-case(
-    "its own parameters method", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points())
-)
+case("its own parameters method", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points()))
