@@ -648,8 +648,8 @@ def positions_in(dtype):
     train(Net(compute, net=mlp()), points(), loss)
 
 
-case("mean over padding in an object", partial(in_a_plain_object, plain_mean), "padding-changes-output", "mean at")
-case("forward mixes", partial(by_forward, lambda m, x: m.net(x.softmax(0))), "samples-mixed", "softmax at")
+case("mean over padding in an object", partial(in_a_plain_object, plain_mean), "padding-changes-output", '"mean"')
+case("forward mixes", partial(by_forward, lambda m, x: m.net(x.softmax(0))), "samples-mixed", '"softmax"')
 case("large scores, loss by hand", partial(cross_entropy_by_hand, 100), "initial-loss-off", "far above")
 case(
     "actor drops out",
@@ -668,7 +668,7 @@ case(
     "away from that without",
 )
 case("small steps in bfloat16", partial(weights_in_bfloat16, lr=2e-5), "precision-loss", "rounded away")
-case("positions in bfloat16", partial(positions_in, torch.bfloat16), "precision-loss", "cos at tests/dry_run/cases.py")
+case("positions in bfloat16", partial(positions_in, torch.bfloat16), "precision-loss", '"cos"')
 
 case(
     "sparse input is dropped",

@@ -25,7 +25,7 @@ class LoopCounts(Measurement):
     epochs: int | None = None
     """Complete passes over the training DataLoader; None without one."""
     batch_size: int | None = None
-    """The first dimension of the first batch that was read."""
+    """The rows of the first batch that was read: as its DataLoader counts them, or else its first dimension."""
     world_size: int = 1
     devices: list[str] = field(default_factory=list)
     parameter_count: int = 0

@@ -78,5 +78,5 @@ def judge_review(review: Review, checked: Report | None, command: str, config: C
     notes = []
     if review.dropped:
         notes.append(f"Dropped {counted(review.dropped, 'finding')} that quoted no line of the listing.")
-    conclusion = f"In {counted(review.listed_lines, 'line')}, {review.reviewer} is sure of no mistake"
+    conclusion = f"{review.reviewer} read {counted(review.listed_lines, 'line')}, and named no likely mistake"
     return replace(report, diagnoses=diagnoses, notes=notes, conclusion=conclusion)

@@ -21,7 +21,7 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.loop import reading
-from mlflow_doctor.rules.loop.reading import ended_normally, in_its_words, located
+from mlflow_doctor.rules.loop.reading import ended_normally, in_its_words
 
 _DEAD = 1e-6
 """A rate below this share of its peak is as good as zero."""
@@ -208,7 +208,7 @@ class LrAnomaly(Detector):
             step=step,
             confidence=0.9,
             explanation="Its settings probably count epochs. The rest of the run trains at almost no rate.",
-            evidence=[Evidence(scheduler.name, seen), *located(optimizer.location, "the optimizer steps here")],
+            evidence=[Evidence(scheduler.name, seen)],
             suggestions=[
                 in_its_words(
                     run,
@@ -217,7 +217,7 @@ class LrAnomaly(Detector):
                     lightning='Return the scheduler with "interval": "epoch", or give its settings in optimizer steps.',
                 )
             ],
-            location=optimizer.location,
+            location=scheduler.location or optimizer.location,
         )
 
     def _all_warm_up(self, run: Run) -> Diagnosis | None:
@@ -247,9 +247,9 @@ class LrAnomaly(Detector):
             step=0,
             confidence=0.85,
             explanation="The model never trains at the rate that was chosen, and the rate never decays.",
-            evidence=[Evidence(scheduler.name, seen), *located(optimizer.location, "the optimizer steps here")],
+            evidence=[Evidence(scheduler.name, seen)],
             suggestions=["Warm up for a few percent of the optimizer's steps, of which accumulation leaves fewer."],
-            location=optimizer.location,
+            location=scheduler.location or optimizer.location,
         )
 
     def _jump(self, run: Run, lr: Series) -> Diagnosis | None:

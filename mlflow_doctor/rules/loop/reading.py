@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from mlflow_doctor.core.diagnosis import Evidence
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.facts import A, Fact, Question, Tally
 from mlflow_doctor.core.evidence.loop import LoopCounts
@@ -80,13 +79,6 @@ def names(tally: Tally, otherwise: str = "the model") -> str:
     if tally.more_names:
         shown.append(f"{tally.more_names:,} more")
     return listed(shown, _MOST_NAMES) or otherwise
-
-
-def located(location: str | None, what: str) -> list[Evidence]:
-    """Return what happens at a line of the user's code as evidence, or nothing if the line is unknown."""
-    if not location:
-        return []
-    return [Evidence(location, what)]
 
 
 def in_its_words(run: Run, plain: str, **by_framework: str) -> str:

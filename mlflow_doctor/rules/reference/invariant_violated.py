@@ -17,7 +17,6 @@ from mlflow_doctor.core.evidence.measurement import Missing
 from mlflow_doctor.core.evidence.references import References
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, listed
-from mlflow_doctor.rules.loop import reading
 
 _MOST_SHOWN = 5
 _BROKEN_BY = {
@@ -108,7 +107,6 @@ class InvariantViolated(Detector):
         evidence = [Evidence(each.invariant.subject or cause, each.sentence) for each in found[1:_MOST_SHOWN]]
         if first.tally.names:
             evidence.insert(0, Evidence(listed(first.tally.names, 5), "is where it differs"))
-        evidence += reading.located(first.tally.location, "it was observed here")
         return self.diagnose(
             Severity.WARNING,
             _headline(first),

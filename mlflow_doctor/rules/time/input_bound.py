@@ -61,14 +61,22 @@ class InputBound(TimeRule):
             evidence=[per_step(whole, DATA), _place(loader), _settings(loader, is_on_gpu)],
             suggestions=list(_advice(run, loader, whole, is_on_gpu)),
             lost_seconds=lost,
+            location=_usual_place(loader).rsplit(" in ", 1)[0],
         )
+
+
+def _usual_place(loader: TrainingLoader) -> str:
+    """Return where the loop was most often seen waiting, or nothing if it was seen too seldom."""
+    if sum(loader.places.values()) < _FEWEST_LOOKS:
+        return ""
+    return max(loader.places, key=loader.places.__getitem__)
 
 
 def _place(loader: TrainingLoader) -> Evidence:
     """Return the line at which the loop was most often seen waiting, or else the code that reads the samples."""
-    looks = sum(loader.places.values())
-    place = max(loader.places, key=loader.places.__getitem__, default="")
-    if place and looks >= _FEWEST_LOOKS:
+    place = _usual_place(loader)
+    if place:
+        looks = sum(loader.places.values())
         return Evidence(place, f"the loop was here in {loader.places[place]} of {looks} looks while it waited")
     if loader.workers:
         return Evidence(loader.reader, "samples are read here, in the workers")

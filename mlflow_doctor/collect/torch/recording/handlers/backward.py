@@ -147,7 +147,9 @@ class BackwardCalls:
     def _announce_graph(self, graph: Graph, loss: Tensor | None) -> None:
         if self._loop.batch_size is None:
             with ignoring(Exception):  # An observer that reads the same tensors will say why that fails.
-                sizes = [len(tensor) for tensor in (*graph.targets(), *graph.inputs()) if tensor.dim()]
+                # A loader's count comes first, as the targets of a language model have a row for each token.
+                sizes = [len(batch.indices) for batch in self._loop.loaders.in_use if len(batch.indices or ()) > 1]
+                sizes += [len(tensor) for tensor in (*graph.targets(), *graph.inputs()) if tensor.dim()]
                 self._loop.batch_size = next(iter(sizes), None)
         with np.errstate(all="ignore"):
             self._loop.emit(events.GraphWalked(graph, loss))
