@@ -16,7 +16,7 @@ runpy.run_path(str(STARTUP / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = str(STARTUP)
 os.environ["OMP_NUM_THREADS"] = "1"  # The workers have a core each, and more threads would only wait for each other.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-for variable in [name for name in os.environ if name.startswith(("MLFLOW_DOCTOR", "MLFLOW_TRACKING"))]:
+for variable in [name for name in os.environ if name.startswith(("MLFLOW_DOCTOR", "MLFLOW_TRACKING", "GITHUB_"))]:
     del os.environ[variable]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

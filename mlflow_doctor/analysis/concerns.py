@@ -38,8 +38,8 @@ def concerns_of(report: Report) -> list[Concern]:
     reasons = [reason for reason, rules in report.gaps.items() if rules != ["stalled"]]
     if reasons:
         concerns.append(Concern("unchecked", "", f"Not fully checked, because {reasons[0]}"))
-    accepted = [found for found in report.diagnoses if found.severity > Severity.INFO and found.accepted]
-    concerns += [Concern("accepted", found.rule, found.accepted) for found in _causes(accepted)]
+    accepted = {found.rule: found.accepted for found in report.accepted if found.severity > Severity.INFO}
+    concerns += [Concern("accepted", rule, reason) for rule, reason in accepted.items()]
     return concerns
 
 

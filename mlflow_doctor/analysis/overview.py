@@ -55,6 +55,8 @@ class Outcome:
     fate: Fate
     doomed_seconds: float
     lost_seconds: Sequence[tuple[str, float]]
+    nested_runs: int = 0
+    """How many runs lie under it, whether or not they were scanned."""
 
     @classmethod
     def of(cls, report: Report, trial: Trial, origin: Origin) -> Outcome:
@@ -73,6 +75,7 @@ class Outcome:
             fate=fate_of(report),
             doomed_seconds=doomed_seconds,
             lost_seconds=time_lost(report),
+            nested_runs=sum((report.sweep or {}).get("states", {}).values()),
         )
 
     @property
@@ -302,6 +305,8 @@ class Overview:
         for (_, parent_id), runs in members.items():
             parent = by_id.get(parent_id)
             hints: list[str] = []
+            if parent and len(runs) < parent.nested_runs:
+                continue  # The best may be among those that were not scanned. The parent's summary names it.
             if parent:
                 hints += parent.trial.metrics
             yield Group(parent, runs[0].origin, summarise([run.trial for run in runs], self._objective, hints))

@@ -82,6 +82,7 @@ def scan(
         force=force,
         objective=objective,
         keeps_run=in_full and output.html is not None,
+        is_whole_store=selection.is_whole_store,
     )
     if dask and not in_full:
         results = mapping.on_dask(scanner, runs, dask)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import click
@@ -37,8 +37,17 @@ class Selection:
         return len(self.run_ids) == 1 and not self._needs_search
 
     @property
+    def is_whole_store(self) -> bool:
+        return self._needs_search and not self.experiments
+
+    @property
     def _needs_search(self) -> bool:
         return bool(self.experiments or self.everything or self.filter) or self.since is not None
+
+    def with_ids(self, client: Any) -> Selection:
+        """Return the selection with each named run given by its id. A later run may take the same name."""
+        ids = [find_run(client, typed, self.experiments).info.run_id for typed in self.run_ids]
+        return replace(self, run_ids=ids)
 
     def title(self, client: Any) -> str:
         """Return the names of the experiments, even where they were given by id."""

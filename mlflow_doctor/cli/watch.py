@@ -84,13 +84,20 @@ def _store_poll(selection: Selection, settings: dict[str, Any], dry_run: bool) -
     from mlflow_doctor.tracking.connect import connect
 
     client = connect(selection.tracking_uri)
+    selection = selection.with_ids(client)
 
     from mlflow_doctor.tracking.dialects import status_filter
     from mlflow_doctor.tracking.scan import Scanner
     from mlflow_doctor.tracking.watch import StoreWatcher
 
     def new_scanner() -> Scanner:
-        return Scanner(client, defaults=Config.load(), overrides=Config.overrides(settings), dry_run=dry_run)
+        return Scanner(
+            client,
+            defaults=Config.load(),
+            overrides=Config.overrides(settings),
+            dry_run=dry_run,
+            is_whole_store=selection.is_whole_store,
+        )
 
     def refuse(run_id: str, message: str) -> None:
         raise InputError(message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -55,13 +55,13 @@ class Config:
     def overrides(arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Return what arguments or the environment ask for this time. It overrules a run's stored settings.
 
-        So does what the project accepts, because a finding is usually accepted after the runs that have it.
+        So does what the project accepts, because a finding is usually accepted after the runs that have it. An
+        empty table takes back what was accepted when they ran.
         """
         asked = Config().updated(_from_environment()).updated(arguments)
         overrides = {name: getattr(asked, name) for name in _JUDGING if name in {*_from_environment(), *arguments}}
-        accepted = Config.load(arguments).accept
-        if accepted:
-            overrides["accept"] = accepted
+        if "accept" in {*_from_pyproject(), *_from_environment(), *arguments}:
+            overrides["accept"] = Config.load(arguments).accept
         return overrides
 
     def updated(self, changes: Mapping[str, Any]) -> Config:
@@ -73,6 +73,12 @@ class Config:
                 raise SettingsError(f"There is no setting {key!r}.{did_you_mean(name, _PARSERS)}")
             merged[name] = _merge(merged[name], _PARSERS[name](name, value))
         return Config(**merged)
+
+    def overruled(self, overrides: Mapping[str, Any]) -> Config:
+        """Return a run's stored settings under `overrides`. What those accept replaces what it accepted."""
+        if "accept" in overrides:
+            return replace(self, accept={}).updated(overrides)
+        return self.updated(overrides)
 
     def for_judging(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _JUDGING if getattr(self, name)}

@@ -194,6 +194,16 @@ class Report:
         return list(dict.fromkeys(found.rule for found in self._flagged))
 
     @property
+    def accepted(self) -> list[Diagnosis]:
+        """The accepted findings, but for the symptoms that were accepted only with their cause."""
+        reasons = {found.rule: found.accepted for found in self.diagnoses}
+
+        def follows_its_cause(found: Diagnosis) -> bool:
+            return found.severity < Severity.CRITICAL and reasons.get(found.explained_by or "") == found.accepted
+
+        return [found for found in self.diagnoses if found.accepted and not follows_its_cause(found)]
+
+    @property
     def accepted_rules(self) -> list[str]:
         """The rules that found a warning or worse which the user has accepted."""
         accepted = [found for found in self.diagnoses if found.accepted and found.severity >= Severity.WARNING]

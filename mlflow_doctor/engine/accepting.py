@@ -10,6 +10,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import did_you_mean
+from mlflow_doctor.core.evidence.references import References
 from mlflow_doctor.engine.linking import link
 from mlflow_doctor.engine.registry import registry
 
@@ -41,13 +42,14 @@ def mark_accepted(
     """Return the findings, which have been linked to their causes, with the accepted ones marked and put last.
 
     A warning is accepted with its cause. A critical symptom is not, and stands alone: whoever accepts a high learning
-    rate has not accepted a NaN.
+    rate has not accepted a NaN. Nor is a break with a reference, which is the user's own guard against regressions.
     """
     linked = [replace(each, accepted=_reason_for(each, accepted)) for each in diagnoses]
     if not any(each.accepted for each in linked):
         return linked
+    guards = {each.rule for each in detectors if References in each.needs}
     while True:
-        passed_on = [_accepted_with_cause(each, linked) for each in linked]
+        passed_on = [_accepted_with_cause(each, linked, guards) for each in linked]
         if passed_on == linked:
             break
         linked = passed_on
@@ -62,8 +64,8 @@ def _reason_for(found: Diagnosis, accepted: Mapping[str, Acceptance]) -> str:
     return acceptance.reason
 
 
-def _accepted_with_cause(symptom: Diagnosis, found: Sequence[Diagnosis]) -> Diagnosis:
-    if symptom.accepted or symptom.severity is Severity.CRITICAL:
+def _accepted_with_cause(symptom: Diagnosis, found: Sequence[Diagnosis], guards: set[str]) -> Diagnosis:
+    if symptom.accepted or symptom.severity is Severity.CRITICAL or symptom.rule in guards:
         return symptom
     causes = [each for each in found if each.rule == symptom.explained_by and each.severity > Severity.INFO]
     if causes and all(cause.accepted for cause in causes):

@@ -422,8 +422,9 @@ class LiveRun:
         elif ending and trained and ending.status in ("FAILED", "KILLED") and ending.how != "exited":
             evidence.put(Ending.kind, [replace(trained, status=ending.status)])  # MLflow now lists the run so.
         if saved.report and saved.report.own_settings is not None:
-            accepted_since = {"accept": self.config.accept}
-            config = Config().updated(saved.report.own_settings).updated(accepted_since)
+            config = Config().updated(saved.report.own_settings)
+            if self.config.accept:
+                config = config.overruled({"accept": self.config.accept})
             self._builder.rules = RuleSet(config, lenient=True)
 
 

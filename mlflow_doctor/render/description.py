@@ -22,7 +22,9 @@ _HEADING = (
 )
 """What a user adds to the end of this line is kept, without leaving a second verdict beside ours."""
 _BULLET = r"- (?:\*\*[a-z0-9-]+\*\*(?: at step -?\d+)?: .*|and \d+ more|\S+ works .*, and fails .*)"
-_WITHOUT_CHECKSUMS = rf"(?:{_HEADING}|^\*\*mlflow-doctor: .*\))(?:\s*^{_BULLET})*"
+_WITHOUT_CHECKSUMS = rf"{_HEADING}(?:\s*^{_BULLET})*"
+_OLDEST_SECTION = rf"^\*\*mlflow-doctor: .*\)(?:\s*^{_BULLET})*"
+"""This is looked for only beside our marks, since it would also find `--format markdown` that a user has pasted."""
 _PARAGRAPH_BREAK = "\n\n"
 _ANY_PARAGRAPH_BREAK = r"(?:\r?\n){2}"
 _MOST_RULES = 4
@@ -92,6 +94,8 @@ def _users_text(description: str) -> str:
     """Return the description without any piece of ours."""
     checksums = " ".join(_CHECKSUMS.findall(description)).split()
     pieces = [_MARK, _WITHOUT_CHECKSUMS]
+    if re.search(_MARK, description):
+        pieces.append(_OLDEST_SECTION)
     if checksums:
         lines = [line.strip() for line in re.sub(_MARK, "\n", description).split("\n")]
         ours = [_as_a_whole_line(line) for line in lines if line and _checksum(line) in checksums]

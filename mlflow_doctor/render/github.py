@@ -19,11 +19,14 @@ _PROPERTY_ESCAPES = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
 def workflow_commands(results: Sequence[Result], checkout: Path) -> list[str]:
     """Return a command for each finding and each other failure. Paths are given from the root of the `checkout`."""
-    commands = [command for result in worst_first(results) for command in _annotations_of(result, checkout)]
+    # One run is most likely this checkout's. Among several, any may have a train.py of its own.
+    is_one_run = len({result.title for result in results if result.alarms}) == 1
+    root = checkout if is_one_run else None
+    commands = [command for result in worst_first(results) for command in _annotations_of(result, root)]
     return commands[:_MOST_ANNOTATIONS]
 
 
-def _annotations_of(result: Result, checkout: Path) -> Iterator[str]:
+def _annotations_of(result: Result, checkout: Path | None) -> Iterator[str]:
     if result.has_failed and not result.alarms:
         yield _command("error", {"title": f"mlflow-doctor: {result.title}"}, [result.summary])
     for found in result.alarms:
@@ -32,9 +35,9 @@ def _annotations_of(result: Result, checkout: Path) -> Iterator[str]:
         yield _command(level, properties, [found.problem, *found.suggestions[:1]])
 
 
-def _place_of(found: Diagnosis, checkout: Path) -> dict[str, str]:
+def _place_of(found: Diagnosis, checkout: Path | None) -> dict[str, str]:
     line = SourceLine.at(found.location)
-    if line is None:
+    if line is None or checkout is None:
         return {}
     if not os.path.isfile(line.path):
         return {}

@@ -30,7 +30,9 @@ class SourceLine:
     def read(self) -> str:
         """Return the line as a terminal may show it, or nothing if it is not on this machine."""
         # Given a relative path, linecache would also look for it in each folder of sys.path.
-        code = linecache.getline(os.path.abspath(self.path), self.number).strip()
+        path = os.path.abspath(self.path)
+        linecache.checkcache(path)
+        code = linecache.getline(path, self.number).strip()
         shown = spelled_out(code_without_secrets(code))
         if len(shown) > _LONGEST_LINE:
             return f"{shown[:_LONGEST_LINE]}..."

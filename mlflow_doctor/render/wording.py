@@ -34,7 +34,7 @@ def remarks_on(report: Report) -> list[str]:
         is_in_summary = not alarms and reason in report.summary
         if not is_in_summary:
             remarks.append(f"Not checked: {listed(rules)} ({reason})")
-    remarks += [f"Accepted ({each.accepted}): {in_one_line(each)}" for each in others if each.accepted]
+    remarks += [f"Accepted ({each.accepted}): {in_one_line(each)}" for each in report.accepted]
     remarks += [f"Info: {in_one_line(each)}" for each in others if not each.accepted]
     remarks += [f"Note: {note}" for note in notes_of(report)]
     return remarks

@@ -34,7 +34,7 @@ def accept(client: MlflowClient, run: MlflowRun, rule: str, reason: str) -> None
 
 def withdraw(client: MlflowClient, run: MlflowRun, rule: str) -> None:
     if ACCEPT_TAG + rule not in run.data.tags:
-        raise InputError(f"The run has no tag {ACCEPT_TAG}{rule}. What a project accepts is in its pyproject.toml.")
+        raise InputError(f"The run has no tag {ACCEPT_TAG}{rule}. A project accepts in [tool.mlflow-doctor.accept].")
     try:
         client.delete_tag(run.info.run_id, ACCEPT_TAG + rule)
     except Exception as error:

@@ -9,6 +9,7 @@ import os
 import re
 import tempfile
 import uuid
+from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 FOLDER = "doctor"
 _LARGEST_OTHER_FILE = 16 << 20
 _TAKES_TRACKING_URI = "tracking_uri" in inspect.signature(get_artifact_repository).parameters
+_JUST_UPLOADED: deque[tuple[str, str]] = deque(maxlen=100)
+"""The folder and the name of our latest uploads. A live run need not download these to see that they are ours."""
 
 
 class DoctorFolder:
@@ -33,6 +36,7 @@ class DoctorFolder:
 
     def __init__(self, tracking_uri: str, artifact_uri: str) -> None:
         self._repository = _open_repository(tracking_uri, artifact_uri)
+        self._artifact_uri = artifact_uri
         self._local: Path | None = None
         if isinstance(self._repository, LocalArtifactRepository):
             self._local = Path(self._repository.artifact_dir, FOLDER)
@@ -57,6 +61,8 @@ class DoctorFolder:
 
     def _is_users(self, stored_name: str) -> bool:
         """Return whether a file that has one of our names can be seen to be somebody else's."""
+        if (self._artifact_uri, stored_name) in _JUST_UPLOADED:
+            return False
         with ignoring(Exception):  # Some credentials allow uploads and no downloads.
             return not _is_ours(stored_name, self._content(stored_name))
         return False
@@ -110,6 +116,7 @@ class DoctorFolder:
                 stored_name = _name_of_version(name, version)
                 replace_file(Path(scratch, stored_name), text)
                 self._repository.log_artifact(os.path.join(scratch, stored_name), FOLDER)
+                _JUST_UPLOADED.append((self._artifact_uri, stored_name))
                 paths[name] = f"{FOLDER}/{stored_name}"
         return paths
 

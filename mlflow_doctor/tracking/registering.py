@@ -77,7 +77,7 @@ def _stored_as_accepted_now(client: MlflowClient, run: MlflowRun) -> Report | No
         return None
     rules = rules_in_force()
     its_own = (report.own_settings or {}).get("accept", {})
-    config = replace(rules.config, accept={**its_own, **rules.config.accept})
+    config = replace(rules.config, accept=rules.config.accept or its_own)
     diagnoses = mark_accepted(report.diagnoses, rules.detectors, acceptances(run.data.tags, config))
     return replace(report, diagnoses=diagnoses)
 

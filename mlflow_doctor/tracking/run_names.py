@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from mlflow_doctor.core.errors import InputError, describe
+from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
 from mlflow_doctor.core.text import counted, listed, moment
 from mlflow_doctor.engine.run_ids import is_link, is_run_id, run_id_in
@@ -84,7 +85,7 @@ def _linked(client: MlflowClient, link: str) -> MlflowRun:
     workspace = _WORKSPACE.search(link)
     if workspace and unquote(workspace[1]) != (workspaces.current() or workspaces.DEFAULT):
         remedy = f"The link is to another workspace, so set MLFLOW_WORKSPACE={unquote(workspace[1])}."
-    raise InputError(f"There is no run with the id {run_id} in {client.tracking_uri}. {remedy}")
+    raise InputError(f"There is no run with the id {run_id} in {without_secrets(client.tracking_uri)}. {remedy}")
 
 
 def _with_id(client: MlflowClient, run_id: str) -> MlflowRun | None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from mlflow_doctor.analysis.concerns import silence_of
 from mlflow_doctor.analysis.overview import Outcome
 from mlflow_doctor.analysis.sweep import Sweep, is_pruned, named_objective
 from mlflow_doctor.core import storage
@@ -67,6 +68,8 @@ class Scanner:
     """The metric that a sweep is ranked by, as `named_objective` takes it."""
     keeps_run: bool = False
     """Whether a report keeps its curves, for a page."""
+    is_whole_store: bool = False
+    """Whether the runs may be other projects'. What this project accepts is then written to none of them."""
 
     def __post_init__(self) -> None:
         self._references = ReferenceFinder(self.client)
@@ -140,7 +143,7 @@ class Scanner:
         if earlier is not None and earlier.own_settings is not None:
             known_settings = {key: value for key, value in earlier.own_settings.items() if hasattr(config, key)}
             config = Config().updated(known_settings)
-        return RuleSet(config.updated(self.overrides), lenient=True)
+        return RuleSet(config.overruled(self.overrides), lenient=True)
 
     def _stored_verdict(self, run: MlflowRun, saved: Saved, fingerprint: str) -> Report | None:
         """Return the verdict that the run has, if it still holds."""
@@ -221,19 +224,37 @@ class Scanner:
 
     def write(self, run: MlflowRun, report: Report, saved: Saved, fingerprint: str | None = None) -> None:
         """Write a report to its run, unless that is better left to the run's own process."""
-        if self.dry_run:
+        if self.dry_run or (self.is_whole_store and self._rests_on_this_project(report, saved)):
             return
         fresh = self.client.get_run(run.info.run_id)
         state = fresh.data.tags.get(tags.CHECKED)
         if state in (tags.LIVE, tags.CLOSED) and state != run.data.tags.get(tags.CHECKED):
             return  # Its own process has written since we read, and knows more than we do.
-        is_or_was_stalled = "stalled" in report.flagged_rules or "stalled" in tags.flagged_rules(fresh)
-        if reports_for_itself(fresh) and not is_or_was_stalled:
+        if reports_for_itself(fresh) and not _is_or_was_still(fresh, report):
             return
         stored.write(self.client, fresh, report, files=saved.may_replace)
         # The fingerprint comes last, so that an interrupted write is done again.
         if fingerprint and saved.may_replace and fresh.info.status != "RUNNING":
             tags.set_tags(self.client, run.info.run_id, {tags.CHECKED: fingerprint})
+
+    def _rests_on_this_project(self, report: Report, saved: Saved) -> bool:
+        """Return whether the verdict would be another under the acceptances that the run was made with."""
+        if "accept" not in self.overrides:
+            return False
+        own_settings = saved.report and saved.report.own_settings
+        its_own = (own_settings or {}).get("accept", {})
+        disputed = {rule for rule, _ in its_own.items() ^ self.overrides["accept"].items()}
+        return any(found.rule in disputed for found in report.diagnoses)
+
+
+def _is_or_was_still(run: MlflowRun, report: Report) -> bool:
+    """Return whether a run has stopped logging or begun again. Its own process cannot be relied on to say so."""
+    if "stalled" in report.flagged_rules or "stalled" in tags.flagged_rules(run):
+        return True
+    status = run.data.tags.get(tags.STATUS)
+    if silence_of(report):
+        return status == "healthy"
+    return status == "unknown" and report.is_healthy
 
 
 def reports_for_itself(run: MlflowRun) -> bool:

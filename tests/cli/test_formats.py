@@ -1,6 +1,7 @@
 """The short text, Markdown, JUnit and GitHub's annotations, through the commands."""
 
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from mlflow_doctor import Diagnosis, Evidence, Report, Severity
 from mlflow_doctor.core.report import Skip
 from mlflow_doctor.render.console import Style, describe
+from mlflow_doctor.render.wording import remarks_on
 from tests.support import cli
 
 HOSTILE = "::stop-commands::x ##[error] <b>*a*</b> 50%,\x1b[2J\uffff"
@@ -155,16 +157,37 @@ def test_a_worse_run_fails_in_junit_and_has_a_table_in_markdown(tmp_path):
 
 
 def test_github_gets_annotations_at_the_line_and_a_summary_beside_clean_json(show, job_summary):
-    done = show("healthy doubtful broken unchecked", "--format", "json")
-    assert len(json.loads(done.stdout)["runs"]) == 4
-    first, second, third = done.stderr.splitlines()
+    done = show("healthy broken unchecked", "--format", "json")
+    assert len(json.loads(done.stdout)["runs"]) == 3
+    first, second = done.stderr.splitlines()
     assert first == (
         "::error file=job/train.py,line=2,title=missing-zero-grad in broken"
         "::Gradients are never cleared%0ACall zero_grad."
     )
     assert second.startswith("::error title=mlflow-doctor%3A unchecked::Not fully checked")
-    assert third == "::warning title=plateau in doubtful::It is flat"
     assert job_summary.read_text().startswith("An earlier command's.\n**mlflow-doctor: critical**")
+
+
+def test_the_lines_of_several_runs_are_not_laid_on_this_checkout(show, job_summary):
+    first, second = show("doubtful broken").stderr.splitlines()
+    assert first.startswith("::error title=missing-zero-grad in broken::")
+    assert second == "::warning title=plateau in doubtful::It is flat"
+
+
+def test_an_accepted_symptom_is_listed_with_its_own_reason():
+    nan = Diagnosis("non-finite", Severity.CRITICAL, "NaN", explained_by=STEP.rule, accepted="it recovers")
+    inherited = replace(symptom(1), accepted="meant")
+    report = Report(diagnoses=[replace(STEP, accepted="meant"), nan, inherited])
+    first, second = remarks_on(report)
+    assert first.startswith("Accepted (meant): train.py:2")
+    assert second == "Accepted (it recovers): non-finite: NaN"
+
+
+def test_an_edited_file_is_read_again(tmp_path):
+    found = Diagnosis("rule", Severity.WARNING, "Wrong", location=f"{tmp_path}/train.py:1")
+    for code in ("old()", "newer()"):
+        (tmp_path / "train.py").write_text(code)
+        assert code in describe(found, Style(shows_source=True))
 
 
 def test_a_summary_that_cannot_be_written_costs_one_line(show, job_summary, monkeypatch):

@@ -83,3 +83,8 @@ def test_the_section_is_two_lines_and_leaves_out_what_is_accepted():
         "- **a**: train.py:3: Bad. Mend it.",
     ]
     assert description.section(Report(diagnoses=[accepted]), "#") == ""
+
+
+def test_our_markdown_that_a_user_has_pasted_is_theirs():
+    pasted = "**mlflow-doctor: worse** · train (1a2b3c4d) is worse than train (5e6f7a8b): loss is 2 against 1"
+    assert written(pasted, "") == pasted

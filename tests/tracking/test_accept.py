@@ -108,3 +108,20 @@ def test_a_live_run_learns_of_a_tag_from_the_ui(client, monkeypatch):
         behind_our_back.delete_tag(run_id, "doctor.accept.non-finite")
     assert tags_of(client, run_id)["doctor.status"] == "critical"
     assert "as of" not in tags_of(client, run_id)["doctor.summary"]
+
+
+def test_a_project_can_take_back_what_it_accepted_when_the_run_was_made(client):
+    Path("pyproject.toml").write_text('[tool.mlflow-doctor.accept]\nnon-finite = "critical: known"')
+    run_id = stored_run(client, BROKEN)
+    assert cli("gate", run_id).exit_code == 0
+    Path("pyproject.toml").write_text("[tool.mlflow-doctor.accept]")
+    assert cli("gate", run_id).exit_code == 1
+
+
+def test_a_scan_of_the_whole_store_writes_this_projects_acceptance_to_no_run(client):
+    run_id = stored_run(client, BROKEN)
+    Path("pyproject.toml").write_text('[tool.mlflow-doctor.accept]\nnon-finite = "critical: known"')
+    assert cli("scan", "--all").exit_code == 0
+    assert tags_of(client, run_id)["doctor.status"] == "critical"
+    assert cli("scan", "--experiment", "Default").exit_code == 0
+    assert tags_of(client, run_id)["doctor.status"] == "healthy"

@@ -183,6 +183,10 @@ def test_a_silent_run_is_not_healthy_and_fails_nothing(client, switched_off):
         assert "has logged nothing for 5" in result.stdout + result.stderr
         assert result.exit_code == 0
     assert (tags_of(client, run_id)["doctor.status"], tags_of(client, run_id)["doctor.rules"]) == ("unknown", "")
+    for name, value in {"doctor.checked": "live", "doctor.status": "healthy"}.items():  # It was resumed, and killed.
+        client.set_tag(run_id, name, value)
+    cli("scan", "--all")
+    assert tags_of(client, run_id)["doctor.status"] == "unknown"
     log_curve(client, run_id, HEALTHY[-1:], first=340, start_ms=start_ms)
     assert (cli("watch", "--once").stderr, tags_of(client, run_id)["doctor.status"]) == ("", "healthy")
 
@@ -199,7 +203,7 @@ def test_a_rescan_notices_a_tag_that_accepts(client, runs, reads):
 def test_what_is_accepted_after_a_scan_is_listed_and_fails_nothing(client, runs, tmp_path):
     assert cli("scan", "--all").exit_code == 1
     (tmp_path / "pyproject.toml").write_text('[tool.mlflow-doctor.accept]\nnon-finite = "critical: a bad row"')
-    result = cli("scan", "--all")
+    result = cli("scan", "--experiment", client.get_run(runs["critical"]).info.experiment_id)
     assert result.exit_code == 0
     assert "ACCEPTED non-finite, 1 run" in result.stdout and "non-finite: a bad row" in result.stdout
     assert tags_of(client, runs["critical"])["mlflow.note.content"] == "mine"

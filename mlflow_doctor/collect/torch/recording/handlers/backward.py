@@ -148,7 +148,8 @@ class BackwardCalls:
         if self._loop.batch_size is None:
             with ignoring(Exception):  # An observer that reads the same tensors will say why that fails.
                 # A loader's count comes first, as the targets of a language model have a row for each token.
-                sizes = [len(batch.indices) for batch in self._loop.loaders.in_use if len(batch.indices or ()) > 1]
+                counts = [len(batch.indices or ()) for batch in self._loop.loaders.in_use]
+                sizes = [count for count in counts if count > 1]
                 sizes += [len(tensor) for tensor in (*graph.targets(), *graph.inputs()) if tensor.dim()]
                 self._loop.batch_size = next(iter(sizes), None)
         with np.errstate(all="ignore"):
