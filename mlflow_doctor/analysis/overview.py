@@ -12,6 +12,7 @@ from mlflow_doctor.analysis.concerns import LEVELS, Concern, concerns_of, fate_o
 from mlflow_doctor.analysis.patterns import Fate, Pattern, PatternFinder, most_telling
 from mlflow_doctor.analysis.sweep import MOST_TRIALS, Objective, Sweep, Trial, summarise
 from mlflow_doctor.core.report import LABELS, STATUSES, WENT_WRONG, Report
+from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.text import counted, duration, listed, number
 
 MOST_ROWS = 200
@@ -371,6 +372,7 @@ def _local_time(seconds: float) -> str:
     try:
         moment = datetime.fromtimestamp(seconds)
     except (OverflowError, ValueError, OSError):  # A client may give a run any number as its start.
+        reraise_if_from_signal()
         return ""
     if moment.year != datetime.now().year:
         return f"{moment:%Y-%m-%d}"

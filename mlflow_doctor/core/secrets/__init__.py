@@ -19,7 +19,7 @@ from mlflow_doctor.core.signals import reraise_if_from_signal
 HIDDEN = "***"
 
 _LONGEST_CACHED = 1000
-_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|\\u001b)\[[0-9;]{0,40}[mK]")
+COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|\\u001b)\[[0-9;]{0,40}[mK]")
 """A terminal's colour code, or one that `repr` or JSON has spelled out."""
 
 
@@ -40,7 +40,7 @@ def _hide_cached(text: str, environment: tuple[str, ...]) -> str:
 
 
 def _hide(text: str) -> str:
-    plain = _COLOUR.sub("", text)
+    plain = COLOUR.sub("", text)
     spans = secret_spans(plain)
     if not spans:
         return text

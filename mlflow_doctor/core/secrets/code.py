@@ -8,12 +8,15 @@ import re
 import tokenize
 from collections.abc import Iterator
 
-from mlflow_doctor.core.secrets import HIDDEN
+from mlflow_doctor.core.secrets import COLOUR, HIDDEN
 from mlflow_doctor.core.secrets.finding import secret_spans
 
 
 def code_without_secrets(code: str) -> str:
     """Return the code with the secrets in its strings and comments hidden. `key = self.key(x)` is no secret."""
+    without_colours = COLOUR.sub("", code)  # They may stand between a name and its value.
+    if secret_spans(without_colours):
+        code = without_colours
     texts = list(_strings_and_comments(code))
     for start, end in reversed(secret_spans(code)):
         if any(first <= start < last for first, last in texts):
