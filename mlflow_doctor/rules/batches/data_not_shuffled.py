@@ -41,6 +41,9 @@ class DataNotShuffled(Detector):
     classes come in rising order and the first has had its full share of the epoch. For a recurrent layer or a 1-D
     convolution it says nothing until then.
 
+    Sorted classes are found only with one integer label for each row and one loss, and only in the first training of a
+    run. A loop with no loader, or a streaming one under the Trainer, shows its labels only on sampled steps.
+
     Bad:
 
         loader = DataLoader(ImageFolder(root), batch_size=64)

@@ -22,6 +22,8 @@ class EndTokenNotLearned(Detector):
     Fires when most rows end in the end token of the model's config, or are padded with it, and no label is that token.
     Chunks with no end token are quiet, as are rows whose labels end in a chat template's own end of turn.
 
+    The end token is known only from a Hugging Face config.
+
     Bad:
 
         tokenizer.pad_token = tokenizer.eos_token

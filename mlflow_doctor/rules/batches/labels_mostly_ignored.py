@@ -22,6 +22,8 @@ class LabelsMostlyIgnored(Detector):
     own earlier turns have. Long prompts with short answers are quiet, as are masked language models and packed
     text.
 
+    A chat that is cut before its answer is noticed only if the rows begin alike and hold an earlier end token.
+
     Bad:
 
         config = SFTConfig(max_length=256, completion_only_loss=True)  # Most prompts are longer.

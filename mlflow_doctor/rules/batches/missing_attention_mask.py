@@ -24,6 +24,9 @@ class MissingAttentionMask(Detector):
     If every batch has the same length, a text always has the same padding, and a model may be meant to see it, as
     SigLIP is. That is only info, unless the model's config is of a kind that is trained with a mask.
 
+    It is missed in a frozen or checkpointed encoder. An inverted mask passes for a mask, and so do attention weights
+    that underflow to 0.
+
     Bad:
 
         output = model(batch["input_ids"])

@@ -22,6 +22,8 @@ class NonFiniteInput(Detector):
     Fires when a loss is not finite and its batch holds such a value. It names the field and the row's index in the
     dataset. A model that masks such values, and so has a finite loss with them, is quiet.
 
+    The row is named also behind a `Subset`, but only in a field of up to 100,000 values.
+
     Bad:
 
         dataset = TensorDataset(x, y)

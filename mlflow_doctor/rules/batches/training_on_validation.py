@@ -28,6 +28,8 @@ class TrainingOnValidation(Detector):
     is missed. A second training set may be read in eval mode too, so it is only info if no validation metric is
     logged, or if the model is also evaluated on other data.
 
+    It is also missed if both splits hold the same rows.
+
     Bad:
 
         model.eval()

@@ -66,6 +66,9 @@ class LossSpike(Detector):
     if a metric such as `fold` or `epoch` declares it. A lasting rise where a watched loop takes up another dataset or
     other terms of the loss is a new stage, and info too. The curve rules judge each training by itself.
 
+    A changed weight of a term, or one more term of the same operations, is not seen as a stage. Nor is a stage with no
+    sign at all in a loop that is not watched. Log a `stage` metric for those.
+
     Bad:
 
         loss = F.mse_loss(model(x), y)  # a few targets are -9999, for unknown

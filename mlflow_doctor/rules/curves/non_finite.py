@@ -54,6 +54,9 @@ class NonFinite(Detector):
     A rare infinite loss (CTC), an overflow under fp16 loss scaling and a NaN in any other metric are info. Weights
     that the probe finds to hold NaN are critical, whatever was logged.
 
+    A scan reads only the last value of a metric that no rule needs, so there it counts only if it ends non-finite. On a
+    GPU, the first layer to go NaN is named only if the weights stayed finite, as they do under a GradScaler.
+
     Bad:
 
         loss = -(targets * logits.softmax(-1).log()).sum(-1).mean()  # the log of 0

@@ -34,6 +34,9 @@ class SplitLeakage(Detector):
 
     Remove duplicates first, and split after.
 
+    Groups and near copies are looked for in a sample of up to 20,000 rows, which must cover a good part of the table.
+    In a dataset whose label was guessed by its place, a series or near copies are info.
+
     Bad:
 
         train, test = train_test_split(oversample(df))

@@ -30,6 +30,9 @@ class ResumeDiffers(Detector):
     scale, a running average of the weights, the position in the data, and then the next steps. Another random state or
     another order of the data is only info.
 
+    Six steps are compared. A script that writes no checkpoint before `--timeout`, or that starts afresh, cannot be
+    checked.
+
     Bad:
 
         model.load_state_dict(checkpoint["model"])

@@ -23,6 +23,10 @@ class RunsDiffer(Detector):
     Renamed and split functions, operations in another order, added logging, and an update that differs only where the
     gradient is rounding noise are quiet.
 
+    If the two are not exactly equal, the baseline runs again with each layer's result moved as one rounding error would
+    move it. How far that takes it is the tolerance. The operations of both sides are then matched by their results, and
+    the first without a match gives the line. Both must draw the same random numbers for the same things.
+
     Bad:
 
         heads = hidden.view(batch, n_heads, length, -1)

@@ -20,6 +20,8 @@ class CheckpointIncomplete(Detector):
     A tensor that is random or learned is kept as a plain attribute, or a layer in a plain list, so no checkpoint holds
     it. Tables that the constructor computes, caches and recurrent states are quiet.
 
+    It tests the model's state dict, and not what the script chooses to save. `check --resume` tests that.
+
     Bad:
 
         self.projection = torch.randn(inputs, features)

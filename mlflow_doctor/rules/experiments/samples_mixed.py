@@ -32,6 +32,9 @@ class SamplesMixed(Detector):
     nearly all change. BatchNorm, matrices of pairs, experts with a capacity, and batched graphs are quiet. A GAN's
     discriminator, and a BatchNorm that keeps no statistics, may mix samples on purpose, and are only info.
 
+    Without a DataLoader or next-token labels, either of the first two dimensions may hold the samples, and a model that
+    keeps one of them apart passes.
+
     Bad:
 
         encoder = nn.TransformerEncoderLayer(width, heads)

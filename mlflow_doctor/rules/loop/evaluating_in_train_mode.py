@@ -48,6 +48,8 @@ class EvaluatingInTrainMode(Detector):
 
     Call `model.eval()` before validating, and `model.train()` afterwards.
 
+    A validation with neither a DataLoader nor `no_grad` is missed.
+
     Bad:
 
         with torch.no_grad():

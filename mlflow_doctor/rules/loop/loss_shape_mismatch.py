@@ -31,6 +31,8 @@ class LossShapeMismatch(Detector):
 
     Give both the same shape, with `prediction.squeeze(-1)` or `target.view_as(prediction)`.
 
+    A loss that is written by hand is found only as a plain sum of absolute or squared errors, or of products.
+
     Bad:
 
         loss = F.mse_loss(model(x), y)  # [N, 1] against [N]

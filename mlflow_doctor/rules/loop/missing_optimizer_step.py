@@ -47,6 +47,8 @@ class MissingOptimizerStep(Detector):
 
     Call `optimizer.step()` after `loss.backward()`.
 
+    Batches that are zeroed unused are noticed only if they come from a DataLoader.
+
     Bad:
 
         optimizer.zero_grad()

@@ -51,6 +51,9 @@ class ParametersNotUpdated(Detector):
 
     The diagnosis says which of these it is. Freeze with `requires_grad_(False)` what is meant to stay fixed.
 
+    A small head whose loss is added as a plain number is only info. In a compiled model, a part that is cut off from
+    the loss is a warning only if it is half of the parameters.
+
     Bad:
 
         fake = generator(noise).detach()

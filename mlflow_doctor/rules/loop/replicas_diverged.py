@@ -31,6 +31,8 @@ class ReplicasDiverged(Detector):
 
     Call the wrapper, not `wrapper.module`, and change weights or gradients in the same way on every rank.
 
+    Up to eight ranks are compared, four times for each doubling of the run and at least every 256 steps.
+
     Bad:
 
         loss = criterion(ddp_model.module(x), y)

@@ -42,6 +42,8 @@ class UnnormalizedInputs(Detector):
 
     Scale the inputs to about zero mean and unit variance.
 
+    Large inputs are missed behind frozen layers that shrink them, and inside a compiled or checkpointed region.
+
     Bad:
 
         x = torch.from_numpy(images).float()

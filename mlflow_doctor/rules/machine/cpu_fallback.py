@@ -60,6 +60,9 @@ class CpuFallback(MachineRule):
 
     Each finding gives the command that mends its cause.
 
+    During a run only what the job has imported counts, so a scikit-learn job hears nothing about torch. In a preflight
+    and under `strict`, what is installed counts.
+
     Bad:
 
         model = Net()

@@ -27,6 +27,9 @@ class OutputOnEphemeralDisk(MachineRule):
 
     Move them to the volume, or log to a tracking server.
 
+    RunPod and Vast.ai are known by the variables and files that they leave, and Lambda by a filesystem under
+    `/lambda/nfs`. Params such as `save_dir` and `checkpoint_dir` count as the output folder too.
+
     Bad:
 
         $ python train.py --output_dir /root/outputs

@@ -52,6 +52,20 @@ class InvariantViolated(Detector):
     processes is quiet, and so is anything on which the references disagree.
 
     If the change is meant, tag this run as a reference too, or name the change in this rule's `accept` setting.
+
+    The ten newest tagged runs are used. Violations with one cause are one finding, and the causes are these:
+
+    - `accumulation`, `clipping`, `zeroing`, `scheduler`: the order and count of calls in a step.
+    - `parameters`: which are trainable, tied and updated, by patterns such as `layers.*.fc1.weight`.
+    - `mode`, `evaluation`: the modes of dropout and BatchNorm, and which passes draw random numbers.
+    - `precision`, `device`: the dtypes. Moving to a GPU or to mixed precision is allowed.
+    - `loss`, `data`: logits, shapes and labels, and the inputs' size within a factor of 8.
+    - `workers`, `sharding`, `replicas`: what must differ between workers and ranks, and what must be equal.
+
+    The `trace` setting adds functions and methods by their import path, such as `torch.distributed.all_reduce`. Set it
+    for the reference and for later runs. The types and sizes of their arguments and results are then held too, and how
+    often they are called. Calls are not seen before a run opens, through a name that was imported before then, or in
+    DataLoader workers.
     """
 
     rule = "invariant-violated"

@@ -38,6 +38,9 @@ class EvaluationDropsRows(Detector):
     dataset but not on all, since a filter may be meant. A quick validation that stops earlier is quiet, and so is the
     share of a distributed sampler.
 
+    Slices are followed only if they are views, and not if each is copied or moved to a device. A sampler that cuts the
+    tail is noticed only on a TensorDataset, a Subset or a list, since your `__len__` is never called.
+
     Bad:
 
         val_loader = DataLoader(val_set, batch_size=256, drop_last=True)

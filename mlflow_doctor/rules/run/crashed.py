@@ -120,6 +120,10 @@ class Crashed(Detector):
     Ctrl-C, a pruned trial, `sys.exit(0)` and a stop by `stop_on` are not crashes. A FAILED run whose
     process was not observed is only info, because MLflow records those endings as FAILED too.
 
+    Python does not show exit handlers the code of `sys.exit`, so one that is not 0 counts only inside `with
+    start_run()`. In console output, a traceback is no crash if more metrics follow it, or if a word such as "skipping"
+    or "retrying" stands beside it.
+
     Bad:
 
         mlflow.start_run()

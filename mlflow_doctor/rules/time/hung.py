@@ -30,6 +30,11 @@ class Hung(Detector):
     It is info if a single process is in the script's own `time.sleep` or `input()`, outside its data loading.
     Where those cannot be told from other waits, as on macOS, so is any wait at a line of the script's own.
 
+    Idle means under 15% of a core and under 200 kB a second. So a hang that keeps a core busy passes for work, except
+    in ranks that are in a collective or ahead of another, since NCCL spins. A hang in the first three steps is missed.
+    So is one that holds the interpreter's lock, which `stalled` finds from outside. A `Doctor` has no thread for
+    checks, and learns of a hang only if another thread calls `check`.
+
     Bad:
 
         sample = self.queue.get()  # its producer has died

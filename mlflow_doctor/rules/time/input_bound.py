@@ -33,6 +33,9 @@ class InputBound(TimeRule):
     The advice follows from the loader's settings and the cores that the job may use. With no workers, the line of
     the dataset at which the time is spent is named too.
 
+    No stack is read inside a worker, so with workers only the dataset's method is named. The same minutes may also
+    count for `straggler`, as when one rank is slow because of its loader.
+
     Bad:
 
         loader = DataLoader(images, batch_size=64)

@@ -38,6 +38,9 @@ class WeightsNotLoaded(Detector):
     after a resume is back where the run began. It also fires when the only test is that of a new model with the weights
     that training began from. A new head, tied weights, an adapter's keys, a shard and a baseline are quiet.
 
+    Keys that `from_pretrained` leaves out are not seen, since it does not call `load_state_dict`. The test of an
+    untrained model is noticed only if that model is not compiled, and its metric has `test` in its name.
+
     Bad:
 
         model.load_state_dict(torch.load("ddp.pt"), strict=False)

@@ -55,6 +55,9 @@ class MemoryLeak(Detector):
 
     Keep `loss.item()` or `x.detach()` rather than the tensor, and validate under `torch.no_grad()`.
 
+    Without `max_steps`, a run is expected to last three times its age, but from 2 to 24 hours. Under 15 minutes left is
+    critical.
+
     Bad:
 
         total += loss
