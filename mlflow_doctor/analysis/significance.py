@@ -1,6 +1,8 @@
 """The one test of a param against outcomes: whether some of its values go with an outcome more than chance explains.
 
 Scan's overview asks it of failures, and a sweep of the trials that ended near the best.
+
+Fisher's exact test must put it below 5%, corrected for the params and for each split that could have been as clear.
 """
 
 from __future__ import annotations

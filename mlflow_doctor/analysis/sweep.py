@@ -1,4 +1,8 @@
-"""What the trials of a sweep say together: the objective, the best run, and the values of a param that work."""
+"""What the trials of a sweep say together: the objective, the best run, and the values of a param that work.
+
+The ends of a range are values that were tried, and a pruned or failed trial counts as not having reached the result.
+Params are judged one at a time, so a range that depends on another param may be missed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A user's decision to live with what one rule finds."""
+"""A user's decision to live with what one rule finds.
+
+It is written as a reason, after `warning:` or `critical:` for the worst severity that it covers. With neither, a
+project's setting covers warnings, and a tag that was set by hand covers any severity.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Parts a metric that was logged under one name for several datasets into a series for each."""
+"""Parts a metric that was logged under one name for several datasets into a series for each.
+
+That is what MLflow 3's `log_metric(..., dataset=)` does. `loss` on a dataset whose name or context says validation is
+judged as `val/loss`. A SQL store forgets the dataset of a point, so a scan parts them only in a run that was watched
+live.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Recognises what a metric is from the names that people really use."""
+"""Recognises what a metric is from the names that people really use.
+
+Errors and perplexities are better when lower, and any other score when higher. Of several losses the total is judged,
+and components with no total are summed, unless they are a GAN's. XGBoost's `validation_0` is the training loss when
+`validation_1` is there too, unless it is the higher of the two or has turned upwards.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,9 @@ Python runs a handler on top of whatever the main thread is doing, which may be 
 exception then looks like a failure of ours, and a job that was told to save and stop would train on. So a guard that
 catches Exception, SystemExit, OSError or RuntimeError first calls `reraise_if_from_signal`. The traceback tells the two
 apart, so no handler is replaced, and nothing is paid until something is raised.
+
+Python itself discards what a handler raises inside a finaliser, and sometimes inside an import. We have a few short
+finalisers, and import while the first run opens.
 """
 
 from __future__ import annotations

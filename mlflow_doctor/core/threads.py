@@ -1,4 +1,15 @@
-"""Our threads, which are daemons whose names begin with `mlflow-doctor`."""
+"""Our threads, which are daemons whose names begin with `mlflow-doctor`.
+
+A script that waits for `threading.active_count()` to fall to 1 inside a run would wait for ever. Each thread's name
+begins with `mlflow-doctor-`, and ends in its job:
+
+- `check` judges when a check is due, and prints. With `stop_on`, or in a `Doctor`, the user's thread does this.
+- `write` writes to the store. If it is stuck at the end, a second writes the tags.
+- `watchdog` looks for a hang once a second, and `ranks` exchanges values between ranks.
+- `usage` samples memory, disks and GPUs while any run is open.
+- `machine`, `source`, `references`, `importance` and `data` each gather their evidence, and then end.
+- `import` imports the probe at the first step, out of the reach of signal handlers.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The callback for Lightning, under either of its two package names."""
+"""The callback for Lightning, under either of its two package names.
+
+Where they are not logged, it adds the loss, the rate and the gradient norm: at each of the first 100 steps, and then at
+every tenth, or every `log_every_n_steps` if that is less.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The files in a run's `doctor/` folder."""
+"""The files in a run's `doctor/` folder.
+
+With credentials that can neither list nor download, we cannot tell a file of the user's from our own.
+"""
 
 from __future__ import annotations
 

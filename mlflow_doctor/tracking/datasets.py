@@ -2,6 +2,10 @@
 
 The client that writes to the store sees only a dataset's description. So one wrapper notes which dataset a
 description was made from, and another hands that dataset to the collector of the run that it is logged to.
+
+A dataset from `mlflow.data.from_pandas`, or a `MetaDataset` whose source is a local file, is checked, and its `targets`
+names the label. A context such as `validation` or `test` makes it an evaluation set. With no context its name decides,
+and it is for training by default. Datasets that autologging records are left alone.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""What earlier runs of the experiment say about this machine. A sweep must not pay for the same queries on each run."""
+"""What earlier runs of the experiment say about this machine. A sweep must not pay for the same queries on each run.
+
+A warning about the machine is only info if a recent run of the experiment had it on the same host. A critical finding
+is never lowered.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""The MLflow runs that are open in this process. Importing this module imports no MLflow."""
+"""The MLflow runs that are open in this process. Importing this module imports no MLflow.
+
+A process that only evaluates, or only launches another, leaves the training process's evidence and settings in place. A
+forked worker writes nothing to its parent's run, but runs that it creates itself are checked. A run that is only
+created here, for a job elsewhere, is left alone. One that is still open when the script ends is reported at exit,
+before Python shuts down the thread pools that an upload to S3 needs, and its status stays as it is.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Judges one stored run, and writes the verdict back. `scan` and `watch` both map this over runs."""
+"""Judges one stored run, and writes the verdict back. `scan` and `watch` both map this over runs.
+
+A run is judged again only if it has a new latest point, name, param, status, acceptance, rule, setting, reference or
+release. Only the series that rules need are read. The finding of a plugin that is not installed here is kept.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Follows the running runs of a store from outside."""
+"""Follows the running runs of a store from outside.
+
+It outlasts a restart of the server. A run whose own process reports is left alone, unless it has stalled. A SQL store
+sends only new points. A server cannot, so a series is read again whole when it has grown.
+"""
 
 from __future__ import annotations
 

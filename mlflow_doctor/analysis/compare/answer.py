@@ -1,4 +1,9 @@
-"""The answer to "is this run worse than that one?"."""
+"""The answer to "is this run worse than that one?".
+
+The first of these that is beyond noise decides: a validation score, the validation loss, a training score, the training
+loss, and the speed. Beside a validation loss, training results count only if one is NaN, since regularisation worsens
+them on purpose.
+"""
 
 from __future__ import annotations
 

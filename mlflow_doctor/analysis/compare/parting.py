@@ -1,4 +1,8 @@
-"""The step at which the curves of two runs part."""
+"""The step at which the curves of two runs part.
+
+It is the one from which they stay apart. That is exact for two runs with one seed, and otherwise good to about a
+fiftieth of the run.
+"""
 
 from __future__ import annotations
 

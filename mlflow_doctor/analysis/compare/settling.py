@@ -1,4 +1,9 @@
-"""The `diff` command that would settle why two runs differ."""
+"""The `diff` command that would settle why two runs differ.
+
+It has `--against` if the source differs, and `--baseline` if the arguments or a main package do, with `OLD_PYTHON` for
+the user to replace. Otherwise it runs one command twice, which shows whether the script repeats itself. There is none
+for logs or notebooks, or when only the speed differs.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""What a model that has learned nothing would score, from the best evidence at hand."""
+"""What a model that has learned nothing would score, from the best evidence at hand.
+
+The first of these that is known gives the level. With none, a loss that fell and then stopped is not called a guess.
+
+- The objective: ln 2 for DPO, 0.5 for an AUC, and the first round for boosted trees.
+- A calm loss at the logarithm of the batch size, as with in-batch negatives, or of 2, 10, 100 or 1,000.
+- The labels' frequencies, from a logged dataset or from the loop.
+- The params `num_classes`, `num_labels` or `vocab_size`, or the number of classes that the loss was given.
+- An accuracy that never rose, or the first loss of a model that is trained from scratch.
+"""
 
 from __future__ import annotations
 

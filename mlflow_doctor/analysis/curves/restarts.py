@@ -1,4 +1,12 @@
-"""Where one training ends and the next begins, in a run whose steps count on: folds, an ensemble, stages."""
+"""Where one training ends and the next begins, in a run whose steps count on: folds, an ensemble, stages.
+
+The loss must jump, and one of these signs must agree:
+
+- `epoch` begins again, or `fold`, `member`, `stage`, `phase`, `round`, `task` or `trial` takes a new value.
+- One optimizer takes over from another, a new term of the loss is logged, or a steady rate is cut at that very step.
+- The loss is back at its first value in one step, and falls at about its first pace. This does not count if the
+  gradient bursts or has grown and stayed large, the rate reaches a new high, or a decayed rate stays low.
+"""
 
 from __future__ import annotations
 

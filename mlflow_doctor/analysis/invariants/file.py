@@ -1,4 +1,8 @@
-"""The invariants file: JSON with one invariant a line, so that it reads and diffs well in git."""
+"""The invariants file: JSON with one invariant a line, so that it reads and diffs well in git.
+
+It has a `schema_version`, and the references' ids in `learned_from`. An invariant's `kind`, `subject`, `when` and
+`value` are checked, while `says`, `observed` and `references` are for the reader. Deleting its line drops it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Guesses which columns are the label, the inputs and the row ids, from their names and a sample of rows."""
+"""Guesses which columns are the label, the inputs and the row ids, from their names and a sample of rows.
+
+The label is a column named `label`, `target`, `class`, `y` or the like, or else a last column with few values. The
+inputs are text columns named `text`, `prompt`, `sentence1` or the like, or else all other columns. Row ids, such as
+`id`, `index`, a counter, a UUID or a unique `*_id`, are left out.
+"""
 
 import math
 import re

@@ -1,4 +1,14 @@
-"""Finds the step and the time of each row, and so turns a table into series."""
+"""Finds the step and the time of each row, and so turns a table into series.
+
+The step is a column such as `global_step`, `step`, `iteration`, `iter` or `batch`, and of several the one that least
+often goes back. Failing these it is a whole-numbered `epoch`, and then the row's number. A row with no step takes the
+one before it, and a step that begins again with each epoch is counted on. Of several runs that were appended to one
+file, the last is judged. A `phase`, `split`, `mode` or `stage` column parts the rows, so that the `loss` of a `val` row
+becomes `val/loss`.
+
+`timestamp`, `wall_time` and ISO dates give each point its time. So does a `time` or `elapsed` column that keeps rising.
+Any other `time` column is a step time.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,4 +1,10 @@
-"""CSV and TSV, as scripts, Lightning, Keras, Ultralytics and spreadsheets write them."""
+"""CSV and TSV, as scripts, Lightning, Keras, Ultralytics and spreadsheets write them.
+
+Semicolons, tabs, `|`, a `sep=` line, title and comment rows, a byte-order mark, padding and any line end are accepted.
+The last line counts as cut off if it has no line end, and either lacks cells or ends in a number much shorter than
+those above it. So a cut that takes only the last digit or two cannot be seen. Console output that holds such a table is
+read as one, and a traceback under it is then missed.
+"""
 
 import csv
 import re

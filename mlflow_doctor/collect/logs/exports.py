@@ -1,4 +1,8 @@
-"""Tables that hold several runs, as the charts of MLflow's and W&B's UIs are exported."""
+"""Tables that hold several runs, as the charts of MLflow's and W&B's UIs are exported.
+
+MLflow's is split by `Run ID`. W&B's is split by the run's name before ` - `, and its `__MIN` and `__MAX` columns are
+left out.
+"""
 
 from __future__ import annotations
 

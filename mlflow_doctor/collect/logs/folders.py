@@ -1,4 +1,14 @@
-"""Which logs a folder holds, and which files make up one run."""
+"""Which logs a folder holds, and which files make up one run.
+
+Each of these is one run:
+
+- The newest `checkpoint-N/trainer_state.json`. The `runs/` folder beside it is passed over.
+- Event files, also in `train/` and `validation/` or the folders of `add_scalars` and `add_hparams`.
+- A `metrics.csv`, `results.csv`, `log.txt` or `scalars.json`, in the place of the event files beside it.
+- A `.wandb` file, and any other CSV or JSON file that has a loss.
+
+Hidden folders and links to folders are passed over.
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""A cell of a log as a number."""
+"""A cell of a log as a number.
+
+Empty cells, `NA`, `n/a`, `None`, `null` and `-` are gaps. `tensor(0.53, grad_fn=...)`, `np.float32(0.53)` and `[0.53]`
+are 0.53. `1.234,5` is read by the decimal mark of the file's first rows, and `1,234` is refused where no other number
+shows that mark. Other text among numbers, such as `#DIV/0!`, is left out with a note.
+"""
 
 import re
 import unicodedata

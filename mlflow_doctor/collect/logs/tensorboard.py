@@ -1,4 +1,8 @@
-"""TensorBoard event files: records of a length, a checksum, an `Event` message and another checksum."""
+"""TensorBoard event files: records of a length, a checksum, an `Event` message and another checksum.
+
+The checksums are not verified. The files of TensorFlow 2 and Keras are tested only through PyTorch's writer of the same
+format.
+"""
 
 from __future__ import annotations
 

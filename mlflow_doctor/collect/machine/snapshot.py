@@ -1,4 +1,8 @@
-"""The machine as one plain value."""
+"""The machine as one plain value.
+
+It holds the host's name, package versions, local paths, and the ids and memory of GPU processes. Of the environment it
+holds only `STORED_VARIABLES`, and of a URI only a local path.
+"""
 
 import copy
 import os

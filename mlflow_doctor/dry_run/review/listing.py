@@ -1,4 +1,9 @@
-"""Writes the listing: the user's own lines that ran, with what each made."""
+"""Writes the listing: the user's own lines that ran, with what each made.
+
+It covers three steps and an evaluation, in DataLoader workers and other ranks too. What is installed as a package
+counts as a library, and is left out. Past its limit of lines it keeps what lies nearest to the loss, and names the
+rest.
+"""
 
 from __future__ import annotations
 

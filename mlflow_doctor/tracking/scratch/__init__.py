@@ -1,4 +1,8 @@
-"""MLflow in the process of a script that a dry run starts. Importing this package does not import MLflow."""
+"""MLflow in the process of a script that a dry run starts. Importing this package does not import MLflow.
+
+Earlier runs and models can be read, and writes go to a store that is thrown away. A real store that is missing, needs a
+migration or does not answer soon counts as empty.
+"""
 
 from __future__ import annotations
 
