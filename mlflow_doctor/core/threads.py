@@ -1,7 +1,8 @@
 """Our threads, which are daemons whose names begin with `mlflow-doctor`.
 
-A script that waits for `threading.active_count()` to fall to 1 inside a run would wait for ever. Each thread's name
-begins with `mlflow-doctor-`, and ends in its job:
+A script that waits for `threading.active_count()` to fall to 1 inside a run would wait for ever.
+
+The names of a live run's threads end in their jobs:
 
 - `check` judges when a check is due, and prints. With `stop_on`, or in a `Doctor`, the user's thread does this.
 - `write` writes to the store. If it is stuck at the end, a second writes the tags.
