@@ -28,6 +28,8 @@ WARM = WarmPython("mlflow", "mlflow.store.tracking.sqlalchemy_store", "sklearn.e
 FREE = re.compile(
     r"""
     \b[A-Z][a-z]{2}\ +\d+\ \d\d:\d\d             # a date
+    | \d{4}-\d\d-\d\d                           # a date in another year
+    | (?<=started\ )\S+                         # a time zone
     | \b[0-9a-f]{8,}\b                          # an id
     | (?<!\.py:)(?<!\d)-?\d[\d.,]*(e[+-]?\d+)?  # a number,
       (\ (µs|ms|s|min|MiB|GiB)\b)?              # with its unit
@@ -109,6 +111,8 @@ def among_the_examples(store, tmp_path, monkeypatch):
     for arguments in (["init"], ["add", "*.py"], ["commit", "-m", "Add the examples"]):
         subprocess.run([*git, *arguments], check=True, capture_output=True)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    # What these rules say depends on the machine that runs the tests.
+    monkeypatch.setenv("MLFLOW_DOCTOR_IGNORE", "low-disk,small-shared-memory,container-limits,cpu-fallback")
     monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
     monkeypatch.setattr("mlflow_doctor.render.terminal._PIPED_WIDTH", 120)
 
@@ -126,7 +130,7 @@ def test_slow_commands_print_what_is_shown(page, among_the_examples):
 
 def test_only_numbers_ids_and_dates_may_differ():
     shown = "train.py:18: 1.2 ms in 19fdbdd2 on Dec 31 10:49\n...\nHEALTHY\n"
-    printed = "train.py:18: 980 µs in 74496f3b\n  on Jan 2 09:16\nmore\nHEALTHY\n"
+    printed = "train.py:18: 980 µs in 74496f3b\n  on 2025-01-02\nmore\nHEALTHY\n"
     assert is_shown(printed, shown)
     for wrong in (printed.replace(":18", ":19"), printed.replace("HEALTHY", "WARNING"), printed + "more"):
         assert not is_shown(wrong, shown)
@@ -138,7 +142,7 @@ def test_generated_pages_are_fresh():
 
 
 @pages_with("python")
-def test_python_runs(page, store):
+def test_python_runs(page, among_the_examples):
     namespace = {"__name__": __name__}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), namespace)
