@@ -112,7 +112,7 @@ def among_the_examples(store, tmp_path, monkeypatch):
         subprocess.run([*git, *arguments], check=True, capture_output=True)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     # What these rules say depends on the machine that runs the tests.
-    monkeypatch.setenv("MLFLOW_DOCTOR_IGNORE", "low-disk,small-shared-memory,container-limits,cpu-fallback")
+    monkeypatch.setenv("MLFLOW_DOCTOR_IGNORE", "low-disk,small-shared-memory,container-limits")
     monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
     monkeypatch.setattr("mlflow_doctor.render.terminal._PIPED_WIDTH", 120)
 
