@@ -38,6 +38,7 @@ class GradientNorm(LoopObserver):
         self._optimizer: OptimizerRecord | None = None
         self._curves: dict[str, list[_Point]] = {}
         self._usual: _Norms = {}
+        self._earlier_total = 0.0
         self._rise: GradientChange | None = None
         self._fall: GradientChange | None = None
 
@@ -99,8 +100,12 @@ class GradientNorm(LoopObserver):
         self._usual = {parameter: _nudged(norm, latest[parameter]) for parameter, norm in usual.items() if norm}
 
     def _note_rise(self, latest: _Norms, usual: _Norms) -> None:
-        rise = math.hypot(*latest.values()) / math.hypot(*usual.values())
-        if self._rise is None or rise > self._rise.ratio:
+        total = math.hypot(*latest.values())
+        rise = total / math.hypot(*usual.values())
+        # Once the norm is falling again, its ratio grows only because the usual norms of other layers shrink.
+        is_rising = total > self._earlier_total
+        self._earlier_total = total
+        if self._rise is None or (is_rising and rise > self._rise.ratio):
             culprit = max(latest, key=lambda parameter: latest[parameter] - usual[parameter])
             self._rise = GradientChange("rise", self.loop.step, culprit.name, rounded(rise))
 
