@@ -118,11 +118,17 @@ def may_shift(graph: Graph) -> bool:
 
 def _is_shifted_after(embedding: Node) -> bool:
     for node in embedding.consumers(_MOST_HOPS):
-        if node.operation in (*_SHIFTS, "Slice"):
+        if node.operation in _SHIFTS or (node.operation == "Slice" and _cuts(node)):
             return True
         if node.operation in (*operations.PRODUCTS, *operations.NORMS):
             break
     return False
+
+
+def _cuts(slicing: Node) -> bool:
+    """Return whether the slice leaves anything out."""
+    positions = range(slicing.setting("self_sym_sizes")[slicing.setting("dim")])
+    return positions[slicing.setting("start") : slicing.setting("end") : slicing.setting("step")] != positions
 
 
 def _is_shifted_before(loss: Node) -> bool:
