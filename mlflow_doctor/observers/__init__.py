@@ -23,7 +23,7 @@ from mlflow_doctor.observers.loss_jumps import LossJumps
 from mlflow_doctor.observers.loss_scaling import LossScaling
 from mlflow_doctor.observers.loss_shapes import LossShapes
 from mlflow_doctor.observers.loss_targets import TargetRanges
-from mlflow_doctor.observers.model_structure import ModelStructure
+from mlflow_doctor.observers.model_structure import ComputedDtypes, ModelStructure
 from mlflow_doctor.observers.new_layers import NewLayers
 from mlflow_doctor.observers.non_finite import NonFinite
 from mlflow_doctor.observers.objective import Objectives
@@ -63,6 +63,7 @@ OBSERVERS: list[type[LoopObserver]] = [
     LossScaling,
     LossShapes,
     ModelStructure,
+    ComputedDtypes,
     NewLayers,
     NonFinite,
     Objectives,

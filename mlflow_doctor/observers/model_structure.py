@@ -14,9 +14,9 @@ _MOST_LOSSES = 8
 
 
 class ModelStructure(LoopObserver):
-    """Counts what the weights, the products and the outputs are made of."""
+    """Counts what the weights are made of."""
 
-    measures = (TIED, WEIGHT_DTYPE, DEVICE, COMPUTE_DTYPE, OUTPUT_DTYPE)
+    measures = (TIED, WEIGHT_DTYPE, DEVICE)
 
     @listen(events.StepFinished)
     def read_weights(self, event: events.StepFinished) -> None:
@@ -28,16 +28,6 @@ class ModelStructure(LoopObserver):
             if model in held:
                 self._count_weights(model)
 
-    @listen(events.GraphWalked)
-    def read_dtypes(self, event: events.GraphWalked) -> None:
-        products = event.graph.of(*operations.PRODUCTS)
-        if products and not event.graph.is_partial:
-            self.count(COMPUTE_DTYPE, _joined(dtype_name(node.dtype) for node in products))
-        losses = event.graph.of(*operations.WITH_TARGET)[:_MOST_LOSSES]
-        outputs = list(filter(None, map(_output_before, losses)))
-        if outputs:
-            self.count(OUTPUT_DTYPE, _joined(dtype_name(node.dtype) for node in outputs))
-
     def _count_weights(self, model: ModelRecord) -> None:
         for pattern, parameters in model.by_pattern().items():
             aliases = [alias for parameter in parameters for alias in parameter.aliases]
@@ -48,6 +38,22 @@ class ModelStructure(LoopObserver):
         label = model.prefix.removesuffix(":")
         self.count(WEIGHT_DTYPE, _joined(parameter.dtype for parameter in model.parameters), label)
         self.count(DEVICE, _joined(parameter.device for parameter in model.parameters), label)
+
+
+class ComputedDtypes(LoopObserver):
+    """Counts what the products and the outputs are made of, which an older torch does not always show."""
+
+    measures = (COMPUTE_DTYPE, OUTPUT_DTYPE)
+
+    @listen(events.GraphWalked)
+    def read_dtypes(self, event: events.GraphWalked) -> None:
+        products = event.graph.of(*operations.PRODUCTS)
+        if products and not event.graph.is_partial:
+            self.count(COMPUTE_DTYPE, _joined(dtype_name(node.dtype) for node in products))
+        losses = event.graph.of(*operations.WITH_TARGET)[:_MOST_LOSSES]
+        outputs = list(filter(None, map(_output_before, losses)))
+        if outputs:
+            self.count(OUTPUT_DTYPE, _joined(dtype_name(node.dtype) for node in outputs))
 
 
 def _output_before(loss: Node) -> Node:

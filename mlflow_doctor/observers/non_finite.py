@@ -196,7 +196,7 @@ class NonFinite(LoopObserver):
         origin.operation = computed_by.operation
         origin.dtype = dtype_name(saved.tensor.dtype)
         # Under autocast a softmax or a norm runs in float32, on an input that has already overflowed.
-        if any(node and node.dtype is torch.float16 for node in (producer, computed_by, computed_by.source)):
+        if any(node.has_dtype(torch.float16) for node in (producer, computed_by, computed_by.source)):
             origin.dtype = "float16"
         if saved.tensor.numel() <= _MOST_COPIED:
             origin.peak = rounded(max(float16_peak, float(saved.tensor.nan_to_num(0, 0, 0).abs().max())))
@@ -229,7 +229,7 @@ def _producer_of(saved: _Saved) -> Node:
     total = producer.unreshaped()
     if total.operation == "Add":  # A residual sum is float32, and its branch is not.
         branch = max(total.inputs, key=lambda operand: operand.order)
-        if branch.dtype is torch.float16 and total.dtype is not torch.float16:
+        if branch.has_dtype(torch.float16) and not total.has_dtype(torch.float16):
             return branch
     return producer
 

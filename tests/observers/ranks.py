@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -30,8 +30,8 @@ CASES = (
 def wrap(case, model):
     if case.startswith("fsdp2"):
         mesh = init_device_mesh("cpu", (2,))
-        fully_shard(model[0], mesh=mesh)
-        return fully_shard(model, mesh=mesh)
+        dist.fsdp.fully_shard(model[0], mesh=mesh)
+        return dist.fsdp.fully_shard(model, mesh=mesh)
     if case.startswith("fsdp"):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=case == "fsdp_original")
     if case == "tensor_parallel":
@@ -75,6 +75,8 @@ def main():
     dist.init_process_group("gloo")
     rank, results = dist.get_rank(), {}
     for case in sys.argv[2:] or CASES:
+        if case.startswith("fsdp2") and torch.__version__ < "2.6":
+            continue
         is_off = case == "ddp_off" or (case == "silent" and rank == 1)
         mlflow_doctor.disable() if is_off else mlflow_doctor.enable()
         collectives = dist.group.WORLD._get_sequence_number_for_group()

@@ -120,6 +120,8 @@ class CompilesAStepThatHasNoBreak(Loop):
     """So no hook runs, and the step is not seen."""
 
     def make_optimizer(self):
+        if torch.__version__ < "2.9":
+            pytest.skip("needs torch 2.9: an older one has no Muon")
         self.model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 3, bias=False))
         optimizer = torch.optim.Muon(self.model.parameters(), 0.01)
         self.update = torch.compile(optimizer.step, backend="eager")

@@ -10,6 +10,7 @@ from torch.distributions import Categorical, Normal
 
 from tests.observers.loops import Loop, Net, Regression, Tokens, mlp, watch
 from tests.observers.verdicts import BACKWARD, assert_found, assert_only_info, assert_quiet
+from tests.versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 
@@ -72,6 +73,7 @@ def test_the_mean_distance_between_two_sets_is_info():
     assert_only_info(trained_with(lambda a, b: (a - b.T).abs().mean(), Columns), "loss-shape-mismatch")
 
 
+@needs_torch("2.5", "an older autograd does not show the shape of a sum that is then broadcast")
 def test_a_broadcast_against_a_target_that_is_trained_too_is_found():
     class Bootstraps(Regression):
         epochs, line = 1, BACKWARD

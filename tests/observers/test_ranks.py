@@ -8,10 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from mlflow_doctor.core.evidence.measurement import Missing
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from tests.support import flagged, free_port, stored_json
+from tests.versions import needs_torch
+
+FSDP2 = needs_torch("2.6", "an older one has no fully_shard")
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,7 @@ def skip_reason(result, rule):
         ("accumulation", {"replicas-diverged", "ranks-share-data", "missing-zero-grad"}),
         ("fsdp", {"ranks-share-data", "parameters-not-updated"}),
         ("fsdp_original", {"ranks-share-data", "parameters-not-updated"}),
-        ("fsdp2", {"ranks-share-data", "parameters-not-updated", "missing-zero-grad"}),
+        pytest.param("fsdp2", {"ranks-share-data", "parameters-not-updated", "missing-zero-grad"}, marks=FSDP2),
         ("tensor_parallel", {"parameters-not-updated"}),
         ("independent", {"parameters-not-updated"}),
     ],
@@ -62,7 +66,10 @@ def test_healthy_ranks_are_checked_and_quiet(results, case, passed):
     report = results[case]["report"]
     assert not flagged(report), report["diagnoses"]
     assert passed <= set(report["passed"]), report["skipped"]
-    assert {each.what for each in results[case]["evidence"].all(Missing)} <= {"sharding", "usage"}
+    missing = {each.what for each in results[case]["evidence"].all(Missing)}
+    if case == "tensor_parallel" and torch.__version__ < "2.5":  # It does not say what dtype a DTensor's product has.
+        missing -= {"compute_dtype", "output_dtype"}
+    assert missing <= {"sharding", "usage"}
 
 
 @pytest.mark.parametrize(
@@ -74,8 +81,8 @@ def test_healthy_ranks_are_checked_and_quiet(results, case, passed):
         ("drifts_late", "replicas-diverged", 14),
         ("long_and_drifts", "replicas-diverged", 224),
         ("no_sampler", "ranks-share-data", 1),
-        ("fsdp2_no_sampler", "ranks-share-data", 1),
-        ("fsdp2_no_zero_grad", "missing-zero-grad", 1),
+        pytest.param("fsdp2_no_sampler", "ranks-share-data", 1, marks=FSDP2),
+        pytest.param("fsdp2_no_zero_grad", "missing-zero-grad", 1, marks=FSDP2),
     ],
 )
 def test_a_bug_between_ranks_is_found(results, case, rule, by):
@@ -84,6 +91,7 @@ def test_a_bug_between_ranks_is_found(results, case, rule, by):
     assert next(found["step"] for found in report["diagnoses"] if found["rule"] == rule) <= by
 
 
+@FSDP2
 def test_shards_are_neither_compared_nor_taken_for_the_whole_gradient(results):
     assert "sharded" in skip_reason(results["fsdp2"], "replicas-diverged")
     assert "measured/grad_norm" not in [each.name for each in results["fsdp2"]["evidence"].series()]

@@ -89,9 +89,17 @@ class _CallTracer:
     def __init__(self) -> None:
         self.listeners: tuple[CallListener, ...] = ()
         self._module_call = compat.module_call()
+        self._set_compiler = compat.set_frame_compiler  # We may still be called when Python has cleared our globals.
         self._running: list[tuple[FrameType, ModuleCall]] = []
 
     def __call__(self, frame: FrameType, event: str, result: object) -> None:
+        compiler = self._set_compiler(None)  # Inside compiled code, Dynamo would compile what we call.
+        try:
+            self._hear(frame, event, result)
+        finally:
+            self._set_compiler(compiler)
+
+    def _hear(self, frame: FrameType, event: str, result: object) -> None:
         for listener in self.listeners:
             listener.events_left -= 1
             if listener.events_left < 0:
@@ -134,7 +142,7 @@ class _CallTracer:
         return frame.f_back is module_frame or _first_argument(frame) is call.module
 
 
-compat.skip_compiling(_CallTracer.__call__.__code__, with_callees=True)
+compat.skip_compiling(_CallTracer.__call__.__code__)
 
 
 def _first_argument(frame: FrameType) -> Any:

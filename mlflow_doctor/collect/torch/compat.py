@@ -5,6 +5,7 @@ A part that a release lacks raises where it is used, which switches off only the
 
 from __future__ import annotations
 
+import gc
 import inspect
 import math
 import operator
@@ -46,15 +47,13 @@ frame_compiler = getattr(_frames, "get_eval_frame_callback", type(None))
 """Returns what compiles the frames of this thread, or None. `NoneType()` is None, and has no frame to be compiled."""
 
 
-def skip_compiling(code: CodeType, with_callees: bool) -> None:
-    """Keep Dynamo from compiling the frames of this code, and optionally those that they call."""
+def skip_compiling(code: CodeType) -> None:
+    """Keep Dynamo from compiling the frames of this code. It may still compile those that they call."""
     if not hasattr(_frames, "set_code_exec_strategy"):
         _frames.skip_code(code)
         return
-    for_callees = _frames._FrameAction.DEFAULT
-    if with_callees:
-        for_callees = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(_frames._FrameAction.SKIP, for_callees))
+    actions = _frames._FrameAction
+    _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
 
 
 def is_entry_to_dynamo(frame: FrameType) -> bool:
@@ -184,8 +183,13 @@ SHOWS_SAVED_HOOKS = hasattr(getattr(torch._C._autograd, "SavedTensor", None), "u
 """Whether a saved tensor says if it was packed by a hook."""
 RESULT_METADATA = "_input_metadata"
 """Where an operation has the shape and dtype of its result. In an older torch they are read from what it saved."""
-_ELEMENTWISE = frozenset({"Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Exp", "Sqrt", "Clone", "ToCopy", "NativeDropout"})
-_ELEMENTWISE |= {"Relu", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "MaskedFill"}
+_UNARY = frozenset({"Neg", "Exp", "Log", "Sqrt", "Clamp", "Clone", "ToCopy", "NativeDropout"})
+_UNARY |= {"Relu", "Tanh", "Sigmoid", "Softmax", "LogSoftmax"}
+"""The operations whose result has the shape of their operand."""
+_ELEMENTWISE = _UNARY | {"Add", "Sub", "Rsub", "Mul", "Div", "MaskedFill"}
+"""An operand that one of these broadcasts passes for its result, unless its own shape was saved."""
+_OPERAND_NAMES = (("self",), ("other", "target"))
+"""The names under which an operation saves its first operand, and its second."""
 
 
 class _HookedRegions:
@@ -236,7 +240,7 @@ def result_shape(node: AutogradNode, consumers: Iterable[AutogradNode]) -> tuple
             shape = _saved_operand_shape(consumer, node)
         if shape is not None:
             return tuple(shape)
-        if not _keeps_shape(consumer):
+        if _operation(consumer) not in _ELEMENTWISE:
             raise TorchTooOld("this torch does not say what shape an operation's result has")
         node = consumer
     return tuple(_saved_result_shape(node) or ())  # Backward is called on a single number.
@@ -245,15 +249,25 @@ def result_shape(node: AutogradNode, consumers: Iterable[AutogradNode]) -> tuple
 def result_dtype(node: AutogradNode) -> torch.dtype:
     if hasattr(node, RESULT_METADATA):
         return getattr(node, RESULT_METADATA)[0].dtype
-    for name in ("result", "mat1", "mat2", "input", "self"):
-        tensor = saved_tensor(node, name)
-        if tensor is not None:
-            return tensor.dtype
-    raise TorchTooOld("this torch does not say what dtype an operation's result has")
+    while True:
+        for name in ("result", "mat1", "mat2", "input", "self"):
+            tensor = saved_tensor(node, name)
+            if tensor is not None:
+                return tensor.dtype
+        operands = [function for function, _ in node.next_functions if function is not None]
+        if len(operands) != 1 or _operation(node) == "ToCopy":
+            raise TorchTooOld("this torch does not say what dtype an operation's result has")
+        node = operands[0]  # Only a cast changes the dtype of a lone operand.
 
 
 def _saved_result_shape(node: AutogradNode) -> Sequence[int] | None:
-    """Return the shape of the operation's result, if what it saved for backward shows that."""
+    """Return the shape of the operation's result, if what it or its operand saved for backward shows that."""
+    while _operation(node) in _UNARY and saved_tensor(node, "result") is None:
+        operand = node.next_functions[0][0]
+        shape = _saved_operand_shape(node, operand)
+        if shape is not None or operand is None:
+            return shape
+        node = operand
     result = getattr(node, "variable", None)
     if result is None:
         result = saved_tensor(node, "result")
@@ -267,18 +281,21 @@ def _saved_result_shape(node: AutogradNode) -> Sequence[int] | None:
 
 
 def _saved_operand_shape(consumer: AutogradNode, operand: AutogradNode) -> Sequence[int] | None:
-    """Return the shape of the consumer's first operand, if that is this one and the consumer saved its shape."""
-    if consumer.next_functions[0][0] is not operand:
-        return None
-    tensor = saved_tensor(consumer, "self")
-    if tensor is not None:
-        return tensor.shape
-    return saved_setting(consumer, "self_sym_sizes")
+    """Return the shape of this operand of the consumer, if the consumer saved it."""
+    operands = [function for function, _ in consumer.next_functions]
+    for function, names in zip(operands, _OPERAND_NAMES, strict=False):
+        if function is not operand:
+            continue
+        for name in names:
+            tensor = saved_tensor(consumer, name)
+            if tensor is not None:
+                return tensor.shape
+        return saved_setting(consumer, f"{names[0]}_sym_sizes")
+    return None
 
 
-def _keeps_shape(node: AutogradNode) -> bool:
-    """Return whether the operation works element by element. An operand that it broadcasts passes for its result."""
-    return node.name().partition("Backward")[0] in _ELEMENTWISE
+def _operation(node: AutogradNode) -> str:
+    return node.name().partition("Backward")[0]
 
 
 def saved_setting(node: AutogradNode, name: str) -> Any:
@@ -309,7 +326,17 @@ def saved_tensor(node: AutogradNode, name: str) -> Tensor | None:
 
 def saved_tensors(node: AutogradNode) -> list[Tensor | None]:
     """Return what a custom function saved, as far as this torch lets that be read without unpacking it."""
-    return [getattr(slot, "data", None) for slot in node._raw_saved_tensors if not _may_be_packed(node, slot)]
+    slots = node._raw_saved_tensors
+    plain = [slot for slot in slots if not _may_be_packed(node, slot)]
+    if all(hasattr(slot, "data") for slot in plain):
+        return [slot.data for slot in plain]
+    if len(plain) < len(slots):  # An older torch gives all of them or none.
+        return []
+    try:
+        return list(node.saved_tensors)
+    except RuntimeError:  # One was changed in place, which backward is about to report.
+        reraise_if_from_signal()
+        return []
 
 
 def _may_be_packed(node: AutogradNode, slot: Any) -> bool:
@@ -435,11 +462,14 @@ def loss_scale(scaler: GradScaler) -> Tensor | None:
     return vars(scaler).get("_scale")
 
 
-def clip_by_norm_name() -> str:
-    """Return the function to wrap. The private one also catches a `clip_grad_norm_` that was imported before us."""
-    if hasattr(nn.utils.clip_grad, "_clip_grads_with_norm_"):
-        return "_clip_grads_with_norm_"
-    return "clip_grad_norm_"
+def clip_by_norm() -> Callable[..., Any]:
+    """Return the function that scales the gradients. Where it is not `clip_grad_norm_`, it is given their norm."""
+    return getattr(nn.utils.clip_grad, "_clip_grads_with_norm_", nn.utils.clip_grad.clip_grad_norm_)
+
+
+def cell_behind(clip: Any) -> CellType:
+    """Return the cell in which the decorator of a clipping function, which turns gradients off, holds its body."""
+    return next(cell for cell in clip.__closure__ if cell.cell_contents is clip.__wrapped__)
 
 
 def scheduler_context() -> type:
@@ -549,7 +579,7 @@ def _rows_left(iterator: LoaderIterator) -> int | None:
     if is_batched and indices.gi_frame is None:
         return 0
     if is_batched:
-        indices = _iterator_in(indices.gi_frame)
+        indices = _iterator_in(indices)
     if type(indices) is GeneratorType:
         # Another generator may go on to a second list when this one is used up.
         draws_in_chunks = type(sampler) is RandomSampler and (sampler.replacement or sampler._num_samples)
@@ -563,10 +593,18 @@ def _rows_left(iterator: LoaderIterator) -> int | None:
     return operator.length_hint(indices)
 
 
-def _iterator_in(batcher: FrameType) -> object:
-    """Return the iterator over single rows that a BatchSampler's generator is working through, or None."""
-    iterators = (GeneratorType, *_LISTING_ITERATORS)
-    return next((value for value in batcher.f_locals.values() if type(value) in iterators), None)
+def _iterator_in(batcher: Any) -> object:
+    """Return the iterator over single rows that a BatchSampler's generator is working through, or None.
+
+    In an older torch only a `for` statement holds it, so it is in no variable, and is gone before a short last batch.
+    """
+    frame = batcher.gi_frame
+    # Whether the generator or its frame holds the statement's iterator depends on the release of Python.
+    held = [*frame.f_locals.values(), *gc.get_referents(batcher, frame)]
+    iterators = [value for value in held if hasattr(type(value), "__next__")]
+    if not iterators:
+        return iter([])
+    return next((value for value in iterators if type(value) in (GeneratorType, *_LISTING_ITERATORS)), None)
 
 
 # Distributed training

@@ -87,6 +87,13 @@ class Node:
             return None
         return self._function.variable
 
+    def has_dtype(self, dtype: torch.dtype) -> bool:
+        """Return whether its result is known to have this dtype. An older torch does not always show that."""
+        try:
+            return bool(self) and self.dtype is dtype
+        except compat.TorchTooOld:
+            return False
+
     def unreshaped(self) -> Node:
         """Return this operation, or if it is a reshape, the one that computed the values."""
         node = self

@@ -43,6 +43,7 @@ def test_an_operation_tells_its_order_its_settings_and_its_shape():
     assert (loss.setting("ignore_index"), softmax.setting("dim")) == (-100, -1)
 
 
+@pytest.mark.skipif(not compat.SHOWS_SAVED_HOOKS, reason="needs a torch whose saved tensors name their hooks")
 def test_a_tensor_that_was_saved_under_a_hook_is_not_unpacked():
     x = torch.ones(2, requires_grad=True)
     plain, hooked = (Graph([each]).of("Exp")[0] for each in (x.exp(), checkpoint(torch.exp, x, use_reentrant=False)))
@@ -84,6 +85,15 @@ def test_a_loader_tells_its_length_and_each_batchs_rows(workers, drop_last, orde
     assert len(seen) == len(loader)
 
 
+@pytest.mark.parametrize(
+    ("sampler", "length"), [(range(3), 1), (range(5), 1), (range(6), 2), ({0, 1, 2, 3, 4, 5}, None)]
+)
+def test_the_length_of_a_pass_is_known_after_its_first_batch_if_its_rows_are_listed(sampler, length):
+    iterator = iter(DataLoader(range(6), 5, sampler=sampler))
+    next(iterator)
+    assert compat.batches_in_pass(iterator) == length
+
+
 def test_a_subclass_of_tensor_can_be_a_parameter():
     class Own(torch.Tensor):
         def detach(self):
@@ -114,6 +124,12 @@ def test_an_older_autograd_has_no_hooked_tensor_unpacked(older_autograd):
     hooked = checkpoint(torch.exp, x, use_reentrant=False)
     assert Graph([hooked]).of("Exp")[0].saved("result") is None
     assert Graph([x.exp()]).of("Exp")[0].saved("result") is not None
+
+
+def test_an_older_autograd_tells_the_shape_of_an_operand_that_is_broadcast(older_autograd):
+    column, row = torch.ones(4, 1, requires_grad=True), torch.ones(4)
+    graph = Graph([((column + 1).log() * row + column.bfloat16() - row / column.sum(1)).mean()])
+    assert [graph.of(name)[-1].shape for name in ("Log", "ToCopy", "Sum", "Mul")] == [(4, 1), (4, 1), (4,), (4, 4)]
 
 
 class SoftmaxTwice(Loop):

@@ -41,6 +41,7 @@ from mlflow_doctor.rules.loop import (
 from mlflow_doctor.testing import assert_skipped, make_run
 from tests.observers.loops import Images, Loop, Net, Sliced, Tokens, collected, observed, started, watch
 from tests.support import run_script
+from tests.versions import DILL_COPIES_OPTIMIZERS
 
 
 def ignore(step, **metrics):
@@ -149,7 +150,10 @@ for case in ("eager", "fused", "autocast", "model", "optimizer", "method", "step
     if is_on and case != "unbroken":
         from mlflow_doctor.core.evidence.store import EvidenceStore
         loop = EvidenceStore(collector.collect(True)).to_dict()["given"]
-        assert loop["loop"][0]["steps"] == 32 and "missing" not in loop, (case, loop["loop"], loop.get("missing"))
+        missing = {each["what"] for each in loop.get("missing", ())}
+        if case == "model" and torch.__version__ < "2.5":  # It does not say what dtype a compiled region returns.
+            missing -= {"compute_dtype", "output_dtype"}
+        assert loop["loop"][0]["steps"] == 32 and not missing, (case, loop["loop"], loop.get("missing"))
         assert {each["state"] for each in loop["parameters"]} >= {"updated", "no-gradient"}, case
 print(json.dumps(results))
 """
@@ -183,15 +187,17 @@ calls = {  # the function, whether it compiles whole, and its arguments
     "model.eval": (model.eval, True),
     "clip by value": (utils.clip_grad_value_, True, weights, 0.1),
     "clip by norm": (utils.clip_grad_norm_, True, weights, 0.1),
-    "clip with norm": (utils.clip_grads_with_norm_, True, weights, 0.1, torch.tensor(2.0)),
     "plateau": (torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer).step, False, 1.0),
     "next batch": (iter(torch.utils.data.DataLoader(torch.ones(20))).__next__, False),
 }
+if torch.__version__ >= "2.6":
+    calls["clip with norm"] = (utils.clip_grads_with_norm_, True, weights, 0.1, torch.tensor(2.0))
 results = {}
 for name, (function, whole, *arguments) in calls.items():
     collector, graphs = probe.loop_collector(RunContext("", Config())), []
     os.environ["MLFLOW_DOCTOR"] == "on" and collector.start()
     torch._dynamo.reset(), counters.clear()
+    whole = whole and torch.__version__ >= "2.5"  # Torch 2.4 breaks these graphs, with us or without.
     compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=whole)
     for _ in range(20):
         optimizer.zero_grad()
@@ -207,6 +213,10 @@ print(json.dumps(results))
 @pytest.mark.trial
 def test_what_we_wrap_can_itself_be_given_to_compile(on_and_off):
     on, off = (json.loads(done.stdout.splitlines()[1]) for done in on_and_off)
+    for name, (graphs, breaks, weights) in off.items():
+        assert (on[name][0], on[name][2]) == (graphs, weights) and on[name][1] <= breaks, name
+    if torch.__version__ < "2.5":
+        pytest.skip("needs torch 2.5: an older one breaks the graph of a module's method, which we run uncompiled")
     assert on == off
     assert on["clip by value"][:2] == [1, 0] and on["optimizer.zero_grad"][:2] == [0, 1]
 
@@ -325,7 +335,8 @@ def test_nothing_of_ours_shows_in_an_export_a_trace_or_a_mode(count):
     assert seen[0] == seen[1]
 
 
-def test_what_we_wrap_keeps_its_arguments_and_can_be_copied_by_dill():
+@DILL_COPIES_OPTIMIZERS
+def test_what_we_wrap_can_be_copied_by_dill():
     def train():
         model = Net()
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -333,6 +344,10 @@ def test_what_we_wrap_keeps_its_arguments_and_can_be_copied_by_dill():
         assert dill.loads(dill.dumps(optimizer, recurse=True)).defaults == optimizer.defaults
 
     observed(train)
+
+
+def test_what_we_wrap_keeps_its_arguments():
+    observed(lambda: take_steps(Net(), 2))
     assert inspect.getfullargspec(nn.Module.zero_grad).args == ["self", "set_to_none"]
 
 

@@ -1,9 +1,7 @@
 """What a user pickles under the probe loads and works in a process that cannot import us."""
 
-import pytest
-import torch
-
 from tests.support import run_script
+from tests.versions import DILL_COPIES_OPTIMIZERS
 
 SAVING = """
 import io, pickle, subprocess, sys, types
@@ -96,7 +94,7 @@ print("loaded")
 """
 
 
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="dill cannot copy the optimizers of torch 2.4 at all")
+@DILL_COPIES_OPTIMIZERS
 def test_models_optimizers_their_methods_and_traced_functions_load_without_us(tmp_path):
     (tmp_path / "loading.py").write_text(LOADING)
     assert run_script(SAVING, tmp_path).stdout.split() == ["loaded"]

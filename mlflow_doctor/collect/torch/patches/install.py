@@ -20,7 +20,7 @@ from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.loop.values import WeakTensor, is_a
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.patches.steps import patch_steps
-from mlflow_doctor.collect.torch.patches.wrappers import Callback, eagerly, tell, wrap, wrap_switch
+from mlflow_doctor.collect.torch.patches.wrappers import Callback, eagerly, tell, wrap, wrap_switch, wrapped
 from mlflow_doctor.collect.torch.probe import Load, Probe
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
@@ -79,13 +79,11 @@ def _patch_loaders(probe: Probe) -> None:
 
 
 def _patch_clipping(probe: Probe) -> None:
-    utils = nn.utils
-    for name, call in ((compat.clip_by_norm_name(), "clip_by_norm"), ("clip_grad_value_", "clip_by_value")):
-        original = getattr(utils.clip_grad, name)
-        wrap(utils.clip_grad, name, before=_telling(probe, call))
-        aliases = [alias for alias, value in vars(utils).items() if value is original]
-        for alias in aliases:
-            setattr(utils, alias, getattr(utils.clip_grad, name))
+    """Reach into torch's functions, since a script may have imported them by name before the probe woke."""
+    functions = {"clip_by_norm": compat.clip_by_norm(), "clip_by_value": nn.utils.clip_grad.clip_grad_value_}
+    for call, function in functions.items():
+        cell = compat.cell_behind(function)
+        cell.cell_contents = wrapped(cell.cell_contents, call, before=_telling(probe, call))
 
 
 def _patch_scalers(probe: Probe) -> None:

@@ -30,7 +30,7 @@ Callback = Callable[..., None]
 
 def never_compiled(function: F) -> F:
     """Keep Dynamo from compiling this function's own frame."""
-    compat.skip_compiling(function.__code__, with_callees=False)
+    compat.skip_compiling(function.__code__)
     return function
 
 
@@ -74,15 +74,27 @@ def wrap(
     after: Callback | None = None,
     failed: Callback | None = None,
 ) -> None:
-    """Put a wrapper in the place of `owner.name`. It is portable, since dill copies the classes of optimizers.
+    """Put a wrapper in the place of `owner.name`."""
+    wrapper = wrapped(getattr(owner, name), f"{owner.__name__}.{name}", before=before, after=after, failed=failed)
+    setattr(owner, name, wrapper)
+
+
+def wrapped(
+    original: Callable[..., Any],
+    name: str,
+    *,
+    before: Callback | None = None,
+    after: Callback | None = None,
+    failed: Callback | None = None,
+) -> Callable[..., Any]:
+    """Return a wrapper, which no other may share its name with. It is portable, since dill copies optimizer classes.
 
     Each callback is given the call's arguments. In front of those, `after` gets the result, and `failed` the type of
     the exception.
     """
-    original = getattr(owner, name)
     is_compiling = is_dynamo_compiling
     link = Link(
-        f"{owner.__name__}.{name}",
+        name,
         before=before,
         after=after,
         failed=failed,
@@ -110,7 +122,7 @@ def wrap(
             link.after(result, *args, **kwargs)
         return result
 
-    _replace(owner, name, wrapper)
+    return _disguised(wrapper)
 
 
 def wrap_switch(owner: Any, name: str, *, before: Callback, restores: Callable[..., object]) -> None:
@@ -131,12 +143,12 @@ def wrap_switch(owner: Any, name: str, *, before: Callback, restores: Callable[.
             raise
         return original(*args, **kwargs)
 
-    _replace(owner, name, wrapper)
+    setattr(owner, name, _disguised(wrapper))
 
 
-def _replace(owner: Any, name: str, wrapper: Any) -> None:
+def _disguised(wrapper: Any) -> Callable[..., Any]:
     wrapper.__signature__ = inspect.signature(wrapper)  # `getfullargspec` does not follow `__wrapped__`.
-    setattr(owner, name, never_compiled(wrapper))
+    return never_compiled(wrapper)
 
 
 @never_compiled
