@@ -25,6 +25,7 @@ settings.load_profile("seeded")
 SLOW_FILES = (
     "test_browser.py",
     "test_differential.py",
+    "test_docs.py",
     "test_examples.py",
     "test_experiments.py",
     "test_installed.py",

@@ -12,6 +12,7 @@ from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
+from mlflow_doctor.core.text import printable
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.tracking.connect import connect
 
@@ -46,6 +47,9 @@ def gate(model_uri: str, tracking_uri: str | None, settings: dict[str, Any], out
         if doubt:
             complain(f"{model_uri} cannot be called healthy: {doubt}.")
             output.add_objection(model_uri, "critical", f"It cannot be called healthy: {doubt}")
+        if output.is_text:
+            outcome = "does not pass" if output.has_failed else "passes"
+            output.console.print(printable(f"{model_uri} {outcome}."), style="bold", soft_wrap=True)
     output.finish()
 
 

@@ -49,7 +49,7 @@ class Output:
         self._fail_on = fail_on
         self.errors: list[dict[str, str]] = []
         self._shown: list[Report] = []
-        self._failed = False
+        self.has_failed = False
         self._has_printed = False
         self._is_on_github = os.environ.get("GITHUB_ACTIONS") == "true"
         self._keeps_results = output_format in ("markdown", "junit") or self._is_on_github
@@ -90,7 +90,7 @@ class Output:
         """Let a status count towards the exit status, and return whether it fails the command."""
         has_failed = status in _FAILING[self._fail_on]
         if has_failed:
-            self._failed = True
+            self.has_failed = True
         return has_failed
 
     def show(self, report: Report, with_facts: bool = False) -> None:
@@ -141,7 +141,7 @@ class Output:
             self._tell_github(markdown)
         if self.errors:
             sys.exit(2)
-        sys.exit(int(self._failed))
+        sys.exit(int(self.has_failed))
 
     def _tell_github(self, markdown: str) -> None:
         """Annotate the lines, and add to the job's summary. The runner reads stderr too, so stdout stays as it is."""

@@ -118,9 +118,11 @@ def _details(found: Diagnosis, style: Style) -> Iterator[tuple[str, str]]:
 
 
 def _consequences(symptoms: Sequence[Diagnosis], style: Style) -> Iterator[tuple[str, str]]:
-    shown = symptoms[: style.most(_MOST_SYMPTOMS)]
+    worst_first = sorted(symptoms, key=lambda symptom: -symptom.severity.rank)
+    shown = worst_first[: style.most(_MOST_SYMPTOMS)]
     for symptom in shown:
-        yield "led to", printable(in_one_line(symptom))
+        weight = "accepted" if symptom.accepted else symptom.severity
+        yield "led to", f"[{weight}] {printable(in_one_line(symptom))}"
     if len(symptoms) > len(shown):
         yield "", f"and {len(symptoms) - len(shown):,} more"
 

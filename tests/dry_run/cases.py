@@ -723,6 +723,11 @@ class PicksItsParameters(Net):
         return list(self.net.parameters())
 
 
+def forward(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+case("a function that is named forward", lambda: train(mlp(), points(), forward))
 case("a gradient penalty", gradient_penalty)
 case("a gradient inside the model", lambda: classify(lambda m, x: m.net(x + slope_of(m.energy, x)), energy=mlp()))
 case("its own parameters method", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points()))

@@ -97,13 +97,14 @@ CLASSIFIER = """
         optimizer.step()  # The update.
 """
 TWO_SLOW_MISTAKES = """
-    import torch
+    import time, torch
 
     x = torch.randn(2048, 8)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long()), 16, shuffle=True)
     model = torch.nn.Linear(8, 2)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    model.register_forward_pre_hook(lambda *_: time.sleep(0.025))  # At this pace only the opening steps are sampled.
     total = 0
     for rows, labels in loader:
         optimizer.zero_grad()
@@ -212,7 +213,7 @@ def test_experiments_that_outlast_the_budget_leave_the_script_unchecked(tmp_path
 
 
 def test_the_first_steps_show_kept_graphs_and_a_schedule_that_is_used_up(tmp_path):
-    done = cli("check", "--format", "json", "--", *script(tmp_path, TWO_SLOW_MISTAKES))
+    done = cli("check", "--budget", "0.1", "--format", "json", "--", *script(tmp_path, TWO_SLOW_MISTAKES))
     assert flagged(json.loads(done.stdout)["runs"][0]) == {"graph-retained", "lr-anomaly"}
 
 

@@ -12,7 +12,7 @@ import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -127,7 +127,8 @@ class _CallTracer:
             return _call_in(frame, is_direct=False)
         if code.co_name != "forward" or not code.co_argcount or self._is_own_forward(frame):
             return None
-        if not is_a(_first_argument(frame), nn.Module):
+        module = _first_argument(frame)
+        if not is_a(module, nn.Module) or not _is_forward_of(module, code):
             return None
         return _call_in(frame, is_direct=True)
 
@@ -143,6 +144,15 @@ class _CallTracer:
 
 
 compat.skip_compiling(_CallTracer.__call__.__code__)
+
+
+def _is_forward_of(module: nn.Module, code: CodeType) -> bool:
+    """Return whether the code is a `forward` of the module. A script may have its own `forward(model, batch)`."""
+    for owner in type(module).__mro__:
+        function = vars(owner).get("forward")
+        if type(function) is FunctionType and getattr(inspect.unwrap(function), "__code__", None) is code:
+            return True
+    return False
 
 
 def _first_argument(frame: FrameType) -> Any:

@@ -29,6 +29,7 @@ from mlflow_doctor.dry_run.workspace import Workspace
 from mlflow_doctor.engine.builder import RunBuilder
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render.checklist import checklist_section, cost_section
+from mlflow_doctor.render.time_sections import TIME_BUDGET
 from mlflow_doctor.rules.curves.non_finite import NonFinite
 
 
@@ -103,7 +104,9 @@ def judge_workspace(
     report = builder.judge(finished=True)
     cost = evidence[TrainingCost]
     experiments = [each.rule for each in rules.detectors if TrainingCost in records_among(each.needs)]
-    sections = [checklist_section(report, experiments), cost_section(cost), *report.sections]
+    sections = [checklist_section(report, experiments), cost_section(cost)]
+    # Our recording slows the first steps, so the shares of their time would mislead.
+    sections += [each for each in report.sections if each.title != TIME_BUDGET]
     return replace(report, sections=sections, unseen=(), conclusion=_if_none_applied(report, experiments))
 
 

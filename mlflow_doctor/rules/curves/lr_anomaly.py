@@ -190,6 +190,8 @@ class LrAnomaly(Detector):
         if epochs is None:  # Without a DataLoader there are no epochs to compare with, and each step may be one.
             return None
         optimizer, lr = scheduled
+        if optimizer.final_rate is not None:  # Few steps of a slow model are sampled, and none of a check's last.
+            lr = Series(lr.name, np.append(lr.steps, optimizer.steps), np.append(lr.values, optimizer.final_rate))
         scheduler = optimizer.schedulers[-1]
         calls, steps_then = scheduler.pace
         is_stepped_by_batch = 2 * calls > steps_then
