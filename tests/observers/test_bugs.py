@@ -1,12 +1,14 @@
 """Real training with one silent bug each, in several spellings. Each must be found by its own rule, and no other."""
 
 import copy
+from itertools import cycle, islice
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.observers.loops import Halting, Images, Loop, Net, Regression, Sliced, Tokens, mlp, watch
 from tests.observers.verdicts import BACKWARD, MODEL, OPTIMIZER, STEP, Bugs, assert_found
@@ -77,6 +79,20 @@ class NeverSteps(Sliced):
 @bug("missing-optimizer-step", by=25, names="never steps")
 class BeginsASecondEpochWithoutAStep(NeverSteps):
     batches = Loop.batches
+
+
+@bug("missing-optimizer-step", by=65, names="never steps")
+class StreamsWithoutAStep(NeverSteps):
+    epochs = 1
+
+    def batches(self):
+        rows = zip(self.x, self.y, strict=True)
+
+        class Endless(IterableDataset):
+            def __iter__(self):
+                return cycle(rows)
+
+        return islice(DataLoader(Endless(), 8), 70)
 
 
 @bug("missing-optimizer-step", by=None)

@@ -28,7 +28,8 @@ _STEPS_OF_TWO_BATCHES = 8
 _LOGGED = 2
 """Losses that are logged meanwhile show that this is training, and not a pass for saliency or for statistics."""
 _LONGEST_PASS = 500
-"""A pass for statistics before training, whose end is not known, is taken to have fewer batches than this."""
+_LONGEST_CURVE = 50
+"""A pass for statistics that logs its loss is taken to have fewer batches than that, and to log fewer times."""
 
 
 @dataclass
@@ -40,7 +41,8 @@ class MissingOptimizerStep(Detector):
     Fires when an optimizer holds parameters that get gradients and do not move, and a whole epoch or the run passes
     without its step. It fires sooner when a loss is being logged while the gradients are thrown away unused, or when
     a `GradScaler` skips every step. Long accumulation is quiet, as are saliency maps and updates written by hand.
-    Before the first step it is only info for one pass over the data, which may be made to measure something.
+    Before the first step it is only info for one pass over the data, which may be made to measure something,
+    until that has logged 50 losses, or has logged a few and taken 500 batches.
 
     It also fires when a step does come, but most batches' gradients were zeroed before it: `step` is outside the loop
     over batches, or `zero_grad` is inside the accumulation. Adversarial training, SAM and PCGrad are quiet.
@@ -179,8 +181,10 @@ def _may_come_before_training(run: Run, loop: LoopCounts, waiting: PendingGradie
     """Return whether these may be the gradients of one pass that measures the model, with training still to come."""
     if loop.steps or waiting.began_another_epoch or reading.ended_normally(run):
         return False
-    will_show_its_end = loop.epochs is not None and not run.finished
-    return will_show_its_end or waiting.backwards < _LONGEST_PASS
+    logged = _losses_logged_since(run, waiting.since)
+    if logged < _LOGGED:
+        return True
+    return logged < _LONGEST_CURVE and waiting.backwards < _LONGEST_PASS
 
 
 def _losses_logged_since(run: Run, time: float) -> int:
