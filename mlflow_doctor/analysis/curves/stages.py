@@ -21,13 +21,31 @@ _RISE_SIGMAS = 2
 """The loop has shown the change, so the rise need only be this many times the noise."""
 _NOISE_POINTS = 30
 """That noise is measured over this many points before it."""
+_FEW_DATASETS = 3
+"""A loop with more changes of its data alone may just read a new shard or subset each epoch."""
+_SHARE_OF_TASKS = 3 / 4
+"""They are folds or tasks instead, if the loss rises at this share of them."""
 
 
 def stages(run: Run) -> dict[int, ObjectiveChange]:
     """Return the changes of the objective at which the loss rose and stayed up, by their position in the loss."""
     levels = run.derive(loss_levels)
+    changes = run.evidence.all(ObjectiveChange)
+    of_data = [change for change in changes if is_of_data_alone(change)]
+    rises_with_data = _rises(run, levels, of_data)
+    if len(of_data) > _FEW_DATASETS and len(rises_with_data) < _SHARE_OF_TASKS * len(of_data):
+        rises_with_data = {}
+    return rises_with_data | _rises(run, levels, [change for change in changes if not is_of_data_alone(change)])
+
+
+def is_of_data_alone(change: ObjectiveChange) -> bool:
+    """Return whether only the dataset changed, which it also does within one training."""
+    return change.parts == ["data"]
+
+
+def _rises(run: Run, levels: Levels, changes: list[ObjectiveChange]) -> dict[int, ObjectiveChange]:
     found = {}
-    for change in run.evidence.all(ObjectiveChange):
+    for change in changes:
         first, last = span_of_loop_steps(run, change.after_step + 1, change.step)
         position = _clearest_rise(levels, max(first, SHORTEST_STAGE), min(last, len(levels) - 1))
         if position is not None and _stays_up(levels, position):

@@ -141,3 +141,25 @@ def test_a_change_of_the_objective_excuses_nothing_elsewhere():
     assert diagnose(LossSpike, watched_with_change(falling(), 299, 300)) == []
     assert_fires(LossSpike, watched_with_change(changed(falling(), 300, 40), 299, 300), step=300)
     assert_fires(LossSpike, watched_with_change(changed(STAGES, 500, 400), 299, 300), step=500)
+
+
+def with_new_data_at(steps, loss, **metrics):
+    changes = [ObjectiveChange(step - 1, step, ["data"], "train.py:12") for step in steps]
+    return make_run(loss=loss, **metrics, evidence=[LoopCounts(steps=len(loss)), *changes])
+
+
+def test_a_new_shard_each_epoch_makes_no_stage():
+    assert_quiet(Divergence, with_new_data_at([300], STAGES))
+    assert_fires(Divergence, with_new_data_at(range(100, 600, 100), STAGES))
+
+
+def test_many_tasks_that_each_raise_the_loss_are_stages():
+    loss = np.concatenate([falling(100) * 2**task for task in range(5)])
+    run = with_new_data_at(range(100, 500, 100), loss)
+    assert [each.step for each in restarts(run) if each.change] == [100, 200, 300, 400]
+
+
+@pytest.mark.parametrize("name", ["lr", "grad_norm"])
+def test_new_data_does_not_excuse_a_rise_where_the_rate_or_the_gradient_leaps(name):
+    assert_quiet(Divergence, with_new_data_at([300], STAGES, **{name: np.full(600, 0.01)}))
+    assert_fires(Divergence, with_new_data_at([300], STAGES, **{name: np.repeat([0.01, 1], 300)}))
