@@ -13,6 +13,8 @@ from mlflow_doctor.observing import LoaderPass, Slice, SlicedPass, base_of, rows
 _MOST_SLICED_PASSES = 4
 _MOST_SLICES = 100
 """Following a slice takes a trace. With more slices than this, the last one is under a hundredth of the rows."""
+_MOST_CALLS = 3 * _MOST_SLICES
+"""Slices may repeat or overlap without end, as in a test of latency or a rolling forecast."""
 
 
 class LoaderPasses:
@@ -75,6 +77,11 @@ class SlicedPasses:
         self._current: SlicedPass | None = None
         self._model = 0
         """The `id` of the module that the current pass calls."""
+        self._calls = 0
+        """Those of the current pass."""
+        self._begun = 0
+        self._gave_up_at: int | None = None
+        """The step whose slices were too many to follow."""
 
     def add(self, model: int, inputs: Tensor, step: int) -> bool:
         """Count the input of a model's call, and return whether it belongs to the current pass."""
@@ -83,20 +90,30 @@ class SlicedPasses:
             return False
         part = _slice_of(inputs)
         if part is not None and current.add(part):
-            return True
-        if part is None and model == self._model:  # These may be the last rows, padded to a full batch.
-            self._passes.remove(current)
-            self._current = None
+            self._calls += 1
+            if self._calls <= _MOST_CALLS:
+                return True
+            self._gave_up_at = step
+            self._drop(current)
+        elif part is None and model == self._model:  # These may be the last rows, padded to a full batch.
+            self._drop(current)
         return False
+
+    def _drop(self, current: SlicedPass) -> None:
+        """Forget a pass whose end will not be seen."""
+        self._passes.remove(current)
+        self._current = None
 
     def begin(self, model: int, inputs: Tensor, location: str, step: int) -> bool:
         """Begin a pass and return True, if the input is a slice whose size does not divide the rest of its tensor."""
         part = _slice_of(inputs)
-        if part is None or len(self._passes) >= _MOST_SLICED_PASSES:
+        if part is None or self._begun >= _MOST_SLICED_PASSES or step == self._gave_up_at:
             return False
         batches, rest = divmod(part.rows - part.start, part.stop - part.start)
         if not rest or batches > _MOST_SLICES:
             return False
+        self._begun += 1
+        self._calls = 1
         self._model = model
         self._current = SlicedPass(part, location, step)
         self._passes.append(self._current)

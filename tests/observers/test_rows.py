@@ -1,5 +1,6 @@
 """The rows of DataLoaders and the targets of losses: mistakes, and sound loops that look like them."""
 
+import sys
 from itertools import islice
 
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from mlflow_doctor.collect.torch.recording import forward_tracer
 from mlflow_doctor.rules import EvaluationDropsRows, SplitLeakage, TargetLeak, TargetMismatch
 from tests.observers.loops import data, mlp, watch
 
@@ -176,3 +178,22 @@ def test_verdict(train, rule, says):
     if rule:
         assert says in watched.diagnosis(rule).problem
         assert "test_rows.py:" in watched.diagnosis(rule).location
+
+
+@pytest.mark.parametrize("stride", [0, 1], ids=["a test of latency", "a rolling forecast"])
+def test_slices_that_repeat_or_overlap_are_not_traced_for_ever(stride, monkeypatch):
+    monkeypatch.setattr(forward_tracer, "_MOST_EVENTS", 2000)
+    traced = []
+
+    def train(log):
+        x, y = data(650)
+        model = mlp()
+        fit(log, model, loader(x, y, slice(96)))
+        model.eval()
+        with torch.no_grad():
+            for call in range(400):
+                model(x[call * stride : call * stride + 32])
+                traced.append(sys.getprofile() is not None)
+
+    assert not watch(train, detectors=[EvaluationDropsRows]).report.diagnoses
+    assert traced[100] and not traced[-1]
