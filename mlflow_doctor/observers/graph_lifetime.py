@@ -38,9 +38,13 @@ class GraphLifetime(LoopObserver):
     @listen(events.GraphWalked)
     def follow(self, event: events.GraphWalked) -> None:
         layers = event.graph.of(*operations.PRODUCTS, operations.COMPILED)
-        if layers and self.loop.backwards_in_step == 1 and len(self._graphs) < _MOST_GRAPHS:
+        if layers and self.loop.backwards_in_step == 1:
             last = max(layers, key=lambda node: node.order)
             self._graphs.append(_Followed(self.loop.step, last.lifetime(), self.loop.user_line(), self.loop.feeding))
+        if len(self._graphs) > _MOST_GRAPHS:
+            # It takes graphs of all ages to tell a sum from a window, so the one nearest to another is left out.
+            steps = [graph.step for graph in self._graphs]
+            del self._graphs[min(range(1, len(steps)), key=lambda place: steps[place] - steps[place - 1])]
 
     @listen(events.LightCheck)
     def count_alive(self, event: events.LightCheck) -> None:
@@ -73,11 +77,17 @@ class GraphLifetime(LoopObserver):
         if not self._graphs:
             return ""
         oldest = self._graphs[0]
-        if oldest.lifetime() is not None or self._checked_at - oldest.step < _YOUNGEST_WORTH_JUDGING:
+        reached_age = self._checked_at - oldest.step
+        if oldest.lifetime() is not None or reached_age < _YOUNGEST_WORTH_JUDGING:
             return ""
-        have_all_gone = all(graph.lifetime() is None for graph in self._graphs if graph.step < self._checked_at)
-        has_its_epoch_ended = oldest.source is self._source and self._source is not self.loop.feeding
-        if have_all_gone and has_its_epoch_ended:
+        if oldest.source is not None and oldest.source is self.loop.feeding:  # Its epoch still goes on.
+            return "window"
+        counted = [graph for graph in self._graphs if graph.step < self._checked_at]
+        gone = [graph for graph in counted if graph.lifetime() is None]
+        # A window lets each graph go at the same age. A sum lets go of the young ones with the old.
+        has_one_gone_young = self.loop.step - gone[-1].step < reached_age
+        has_its_epoch_just_ended = oldest.source is self._source and self._source is not self.loop.feeding
+        if has_one_gone_young or (len(gone) == len(counted) and has_its_epoch_just_ended):
             return "epoch"
         return "window"
 

@@ -12,6 +12,7 @@ from torch.nn.utils import clip_grad_norm_
 from transformers import Trainer, TrainingArguments, get_linear_schedule_with_warmup
 
 from mlflow_doctor import Doctor
+from mlflow_doctor.collect.loop.sampler import Sampler
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.state import RetainedGraphs
 from mlflow_doctor.core.evidence.store import EvidenceStore
@@ -19,7 +20,7 @@ from mlflow_doctor.rules.curves.lr_anomaly import LrAnomaly
 from mlflow_doctor.rules.updates.graph_retained import GraphRetained
 from mlflow_doctor.testing import assert_fires, make_run
 from tests.observers.language import Llama
-from tests.observers.loops import Loop, Net, data, mlp, watch
+from tests.observers.loops import Loop, Net, Sliced, data, mlp, watch
 from tests.observers.verdicts import (
     BACKWARD,
     OPTIMIZER,
@@ -338,6 +339,54 @@ def test_a_long_window_of_losses_is_info(rows):
             self.first, self.latest = [None], deque(maxlen=50)
 
     assert_only_info(KeepsAWindow, "graph-retained")
+
+
+class KeepsTheSumOfTheEpochBefore(AddsUpTheLossesOfEachEpoch):
+    """As `train_loss = train_one_epoch()` does."""
+
+    epochs, batch_size = 3, 16
+
+    def end_epoch(self):
+        self.train_loss = self.total
+
+
+class AddsUpEachEpochOfSlices(AddsUpTheLossesOfEachEpoch):
+    batches = Sliced.batches
+
+
+class KeepsAWindowOfSlices(KeepsTheFirstLossAndAWindow):
+    epochs, batch_size, batches = 2, 10, Sliced.batches
+
+    def prepare(self):
+        self.first, self.latest = [None], deque(maxlen=50)
+
+
+class ClearsItsSumWithinAnEpoch(AddsUpLosses):
+    epochs, batch_size = 1, 8
+
+    def zero(self):
+        super().zero()
+        if self.step == 50:
+            self.total = 0
+
+    def train_step(self, x, y):
+        loss = Loop.train_step(self, x, y)
+        self.total = self.total + loss
+        return loss
+
+
+@pytest.mark.parametrize(
+    ("loop", "severity"),
+    [
+        (KeepsTheSumOfTheEpochBefore, "warning"),
+        (AddsUpEachEpochOfSlices, "warning"),
+        (KeepsAWindowOfSlices, "info"),
+        (ClearsItsSumWithinAnEpoch, "info"),
+    ],
+)
+def test_the_sum_of_an_epoch_is_told_from_a_window(loop, severity, monkeypatch):
+    monkeypatch.setattr(Sampler, "_can_afford", lambda *_: True)
+    assert watch(loop, detectors=[GraphRetained]).diagnosis("graph-retained").severity == severity
 
 
 @pytest.mark.parametrize(("age", "severity"), [(1000, "info"), (1024, "warning")])
