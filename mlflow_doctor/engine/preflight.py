@@ -130,6 +130,7 @@ def inspect_data(
     with contextlib.closing(Inspector(asked=True, keep_cells=True)) as inspector, watch(inspector, size):
         for split, (name, sources) in opened.items():
             inspector.add(name, sources, choices, split)
+        inspector.examine_samples()
         return inspector.evidence()
 
 

@@ -47,6 +47,8 @@ _CANCEL_WAIT = 0.1
 _HELD_OUT_CONTEXTS = ("val", "eval", "test", "dev", "hold", "held")
 _OF_ANOTHER_KIND = "is neither a pandas DataFrame nor a local CSV, JSON Lines or Parquet file"
 _UNFINISHED = "had not been checked to the end"
+_SAMPLES = "the search for leaks in a sample of the rows"
+_UNSAMPLED = "had not ended"
 
 _collectors: weakref.WeakValueDictionary[str, DatasetCollector] = weakref.WeakValueDictionary()
 _working: weakref.WeakSet[DatasetCollector] = weakref.WeakSet()
@@ -112,7 +114,7 @@ class DatasetCollector(Collector):
 
     def _gave_up(self, reasons: Iterable[str]) -> bool:
         """Return whether a dataset of a kind that we read was left out for good."""
-        expected = {_OF_ANOTHER_KIND}
+        expected = {_OF_ANOTHER_KIND, _UNSAMPLED}
         if not self._stopped:
             expected.add(_UNFINISHED)
         return not expected.issuperset(reasons)
@@ -174,6 +176,9 @@ class DatasetCollector(Collector):
                     return
             self._check_next()
             self._context.request_check()
+            if not self._jobs:  # A short run should at least get the counts of all its datasets.
+                self._examine_samples()
+                self._context.request_check()
 
     def _check_next(self) -> None:
         job = None
@@ -186,12 +191,28 @@ class DatasetCollector(Collector):
             choices = Choices(job.label, guess_freely=False)
             self._inspector.add(job.name, job.sources(), choices, job.split, job.location)
             self._data = self._inspector.evidence()
+            self._unchecked[_SAMPLES] = _UNSAMPLED
             del self._unchecked[job.name]
         except Exception as error:
             reraise_if_from_signal()
             if job and not self._cancelled:
                 self._unchecked[job.name] = f"could not be checked: {describe(error)}"
                 say_once(f"the dataset {job.name} {self._unchecked[job.name]}")
+
+    def _examine_samples(self) -> None:
+        if self._inspector is None or self._cancelled or _SAMPLES not in self._unchecked:
+            return
+        try:
+            self._inspector.examine_samples()
+            self._data = self._inspector.evidence()
+        except Exception as error:
+            reraise_if_from_signal()
+            if self._cancelled:
+                return
+            reason = f"could not be checked: {describe(error)}"
+            self._unchecked["a sample of the rows"] = reason
+            say_once(f"a sample of a dataset's rows {reason}")
+        del self._unchecked[_SAMPLES]
 
     def _close(self) -> None:
         inspector = self._inspector

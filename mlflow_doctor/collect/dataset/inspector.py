@@ -7,7 +7,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import duckdb
@@ -17,7 +17,7 @@ from mlflow_doctor.collect.dataset import counting
 from mlflow_doctor.collect.dataset.columns import Choices, Split
 from mlflow_doctor.collect.dataset.sampling import DatasetSampler
 from mlflow_doctor.collect.dataset.scanning import Scanned, Scanner
-from mlflow_doctor.collect.dataset.sources import Source
+from mlflow_doctor.collect.dataset.sources import Frame, Source
 from mlflow_doctor.collect.machine.limits import read_memory
 from mlflow_doctor.collect.rows.copies import count_copies
 from mlflow_doctor.collect.rows.relatives import find_means_of_label, find_relatives
@@ -46,8 +46,25 @@ class _Dataset:
     data: Scanned
     split: Split
     location: str
+    sampler: DatasetSampler | None
+    """It holds the sources, and is dropped once the sample has been taken."""
+    is_frame: bool
+    profile: DatasetProfile | None = None
     sample: Sample | None = None
     has_classes: bool = False
+
+    @property
+    def has_label_to_predict(self) -> bool:
+        return self.data.plan.label is not None and self.split != "held_out"
+
+
+@dataclass
+class _Pair:
+    """Two datasets from either side of the split, and what they share."""
+
+    train: _Dataset
+    held_out: _Dataset
+    found: Overlap
 
 
 class Inspector:
@@ -81,8 +98,7 @@ class Inspector:
             self._connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
         self._scanner = Scanner(self._connection, Path(self._scratch.name), self._before_query)
         self._datasets: list[_Dataset] = []
-        self._profiles: list[DatasetProfile] = []
-        self._overlaps: list[Overlap] = []
+        self._pairs: list[_Pair] = []
         self._cancelled = False
         self._activity = ""
 
@@ -93,52 +109,66 @@ class Inspector:
         with self._explained(name), np.errstate(all="ignore"):
             data = self._scan(name, sources, choices)
             self._allow_memory_for(data.rows)
-            dataset = _Dataset(data, split, location)
             sampler = DatasetSampler(data.plan, data.rows, functools.partial(self._scanner.draw, sources, data))
-            dataset.sample = sampler.sample()
+            is_frame = any(isinstance(source, Frame) for source in sources)
+            dataset = _Dataset(data, split, location, sampler, is_frame)
             self._activity = f"Counting in {name}"
             if not (split == "held_out" and self._asked):
-                self._profiles.append(self._profile(dataset, sampler))
-            self._add_overlaps(dataset)
+                dataset.profile = self._profile(dataset)
+            self._add_pairs(dataset)
             self._datasets.append(dataset)
+
+    def examine_samples(self) -> None:
+        """Add what only a sample shows. That takes another reading, so the counts can be had before it.
+
+        The records are replaced and not changed, since another thread may be judging them.
+        """
+        for dataset in self._datasets:
+            if self._needs_sample(dataset):
+                with self._explained(dataset.data.name), np.errstate(all="ignore"):
+                    _take_sample(dataset)
+        for pair in self._pairs:
+            trained = pair.train.sample
+            given = pair.held_out.sample
+            if pair.found.copies is None and trained is not None and given is not None:
+                with np.errstate(all="ignore"):
+                    pair.found = _with_samples(pair.found, trained, given, pair.train.has_classes)
+
+    def _needs_sample(self, dataset: _Dataset) -> bool:
+        """A file can wait for a split to compare it with. A frame cannot, since the script may change or free it."""
+        is_paired = any(dataset is pair.train or dataset is pair.held_out for pair in self._pairs)
+        return is_paired or dataset.has_label_to_predict or dataset.is_frame
 
     def _allow_memory_for(self, rows: int) -> None:
         wanted = min(self._most_memory, rows * _MEMORY_PER_ROW)
         self._memory = max(self._memory, wanted)
         self._connection.execute(f"SET memory_limit = '{self._memory // _MIB}MiB'")
 
-    def _profile(self, dataset: _Dataset, sampler: DatasetSampler) -> DatasetProfile:
+    def _profile(self, dataset: _Dataset) -> DatasetProfile:
         held_out = dataset.split == "held_out"
         profile = counting.profile(self._connection, dataset.data, held_out=held_out, keep_cells=self._keep_cells)
         profile.location = dataset.location
         label = dataset.data.plan.label
-        if label is None or held_out:
-            return profile
-        profile.predictors = sampler.predictors()
-        dataset.has_classes = profile.classes is not None or not label.is_number
-        if dataset.sample is not None and dataset.sample.labels is not None and not dataset.has_classes:
-            profile.labels_drift = drifts(dataset.sample.labels)
+        if label is not None and not held_out:
+            dataset.has_classes = profile.classes is not None or not label.is_number
         return profile
 
-    def _add_overlaps(self, new: _Dataset) -> None:
+    def _add_pairs(self, new: _Dataset) -> None:
         for other in self._datasets:
             # A run that logs one file for both may split it afterwards.
             is_same_file = not self._asked and _files(other.data) == _files(new.data)
             if other.data.plan is not new.data.plan or is_same_file:
                 continue
             if new.split == "held_out" and other.split == "train":
-                self._overlaps.append(self._overlap(train=other, held_out=new))
+                self._pairs.append(self._pair(train=other, held_out=new))
             elif new.split == "train" and other.split == "held_out":
-                self._overlaps.append(self._overlap(train=new, held_out=other))
+                self._pairs.append(self._pair(train=new, held_out=other))
 
-    def _overlap(self, train: _Dataset, held_out: _Dataset) -> Overlap:
+    def _pair(self, train: _Dataset, held_out: _Dataset) -> _Pair:
         found = counting.overlap(self._connection, train=train.data, held_out=held_out.data)
         found.location = held_out.location
         found.is_label_guessed = train.data.plan.label_from == "position"
-        if train.sample is not None and held_out.sample is not None:
-            found.columns = train.sample.width
-            _compare_samples(found, train.sample, held_out.sample, train.has_classes)
-        return found
+        return _Pair(train, held_out, found)
 
     def _scan(self, name: str, sources: Sequence[Source], choices: Choices) -> Scanned:
         """Read a dataset, by the first one's plan if it has the same inputs. Only then can the two be compared."""
@@ -184,33 +214,55 @@ class Inspector:
         return activity, None
 
     def cancel(self) -> None:
-        """Make `add` raise soon. This is for another thread to call."""
+        """Make `add` or `examine_samples` raise soon. This is for another thread to call."""
         self._cancelled = True
         with contextlib.suppress(duckdb.Error):  # It may have been closed by now.
             self._connection.interrupt()
 
     def evidence(self) -> Data:
         """Return the counts of all the datasets so far."""
-        facts = {profile.name: _describe(profile) for profile in self._profiles}
+        profiles = [dataset.profile for dataset in self._datasets if dataset.profile is not None]
+        overlaps = [pair.found for pair in self._pairs]
+        facts = {profile.name: _describe(profile) for profile in profiles}
         profiled = set(facts)
-        for overlap in self._overlaps:
+        for overlap in overlaps:
             if overlap.held_out not in profiled:
                 facts[overlap.held_out] = counted(overlap.rows, "held-out row")
-        return Data(facts=facts, asked=self._asked, datasets=list(self._profiles), overlaps=list(self._overlaps))
+        return Data(facts=facts, asked=self._asked, datasets=profiles, overlaps=overlaps)
 
     def close(self) -> None:
         """Drop the fingerprints, and remove the temporary folder."""
+        for dataset in self._datasets:
+            dataset.sampler = None
         self._connection.close()
         self._scratch.cleanup()
 
 
-def _compare_samples(found: Overlap, trained: Sample, given: Sample, are_classes: bool) -> None:
-    """Add what is also measured between the rows of a fit and those of its evaluation."""
+def _take_sample(dataset: _Dataset) -> None:
+    """Sample a dataset, unless that has been done, and add to its profile what predicts its label."""
+    sampler = dataset.sampler
+    if sampler is None:
+        return
+    dataset.sampler = None
+    sample = sampler.sample()
+    dataset.sample = sample
+    if dataset.profile is None or not dataset.has_label_to_predict:
+        return
+    profile = replace(dataset.profile, predictors=sampler.predictors())
+    if sample is not None and sample.labels is not None and not dataset.has_classes:
+        profile.labels_drift = drifts(sample.labels)
+    dataset.profile = profile
+
+
+def _with_samples(counts: Overlap, trained: Sample, given: Sample, are_classes: bool) -> Overlap:
+    """Return the counts, with what is also measured between the rows of a fit and those of its evaluation."""
+    found = replace(counts, columns=trained.width)
     found.copies = count_copies(trained, given)
     found.copies.examples = []  # They are places in a sample. The overlap has the rows' own numbers.
     found.relatives = find_relatives(trained, given, are_classes)
     found.windows = find_windows(trained, given)
     found.means_of_label = find_means_of_label(trained, given)
+    return found
 
 
 def _files(data: Scanned) -> list[str]:

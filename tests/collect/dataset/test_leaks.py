@@ -1,6 +1,8 @@
 """Two datasets get the findings that a fit on their rows would."""
 
+from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import mlflow
 import numpy as np
@@ -8,13 +10,17 @@ import pandas as pd
 import pytest
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, load_iris, load_wine
 
+from mlflow_doctor.collect.dataset.columns import Choices
+from mlflow_doctor.collect.dataset.inspector import Inspector
+from mlflow_doctor.collect.dataset.scanning import Scanner
+from mlflow_doctor.collect.dataset.sources import open_file
 from mlflow_doctor.core.evidence.rows import Evaluation, Fit
 from mlflow_doctor.engine.preflight import inspect_data
 from mlflow_doctor.rules import EvaluationDropsRows, PreprocessingLeak, SplitLeakage
 from mlflow_doctor.testing import diagnose, make_run
 from mlflow_doctor.tracking import datasets
 from tests.collect.fits.tables import churn, random, split, walk
-from tests.support import stored_json
+from tests.support import eventually, stored_json
 
 
 def warnings(train, test, label="y"):
@@ -103,3 +109,35 @@ def test_a_finding_is_at_the_line_that_logged_the_dataset(client, monkeypatch):
     places = {each["rule"]: each["location"] for each in stored_json(client, run.info.run_id)["diagnoses"]}
     path, line = places["duplicate-rows"].rsplit(":", 1)
     assert path.endswith("test_leaks.py") and places["split-leakage"] == f"{path}:{int(line) + 1}"
+
+
+def test_a_file_with_no_label_is_sampled_only_once_there_is_a_split_to_compare_it_with(tmp_path):
+    table = pd.DataFrame(random().normal(size=(200, 2)), columns=["width", "height"])
+    spy = mock.patch.object(Scanner, "draw", autospec=True, side_effect=Scanner.draw)
+    with spy as draw, closing(Inspector(asked=False, keep_cells=False)) as inspector:
+        for side, rows, readings in (("train", table[:150], 0), ("held_out", table[150:], 2)):
+            rows.to_csv(path := tmp_path / f"{side}.csv", index=False)
+            inspector.add(side, [open_file(path)], Choices(None, guess_freely=False), side)
+            inspector.examine_samples()
+            assert draw.call_count == readings
+        assert inspector.evidence().overlaps[0].copies.compared == 50
+
+
+def test_a_run_that_ends_before_the_sample_is_read_is_judged_by_the_counts(client, monkeypatch):
+    sampling = []
+
+    def until_cancelled(inspector):
+        sampling.append(True)
+        eventually(lambda: inspector._cancelled)
+        raise InterruptedError
+
+    monkeypatch.setattr(datasets, "CLOSING_WAIT", 0)
+    monkeypatch.setattr(Inspector, "examine_samples", until_cancelled)
+    with mlflow.start_run() as run:
+        mlflow.log_input(mlflow.data.from_pandas(customers(), targets="y"), "training")
+        for step in range(30):
+            mlflow.log_metric("loss", 0.9**step, step)
+        eventually(lambda: sampling)
+    report = stored_json(client, run.info.run_id)
+    assert report["status"] == "healthy" and "duplicate-rows" in report["passed"]
+    assert "target-leak" not in report["passed"]
