@@ -238,7 +238,7 @@ def never_stepped(schedule, count):
     ("schedule", "epochs"),
     [
         (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 20), 4),
-        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), 13),
+        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), 7),
         (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), 7),
         (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [30, 60]), 7),
     ],
@@ -254,10 +254,23 @@ def test_a_step_under_a_condition_that_this_run_may_not_reach_is_info(schedule, 
         (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40), 4),
         (lambda optimizer: lr_scheduler.LinearLR(optimizer, 0.1, total_iters=20), 3),
         (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [4, 60]), 7),
+        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), 12),
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), 12),
     ],
 )
 def test_a_schedule_that_was_laid_out_to_act_in_this_run_is_a_warning(schedule, epochs):
     assert_found(never_stepped(schedule, epochs), RULE, None, "never stepped")
+
+
+def test_a_decay_that_is_started_late_by_hand_is_quiet_while_it_waits():
+    class StartsLate(never_stepped(lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), 16)):
+        batch_size = 160
+
+        def end_epoch(self):
+            if self.epoch > 13:
+                self.scheduler.step()
+
+    assert_quiet(StartsLate)
 
 
 @pytest.mark.parametrize("batches", [5, 10], ids=["part of an epoch", "one epoch"])
