@@ -81,7 +81,7 @@ class StepsOnHeldOutData(LoopObserver):
         optimizer, dataset = self._began_after
         if source.dataset == dataset and optimizer.last_step == self.loop.step - 1:
             self._found.training_went_on = True
-            self._found.has_other_validation = not self._evaluated_on <= self._stepped_on
+            self._found.other_datasets = len(self._evaluated_on - self._stepped_on)
             self.loop.request_check()
 
     @listen(events.StateLoaded)

@@ -263,6 +263,31 @@ class ValidatesOnALoaderFirst(TrainsOnASecondSetInEvalMode):
         self.log(self.step, val_loss=sum(losses))
 
 
+@bug("training-on-validation", by=50)
+class StepsInItsValidationLoopAndScoresATestSet(StepsInItsValidationLoop):
+    def validate(self):
+        super().validate()
+        self.score_a_test_set()
+
+    def score_a_test_set(self):
+        with torch.no_grad():
+            losses = [self.loss(x, y).item() for x, y in DataLoader(TensorDataset(*data(96)), 32)]
+        self.log(self.step, test_loss=sum(losses))
+
+
+class ValidatesAndTestsOnOtherData(ValidatesOnALoaderFirst):
+    first_tested_epoch = 0
+
+    def validate(self):
+        super().validate()
+        if self.epoch >= self.first_tested_epoch:
+            StepsInItsValidationLoopAndScoresATestSet.score_a_test_set(self)
+
+
+class ValidatesAndClosesWithATest(ValidatesAndTestsOnOtherData):
+    first_tested_epoch = 2
+
+
 @healthy
 class AlternatesTwoTrainingSets(StepsInItsValidationLoop):
     def end_epoch(self):
@@ -350,7 +375,16 @@ def test_it_stays_quiet(loop):
     assert_quiet(loop)
 
 
-@pytest.mark.parametrize("loop", [TrainsOnASecondSetInEvalMode, AndThenValidates, ValidatesOnALoaderFirst])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        TrainsOnASecondSetInEvalMode,
+        AndThenValidates,
+        ValidatesOnALoaderFirst,
+        ValidatesAndTestsOnOtherData,
+        ValidatesAndClosesWithATest,
+    ],
+)
 def test_a_second_training_set_in_eval_mode_is_info(loop):
     assert_only_info(loop, "training-on-validation")
 

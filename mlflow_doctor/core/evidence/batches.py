@@ -152,8 +152,8 @@ class HeldOutSteps(Measurement):
     """That optimizer was back on its own dataset when `eval()` was next called."""
     was_undone: bool = False
     """A state dict was loaded before then."""
-    has_other_validation: bool = False
-    """By then, the model had also been evaluated on data that is neither of the two datasets."""
+    other_datasets: int = 0
+    """How many besides those two the model had been evaluated on by then. All data with no DataLoader counts as one."""
 
 
 @dataclass

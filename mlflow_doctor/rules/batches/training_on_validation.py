@@ -9,6 +9,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.batches import HeldOutSteps
 from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.roles import is_of_test
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -26,7 +27,7 @@ class TrainingOnValidation(Detector):
     from those weights for another epoch. A second stage, k-fold, adaptation that is undone or comes last, and a second
     optimizer for the held-out data are quiet. A validation loop with no `eval()` looks like a second training set, and
     is missed. A second training set may be read in eval mode too, so it is only info if no validation metric is
-    logged, or if the model is also evaluated on other data.
+    logged, or if the model is also evaluated on enough other datasets to account for its validation and test metrics.
 
     Bad:
 
@@ -54,9 +55,8 @@ class TrainingOnValidation(Detector):
         found = run.evidence.get(HeldOutSteps)
         if found is None or found.in_a_row < _FEWEST_STEPS or not found.training_went_on or found.was_undone:
             return
-        has_scores = bool(run.series("eval_loss") or run.series("eval_score"))
-        if has_scores and not found.has_other_validation:
-            severity = Severity.CRITICAL
+        if _scored_splits(run) > found.other_datasets:
+            severity = Severity.WARNING if found.other_datasets else Severity.CRITICAL
             problem = "The model is trained on its validation data"
             explanation = "The validation scores are those of data that the model has learned."
         else:
@@ -73,3 +73,13 @@ class TrainingOnValidation(Detector):
             evidence=[Evidence("optimizer", "stepped in eval mode on another dataset, between two epochs of training")],
             suggestions=["Take backward() and optimizer.step() out of the validation loop."],
         )
+
+
+def _scored_splits(run: Run) -> int:
+    """Return how many held-out splits the logged metrics are of. A closing test beside a validation is not counted."""
+    scores = [*run.all_series("eval_loss"), *run.all_series("eval_score")]
+    has_validation = any(not is_of_test(series.name) for series in scores)
+    has_recurring_test = any(is_of_test(series.name) and len(series) > 1 for series in scores)
+    if has_validation and has_recurring_test:
+        return 2
+    return min(len(scores), 1)
