@@ -22,6 +22,8 @@ from mlflow_doctor.collect.rows.windows import find_windows
 from mlflow_doctor.core.evidence.rows import Evaluation, Fit, Shift
 
 _MOST_MISPLACED = 6
+_MOST_CALLS = 300
+"""Only so many predictions of one model are looked at for slices, since it may go on to serve requests."""
 
 
 @dataclass(eq=False)
@@ -45,6 +47,8 @@ class Model:
     """By the length and the hash of their rows, so that `predict` and `predict_proba` make one."""
     sliced: SlicedPass | None = None
     """The slices of a table that it has been given lately."""
+    calls: int = 0
+    """Its predictions of several rows."""
 
     @classmethod
     def of(cls, estimator: Any, trained: Sample, location: str, steps: list[FittedStep], objective: str = "") -> Model:
@@ -96,6 +100,17 @@ class Model:
             found.labels_drift = not self.has_classes and drifts(labels)
             found.predictors = find_predictors(self.trained, self.has_classes)
         run.fits.append(found)
+
+    def count_call(self) -> bool:
+        """Count a prediction, and return whether its slices are still followed."""
+        self.calls += 1
+        if self.calls <= _MOST_CALLS:
+            return True
+        if self.sliced is not None and self.run is not None and not self.sliced.found.is_over:
+            # The end of this pass will not be seen, so it would seem to leave rows out.
+            self.run.passes = [each for each in self.run.passes if each is not self.sliced.found]
+        self.sliced = None
+        return False
 
     def count_slice(self, part: Slice) -> None:
         """Follow predictions on one slice of a table after another. They are recorded from the second on."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import Counter, deque
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -57,6 +57,20 @@ class Runs(Protocol):
         """Return the run that logged the model which `mlflow.models.evaluate` has loaded."""
 
 
+class _Unread(NamedTuple):
+    """A fit whose rows could not be read. One that is never scored is a side matter, and limits no verdict."""
+
+    run: FitCollector
+    reason: str
+
+    def limit_verdict(self) -> None:
+        if self.run.unexamined:
+            return
+        self.run.unexamined = self.reason
+        if self.run.fits:
+            self.run.on_change()
+
+
 class FitWatcher:
     """Remembers the latest fits of the process, and compares with them the rows that come later."""
 
@@ -64,6 +78,9 @@ class FitWatcher:
         self._runs = runs
         self._models: Memory[Model] = Memory(lambda model: model.trained.cells.size)
         self._tables: Memory[Sample] = Memory(lambda sample: sample.cells.size)
+        self._unread: Memory[_Unread] = Memory(lambda unread: 0)
+        self._unread_predictions: deque[tuple[_Unread, int]] = deque(maxlen=_MOST_WAITING)
+        """The latest predictions of such fits, each with its number of rows."""
         self._steps = Steps()
         self._waiting: deque[Prediction] = deque(maxlen=_MOST_WAITING)
         self._calls: Counter[tuple[str, str]] = Counter()
@@ -72,15 +89,19 @@ class FitWatcher:
     def forget(self, estimator: object) -> None:
         """Take no more calls of this estimator for those of its earlier fit."""
         self._models.forget(estimator)
+        self._unread.forget(estimator)
         self._steps.fitted.forget(estimator)
 
     def begin(self, call: Call) -> Finish | None:
         """Sample what a call is given, and return the function that takes its result. None means no interest."""
         if call.name == METRIC:
             return self._begin_metric(call)
-        if call.name in PREDICTIONS:
-            self._count_slice(call)
         rows = self._length(arguments.rows(call))
+        if call.name in PREDICTIONS and rows != 1:
+            unread = self._unread.of(arguments.first(call))
+            if unread is not None:
+                return functools.partial(self._predicted_unread, call, unread)
+            self._count_slice(call)
         # A fit whose rows have no length that we can tell goes on, to be recorded as unexamined.
         if (rows < _FEWEST_ROWS and (rows or call.name != "fit")) or call.name == "partial_fit":
             return None
@@ -94,7 +115,7 @@ class FitWatcher:
 
     def _count_slice(self, call: Call) -> None:
         model = self._models.of(arguments.first(call))
-        if model is None or model.run is None:
+        if model is None or model.run is None or not model.count_call():
             return
         part = reading.as_slice(arguments.rows(call))
         if part is not None:
@@ -161,9 +182,23 @@ class FitWatcher:
         if run is None or arguments.labels(call) is None or not estimators.is_model(estimator):
             return
         table = type(arguments.rows(call)).__name__
-        run.unexamined = f"{type(estimator).__name__} was fitted on a table of the class {table}, which was not read"
-        if run.fits:
-            run.on_change()
+        reason = f"{type(estimator).__name__} was fitted on a table of the class {table}, which was not read"
+        unread = _Unread(run, reason)
+        self._unread.add(unread, *_owners(estimator))
+        if call.name == FOLDS or arguments.validation_sets(call):
+            unread.limit_verdict()
+
+    def _predicted_unread(self, call: Call, unread: _Unread, result: object) -> None:
+        if call.name != "score":
+            self._unread_predictions.append((unread, reading.length(result)))
+        elif self._admit(call) is not None:
+            unread.limit_verdict()
+
+    def _score_unread(self, call: Call, rows: int) -> None:
+        """Take a metric of so many rows for that of an unread fit's prediction, if they are as many."""
+        for unread, predicted in self._unread_predictions.copy():
+            if predicted == rows and not unread.run.unexamined and self._admit(call) is not None:
+                unread.limit_verdict()
 
     def _fitted(self, call: Call, line: str, sample: Sample, result: object) -> None:
         estimator = arguments.first(call)
@@ -190,10 +225,7 @@ class FitWatcher:
             self._add_model(call, booster, Model.of(booster, sample, line, list(self._steps.behind(sample)), objective))
 
     def _add_model(self, call: Call, estimator: Any, model: Model) -> None:
-        owners = [estimator]
-        if estimators.is_a(estimator, "BaseSearchCV") and hasattr(estimator, "best_estimator_"):
-            owners.append(estimator.best_estimator_)
-        self._models.add(model, *filter(estimators.is_plain, owners))
+        self._models.add(model, *_owners(estimator))
         run = self._runs.active()
         if run is None:
             return
@@ -296,6 +328,7 @@ class FitWatcher:
         rows = reading.length(labels)
         for model in self._models.newest_first():
             model.score_slices(rows)
+        self._score_unread(call, rows)
         candidates = [each for each in reversed(self._waiting.copy()) if each.given.rows == rows]
         if not candidates or self._admit(call) is None:
             return None
@@ -328,6 +361,14 @@ class FitWatcher:
         run = prediction.model.run
         if run is not None and before != (found.has_labels, found.source, prediction.has_seen_labels):
             run.on_change()
+
+
+def _owners(estimator: Any) -> list[object]:
+    """Return the objects whose predictions are those of this fit."""
+    owners = [estimator]
+    if estimators.is_a(estimator, "BaseSearchCV") and hasattr(estimator, "best_estimator_"):
+        owners.append(estimator.best_estimator_)
+    return list(filter(estimators.is_plain, owners))
 
 
 def _is_in_evaluate() -> bool:

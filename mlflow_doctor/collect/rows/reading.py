@@ -1,4 +1,4 @@
-"""Samples arrays, lists, frames and sparse matrices, at a cost that does not grow with their length.
+"""Samples arrays, CPU tensors, lists, frames and sparse matrices, at a cost that does not grow with their length.
 
 None of their libraries is imported to recognise them, and nothing else is touched: an iterator would be used up.
 """
@@ -39,11 +39,17 @@ def _is_sparse(data: object) -> bool:
     return _is_a(data, "scipy.sparse", "spmatrix") or _is_a(data, "scipy.sparse", "sparray")
 
 
+def _is_cpu_tensor(data: Any) -> bool:
+    if not _is_a(data, "torch", "Tensor"):
+        return False
+    return bool(data.is_cpu and data.ndim and data.layout == sys.modules["torch"].strided and not data.is_nested)
+
+
 def length(data: Any) -> int:
     """Return the number of rows, or 0 for what cannot be read."""
     if isinstance(data, list | tuple):
         return len(data)
-    if (isinstance(data, np.ndarray) and data.ndim) or _is_sparse(data):
+    if (isinstance(data, np.ndarray) and data.ndim) or _is_sparse(data) or _is_cpu_tensor(data):
         return int(data.shape[0])
     frame = frames.frame_of(data)
     if frame is None:
@@ -102,6 +108,8 @@ def read_values(data: Any, beside: Sample) -> np.ndarray | None:
 def _take(data: Any, positions: np.ndarray) -> np.ndarray | None:
     if isinstance(data, np.ndarray):
         return np.asarray(data[positions])
+    if _is_cpu_tensor(data):
+        return np.asarray(data.detach()[positions.tolist()].numpy())
     frame = frames.frame_of(data)
     if frame is not None:
         return frame.take(positions)

@@ -1,6 +1,7 @@
 """Common mistakes in real fits, each beside its mended twin, and sound scripts that look like them."""
 
 from decimal import Decimal
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, load_iris, load_wine
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import BaggingClassifier, GradientBoostingRegressor, RandomForestClassifier, StackingClassifier
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import KNNImputer
@@ -21,7 +23,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, PolynomialFeatures, StandardScaler, TargetEncoder
 from sklearn.tree import DecisionTreeClassifier
 
-from mlflow_doctor.collect.fits import collector
+from mlflow_doctor.collect.fits import collector, models
+from mlflow_doctor.collect.rows import reading
 from tests.collect.fits.tables import churn, prices, random, split, train, walk
 
 MISTAKES = []
@@ -465,14 +468,55 @@ class Unreadable:
         return self.table.to_numpy()
 
 
-def test_a_fit_that_could_not_be_read_keeps_another_from_passing_for_the_run(verdict):
+@pytest.mark.parametrize("score", [GaussianNB.score, lambda model, X, y: accuracy_score(y, model.predict(X))])
+def test_a_scored_fit_that_could_not_be_read_keeps_another_from_passing_for_the_run(verdict, score):
     def script():
         X, y = churn()
         train(X, y)
-        GaussianNB().fit(Unreadable(X.assign(refund=y)), y)
+        table = Unreadable(X.assign(refund=y))
+        score(GaussianNB().fit(table, y), table, y)
 
     report = verdict(script)
     assert report.status == "unknown" and "fitted on a table of the class Unreadable" in report.summary
+
+
+def test_a_side_fit_that_could_not_be_read_and_is_never_scored_limits_nothing(verdict):
+    def script():
+        X, y = churn()
+        records = X.to_dict("records")
+        make_pipeline(DictVectorizer(sparse=False), GaussianNB()).fit(records, y).predict(records)
+        train(X, y)
+
+    assert verdict(script).status == "healthy"
+
+
+@pytest.mark.parametrize(("leaks", "status"), [(False, "healthy"), (True, "warning")])
+def test_a_fit_on_tensors_is_read(verdict, leaks, status):
+    torch = pytest.importorskip("torch")
+
+    def script():
+        X, y = (torch.tensor(np.array(each)) for each in churn())
+        held_out = slice(500 if leaks else 700, None)
+        fit_and_score(X[:700], X[held_out], y[:700], y[held_out])
+
+    report = verdict(script)
+    assert (report.status, report.flagged_rules) == (status, ["split-leakage"] * leaks)
+
+
+def test_single_rows_and_late_calls_are_not_looked_at_for_slices(verdict, monkeypatch):
+    monkeypatch.setattr(models, "_MOST_CALLS", 4)
+    monkeypatch.setattr(reading, "as_slice", mock.Mock(wraps=reading.as_slice))
+
+    def script():
+        X_train, X_test, y_train, _ = split(*churn(), test_size=245)
+        model = GaussianNB().fit(X_train, y_train)
+        model.predict(X_test[:1])
+        assert reading.as_slice.call_count == 0
+        for start in range(0, 245, 60):
+            model.predict(X_test[start : start + 60])
+
+    assert not verdict(script).diagnoses  # The last slice, which went unseen, is not taken to be left out.
+    assert reading.as_slice.call_count == 4
 
 
 def test_the_model_after_a_long_search_is_examined(verdict, monkeypatch):
