@@ -728,6 +728,19 @@ def forward(model, x, y):
 
 
 case("a function that is named forward", lambda: train(mlp(), points(), forward))
+
+
+def recurrent_policy():
+    model = Net(lambda m, x: m.head(m.memory(x[:, None])[0][:, 0]), memory=nn.LSTM(WIDTH, 16), head=nn.Linear(16, 4))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    states, actions = points()
+    for episode in itertools.cycle(torch.arange(ROWS).split(32)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(states[episode]), actions[episode]).backward()
+        optimizer.step()
+
+
+case("a recurrent policy", recurrent_policy)
 case("a gradient penalty", gradient_penalty)
 case("a gradient inside the model", lambda: classify(lambda m, x: m.net(x + slope_of(m.energy, x)), energy=mlp()))
 case("its own parameters method", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -44,6 +44,7 @@ def _influence(replay: Replay, given: Input) -> SampleInfluence | None:
     leak = found[dimension]
     if leak.difference > NOTICEABLE and not replay.steps.batch_size:
         _require_separate_rows(replay, given.value.shape[dimension], dimension)
+        _require_no_rollout(replay, given, dimension)
 
     losses_with_head = sum(replay.models[-1] in each.modules for each in replay.steps.recordings)
     return SampleInfluence(
@@ -79,8 +80,7 @@ def _dimensions(replay: Replay, given: Input) -> list[int]:
     if batch_size:
         found = [dimension for dimension, size in enumerate(shape[:2]) if size == batch_size]
         # Features or channels may happen to be as many as the samples, where each sample has several rows.
-        is_sequence = len(shape) == (3 if given.value.is_floating_point() else 2)
-        if found == [1] and not is_sequence:
+        if found == [1] and not _holds_sequences(given):
             return [0, 1]
         has_several_views = not found and shape[0] % batch_size == 0 and len(shape) > 3
         return [0] if has_several_views else found
@@ -91,10 +91,17 @@ def _dimensions(replay: Replay, given: Input) -> list[int]:
     return list(range(min(2, len(shape))))
 
 
-def _leak(replay: Replay, given: Input, dimension: int) -> Leak | None:
+def _holds_sequences(given: Input) -> bool:
+    """Return whether the input has the shape of a batch of sequences, of vectors or of token ids."""
+    if given.value.is_floating_point():
+        return given.value.dim() == 3
+    return given.value.dim() == 2
+
+
+def _leak(replay: Replay, given: Input, dimension: int, changed_rows: Sequence[int] = (0, -1)) -> Leak | None:
     rows = given.value.movedim(dimension, 0)
     found: list[Leak] = []
-    for row in (0, len(rows) - 1):
+    for row in (each % len(rows) for each in changed_rows):
         other = next((each for each in rows if not torch.equal(each, rows[row])), None)
         if other is None:
             return None
@@ -118,3 +125,12 @@ def _require_separate_rows(replay: Replay, count: int, dimension: int) -> None:
         replay.run({each: each.value.narrow(dimension, 0, count // 2) for each in batched}, with_loss=False)
     except (RuntimeError, IndexError, ValueError) as error:
         raise NotChecked("the model cannot run on half of the rows, so they may be the nodes of a graph") from error
+
+
+def _require_no_rollout(replay: Replay, given: Input, dimension: int) -> None:
+    """Raise if the rows may be moments in time, as they are for a recurrent policy. Each then moves only later ones."""
+    if _holds_sequences(given):  # Time has a dimension of its own.
+        return
+    from_the_last = _leak(replay, given, dimension, changed_rows=[-1])
+    if from_the_last is None or from_the_last.difference <= NOTICEABLE:
+        raise NotChecked("each row moves only later ones, so they may be the steps of one episode")
