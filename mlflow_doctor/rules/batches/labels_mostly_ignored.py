@@ -24,11 +24,12 @@ class LabelsMostlyIgnored(Detector):
 
     Bad:
 
-        config = SFTConfig(max_length=256, completion_only_loss=True)  # Most prompts are longer.
+        # Only the answers have labels, and most prompts are longer than this.
+        batch = tokenizer(texts, max_length=256, truncation=True, padding=True, return_tensors="pt")
 
     Mended:
 
-        config = SFTConfig(max_length=2048, completion_only_loss=True)
+        batch = tokenizer(texts, max_length=2048, truncation=True, padding=True, return_tensors="pt")
     """
 
     rule = "labels-mostly-ignored"

@@ -57,11 +57,12 @@ class LossCollapse(Detector):
 
     Bad:
 
-        SFTConfig(completion_only_loss=True, max_length=128)  # the prompts alone are longer
+        # Only the answers have labels, and the prompts alone are longer than this.
+        batch = tokenizer(texts, max_length=128, truncation=True, padding=True, return_tensors="pt")
 
     Mended:
 
-        SFTConfig(completion_only_loss=True, max_length=2048)
+        batch = tokenizer(texts, max_length=2048, truncation=True, padding=True, return_tensors="pt")
     """
 
     rule = "loss-collapse"

@@ -110,12 +110,18 @@ class Overfitting(Detector):
 
     Bad:
 
-        model.fit(x, y, validation_data=held_out, epochs=200)
+        for epoch in range(200):
+            train_one_epoch()
+            validate()
 
     Mended:
 
-        stop = keras.callbacks.EarlyStopping(patience=10, restore_best_weights=True)
-        model.fit(x, y, validation_data=held_out, epochs=200, callbacks=[stop])
+        losses = []
+        for epoch in range(200):
+            train_one_epoch()
+            losses.append(validate())
+            if min(losses[-3:]) > min(losses):  # three epochs with no new best
+                break
     """
 
     rule = "overfitting"

@@ -53,11 +53,13 @@ class SlowSteps(Detector):
 
     Bad:
 
-        seen = torch.cat([seen, outputs.detach()])  # copies more on every step
+        seen = torch.empty(0)
+        for x in loader:
+            seen = torch.cat([seen, model(x).detach()])  # copies more on every step
 
     Mended:
 
-        seen.append(outputs.detach())  # joined once, after the epoch
+        seen = torch.cat([model(x).detach() for x in loader])
     """
 
     rule = "slow-steps"

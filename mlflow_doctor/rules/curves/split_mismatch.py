@@ -27,12 +27,12 @@ class SplitMismatch(Detector):
 
     Bad:
 
-        model.fit(x_sorted_by_class, y_sorted_by_class, validation_split=0.2)  # takes the last rows
+        train_set = Subset(dataset, range(800))  # the rows are sorted by class
+        val_set = Subset(dataset, range(800, 1000))
 
     Mended:
 
-        x_train, x_val, y_train, y_val = train_test_split(x, y, test_size=0.2, stratify=y)
-        model.fit(x_train, y_train, validation_data=(x_val, y_val))
+        train_set, val_set = random_split(dataset, [800, 200])
     """
 
     rule = "split-mismatch"

@@ -35,11 +35,11 @@ class ClassImbalance(Detector):
 
     Bad:
 
-        criterion = nn.CrossEntropyLoss(weight=counts.sum() / (len(counts) * counts))
+        train = pd.concat([frauds, payments])  # 50 rows and 5,000
 
     Mended:
 
-        criterion = nn.CrossEntropyLoss(weight=(counts.sum() / (len(counts) * counts)).sqrt())
+        train = pd.concat([frauds, payments.sample(3 * len(frauds))])
     """
 
     rule = "class-imbalance"

@@ -39,7 +39,7 @@ class DeadUnits(Detector):
 
     Mended:
 
-        model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
+        model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     """
 

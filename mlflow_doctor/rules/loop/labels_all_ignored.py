@@ -35,11 +35,12 @@ class LabelsAllIgnored(Detector):
 
     Bad:
 
-        config = SFTConfig(max_length=128, completion_only_loss=True)  # The prompts are longer than that.
+        # Only the answers have labels, and the prompts are longer than this.
+        batch = tokenizer(texts, max_length=128, truncation=True, padding=True, return_tensors="pt")
 
     Mended:
 
-        config = SFTConfig(max_length=1024, completion_only_loss=True)
+        batch = tokenizer(texts, max_length=1024, truncation=True, padding=True, return_tensors="pt")
     """
 
     rule = "labels-all-ignored"

@@ -32,10 +32,14 @@ class RanksShareData(Detector):
     Bad:
 
         loader = DataLoader(dataset, batch_size=32, shuffle=True)
+        for epoch in range(epochs):
+            train_one_epoch()
 
     Mended:
 
         loader = DataLoader(dataset, batch_size=32, sampler=DistributedSampler(dataset))
+        for epoch in range(epochs):
+            train_one_epoch()
     """
 
     rule = "ranks-share-data"

@@ -47,11 +47,12 @@ class RepeatedBatch(Detector):
 
         for step in range(steps):
             x, y = next(iter(loader))
+            train_step(x, y)
 
     Mended:
 
         for x, y in loader:
-            ...
+            train_step(x, y)
     """
 
     rule = "repeated-batch"

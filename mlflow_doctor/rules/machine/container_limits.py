@@ -24,11 +24,11 @@ class ContainerLimits(MachineRule):
 
     Bad:
 
-        loader = DataLoader(dataset, num_workers=os.cpu_count())  # the host's count
+        $ python train.py --num_workers 32  # the host's cores, in a container that has 4
 
     Mended:
 
-        loader = DataLoader(dataset, num_workers=4)  # the container's limit
+        $ OMP_NUM_THREADS=4 python train.py --num_workers 4
     """
 
     rule = "container-limits"

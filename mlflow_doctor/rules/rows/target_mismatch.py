@@ -47,6 +47,7 @@ class TargetMismatch(Detector):
 
     Mended:
 
+        model.fit(X_train, np.log1p(y_train))
         mean_squared_error(y_test, np.expm1(model.predict(X_test)))
     """
 

@@ -122,13 +122,11 @@ class Crashed(Detector):
 
     Bad:
 
-        mlflow.start_run()
-        train()  # if this raises, MLflow records FINISHED
+        model.fc = nn.Linear(512, int(labels.max()))  # the labels count from 0
 
     Mended:
 
-        with mlflow.start_run():
-            train()
+        model.fc = nn.Linear(512, int(labels.max()) + 1)
     """
 
     rule = "crashed"

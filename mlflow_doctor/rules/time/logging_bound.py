@@ -22,11 +22,14 @@ class LoggingBound(TimeRule):
 
     Bad:
 
-        mlflow.log_metric("loss", loss.item(), step=step)  # on every step
+        for step, (x, y) in enumerate(loader):
+            mlflow.log_metric("loss", train_step(x, y), step=step)
 
     Mended:
 
-        mlflow.config.enable_async_logging()  # once, before the loop
+        mlflow.config.enable_async_logging()
+        for step, (x, y) in enumerate(loader):
+            mlflow.log_metric("loss", train_step(x, y), step=step)
     """
 
     rule = "logging-bound"

@@ -33,10 +33,14 @@ class RanksOutOfStep(Detector):
     Bad:
 
         loader = DataLoader(Subset(dataset, range(rank, len(dataset), world_size)), batch_size=32)
+        for epoch in range(epochs):
+            train_one_epoch()
 
     Mended:
 
         loader = DataLoader(dataset, batch_size=32, sampler=DistributedSampler(dataset))
+        for epoch in range(epochs):
+            train_one_epoch()
     """
 
     rule = "ranks-out-of-step"

@@ -31,12 +31,12 @@ class PrecisionOverflow(Detector):
 
     Bad:
 
-        with torch.autocast("cuda", dtype=torch.float16):
+        with torch.autocast(device, dtype=torch.float16):
             loss = criterion(model(x), y)
 
     Mended:
 
-        with torch.autocast("cuda", dtype=torch.bfloat16):
+        with torch.autocast(device, dtype=torch.bfloat16):
             loss = criterion(model(x), y)
     """
 
