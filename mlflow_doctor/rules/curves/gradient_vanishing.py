@@ -39,11 +39,11 @@ class GradientVanishing(Detector):
 
     Bad:
 
-        block = nn.Sequential(nn.Linear(64, 64), nn.Sigmoid())  # stacked 30 deep
+        loss = F.mse_loss(model(x).sigmoid().round(), y)  # rounding has no gradient
 
     Mended:
 
-        block = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU())
+        loss = F.binary_cross_entropy_with_logits(model(x), y)
     """
 
     rule = "gradient-vanishing"

@@ -33,11 +33,11 @@ class RewardCollapse(Detector):
 
     Bad:
 
-        return observation, distance_to_goal, terminated, truncated, info  # a cost, given as the reward
+        loss = (log_probs * advantages).mean()  # makes the better actions less likely
 
     Mended:
 
-        return observation, -distance_to_goal, terminated, truncated, info
+        loss = -(log_probs * advantages).mean()
     """
 
     rule = "reward-collapse"

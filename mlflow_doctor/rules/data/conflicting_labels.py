@@ -31,7 +31,7 @@ class ConflictingLabels(Detector):
 
     Mended:
 
-        df = pd.concat([first_annotator, second_annotator])
+        df = pd.concat([first_annotator, second_annotator]).drop_duplicates()
         df = df[df.groupby("text")["label"].transform("nunique") == 1]
     """
 

@@ -40,6 +40,7 @@ class RanksOutOfStep(Detector):
 
         loader = DataLoader(dataset, batch_size=32, sampler=DistributedSampler(dataset))
         for epoch in range(epochs):
+            loader.sampler.set_epoch(epoch)
             train_one_epoch()
     """
 
