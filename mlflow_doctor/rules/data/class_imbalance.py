@@ -91,6 +91,7 @@ class ClassImbalance(Detector):
             evidence=evidence,
             suggestions=[
                 self._advice_on_weights(weights),
+                "Or resample the training rows. Only that ends this finding, since weights leave the data as it is.",
                 "Split with stratify=, and judge by macro F1 rather than accuracy.",
             ],
             subject=dataset.name,
