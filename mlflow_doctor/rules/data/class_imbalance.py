@@ -35,11 +35,11 @@ class ClassImbalance(Detector):
 
     Bad:
 
-        criterion = nn.CrossEntropyLoss(weight=counts.sum() / (len(counts) * counts))
+        train = pd.concat([frauds, payments])  # 50 rows and 5,000
 
     Mended:
 
-        criterion = nn.CrossEntropyLoss(weight=(counts.sum() / (len(counts) * counts)).sqrt())
+        train = pd.concat([frauds, payments.sample(3 * len(frauds))])
     """
 
     rule = "class-imbalance"
@@ -91,6 +91,7 @@ class ClassImbalance(Detector):
             evidence=evidence,
             suggestions=[
                 self._advice_on_weights(weights),
+                "Or resample the training rows. Only that ends this finding, since weights leave the data as it is.",
                 "Split with stratify=, and judge by macro F1 rather than accuracy.",
             ],
             subject=dataset.name,
