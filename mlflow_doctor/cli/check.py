@@ -20,7 +20,10 @@ from mlflow_doctor.render.checklist import check_in_brief
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option(
-    "--steps", type=click.IntRange(1), metavar="N", help="Optimizer steps to watch. Default: 50, or down to 12 if slow."
+    "--steps",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Optimizer steps to watch. Default: 50; 12 if slow; past the first epoch if quick.",
 )
 @click.option(
     "--budget", type=SECONDS, metavar="SECONDS", help="For experiments. Default: 30, or up to 300 if a step is slow."

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlflow_doctor.core.evidence.experiments import TrainingCost
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.text import counted, duration, size
 
 _ASSUMED_STEPS = 1000
 """The cost of a run whose length is not known is given for this many steps."""
-_NOT_APPLICABLE = "not applicable"
 
 
 def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
@@ -24,7 +24,7 @@ def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
         elif rule in report.accepted_rules:
             result = "accepted"
         elif rule in reasons:
-            result = _NOT_APPLICABLE
+            result = "not applicable"
         else:
             result = "passed"
         problem = next((found.problem for found in report.diagnoses if found.rule == rule), "")
@@ -48,10 +48,9 @@ def check_in_brief(report: Report) -> list[str]:
         if cost.planned_steps:
             facts.append(f"so about {duration(cost.planned_steps * cost.seconds_a_step)} for {cost.planned_steps:,}")
     memory = f"Peak memory {size(cost.peak_memory)} on the {cost.device}"
-    untried = sum(result == _NOT_APPLICABLE for result, _, _ in report.sections[0].table)
-    hint = "--verbose lists every check."
-    if untried:
-        hint = f"{counted(untried, 'experiment')} did not apply. {hint}"
+    hint = f"{counted(len(report.skipped), 'check')} did not apply, and --verbose says why."
+    if report.run.evidence[LoopCounts].epochs == 0:
+        hint = f"The first epoch did not end; --steps N goes further. {hint}"
     return [f"{', '.join(facts)}. {memory}.", hint]
 
 
@@ -63,9 +62,7 @@ def cost_section(cost: TrainingCost) -> Section:
         if cost.was_compiled:
             basis += ", not compiled"
         facts["Time a step"] = f"{duration(cost.seconds_a_step)} ({basis})"
-        label = "Whole run"
-        if not cost.planned_steps:
-            label += ", of unknown length"
+        label = "Whole run" if cost.planned_steps else "At that pace"
         steps = cost.planned_steps or _ASSUMED_STEPS
         facts[label] = f"about {duration(steps * cost.seconds_a_step)} for {steps:,} steps, without evaluation"
     facts["Peak memory"] = f"{size(cost.peak_memory)} on the {cost.device}"

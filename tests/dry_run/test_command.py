@@ -97,7 +97,7 @@ CLASSIFIER = """
         optimizer.step()  # The update.
 """
 TWO_SLOW_MISTAKES = """
-    import time, torch
+    import itertools, time, torch
 
     x = torch.randn(2048, 8)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long()), 16, shuffle=True)
@@ -106,7 +106,7 @@ TWO_SLOW_MISTAKES = """
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10)
     model.register_forward_pre_hook(lambda *_: time.sleep(0.025))  # At this pace only the opening steps are sampled.
     total = 0
-    for rows, labels in loader:
+    for rows, labels in itertools.chain(loader, loader):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(rows), labels)
         loss.backward()
@@ -215,6 +215,26 @@ def test_experiments_that_outlast_the_budget_leave_the_script_unchecked(tmp_path
 def test_the_first_steps_show_kept_graphs_and_a_schedule_that_is_used_up(tmp_path):
     done = cli("check", "--budget", "0.1", "--format", "json", "--", *script(tmp_path, TWO_SLOW_MISTAKES))
     assert flagged(json.loads(done.stdout)["runs"][0]) == {"graph-retained", "lr-anomaly"}
+
+
+def test_a_quick_script_is_followed_past_its_first_evaluation(tmp_path):
+    source = """
+        import torch
+
+        x = torch.randn(1200, 8)
+        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long()), 16, shuffle=True)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Dropout(0.1), torch.nn.Linear(16, 2))
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        while True:
+            for rows, labels in loader:
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(model(rows), labels).backward()
+                optimizer.step()
+            with torch.no_grad():
+                model.eval()(x)
+    """
+    done = cli("check", "--format", "json", "--", *script(tmp_path, source))
+    assert flagged(json.loads(done.stdout)["runs"][0]) == {"training-in-eval-mode"}
 
 
 def test_a_healthy_script_gets_a_few_lines(tmp_path):

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import itertools
+import math
 import os
+import statistics
 import sys
 import time
 from typing import NoReturn
 
 import torch
 
+from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
 from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.evidence.process import How
@@ -26,6 +30,8 @@ USUAL_STEPS = 50
 FEWEST_STEPS = 12
 TRAINING_SECONDS = 10.0
 """Without --steps, a slow script takes only as many of the usual steps as fit in this time."""
+_STEPS_OF_SECOND_EPOCH = 12
+"""Many mistakes begin only after the first evaluation, as when nothing calls `train()` again."""
 _LONGEST_STEP = 512
 """The most backward passes in one step. If gradients are kept for longer, no step is coming."""
 _SECONDS_BETWEEN_UPDATES = 0.2
@@ -45,6 +51,7 @@ class FirstSteps:
         self._updated_at = 0.0
         self._exit_status: object = None
         self._planned: int | None = None
+        self._wanted_steps: int = self._plan["steps"] or USUAL_STEPS
 
     def install(self) -> None:
         self._open_probe()
@@ -88,18 +95,33 @@ class FirstSteps:
         if time.monotonic() - self._updated_at > _SECONDS_BETWEEN_UPDATES:
             self._updated_at = time.monotonic()
             self._planned = self._planned or planned_steps(self._observer)
-            wanted = self._plan["steps"] or USUAL_STEPS
-            self._workspace.write("progress", {"activity": f"step {steps + 1} of {wanted}"})
+            self._workspace.write("progress", {"activity": f"step {steps + 1} of {self._wanted_steps}"})
+        if steps == USUAL_STEPS - OPENING_STEPS:
+            self._observer.loop.request_samples()  # A slow loop has had none since its opening steps.
+        if steps == USUAL_STEPS and not self._plan["steps"]:
+            self._wanted_steps = max(self._wanted_steps, self._steps_into_second_epoch())
         if self._has_seen_enough():
             self._planned = self._planned or planned_steps(self._observer)
             self._take_over("stopped")
         self._bench.after_backward()
 
+    def _steps_into_second_epoch(self) -> int:
+        """Return the steps that would see the second epoch begin, or 0 if they are unknown or take too long."""
+        loop = self._observer.loop
+        if loop.feeding is None or not loop.feeding.length:
+            return 0
+        steps = math.ceil(loop.feeding.length / max(loop.step_lengths)) + _STEPS_OF_SECOND_EPOCH
+        times = self._observer.times
+        seconds_a_step = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+        if times[-1] - times[0] + (steps - USUAL_STEPS) * seconds_a_step > TRAINING_SECONDS:
+            return 0
+        return steps
+
     def _has_seen_enough(self) -> bool:
         steps = self._observer.steps
-        wanted = self._plan["steps"] or USUAL_STEPS
+        wanted = self._wanted_steps
         seconds = time.monotonic() - self._observer.times[0]
-        is_slow = not self._plan["steps"] and steps >= FEWEST_STEPS and seconds > TRAINING_SECONDS
+        is_slow = not self._plan["steps"] and FEWEST_STEPS <= steps <= USUAL_STEPS and seconds > TRAINING_SECONDS
         never_steps = self._observer.loop.backwards_in_step > max(wanted, _LONGEST_STEP)
         return steps >= wanted or is_slow or never_steps
 

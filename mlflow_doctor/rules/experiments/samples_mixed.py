@@ -33,7 +33,8 @@ class SamplesMixed(Detector):
     discriminator, and a BatchNorm that keeps no statistics, may mix samples on purpose, and are only info.
 
     Without a DataLoader or next-token labels, either of the first two dimensions may hold the samples, and a model that
-    keeps one of them apart passes.
+    keeps one of them apart passes. Rows that each move only later ones may then be the steps of an episode, and are
+    not judged.
 
     Bad:
 

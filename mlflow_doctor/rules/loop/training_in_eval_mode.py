@@ -54,7 +54,8 @@ class TrainingInEvalMode(Detector):
         for fact, tally in reading.persistent(found, Mode.EVAL, self.steps):
             seen = f"in eval mode on {tally.count} of {fact.total} sampled steps"
             if reading.onset(tally):
-                when = "after each validation pass"
+                seen += f", the first of them step {reading.onset(tally)}"
+                when = "again after each validation pass, which leaves the model in eval mode"
             else:
                 when = "before training; loaders may leave it off"
             severity = Severity.WARNING
