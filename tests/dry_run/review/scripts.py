@@ -72,7 +72,7 @@ except ImportError:
         model.load_state_dict(torch.load(path))
 
 
-loader = torch.utils.data.DataLoader(People(), 16, shuffle=True, num_workers=1)
+loader = torch.utils.data.DataLoader(People(), 16, shuffle=True, num_workers=1, multiprocessing_context="fork")
 model = nn.Sequential(nn.Linear(2, 24), nn.Tanh(), nn.Linear(24, 2))
 if os.path.exists("last.pt"):
     resume("last.pt")
