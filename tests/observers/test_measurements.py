@@ -116,10 +116,10 @@ def test_an_explosion_that_fades_is_dated_by_its_start():
     class Fades(Regression):
         def loss(self, x, y):
             if self.step < 33:
-                return 100 * super().loss(x, y)
-            return 1e7 * 0.99**self.step * self.model.body[3].weight.sum()
+                return super().loss(x, y)
+            return 1e-3 * super().loss(x, y) + 1e5 * 0.99**self.step * self.model.stem.bias.sum()
 
-    assert first_affected(watch(Fades), "gradient-explosion") == [("body.3.weight", 33)]
+    assert first_affected(watch(Fades), "gradient-explosion") == [("stem.bias", 33)]
 
 
 def test_the_layer_at_which_gradients_vanish_is_named():
