@@ -21,6 +21,7 @@ from mlflow_doctor.dry_run.check.cost import planned_steps
 from mlflow_doctor.dry_run.check.ending import experiment_and_exit
 from mlflow_doctor.dry_run.check.observer import StepObserver
 from mlflow_doctor.dry_run.experiments.bench import Bench
+from mlflow_doctor.dry_run.experiments.custom_functions import allow_intercepting
 from mlflow_doctor.dry_run.experiments.origins import Origins
 from mlflow_doctor.dry_run.script.backward import BackwardHooks, local_rank
 from mlflow_doctor.dry_run.workspace import Workspace
@@ -56,6 +57,7 @@ class FirstSteps:
     def install(self) -> None:
         self._open_probe()
         self.origins.watch_torch()
+        allow_intercepting()
         self._backward_hooks.install()
         sys.exit = self._exit
         if hasattr(os, "register_at_fork"):

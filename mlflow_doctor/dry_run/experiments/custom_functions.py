@@ -23,6 +23,16 @@ class CustomFunction:
         return super(_BASE, self.kind).apply(*args, **kwargs)  # type: ignore[misc]
 
 
+def allow_intercepting() -> None:
+    """Have `Function.apply` call on to its base class. From torch 2.14 it is native code, which does not."""
+
+    def apply(kind: type[torch.autograd.Function], /, *args: Any, **kwargs: Any) -> Any:
+        return super(torch.autograd.Function, kind).apply(*args, **kwargs)
+
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        torch.autograd.Function.apply = classmethod(apply)
+
+
 @contextlib.contextmanager
 def intercepting(handle: Callable[[CustomFunction, tuple[Any, ...], dict[str, Any]], Any]) -> Iterator[None]:
     """Within the block, `handle` is called with each such function and its arguments, and returns the result."""

@@ -29,6 +29,9 @@ from mlflow_doctor.dry_run.trace.tensors import fingerprint
 _NOISE = 1e-3
 """A gradient under this share of the typical one may be only rounding, as that of a key's bias is."""
 _MOST_FUNCTIONS = 12
+_CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
+if hasattr(torch.utils.checkpoint, f"{_CHECKPOINT_GENERATOR}_impl"):  # From torch 2.14, `checkpoint` calls this one.
+    _CHECKPOINT_GENERATOR += "_impl"
 
 
 @dataclass
@@ -113,7 +116,7 @@ def _noting(replay: Replay, unusual: _Unusual) -> Iterator[None]:
                 unusual.slopes[function.kind].append(_describe(replay, function, args[argument], ratio, place))
         return function(*args, **kwargs)
 
-    generator = torch.utils.checkpoint._checkpoint_without_reentrant_generator
+    generator = getattr(torch.utils.checkpoint, _CHECKPOINT_GENERATOR)
 
     def note_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
         unusual.checkpoints.append(replay.steps.places.here())
@@ -167,9 +170,9 @@ class _Context(torch.autograd.function.FunctionCtx):
 def _as_checkpoint_generator(generator: Callable[..., Iterator[None]]) -> Iterator[None]:
     """Replace what a checkpoint with `use_reentrant=False` runs before and after its function."""
     module = torch.utils.checkpoint
-    original = module._checkpoint_without_reentrant_generator
-    module._checkpoint_without_reentrant_generator = generator
+    original = getattr(module, _CHECKPOINT_GENERATOR)
+    setattr(module, _CHECKPOINT_GENERATOR, generator)
     try:
         yield
     finally:
-        module._checkpoint_without_reentrant_generator = original
+        setattr(module, _CHECKPOINT_GENERATOR, original)
