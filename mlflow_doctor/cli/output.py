@@ -93,7 +93,7 @@ class Output:
             self.has_failed = True
         return has_failed
 
-    def show(self, report: Report, with_facts: bool = False) -> None:
+    def show(self, report: Report, in_full: bool = False) -> None:
         """Add the report of a run or a log, print it, and keep it for the page."""
         self.add(report, for_page=True)
         if self.is_text:
@@ -102,7 +102,7 @@ class Output:
             if self._has_printed:
                 self.console.print()
             self._has_printed = True
-            print_report(self.console, report, self.verbose, with_facts)
+            print_report(self.console, report, self.verbose or in_full)
 
     def show_script(self, report: Report, facts: Sequence[str] = ()) -> None:
         """Add the report of a script that has just run, print it with its lines of source, and keep it for the page."""

@@ -61,9 +61,9 @@ def preflight(
         source = next((path for path in (*dataset, *eval_dataset) if path in message), "")
         output.error(source, message)
         report = verdict(machine, None, rules, without_data="the dataset could not be read")
-        output.show(replace(report, judged=False, why_unjudged="The dataset could not be read"), with_facts=True)
+        output.show(replace(report, judged=False, why_unjudged="The dataset could not be read"), in_full=True)
     else:
-        output.show(verdict(machine, data, rules), with_facts=True)
+        output.show(verdict(machine, data, rules), in_full=True)
     output.finish()
 
 

@@ -57,13 +57,13 @@ def table(*columns: str) -> Table:
     return made
 
 
-def print_report(console: Console, report: Report, is_verbose: bool = False, with_facts: bool = False) -> None:
-    """Print the verdict on a run or a log, and then what is wrong with it. `with_facts` adds its sections."""
+def print_report(console: Console, report: Report, is_verbose: bool = False) -> None:
+    """Print the verdict on a run or a log, and then what is wrong with it."""
     _print_heading(console, report)
     _print_findings(console, report, Style(color=True, is_verbose=is_verbose))
     if report.comparison:
         print_comparison(console, report.comparison, is_verbose=is_verbose)
-    if is_verbose or with_facts:
+    if is_verbose:
         _print_sections(console, report)
     if report.metrics and (is_verbose or not report.is_healthy):
         console.print(_metrics_table(report, is_verbose, with_curves=console.encoding.startswith("utf")))

@@ -20,7 +20,7 @@ def test_a_plain_machine_is_healthy_and_each_rule_is_accounted_for():
 
 
 def test_the_text_says_what_was_guessed_passed_and_not_checked(tmp_path):
-    done = cli("preflight", "--dataset", save(tmp_path / "a.csv", COPIES), "--fail-on", "warning", "--verbose")
+    done = cli("preflight", "--dataset", save(tmp_path / "a.csv", COPIES), "--fail-on", "warning")
     assert done.exit_code == 1
     for part in ("10 duplicate rows", "label 'label' (guessed)", "Passed: ", "low-disk", "no NVIDIA GPU was found"):
         assert part in done.stdout
