@@ -41,6 +41,8 @@ _SHARE_IF_RUNNING = 0.2
 """For a running job, the share is this."""
 _LEAST_JUMP = 3
 """No schedule goes to more than this many times its earlier peak in one point."""
+_SAME_RATE = 1.01
+"""A stored rate is rounded, and may lie this factor above the same rate."""
 _PLAIN_JUMP = 15.0
 """A jump this large is a warning even before the loss has suffered."""
 _FIRST_POINTS = 5
@@ -330,6 +332,9 @@ def _is_unplanned(run: Run, lr: Series, position: int, factor: float) -> bool:
     """
     step = int(lr.steps[position])
     if step <= (run.number("warmup_steps", "num_warmup_steps") or 0):
+        return False
+    # A warm-up by the epoch stays low for the first, and then leaps towards the rate that the user set.
+    if any(lr.values[position] <= _SAME_RATE * each.base_rate for each in run.evidence.all(OptimizerSteps)):
         return False
     if _may_have_risen_unseen(lr, position, factor):
         return False

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mlflow_doctor.core.config import Config
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
@@ -72,3 +73,25 @@ def test_a_steady_rate_that_jumps_between_samples_is_caught():
 def test_a_warm_up_that_ended_unseen_is_not_blamed_for_a_later_spike():
     loss = changed(LOSS, slice(800, 810), 30)
     assert_quiet(LrTooHigh, sampled(loss, [800], lr=1e-3 * np.minimum((STEPS + 1) / 100, 1)))
+
+
+@pytest.mark.parametrize(("rate_set", "check"), [(3e-3, assert_quiet), (1e-5, assert_fires)])
+def test_a_leap_to_the_rate_that_the_user_set_is_a_warm_up(rate_set, check):
+    run = sampled(changed(LOSS, slice(302, 320), 30), [300], lr=np.where(STEPS >= 100, 3e-3, 1e-5))
+    optimizer = OptimizerSteps(
+        number=0,
+        name="AdamW",
+        standard=True,
+        steps=3000,
+        last_step=2999,
+        skipped=0,
+        location="",
+        rate=3e-3,
+        base_rate=rate_set,
+        peak_rate=3e-3,
+        rate_changed=True,
+        rate_rising=False,
+        schedulers=[],
+    )
+    run.evidence.put("loop", [optimizer])
+    check(LrAnomaly, run)
