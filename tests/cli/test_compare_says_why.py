@@ -5,6 +5,7 @@ import json
 import shlex
 import subprocess
 import sys
+import threading
 import types
 
 import mlflow
@@ -14,7 +15,7 @@ import pytest
 from mlflow_doctor import Report
 from mlflow_doctor.collect.source import command
 from mlflow_doctor.collect.source.collector import SourceCollector
-from mlflow_doctor.collect.source.files import hash_module
+from mlflow_doctor.collect.source.files import hash_module, imported_files
 from mlflow_doctor.core.evidence import file as evidence_file
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.source import Source, SourceFile
@@ -97,6 +98,26 @@ def test_settings_files_and_late_imports_are_hashed_and_libraries_are_not(projec
     after = {file.name: file for file in collected().files}  # The process still runs the module that it imported.
     assert [name for name in before if before[name] != after[name]] == ["run.yaml"]
     assert after["run.yaml"].is_uncommitted and not after["train.py"].is_uncommitted
+
+
+def test_a_module_is_hashed_though_the_run_ends_during_the_first_reading(project, monkeypatch):
+    has_listed, has_ended = threading.Event(), threading.Event()
+
+    def slow_listing():
+        files = list(imported_files())
+        has_listed.set()
+        has_ended.wait()
+        return files
+
+    monkeypatch.setattr("mlflow_doctor.collect.source.collector.imported_files", slow_listing)
+    monkeypatch.setattr("mlflow_doctor.collect.source.collector._CLOSING_WAIT", 60)
+    collector = SourceCollector()
+    collector.start()
+    has_listed.wait()
+    importlib.import_module("floor_of_loss")
+    collector.stop()
+    has_ended.set()
+    assert "floor_of_loss.py" in [file.name for file in collector.collect(wait=True)[0].files]
 
 
 def test_the_hash_of_a_file_that_is_named_like_a_secret_is_stored():

@@ -28,6 +28,7 @@ class SourceCollector(Collector):
         self._source: Source | None = None
         self._configs: dict[str, HashedFile | None] = {}
         self._modules_seen = 0
+        self._may_be_stale = False
         self._is_read = threading.Event()
 
     def start(self) -> None:
@@ -36,11 +37,19 @@ class SourceCollector(Collector):
         run_in_background(self._read, "mlflow-doctor-source")
 
     def stop(self) -> None:
-        if self._is_read.is_set() and len(sys.modules) != self._modules_seen:
+        self._may_be_stale = len(sys.modules) != self._modules_seen
+        self._read_again_if_stale()
+
+    def _read_again_if_stale(self) -> None:
+        if self._may_be_stale and self._is_read.is_set():
+            self._may_be_stale = False
             self.start()
 
     def collect(self, wait: bool) -> list[Source]:
         if wait:
+            self._is_read.wait(_CLOSING_WAIT)
+        if wait and self._may_be_stale:  # A short run may have ended before the first reading did.
+            self._read_again_if_stale()
             self._is_read.wait(_CLOSING_WAIT)
         if self._source is None:
             return []
