@@ -28,7 +28,7 @@ class Concern:
 def concerns_of(report: Report) -> list[Concern]:
     """Return the concerns of a run, worst first. A symptom is left to its cause."""
     concerns = [
-        Concern(found.severity.value, found.rule, _placed(found), _failure(found).crash)
+        Concern(_worst_from(found, report).value, found.rule, _placed(found), _failure(found).crash)
         for found in _causes(_flagged(report))
     ]
     concerns += _unexplained_ending(report)
@@ -41,6 +41,12 @@ def concerns_of(report: Report) -> list[Concern]:
     accepted = {found.rule: found.accepted for found in report.accepted if found.severity > Severity.INFO}
     concerns += [Concern("accepted", rule, reason) for rule, reason in accepted.items()]
     return concerns
+
+
+def _worst_from(cause: Diagnosis, report: Report) -> Severity:
+    """Return the severity of a cause, or of what it led to if that is worse."""
+    standing = [each for each in report.symptoms_of(cause) if not each.accepted]
+    return max(each.severity for each in (cause, *standing))
 
 
 def fate_of(report: Report) -> Fate:

@@ -3,6 +3,8 @@ import random
 import pytest
 from scipy.stats import fisher_exact
 
+from mlflow_doctor import Diagnosis, Report
+from mlflow_doctor.analysis.concerns import concerns_of
 from mlflow_doctor.analysis.overview import MOST_ROWS
 from mlflow_doctor.analysis.significance import Split
 from mlflow_doctor.core.diagnosis import Diagnosis
@@ -131,3 +133,10 @@ def test_an_accepted_finding_is_listed_with_its_reason_and_is_no_failure():
     (listing,) = overview.concerns()
     assert (listing.level, listing.rule, listing.count, listing.rows[0].text) == ("accepted", "a", 6, "on purpose")
     assert overview.conclusions() == []
+
+
+def test_a_cause_is_listed_as_badly_as_what_it_led_to():
+    cause = Diagnosis("lr-anomaly", "warning", "The rate jumped")
+    symptom = Diagnosis("divergence", "critical", "The loss rose", explained_by="lr-anomaly")
+    (concern,) = concerns_of(Report(diagnoses=[cause, symptom]))
+    assert (concern.level, concern.rule) == ("critical", "lr-anomaly")

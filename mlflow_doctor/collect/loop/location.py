@@ -15,6 +15,8 @@ from mlflow_doctor.core.signals import ignoring
 _OUR_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 """Asked for once and early: `sysconfig` imports a module, and cannot answer an import hook while it does."""
+_ENTRY_POINTS = os.path.join(sysconfig.get_path("scripts"), "")
+"""The folder of the small scripts, such as `torchrun`, that start an installed program."""
 _FRAMEWORKS = {
     "trl": "trl",
     "transformers": "trainer",
@@ -68,7 +70,7 @@ def show_paths_from(folder: str) -> None:
 @cache
 def shown_path(path: str) -> str:
     """Return the path as it is shown, or an empty string for a file of ours or of a library."""
-    if path.startswith((_OUR_FOLDER, _STANDARD_LIBRARY, "<frozen")) or _is_installed(path):
+    if path.startswith((_OUR_FOLDER, _STANDARD_LIBRARY, _ENTRY_POINTS, "<frozen")) or _is_installed(path):
         return ""
     with ignoring(OSError):  # The working directory may have been deleted.
         return path.removeprefix((_base_folder or os.getcwd()) + os.sep)

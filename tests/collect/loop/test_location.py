@@ -1,4 +1,6 @@
+import os
 import sys
+import sysconfig
 
 from mlflow_doctor.collect.loop.location import shown_path
 
@@ -11,3 +13,7 @@ def test_what_pip_put_in_a_folder_of_its_own_is_a_library(tmp_path, monkeypatch)
     assert shown_path(str(tmp_path / "vendor/six.py")) == ""
     assert shown_path(str(tmp_path / "project/train.py")) == "train.py"
     assert shown_path(str(tmp_path / "sources/model.py")) == str(tmp_path / "sources/model.py")
+
+
+def test_the_entry_point_of_an_installed_program_is_no_code_of_the_users():
+    assert shown_path(os.path.join(sysconfig.get_path("scripts"), "torchrun")) == ""
