@@ -3,7 +3,6 @@ import random
 import pytest
 from scipy.stats import fisher_exact
 
-from mlflow_doctor import Diagnosis, Report
 from mlflow_doctor.analysis.concerns import concerns_of
 from mlflow_doctor.analysis.overview import MOST_ROWS
 from mlflow_doctor.analysis.significance import Split
