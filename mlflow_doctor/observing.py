@@ -15,6 +15,7 @@ from mlflow_doctor.collect.torch.graph import NO_NODE, Entry, Graph, Node, times
 from mlflow_doctor.collect.torch.lengths import rows_in_dataset, rows_in_sampler
 from mlflow_doctor.collect.torch.losses import LOSSES
 from mlflow_doctor.collect.torch.observer import LoopObserver, listen
+from mlflow_doctor.collect.torch.recording.instances import instances_of
 from mlflow_doctor.collect.torch.records.batches import FIRST_ROWS, Batch, LoaderPass
 from mlflow_doctor.collect.torch.records.gradients import gradient_norms
 from mlflow_doctor.collect.torch.records.training import (
@@ -67,6 +68,7 @@ __all__ = [
     "find_predictors",
     "gradient_norms",
     "has_base",
+    "instances_of",
     "is_a",
     "items",
     "listen",

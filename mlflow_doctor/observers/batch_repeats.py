@@ -11,7 +11,7 @@ from mlflow_doctor import events
 from mlflow_doctor.core.evidence.forward import LoaderState, SameBatch
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.observers.graph_batch import GraphBatch
-from mlflow_doctor.observing import LoaderPass, LoopObserver, base_of, checksum, listen, times_in_storage
+from mlflow_doctor.observing import LoaderPass, LoopObserver, WeakTensor, base_of, checksum, listen, times_in_storage
 
 _LONGEST_REUSE = 18
 """For how many steps a repeated batch is followed, in case it is only being reused a number of times."""
@@ -27,6 +27,7 @@ class BatchRepeats(LoopObserver):
         self._checksum: int | None = None
         self._earlier_fields: dict[str, int] | None = None
         self._earlier_source: LoaderPass | None = None
+        self._earlier_tensors: list[WeakTensor] = []
         self._fetch_line = ""
 
     @listen(events.BatchFetched)
@@ -47,6 +48,7 @@ class BatchRepeats(LoopObserver):
             self._begin_stretch(batch)
         self._earlier_fields = batch.loaded
         self._earlier_source = self.loop.feeding
+        self._earlier_tensors = [WeakTensor(tensor) for tensor in _main_tensors(batch)]
 
     def measurements(self) -> Iterator[Measurement]:
         if self._stretch is not None:
@@ -69,11 +71,18 @@ class BatchRepeats(LoopObserver):
             stretch.loader = self._loader_state(source, batch)
             stretch.loader_length = source.length or 0
             stretch.is_kept = stretch.loader == "not-advanced" and source is self._earlier_source
+        if source is None:
+            stretch.is_kept = self._has_an_earlier_tensor(batch)
         if batch.is_telling:
             self._note_storage(stretch, batch.inputs)
         has_more_data = bool(stretch.loader) or stretch.storage_ratio > 1
         if stretch.samples == 2 or (has_more_data and _length(stretch) < _LONGEST_REUSE):
             self.loop.keep_sampling()
+
+    def _has_an_earlier_tensor(self, batch: GraphBatch) -> bool:
+        """Return whether the batch was made before the loop. Slicing on each step makes new objects."""
+        earlier = {id(reference()) for reference in self._earlier_tensors}
+        return any(id(tensor) in earlier for tensor in _main_tensors(batch))
 
     def _is_fetched_again(self, batch: GraphBatch) -> bool:
         """Return whether a new iterator gave the same batch, which only augmentation has made to differ."""
@@ -118,6 +127,12 @@ class BatchRepeats(LoopObserver):
         base = base_of(largest)
         is_rows_of_base = base is not None and base.shape[1:] == largest.shape[1:]
         stretch.is_first_slice = is_rows_of_base and largest.storage_offset() == 0
+
+
+def _main_tensors(batch: GraphBatch) -> list[Tensor]:
+    """Return the largest input and the targets. A smaller input may be a constant, such as the positions."""
+    largest = sorted(batch.inputs, key=torch.numel)[-1:]
+    return [*largest, *batch.targets]
 
 
 def _length(stretch: SameBatch) -> int:

@@ -21,6 +21,7 @@ class GraphBatch:
         self.inputs = graph.inputs()
         inputs = spread(self.inputs, _MOST_TENSORS)
         targets = spread(graph.targets(), _MOST_TENSORS)
+        self.targets = targets
         self.rows = sample(inputs + targets, BATCH_ELEMENTS)
         """A sample of each input, and then of each target."""
         self.target_rows = self.rows[len(inputs) :]

@@ -5,15 +5,19 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.state import Release, RetainedGraphs
-from mlflow_doctor.observing import LoaderPass, LoopObserver, listen, operations
+from mlflow_doctor.observing import LoaderPass, LoopObserver, instances_of, listen, operations
 
 _MOST_GRAPHS = 16
 _YOUNGEST_WORTH_JUDGING = 16
+_FEWEST_WORTH_JUDGING = 2
 
 
 class _Followed(NamedTuple):
@@ -67,7 +71,9 @@ class GraphLifetime(LoopObserver):
         age = self.loop.step - oldest.step
         if len(self._graphs) * age <= worst.graphs * worst.age:
             return
-        self._found = RetainedGraphs(oldest.step, len(self._graphs), age, oldest.location, worst.release)
+        self._found = replace(worst, step=oldest.step, graphs=len(self._graphs), age=age, location=oldest.location)
+        if _is_worth_judging(self._found) and not _is_worth_judging(worst):
+            self._found.window = _longest_window()
         has_passed_a_power_of_two = age.bit_length() > worst.age.bit_length()
         if has_passed_a_power_of_two and worst.age >= _YOUNGEST_WORTH_JUDGING:
             self.loop.request_check()
@@ -94,3 +100,17 @@ class GraphLifetime(LoopObserver):
     def measurements(self) -> Iterator[Measurement]:
         if self._found is not None:
             yield self._found
+
+
+def _is_worth_judging(kept: RetainedGraphs) -> bool:
+    return kept.graphs >= _FEWEST_WORTH_JUDGING and kept.age >= _YOUNGEST_WORTH_JUDGING
+
+
+def _longest_window() -> int:
+    """Return the bound of the longest deque that holds graphs, or 0. This reads every object, so it is done once."""
+    windows = [each for each in instances_of(deque) if type(each) is deque and len(each) > 1]
+    return max((each.maxlen or 0 for each in windows if _has_graph(each[-1])), default=0)
+
+
+def _has_graph(value: Any) -> bool:
+    return type(value) is Tensor and value.grad_fn is not None

@@ -77,6 +77,7 @@ class InputSize(LoopObserver):
             high=rounded(values.max()),
             mean=rounded(values.mean()),
             location=loop.model_line(),
+            is_convolution=entry.node.operation == "Convolution",
         )
         if _follows_frozen_layers(loop.parameter(entry.weight)):
             # These are activations, which may be large by nature, from a model that may scale its own input.
@@ -86,7 +87,7 @@ class InputSize(LoopObserver):
             found.loader_size = rounded(self._loaded.size)
         elif entry is entries[0]:
             self._count(found, size)
-        self._keep(found, size, entry.weight)
+        self._keep(found, size, entry)
 
     def measurements(self) -> Iterable[Measurement]:
         return self._layers.values()
@@ -103,14 +104,14 @@ class InputSize(LoopObserver):
             mean=found.mean,
         )
 
-    def _keep(self, found: InputScale, size: float, weight: torch.Tensor) -> None:
+    def _keep(self, found: InputScale, size: float, entry: Entry) -> None:
         if found.layer in self._layers:
             found.samples = self._layers[found.layer].samples
             found.gain = self._layers[found.layer].gain
         elif len(self._layers) >= _MOST_LAYERS:
             return
         else:
-            found.gain = _gain(weight)
+            found.gain = _gain(entry)
         found.samples.append((self.loop.step, rounded(size)))
         del found.samples[_KEPT_FIRST:-_KEPT_LAST]
         self._layers[found.layer] = found
@@ -123,13 +124,27 @@ def _size(values: Floats) -> float:
     return math.sqrt(float(np.dot(values, values)) / len(values))
 
 
-def _gain(weight: torch.Tensor) -> float | None:
-    """Return the typical norm of one unit's weights, or None if they cannot be read."""
+def _gain(entry: Entry) -> float | None:
+    """Return the typical norm of one unit's weights, as a frozen BatchNorm scales it, or None if it cannot be read."""
+    weight = entry.weight
     is_whole = readable(weight) is weight
     if not is_whole or weight.dim() < 2:
         return None
     (values,) = sample([weight])
-    return rounded(_size(values) * math.sqrt(weight.numel() / len(weight)))
+    unit_norm = _size(values) * math.sqrt(weight.numel() / len(weight))
+    return rounded(unit_norm / _expected_size(_after(entry.node)))
+
+
+def _expected_size(norm: Node) -> float:
+    """Return the size of input that a frozen BatchNorm's statistics were taken from, or 1 for any other operation."""
+    if norm.operation not in operations.BATCH_NORMS or norm.setting("training") is not False:
+        return 1.0
+    mean = norm.saved("running_mean")
+    variance = norm.saved("running_var")
+    if mean is None or variance is None:
+        return 1.0
+    means, variances = sample([mean, variance])
+    return max(1.0, math.sqrt(float(np.mean(means**2 + variances))))
 
 
 def _numeric_entry(entries: list[Entry], graph: Graph) -> Entry | None:
@@ -153,10 +168,16 @@ def _is_normalised(layer: Node) -> bool:
     """Return whether the layer's output is divided by its own spread, which a BatchNorm in eval mode does not do."""
     if layer.operation in operations.RECURRENT:
         return False
+    user = _after(layer)
+    return user.operation in operations.NORMS and user.setting("training") is not False
+
+
+def _after(layer: Node) -> Node:
+    """Return the first operation after a layer to which the size of its output can matter."""
     user = layer.user()
     if user.operation == "Add" and layer.operation == "Mm":  # That adds its bias.
-        user = user.user()
-    return user.operation in operations.NORMS and user.setting("training") is not False
+        return user.user(*operations.KEEP_SCALE)
+    return layer.user(*operations.KEEP_SCALE)
 
 
 def _joined_to_embeddings(graph: Graph) -> Entry | None:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.stages import ObjectiveChange
-from mlflow_doctor.observing import Graph, LoopObserver, listen
+from mlflow_doctor.observing import Graph, LoopObserver, Node, listen
 
 _MOST_OPERATIONS = 32
 """A loss is told by this many of its last operations."""
 _MOST_OBJECTIVES = 32
 """A loop with more than this builds its loss or its dataset anew all the time, which makes no stages."""
+_SUMS = ("Add", "Sub")
 _JUMP_SHARE = 0.25
 _JUMP_CHANGES = 5
 """A loss has jumped when it rises by that share of its size, and by this many times its usual change."""
@@ -24,13 +25,37 @@ _FREE_LOOKS = 10
 _STEPS_TO_EARN_A_LOOK = 1000
 """A look at the graph takes milliseconds, so those outside sampled steps are rationed."""
 
+_Terms = tuple[float, ...]
+"""The weight of each term of a sum."""
+
 
 class _Objective(NamedTuple):
-    """What a backward minimises, as far as that shows without reading a value."""
+    """What a backward minimises, as far as that shows without reading a batch."""
 
     data: int | None
     loss: frozenset[str]
+    weights: _Terms
     line: str
+
+
+class _Weights:
+    """The weights of one loss's terms. Only a sudden change counts, so one that is annealed makes no stages."""
+
+    def __init__(self) -> None:
+        self._counted: list[_Terms] = []
+        self._recent: deque[_Terms] = deque(maxlen=2)
+        self._current: _Terms = ()
+
+    def settle(self, terms: _Terms) -> _Terms:
+        """Take note of the weights that were just seen, and return those that count now."""
+        were_steady = len(self._recent) == 2 and self._recent[0] == self._recent[1]
+        self._recent.append(terms)
+        if terms in self._counted:
+            self._current = terms
+        elif were_steady or not self._counted:
+            self._counted.append(terms)
+            self._current = terms
+        return self._current
 
 
 class Objectives(LoopObserver):
@@ -43,6 +68,7 @@ class Objectives(LoopObserver):
         self._changes_before: dict[_Objective, int] = {}
         """For each objective so far, the number of changes that led up to it."""
         self._latest: _Objective | None = None
+        self._weights: defaultdict[frozenset[str], _Weights] = defaultdict(_Weights)
         self._seen_at = 0
         self._last_loss: float | None = None
         self._usual_change = 0.0
@@ -81,7 +107,9 @@ class Objectives(LoopObserver):
             return
         source = self.loop.feeding
         data = None if source is None else source.dataset
-        objective = _Objective(data, _last_operations(graph), self.loop.user_line())
+        loss = _last_operations(graph)
+        weights = self._weights[loss].settle(_terms(graph))
+        objective = _Objective(data, loss, weights, self.loop.user_line())
         if objective in self._changes_before:
             # Objectives that take turns, as those of a GAN do, belong to one stage.
             del self._changes[self._changes_before[objective] :]
@@ -94,6 +122,8 @@ class Objectives(LoopObserver):
 
     def _note_change(self, old: _Objective, new: _Objective) -> None:
         parts = [part for part in new._fields if getattr(old, part) != getattr(new, part)]
+        if "loss" in parts and "weights" in parts:
+            parts.remove("weights")  # Other terms have other weights, which needs no saying.
         change = ObjectiveChange(after_step=self._seen_at, step=self.loop.step, parts=parts, location=new.line)
         self._changes.append(change)
 
@@ -110,3 +140,33 @@ def _last_operations(graph: Graph) -> frozenset[str]:
         if node.weight() is None:
             waiting.extend(node.inputs)
     return frozenset(names)
+
+
+def _terms(graph: Graph) -> _Terms:
+    """Return the weight of each term that the loss is the sum of."""
+    weights: list[float] = []
+    waiting = deque(_without_factor(root) for root in graph.roots)
+    while waiting and len(weights) + len(waiting) < _MOST_OPERATIONS:
+        node = waiting.popleft()
+        if node.operation in _SUMS:
+            waiting.extend(node.inputs)
+        else:
+            weights.append(_factor(node))
+    return tuple(weights)
+
+
+def _without_factor(loss: Node) -> Node:
+    """Return the loss before it was divided for accumulation, or scaled for float16."""
+    while loss.operation in ("Mul", "Div") and len(loss.inputs) == 1:
+        loss = loss.inputs[0]
+    return loss
+
+
+def _factor(term: Node) -> float:
+    """Return the plain number that a term was multiplied by. One on a GPU is not read, since that would wait for it."""
+    if term.operation != "Mul" or len(term.inputs) != 1:
+        return 1.0
+    factor = term.saved("other")
+    if factor is None or factor.dim() or not factor.is_cpu:
+        return 1.0
+    return float(factor)

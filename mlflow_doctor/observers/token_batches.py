@@ -178,7 +178,10 @@ class _Totals:
         mask = seen.mask()
         if mask is not None and not mask.all():
             return True
-        return alignment.offset == 1 and padding.token in self._pads
+        if alignment.offset != 1 or padding.token not in self._pads:
+            return False
+        # With no end token, the padding is how the model says that it has finished.
+        return padding.is_left or padding.token in self._ends or _follows_an_end_token(alignment.ids, padding)
 
     def _note_causality(self, found: TokenBatches, seen: TokenPass, graph: Graph, layers: list[Attention]) -> None:
         is_recurrent = seen.is_lone_reader() or attention.reads_forwards(graph)
@@ -313,3 +316,10 @@ def _variety(targets: Ints) -> tuple[float, float]:
     shares = counts / len(targets)
     entropy = -float(shares @ np.log(shares))
     return rounded(len(np.unique(hashes)) / len(hashes)), rounded(entropy / math.log(len(shares)))
+
+
+def _follows_an_end_token(ids: Ints, padding: tokens.Padding) -> bool:
+    """Return whether several rows are padded, and all of them after the same token."""
+    is_pad = ids == padding.token
+    last_real = ids[:, :-1][~is_pad[:, :-1] & is_pad[:, 1:]]
+    return len(last_real) > 1 and len(set(last_real.tolist())) == 1

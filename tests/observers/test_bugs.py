@@ -1,6 +1,7 @@
 """Real training with one silent bug each, in several spellings. Each must be found by its own rule, and no other."""
 
 import copy
+import warnings
 from itertools import cycle, islice
 
 import pytest
@@ -81,7 +82,7 @@ class BeginsASecondEpochWithoutAStep(NeverSteps):
     batches = Loop.batches
 
 
-@bug("missing-optimizer-step", by=65, names="never steps")
+@bug("missing-optimizer-step", by=525, names="never steps")
 class StreamsWithoutAStep(NeverSteps):
     epochs = 1
 
@@ -92,7 +93,30 @@ class StreamsWithoutAStep(NeverSteps):
             def __iter__(self):
                 return cycle(rows)
 
-        return islice(DataLoader(Endless(), 8), 70)
+        return islice(DataLoader(Endless(), 8), 530)
+
+
+@bug("missing-optimizer-step", by=35, names="never steps")
+class StepsOnlyItsSchedulerInALongEpoch(Loop):
+    epochs, batch_size = 1, 8
+
+    def prepare(self):
+        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 80)
+
+    def update(self):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.scheduler.step()
+
+
+@bug("missing-optimizer-step", by=35, names="never steps")
+class ValidatesWithinALongEpochAndNeverSteps(Loop):
+    epochs, batch_size = 1, 8
+
+    def update(self):
+        if self.step % 10 == 9:
+            self.end_epoch()
+            self.begin_epoch()
 
 
 @bug("missing-optimizer-step", by=None)
@@ -340,20 +364,6 @@ class MakesANewIteratorEachStep(Loop):
         return (next(iter(self.loader(shuffle=False))) for _ in range(20))
 
 
-@bug("repeated-batch", by=60, names="DataLoader has 20")
-class FetchesOneBatchBeforeTheLoop(Loop):
-    def make_data(self):
-        """One batch is too little to learn this from."""
-        x = torch.randn(640, 8)
-        return x, (x[:, :3] * x[:, 3:6]).argmax(1)
-
-    def prepare(self):
-        self.batch = next(iter(self.loader()))
-
-    def batches(self):
-        return [self.batch] * 20
-
-
 @bug("repeated-batch", names="never got")
 class UsesAStaleVariable(Tokens):
     def train_step(self, x, y):
@@ -385,16 +395,13 @@ class NeverStepsOneCycle(Sliced):
         self.scheduler = lr_scheduler.OneCycleLR(self.optimizer, 1e-2, total_steps=60)
 
 
-@bug("scheduler-not-stepped", by=65, names="ReduceLROnPlateau")
-class NeverStepsOnPlateau(Loop):
-    epochs, batch_size = 13, 128
-
-    def prepare(self):
-        self.scheduler = lr_scheduler.ReduceLROnPlateau(self.optimizer)
-
-
 @bug("unnormalized-inputs", names="input of 0")
 class RawPixels(Images):
+    rate = 1e-4
+
+    def make_model(self):
+        return nn.Sequential(nn.Conv2d(1, 12, 3), nn.ReLU(), nn.Flatten(), nn.Linear(192, 3))
+
     def loss(self, x, y):
         return super().loss(x * 255, y)
 

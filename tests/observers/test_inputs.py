@@ -271,6 +271,22 @@ def test_one_batch_that_does_no_harm_is_info(loop):
     assert_only_info(loop, "repeated-batch")
 
 
+@pytest.mark.parametrize(
+    "take",
+    [lambda loop: next(iter(loop.loader())), lambda loop: (loop.x[:32], loop.y[:32])],
+    ids=["fetched", "sliced"],
+)
+def test_a_batch_that_is_taken_once_and_learned_by_heart_is_info(take):
+    class OverfitsIt(IndexIsStuckAtZeroInASmallSet):
+        def prepare(self):
+            self.kept = take(self)
+
+        def batch(self):
+            return self.kept
+
+    assert_only_info(OverfitsIt, "repeated-batch")
+
+
 def test_pixels_for_a_layer_whose_weights_are_made_for_them_are_info():
     class TakesRawPixels(Images):
         epochs, rate = 1, 1e-4
@@ -282,6 +298,50 @@ def test_pixels_for_a_layer_whose_weights_are_made_for_them_are_info():
             return super().loss(255 * x, y)
 
     assert_only_info(TakesRawPixels, "unnormalized-inputs")
+
+
+def taking_raw_pixels(*after_the_convolution):
+    class TakesRawPixels(Images):
+        epochs, rate = 1, 1e-4
+
+        def make_model(self):
+            return nn.Sequential(nn.Conv2d(1, 12, 3), *after_the_convolution, nn.Flatten(), nn.LazyLinear(3))
+
+        def prepare(self):
+            self.model(self.x)
+
+        def loss(self, x, y):
+            return super().loss(255 * x, y)
+
+    return TakesRawPixels
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nn.BatchNorm2d(12), nn.ReLU()],
+        [nn.InstanceNorm2d(12), nn.ReLU()],
+        [nn.ReLU(), nn.MaxPool2d(2), nn.GroupNorm(2, 12)],
+    ],
+)
+def test_raw_pixels_whose_size_a_norm_after_the_convolution_cancels_are_info(layers):
+    assert_only_info(taking_raw_pixels(*layers), "unnormalized-inputs")
+
+
+def test_raw_pixels_that_saturate_an_activation_before_the_norm_are_a_warning():
+    assert watch(taking_raw_pixels(nn.Tanh(), nn.BatchNorm2d(12))).flagged == {"unnormalized-inputs"}
+
+
+@pytest.mark.parametrize(("pretrained_on", "severity"), [(255, "info"), (1, "warning")])
+def test_a_frozen_batch_norm_tells_which_pixels_the_model_was_made_for(pretrained_on, severity):
+    class FineTunes(taking_raw_pixels(nn.BatchNorm2d(12, momentum=1), nn.ReLU())):
+        def prepare(self):
+            self.model(pretrained_on * self.x)
+
+        def begin_epoch(self):
+            self.model.train()[1].requires_grad_(False).eval()
+
+    assert watch(FineTunes).diagnosis("unnormalized-inputs").severity == severity
 
 
 def test_a_late_jump_is_dated():

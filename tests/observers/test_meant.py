@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from mlflow_doctor.rules.curves import NotLearning
+from mlflow_doctor.rules.loop import MissingOptimizerStep
 from tests.observers.loops import Loop, Net, Sliced, watch
 from tests.observers.verdicts import assert_quiet
 
@@ -59,6 +61,22 @@ def test_a_logged_pass_for_gradients_before_training_is_quiet(base, training):
                 self.step += 1
 
     assert_quiet(MeasuresImportanceFirst)
+
+
+def test_a_logged_pass_that_is_longer_than_any_patience_is_quiet():
+    class MeasuresEachRowFirst(Loop):
+        def prepare(self):
+            self.model.head.weight.data.zero_()
+            self.model.head.bias.data.zero_()
+            for x, y in DataLoader(TensorDataset(self.x, self.y)):
+                self.zero()
+                loss = self.loss(x, y)
+                loss.backward()
+                self.log(self.step, loss=loss.item())
+                self.step += 1
+
+    watched = watch(MeasuresEachRowFirst, detectors=[MissingOptimizerStep, NotLearning])
+    assert (watched.flagged, watched.live) == (set(), {})
 
 
 def test_an_optimizer_that_updates_seldom_is_quiet_when_its_model_is_gone():

@@ -32,6 +32,10 @@ def training(second_stage):
                 loss = F.mse_loss(output, y + 3 * torch.randn_like(y) * (change == "nothing"))
                 if change == "loss" or (second_stage == "turns" and step % 2):
                     loss = loss + (output.tanh() - 3).abs().mean()
+                if second_stage == "weights":
+                    loss = loss + (20 if change else 0.1) * F.mse_loss(output, y.roll(1)).tanh()
+                if second_stage == "annealing":
+                    loss = loss + step / 1000 * output.abs().mean()
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
@@ -41,7 +45,7 @@ def training(second_stage):
     return watch(train, detectors=[Divergence, LossSpike])
 
 
-@pytest.mark.parametrize("part", ["data", "loss"])
+@pytest.mark.parametrize("part", ["data", "loss", "weights"])
 def test_a_second_stage_is_seen_at_its_jump_with_no_sample_there(part, monkeypatch):
     monkeypatch.setattr(Sampler, "_can_afford", lambda *_: False)
     monkeypatch.setattr(Sampler, "request", lambda *_: None)
@@ -60,3 +64,7 @@ def test_the_same_jump_in_an_unchanged_loop_is_a_fault():
 
 def test_objectives_that_take_turns_are_one_stage():
     assert training("turns").evidence.all(ObjectiveChange) == []
+
+
+def test_a_weight_that_changes_on_every_step_makes_no_stage():
+    assert training("annealing").evidence.all(ObjectiveChange) == []

@@ -238,8 +238,8 @@ def never_stepped(schedule, count):
     ("schedule", "epochs"),
     [
         (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 20), 4),
-        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), 7),
-        (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), 7),
+        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), 14),
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), 14),
         (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [30, 60]), 7),
     ],
 )
@@ -254,12 +254,21 @@ def test_a_step_under_a_condition_that_this_run_may_not_reach_is_info(schedule, 
         (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40), 4),
         (lambda optimizer: lr_scheduler.LinearLR(optimizer, 0.1, total_iters=20), 3),
         (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [4, 60]), 7),
-        (lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9), 12),
-        (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), 12),
     ],
 )
 def test_a_schedule_that_was_laid_out_to_act_in_this_run_is_a_warning(schedule, epochs):
     assert_found(never_stepped(schedule, epochs), RULE, None, "never stepped")
+
+
+@pytest.mark.parametrize(("improves_until", "severity"), [(2, "warning"), (15, "info")])
+def test_a_scheduler_that_waits_for_a_plateau_is_due_only_after_one(improves_until, severity):
+    class Validates(never_stepped(lr_scheduler.ReduceLROnPlateau, 16)):
+        batch_size = 160
+
+        def validate(self):
+            self.log(self.step, val_loss=1 / (1 + min(self.epoch, improves_until)))
+
+    assert watch(Validates).diagnosis(RULE).severity == severity
 
 
 def test_a_decay_that_is_started_late_by_hand_is_quiet_while_it_waits():

@@ -448,6 +448,14 @@ def test_a_model_that_may_be_meant_to_generate_its_padding_is_info():
     assert_only_info(GeneratesItsPadding, "padding-in-loss")
 
 
+def test_a_declared_pad_that_is_the_only_way_to_stop_is_info():
+    class StopsByPadding(HasNoIgnoreIndex):
+        def row(self):
+            return padded(words(some(5, 14)))["input_ids"]
+
+    assert_only_info(StopsByPadding, "padding-in-loss")
+
+
 class EncoderAlwaysSeesTheSamePadding(EncoderIsGivenNoMask):
     train_step = Plain.train_step
 

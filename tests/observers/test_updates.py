@@ -341,6 +341,21 @@ def test_a_long_window_of_losses_is_info(rows):
     assert_only_info(KeepsAWindow, "graph-retained")
 
 
+def test_a_window_that_is_longer_than_the_run_is_info():
+    class KeepsALongWindow(KeepsTheFirstLossAndAWindow):
+        def prepare(self):
+            self.first, self.latest = [None], deque(maxlen=100)
+
+    assert_only_info(KeepsALongWindow, "graph-retained")
+
+
+def test_a_short_window_does_not_excuse_a_sum_beside_it():
+    class KeepsBoth(AddsUpLosses, KeepsTheFirstLossAndAWindow):
+        pass
+
+    assert watch(KeepsBoth).flagged == {"graph-retained"}
+
+
 class KeepsTheSumOfTheEpochBefore(AddsUpTheLossesOfEachEpoch):
     """As `train_loss = train_one_epoch()` does."""
 

@@ -19,7 +19,7 @@ import numpy as np
 from mlflow_doctor.analysis.curves.levels import Levels, factor, loss_levels, scatter
 from mlflow_doctor.analysis.curves.markers import declared, hinted
 from mlflow_doctor.analysis.curves.setup import setup
-from mlflow_doctor.analysis.curves.stages import SHORTEST_STAGE, is_of_data_alone, stages
+from mlflow_doctor.analysis.curves.stages import SHORTEST_STAGE, may_be_routine, stages
 from mlflow_doctor.core.evidence.stages import ObjectiveChange
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats, Series, median
@@ -138,8 +138,8 @@ def restarts(run: Run) -> list[Restart]:
         is_known = is_seen_in_loop or position in stated
         if not is_known and (_rate_reached_new_high(run, since, until) or not _lasts(levels, end, position)):
             continue
-        is_only_new_data = is_seen_in_loop and position not in marked and is_of_data_alone(changes[position])
-        if is_only_new_data and (_blew_up(run, levels, position, since, until) or not _lasts(levels, end, position)):
+        is_routine = is_seen_in_loop and position not in marked and may_be_routine(changes[position])
+        if is_routine and (_blew_up(run, levels, position, since, until) or not _lasts(levels, end, position)):
             continue
         likeness = _Likeness.ALIKE
         if not is_known and position not in marked:
@@ -319,7 +319,7 @@ def _rate_reached_new_high(run: Run, since: int, until: int) -> bool:
 
 
 def _blew_up(run: Run, levels: Levels, position: int, since: int, until: int) -> bool:
-    """Return whether the rate or the gradient went far beyond anything before, which new data does not explain."""
+    """Return whether the rate or the gradient went far beyond anything before, as no routine change makes it."""
     if _rate_reached_new_high(run, since, until) or _gradient_reached_new_high(run, since, until):
         return True
     return _gradient_stayed_large(run, levels, position)

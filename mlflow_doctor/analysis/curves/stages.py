@@ -21,8 +21,8 @@ _RISE_SIGMAS = 2
 """The loop has shown the change, so the rise need only be this many times the noise."""
 _NOISE_POINTS = 30
 """That noise is measured over this many points before it."""
-_FEW_DATASETS = 3
-"""A loop with more changes of its data alone may just read a new shard or subset each epoch."""
+_FEW_CHANGES = 3
+"""A loop with more routine changes may just read a new shard, or raise a weight a little, each epoch."""
 _SHARE_OF_TASKS = 3 / 4
 """They are folds or tasks instead, if the loss rises at this share of them."""
 
@@ -31,16 +31,16 @@ def stages(run: Run) -> dict[int, ObjectiveChange]:
     """Return the changes of the objective at which the loss rose and stayed up, by their position in the loss."""
     levels = run.derive(loss_levels)
     changes = run.evidence.all(ObjectiveChange)
-    of_data = [change for change in changes if is_of_data_alone(change)]
-    rises_with_data = _rises(run, levels, of_data)
-    if len(of_data) > _FEW_DATASETS and len(rises_with_data) < _SHARE_OF_TASKS * len(of_data):
-        rises_with_data = {}
-    return rises_with_data | _rises(run, levels, [change for change in changes if not is_of_data_alone(change)])
+    routine = [change for change in changes if may_be_routine(change)]
+    routine_rises = _rises(run, levels, routine)
+    if len(routine) > _FEW_CHANGES and len(routine_rises) < _SHARE_OF_TASKS * len(routine):
+        routine_rises = {}
+    return routine_rises | _rises(run, levels, [change for change in changes if not may_be_routine(change)])
 
 
-def is_of_data_alone(change: ObjectiveChange) -> bool:
-    """Return whether only the dataset changed, which it also does within one training."""
-    return change.parts == ["data"]
+def may_be_routine(change: ObjectiveChange) -> bool:
+    """Return whether only the dataset or the weights of the terms changed, as they also do within one training."""
+    return set(change.parts) <= {"data", "weights"}
 
 
 def _rises(run: Run, levels: Levels, changes: list[ObjectiveChange]) -> dict[int, ObjectiveChange]:

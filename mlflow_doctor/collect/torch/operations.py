@@ -40,6 +40,8 @@ BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBa
 NORMS = (*BATCH_NORMS, "NativeLayerNorm", "NativeGroupNorm")
 EMBEDDINGS = ("Embedding", "EmbeddingBag")
 RECURRENT = ("MkldnnRnnLayer", "CudnnRnn")
+KEEP_SCALE = ("Relu", "LeakyRelu", "MaxPool2DWithIndices", "AvgPool2D")
+"""Given an input that is a hundred times as large, these give the same result a hundred times as large."""
 DROPOUTS = ("Mul", "NativeDropout")
 """On the CPU, dropout is a plain product with its mask."""
 

@@ -56,7 +56,7 @@ class SameBatch(Measurement):
     """What the training DataLoader did meanwhile, if it has other batches."""
     loader_length: int = 0
     is_kept: bool = False
-    """The batch was fetched once, and the DataLoader has not been asked for anything since."""
+    """The batch was fetched or sliced once, and has not been asked for since."""
     storage_ratio: int = 0
     """How many times the batch would fit in the tensor that it is a slice of."""
     is_first_slice: bool = False
@@ -82,7 +82,11 @@ class InputScale(Measurement):
     loader_size: float | None = None
     """Behind frozen layers, the root mean square of the DataLoader's batch. Each sample is the smaller of the two."""
     gain: float | None = None
-    """About how many times the size of its input the layer's output is, by its weights when they were first seen."""
+    """About how many times the size of its input the layer's output is, by its weights when they were first seen.
+
+    A frozen BatchNorm that follows counts as a part of the layer.
+    """
+    is_convolution: bool = False
 
 
 @dataclass

@@ -18,6 +18,6 @@ class ObjectiveChange(Measurement):
     step: int
     """The first that was seen to be of the new kind."""
     parts: list[str]
-    """What changed: "data", "loss" or "line"."""
+    """What changed: "data", "loss", "weights" (those of the loss's terms, or their number) or "line"."""
     location: str
     """The line that calls backward since."""

@@ -82,3 +82,5 @@ class RetainedGraphs(Measurement):
     location: str
     release: Release = ""
     """How old graphs were first seen to go: all at once as their "epoch" ended, or otherwise, as from a "window"."""
+    window: int = 0
+    """The bound of the longest deque that holds tensors with graphs, if there is one."""

@@ -157,6 +157,8 @@ class PendingGradients(Measurement):
     location: str
     began_another_epoch: bool = False
     """They have outlasted a pass over the DataLoader."""
+    is_in_one_pass: bool = False
+    """They all lie within one pass over a DataLoader of known length."""
 
 
 @dataclass

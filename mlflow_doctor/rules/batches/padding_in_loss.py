@@ -23,8 +23,9 @@ class PaddingInLoss(Detector):
     token at the end of the rows. One end token that is also the pad is quiet, as are packed rows, and a loss that is
     left unreduced or has class weights, since those may mask the padding.
 
-    A model may be meant to generate its padding, as one with an output of fixed length is. So it is only info unless
-    a mask hides those positions, or a model of next tokens names that token in its config or its `padding_idx`.
+    A model may be meant to generate its padding, to fill an output of fixed length or to stop. So it is only info
+    unless a mask hides those positions, or a model of next tokens names that token in its config or its `padding_idx`
+    and has an end token before it.
 
     Bad:
 

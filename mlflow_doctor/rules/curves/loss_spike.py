@@ -28,7 +28,12 @@ from mlflow_doctor.core.text import counted, listed, number
 
 _MOST_LISTED = 4
 """This many steps are named in a sentence."""
-_PARTS = {"data": "its dataset", "loss": "the terms of its loss", "line": "the line that calls backward"}
+_PARTS = {
+    "data": "its dataset",
+    "loss": "the terms of its loss",
+    "weights": "the weights in its loss",
+    "line": "the line that calls backward",
+}
 _LEAST_PLAIN_RATIO = 1.001
 """A plain limit of 1 or less would make every point a spike."""
 _ADVERSARIAL_RATIO = 100
@@ -63,11 +68,9 @@ class LossSpike(Detector):
 
     Nor does the start of a new training in the same run, such as a fold: the loss is back at its first value
     in one step, with no burst of the gradient, and falls as it did the first time. That is info, or nothing
-    if a metric such as `fold` or `epoch` declares it. A lasting rise where a watched loop takes up another dataset or
-    other terms of the loss is a new stage, and info too. The curve rules judge each training by itself.
-
-    A changed weight of a term, or one more term of the same operations, is not seen as a stage. Nor is a stage with no
-    sign at all in a loop that is not watched. Log a `stage` metric for those.
+    if a metric such as `fold` or `epoch` declares it. A lasting rise is a new stage, and info too, where a watched
+    loop takes up another dataset, other terms of the loss or other weights for them, and in any run once validation
+    has shown that the model is no worse. The curve rules judge each training by itself.
 
     Bad:
 
@@ -81,7 +84,7 @@ class LossSpike(Detector):
 
     rule = "loss-spike"
     needs = ("loss",)
-    uses = ("grad_norm", "lr", *MARKERS)
+    uses = ("eval_loss", "eval_score", "grad_norm", "lr", *MARKERS)
     explains = ("gradient-noise",)
     window: int = WINDOW
     """How many earlier points show what is usual."""

@@ -16,6 +16,7 @@ from mlflow_doctor.core.evidence.questions import (
 )
 from mlflow_doctor.core.evidence.updates import OptimizerSteps, PendingGradients
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.rules.loop import reading
 
@@ -28,8 +29,7 @@ _STEPS_OF_TWO_BATCHES = 8
 _LOGGED = 2
 """Losses that are logged meanwhile show that this is training, and not a pass for saliency or for statistics."""
 _LONGEST_PASS = 500
-_LONGEST_CURVE = 50
-"""A pass for statistics that logs its loss is taken to have fewer batches than that, and to log fewer times."""
+"""Where the data has no known length, a pass for statistics that logs its loss is taken to have fewer batches."""
 
 
 @dataclass
@@ -41,8 +41,8 @@ class MissingOptimizerStep(Detector):
     Fires when an optimizer holds parameters that get gradients and do not move, and a whole epoch or the run passes
     without its step. It fires sooner when a loss is being logged while the gradients are thrown away unused, or when
     a `GradScaler` skips every step. Long accumulation is quiet, as are saliency maps and updates written by hand.
-    Before the first step it is only info for one pass over the data, which may be made to measure something,
-    until that has logged 50 losses, or has logged a few and taken 500 batches.
+    Before the first step it is only info for one pass over the data, which may be made to measure something, unless a
+    scheduler steps or validation recurs meanwhile. Data of no known length is taken to end after 500 batches.
 
     It also fires when a step does come, but most batches' gradients were zeroed before it: `step` is outside the loop
     over batches, or `zero_grad` is inside the accumulation. Adversarial training, SAM and PCGrad are quiet.
@@ -65,7 +65,7 @@ class MissingOptimizerStep(Detector):
 
     rule = "missing-optimizer-step"
     needs = ("loop",)
-    uses = ("loss",)
+    uses = ("loss", "eval_loss", "eval_score")
     explains = (*reading.POOR_LEARNING, "loss-collapse", "lr-anomaly", "scheduler-not-stepped", "invariant-violated")
 
     batches: int = 15
@@ -86,7 +86,7 @@ class MissingOptimizerStep(Detector):
                 yield self._scaler_skips(optimizer)
             elif waiting and self._is_overdue(run, loop, optimizer, waiting):
                 found = self._never_steps(optimizer, waiting, subject=str(position))
-                if _may_come_before_training(run, loop, waiting):
+                if _may_come_before_training(run, loop, optimizer, waiting):
                     problem = f"The {optimizer.name} optimizer has not stepped yet"
                     found = replace(found, severity=Severity.INFO, problem=problem, confidence=0.5)
                 yield found
@@ -107,7 +107,7 @@ class MissingOptimizerStep(Detector):
         """Return whether the optimizer should have applied the waiting gradients by now."""
         if waiting.weights_moved:
             return False
-        logged = _losses_logged_since(run, waiting.since)
+        logged = _logged_since(run.series("loss"), waiting.since)
         # In eval mode this may be a pass for statistics before training, even if it logs its loss.
         if not waiting.training and not (logged and reading.ended_normally(run)):
             return False
@@ -179,19 +179,20 @@ class MissingOptimizerStep(Detector):
         )
 
 
-def _may_come_before_training(run: Run, loop: LoopCounts, waiting: PendingGradients) -> bool:
+def _may_come_before_training(run: Run, loop: LoopCounts, optimizer: OptimizerSteps, waiting: PendingGradients) -> bool:
     """Return whether these may be the gradients of one pass that measures the model, with training still to come."""
     if loop.steps or waiting.began_another_epoch or reading.ended_normally(run):
         return False
-    logged = _losses_logged_since(run, waiting.since)
-    if logged < _LOGGED:
+    if _logged_since(run.series("loss"), waiting.since) < _LOGGED:
         return True
-    return logged < _LONGEST_CURVE and waiting.backwards < _LONGEST_PASS
+    evaluations = _logged_since(run.series("eval_loss") or run.series("eval_score"), waiting.since)
+    if evaluations >= _LOGGED or any(scheduler.steps for scheduler in optimizer.schedulers):
+        return False
+    return waiting.is_in_one_pass or waiting.backwards < _LONGEST_PASS
 
 
-def _losses_logged_since(run: Run, time: float) -> int:
-    """Return how many losses were logged after this time. Without timestamps, all of them count."""
-    loss = run.series("loss")
-    if loss.times is None:
-        return len(loss)
-    return int((loss.times > time).sum())
+def _logged_since(series: Series, time: float) -> int:
+    """Return how many points were logged after this time. Without timestamps, all of them count."""
+    if series.times is None:
+        return len(series)
+    return int((series.times > time).sum())

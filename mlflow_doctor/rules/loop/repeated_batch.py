@@ -37,9 +37,9 @@ class RepeatedBatch(Detector):
     that the batch is a slice of. A batch that was copied out of the data is not noticed. Full-batch training is quiet,
     also on a split. Reusing each batch a number of times, as PPO and GRPO do, is quiet too.
 
-    A slice, or a batch that was fetched once, may be a small training set or a test that the model can overfit. That
-    is only info, until the batch has been learned by heart while the validation loss has not even halved. It is also
-    info when a framework is set to take one batch an epoch, as by Lightning's `overfit_batches`.
+    A batch that was fetched or sliced once, before the loop, may be a small training set or a test that the model can
+    overfit, and is only info. So is one that a framework is set to repeat, as by Lightning's `overfit_batches`. A slice
+    that each step takes anew is info until it has been learned by heart while the validation loss has not even halved.
 
     Check that the loop uses its loop variable, and that no iterator or seed is made anew on each step.
 
@@ -106,13 +106,14 @@ def _advice(repeats: SameBatch) -> str:
 
 
 def _may_be_meant(run: Run, loop: LoopCounts, repeats: SameBatch) -> bool:
-    """Return whether the loop may have been written for one batch, and nothing shows that this does harm."""
+    """Return whether the loop may have been written for one batch."""
     if loop.framework and repeats.loader in ("not-advanced", "restarted"):
         return True  # A framework leaves its loader early only when it is told to.
-    tries_for_other_batches = bool(repeats.loader) and not repeats.is_kept
-    if tries_for_other_batches or repeats.first:
-        return False
-    return not _fails_on_other_data(run)
+    if repeats.first:
+        return False  # The loop had other batches at first.
+    if repeats.is_kept:
+        return True
+    return not repeats.loader and not _fails_on_other_data(run)
 
 
 def _fails_on_other_data(run: Run) -> bool:

@@ -35,8 +35,8 @@ _STARTS_LATE = ("SWALR",)
 """This is meant to be stepped only late in training."""
 _NOW_AND_THEN = ("ReduceLROnPlateau", "ExponentialLR")
 """These are often stepped only every few epochs."""
-_MANY_EPOCHS = 12
-"""This is more than the usual patience of ReduceLROnPlateau, and than the usual wait for a decay started by hand."""
+_PLATEAU = 12
+"""ReduceLROnPlateau acts within this many evaluations of the best one, at its usual patience."""
 _FEWEST_STEPS = 8
 """No scheduler is overdue before the optimizer has taken this many steps."""
 _SELDOM = 4
@@ -56,9 +56,9 @@ class SchedulerNotStepped(Detector):
     The step may be under a condition that this run does not reach, so a warning needs the schedule's own settings to
     show that it was meant to act. `OneCycleLR` and `CyclicLR` are reported at once, and a warm-up that is stuck at 0
     after two epochs. A schedule that waits by itself, as `MultiStepLR` does, is reported when its first decay is
-    overdue and six epochs have passed, and `ReduceLROnPlateau` after twelve. Any other warm-up, a schedule as long
-    as the run, and one that decays at every step in a run of twelve epochs, are reported at the end. The rest are info
-    then, unless the run had only one epoch. A rate that changes is quiet.
+    overdue and six epochs have passed, and `ReduceLROnPlateau` when the validation loss has not improved in twelve
+    evaluations. Any other warm-up, and a schedule as long as the run, are reported at the end. The rest, such as an
+    `ExponentialLR`, are info then, unless the run had only one epoch. A rate that changes is quiet.
 
     It also fires when the only step comes after training, when a schedule laid out over all the batches is stepped
     once an epoch, and when the scheduler belongs to an optimizer that has been replaced.
@@ -81,6 +81,7 @@ class SchedulerNotStepped(Detector):
 
     rule = "scheduler-not-stepped"
     needs = ("loop",)
+    uses = ("eval_loss",)
     explains = (*reading.POOR_LEARNING, "lr-anomaly", "parameters-not-updated", "invariant-violated")
 
     steps: int = 50
@@ -185,7 +186,7 @@ class SchedulerNotStepped(Detector):
         epochs = _epochs(loop, optimizer)
         if steps < _FEWEST_STEPS:
             return False
-        if any(_has_missed_its_turn(each, steps, epochs) for each in optimizer.schedulers):
+        if any(_has_missed_its_turn(run, each, steps, epochs) for each in optimizer.schedulers):
             return True
         is_at_zero = optimizer.base_rate > 0 and not optimizer.rate  # Both are 0 until one of its steps is sampled.
         if epochs >= _FEW_EPOCHS and is_at_zero:
@@ -198,24 +199,25 @@ class SchedulerNotStepped(Detector):
         is_held_low = optimizer.rate < optimizer.base_rate / 2
         if rounds >= _FEW_EPOCHS and is_held_low and any(each.name in _WARM_UPS for each in optimizer.schedulers):
             return True
-        if rounds >= _MANY_EPOCHS and any(_decays_at_once(each) for each in optimizer.schedulers):
-            return True
         return any(_spans_the_run(each, steps, rounds) for each in optimizer.schedulers)
 
 
-def _has_missed_its_turn(scheduler: SchedulerSteps, steps: int, epochs: int) -> bool:
+def _has_missed_its_turn(run: Run, scheduler: SchedulerSteps, steps: int, epochs: int) -> bool:
     if scheduler.name in _PER_BATCH:
         return steps > 1 + epochs
     if scheduler.name == "ReduceLROnPlateau":
-        return epochs >= _MANY_EPOCHS
+        return epochs >= _PLATEAU and _evaluations_since_the_best(run) >= _PLATEAU
     # One that decays from its first step on cannot wait by itself, so it is often started late by hand.
-    if scheduler.name not in _PER_EPOCH or _decays_at_once(scheduler):
+    if scheduler.name not in _PER_EPOCH or scheduler.first_change == 1:
         return False
     return epochs >= max(_WARM_UP_EPOCHS, scheduler.first_change or 0)
 
 
-def _decays_at_once(scheduler: SchedulerSteps) -> bool:
-    return scheduler.name == "ExponentialLR" or (scheduler.name in _PER_EPOCH and scheduler.first_change == 1)
+def _evaluations_since_the_best(run: Run) -> int:
+    losses = run.series("eval_loss").finite().values
+    if not len(losses):
+        return 0
+    return len(losses) - 1 - int(losses.argmin())
 
 
 def _spans_the_run(scheduler: SchedulerSteps, steps: int, epochs: int) -> bool:

@@ -37,8 +37,8 @@ class UnnormalizedInputs(Detector):
     Fires when what enters the first linear, convolutional or recurrent layer is large in every sampled batch, or
     jumps to twice that size and stays there. Behind frozen layers, both the DataLoader's batches and what reaches the
     first trained layer must be large. Token ids are quiet, as is a model that scales or normalises its input itself.
-    If a normalisation directly follows the first layer it is only info, unless the values are pixels of 0 to 255.
-    So it is if that layer's weights are small enough to give an output of ordinary size.
+    It is only info if that layer's weights, or the statistics of a frozen BatchNorm after it, suit inputs of this size.
+    So it is if a normalisation follows the layer, unless pixels of 0 to 255 go into a linear one.
 
     Scale the inputs to about zero mean and unit variance.
 
@@ -74,7 +74,7 @@ class UnnormalizedInputs(Detector):
     def _found(self, scale: InputScale) -> Diagnosis:
         if _has_weights_to_suit(scale):
             severity = Severity.INFO
-            explanation = "The first layer's weights are small to match, so the model may be made for them."
+            explanation = "The first layer brings them to an ordinary size, so the model may be made for them."
         elif _is_harmless(scale):
             severity = Severity.INFO
             explanation = "A normalisation follows the first layer, so it matters only if features differ in scale."
@@ -125,7 +125,9 @@ def _has_weights_to_suit(scale: InputScale) -> bool:
 def _is_harmless(scale: InputScale) -> bool:
     """Return whether the first layer or a normalisation makes up for the size of the inputs.
 
-    Pretrained weights and whatever serves the model expect scaled pixels, whether or not a norm follows.
+    Convolutional networks such as YOLOX take raw pixels by design. In front of a linear layer they are an oversight.
     """
+    if _has_weights_to_suit(scale):
+        return True
     are_raw_pixels = scale.low >= 0 and _BRIGHT_PIXEL < scale.high <= _WHITE_PIXEL
-    return _has_weights_to_suit(scale) or (scale.is_normalised and not are_raw_pixels)
+    return scale.is_normalised and (scale.is_convolution or not are_raw_pixels)

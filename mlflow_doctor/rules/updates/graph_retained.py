@@ -27,7 +27,8 @@ class GraphRetained(Detector):
 
     Fires when the graphs of several sampled steps in a row are all still alive many steps later. Truncated
     backpropagation, meta-learning and a short window of losses are quiet. A longer window is bounded too, so it is
-    only info until the graphs have lasted to the end of their epoch or of the run, or for 1,000 steps.
+    only info until the graphs have lasted to the end of their epoch or of the run, or for 1,000 steps. It stays info
+    while a `deque` that holds them has not yet reached its `maxlen`.
 
     Bad:
 
@@ -78,4 +79,4 @@ def _may_be_bounded(run: Run, kept: RetainedGraphs) -> bool:
     """Return whether the graphs are those of a window of steps, or may yet turn out to be."""
     if kept.age > _LONGEST_WINDOW or kept.release == "epoch":
         return False
-    return kept.release == "window" or not run.finished
+    return kept.release == "window" or kept.age <= kept.window or not run.finished

@@ -279,6 +279,8 @@ def test_the_notes_give_lines_and_names_but_no_text(path):
         ("Loss is nan, stopping training\n", "(non-finite loss)"),
         (f"{TRACEBACK}KeyboardInterrupt\n", None),
         (f"{TRACEBACK}OSError: a bad image\nSkipping this batch.\n", None),
+        (f"{TRACEBACK}OSError: no onnx\nSaved model.pt\nTraining complete.\n", None),
+        (f"{TRACEBACK.replace('in step', 'in <module>')}KeyError: 1\nTraining finished\n", "(KeyError)"),
         (f"The upload failed, continuing without it\n{TRACEBACK}OSError: refused\n", None),
         (f"Overflow, skipping step\n{TRACEBACK.replace('in step', 'in <module>')}KeyError: 1\n", "(KeyError)"),
         (f"Exception ignored in: <function f>\n{TRACEBACK}AttributeError: x\n", None),

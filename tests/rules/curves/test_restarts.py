@@ -163,3 +163,10 @@ def test_many_tasks_that_each_raise_the_loss_are_stages():
 def test_new_data_does_not_excuse_a_rise_where_the_rate_or_the_gradient_leaps(name):
     assert_quiet(Divergence, with_new_data_at([300], STAGES, **{name: np.full(600, 0.01)}))
     assert_fires(Divergence, with_new_data_at([300], STAGES, **{name: np.repeat([0.01, 1], 300)}))
+
+
+@pytest.mark.parametrize(("harm", "status"), [(1, "healthy"), (3, "critical")])
+def test_a_lasting_rise_is_a_stage_if_validation_is_no_worse_for_it(harm, status):
+    validation = falling(20, noise=0.005) * np.repeat([1, harm], 10)
+    _, report = follow({"loss": STAGES, "val_loss": dict(zip(range(29, 600, 30), validation, strict=True))})
+    assert report.status == status, report.summary
