@@ -67,7 +67,7 @@ class EnvironmentChanged(MachineRule):
         names = [name for name in _FIRST_SUSPECTS if name in changes]
         names += sorted(name for name in changes if name not in _FIRST_SUSPECTS)
         shown = {name: changes[name] for name in names[:_MOST_SHOWN]}
-        pins = [f"{name}=={old}" for name, (old, _) in shown.items() if name not in _NOT_PACKAGES]
+        pins = [f"{name}=={changes[name][0]}" for name in names if name not in _NOT_PACKAGES]
         if pins:
             advice = f"To go back: pip install {shlex.join(pins)}"
         else:
