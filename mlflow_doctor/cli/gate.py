@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import click
 
@@ -12,8 +13,11 @@ from mlflow_doctor.cli.output import Output
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.core.report import Report
-from mlflow_doctor.core.text import printable
+from mlflow_doctor.core.text import listed, printable
 from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.render.gate import GateAnswer
+from mlflow_doctor.render.markdown import results_as_markdown
+from mlflow_doctor.render.results import ERROR, Result
 from mlflow_doctor.tracking.connect import connect
 
 
@@ -41,16 +45,52 @@ def gate(model_uri: str, tracking_uri: str | None, settings: dict[str, Any], out
         report = judge_model(scanner, model_uri)
     except InputError as error:
         output.error(model_uri, str(error))
-    else:
-        output.show(report)
-        doubt = _doubt(report)
-        if doubt:
-            complain(f"{model_uri} cannot be called healthy: {doubt}.")
-            output.add_objection(model_uri, "critical", f"It cannot be called healthy: {doubt}")
-        if output.is_text:
-            outcome = "does not pass" if output.has_failed else "passes"
-            output.console.print(printable(f"{model_uri} {outcome}."), style="bold", soft_wrap=True)
-    output.finish()
+        _finish(output, GateAnswer(model_uri, has_passed=False, reason="it could not be judged"), reports=[])
+
+    output.show(report)
+    doubt = _doubt(report)
+    has_passed = not output.has_failed and (doubt is None or not _is_enforced())
+    if doubt and output.format == "json":  # The other formats hold the answer.
+        complain(f"{model_uri} cannot be called healthy: {doubt}.")
+    _finish(output, GateAnswer(model_uri, has_passed, _reason(report, doubt, has_passed)), [report])
+
+
+def _is_enforced() -> bool:
+    return bool(click.get_current_context().params["fail_on"] != "never")
+
+
+def _finish(output: Output, answer: GateAnswer, reports: Sequence[Report]) -> NoReturn:
+    """Give the answer in each format, and exit. In JUnit it is a test of its own, beside that of the run."""
+    if answer.has_passed or _is_enforced():  # Otherwise an error fails the command, and this test would pass.
+        output.add_objection(f"gate {answer.model}", answer.status, str(answer))
+    if output.is_text:
+        output.console.print(printable(f"{answer}."), style="bold", soft_wrap=True)
+    page = None
+    if output.html:
+        from mlflow_doctor.render import html
+
+        page = html.page(*reports, errors=output.errors, gate=answer)
+    results = [Result.of(report, not answer.has_passed) for report in reports]
+    results += [Result(each["source"], ERROR, each["error"], has_failed=True) for each in output.errors]
+    output.finish(page, f"{answer.as_markdown()}\n\n{results_as_markdown(results)}")
+
+
+def _reason(report: Report, doubt: str | None, has_passed: bool) -> str:
+    """Return why the gate passed or failed."""
+    objections = []
+    if report.flagged_rules:
+        objections.append(f"its run was flagged for {listed(report.flagged_rules)}")
+    if doubt:
+        objections.append(doubt)
+    elif report.gaps:
+        objections.append("its training was not fully checked")
+    if objections and has_passed:
+        return f"{' and '.join(objections)}, which --fail-on lets pass"
+    if objections:
+        return " and ".join(objections)
+    if report.accepted_rules:
+        return f"what was found in its run has been accepted ({listed(report.accepted_rules)})"
+    return "its run is healthy"
 
 
 def _doubt(report: Report) -> str | None:

@@ -46,6 +46,8 @@ class Curves:
             self._per_epoch = timeline.counts_per_epoch(self._raw_loss)
             loss = timeline.in_order(self._raw_loss, self._per_epoch)
 
+        self.without_steps = {series.name for series in logged if timeline.has_no_steps(series)}
+        """The names of the metrics whose steps are ours, since they were logged with none."""
         self._series = [self._in_order(series, loss) for series in logged]
         self._add_measured(measured, loss)
         self._main: dict[str, Series | None] = {}
@@ -100,7 +102,8 @@ class Curves:
             if not len(series) or series.role in taken:
                 continue
             if loss is not None and series.role and not timeline.agrees_on_steps(series, loss):
-                series = timeline.on_steps_of(series, loss)
+                # Rules set it beside the loss, so they need the two on one count.
+                series = replace(timeline.on_steps_of(series, loss), own_steps=series.steps)
             self._series.append(series)
 
     def __iter__(self) -> Iterator[Series]:

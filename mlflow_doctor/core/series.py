@@ -52,6 +52,8 @@ class Series:
     times: Floats | None = None
     """Seconds, where the source has them: since the epoch or, in some logs, since the run began."""
     role: str | None = None
+    own_steps: Ints | None = None
+    """The steps at which the points were measured, if `steps` holds those of a loss that counts something else."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -61,7 +63,10 @@ class Series:
         times = None
         if self.times is not None:
             times = self.times[which]
-        return Series(self.name, self.steps[which], self.values[which], times, self.role)
+        own_steps = None
+        if self.own_steps is not None:
+            own_steps = self.own_steps[which]
+        return Series(self.name, self.steps[which], self.values[which], times, self.role, own_steps)
 
     @cached_property
     def _finite(self) -> Series | None:

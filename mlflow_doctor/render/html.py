@@ -17,6 +17,7 @@ from mlflow_doctor.core.report import LABELS, WENT_WRONG, Report
 from mlflow_doctor.core.secrets import without_secrets
 from mlflow_doctor.core.text import moment
 from mlflow_doctor.core.version import __version__
+from mlflow_doctor.render.gate import GateAnswer
 from mlflow_doctor.render.plotter import comparison_plots
 from mlflow_doctor.render.report_view import view_of
 from mlflow_doctor.render.wording import describe_parting
@@ -68,7 +69,7 @@ def _short(value: object) -> str:
     return shown
 
 
-def page(*reports: Report, errors: Errors = (), files: Sequence[GivenFile] = ()) -> str:
+def page(*reports: Report, errors: Errors = (), files: Sequence[GivenFile] = (), gate: GateAnswer | None = None) -> str:
     """Return one page for the reports, the worst first. `files` says what became of each file that was given."""
     worst_first = sorted(reports, key=lambda report: LABELS.index(report.label))
     fates = Counter(file.fate for file in files)
@@ -76,6 +77,8 @@ def page(*reports: Report, errors: Errors = (), files: Sequence[GivenFile] = ())
     return template.render(
         views=[view_of(report) for report in worst_first],
         went_wrong=sum(report.label in WENT_WRONG for report in reports),
+        heading=heading_of(Counter(report.label for report in reports)),
+        gate=gate,
         errors=errors,
         files=sorted(files, key=lambda file: list(Fate).index(file.fate)),
         tally=", ".join(f"{fates[fate]:,} {fate.value}" for fate in Fate if fates[fate]),
@@ -102,4 +105,31 @@ def overview_page(overview: Overview, title: str, ui_url: str | None, errors: Er
         base = (ui_url or LOCAL_UI).rstrip("/")
         return f"{base}/#/experiments/{run.experiment_id}/runs/{run.trial.run_id}"
 
-    return _templates().get_template("overview.html").render(overview=overview, title=title, link=link, errors=errors)
+    template = _templates().get_template("overview.html")
+    return template.render(
+        overview=overview, title=title, heading=heading_of(overview.labels), link=link, errors=errors
+    )
+
+
+def heading_of(labels: Counter[str]) -> str:
+    """Return the heading of a page of runs, from how many have each label. Unchecked is not healthy here either."""
+    total = labels.total()
+    went_wrong = sum(labels[label] for label in WENT_WRONG)
+    unknown = labels["unknown"]
+    if went_wrong == total:
+        return f"{_all_of(total).capitalize()} went wrong"
+    if went_wrong:
+        return f"{went_wrong:,} of {total:,} runs went wrong"
+    if unknown == total:
+        return f"{_all_of(total).capitalize()} went unchecked"
+    if unknown:
+        return f"No problem found, but {unknown:,} of {total:,} runs went unchecked"
+    return f"No problem found in {_any_of(total)}"
+
+
+def _all_of(count: int) -> str:
+    return {1: "the run", 2: "both runs"}.get(count, f"all {count:,} runs")
+
+
+def _any_of(count: int) -> str:
+    return {1: "the run", 2: "either run"}.get(count, f"any of the {count:,} runs")

@@ -11,6 +11,8 @@ import numpy as np
 from mlflow_doctor.core.series import Floats, Series
 from mlflow_doctor.core.text import number
 
+STEP = "step"
+OPTIMIZER_STEP = "optimizer step"
 COLUMNS = 400
 """About one for each pixel or two. Each keeps its lowest and highest point, so every spike and NaN is drawn."""
 _OTHER_UNIT = 10
@@ -68,6 +70,10 @@ class Plot:
     remarks: list[str]
     """Each way in which the picture is not simply the points as they were logged."""
     description: str
+    unit: str = STEP
+    """What its horizontal axis counts."""
+    legend: Sequence[str] = ()
+    """A name for each of its lines, where the page has no legend for all its plots."""
 
 
 class _StepAxis:
@@ -162,7 +168,11 @@ def _counts_like(series: Series, last_step: int) -> bool:
 
 
 def plot(
-    series: Series, mark: int | None = None, span: tuple[int, int] | None = None, baseline: Series | None = None
+    series: Series,
+    mark: int | None = None,
+    span: tuple[int, int] | None = None,
+    baseline: Series | None = None,
+    unit: str = STEP,
 ) -> Plot:
     """Return the plot of a series, with a mark at one step. It covers the steps of `span` if it fits among them."""
     drawn = [series]
@@ -177,6 +187,8 @@ def plot(
     first, last = _span_of(drawn)
     x_axis = _StepAxis(first, last)
     remarks = []
+    if unit != STEP:
+        remarks.append(f"the axis counts {unit}s")
     if is_log:
         remarks.append("log scale")
     if span is not None:
@@ -209,7 +221,7 @@ def plot(
     if any(len(points) < len(whole) for whole, points in zip(drawn, thinned, strict=True)):
         remarks.append(f"thinned to the highs and lows of {max(map(len, drawn)):,} points")
 
-    description = f"{series.name} from step {first} to {last}, between {number(low)} and {number(high)}"
+    description = f"{series.name} from {unit} {first} to {last}, between {number(low)} and {number(high)}"
     not_finite = len(series) - len(series.finite())
     if not_finite:
         description += f", not finite at {not_finite:,} points"
@@ -225,6 +237,7 @@ def plot(
         last=(int(series.steps[-1]), float(series.values[-1])),
         remarks=remarks,
         description=description,
+        unit=unit,
     )
 
 

@@ -30,6 +30,8 @@ class Finding:
 
     diagnosis: Diagnosis
     location: str
+    unit: str
+    """What its step counts."""
     plots: list[Plot] = field(default_factory=list)
     symptoms: list[Finding] = field(default_factory=list)
 
@@ -117,10 +119,10 @@ class ReportView:
 def view_of(report: Report) -> ReportView:
     """Return the view of a report. A page has room for few plots, so they are drawn in the order of their weight."""
     plotter = Plotter(report.run)
-    findings = _causes_with_symptoms(report)
+    findings = _causes_with_symptoms(report, plotter)
     alarms = [each for each in findings if each.is_alarm]
     remarks = [each for each in findings if not each.is_alarm]
-    accepted = [_finding(found) for found in report.diagnoses if found.accepted]
+    accepted = [_finding(found, plotter) for found in report.diagnoses if found.accepted]
 
     main_plots = []
     if alarms:
@@ -128,12 +130,12 @@ def view_of(report: Report) -> ReportView:
         if report.comparison:
             alarms[0].plots = _with_reference(alarms[0], report.comparison)
     else:
-        main_plots = plotter.draw(plotter.main_curves()[:_MOST_MAIN_PLOTS])
+        main_plots = plotter.draw_pairs() or plotter.draw(plotter.main_curves()[:_MOST_MAIN_PLOTS])
     for finding in [*alarms[1:], *accepted, *remarks]:
         _draw_cited([finding, *finding.symptoms], plotter, drawn=[])
 
     opened = _sections_to_open(report, alarms, has_plots=bool(main_plots))
-    sections = [ShownSection(each, plotter.draw_series(each.plots), each.title in opened) for each in report.sections]
+    sections = [ShownSection(each, plotter.draw_section(each), each.title in opened) for each in report.sections]
     return ReportView(
         report=report,
         alarms=alarms,
@@ -146,17 +148,18 @@ def view_of(report: Report) -> ReportView:
     )
 
 
-def _causes_with_symptoms(report: Report) -> list[Finding]:
+def _causes_with_symptoms(report: Report, plotter: Plotter) -> list[Finding]:
     """Return the findings that were not accepted. A symptom whose cause was accepted stands by itself."""
     standing = [found for found in report.diagnoses if not found.accepted]
     rules = {found.rule for found in standing}
     relinked = [found if found.explained_by in rules else replace(found, explained_by=None) for found in standing]
     rest = replace(report, diagnoses=relinked)
-    return [_finding(cause, rest.symptoms_of(cause)) for cause in rest.causes]
+    return [_finding(cause, plotter, rest.symptoms_of(cause)) for cause in rest.causes]
 
 
-def _finding(found: Diagnosis, symptoms: Sequence[Diagnosis] = ()) -> Finding:
-    return Finding(found, _location(found), symptoms=[_finding(each) for each in symptoms])
+def _finding(found: Diagnosis, plotter: Plotter, symptoms: Sequence[Diagnosis] = ()) -> Finding:
+    led_to = [_finding(each, plotter) for each in symptoms]
+    return Finding(found, _location(found), plotter.unit_of_step(found), symptoms=led_to)
 
 
 def _location(found: Diagnosis) -> str:
@@ -176,7 +179,7 @@ def _draw_lead(lead: Finding, plotter: Plotter, has_own_picture: bool) -> None:
     names = list(cited)[:_MOST_PLOTS_A_FINDING]
     if not names and not has_own_picture:
         names = plotter.main_curves()[:1]
-    lead.plots = plotter.draw(names, _mark(lead, plotter))
+    lead.plots = plotter.draw_pair_of(lead.diagnosis) or plotter.draw(names, lead.diagnosis)
     _draw_cited(lead.symptoms, plotter, drawn=names)
 
 
@@ -197,15 +200,7 @@ def _draw_cited(findings: Sequence[Finding], plotter: Plotter, drawn: list[str])
     for finding in findings:
         names = [name for name in plotter.cited_by(finding.diagnosis) if name not in drawn][:_MOST_PLOTS_A_FINDING]
         drawn += names
-        finding.plots = plotter.draw(names, _mark(finding, plotter))
-
-
-def _mark(finding: Finding, plotter: Plotter) -> int | None:
-    """Return the step to mark. A finding of the loop is at an optimizer step, which an axis of epochs cannot show."""
-    is_of_curves = plotter.cited_by(finding.diagnosis) and not finding.location
-    if not is_of_curves and not plotter.counts_optimizer_steps:
-        return None
-    return finding.diagnosis.step
+        finding.plots = plotter.draw_pair_of(finding.diagnosis) or plotter.draw(names, finding.diagnosis)
 
 
 def _is_about_time(finding: Finding, report: Report) -> bool:

@@ -1,6 +1,7 @@
 """The report as people see it: in a real browser, served by a real MLflow."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import mlflow
@@ -10,10 +11,18 @@ import torch
 from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
-from mlflow_doctor import Doctor
+from mlflow_doctor import Config, Doctor
+from mlflow_doctor.dry_run.diff.comparison import compare_runs
+from mlflow_doctor.dry_run.diff.resume import RESUMED_PLAN, compare_resume
+from mlflow_doctor.dry_run.trace.plan import TracePlan
+from mlflow_doctor.engine.judge import judge_measurements
+from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.render import html
 from mlflow_doctor.tracking.demo import save_view
 from tests.collect.fits.tables import churn, log_model, train
 from tests.curves import changed, falling, flat
+from tests.dry_run.forking import traced
+from tests.render.test_pages import probed
 from tests.support import cli, require_program
 from tests.tracking.helpers import log_curve
 
@@ -155,14 +164,15 @@ def test_no_page_scrolls_sideways_even_with_everything_opened(tab, pages):
         assert tab.evaluate("document.documentElement.scrollWidth") <= tab.viewport_size["width"], name
 
 
-READ_OFF_THE_AXES = """figure => {
+READ_OFF_THE_AXES = """(figure, line) => {
     const scale = (selector, pixel) => {
         const ticks = [...figure.querySelectorAll(selector)];
         const [a, b] = [ticks[0], ticks.at(-1)].map(tick => [pixel(tick.getBoundingClientRect()), +tick.textContent]);
         return at => a[1] + (at - a[0]) * (b[1] - a[1]) / (b[0] - a[0]);
     };
     const step = scale(".x", box => box.x + box.width / 2), value = scale(".y", box => box.y);
-    const path = figure.querySelector("path"), mark = figure.querySelector(".mark")?.getBoundingClientRect();
+    const path = figure.querySelector(line ?? "g:not(.baseline) path");
+    const mark = figure.querySelector(".mark")?.getBoundingClientRect();
     const points = [...path.getAttribute("d").matchAll(/[ML](\\d+) (\\d+)/g)]
         .map(found => new DOMPoint(+found[1], +found[2]).matrixTransform(path.getScreenCTM()));
     return {
@@ -192,6 +202,93 @@ def test_a_mark_stands_at_its_step_on_every_curve(tab, pages):
     tab.set_content(pages["broken curves"])
     marks = [figure.evaluate(READ_OFF_THE_AXES)["mark"] for figure in tab.locator(".report > * > figure").all()]
     assert marks == pytest.approx([200, 200], abs=1)
+
+
+@pytest.mark.parametrize("logged_steps", [range(8), range(1049, 1400, 50)], ids=["epochs", "resumed"])
+def test_what_the_probe_measured_is_drawn_at_its_own_steps(tab, logged_steps):
+    report = probed(logged_steps)
+    (measured,) = report.run.evidence.series()
+    tab.set_content(html.page(report))
+    tab.get_by_role("heading", name="Metrics").click()
+    drawn = tab.locator("figure", has_text="the axis counts optimizer steps").evaluate(READ_OFF_THE_AXES)
+    assert drawn["steps"] == pytest.approx(measured.steps, abs=2)
+    assert drawn["values"] == pytest.approx(measured.values, abs=0.003)
+
+
+DESCENT = """\
+import os
+import torch
+
+x = torch.linspace(-1, 2, 64).reshape(16, 4)
+weight = torch.nn.Parameter(torch.zeros(4))
+optimizer = torch.optim.SGD([weight], 0.01, momentum=0.5)
+losses = []
+first = 0
+if os.path.exists("last.pt"):
+    weight.data = torch.load("last.pt")
+    first = 5
+for step in range(first, 14):
+    loss = (x @ weight - x[:, 0]).square().mean() + 0.1
+    losses.append(loss.item())
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    if step == 4:
+        torch.save(weight.data, "last.pt")
+"""
+SLOWED = DESCENT + '        optimizer.param_groups[0]["lr"] = 0.001\n'
+
+
+@pytest.fixture(scope="module")
+def dry_runs(tmp_path_factory):
+    """By name: a page, and the losses by step that its run and its baseline have when nobody traces them."""
+
+    def losses_of(source):
+        names = {}
+        exec(source, names)
+        return dict(enumerate(names["losses"], names["first"]))
+
+    def afresh(action, *arguments):
+        Path("last.pt").unlink(missing_ok=True)
+        return action(*arguments)
+
+    def page_of(found):
+        return html.page(judge_measurements([found], RuleSet(Config()), "python train.py"))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("dry_runs"))
+        slowed = afresh(losses_of, SLOWED)
+        whole = afresh(losses_of, DESCENT)
+        resumed = losses_of(DESCENT)
+        trace = partial(afresh, traced, DESCENT)
+        broken = trace(TracePlan(detailed_steps=[], stops_at_checkpoint=True))
+        resume = compare_resume(broken, traced(DESCENT, RESUMED_PLAN), trace)
+        return {
+            "resume": (page_of(resume), resumed, whole),
+            "diff": (page_of(compare_runs(trace, partial(afresh, traced, SLOWED))), slowed, whole),
+            "equal": (page_of(compare_runs(trace, trace)), whole, whole),
+        }
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "mark"), [("diff", range(14), 5), ("resume", range(5, 11), 5), ("equal", range(14), None)]
+)
+def test_the_first_screen_of_two_dry_runs_has_their_own_losses_and_where_they_part(tab, dry_runs, name, steps, mark):
+    page, ours, theirs = dry_runs[name]
+    tab.set_content(page)
+    both, *gaps = tab.locator("figure").all()
+    assert bottom_of(both) <= tab.viewport_size["height"]
+    assert len(gaps) == (name != "equal")
+    curves = [
+        (both.evaluate(READ_OFF_THE_AXES), {step: ours[step] for step in steps}),
+        (both.evaluate(READ_OFF_THE_AXES, ".baseline path"), {step: theirs[step] for step in range(steps.stop)}),
+        *((gap.evaluate(READ_OFF_THE_AXES), {step: ours[step] - theirs[step] for step in steps}) for gap in gaps),
+    ]
+    for drawn, source in curves:
+        values = list(source.values())
+        assert drawn["steps"] == pytest.approx(list(source), abs=0.1)
+        assert drawn["values"] == pytest.approx(values, abs=max(values) / 40)
+        assert drawn["mark"] == pytest.approx(mark, abs=0.1)
 
 
 def test_a_report_shows_itself_in_a_notebook_and_leaves_its_styles_alone(tab):

@@ -1,5 +1,6 @@
 import html as html_text
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.tensorboard import SummaryWriter
 
 from mlflow_doctor import Diagnosis, Evidence, Report, Series
+from mlflow_doctor.analysis.curves.quoting import peak
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.evidence.loop import LoopCounts
@@ -146,9 +148,39 @@ def test_what_the_probe_measured_stays_at_its_own_step(first):
 
 
 @pytest.mark.parametrize("logged_steps", [range(8), range(1049, 1400, 50)], ids=["epochs", "resumed"])
-def test_an_optimizer_step_is_not_marked_on_another_count(logged_steps):
-    page = html.page(probed(logged_steps, replace(CAUSE, step=3)))
-    assert 'class="mark' not in page and "drawn at the next step of the loss" in page
+def test_a_step_is_marked_only_on_an_axis_of_its_own_count(logged_steps):
+    def marks(found):
+        page = html.page(
+            probed(logged_steps, replace(found, evidence=[Evidence("measured/lr", ""), Evidence("loss", "")]))
+        )
+        rate, loss = (figure.partition("</figure>")[0] for figure in page.split("<figure")[1:])
+        assert "0.1 at optimizer step 399" in text_of(rate) and "the axis counts optimizer steps" in rate
+        assert f"at step {logged_steps[-1]}" in loss and "optimizer" not in loss
+        return re.search(r"at ([a-z ]+ \d+) · conf", text_of(page))[1], 'class="mark"' in rate, 'class="mark"' in loss
+
+    assert marks(replace(CAUSE, step=3)) == ("optimizer step 3", True, False)
+    assert marks(replace(CAUSE, step=logged_steps[4], location="")) == (f"step {logged_steps[4]}", False, True)
+
+
+@pytest.mark.parametrize(
+    ("logged_steps", "words"), [(range(49, 400, 50), "0.1 at step 203"), (range(8), "0.1 at optimizer step 203")]
+)
+def test_a_measured_point_is_quoted_at_its_own_step(logged_steps, words):
+    rate = probed(logged_steps).run.series("lr")
+    assert peak(rate.finite().tail(40)) == words
+
+
+def test_an_optimizer_step_is_not_marked_on_the_epochs_of_a_run_that_logs_only_validation():
+    report = probed(range(8), replace(CAUSE, step=3))
+    curves = Curves([replace(report.run.series("loss"), name="val_loss")], measured=report.run.evidence.series())
+    page = html.page(replace(report, run=replace(report.run, curves=curves)))
+    assert 'class="mark' not in page and "at optimizer step 3 " in text_of(page)
+
+
+def test_a_metric_that_was_logged_without_steps_says_whose_they_are():
+    run = make_run(loss=falling(50), val_loss=Series("val_loss", np.zeros(5, np.int64), falling(5)))
+    loss, validation = html.page(judge(run, RuleSet(Config()))).split("<figure")[1:]
+    assert "without a step" in validation and "without a step" not in loss
 
 
 def test_a_traceback_keeps_its_lines_and_loses_its_code():
@@ -227,6 +259,24 @@ def test_every_file_given_to_analyze_is_accounted_for(tmp_path, monkeypatch):
     ]
     assert "1 of 3 runs went wrong, and 3 more could not be judged" in page
     assert re.findall(r"</span><b>([^<]+)</b><span class=\"gist", page) == ["b.csv", "runs/a.csv", "runs/keras"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "heading"),
+    [
+        ("healthy", "No problem found in the run"),
+        ("healthy pruned", "No problem found in either run"),
+        ("healthy healthy healthy", "No problem found in any of the 3 runs"),
+        ("healthy healthy unknown", "No problem found, but 1 of 3 runs went unchecked"),
+        ("unknown", "The run went unchecked"),
+        ("killed", "The run went wrong"),
+        ("warning unknown", "1 of 2 runs went wrong"),
+        ("warning critical", "Both runs went wrong"),
+        ("warning failed critical", "All 3 runs went wrong"),
+    ],
+)
+def test_a_heading_reads_naturally_for_none_one_and_all(labels, heading):
+    assert html.heading_of(Counter(labels.split())) == heading
 
 
 def test_the_index_names_the_file_of_each_training():

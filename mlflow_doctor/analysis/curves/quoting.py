@@ -11,9 +11,10 @@ from mlflow_doctor.core.text import number
 
 def point(series: Series, position: int) -> str:
     """Return one point of a curve, as in "2.31 at step 40"."""
-    # What the probe measured is put at the step of the next logged loss, so that step is not exact.
-    where = "near" if series.name.startswith("measured/") else "at"
-    return f"{number(series.values[position])} {where} step {series.steps[position]}"
+    value = number(series.values[position])
+    if series.own_steps is not None:
+        return f"{value} at optimizer step {series.own_steps[position]}"
+    return f"{value} at step {series.steps[position]}"
 
 
 def peak(series: Series) -> str:

@@ -67,6 +67,24 @@ class Parting:
 
 
 @dataclass
+class Losses:
+    """The loss that one run gave to `backward` in each step: summed over its passes, and averaged over ranks."""
+
+    steps: list[int]
+    values: list[float]
+
+
+@dataclass
+class LossPair:
+    """The losses of the two runs. They decide nothing, and are kept to be drawn."""
+
+    run: Losses
+    baseline: Losses
+    is_in_parts: bool = False
+    """Whether a step of either run had several backward passes or ranks."""
+
+
+@dataclass
 class RunComparison(Measurement):
     """What `diff` found."""
 
@@ -83,6 +101,9 @@ class RunComparison(Measurement):
     """Where the baseline parts from a second run of itself."""
     is_split_differently: bool = False
     """Whether the runs cut a step's rows into different batches or ranks."""
+    losses: LossPair | None = None
+    losses_from_itself: LossPair | None = None
+    """Those of the baseline's second run and its first, if they part."""
 
 
 @dataclass
@@ -111,3 +132,5 @@ class Resume(Measurement):
     """Where the steps part although all the above came back."""
     line: str = ""
     """Where the script loads its checkpoint."""
+    losses: LossPair | None = None
+    """Those of the resumed run, counted on from its checkpoint, and of the unbroken run."""

@@ -15,6 +15,7 @@ from mlflow_doctor.dry_run.diff.explaining import (
     parting_of_operations,
     parting_of_weights,
 )
+from mlflow_doctor.dry_run.diff.losses import loss_pair
 from mlflow_doctor.dry_run.diff.operations import Graph, departures
 from mlflow_doctor.dry_run.diff.outcomes import Agreement, Mismatch, Outcomes
 from mlflow_doctor.dry_run.trace.fingerprint import distance
@@ -27,6 +28,7 @@ _LEAST_NUDGE = 2e-6
 """A sum in another order is off by more than one rounding of float32, so the nudge is some thirty of those."""
 _UNMISTAKABLE = 1e-2
 """In float32, a nudge does not move a result of the first step by this share."""
+_FEWEST_DRAWN_STEPS = 50
 
 
 def compare_runs(trace_baseline: Tracer, trace_run: Tracer, steps: int | None = None) -> RunComparison:
@@ -51,6 +53,7 @@ def compare_runs(trace_baseline: Tracer, trace_run: Tracer, steps: int | None = 
         again = trace_baseline(_plan_to_nudge(plan, outcomes, inexact, nudge))
         found.from_itself = _from_itself(baseline, again, nudge)
         if found.from_itself is not None:
+            found.losses_from_itself = loss_pair(again, baseline, range(again.steps))
             again.updates = [each for each in again.updates if each.step < found.from_itself.step]
         agreement = outcomes.compare(again, nudge)
 
@@ -64,7 +67,18 @@ def compare_runs(trace_baseline: Tracer, trace_run: Tracer, steps: int | None = 
         found.parting = evaluations.first_difference()
     if found.parting is not None:
         found.parting.edits = likely_edits(baseline, run, found.parting)
+    found.losses = loss_pair(run, baseline, _steps_to_draw(found, outcomes))
     return found
+
+
+def _steps_to_draw(found: RunComparison, outcomes: Outcomes) -> range:
+    """Return the steps that were found equal, and enough after a parting to show where it leads."""
+    if found.parting is None or found.parting.stage is Stage.EVALUATION:
+        return range(found.equal_steps)
+    wanted = max(_FEWEST_DRAWN_STEPS, 2 * found.parting.step)
+    # Once epochs are cut short, the losses are no longer those that the script would have had.
+    uncut = outcomes.baseline.closing_step or wanted
+    return range(min(wanted, max(uncut, found.parting.step + 2), _step_of(outcomes.baseline, outcomes.length)))
 
 
 def plan_to_follow(trace: Trace) -> TracePlan:

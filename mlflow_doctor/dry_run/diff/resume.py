@@ -8,6 +8,7 @@ from dataclasses import replace
 from mlflow_doctor.core.evidence.differences import Resume, Stage
 from mlflow_doctor.dry_run.diff.comparison import Tracer, nudge_for
 from mlflow_doctor.dry_run.diff.explaining import Explainer, differing_settings
+from mlflow_doctor.dry_run.diff.losses import loss_pair
 from mlflow_doctor.dry_run.diff.outcomes import Outcomes
 from mlflow_doctor.dry_run.trace.fingerprint import Fingerprint, distance
 from mlflow_doctor.dry_run.trace.plan import TracePlan
@@ -15,6 +16,7 @@ from mlflow_doctor.dry_run.trace.reading import Trace
 from mlflow_doctor.dry_run.trace.records import State, Update
 
 _STEPS_AFTER = 6
+_DRAWN_STEPS_BEFORE = 12
 _SAME = 1e-6
 """A state is saved and loaded, and not computed, so it comes back exactly or not at all."""
 _NEARLY_SAME = 0.01
@@ -36,6 +38,7 @@ def compare_resume(broken: Trace, resumed: Trace, trace_unbroken: Tracer) -> Res
     whole = trace_unbroken(plan)
     outcomes = Outcomes(_from_step(whole, step), resumed)
     found = Resume(step, compared_steps=outcomes.length, line=resumed.load_line)
+    found.losses = loss_pair(resumed, whole, range(step - _DRAWN_STEPS_BEFORE, last_step + 1), resumed_at=step)
 
     saved = next(update.state for update in broken.updates if update.state)
     loaded = resumed.updates[0].state

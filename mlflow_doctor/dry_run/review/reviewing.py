@@ -73,6 +73,7 @@ def judge_review(review: Review, checked: Report | None, command: str, config: C
     diagnoses = list(report.diagnoses)
     if checked is not None:
         diagnoses += [each for each in checked.diagnoses if each.severity > Severity.INFO]
+        report = replace(report, run=checked.run)  # The page draws the curves of those findings from it.
     diagnoses.sort(key=lambda each: (bool(each.accepted), each.explained_by is not None, -each.severity.rank))
 
     notes = []

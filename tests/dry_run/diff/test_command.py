@@ -66,6 +66,7 @@ def test_an_edit_is_found_at_its_line_and_the_tree_and_the_index_stay(folder, tm
     (found,) = report["diagnoses"]
     assert (done.exit_code, found["rule"], found["step"], found["location"]) == (1, "runs-differ", 0, "train.py:7")
     assert "train.py:7" in done.stdout and "train.py:7" in (outputs / "out.html").read_text()
+    assert '<g class="baseline">' in (outputs / "out.html").read_text()
 
 
 def test_a_folder_with_no_repository_is_refused(folder):
