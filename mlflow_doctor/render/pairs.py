@@ -11,8 +11,6 @@ from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.render.plot import OPTIMIZER_STEP, Plot, plot, shared_span
 
-READ_AT_BACKWARD = "as given to backward()"
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -29,7 +27,7 @@ class Pair:
         steps, in_ours, in_theirs = np.intersect1d(ours.steps, theirs.steps, return_indices=True)
         if not len(steps):
             return []
-        remarks = [READ_AT_BACKWARD]
+        remarks = ["read at backward()"]
         if self.losses.is_in_parts:
             remarks.append("summed over a step's passes, and averaged over ranks")
         is_same = np.array_equal(ours.values[in_ours], theirs.values[in_theirs], equal_nan=True)
@@ -40,8 +38,9 @@ class Pair:
         if is_same or len(steps) == 1:
             return [both]
         with np.errstate(invalid="ignore"):
-            gap = Series(f"{self.run} minus {self.baseline}", steps, ours.values[in_ours] - theirs.values[in_theirs])
-        return [both, plot(gap, mark, span=shared_span(theirs, [ours]), unit=OPTIMIZER_STEP)]
+            gap = Series("the gap", steps, ours.values[in_ours] - theirs.values[in_theirs])
+        between = plot(gap, mark, span=shared_span(theirs, [ours]), unit=OPTIMIZER_STEP)
+        return [both, replace(between, remarks=[f"{self.run} minus {self.baseline}", *between.remarks])]
 
 
 def pairs_in(evidence: EvidenceStore) -> dict[str, Pair]:

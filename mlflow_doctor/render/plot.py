@@ -149,7 +149,7 @@ def thin(series: Series, columns: int = COLUMNS) -> Series:
 
 def shared_span(main: Series, others: Iterable[Series]) -> tuple[int, int]:
     """Return the first and the last step that the plots of a page have in common."""
-    alike = [series for series in others if _counts_like(series, int(main.steps[-1]))]
+    alike = [series for series in others if counts_like(series, int(main.steps[-1]))]
     return _span_of([main, *alike])
 
 
@@ -159,7 +159,7 @@ def _span_of(curves: Sequence[Series]) -> tuple[int, int]:
     return first, last
 
 
-def _counts_like(series: Series, last_step: int) -> bool:
+def counts_like(series: Series, last_step: int) -> bool:
     """Return whether the series seems to count the same unit as an axis that ends at this step.
 
     A curve that counts epochs would be a sliver on an axis of batches, and the other way round a cliff.
@@ -193,7 +193,7 @@ def plot(
         remarks.append("log scale")
     if span is not None:
         is_inside = span[0] <= first and last <= span[1]
-        if is_inside and _counts_like(series, span[1]):
+        if is_inside and counts_like(series, span[1]):
             x_axis = _StepAxis(*span)
         else:
             remarks.append("on steps of its own")

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from mlflow_doctor.analysis.compare.parting import parting_step
 from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.evidence.experiments import TrainingCost
@@ -14,13 +17,15 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.timeline import agrees_on_steps
-from mlflow_doctor.render.pairs import READ_AT_BACKWARD, pairs_in
-from mlflow_doctor.render.plot import OPTIMIZER_STEP, STEP, Plot, plot, shared_span
+from mlflow_doctor.render.pairs import pairs_in
+from mlflow_doctor.render.plot import OPTIMIZER_STEP, STEP, Plot, counts_like, plot, shared_span
 from mlflow_doctor.render.time_sections import TIME_BUDGET
 
 _MOST_PLOTS = 20
 """This keeps a page under 500 KB whatever was logged."""
 _MAIN_ROLES = ("loss", "eval_loss", "eval_score", "train_score")
+_DATED_BY_THE_LOSS = ("crashed", "state-not-restored")
+"""These name a line as the rules of the loop do, but give a step that was logged."""
 
 
 class Plotter:
@@ -60,12 +65,18 @@ class Plotter:
             return self._loop_unit
         return STEP
 
-    def unit_of_step(self, found: Diagnosis) -> str:
-        """Return what a finding's step counts. One that was read off the curves is at a step as the rules saw it."""
-        cited = self.cited_by(found)
-        if not cited or found.location:
+    def unit_of_step(self, found: Diagnosis) -> str | None:
+        """Return what a finding's step counts, or None if the page has two counts and it could be either."""
+        if self._loop_unit == STEP or self._is_check:
             return self._loop_unit
-        if cited[0] in self._moved:
+        if found.rule in _DATED_BY_THE_LOSS:
+            return STEP
+        cited = self.cited_by(found)
+        if found.location and not cited:
+            return OPTIMIZER_STEP
+        if found.location or not cited:
+            return None
+        if cited[0] in self._moved:  # The rules saw this curve on the steps of the loss.
             return STEP
         return self._unit_of(cited[0])
 
@@ -123,7 +134,7 @@ class Plotter:
         if name in self._measured:
             return ["measured by mlflow-doctor"]
         if self._is_check:
-            return [READ_AT_BACKWARD]
+            return ["as given to backward(), with any loss scale"]
         if name in self._without_steps:
             return ["logged without a step, so its steps were assigned by mlflow-doctor"]
         return []
@@ -156,4 +167,16 @@ def comparison_plots(comparison: Comparison) -> list[Plot]:
         return []
     curves = [series for pair in pairs for series in pair]
     span = shared_span(max(curves, key=len), curves)
-    return [plot(ours, mark=comparison.parts_at_step, span=span, baseline=theirs) for ours, theirs in pairs]
+    return [plot(ours, _parting_on(ours, comparison), span, baseline=theirs) for ours, theirs in pairs]
+
+
+def _parting_on(series: Series, comparison: Comparison) -> int | None:
+    """Return the step at which the runs part, unless it was found on a curve that counts something else."""
+    step = comparison.parts_at_step
+    if step is None:
+        return None
+    with np.errstate(all="ignore"):
+        parting = [each.curves[0] for each in comparison.measures if parting_step(each) == step]
+    if any(counts_like(series, int(each.steps[-1])) for each in parting):
+        return step
+    return None

@@ -10,7 +10,7 @@ from mlflow_doctor.core.comparison import Comparison
 from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.section import Section
-from mlflow_doctor.render.plot import Plot
+from mlflow_doctor.render.plot import STEP, Plot
 from mlflow_doctor.render.plotter import Plotter, comparison_plots
 from mlflow_doctor.render.time_sections import STACKS, TIME_BUDGET
 from mlflow_doctor.render.wording import notes_of
@@ -78,6 +78,13 @@ class ReportView:
         if self.alarms:
             return self.alarms[0].diagnosis.problem
         return replace(self.report, judged_at=None).summary  # The time has a line of its own.
+
+    @property
+    def score(self) -> float | None:
+        """There is none beside a command's own conclusion, since two equal runs may both be broken."""
+        if self.report.conclusion:
+            return None
+        return self.report.health_score
 
     @property
     def ending(self) -> str:
@@ -159,7 +166,7 @@ def _causes_with_symptoms(report: Report, plotter: Plotter) -> list[Finding]:
 
 def _finding(found: Diagnosis, plotter: Plotter, symptoms: Sequence[Diagnosis] = ()) -> Finding:
     led_to = [_finding(each, plotter) for each in symptoms]
-    return Finding(found, _location(found), plotter.unit_of_step(found), symptoms=led_to)
+    return Finding(found, _location(found), plotter.unit_of_step(found) or STEP, symptoms=led_to)
 
 
 def _location(found: Diagnosis) -> str:

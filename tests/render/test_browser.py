@@ -1,6 +1,7 @@
 """The report as people see it: in a real browser, served by a real MLflow."""
 
 import re
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from mlflow_doctor.tracking.demo import save_view
 from tests.collect.fits.tables import churn, log_model, train
 from tests.curves import changed, falling, flat
 from tests.dry_run.forking import traced
+from tests.dry_run.review.test_replies import REPLIES
 from tests.render.test_pages import probed
 from tests.support import cli, require_program
 from tests.tracking.helpers import log_curve
@@ -107,6 +109,7 @@ def pages(server, run, trained, tmp_path_factory):
         "healthy log": ["analyze", folder / "0.csv"],
         "healthy logs": ["analyze", folder / "0.csv", folder / "1.csv"],
         "healthy comparison": ["compare", folder / "0.csv", folder / "1.csv"],
+        "worse comparison": ["compare", trained["broken"], trained["healthy"], "--tracking-uri", server.url],
         "healthy gate": ["gate", f"runs:/{trained['healthy']}", "--tracking-uri", server.url],
         "healthy machine": ["preflight", "--no-test-cuda", "--ignore", OF_THIS_MACHINE],
     }
@@ -137,7 +140,7 @@ def bottom_of(locator):
 def test_a_healthy_page_fits_on_one_screen_and_names_no_rule(tab, pages):
     for name in [name for name in pages if name.startswith("healthy")]:
         tab.set_content(pages[name])
-        assert tab.locator(".badge").first.inner_text() in ("HEALTHY", "WITHIN NOISE"), name
+        assert tab.locator(".badge").first.inner_text() in ("HEALTHY", "WITHIN NOISE", "GATE PASSED"), name
         assert bottom_of(tab.locator("footer")) <= tab.viewport_size["height"], name
         assert "divergence" not in tab.locator("body").inner_text(), name
     assert "divergence" in pages["healthy"]
@@ -239,14 +242,15 @@ for step in range(first, 14):
 SLOWED = DESCENT + '        optimizer.param_groups[0]["lr"] = 0.001\n'
 
 
+def losses_of(source):
+    names = {}
+    exec(source, names)
+    return dict(enumerate(names["losses"], names["first"]))
+
+
 @pytest.fixture(scope="module")
 def dry_runs(tmp_path_factory):
     """By name: a page, and the losses by step that its run and its baseline have when nobody traces them."""
-
-    def losses_of(source):
-        names = {}
-        exec(source, names)
-        return dict(enumerate(names["losses"], names["first"]))
 
     def afresh(action, *arguments):
         Path("last.pt").unlink(missing_ok=True)
@@ -289,6 +293,28 @@ def test_the_first_screen_of_two_dry_runs_has_their_own_losses_and_where_they_pa
         assert drawn["steps"] == pytest.approx(list(source), abs=0.1)
         assert drawn["values"] == pytest.approx(values, abs=max(values) / 40)
         assert drawn["mark"] == pytest.approx(mark, abs=0.1)
+
+
+def test_a_review_draws_the_loss_for_a_finding_of_the_rules(browser, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = DESCENT.replace("    optimizer.zero_grad()\n", "")
+    Path("train.py").write_text(source)
+    cli("review", f"--reviewer=cat {REPLIES}/nothing.txt", "--html", "out.html", "--", sys.executable, "train.py")
+    page = browser.new_page(viewport=SCREENS["phone"])
+    page.set_content(Path("out.html").read_text())
+    figure = page.locator("figure").first
+    assert "as given to backward()" in figure.inner_text() and bottom_of(figure) <= page.viewport_size["height"]
+    drawn = figure.evaluate(READ_OFF_THE_AXES)
+    assert drawn["values"] == pytest.approx(list(losses_of(source).values())[:13], abs=0.05)
+    assert drawn["mark"] == pytest.approx(1, abs=0.1)
+    page.context.close()
+
+
+def test_the_first_screen_of_a_worse_run_has_the_cause_and_the_curve(tab, pages):
+    tab.set_content(pages["worse comparison"])
+    assert "missing-zero-grad" in tab.locator(".differences").first.inner_text()
+    for selector in (".differences", "figure"):
+        assert bottom_of(tab.locator(selector)) <= tab.viewport_size["height"], selector
 
 
 def test_a_report_shows_itself_in_a_notebook_and_leaves_its_styles_alone(tab):

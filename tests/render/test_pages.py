@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from torch.utils.tensorboard import SummaryWriter
 
 from mlflow_doctor import Diagnosis, Evidence, Report, Series
+from mlflow_doctor.analysis.compare.answer import compare
+from mlflow_doctor.analysis.compare.profile import profile_of
 from mlflow_doctor.analysis.curves.quoting import peak
+from mlflow_doctor.core.comparison import NextStep
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.evidence.loop import LoopCounts
@@ -23,6 +26,7 @@ from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render import html
 from mlflow_doctor.render.plot import COLUMNS, plot, thin
+from mlflow_doctor.render.plotter import comparison_plots
 from mlflow_doctor.rules.curves.divergence import Divergence
 from mlflow_doctor.rules.curves.overfitting import Overfitting
 from mlflow_doctor.testing import diagnose, make_run
@@ -150,16 +154,18 @@ def test_what_the_probe_measured_stays_at_its_own_step(first):
 @pytest.mark.parametrize("logged_steps", [range(8), range(1049, 1400, 50)], ids=["epochs", "resumed"])
 def test_a_step_is_marked_only_on_an_axis_of_its_own_count(logged_steps):
     def marks(found):
-        page = html.page(
-            probed(logged_steps, replace(found, evidence=[Evidence("measured/lr", ""), Evidence("loss", "")]))
-        )
-        rate, loss = (figure.partition("</figure>")[0] for figure in page.split("<figure")[1:])
-        assert "0.1 at optimizer step 399" in text_of(rate) and "the axis counts optimizer steps" in rate
-        assert f"at step {logged_steps[-1]}" in loss and "optimizer" not in loss
-        return re.search(r"at ([a-z ]+ \d+) · conf", text_of(page))[1], 'class="mark"' in rate, 'class="mark"' in loss
+        """The step as the header gives it, and the curves that are marked."""
+        page = html.page(probed(logged_steps, found))
+        assert "0.1 at optimizer step 399" in text_of(page) and f"at step {logged_steps[-1]}" in text_of(page)
+        marked = re.findall(r'<figure class="marked">\s*<figcaption>(\S+)', page)
+        return re.search(r"at ([a-z ]+ \d+) · conf", text_of(page))[1], marked
 
-    assert marks(replace(CAUSE, step=3)) == ("optimizer step 3", True, False)
-    assert marks(replace(CAUSE, step=logged_steps[4], location="")) == (f"step {logged_steps[4]}", False, True)
+    step = logged_steps[4]
+    of_curves = replace(CAUSE, step=step, location="", evidence=[Evidence("measured/lr", ""), Evidence("loss", "")])
+    assert marks(of_curves) == (f"step {step}", ["loss"])
+    assert marks(replace(CAUSE, step=step, rule="crashed")) == (f"step {step}", ["loss"])
+    assert marks(replace(CAUSE, step=3)) == ("optimizer step 3", [])
+    assert marks(replace(CAUSE, step=3, location="")) == ("step 3", [])
 
 
 @pytest.mark.parametrize(
@@ -231,6 +237,27 @@ def test_a_run_that_is_worse_than_its_reference_leads_with_both_curves(tmp_path,
     cli("analyze", "poor.csv", "--reference", "good.csv", "--html", "out.html")
     first = Path("out.html").read_text().split("<figure")[1].partition("</figure>")[0]
     assert '<g class="baseline">' in first and "the dashed curve is good.csv" in first
+
+
+def test_where_two_losses_part_is_not_marked_on_epochs():
+    def profile(name, floor):
+        return profile_of(make_run(loss=falling(1000, floor=floor), val_loss=falling(90, floor=floor)), name, [])
+
+    comparison = compare(profile("poor", 3), profile("good", 0.4))
+    assert comparison.parts_at_step < 90
+    assert {each.name: bool(each.mark) for each in comparison_plots(comparison)} == {"loss": True, "val_loss": False}
+
+
+def test_runs_within_noise_are_not_said_to_part():
+    profile = profile_of(make_run(loss=falling()), "run", [])
+    same = replace(compare(profile, profile), next_step=NextStep("To find where they part", "mlflow-doctor diff"))
+    assert "they part" not in html.comparison_page(same, "")
+    assert "they part" in html.comparison_page(replace(same, verdict="worse"), "").partition("<figure")[0]
+
+
+def test_equal_runs_get_no_score_of_health():
+    assert "health 1.00" in html.page(Report())
+    assert "health 1.00" not in html.page(Report(conclusion="Equal for 50 steps"))
 
 
 def test_every_file_given_to_analyze_is_accounted_for(tmp_path, monkeypatch):

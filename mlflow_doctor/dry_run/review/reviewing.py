@@ -71,7 +71,7 @@ def judge_review(review: Review, checked: Report | None, command: str, config: C
     """Return the reviewer's findings beside those of our rules, so that its silence never hides one of theirs."""
     report = judge_measurements([review], RuleSet(config), command)
     diagnoses = list(report.diagnoses)
-    if checked is not None:
+    if checked is not None and any(each.severity > Severity.INFO for each in checked.diagnoses):
         diagnoses += [each for each in checked.diagnoses if each.severity > Severity.INFO]
         report = replace(report, run=checked.run)  # The page draws the curves of those findings from it.
     diagnoses.sort(key=lambda each: (bool(each.accepted), each.explained_by is not None, -each.severity.rank))

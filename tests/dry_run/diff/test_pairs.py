@@ -64,6 +64,14 @@ def test_a_harmless_edit_is_equal(name):
     assert compared(name)["found"]["equal_steps"] >= 12 and compared(name)["found"]["evaluations"]
 
 
+def test_the_losses_to_draw_are_those_of_whole_steps_of_one_optimizer():
+    in_parts = compared("accumulation")["found"]["losses"]
+    assert in_parts["is_in_parts"] and in_parts["run"]["values"] == pytest.approx(in_parts["baseline"]["values"], 1e-3)
+    with_two = resumed("whole resume with a second optimizer")["found"]["losses"]
+    assert (with_two["run"]["steps"], with_two["baseline"]["steps"]) == (list(range(5, 11)), list(range(11)))
+    assert with_two["run"]["values"] == with_two["baseline"]["values"][5:]
+
+
 def test_only_the_same_arithmetic_is_called_exact():
     assert compared("renamed")["found"]["is_exact"] and not compared("in another order")["found"]["is_exact"]
 
