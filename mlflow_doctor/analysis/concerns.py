@@ -29,7 +29,7 @@ def concerns_of(report: Report) -> list[Concern]:
     """Return the concerns of a run, worst first. A symptom is left to its cause."""
     concerns = [
         Concern(_worst_from(found, report).value, found.rule, _placed(found), _failure(found).crash)
-        for found in _causes(_flagged(report))
+        for found in _causes(report.flagged)
     ]
     concerns += _unexplained_ending(report)
     silence = silence_of(report)
@@ -50,7 +50,7 @@ def _worst_from(cause: Diagnosis, report: Report) -> Severity:
 
 
 def fate_of(report: Report) -> Fate:
-    failures = [_failure(found) for found in _flagged(report)]
+    failures = [_failure(found) for found in report.flagged]
     failures += [Failure(f"the status {concern.level.upper()}") for concern in _unexplained_ending(report)]
     has_died = report.run_status in ("FAILED", "KILLED") or any(failure.crash for failure in failures)
     return Fate(tuple(dict.fromkeys(failures)), was_cut_short=has_died and bool(failures))
@@ -59,7 +59,7 @@ def fate_of(report: Report) -> Fate:
 def time_lost(report: Report) -> list[tuple[str, float]]:
     """Return the seconds that each cause has cost, with its rule. A symptom's are its cause's too."""
     return [
-        (found.rule, found.lost_seconds) for found in _flagged(report) if found.lost_seconds and not found.explained_by
+        (found.rule, found.lost_seconds) for found in report.flagged if found.lost_seconds and not found.explained_by
     ]
 
 
@@ -69,10 +69,6 @@ def silence_of(report: Report) -> str:
         if rules == ["stalled"]:
             return reason[:1].upper() + reason[1:]
     return ""
-
-
-def _flagged(report: Report) -> list[Diagnosis]:
-    return [found for found in report.diagnoses if found.severity > Severity.INFO and not found.accepted]
 
 
 def _causes(diagnoses: Sequence[Diagnosis]) -> list[Diagnosis]:

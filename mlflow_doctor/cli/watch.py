@@ -17,7 +17,6 @@ from mlflow_doctor.cli.options import output_options, settings_options
 from mlflow_doctor.cli.output import Output, with_source
 from mlflow_doctor.cli.selection import Selection, selection_options
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.errors import InputError, describe
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import counted
@@ -151,5 +150,5 @@ class _Rounds:
         if len(self.reports) > _MOST_REPORTS:
             del self.reports[next(iter(self.reports))]
         for found in update.news:
-            if found.severity >= Severity.WARNING:
+            if found.is_alarm:
                 self._announce(found, report.name or source)

@@ -99,6 +99,11 @@ class Diagnosis:
             plain["lost_seconds"] = round(float(self.lost_seconds), 1)
         self.__dict__.update(plain)
 
+    @property
+    def is_alarm(self) -> bool:
+        """Whether it is a warning or worse that nobody has accepted."""
+        return self.severity >= Severity.WARNING and not self.accepted
+
     def __str__(self) -> str:
         if self.step is None:
             return f"[{self.severity}] {self.rule}: {self.problem}"

@@ -112,8 +112,9 @@ class Report:
         return [found for found in self.diagnoses if not found.accepted]
 
     @property
-    def _flagged(self) -> list[Diagnosis]:
-        return [found for found in self._standing if found.severity >= Severity.WARNING]
+    def flagged(self) -> list[Diagnosis]:
+        """The diagnoses that are alarms, causes and symptoms alike."""
+        return [found for found in self.diagnoses if found.is_alarm]
 
     @property
     def n_warnings(self) -> int:
@@ -191,7 +192,7 @@ class Report:
     @property
     def flagged_rules(self) -> list[str]:
         """The rules that found a warning or worse which nobody has accepted."""
-        return list(dict.fromkeys(found.rule for found in self._flagged))
+        return list(dict.fromkeys(found.rule for found in self.flagged))
 
     @property
     def accepted(self) -> list[Diagnosis]:
@@ -212,7 +213,7 @@ class Report:
     @property
     def verdict(self) -> list[tuple[str, str, Severity]]:
         """What is wrong, without the numbers that change as a run goes on."""
-        return [(found.rule, found.subject, found.severity) for found in self._flagged]
+        return [(found.rule, found.subject, found.severity) for found in self.flagged]
 
     @property
     def as_of(self) -> str:
@@ -234,13 +235,13 @@ class Report:
             besides.append(f"+{len(self.accepted_rules)} accepted")
         if besides:
             summary += f" ({', '.join(besides)})"
-        if self.as_of and (self.judged or self._flagged):
+        if self.as_of and (self.judged or self.flagged):
             summary += f"{_AS_OF}{self.as_of})"
         return summary
 
     def _headline(self) -> str:
-        if self._flagged:
-            return " ".join(self._flagged[0].problem.split())
+        if self.flagged:
+            return " ".join(self.flagged[0].problem.split())
         if self.label in ("failed", "killed"):
             return self._summary_of_failure()
         if self.is_healthy:

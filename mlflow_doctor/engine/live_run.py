@@ -14,7 +14,7 @@ from typing import Any
 
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.rows import Fit
 from mlflow_doctor.core.log import Log
@@ -258,7 +258,7 @@ class LiveRun:
             news = self._announcer.news(report, self._builder.rules)
             self._stop_reason = self._stop_reason or stopping.stop_reason(news, self.config.stop_on)
         for found in news:
-            if found.severity >= Severity.WARNING and not _is_same_crash(found, report):
+            if found.is_alarm and not _is_same_crash(found, report):
                 if self._prints:
                     ConsoleReporter()(found, self._context.name)
                 for listener in self._listeners:

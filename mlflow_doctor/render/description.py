@@ -7,7 +7,7 @@ marks by their text, and the lines by the checksums that both marks carry.
 import re
 import zlib
 
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.render.markdown import escape
@@ -35,15 +35,14 @@ _SHORT_DESCRIPTION = 160
 
 def section(report: Report, link: str | None, page: str = "") -> str:
     """Return our section, or nothing: a line with the verdict, and one with the first cause and what to change."""
-    flagged = [found for found in report.diagnoses if found.severity >= Severity.WARNING and not found.accepted]
+    flagged = report.flagged
     if not flagged and not report.sweep:
         return ""
     if link:
         where = f"[open the full report]({link})"
     else:
         where = f"the full report is the artifact {escape(page)}"
-    rules = list(dict.fromkeys(found.rule for found in flagged))
-    gist = listed(rules, _MOST_RULES) or report.summary
+    gist = listed(report.flagged_rules, _MOST_RULES) or report.summary
     lines = [f"**mlflow-doctor: {report.label}** · {escape(gist)} · {where}"]
     if flagged:
         lines.append(_bullet(flagged[0]))

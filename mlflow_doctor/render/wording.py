@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from mlflow_doctor.core.comparison import Comparison
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import listed
 
 
 def alarms_of(report: Report) -> list[Diagnosis]:
     """Return the causes that need attention, by themselves or for what they led to."""
-    return [cause for cause in report.causes if any(map(_is_alarm, [cause, *report.symptoms_of(cause)]))]
-
-
-def _is_alarm(found: Diagnosis) -> bool:
-    return found.severity >= Severity.WARNING and not found.accepted
+    return [cause for cause in report.causes if any(each.is_alarm for each in (cause, *report.symptoms_of(cause)))]
 
 
 def in_one_line(found: Diagnosis) -> str:
