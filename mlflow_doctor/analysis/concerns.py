@@ -32,12 +32,10 @@ def concerns_of(report: Report) -> list[Concern]:
         for found in _causes(report.flagged)
     ]
     concerns += _unexplained_ending(report)
-    silence = silence_of(report)
-    if silence:
-        concerns.append(Concern("silent", "", silence))
-    reasons = [reason for reason, rules in report.gaps.items() if rules != ["stalled"]]
-    if reasons:
-        concerns.append(Concern("unchecked", "", f"Not fully checked, because {reasons[0]}"))
+    if report.silence:
+        concerns.append(Concern("silent", "", report.silence))
+    if report.lasting_gaps:
+        concerns.append(Concern("unchecked", "", f"Not fully checked, because {report.lasting_gaps[0]}"))
     accepted = {found.rule: found.accepted for found in report.accepted if found.severity > Severity.INFO}
     concerns += [Concern("accepted", rule, reason) for rule, reason in accepted.items()]
     return concerns
@@ -61,14 +59,6 @@ def time_lost(report: Report) -> list[tuple[str, float]]:
     return [
         (found.rule, found.lost_seconds) for found in report.flagged if found.lost_seconds and not found.explained_by
     ]
-
-
-def silence_of(report: Report) -> str:
-    """Return a sentence if the run has gone quiet for too long to be called healthy, though it is not stalled yet."""
-    for reason, rules in report.gaps.items():
-        if rules == ["stalled"]:
-            return reason[:1].upper() + reason[1:]
-    return ""
 
 
 def _causes(diagnoses: Sequence[Diagnosis]) -> list[Diagnosis]:

@@ -70,9 +70,7 @@ class Output:
         if for_page and self.html:
             self._shown.append(report)
         if counts:
-            # Anything may be hiding where a rule could not look. A run that has only gone quiet may just be slow.
-            is_unchecked = any(rules != ["stalled"] for rules in report.gaps.values())
-            status = "critical" if is_unchecked else report.status
+            status = "critical" if report.lasting_gaps else report.status
             has_failed = self._count(status)
             if self._keeps_results:
                 self._results.append(Result.of(report, has_failed))

@@ -11,7 +11,6 @@ from typing import Any
 
 import click
 
-from mlflow_doctor.analysis.concerns import silence_of
 from mlflow_doctor.cli.main import complain
 from mlflow_doctor.cli.options import output_options, settings_options
 from mlflow_doctor.cli.output import Output, with_source
@@ -144,8 +143,8 @@ class _Rounds:
     def _take(self, source: str, report: Report, update: Update) -> None:
         # Taken out and put back, the source goes to the end, so the one that is dropped has been quiet for longest.
         earlier = self.reports.pop(source, None)
-        if silence_of(report) and not (earlier and silence_of(earlier)):
-            complain(f"{report.name or source}: {silence_of(report)}.")
+        if report.silence and not (earlier and earlier.silence):
+            complain(f"{report.name or source}: {report.silence}.")
         self.reports[source] = report
         if len(self.reports) > _MOST_REPORTS:
             del self.reports[next(iter(self.reports))]

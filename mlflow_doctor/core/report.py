@@ -42,6 +42,8 @@ class Skip:
     reason: str
     limits_verdict: bool = False
     """Whether a fault may be hiding there, as when the time ran out. A rule that does not apply limits nothing."""
+    is_momentary: bool = False
+    """Whether the doubt holds only for the moment of the check, as when a run has gone quiet and may just be slow."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,19 @@ class Report:
             if skip.limits_verdict:
                 gaps.setdefault(skip.reason, []).append(skip.rule)
         return gaps
+
+    @property
+    def lasting_gaps(self) -> list[str]:
+        """The reasons among the gaps that waiting will not mend. Anything may be hiding there."""
+        return list(
+            dict.fromkeys(skip.reason for skip in self.skipped if skip.limits_verdict and not skip.is_momentary)
+        )
+
+    @property
+    def silence(self) -> str:
+        """A sentence if the run has gone quiet for too long to be called healthy, though it is not stalled yet."""
+        reason = next((skip.reason for skip in self.skipped if skip.is_momentary), "")
+        return reason[:1].upper() + reason[1:]
 
     @property
     def status(self) -> str:
@@ -377,7 +392,7 @@ def without_time(summary: str) -> str:
 
 
 def _skip_from_dict(data: Mapping[str, Any]) -> Skip:
-    return Skip(data["rule"], data["reason"], data.get("limits_verdict", False))
+    return Skip(data["rule"], data["reason"], data.get("limits_verdict", False), data.get("is_momentary", False))
 
 
 def _name_in_summary(kind: str) -> str:

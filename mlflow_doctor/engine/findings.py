@@ -17,6 +17,7 @@ from mlflow_doctor.core.roles import ROLES
 from mlflow_doctor.core.run import Input, Run
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.engine.notices import FAILURES, say_once
+from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 
 IGNORE_TAG = "doctor.ignore"
@@ -44,6 +45,16 @@ def ignored_by_tag(run: Run) -> set[str]:
     return {name.strip() for name in run.tags.get(IGNORE_TAG, "").split(",")}
 
 
+def judges_the_moment(detector: Detector) -> bool:
+    """Return whether a rule reads a run's signs of life. Those are seen only from outside, and hold only for now."""
+    return Activity in resolved(detector.needs)
+
+
+def rules_of_the_moment() -> set[str]:
+    """Return the installed rules that judge the moment. A run's own process cannot apply them."""
+    return {rule for rule, entry in registry().rules.items() if judges_the_moment(entry.detector)}
+
+
 def apply_rules(run: Run, rules: RuleSet) -> Findings:
     """Return what each rule finds. One that lacks evidence, or fails, is skipped with the reason."""
     findings = Findings(skipped=list(rules.failures))
@@ -57,7 +68,9 @@ def apply_rules(run: Run, rules: RuleSet) -> Findings:
             found = _detect(detector, run)
         except NotChecked as reason:
             text = " ".join(str(reason).split())
-            findings.skipped.append(Skip(detector.rule, text, limits_verdict=isinstance(reason, Inconclusive)))
+            is_doubt = isinstance(reason, Inconclusive)
+            is_momentary = is_doubt and judges_the_moment(detector)
+            findings.skipped.append(Skip(detector.rule, text, limits_verdict=is_doubt, is_momentary=is_momentary))
         except FAILURES as error:
             reraise_if_from_signal()
             say_once(f"the rule {detector.rule} failed, and is skipped: {describe(error)}", f"rule {detector.rule}")
@@ -136,7 +149,7 @@ def limited_by_loss(findings: Findings, run: Run, rules: RuleSet, why_lost: str)
 
 def _still_stands(old: Diagnosis, fresh: Findings, detectors: Sequence[Detector], was_evidence_lost: bool) -> bool:
     detector = next((each for each in detectors if each.rule == old.rule), None)
-    if detector and Activity in resolved(detector.needs):  # Such a finding is about the moment of the check.
+    if detector and judges_the_moment(detector):
         return False
     if was_evidence_lost and old.severity >= Severity.WARNING:
         return all(each.severity < old.severity for each in fresh.found if each.rule == old.rule)

@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from mlflow_doctor.analysis.concerns import silence_of
 from mlflow_doctor.analysis.overview import Outcome
 from mlflow_doctor.analysis.sweep import Sweep, is_pruned, named_objective
 from mlflow_doctor.core import storage
@@ -26,7 +25,7 @@ from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.core.version import __version__
 from mlflow_doctor.engine.builder import RunBuilder, Saved
-from mlflow_doctor.engine.findings import IGNORE_TAG
+from mlflow_doctor.engine.findings import IGNORE_TAG, rules_of_the_moment
 from mlflow_doctor.engine.registry import registry
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.tracking import model_tags, reading, stored, tags
@@ -253,10 +252,10 @@ class Scanner:
 
 def _is_or_was_still(run: MlflowRun, report: Report) -> bool:
     """Return whether a run has stopped logging or begun again. Its own process cannot be relied on to say so."""
-    if "stalled" in report.flagged_rules or "stalled" in tags.flagged_rules(run):
+    if rules_of_the_moment() & {*report.flagged_rules, *tags.flagged_rules(run)}:
         return True
     status = run.data.tags.get(tags.STATUS)
-    if silence_of(report):
+    if report.silence:
         return status == "healthy"
     return status == "unknown" and report.is_healthy
 

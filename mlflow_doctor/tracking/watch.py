@@ -16,6 +16,7 @@ from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.engine.announcer import Announcer, tell_plugins
+from mlflow_doctor.engine.findings import rules_of_the_moment
 from mlflow_doctor.engine.following import Update
 from mlflow_doctor.tracking import stored, tags
 from mlflow_doctor.tracking.dialects import run_url
@@ -75,7 +76,7 @@ class StoreWatcher:
 
         news = followed.announcer.news(report, builder.rules)
         if reports_for_itself(run):  # It announces everything itself, except that it has stalled.
-            news = [found for found in news if found.rule == "stalled"]
+            news = [found for found in news if found.rule in rules_of_the_moment()]
         context = RunContext(run_id, builder.rules.config, name=builder.name, url=run_url(scanner.client, run))
         tell_plugins(context, news)
         yield Update(run_id, replace(report, run=None), news)

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from mlflow_doctor import Config, Detector, Report
+from mlflow_doctor import Config, Detector, Inconclusive, Report
 from mlflow_doctor.core.evidence.file import upgrade
 from mlflow_doctor.core.evidence.measurement import CURVES, Missing
+from mlflow_doctor.core.evidence.process import Activity
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.testing import loop_evidence, make_run
@@ -77,3 +78,24 @@ def test_a_gap_that_no_rule_reads_limits_nothing():
 def test_a_finding_stands_beside_a_gap():
     report = judged([Missing(CURVES, "cut", may_hide_fault=True)], grad_norm=[float("nan")] * 50)
     assert (report.status, report.flagged_rules) == ("warning", ["non-finite"])
+
+
+class Waits(Detector):
+    """Cannot tell yet whether the run is alive."""
+
+    rule, needs = "waits", (Activity,)
+
+    def detect(self, run):
+        raise Inconclusive("no heartbeat")
+
+
+class FailsToWait(Fails):
+    """Raises, under the name of the built-in rule about silence."""
+
+    rule, needs = "stalled", (Activity,)
+
+
+def test_a_doubt_about_signs_of_life_is_a_silence_under_any_name_and_a_failure_is_none():
+    report = judged([Activity("RUNNING", 0)], [Waits, FailsToWait])
+    for each in report, Report.from_dict(report.to_dict()):
+        assert (each.silence, each.lasting_gaps) == ("No heartbeat", ["the rule failed: RuntimeError: no"])
