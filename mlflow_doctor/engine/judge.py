@@ -70,7 +70,7 @@ def judge(
         run=run,
         last_step=_last_step(run),
         judged_at=None if run.finished else run.observed_at,
-        unchecked=_unchecked_kinds(run, rules.detectors, findings),
+        unchecked=_unchecked_kinds(run, rules, findings),
         lost_evidence=lost,
         run_status=_run_status(run),
         ending=_ending(run),
@@ -126,9 +126,13 @@ def _last_step(run: Run) -> int | None:
     return max((int(series.steps[-1]) for series in losses if series), default=None)
 
 
-def _unchecked_kinds(run: Run, detectors: Sequence[Detector], findings: Findings) -> list[str]:
-    """Return the kinds of evidence that could not all be gathered, or that let no rule reach a conclusion."""
-    ignored = ignored_by_tag(run)
+def _unchecked_kinds(run: Run, rules: RuleSet, findings: Findings) -> list[str]:
+    """Return the kinds of evidence that could not all be gathered, or that let no rule reach a conclusion.
+
+    What the user has told us not to check is not among them.
+    """
+    ignored = ignored_by_tag(run) | {each.rule for each in rules.excluded}
+    detectors = [*rules.detectors, *rules.excluded]
     concluded = findings.concluded
     kinds = []
     for record_class in run.evidence.classes():
@@ -137,8 +141,12 @@ def _unchecked_kinds(run: Run, detectors: Sequence[Detector], findings: Findings
         reason = run.evidence.lacks(record_class) or run.evidence.why_missing(record_class.kind)
         if reason == record_class.when_missing:  # None was expected.
             continue
-        readers = {each.rule for each in detectors if record_class in records_among(each.needs)} - ignored
-        if reason or (readers and not readers & concluded):
+        readers = {each.rule for each in detectors if record_class in records_among(each.needs)}
+        if readers and readers <= ignored:
+            continue
+        # An ignored rule may be the one that would have reached a conclusion.
+        has_every_reader_failed = readers and readers.isdisjoint(concluded | ignored)
+        if reason or has_every_reader_failed:
             kinds.append(record_class.kind)
     return kinds
 

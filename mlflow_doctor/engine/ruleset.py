@@ -32,6 +32,8 @@ class RuleSet:
         self.failures: list[Skip] = []
         """The plugins that could not be loaded."""
         self.detectors: list[Detector] = []
+        self.excluded: list[Detector] = []
+        """The rules that the settings leave out."""
         self._names: set[str] = set()
         if detectors is None:
             if not lenient and registry().clashes:
@@ -50,11 +52,14 @@ class RuleSet:
         self._names.add(detector.rule)
         if self.allows(detector.rule):
             self.detectors.append(_tuned(detector, self.config.rules.get(detector.rule, {})))
+        else:
+            self.excluded.append(detector)
 
     def narrowed(self, is_wanted: Callable[[Detector], bool]) -> RuleSet:
         """Return a copy with only some of the rules."""
         narrowed = copy.copy(self)
         narrowed.detectors = list(filter(is_wanted, self.detectors))
+        narrowed.excluded = list(filter(is_wanted, self.excluded))
         return narrowed
 
     def allows(self, rule: str) -> bool:

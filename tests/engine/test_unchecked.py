@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mlflow_doctor import Config, Detector, Inconclusive, Report
+from mlflow_doctor import Config, Detector, Inconclusive, NotChecked, Report
 from mlflow_doctor.core.evidence.file import upgrade
 from mlflow_doctor.core.evidence.measurement import CURVES, Missing
 from mlflow_doctor.core.evidence.process import Activity
@@ -99,3 +99,27 @@ def test_a_doubt_about_signs_of_life_is_a_silence_under_any_name_and_a_failure_i
     report = judged([Activity("RUNNING", 0)], [Waits, FailsToWait])
     for each in report, Report.from_dict(report.to_dict()):
         assert (each.silence, each.lasting_gaps) == ("No heartbeat", ["the rule failed: RuntimeError: no"])
+
+
+class DoesNotApply(Passes):
+    """Has nothing to judge."""
+
+    rule = "does-not-apply"
+
+    def detect(self, run):
+        raise NotChecked("there is no GPU")
+
+
+@pytest.mark.parametrize(
+    ("evidence", "settings", "tag", "unchecked"),
+    [
+        (loop_evidence(), {"ignore": "passes"}, "", []),
+        (loop_evidence(), {"select": "does-not-apply"}, "", []),
+        (loop_evidence(), {}, "passes", []),
+        ([Missing("loop", "the hooks failed")], {"ignore": "passes"}, "does-not-apply", []),
+        ([Missing("loop", "the hooks failed")], {"ignore": "passes"}, "", ["loop"]),
+    ],
+)
+def test_what_is_ignored_is_not_what_could_not_be_checked(evidence, settings, tag, unchecked):
+    run = make_run(loss=falling(), evidence=evidence, tags={"doctor.ignore": tag})
+    assert judge(run, RuleSet(Config(**settings), [Passes, DoesNotApply])).unchecked == unchecked
