@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
-import statistics
 import sys
 import traceback
 from collections.abc import Mapping
@@ -16,20 +14,15 @@ import psutil
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
 from mlflow_doctor.core.evidence.experiments import TrainingCost
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.dry_run.check.observer import StepObserver
 
 
 def cost_of(observer: StepObserver, planned: int | None, params: Mapping[str, str]) -> TrainingCost:
-    loop = observer.loop
-    seconds = [later - earlier for earlier, later in itertools.pairwise(observer.times)]
-    seconds = seconds[OPENING_STEPS:] or seconds  # The probe slows the opening steps.
     memory, device = _peak_memory()
     planned = planned or _from_params(observer, Run(params=params))
-    typical = statistics.median(seconds) if seconds else None
-    return TrainingCost(observer.steps, typical, memory, device, planned, loop.saw_compiled)
+    return TrainingCost(observer.steps, observer.seconds_a_step, memory, device, planned, observer.loop.saw_compiled)
 
 
 def _peak_memory() -> tuple[int, str]:
@@ -88,7 +81,6 @@ def _from_params(observer: StepObserver, run: Run) -> int | None:
     if steps and steps > 0:
         return int(steps)
     epochs = run.number("epochs", "num_epochs", "max_epochs", "n_epochs")
-    feeding = observer.loop.feeding
-    if epochs and epochs > 0 and feeding and feeding.length:
-        return int(epochs * math.ceil(feeding.length / max(observer.loop.step_lengths)))
+    if epochs and epochs > 0 and observer.steps_an_epoch:
+        return int(epochs * observer.steps_an_epoch)
     return None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable
 
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from mlflow_doctor import events
+from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
 from mlflow_doctor.observing import LoopObserver, listen
 
 
@@ -31,6 +34,22 @@ class StepObserver(LoopObserver):
     def steps(self) -> int:
         """The steps so far. With no torch optimizer, as under Keras, each batch whose gradients were reset is one."""
         return (self.loop.step or self.loop.discarded) + self._skipped
+
+    @property
+    def seconds_a_step(self) -> float | None:
+        """The median time of a step, without the opening ones, which the probe slows."""
+        seconds = [later - earlier for earlier, later in itertools.pairwise(self.times)]
+        if not seconds:
+            return None
+        return statistics.median(seconds[OPENING_STEPS:] or seconds)
+
+    @property
+    def steps_an_epoch(self) -> int | None:
+        """The steps in one pass over the training DataLoader, or None if its length is not known."""
+        feeding = self.loop.feeding
+        if feeding is None or not feeding.length:
+            return None
+        return math.ceil(feeding.length / max(self.loop.step_lengths))
 
     @listen(events.BackwardStarted, every=1)
     def note_backward(self, event: events.BackwardStarted) -> None:

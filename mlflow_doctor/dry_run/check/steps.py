@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import itertools
-import math
 import os
-import statistics
 import sys
 import time
 from typing import NoReturn
@@ -109,12 +106,12 @@ class FirstSteps:
 
     def _steps_into_second_epoch(self) -> int:
         """Return the steps that would see the second epoch begin, or 0 if they are unknown or take too long."""
-        loop = self._observer.loop
-        if loop.feeding is None or not loop.feeding.length:
+        steps_an_epoch = self._observer.steps_an_epoch
+        seconds_a_step = self._observer.seconds_a_step
+        if steps_an_epoch is None or seconds_a_step is None:
             return 0
-        steps = math.ceil(loop.feeding.length / max(loop.step_lengths)) + _STEPS_OF_SECOND_EPOCH
+        steps = steps_an_epoch + _STEPS_OF_SECOND_EPOCH
         times = self._observer.times
-        seconds_a_step = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
         if times[-1] - times[0] + (steps - USUAL_STEPS) * seconds_a_step > TRAINING_SECONDS:
             return 0
         return steps
