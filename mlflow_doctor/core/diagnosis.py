@@ -125,6 +125,11 @@ class Diagnosis:
         return cls(**known)
 
 
+def location_of(place: str | None) -> str:
+    """Return a place on a stack, such as "train.py:12 in main", as a finding's location, which is "train.py:12"."""
+    return (place or "").rsplit(" in ", 1)[0]
+
+
 def _optional_int(value: int | None) -> int | None:
     if value is None:
         return None

@@ -65,25 +65,33 @@ def show_paths_from(folder: str) -> None:
     global _base_folder
     _base_folder = folder
     shown_path.cache_clear()
+    installed_path.cache_clear()
 
 
 @cache
 def shown_path(path: str) -> str:
     """Return the path as it is shown, or an empty string for a file of ours or of a library."""
-    if path.startswith((_OUR_FOLDER, _STANDARD_LIBRARY, _ENTRY_POINTS, "<frozen")) or _is_installed(path):
+    if path.startswith((_OUR_FOLDER, _STANDARD_LIBRARY, _ENTRY_POINTS, "<frozen")) or installed_path(path):
         return ""
     with ignoring(OSError):  # The working directory may have been deleted.
         return path.removeprefix((_base_folder or os.getcwd()) + os.sep)
     return path
 
 
-def _is_installed(path: str) -> bool:
-    """Whether the file lies where packages are installed, in an environment or by `pip install --target`."""
-    if f"-packages{os.sep}" in path:
-        return True
+@cache
+def installed_path(path: str) -> str:
+    """Return a file's path from where its package is installed, as in "torch/optim/sgd.py", or an empty string.
+
+    That may be an environment, or the folder of a `pip install --target`.
+    """
+    _, separator, inside = path.rpartition(f"-packages{os.sep}")
+    if separator:
+        return inside
     # The first folder is the script's own, whatever else has been put there.
     folders = [each for each in map(str, sys.path[1:]) if each and path.startswith(os.path.join(each, ""))]
-    return any(map(_holds_distributions, folders))
+    for folder in filter(_holds_distributions, folders):
+        return os.path.relpath(path, folder)
+    return ""
 
 
 @cache

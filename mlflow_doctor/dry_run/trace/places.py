@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 import sys
@@ -13,13 +12,14 @@ from types import FrameType
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mlflow_doctor.collect.loop.location import shown_path
+from mlflow_doctor.collect.loop.location import installed_path, shown_path
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.call_tracer import running_modules
 from mlflow_doctor.core.evidence.experiments import Place
 
 _MOST_LINES = 6
-_INSTALLED = "-packages" + os.sep
+_PLUMBING = ("torch" + os.sep, "mlflow_doctor" + os.sep)
+"""Every operation passes through these packages, so a line of theirs tells nothing."""
 
 
 class Places:
@@ -39,8 +39,8 @@ class Places:
             if path:
                 lines.append(f"{path}:{frame.f_lineno}")
             elif not lines and not library_line:
-                library_path = _library_path(frame.f_code.co_filename)
-                if library_path:
+                library_path = installed_path(frame.f_code.co_filename)
+                if library_path and not library_path.startswith(_PLUMBING):
                     library_line = f"{library_path}:{frame.f_lineno}"
             frame = frame.f_back
 
@@ -88,12 +88,3 @@ def callers_of_model() -> tuple[str, ...]:
     """Return the user's lines that led to the call of the outermost running module."""
     frames = traceback.walk_stack(outermost_call())
     return tuple(f"{frame.f_code.co_filename}:{line}" for frame, line in frames if shown_path(frame.f_code.co_filename))
-
-
-@functools.cache
-def _library_path(path: str) -> str:
-    """Return the path within its package of a library's file, or nothing for torch's, Python's and ours."""
-    _, separator, inside = path.rpartition(_INSTALLED)
-    if not separator or inside.startswith(("torch" + os.sep, "mlflow_doctor" + os.sep)):
-        return ""
-    return inside

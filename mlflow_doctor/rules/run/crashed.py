@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, location_of
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.process import Ending
@@ -172,7 +172,7 @@ class Crashed(Detector):
             Severity.CRITICAL,
             f"{failure.meaning} ({ending.exception})",
             step=step,
-            location=(ending.where or "").rsplit(" in ", 1)[0],
+            location=location_of(ending.where),
             confidence=1.0,
             explanation=explanation,
             evidence=evidence,

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, location_of
 from mlflow_doctor.core.evidence.time import DATA, Stretch, TrainingLoader
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import counted, duration
@@ -64,7 +64,7 @@ class InputBound(TimeRule):
             evidence=[per_step(whole, DATA), _place(loader), _settings(loader, is_on_gpu)],
             suggestions=list(_advice(run, loader, whole, is_on_gpu)),
             lost_seconds=lost,
-            location=_usual_place(loader).rsplit(" in ", 1)[0],
+            location=location_of(_usual_place(loader)),
         )
 
 
