@@ -1,10 +1,14 @@
 """Each experiment finds its planted mistakes, and no look-alike is flagged."""
 
+import gc
 import json
+import weakref
 
 import pytest
+import torch
 
 from mlflow_doctor import Doctor
+from mlflow_doctor.dry_run.experiments.nested import replaced, tensors
 from mlflow_doctor.rules import FAMILIES
 from tests.dry_run import cases
 from tests.dry_run.forking import checked
@@ -36,3 +40,16 @@ def test_an_ordinary_run_does_not_list_the_experiments():
     assert not RULES & {skip.rule for skip in Doctor().report().skipped}
     (skip,) = Doctor({"select": "future-leak"}).report().skipped
     assert "mlflow-doctor check" in skip.reason
+
+
+@pytest.mark.parametrize("walk", [tensors, lambda value: replaced(value, torch.Tensor, id)])
+def test_walking_a_steps_values_leaves_no_garbage_that_holds_its_graph(walk):
+    outputs = {"logits": [torch.ones(2, requires_grad=True) * 2]}
+    logits = weakref.ref(outputs["logits"][0])
+    gc.disable()
+    try:
+        walk(outputs)
+        del outputs
+        assert logits() is None
+    finally:
+        gc.enable()

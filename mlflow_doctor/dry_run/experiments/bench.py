@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-
 import torch
 from torch.optim import Optimizer
 
@@ -61,8 +59,6 @@ class Bench:
             self._failure = f"mlflow-doctor failed to copy the model: {describe(error)}"
         if self._backwards <= _RECORDED_BACKWARDS:
             self._recorder.resume()
-        else:
-            gc.collect()  # Our garbage would hold the recorded steps' graphs, as if the script had kept them.
 
     def note_step(self, optimizer: Optimizer) -> None:
         rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)

@@ -1,4 +1,8 @@
-"""Finds and replaces values inside the containers and objects that models take and return."""
+"""Finds and replaces values inside the containers and objects that models take and return.
+
+No walk here is a closure that calls itself. That is a cycle, which would keep a step's graph alive until the next
+collection of garbage, as if the script had kept it.
+"""
 
 from __future__ import annotations
 
@@ -29,18 +33,19 @@ _NEVER_OPENED = (
 
 def leaves(value: Any, kinds: Kinds, path: str = "", opens_objects: bool = True) -> Iterator[tuple[str, Any]]:
     """Yield each instance of those kinds in the value, with the path to it."""
-    opened: dict[int, Any] = {}
+    return _leaves(value, kinds, path, opens_objects, opened={}, depth=0)
 
-    def walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, kinds):
-            yield path, value
-        elif depth < _DEEPEST and id(value) not in opened and (opens_objects or _is_container(value)):
-            opened[id(value)] = value
-            for key, part in _parts(value):
-                step = f"[{key!r}]" if _is_container(value) else f".{key}"
-                yield from walk(part, path + step, depth + 1)
 
-    return walk(value, path, 0)
+def _leaves(
+    value: Any, kinds: Kinds, path: str, opens_objects: bool, opened: dict[int, Any], depth: int
+) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, kinds):
+        yield path, value
+    elif depth < _DEEPEST and id(value) not in opened and (opens_objects or _is_container(value)):
+        opened[id(value)] = value
+        for key, part in _parts(value):
+            step = f"[{key!r}]" if _is_container(value) else f".{key}"
+            yield from _leaves(part, kinds, path + step, opens_objects, opened, depth + 1)
 
 
 def tensors(value: Any) -> list[Tensor]:
@@ -49,23 +54,24 @@ def tensors(value: Any) -> list[Tensor]:
 
 def replaced(value: Any, kinds: Kinds, replace: Callable[[Any], Any]) -> Any:
     """Return a copy with each instance of those kinds replaced. A container that holds none is not copied."""
-    copies: dict[int, tuple[Any, Any]] = {}
-    """Each copy, beside its original, which keeps the id taken."""
+    return _replaced(value, kinds, replace, copies={}, depth=0)
 
-    def walk(value: Any, depth: int) -> Any:
-        if isinstance(value, kinds):
-            return replace(value)
-        if depth >= _DEEPEST:
-            return value
-        if id(value) not in copies:
-            copies[id(value)] = value, value  # A part that refers back to the whole gets the original.
-            old = dict(_parts(value))
-            new = {key: walk(part, depth + 1) for key, part in old.items()}
-            if any(new[key] is not old[key] for key in old):
-                copies[id(value)] = value, _with_parts(value, new)
-        return copies[id(value)][1]
 
-    return walk(value, 0)
+def _replaced(
+    value: Any, kinds: Kinds, replace: Callable[[Any], Any], copies: dict[int, tuple[Any, Any]], depth: int
+) -> Any:
+    """Do the work of `replaced`. `copies` holds each copy beside its original, which keeps the id taken."""
+    if isinstance(value, kinds):
+        return replace(value)
+    if depth >= _DEEPEST:
+        return value
+    if id(value) not in copies:
+        copies[id(value)] = value, value  # A part that refers back to the whole gets the original.
+        old = dict(_parts(value))
+        new = {key: _replaced(part, kinds, replace, copies, depth + 1) for key, part in old.items()}
+        if any(new[key] is not old[key] for key in old):
+            copies[id(value)] = value, _with_parts(value, new)
+    return copies[id(value)][1]
 
 
 def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
