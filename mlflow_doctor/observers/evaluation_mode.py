@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mlflow_doctor import events
-from mlflow_doctor.core.evidence.forward import ForwardOnlyCounts, ForwardOnlyPass
+from mlflow_doctor.core.evidence.forward import ForwardOnlyCounts, ForwardOnlyPass, LeftInEvalMode
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.questions import EVAL_RANDOM, Mode, Randomness
 from mlflow_doctor.observing import (
@@ -102,9 +102,9 @@ class _PassCounter:
 
 
 class EvaluationMode(LoopObserver):
-    """Records the mode of the forward passes between each two training batches."""
+    """Records the mode of the forward passes between each two training batches, and who left eval mode on."""
 
-    measures = (ForwardOnlyPass, ForwardOnlyCounts, EVAL_RANDOM)
+    measures = (ForwardOnlyPass, ForwardOnlyCounts, LeftInEvalMode, EVAL_RANDOM)
 
     def __init__(self) -> None:
         self._counts: Counter[Mode] = Counter()
@@ -119,6 +119,7 @@ class EvaluationMode(LoopObserver):
         self._is_copy_used = False
         self._last_draw = -2
         """The latest step at which numbers were drawn while the model was in training mode."""
+        self._left_in_eval_mode: dict[str, LeftInEvalMode] = {}
 
     @listen(events.EvalModeSet)
     def note_eval_call(self, event: events.EvalModeSet) -> None:
@@ -185,11 +186,27 @@ class EvaluationMode(LoopObserver):
             self._close(self._current)
         self._gap = _Gap(began=time.time())
 
+    @listen(events.BackwardStarted)
+    def find_eval_calls(self, event: events.BackwardStarted) -> None:
+        for model in self.loop.models():
+            if any(layer.is_training() is False for layer in model.layers):
+                subject = model.prefix.removesuffix(":")
+                self._left_in_eval_mode[subject] = LeftInEvalMode(subject, model.label, list(self._eval_lines(model)))
+
+    def _eval_lines(self, model: ModelRecord) -> Iterator[tuple[str, str]]:
+        """Yield the path and the line of each call of `eval` on the model that has not been undone."""
+        for called, line in self.loop.eval_calls():
+            # It may have been called on a wrapper such as DDP.
+            part = next((module for _, module in descendants(called) if id(module) in model.places), None)
+            if part is not None and not part.training:
+                yield model.places[id(part)].path, line
+
     @listen(events.RunEnded)
     def finish(self, event: events.RunEnded) -> None:
         self._count_randomness()
 
     def measurements(self) -> Iterator[Measurement]:
+        yield from self._left_in_eval_mode.values()
         yield from self._first
         yield from self._latest
         counts = self._counts.copy()

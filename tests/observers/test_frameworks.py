@@ -71,7 +71,7 @@ def test_lightning():
 @pytest.mark.parametrize(
     ("bug", "line"),
     [
-        ("training-in-eval-mode", "trainer.fit("),
+        ("training-in-eval-mode", ".eval()"),
         ("double-softmax", "F.cross_entropy("),
         ("parameters-not-in-optimizer", "torch.optim.AdamW("),
     ],

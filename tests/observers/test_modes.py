@@ -7,9 +7,11 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.data import DataLoader, TensorDataset
 
+from mlflow_doctor import Doctor
 from mlflow_doctor.collect.torch.recording.loaders import Loaders
+from mlflow_doctor.rules.loop.training_in_eval_mode import TrainingInEvalMode
 from tests.observers.loops import Images, Loop, Net, data, mlp, watch
-from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet, source_at
 
 bug, healthy = Bugs(), LookAlikes()
 
@@ -186,3 +188,67 @@ def test_it_stays_quiet(loop):
 def test_dropout_that_stays_on_in_eval_mode_is_info():
     found = watch(LeavesOutTheTrainingArgument).diagnosis("evaluating-in-train-mode")
     assert found.severity == "info" and "F.dropout" in found.explanation
+
+
+def _train(model, between=lambda step: None):
+    """Return the finding of 30 steps of training, with a call between each two."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Doctor(probe=True, detectors=[TrainingInEvalMode]) as doctor:
+        for step in range(30):
+            optimizer.zero_grad()
+            model(torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+            between(step)
+    (found,) = doctor.report().diagnoses
+    return found
+
+
+def _block():
+    return nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1))
+
+
+@pytest.fixture
+def patched():
+    """As after `import mlflow`, torch is patched before the script builds its model."""
+    Doctor(probe=True).close()
+
+
+def test_the_eval_call_that_was_never_undone_is_named_and_the_class_is_no_name(patched):
+    model, teacher = _block(), _block()
+
+    def between(step):
+        if step == 0:
+            model.eval()  # undone
+            model.train()
+        elif step == 2:
+            model.train(False)  # never undone
+        elif step > 2:
+            model.eval()  # changes nothing
+            teacher.train().eval()
+
+    found = _train(model, between)
+    assert "# never undone" in source_at(found)
+    assert (found.problem, found.evidence[0].metric) == (
+        "The model is trained in eval mode",
+        "a model of class Sequential",
+    )
+
+
+def test_an_eval_call_before_the_run_on_a_wrapper_or_on_a_part(patched):
+    wrapped = nn.DataParallel(_block()).eval()
+    assert "DataParallel" in source_at(_train(wrapped))
+    model = nn.Sequential(_block(), _block().requires_grad_(False), _block())
+    model[0].eval()
+    model[1].eval()
+    found = _train(model)
+    assert "model[0]" in source_at(found) and found.problem == "Part of the model is trained in eval mode: 0"
+
+
+def test_a_pretrained_model_is_in_eval_mode_from_the_line_that_loads_it(patched, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=8, n_positions=8)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    model = transformers.GPT2Model.from_pretrained(tmp_path)
+    forward = model.forward
+    model.forward = lambda rows: forward(inputs_embeds=rows[None]).last_hidden_state
+    assert "from_pretrained" in source_at(_train(model))

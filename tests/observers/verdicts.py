@@ -17,7 +17,7 @@ LINES = {
     "missing-optimizer-step": BACKWARD,
     "parameters-not-updated": STEP,
     "parameters-not-in-optimizer": OPTIMIZER,
-    "training-in-eval-mode": STEP,
+    "training-in-eval-mode": r"\.eval\(\)",
     "evaluating-in-train-mode": r"no_grad|inference_mode|in (self\.)?held_out",
     "double-softmax": LOSS,
     "loss-shape-mismatch": LOSS,

@@ -68,6 +68,12 @@ class Loop(Protocol):
     def user_line(self) -> str:
         """Return the innermost file and line on the stack that is the user's own."""
 
+    def eval_calls(self) -> list[tuple[nn.Module, str]]:
+        """Return the modules with parts that were last taken out of training mode, newest first, each with the line.
+
+        That may have been before the run began, and may have been undone since.
+        """
+
     # These are for the events of a backward. Where the line is not known, each returns that of the backward.
 
     def model_line(self) -> str:

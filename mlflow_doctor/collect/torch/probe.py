@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _MOST_LOADS = 16
 _MOST_CREATIONS = 64
+_MOST_EVAL_CALLS = 16
 _TRAINING_CALLS = ("before_backward", "before_step")
 
 
@@ -76,6 +77,8 @@ class Probe:
         """The latest loads that no run has been told of. A checkpoint is often loaded before the run opens."""
         self.creations: deque[tuple[weakref.ref[object], str]] = deque(maxlen=_MOST_CREATIONS)
         """The latest optimizers and DataLoaders, each with the user's line that created it."""
+        self._eval_calls: list[tuple[weakref.ref[nn.Module], str]] = []
+        """The latest modules that were taken out of training mode, newest first, each with the user's line."""
         self.timer: PhaseTimer | None = None
         """The timer of the loop that stepped last. It is told of MLflow's calls."""
         self.shortcuts: Mapping[str, Callable[..., bool]] = {}
@@ -92,6 +95,15 @@ class Probe:
             if reference() is created:
                 return line
         return ""
+
+    def note_eval_call(self, module: nn.Module, line: str) -> None:
+        others = [(reference, where) for reference, where in self._eval_calls if reference() is not module]
+        self._eval_calls = [(weakref.ref(module), line), *others][:_MOST_EVAL_CALLS]
+
+    def eval_calls(self) -> list[tuple[nn.Module, str]]:
+        """Return the modules that were put in eval mode, newest first, each with the user's line that last did so."""
+        calls = [(reference(), line) for reference, line in self._eval_calls]
+        return [(module, line) for module, line in calls if module is not None]
 
     def open(self, run: Run) -> None:
         self.runs = (run, *(other for other in self.runs if other is not run))

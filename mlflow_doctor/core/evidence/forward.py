@@ -41,6 +41,20 @@ class ForwardOnlyCounts(Measurement):
 
 
 @dataclass
+class LeftInEvalMode(Measurement):
+    """What had put a model, or parts of it, in eval mode, at the latest sampled backward that found it so."""
+
+    kind = "left-in-eval-mode"
+
+    subject: str
+    """The model's, in facts."""
+    model: str
+    """The name of its class."""
+    lines: list[tuple[str, str]]
+    """The path of each module and the user's line, newest first. The path of the whole model is empty."""
+
+
+@dataclass
 class SameBatch(Measurement):
     """The latest stretch of steps that all trained on the same batch."""
 

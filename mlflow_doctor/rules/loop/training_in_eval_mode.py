@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.evidence.questions import (
-    MODE,
-    Mode,
-    detail,
-)
+from mlflow_doctor.core.evidence.facts import Tally
+from mlflow_doctor.core.evidence.forward import LeftInEvalMode
+from mlflow_doctor.core.evidence.questions import MODE, Mode, detail
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
 
@@ -26,7 +24,8 @@ class TrainingInEvalMode(Detector):
 
     Fires when a part that is being updated is wholly in eval mode, and that switches something off. Frozen BatchNorm
     is quiet, as are a teacher or frozen backbone, and a model with neither dropout nor BatchNorm. It is only info for a
-    policy of reinforcement learning whose dropout is off from the start.
+    policy of reinforcement learning whose dropout is off from the start. It points at the `eval()` that was never
+    undone, or at the line that loaded the model.
 
     Call `model.train()` at the start of each epoch, and after loading a pretrained model.
 
@@ -62,15 +61,33 @@ class TrainingInEvalMode(Detector):
             # A policy must give the same probabilities when it acts and when it learns.
             if run.derive(setup).is_policy and not tally.first and detail(MODE, tally) == "dropout":
                 severity = Severity.INFO
+            left = next((each for each in run.evidence.all(LeftInEvalMode) if each.subject == fact.subject), None)
+            name = reading.names(tally)
+            problem = f"Part of the model is trained in eval mode: {name}"
+            if left is None:  # Earlier releases did not record which of the names is a class.
+                problem = f"{name} is trained in eval mode"
+            elif tally.names == [left.model]:
+                name = f"a model of class {left.model}"
+                problem = f"{'The' if len(found) == 1 else 'A'} model is trained in eval mode"
             yield self.diagnose(
                 severity,
-                f"{reading.names(tally)} is trained in eval mode",
+                problem,
                 explanation=f"Its weights are updated while its {detail(MODE, tally)} layers behave as in evaluation.",
                 confidence=0.9,
                 step=reading.onset(tally),
                 subject=fact.subject,
                 count=tally.count,
-                location=tally.location,
-                evidence=[Evidence(reading.names(tally), seen)],
+                location=_eval_line(left, tally) or tally.location,
+                evidence=[Evidence(name, seen)],
                 suggestions=[f"Call model.train() {when}."],
             )
+
+
+def _eval_line(left: LeftInEvalMode | None, tally: Tally) -> str:
+    """Return the line that put one of the tally's parts in eval mode, or a module around it, if that was seen."""
+    if left is None:
+        return ""
+    for path, line in left.lines:
+        if not path or any(f"{part}.".startswith(f"{path}.") for part in tally.names):
+            return line
+    return ""

@@ -6,10 +6,12 @@ user's own objects, so those copy, pickle and die as they would without us.
 
 from __future__ import annotations
 
+import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,7 +22,15 @@ from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.loop.values import WeakTensor, is_a
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.patches.steps import patch_steps
-from mlflow_doctor.collect.torch.patches.wrappers import Callback, eagerly, tell, wrap, wrap_switch, wrapped
+from mlflow_doctor.collect.torch.patches.wrappers import (
+    Callback,
+    eagerly,
+    never_compiled,
+    tell,
+    wrap,
+    wrap_switch,
+    wrapped,
+)
 from mlflow_doctor.collect.torch.probe import Load, Probe
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.signals import ignoring, reraise_if_from_signal
@@ -110,6 +120,27 @@ def _patch_evaluation(probe: Probe) -> None:
     wrap(torch.inference_mode, "__enter__", before=_telling(probe, "inference_entered"))
     wrap_switch(torch.inference_mode, "__exit__", before=_telling(probe, "inference_left"), restores=always)
     wrap(nn.Module, "eval", before=_telling(probe, "eval_called"))
+    # The `eval` of a Hugging Face model goes straight to `train(False)`.
+    wrap(nn.Module, "train", before=partial(_before_train, probe, nn.Module.train.__code__))
+
+
+@never_compiled
+def _before_train(
+    probe: Probe, train: CodeType, module: object = None, /, mode: object = True, *args: object, **kwargs: object
+) -> None:
+    if mode is False:  # A trainer calls `train()` at every step, and that must cost next to nothing.
+        eagerly(_note_eval_call, probe, train, module)
+
+
+def _note_eval_call(probe: Probe, train: CodeType, module: nn.Module) -> None:
+    """Keep the line that takes a module out of training mode, for whichever run goes on to train it."""
+    with ignoring(Exception):
+        # A single layer is put in eval mode to freeze it.
+        if not vars(module).get("training") or not compat.children(module):
+            return
+        is_passed_down = any(frame.f_code is train for frame, _ in traceback.walk_stack(sys._getframe()))
+        if not is_passed_down:
+            probe.note_eval_call(module, user_line())
 
 
 def _patch_saved_state(probe: Probe) -> None:

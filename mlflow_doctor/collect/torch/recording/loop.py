@@ -84,6 +84,7 @@ class RecordedLoop:
         self.forward_tracer = ForwardTracer(partial(tell, probe))
         self.forward_lines = ForwardLines()
         self.creation_line = probe.creation_line
+        self._probe = probe
         self._request_check = request_check
 
     # For the handlers
@@ -190,6 +191,9 @@ class RecordedLoop:
 
     def user_line(self) -> str:
         return location.user_line()
+
+    def eval_calls(self) -> list[tuple[nn.Module, str]]:
+        return self._probe.eval_calls()
 
     def model_line(self) -> str:
         return self.forward_lines.model_line()
