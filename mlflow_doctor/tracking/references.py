@@ -23,11 +23,12 @@ from mlflow_doctor.core.evidence.references import References
 from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.signals import reraise_if_from_signal
+from mlflow_doctor.engine.notices import say_once
 from mlflow_doctor.engine.references import Reference, as_evidence, read_file, reference_from
 from mlflow_doctor.engine.run_ids import is_run_id
 from mlflow_doctor.tracking import dialects, reading, stored
 from mlflow_doctor.tracking.client import TrackedRun
-from mlflow_doctor.tracking.run_names import NoSuchRun, find_run
+from mlflow_doctor.tracking.run_names import NoSuchRun, SeveralRuns, find_run
 
 REFERENCE_TAG = "doctor.reference"
 _MOST_TAGGED = 10
@@ -84,14 +85,15 @@ class ReferenceFinder:
         self._lock = threading.RLock()
         self._tagged: dict[str, list[str]] = {}
         self._runs: dict[str, MlflowRun | None] = {}
-        self._meant: dict[str, str] = {}
-        self._unresolved: dict[str, str] = {}
+        self._meant: dict[tuple[str, str], str] = {}
+        """By the entry, and the experiment that it was given for."""
+        self._unresolved: dict[tuple[str, str], str] = {}
         """Why each of these entries is neither a file nor one run."""
         self._read: dict[tuple[str, str], Reference] = {}
 
     def evidence_for(self, run_id: str, experiment_id: str, config: Config) -> list[Measurement]:
         entries = [entry for entry in self.entries(experiment_id, config) if entry != run_id]
-        return as_evidence([self.read(entry, config) for entry in entries])
+        return as_evidence([self.read(entry, config, experiment_id) for entry in entries])
 
     def fingerprint(self, experiment_id: str, config: Config) -> str:
         """Return a hash that changes when the references, or what they hold, do. It is empty if there are none."""
@@ -100,39 +102,47 @@ class ReferenceFinder:
             return ""
         return hashlib.sha256(repr(sorted(states)).encode()).hexdigest()[:16]
 
-    def resolve(self, entry: str) -> str:
-        """Return the id of the run that an entry names. A path stays as it is, and so does what names nothing."""
+    def resolve(self, entry: str, experiment_id: str = "") -> str:
+        """Return the id of the run that an entry names. A path stays as it is, and so does what names no one run.
+
+        A name is looked up in this experiment first.
+        """
         if is_run_id(entry) or os.path.exists(self._folder / os.path.expanduser(entry)):
             return entry
         with self._lock:
-            if entry not in self._meant:
-                self._meant[entry] = self._look_up(entry)
-            return self._meant[entry]
+            if (entry, experiment_id) not in self._meant:
+                self._meant[entry, experiment_id] = self._look_up(entry, experiment_id)
+            return self._meant[entry, experiment_id]
 
-    def _look_up(self, entry: str) -> str:
+    def _look_up(self, entry: str, experiment_id: str) -> str:
         try:
-            run = find_run(self._client, entry)
+            run = find_run(self._client, entry, home=experiment_id)
         except NoSuchRun:
-            self._unresolved[entry] = f"The reference {entry} is neither a file nor a run."
+            problem = f"The reference {entry} is neither a file nor a run."
+        except SeveralRuns as error:
+            problem = f"The reference {entry} is ambiguous, since {error}"
+            if experiment_id:  # The runs are judged all the same, so nothing else would tell the user.
+                say_once(problem)
         except InputError as error:
-            self._unresolved[entry] = str(error)
+            problem = str(error)
         else:
             self._runs[run.info.run_id] = run
             return run.info.run_id
+        self._unresolved[entry, experiment_id] = problem.removesuffix(".")
         return entry
 
-    def read(self, entry: str, config: Config) -> Reference:
+    def read(self, entry: str, config: Config, experiment_id: str = "") -> Reference:
         """Return the reference for an entry that has been resolved. One that cannot be read says why."""
         key = (entry, repr(sorted(config.roles.items())))
         with self._lock:
+            if (entry, experiment_id) in self._unresolved:
+                return Reference(problem=self._unresolved[entry, experiment_id])
             if key not in self._read:
                 self._read[key] = self._read_afresh(entry, config)
             return self._read[key]
 
     def _read_afresh(self, entry: str, config: Config) -> Reference:
         try:
-            if entry in self._unresolved:
-                raise InputError(self._unresolved[entry])
             if self._is_run(entry):
                 return self._read_run(entry, config)
             return read_file(entry, config, self._folder)
@@ -145,7 +155,7 @@ class ReferenceFinder:
     def entries(self, experiment_id: str, config: Config) -> list[str]:
         """Return the run ids and paths of the references."""
         if config.reference:
-            return list(dict.fromkeys(map(self.resolve, config.reference)))
+            return list(dict.fromkeys(self.resolve(entry, experiment_id) for entry in config.reference))
         with self._lock:
             if experiment_id not in self._tagged:
                 runs = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -30,13 +30,18 @@ class NoSuchRun(InputError):
     """No run has this id or name, so it may have been meant as something else, such as a file."""
 
 
-def find_run(client: MlflowClient, typed: str, experiments: Sequence[str] = ()) -> MlflowRun:
+class SeveralRuns(InputError):
+    """More than one run has this name, or an id that begins so."""
+
+
+def find_run(client: MlflowClient, typed: str, experiments: Sequence[str] = (), home: str = "") -> MlflowRun:
     """Return the one run that `typed` means, or raise InputError. `experiments` narrow the search for a name.
 
-    A whole id goes before a name, and a name before the start of an id. Only the client's own store is asked.
+    A whole id goes before a name, and a name before the start of an id. Only the client's own store is asked. A name
+    is first looked up in the experiment with the id `home`, and elsewhere only if no run has it there.
     """
     try:
-        run = _find(client, typed, experiments)
+        run = _find(client, typed, experiments, home)
     except InputError:
         raise
     except Exception as error:
@@ -47,7 +52,7 @@ def find_run(client: MlflowClient, typed: str, experiments: Sequence[str] = ()) 
     return run
 
 
-def _find(client: MlflowClient, typed: str, experiments: Sequence[str]) -> MlflowRun:
+def _find(client: MlflowClient, typed: str, experiments: Sequence[str], home: str) -> MlflowRun:
     if not typed.strip():  # A variable of a shell script may be unset.
         raise InputError("The name of the run is empty.")
     if is_link(typed):
@@ -56,15 +61,21 @@ def _find(client: MlflowClient, typed: str, experiments: Sequence[str]) -> Mlflo
     if run is not None:
         return run
 
-    names = {each.experiment_id: each.name for each in find_experiments(client, experiments or None)}
-    runs = [run for run in find_runs(client, list(names), _name_filter(typed)) if run.info.run_name == typed]
+    names: dict[str, str] = {}
+    runs: list[MlflowRun] = []
+    if home:
+        names = {home: client.get_experiment(home).name}
+        runs = _named(client, typed, names)
+    if not runs:
+        names = {each.experiment_id: each.name for each in find_experiments(client, experiments or None)}
+        runs = _named(client, typed, names)
     alike = f"are named {typed}"
     if not runs and _START_OF_ID.fullmatch(typed):
         alike = f"have an id that begins with {typed}"
         with ignoring(InputError):  # A hosted store may not search ids.
             runs = list(find_runs(client, list(names), f"attributes.run_id LIKE '{typed}%'"))
     if len(runs) > 1:
-        raise InputError(f"{counted(len(runs), 'run')} {alike}: {_candidates(runs, names)}. Give the id of one.")
+        raise SeveralRuns(f"{counted(len(runs), 'run')} {alike}: {_candidates(runs, names)}. Give the id of one.")
     if runs:
         return client.get_run(runs[0].info.run_id)  # A search leaves out some of a run's inputs and outputs.
 
@@ -74,6 +85,10 @@ def _find(client: MlflowClient, typed: str, experiments: Sequence[str]) -> Mlflo
     if experiments:
         where = f" in {listed(experiments)}"
     raise NoSuchRun(f"There is no run with the id or name {typed}{where}.")
+
+
+def _named(client: MlflowClient, name: str, experiment_ids: Iterable[str]) -> list[MlflowRun]:
+    return [run for run in find_runs(client, list(experiment_ids), _name_filter(name)) if run.info.run_name == name]
 
 
 def _linked(client: MlflowClient, link: str) -> MlflowRun:

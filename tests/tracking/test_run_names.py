@@ -61,6 +61,22 @@ def test_show_gate_compare_and_references_take_every_form(client, switched_off, 
     assert f"No PyTorch loop was observed in {run_id}" in cli("learn", "it's bad").stderr
 
 
+def test_a_references_name_is_looked_up_in_the_runs_own_experiment_first(client, switched_off, capsys):
+    other, third = client.create_experiment("other"), client.create_experiment("third")
+    ours = stored_run(client, HEALTHY, run_name="good")
+    theirs = stored_run(client, HEALTHY, other, run_name="good")
+    lone = stored_run(client, HEALTHY, other, run_name="lone")
+    finder = ReferenceFinder(client)
+    config = Config(reference=["good", "lone"])
+    assert (finder.entries("0", config), finder.entries(other, config)) == ([ours, lone], [theirs, lone])
+    assert not capsys.readouterr().err
+
+    [missing] = finder.evidence_for(ID, third, Config(reference="good"))
+    assert missing.reason.startswith("The reference good is ambiguous, since 2 runs are named good: ")
+    assert f"{ours} (Default, " in missing.reason and f"{theirs} (other, " in missing.reason
+    assert missing.reason in capsys.readouterr().err
+
+
 def test_scan_takes_every_form(client, switched_off, link):
     run_id = stored_run(client, HEALTHY, run_name="good")
     scanned = cli_json("scan", "--run", "good", "--run", run_id[:8], "--run", link(run_id), "--all")
