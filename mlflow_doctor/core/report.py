@@ -169,6 +169,8 @@ class Report:
             return self.run_status.lower()
         if self.sweep and not self.judged:
             return "sweep"
+        if self.ending == "interrupted":  # Without a `with` block, MLflow lists it as FINISHED.
+            return "unknown"
         return self.status
 
     @property
@@ -312,6 +314,7 @@ class Report:
                 "source": self.source,
                 "name": self.name,
                 "status": self.status,
+                "label": self.label,
                 "health_score": self.health_score,
                 "summary": self.summary,
                 "diagnoses": [found.to_dict() for found in self.diagnoses],

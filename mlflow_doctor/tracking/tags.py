@@ -9,7 +9,7 @@ from mlflow.entities import RunTag
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 
 from mlflow_doctor.analysis.sweep import PRUNED_TAG
-from mlflow_doctor.core.report import WENT_WRONG, Report
+from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import reraise_if_from_signal
 from mlflow_doctor.core.text import printable
 from mlflow_doctor.render import description
@@ -76,9 +76,8 @@ def verdict_of(report: Report) -> dict[str, str]:
         verdict[SCORE] = f"{report.health_score:.2f}"
     if report.judged and report.status == "unknown":
         verdict[JUDGED] = "true"
-    # A search for healthy runs must not find one that failed for a reason that we did not see.
-    failed_unseen = report.is_healthy and report.label in WENT_WRONG and report.ending != "interrupted"
-    if failed_unseen:
+    # A search for healthy runs must not find one that failed, or was killed or interrupted.
+    if report.is_healthy and report.label not in ("healthy", "pruned"):
         verdict |= {STATUS: "unknown", JUDGED: "true"}
     if report.ending == "pruned":
         verdict[PRUNED_TAG] = "true"

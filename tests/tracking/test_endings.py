@@ -7,7 +7,7 @@ import sys
 import mlflow
 import pytest
 
-from tests.support import WITH_MLFLOW, cli_json, flagged, run_script, stored_json
+from tests.support import WITH_MLFLOW, cli, cli_json, flagged, run_script, stored_json
 from tests.tracking.helpers import tags_of
 
 
@@ -68,7 +68,7 @@ def test_a_run_that_failed_for_an_unseen_reason_is_not_tagged_healthy_and_keeps_
         mlflow.log_metric("loss", 1.0, step=1)
         mlflow.end_run("KILLED")
     run_id = run.info.run_id
-    assert [tags_of(client, each)["doctor.status"] for each in (interrupted, run_id)] == ["healthy", "unknown"]
+    assert [tags_of(client, each)["doctor.status"] for each in (interrupted, run_id)] == ["unknown", "unknown"]
     passed = stored_json(client, run_id)["passed"]
     client.set_terminated(run_id, "FINISHED")
     [report] = cli_json("scan", "--run", run_id)["runs"]
@@ -76,6 +76,30 @@ def test_a_run_that_failed_for_an_unseen_reason_is_not_tagged_healthy_and_keeps_
         "healthy",
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("start", "label"), [("with mlflow.start_run():", "failed"), ("if mlflow.start_run():", "unknown")]
+)
+def test_a_run_that_ctrl_c_ended_is_not_called_healthy_and_is_no_alarm(client, tmp_path, start, label):
+    source = f"""
+        import mlflow
+
+        {start}
+            for step in range(3):
+                mlflow.log_metric("loss", 3 - step, step=step)
+            raise KeyboardInterrupt
+    """
+    assert (
+        "mlflow-doctor" not in run_script(source, tmp_path, check=False, warm=WITH_MLFLOW).stderr.split("Traceback")[0]
+    )
+    [run] = client.search_runs(["0"])
+    run_id = run.info.run_id
+    assert run.data.tags["doctor.status"] == "unknown" and "interrupted" in run.data.tags["doctor.summary"].lower()
+    scanned = cli("scan", "--run", run_id, "--fail-on", "warning")
+    assert scanned.exit_code == 0 and "HEALTHY" not in scanned.stdout
+    assert tags_of(client, run_id)["doctor.status"] == "unknown" and "doctor.score" not in tags_of(client, run_id)
+    assert stored_json(client, run_id)["label"] == label
 
 
 def runs_by_name(client):

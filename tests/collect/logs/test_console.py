@@ -291,6 +291,11 @@ def test_endings(path, end, problem):
     assert problem is None or problem in report.summary
 
 
+def test_a_log_that_ends_in_ctrl_c_is_not_called_healthy(path):
+    [report] = reports(path, printed("torchtitan") + f"{TRACEBACK}KeyboardInterrupt\n")
+    assert (report.label, report.health_score) == ("unknown", None) and report.summary.startswith("Interrupted.")
+
+
 def test_a_crash_names_the_users_line_and_hides_secrets(path):
     [report] = reports(path, printed("lightning") + f"{TRACEBACK}OSError: password=hunter2hunter2\n")
     assert "/home/me/train.py:31 in step" in json.dumps(report.to_dict())

@@ -31,7 +31,8 @@ _GOES_ON = re.compile(r"(?i)\b(skipp(ing|ed)|ignoring|continuing|retrying|fallin
 _TOPS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _CHAINED = ("During handling of the above", "The above exception was")
 _LAUNCHERS = ("ChildFailedError", "CalledProcessError", "ProcessExitedException", "ProcessRaisedException")
-_ON_PURPOSE = re.compile(r"KeyboardInterrupt|Pruned|TrainingStopped|SignalException|SIGTERMException|BdbQuit")
+_INTERRUPTED = re.compile(r"KeyboardInterrupt|SignalException|SIGTERMException|BdbQuit")
+_ON_PURPOSE = re.compile(rf"{_INTERRUPTED.pattern}|Pruned|TrainingStopped")
 
 
 class _Cause(NamedTuple):
@@ -48,7 +49,7 @@ class _Cause(NamedTuple):
 
 
 def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
-    """Return how the process ended, if these lines show a crash. `last_metric` is the last of them with a metric.
+    """Return how the process ended, if these lines show a crash or Ctrl-C. `last_metric` is the last with a metric.
 
     A script that catches an exception and prints it, and then goes on to log or says that it does, has not crashed.
     """
@@ -56,6 +57,8 @@ def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
     raised = [each for each in _exceptions(lines) if not _was_survived(each, lines, last_metric)]
     was_on_purpose = any(_ON_PURPOSE.search(each.kind) for each in raised)
     if was_on_purpose and not any(map(_KILLS["time limit"].search, lines)):
+        if any(_INTERRUPTED.search(each.kind) for each in raised):
+            return Ending("interrupted")
         return None
     # The first rank to fail holds the cause, and its launcher only says that it failed.
     own = [each for each in raised if each.kind not in _LAUNCHERS and not _ON_PURPOSE.search(each.kind)]
