@@ -30,6 +30,7 @@ FREE = re.compile(
     \b[A-Z][a-z]{2}\ +\d+\ \d\d:\d\d             # a date
     | \d{4}-\d\d-\d\d                           # a date in another year
     | (?<=started\ )\S+                         # a time zone
+    | sqlite:\S+                                # a store
     | \b[0-9a-f]{8,}\b                          # an id
     | (?<!\.py:)(?<!\d)-?\d[\d.,]*(e[+-]?\d+)?  # a number,
       (\ (µs|ms|s|min|MiB|GiB)\b)?              # with its unit

@@ -113,6 +113,7 @@ class _Rounds:
     def __init__(self, polls: list[Poll], announce: ConsoleReporter) -> None:
         self._polls = polls
         self._announce = announce
+        self._warned: set[str] = set()
         self.reports: dict[str, Report] = {}
         self.troubles: dict[str, str] = {}
         """What is wrong with each source at present. It is said when it begins, not in every round."""
@@ -150,4 +151,6 @@ class _Rounds:
             del self.reports[next(iter(self.reports))]
         for found in update.news:
             if found.is_alarm:
-                self._announce(found, report.name or source)
+                more = "" if source in self._warned else update.show_command
+                self._warned.add(source)
+                self._announce(found, report.name or source, more)

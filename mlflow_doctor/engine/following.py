@@ -23,6 +23,8 @@ class Update:
     report: Report | None = None
     news: Sequence[Diagnosis] = ()
     error: str | None = None
+    show_command: str = ""
+    """The command that prints the report, for a run in a store."""
 
 
 class FileWatcher:

@@ -63,6 +63,8 @@ class LiveRun:
         self._collectors = CollectorGroup()
         self._listeners: Sequence[Listener] = ()
         self._prints = True
+        self._show_command = store.show_command if store else ""
+        """It follows the first warning that is printed, and is then emptied."""
         self._store = store
         self._writer: StoreWriter | None = None
         if store:
@@ -260,12 +262,18 @@ class LiveRun:
         for found in news:
             if found.is_alarm and not _is_same_crash(found, report):
                 if self._prints:
-                    ConsoleReporter()(found, self._context.name)
+                    self._print(found)
                 for listener in self._listeners:
                     with harmless("an on_diagnosis callback"):
                         listener(found)
         tell_plugins(self._context, news)
         return news
+
+    def _print(self, found: Diagnosis) -> None:
+        with self._lock:
+            more = self._show_command
+            self._show_command = ""
+        ConsoleReporter()(found, self._context.name, more)
 
     def leave_stopping_to_caller(self, leave: bool) -> None:
         """Have `raise_if_stop_is_due` do nothing, while a trainer's callback stops the run cleanly."""

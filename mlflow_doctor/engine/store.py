@@ -37,6 +37,8 @@ class RunStore(Protocol):
     """The run existed before this process wrote to it."""
     allows_threads: bool
     """If not, the store may be used only by a thread that is inside one of the user's own calls to it."""
+    show_command: str
+    """The command that prints the run's report, or nothing if no other process can reach the store."""
 
     def collectors(self, context: RunContext) -> list[Collector]: ...
 

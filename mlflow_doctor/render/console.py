@@ -56,7 +56,8 @@ class ConsoleReporter:
     stream: TextIO | None = None
     shows_source: bool = True
 
-    def __call__(self, diagnosis: Diagnosis, run_name: str = "") -> None:
+    def __call__(self, diagnosis: Diagnosis, run_name: str = "", more: str = "") -> None:
+        """Print the diagnosis, and after it the command `more`, which tells more of its run."""
         stream = self.stream or sys.stderr
         with ignoring(OSError, ValueError, AttributeError):  # The stream may be closed or missing.
             color = self.color
@@ -65,7 +66,10 @@ class ConsoleReporter:
             speaker = "mlflow-doctor"
             if run_name:
                 speaker += f" [{printable(run_name)}]"
-            text = describe(diagnosis, Style(color, shows_source=self.shows_source))
+            style = Style(color, shows_source=self.shows_source)
+            text = describe(diagnosis, style)
+            if more:
+                text += "\n" + _labelled("more", printable(more), style)
             # The blank line first steps off a progress bar. One write keeps threads from interleaving.
             stream.write(f"\n{speaker}: {text}\n")
             stream.flush()
@@ -79,8 +83,12 @@ def describe(found: Diagnosis, style: Style, symptoms: Sequence[Diagnosis] = ())
         lines.append(f"  {style.paint(f'{line.number} |', _DIM)} {line.read()}")
     lines.append("  " + style.paint(printable(found.problem), _BOLD))
     for label, text in [*_details(found, style), *_consequences(symptoms, style)]:
-        lines.append("  " + style.paint(label.ljust(_LABEL_WIDTH), _DIM) + text)
+        lines.append(_labelled(label, text, style))
     return "\n".join(lines)
+
+
+def _labelled(label: str, text: str, style: Style) -> str:
+    return "  " + style.paint(label.ljust(_LABEL_WIDTH), _DIM) + text
 
 
 def _heading(found: Diagnosis, style: Style) -> str:

@@ -29,6 +29,7 @@ from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.forks import between_forks
 from mlflow_doctor.tracking.importance import ImportanceCollector
 from mlflow_doctor.tracking.references import ReferenceCollector, logged_datasets
+from mlflow_doctor.tracking.show_command import show_command
 
 
 class LiveStore:
@@ -41,6 +42,7 @@ class LiveStore:
         self.dataset_points = DatasetPointsCollector()
         self.fits = FitCollector()
         self.is_resumed = is_resumed
+        self.show_command = show_command(run_id, tracking_uri)
         self.allows_threads = self._client.allows_threads
         self._saved: Saved | None = None
         """What was stored with the run before. A resumed run has yet to read it."""

@@ -21,6 +21,7 @@ from mlflow_doctor.engine.following import Update
 from mlflow_doctor.tracking import stored, tags
 from mlflow_doctor.tracking.dialects import run_url
 from mlflow_doctor.tracking.scan import Scanner, reports_for_itself
+from mlflow_doctor.tracking.show_command import show_command
 
 if TYPE_CHECKING:
     from mlflow.entities import Run as MlflowRun
@@ -79,7 +80,9 @@ class StoreWatcher:
             news = [found for found in news if found.rule in rules_of_the_moment()]
         context = RunContext(run_id, builder.rules.config, name=builder.name, url=run_url(scanner.client, run))
         tell_plugins(context, news)
-        yield Update(run_id, replace(report, run=None), news)
+        yield Update(
+            run_id, replace(report, run=None), news, show_command=show_command(run_id, scanner.client.tracking_uri)
+        )
 
         verdict = (report.status, report.verdict)
         if verdict != followed.written or run.info.status != "RUNNING":
