@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from mlflow_doctor.collect.dataset import tidy
 from mlflow_doctor.collect.dataset.columns import is_known
+from mlflow_doctor.collect.dataset.margins import margins_of
 from mlflow_doctor.collect.dialect import Dialect, sniff
 from mlflow_doctor.collect.files import read_head, size_of
 from mlflow_doctor.core.errors import InputError
@@ -26,6 +27,7 @@ MOST_FILES = 10_000
 MOST_COLUMNS = 2_000
 LONGEST_ROW = 2 << 20
 LONGEST_RECORD = 16 << 20
+_CELLS_THAT_TELL_A_ROW = 16
 _FRAME_CELLS = 500_000
 _FEWEST_FRAME_ROWS = 2048
 _UNKNOWN_TO_DUCKDB = ("period", "interval", "sparse", "complex")
@@ -92,6 +94,7 @@ class Delimited(_File):
             raise InputError(f"{path} has no header. Add a first line that names the columns.")
         self._dialect = dialect
         self._names = _names_in_use(dialect)
+        self._margins = margins_of(path, dialect, len(self._names))
         # DuckDB would keep the spaces, and count lines above the header in its own way.
         is_spaced = f"{dialect.separator} " in head.partition("\n")[0]
         has_empty_columns = len(self._names) < len(dialect.names)
@@ -105,18 +108,31 @@ class Delimited(_File):
             raise tidy.Untidy
         columns = ", ".join(f"'c{index}': 'VARCHAR'" for index in range(len(self._names)))
         separator = "," if self._is_tidied else self._dialect.separator
+        is_data, cells = _is_none_of(self._margins)
         yield Query(
             f"""SELECT * FROM read_csv(?, columns={{{columns}}}, delim=?, quote='"', escape='"', header=true,
                 auto_detect=false, compression='none', hive_partitioning=false,
-                max_line_size={LONGEST_ROW}, buffer_size={2 * LONGEST_ROW})""",
-            [self._pattern, separator],
+                max_line_size={LONGEST_ROW}, buffer_size={2 * LONGEST_ROW}) WHERE {is_data}""",
+            [self._pattern, separator, *cells],
         )
 
     def tidy(self, scratch: Path) -> bool:
         if self._is_tidied:
             return False
-        self._readable = tidy.delimited(self.path, self._dialect, len(self._names), scratch)
+        self._readable = tidy.delimited(self.path, self._dialect, len(self._names), self._margins, scratch)
         return True
+
+
+def _is_none_of(rows: Sequence[Sequence[str]]) -> Query:
+    """Return the condition that a row of c0, c1... is none of these."""
+    conditions = ["true"]
+    cells = []
+    for row in rows:
+        filled_first = sorted(enumerate(row), key=lambda each: not each[1])[:_CELLS_THAT_TELL_A_ROW]
+        differences = [f"trim(coalesce(c{index}, '')) <> ?" for index, _ in filled_first]
+        conditions.append(f"({' OR '.join(differences)})")
+        cells += [cell for _, cell in filled_first]
+    return Query(" AND ".join(conditions), cells)
 
 
 def _header_is_data(dialect: Dialect) -> bool:

@@ -4,9 +4,11 @@ import csv
 import json
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
+from mlflow_doctor.collect.dataset.margins import Row, as_row
 from mlflow_doctor.collect.dialect import Dialect
 from mlflow_doctor.collect.files import open_text
 from mlflow_doctor.core.errors import InputError
@@ -23,18 +25,21 @@ def _new_file(scratch: Path) -> IO[str]:
     return tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="", dir=scratch, delete=False)
 
 
-def delimited(path: Path, dialect: Dialect, width: int, scratch: Path) -> Path:
-    """Return the path of a copy with commas, quotes, a header of numbers and `width` cells in each row."""
+def delimited(path: Path, dialect: Dialect, width: int, margins: Sequence[Row], scratch: Path) -> Path:
+    """Return the path of a copy with commas, quotes, a header of numbers and `width` cells in each row.
+
+    The `margins` may have fewer cells, as a row of totals often does.
+    """
     try:
-        return _delimited(path, dialect, width, scratch, quoted=True)
+        return _delimited(path, dialect, width, margins, scratch, quoted=True)
     except InputError:
         if dialect.separator != "\t":
             raise
         # In many TSV files a quote is just a character.
-        return _delimited(path, dialect, width, scratch, quoted=False)
+        return _delimited(path, dialect, width, margins, scratch, quoted=False)
 
 
-def _delimited(path: Path, dialect: Dialect, width: int, scratch: Path, quoted: bool) -> Path:
+def _delimited(path: Path, dialect: Dialect, width: int, margins: Sequence[Row], scratch: Path, quoted: bool) -> Path:
     with open_text(path) as file, _new_file(scratch) as copy:
         lines_before_data = [file.readline() for _ in range(dialect.lines_before_data)]
         header = lines_before_data[-1]
@@ -50,7 +55,8 @@ def _delimited(path: Path, dialect: Dialect, width: int, scratch: Path, quoted: 
         line = dialect.lines_before_data + 1
         try:
             for row in rows:
-                is_data = any(map(str.strip, row)) and row != [_FENCE]
+                is_short_margin = len(row) < width and as_row(row, width) in margins
+                is_data = any(map(str.strip, row)) and row != [_FENCE] and not is_short_margin
                 if is_data:
                     if len(row) < width or any(map(str.strip, row[width:])):
                         raise InputError(
