@@ -29,15 +29,13 @@ def concerns_of(report: Report) -> list[Concern]:
     """Return the concerns of a run, worst first. A symptom is left to its cause."""
     concerns = [
         Concern(_worst_from(found, report).value, found.rule, _placed(found), _failure(found).crash)
-        for found in _causes(_flagged(report))
+        for found in _causes(report.flagged)
     ]
     concerns += _unexplained_ending(report)
-    silence = silence_of(report)
-    if silence:
-        concerns.append(Concern("silent", "", silence))
-    reasons = [reason for reason, rules in report.gaps.items() if rules != ["stalled"]]
-    if reasons:
-        concerns.append(Concern("unchecked", "", f"Not fully checked, because {reasons[0]}"))
+    if report.silence:
+        concerns.append(Concern("silent", "", report.silence))
+    if report.lasting_gaps:
+        concerns.append(Concern("unchecked", "", f"Not fully checked, because {report.lasting_gaps[0]}"))
     accepted = {found.rule: found.accepted for found in report.accepted if found.severity > Severity.INFO}
     concerns += [Concern("accepted", rule, reason) for rule, reason in accepted.items()]
     return concerns
@@ -50,7 +48,7 @@ def _worst_from(cause: Diagnosis, report: Report) -> Severity:
 
 
 def fate_of(report: Report) -> Fate:
-    failures = [_failure(found) for found in _flagged(report)]
+    failures = [_failure(found) for found in report.flagged]
     failures += [Failure(f"the status {concern.level.upper()}") for concern in _unexplained_ending(report)]
     has_died = report.run_status in ("FAILED", "KILLED") or any(failure.crash for failure in failures)
     return Fate(tuple(dict.fromkeys(failures)), was_cut_short=has_died and bool(failures))
@@ -59,20 +57,8 @@ def fate_of(report: Report) -> Fate:
 def time_lost(report: Report) -> list[tuple[str, float]]:
     """Return the seconds that each cause has cost, with its rule. A symptom's are its cause's too."""
     return [
-        (found.rule, found.lost_seconds) for found in _flagged(report) if found.lost_seconds and not found.explained_by
+        (found.rule, found.lost_seconds) for found in report.flagged if found.lost_seconds and not found.explained_by
     ]
-
-
-def silence_of(report: Report) -> str:
-    """Return a sentence if the run has gone quiet for too long to be called healthy, though it is not stalled yet."""
-    for reason, rules in report.gaps.items():
-        if rules == ["stalled"]:
-            return reason[:1].upper() + reason[1:]
-    return ""
-
-
-def _flagged(report: Report) -> list[Diagnosis]:
-    return [found for found in report.diagnoses if found.severity > Severity.INFO and not found.accepted]
 
 
 def _causes(diagnoses: Sequence[Diagnosis]) -> list[Diagnosis]:

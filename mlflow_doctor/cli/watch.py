@@ -11,13 +11,11 @@ from typing import Any
 
 import click
 
-from mlflow_doctor.analysis.concerns import silence_of
 from mlflow_doctor.cli.main import complain
 from mlflow_doctor.cli.options import output_options, settings_options
 from mlflow_doctor.cli.output import Output, with_source
 from mlflow_doctor.cli.selection import Selection, selection_options
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.diagnosis import Severity
 from mlflow_doctor.core.errors import InputError, describe
 from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.text import counted
@@ -115,6 +113,7 @@ class _Rounds:
     def __init__(self, polls: list[Poll], announce: ConsoleReporter) -> None:
         self._polls = polls
         self._announce = announce
+        self._warned: set[str] = set()
         self.reports: dict[str, Report] = {}
         self.troubles: dict[str, str] = {}
         """What is wrong with each source at present. It is said when it begins, not in every round."""
@@ -145,11 +144,13 @@ class _Rounds:
     def _take(self, source: str, report: Report, update: Update) -> None:
         # Taken out and put back, the source goes to the end, so the one that is dropped has been quiet for longest.
         earlier = self.reports.pop(source, None)
-        if silence_of(report) and not (earlier and silence_of(earlier)):
-            complain(f"{report.name or source}: {silence_of(report)}.")
+        if report.silence and not (earlier and earlier.silence):
+            complain(f"{report.name or source}: {report.silence}.")
         self.reports[source] = report
         if len(self.reports) > _MOST_REPORTS:
             del self.reports[next(iter(self.reports))]
         for found in update.news:
-            if found.severity >= Severity.WARNING:
-                self._announce(found, report.name or source)
+            if found.is_alarm:
+                more = "" if source in self._warned else update.show_command
+                self._warned.add(source)
+                self._announce(found, report.name or source, more)

@@ -99,6 +99,11 @@ class Diagnosis:
             plain["lost_seconds"] = round(float(self.lost_seconds), 1)
         self.__dict__.update(plain)
 
+    @property
+    def is_alarm(self) -> bool:
+        """Whether it is a warning or worse that nobody has accepted."""
+        return self.severity >= Severity.WARNING and not self.accepted
+
     def __str__(self) -> str:
         if self.step is None:
             return f"[{self.severity}] {self.rule}: {self.problem}"
@@ -118,6 +123,11 @@ class Diagnosis:
         known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
         known["evidence"] = [Evidence(item["metric"], item["observation"]) for item in data.get("evidence", ())]
         return cls(**known)
+
+
+def location_of(place: str | None) -> str:
+    """Return a place on a stack, such as "train.py:12 in main", as a finding's location, which is "train.py:12"."""
+    return (place or "").rsplit(" in ", 1)[0]
 
 
 def _optional_int(value: int | None) -> int | None:

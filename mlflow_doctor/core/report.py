@@ -42,6 +42,8 @@ class Skip:
     reason: str
     limits_verdict: bool = False
     """Whether a fault may be hiding there, as when the time ran out. A rule that does not apply limits nothing."""
+    is_momentary: bool = False
+    """Whether the doubt holds only for the moment of the check, as when a run has gone quiet and may just be slow."""
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,9 @@ class Report:
         return [found for found in self.diagnoses if not found.accepted]
 
     @property
-    def _flagged(self) -> list[Diagnosis]:
-        return [found for found in self._standing if found.severity >= Severity.WARNING]
+    def flagged(self) -> list[Diagnosis]:
+        """The diagnoses that are alarms, causes and symptoms alike."""
+        return [found for found in self.diagnoses if found.is_alarm]
 
     @property
     def n_warnings(self) -> int:
@@ -131,6 +134,19 @@ class Report:
             if skip.limits_verdict:
                 gaps.setdefault(skip.reason, []).append(skip.rule)
         return gaps
+
+    @property
+    def lasting_gaps(self) -> list[str]:
+        """The reasons among the gaps that waiting will not mend. Anything may be hiding there."""
+        return list(
+            dict.fromkeys(skip.reason for skip in self.skipped if skip.limits_verdict and not skip.is_momentary)
+        )
+
+    @property
+    def silence(self) -> str:
+        """A sentence if the run has gone quiet for too long to be called healthy, though it is not stalled yet."""
+        reason = next((skip.reason for skip in self.skipped if skip.is_momentary), "")
+        return reason[:1].upper() + reason[1:]
 
     @property
     def status(self) -> str:
@@ -153,6 +169,8 @@ class Report:
             return self.run_status.lower()
         if self.sweep and not self.judged:
             return "sweep"
+        if self.ending == "interrupted":  # Without a `with` block, MLflow lists it as FINISHED.
+            return "unknown"
         return self.status
 
     @property
@@ -191,7 +209,7 @@ class Report:
     @property
     def flagged_rules(self) -> list[str]:
         """The rules that found a warning or worse which nobody has accepted."""
-        return list(dict.fromkeys(found.rule for found in self._flagged))
+        return list(dict.fromkeys(found.rule for found in self.flagged))
 
     @property
     def accepted(self) -> list[Diagnosis]:
@@ -212,7 +230,7 @@ class Report:
     @property
     def verdict(self) -> list[tuple[str, str, Severity]]:
         """What is wrong, without the numbers that change as a run goes on."""
-        return [(found.rule, found.subject, found.severity) for found in self._flagged]
+        return [(found.rule, found.subject, found.severity) for found in self.flagged]
 
     @property
     def as_of(self) -> str:
@@ -234,13 +252,13 @@ class Report:
             besides.append(f"+{len(self.accepted_rules)} accepted")
         if besides:
             summary += f" ({', '.join(besides)})"
-        if self.as_of and (self.judged or self._flagged):
+        if self.as_of and (self.judged or self.flagged):
             summary += f"{_AS_OF}{self.as_of})"
         return summary
 
     def _headline(self) -> str:
-        if self._flagged:
-            return " ".join(self._flagged[0].problem.split())
+        if self.flagged:
+            return " ".join(self.flagged[0].problem.split())
         if self.label in ("failed", "killed"):
             return self._summary_of_failure()
         if self.is_healthy:
@@ -296,6 +314,7 @@ class Report:
                 "source": self.source,
                 "name": self.name,
                 "status": self.status,
+                "label": self.label,
                 "health_score": self.health_score,
                 "summary": self.summary,
                 "diagnoses": [found.to_dict() for found in self.diagnoses],
@@ -376,7 +395,7 @@ def without_time(summary: str) -> str:
 
 
 def _skip_from_dict(data: Mapping[str, Any]) -> Skip:
-    return Skip(data["rule"], data["reason"], data.get("limits_verdict", False))
+    return Skip(data["rule"], data["reason"], data.get("limits_verdict", False), data.get("is_momentary", False))
 
 
 def _name_in_summary(kind: str) -> str:

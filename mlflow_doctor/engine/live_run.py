@@ -14,7 +14,7 @@ from typing import Any
 
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.evidence.process import Ending
 from mlflow_doctor.core.evidence.rows import Fit
 from mlflow_doctor.core.log import Log
@@ -63,6 +63,8 @@ class LiveRun:
         self._collectors = CollectorGroup()
         self._listeners: Sequence[Listener] = ()
         self._prints = True
+        self._show_command = store.show_command if store else ""
+        """It follows the first warning that is printed, and is then emptied."""
         self._store = store
         self._writer: StoreWriter | None = None
         if store:
@@ -258,14 +260,20 @@ class LiveRun:
             news = self._announcer.news(report, self._builder.rules)
             self._stop_reason = self._stop_reason or stopping.stop_reason(news, self.config.stop_on)
         for found in news:
-            if found.severity >= Severity.WARNING and not _is_same_crash(found, report):
+            if found.is_alarm and not _is_same_crash(found, report):
                 if self._prints:
-                    ConsoleReporter()(found, self._context.name)
+                    self._print(found)
                 for listener in self._listeners:
                     with harmless("an on_diagnosis callback"):
                         listener(found)
         tell_plugins(self._context, news)
         return news
+
+    def _print(self, found: Diagnosis) -> None:
+        with self._lock:
+            more = self._show_command
+            self._show_command = ""
+        ConsoleReporter()(found, self._context.name, more)
 
     def leave_stopping_to_caller(self, leave: bool) -> None:
         """Have `raise_if_stop_is_due` do nothing, while a trainer's callback stops the run cleanly."""
