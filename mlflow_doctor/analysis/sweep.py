@@ -120,10 +120,14 @@ class Sweep:
         names = [f"{trial.title} ({trial.doubt})" for trial in self.passed_over]
         if not names:
             return ""
+        if self.best is None:
+            return f"; in doubt: {listed(names)}"
         return f"; not counting {listed(names)}"
 
     @property
     def result(self) -> str:
+        if self.best is None and self.passed_over:
+            return "none has a result that can be trusted"
         if self.best is None or self.objective is None:
             return "none has a result to rank by"
         extreme = {1: "highest", -1: "lowest"}[self.objective.direction]

@@ -79,7 +79,7 @@ def compare(
     output.add(report)
     output.add(other, counts=False)
     if comparison.verdict == "worse":
-        output.add_objection(f"{ours.name} against {theirs.name}", "warning", comparison.summary)
+        output.add_result(f"{ours.name} against {theirs.name}", "warning", comparison.summary)
     elif comparison.verdict == "unknown":  # A guard in CI must not pass because nothing could be compared.
         output.error(run, f"{comparison.summary}.")
     if output.is_text:

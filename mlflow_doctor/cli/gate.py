@@ -49,20 +49,16 @@ def gate(model_uri: str, tracking_uri: str | None, settings: dict[str, Any], out
 
     output.show(report)
     doubt = _doubt(report)
-    has_passed = not output.has_failed and (doubt is None or not _is_enforced())
+    has_passed = not output.has_failed and (doubt is None or not output.can_fail)
     if doubt and output.format == "json":  # The other formats hold the answer.
         complain(f"{model_uri} cannot be called healthy: {doubt}.")
     _finish(output, GateAnswer(model_uri, has_passed, _reason(report, doubt, has_passed)), [report])
 
 
-def _is_enforced() -> bool:
-    return bool(click.get_current_context().params["fail_on"] != "never")
-
-
 def _finish(output: Output, answer: GateAnswer, reports: Sequence[Report]) -> NoReturn:
     """Give the answer in each format, and exit. In JUnit it is a test of its own, beside that of the run."""
-    if answer.has_passed or _is_enforced():  # Otherwise an error fails the command, and this test would pass.
-        output.add_objection(f"gate {answer.model}", answer.status, str(answer))
+    if answer.has_passed or output.can_fail:  # Otherwise an error fails the command, and this test would pass.
+        output.add_result(f"gate {answer.model}", answer.status, str(answer))
     if output.is_text:
         output.console.print(printable(f"{answer}."), style="bold", soft_wrap=True)
     page = None
@@ -99,6 +95,8 @@ def _doubt(report: Report) -> str | None:
         return "its run is still going"
     if report.label in ("failed", "killed") and "crashed" not in report.accepted_rules:
         return f"MLflow lists its run as {report.run_status}"
+    if report.ending == "interrupted":
+        return "its run was interrupted"
     if report.status == "unknown":
         return "its training was not checked"
     return None

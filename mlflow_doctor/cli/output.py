@@ -59,6 +59,11 @@ class Output:
         if json_out or output_format == "json":
             self._spool = tempfile.SpooledTemporaryFile(_SPOOL_BYTES_IN_MEMORY, "w+")  # noqa: SIM115
 
+    @property
+    def can_fail(self) -> bool:
+        """Whether any finding makes the exit status 1."""
+        return bool(_FAILING[self._fail_on])
+
     @cached_property
     def console(self) -> Console:
         from mlflow_doctor.render.terminal import make_console
@@ -80,7 +85,7 @@ class Output:
                 text = f",\n{text}"
             self._spool.write(text)
 
-    def add_objection(self, title: str, status: str, summary: str) -> None:
+    def add_result(self, title: str, status: str, summary: str) -> None:
         """Let something that no report holds count as a finding of this status does, such as a worse result."""
         self._results.append(Result(title, status, summary, self._count(status)))
 

@@ -134,7 +134,7 @@ class Plotter:
         if name in self._measured:
             return ["measured by mlflow-doctor"]
         if self._is_check:
-            return ["as given to backward(), with any loss scale"]
+            return ["as given to backward()"]
         if name in self._without_steps:
             return ["logged without a step, so its steps were assigned by mlflow-doctor"]
         return []

@@ -199,7 +199,7 @@ def print_comparison(console: Console, comparison: Comparison, note: str = "", i
         console.print(f"and {left_out:,} less likely. --verbose lists all.", style="dim")
     if comparison.harmless:
         console.print(printable(comparison.about_harmless), style="dim", soft_wrap=True)
-    if comparison.next_step:
+    if comparison.next_step and comparison.verdict != "same":
         console.print(printable(comparison.next_step.advice), soft_wrap=True)
         console.print(f"  {printable(comparison.next_step.command)}", style="bold", soft_wrap=True)
 

@@ -43,7 +43,7 @@ def _where_raised(error: BaseException) -> str | None:
         if frame.f_globals.get("__name__", "").startswith("mlflow_doctor."):
             continue
         file = frame.f_code.co_filename
-        innermost = f"{file}:{line} in {frame.f_code.co_name}"
+        innermost = f"{shown_path(file) or file}:{line} in {frame.f_code.co_name}"
         if shown_path(file):
             innermost_of_user = innermost
     return innermost_of_user or innermost

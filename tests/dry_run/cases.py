@@ -744,3 +744,23 @@ case("a recurrent policy", recurrent_policy)
 case("a gradient penalty", gradient_penalty)
 case("a gradient inside the model", lambda: classify(lambda m, x: m.net(x + slope_of(m.energy, x)), energy=mlp()))
 case("its own parameters method", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points()))
+
+
+def scales_its_loss(fused):
+    """Its loss falls slowly from ln 4. Its scale changes often, and makes some steps overflow."""
+    model = nn.Linear(WIDTH, 4)
+    nn.init.zeros_(model.weight)
+    nn.init.zeros_(model.bias)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22, growth_interval=3)
+    for x, y in itertools.cycle(DataLoader(TensorDataset(*points()), 16)):
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(x), y)
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+case("scales its loss", partial(scales_its_loss, fused=False))
+case("scales its loss for a fused optimizer", partial(scales_its_loss, fused=True))

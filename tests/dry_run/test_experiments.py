@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import weakref
 
 import pytest
@@ -34,6 +35,13 @@ def test_a_look_alike_is_replayed_and_not_flagged(name):
     assert not flagged(report)
     assert len(RULES.intersection(report["passed"])) >= 4
     assert "mlflow-doctor" not in json.dumps(report["skipped"])
+
+
+@pytest.mark.parametrize("name", ["scales its loss", "scales its loss for a fused optimizer"])
+def test_the_loss_is_given_without_its_scale(name):
+    loss = checked(cases, name)["metrics"]["loss"]
+    assert loss["max"] == pytest.approx(math.log(4), rel=0.01)
+    assert loss["min"] > loss["max"] / 2
 
 
 def test_an_ordinary_run_does_not_list_the_experiments():

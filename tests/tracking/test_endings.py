@@ -100,6 +100,7 @@ def test_a_run_that_ctrl_c_ended_is_not_called_healthy_and_is_no_alarm(client, t
     assert scanned.exit_code == 0 and "HEALTHY" not in scanned.stdout
     assert tags_of(client, run_id)["doctor.status"] == "unknown" and "doctor.score" not in tags_of(client, run_id)
     assert stored_json(client, run_id)["label"] == label
+    assert cli("gate", run_id).exit_code == 1
 
 
 def runs_by_name(client):

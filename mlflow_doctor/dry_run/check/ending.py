@@ -62,7 +62,7 @@ def experiment_and_exit(
                 params = end_runs()
         cost = cost_of(observer, planned_steps, params)
         evidence.put("check", [with_job_now(decode(Machine, plan["machine"])), Ending(ending), cost])
-        result = {"evidence": evidence.to_dict(), "params": params, "losses": sorted(observer.losses.items())}
+        result = {"evidence": evidence.to_dict(), "params": params, "losses": list(observer.losses.items())}
         workspace.write("result", result)
         _finish_device_work()
         bench.steps.batch_size = observer.batch_size

@@ -8,11 +8,14 @@ import statistics
 import time
 from collections.abc import Callable
 
+from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from mlflow_doctor import events
 from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
+from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.observing import LoopObserver, listen
 
 
@@ -22,11 +25,14 @@ class StepObserver(LoopObserver):
     def __init__(self, note_step: Callable[[Optimizer], None]) -> None:
         self.times: list[float] = []
         """When each step began its first backward pass."""
-        self.losses: dict[int, tuple[float, float]] = {}
-        """A loss of each step, and the time of day."""
         self.schedulers: set[LRScheduler] = set()
         self.batch_size: int | None = None
         self.clip_norm: float | None = None
+        self._losses: dict[int, tuple[float, float]] = {}
+        """A loss of each step as backward was given it, and the time of day."""
+        self._scales: dict[int, Tensor] = {}
+        """What a GradScaler had multiplied each of those by. Reading it at once would wait for the GPU."""
+        self._latest_scale: Tensor | None = None
         self._note_step = note_step
         self._skipped = 0
 
@@ -34,6 +40,16 @@ class StepObserver(LoopObserver):
     def steps(self) -> int:
         """The steps so far. With no torch optimizer, as under Keras, each batch whose gradients were reset is one."""
         return (self.loop.step or self.loop.discarded) + self._skipped
+
+    @property
+    def losses(self) -> dict[int, tuple[float, float]]:
+        """A loss of each step, without a GradScaler's factor, and the time of day."""
+        losses = {}
+        scale = 1.0
+        for step, (value, time_of_day) in sorted(self._losses.items()):
+            scale = float(self._scales.get(step, scale)) or scale
+            losses[step] = value / scale, time_of_day
+        return losses
 
     @property
     def seconds_a_step(self) -> float | None:
@@ -51,16 +67,23 @@ class StepObserver(LoopObserver):
             return None
         return math.ceil(feeding.length / max(self.loop.step_lengths))
 
+    def note_scaler(self, scaler: GradScaler) -> None:
+        """Take note that this scaler has just scaled a loss."""
+        self._latest_scale = compat.loss_scale(scaler)
+
     @listen(events.BackwardStarted, every=1)
     def note_backward(self, event: events.BackwardStarted) -> None:
+        if self._latest_scale is not None:
+            self._scales.setdefault(self.loop.step or self.loop.discarded, self._latest_scale.clone())
+            self._latest_scale = None
         if len(self.times) <= self.steps:
             self.times.append(time.monotonic())
 
     @listen(events.LossRead)
     def note_loss(self, event: events.LossRead) -> None:
         step = event.step or self.loop.discarded
-        if step not in self.losses or not math.isfinite(event.value):
-            self.losses[step] = event.value, time.time()
+        if step not in self._losses or not math.isfinite(event.value):
+            self._losses[step] = event.value, time.time()
         if self.batch_size is None and event.batches and event.batches[0].indices:
             rows = len(event.batches[0].indices)
             if rows > 1:  # One index may stand for a whole batch.

@@ -11,6 +11,7 @@ from typing import NoReturn
 import torch
 
 from mlflow_doctor.collect.loop.sampler import OPENING_STEPS
+from mlflow_doctor.collect.torch.patches.wrappers import wrap
 from mlflow_doctor.core.collector import RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.evidence.process import How
@@ -56,6 +57,7 @@ class FirstSteps:
         self.origins.watch_torch()
         allow_intercepting()
         self._backward_hooks.install()
+        wrap(torch.amp.GradScaler, "scale", after=self._after_scale)
         sys.exit = self._exit
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -73,6 +75,9 @@ class FirstSteps:
             self._bench = None
         if not self._has_trained:
             self._open_probe()
+
+    def _after_scale(self, scaled: object, scaler: torch.amp.GradScaler, /, *args: object, **kwargs: object) -> None:
+        self._observer.note_scaler(scaler)
 
     def _before_backward(self, loss: object) -> None:
         if not self._has_trained:

@@ -86,7 +86,7 @@ class EvaluatingInTrainMode(Detector):
             sign = "drew dropout masks"
         yield self.diagnose(
             Severity.WARNING,
-            f"{first.model} is evaluated in training mode",
+            f"A model of class {first.model} is evaluated in training mode",
             explanation=f"Its validation passes {sign}, so their scores are not the model's own.",
             confidence=0.85,
             step=first.step,

@@ -54,7 +54,7 @@ class SuspectedMistake(Detector):
             explanation=suspicion.why,
             confidence=_CONFIDENCES[suspicion.confidence],
             evidence=evidence,
-            suggestions=[suspicion.fix] if suspicion.fix else [],
+            suggestions=[f"Change it to: {suspicion.fix}"] if suspicion.fix else [],
         )
 
 

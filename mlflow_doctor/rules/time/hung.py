@@ -9,7 +9,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.machine import Machine
-from mlflow_doctor.core.evidence.time import DATA, INPUT, SLEEP, Stall
+from mlflow_doctor.core.evidence.time import DATA, INPUT, SLEEP, Position, Stall
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import duration
 from mlflow_doctor.rules.time import stalls
@@ -59,6 +59,8 @@ class Hung(Detector):
         severity = Severity.WARNING
         if _may_wait_on_purpose(run, stall):
             severity = Severity.INFO
+        stuck = _first_stuck(stall)
+        own_lines = [f"{frame.file}:{frame.line}" for frame in stuck.stack if frame.file]
         yield self.diagnose(
             severity,
             f"Training has been stuck for {duration(seconds)}",
@@ -66,7 +68,8 @@ class Hung(Detector):
             explanation=f"No stack has changed since. The longest pause before was {duration(stall.longest_pause)}.",
             confidence=0.85,
             evidence=stalls.stacks(stall),
-            suggestions=list(_advice(stall)),
+            suggestions=list(_advice(stuck)),
+            location=next(reversed(own_lines), ""),
             subject=f"step {stall.step}",
             lost_seconds=seconds,
         )
@@ -88,10 +91,13 @@ def _can_tell_pauses(run: Run) -> bool:
     return machine is None or (machine.system.startswith("Linux") and not machine.python.startswith("3.10."))
 
 
-def _advice(stall: Stall) -> Iterator[str]:
-    """Yield what to try, for the first rank that is not merely waiting for the others."""
+def _first_stuck(stall: Stall) -> Position:
+    """Return where the first rank is that is not merely waiting for the others."""
     not_waiting = (group for group in stall.groups if not stalls.is_waiting(group.position))
-    stuck = next(not_waiting, stall.groups[0]).position
+    return next(not_waiting, stall.groups[0]).position
+
+
+def _advice(stuck: Position) -> Iterator[str]:
     if stuck.stack:
         yield f"Find what {stalls.own_line(stuck)} waits for, and give that a time-out."
     if stuck.phase == DATA:

@@ -65,6 +65,8 @@ def test_a_hang_is_written_while_it_lasts_and_then_withdrawn(client, monkeypatch
             trainer.join()
     found = next(each for each in report["diagnoses"] if each["rule"] == "hung")
     assert found["step"] >= 20 and "in read_from_a_dead_mount" in found["evidence"][0]["observation"]
+    assert f"{found['location']} in read_from_a_dead_mount" in found["evidence"][0]["observation"]
+    assert "test_hangs.py:" in found["location"]
     stacks = next(each for each in report["sections"] if each["title"] == "Where each rank is stuck")
     assert any("in __getitem__" in row[2] for row in stacks["table"])
 
