@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, NoReturn
 
 import click
@@ -30,8 +31,8 @@ def gate(model_uri: str, tracking_uri: str | None, settings: dict[str, Any], out
     """Fail unless the run behind a model is healthy. Put it in front of a promotion.
 
     MODEL_URI is models:/NAME/VERSION, models:/NAME@ALIAS, models:/MODEL_ID, a link from the UI, or a run's id or
-    name. A run that nobody has judged is judged first. One that cannot be checked, has failed or is still going does
-    not pass. A finding that has been accepted does not count.
+    name. A run that nobody has judged is judged first. One that cannot be checked, has failed, was interrupted or is
+    still going does not pass. A finding that has been accepted does not count.
     """
     RuleSet(Config.load(settings))  # A mistyped setting fails here, before the slow import of MLflow.
     try:
@@ -68,7 +69,7 @@ def _finish(output: Output, answer: GateAnswer, reports: Sequence[Report]) -> No
         page = html.page(*reports, errors=output.errors, gate=answer)
     results = [Result.of(report, not answer.has_passed) for report in reports]
     results += [Result(each["source"], ERROR, each["error"], has_failed=True) for each in output.errors]
-    output.finish(page, f"{answer.as_markdown()}\n\n{results_as_markdown(results)}")
+    output.finish(page, f"{answer.as_markdown()}\n\n{results_as_markdown(results)}", gate=asdict(answer))
 
 
 def _reason(report: Report, doubt: str | None, has_passed: bool) -> str:

@@ -21,6 +21,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+DRY_RUN_VARIABLE = "CHECKED_BY_MLFLOW_DOCTOR"
+"""In a script whose writes are thrown away, it holds the path of its workspace. A script may test for it."""
 _PREFIX = "MLFLOW_DOCTOR_"
 # The settings that decide a verdict. A report records these, and no other, so it never holds a plugin's secrets.
 _JUDGING = ("select", "ignore", "roles", "rules", "reference", "accept")

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mlflow_doctor.core.config import DRY_RUN_VARIABLE
 from mlflow_doctor.core.errors import InputError
 from mlflow_doctor.dry_run.follow import Follower
 from mlflow_doctor.dry_run.isolation.runner import WAYS
 from mlflow_doctor.dry_run.isolation.session import IN_PLACE, Isolation, isolate, working_ways
 from mlflow_doctor.dry_run.trouble import Trouble, read_output
-from mlflow_doctor.dry_run.workspace import VARIABLE, Workspace
+from mlflow_doctor.dry_run.workspace import Workspace
 
 Result = TypeVar("Result")
 _STARTUP_FOLDER = Path(__file__).with_name("script") / "startup"
@@ -95,7 +96,7 @@ class DryRun:
         python_path = filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")])
         environment = {
             **os.environ,
-            VARIABLE: str(workspace.folder),
+            DRY_RUN_VARIABLE: str(workspace.folder),
             "PYTHONPATH": os.pathsep.join(python_path),
             "PYTHONUNBUFFERED": "1",
             # A dry run has a probe of its own, and must be neither stopped by a setting nor announced by a notifier.

@@ -7,9 +7,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-VARIABLE = "CHECKED_BY_MLFLOW_DOCTOR"
-"""Holds the folder's path. A script may test for it."""
-
 
 class Workspace:
     """A folder of messages: `plan`, from the command, and `progress`, `result` and `failure`, from the script."""

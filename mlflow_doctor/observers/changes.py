@@ -9,7 +9,15 @@ from collections.abc import Hashable
 from torch import nn
 
 from mlflow_doctor import events
-from mlflow_doctor.observing import GradientMark, LoopObserver, ModelRecord, ParameterRecord, listen, spread
+from mlflow_doctor.observing import (
+    GradientMark,
+    LoopObserver,
+    ModelRecord,
+    ParameterRecord,
+    is_in_training,
+    listen,
+    spread,
+)
 
 _LOSS_JUMP = 10
 _MOST_STATES = 256
@@ -45,7 +53,7 @@ class Changes(LoopObserver):
             return True
         for reference, was_training in self._modes:
             module = reference()
-            if module is not None and module.training is not was_training:
+            if module is not None and is_in_training(module) is not was_training:
                 return True
         return False
 

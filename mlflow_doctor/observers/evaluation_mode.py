@@ -23,6 +23,7 @@ from mlflow_doctor.observing import (
     ModelRecord,
     checksum,
     descendants,
+    is_in_training,
     listen,
     operations,
     random_state,
@@ -198,7 +199,7 @@ class EvaluationMode(LoopObserver):
         for called, line in self.loop.eval_calls():
             # It may have been called on a wrapper such as DDP.
             part = next((module for _, module in descendants(called) if id(module) in model.places), None)
-            if part is not None and not part.training:
+            if part is not None and not is_in_training(part):
                 yield model.places[id(part)].path, line
 
     @listen(events.RunEnded)

@@ -17,7 +17,16 @@ from mlflow_doctor.core.evidence.questions import FROZEN_COUNT, TRAINABLE, UPDAT
 from mlflow_doctor.core.evidence.updates import ParameterGroup, Update
 from mlflow_doctor.core.series import Floats
 from mlflow_doctor.observers.parameter_groups import NOT_REACHED, History, grouped
-from mlflow_doctor.observing import LoopObserver, OptimizerRecord, ParameterRecord, checksum, listen, readable, sample
+from mlflow_doctor.observing import (
+    LoopObserver,
+    OptimizerRecord,
+    ParameterRecord,
+    checksum,
+    is_in_training,
+    listen,
+    readable,
+    sample,
+)
 
 _STEPS_BEFORE_TRACING = 3
 """After that many sampled steps with no gradient, a forward pass is traced to see whether the module runs."""
@@ -58,7 +67,7 @@ class ParameterUpdates(LoopObserver):
 
     @listen(events.ModuleCalled)
     def note_module(self, event: events.ModuleCalled) -> None:
-        if event.module.training:
+        if is_in_training(event.module):
             self._calls[id(event.module)] = _Call(self.loop.step, event.for_training)
 
     @listen(events.StepStarted)

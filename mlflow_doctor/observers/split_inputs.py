@@ -12,7 +12,7 @@ from mlflow_doctor import events
 from mlflow_doctor.core.evidence.batches import SplitInputs
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.series import Floats
-from mlflow_doctor.observing import LoopObserver, listen, own_parameters, readable, rounded, sample
+from mlflow_doctor.observing import LoopObserver, is_in_training, listen, own_parameters, readable, rounded, sample
 
 _ELEMENTS = 2048
 _MOST_BATCHES = 12
@@ -41,7 +41,7 @@ class InputsBySplit(LoopObserver):
     @listen(events.ModuleCalled)
     def read_first_layer(self, event: events.ModuleCalled) -> None:
         if not event.depth:  # A frozen backbone may run in eval mode and without gradients, inside a model that trains.
-            self._call = _ModelCall(event.for_training, is_training=event.for_training and event.module.training)
+            self._call = _ModelCall(event.for_training, is_training=event.for_training and is_in_training(event.module))
             if not event.for_training:
                 self._call_line = self.loop.user_line()
         call = self._call

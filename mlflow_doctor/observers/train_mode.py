@@ -6,7 +6,16 @@ from dataclasses import dataclass
 
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.questions import EVAL_DROPOUT, LAYER_MODE, MODE, TRAIN_RANDOM, Mode, Randomness
-from mlflow_doctor.observing import Layer, LoopObserver, ModelRecord, ParameterRecord, listen, operations, random_state
+from mlflow_doctor.observing import (
+    Layer,
+    LoopObserver,
+    ModelRecord,
+    ParameterRecord,
+    is_in_training,
+    listen,
+    operations,
+    random_state,
+)
 
 _NORMS_ASKED = 4
 
@@ -40,7 +49,7 @@ class TrainMode(LoopObserver):
 
     @listen(events.DropoutCalled)
     def note_dropout(self, event: events.DropoutCalled) -> None:
-        if not event.is_active or event.module.training:
+        if not event.is_active or is_in_training(event.module):
             return
         for model in self.loop.models():
             place = model.places.get(id(event.module))

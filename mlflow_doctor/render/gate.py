@@ -1,4 +1,4 @@
-"""The answer of `gate`, which every format gives first and in the same words."""
+"""The answer of `gate`, which every format gives in the same words."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support import cli
+from tests.support import cli, cli_json
 from tests.tracking.helpers import BROKEN, HEALTHY, log_curve, stored_run
 
 
@@ -51,4 +51,6 @@ def test_every_format_gives_the_answer_of_the_exit_status(client, model, fail_on
     for answer in answers:
         assert answer.startswith("Gate failed" if status else "Gate passed") and reason in answer
     assert ("<failure" in junit.stdout, outcome.tag == "failure") == (bool(status), bool(status))
+    answer = cli_json(*command)["gate"]
+    assert answer["has_passed"] == (status == 0) and reason in answer["reason"]
     assert "<b>/1" not in body + markdown.stdout

@@ -25,6 +25,7 @@ FORMS = [
     "host=db.invalid user=u password=a&SEKRET dbname=d",
     "password = 'two SEKRET words'",
     "Server=a;Uid=b;Pwd=SEKRET;Encrypt=yes",
+    "mssql+pyodbc:///?odbc_connect=UID%3Dsa%3BPWD%3DSEKRET",
     "AccountName=a;AccountKey=SEKRET==;EndpointSuffix=b",
     "401 {'Authorization': 'Bearer SEKRET'}",
     "Authorization: Basic SEKRET==",

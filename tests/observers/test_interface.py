@@ -8,6 +8,7 @@ import torch
 
 from mlflow_doctor import LoopObserver, Measurement, NotChecked, events, hookimpl, listen
 from mlflow_doctor.engine.registry import registry
+from mlflow_doctor.observers import parameter_updates
 from tests.observers.loops import Loop, watch
 from tests.observers.test_updates import UnscalesFirst
 
@@ -100,3 +101,23 @@ def test_a_measurement_that_cannot_be_stored_costs_only_its_observer(with_observ
     assert "missing-zero-grad" in report.passed
     with pytest.raises(NotChecked, match="cannot hold a SimpleNamespace"):
         report.run.measurements(Seen)
+
+
+def test_a_run_is_not_healthy_once_one_of_our_own_observers_has_failed(monkeypatch):
+    monkeypatch.setattr(parameter_updates, "_weights", lambda _: 1 / 0)
+    report = watch(Loop, may_fail=True).report
+    assert report.status == "unknown" and "parameters-not-in-optimizer" not in report.passed
+    assert "ZeroDivisionError" in str(report.gaps)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_frozen_teacher_has_no_mode_and_hides_nothing():
+    class Distils(Loop):
+        def make_optimizer(self):
+            self.teacher = torch.jit.freeze(torch.jit.script(torch.nn.Sequential(torch.nn.Linear(8, 3)).eval()))
+            return torch.optim.Adam([*self.model.stem.parameters(), *self.model.body.parameters()])
+
+        def loss(self, x, y):
+            return super().loss(x, self.teacher(x).argmax(1))
+
+    assert watch(Distils).flagged == {"parameters-not-in-optimizer"}

@@ -57,10 +57,15 @@ def test_watch_says_it_once(client, switched_off, monkeypatch):
         ("databricks", "--tracking-uri databricks"),
         ("http://localhost:5000", "--tracking-uri http://localhost:5000"),
         ("postgresql://me:hunter2@localhost/db", " # with this run's store in MLFLOW_TRACKING_URI"),
+        ("postgresql://me:my pass@localhost/db", " # with this run's store in MLFLOW_TRACKING_URI"),
+        ("mssql+pyodbc:///?odbc_connect=UID%3Dsa%3BPWD%3Dx", " # with this run's store in MLFLOW_TRACKING_URI"),
+        ("sqlite:///left-behind.db", " # with this run's store in MLFLOW_TRACKING_URI"),
     ],
 )
 def test_the_store_is_named_from_anywhere_and_without_its_password(uri, ending, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "my runs.db").touch()
+    (tmp_path / "mlruns").mkdir(exist_ok=True)
     assert show_command("abc", uri) == f"mlflow-doctor show abc {ending.format(os.getcwd())}"
 
 

@@ -99,6 +99,7 @@ class Inspector:
         self._scanner = Scanner(self._connection, Path(self._scratch.name), self._before_query)
         self._datasets: list[_Dataset] = []
         self._pairs: list[_Pair] = []
+        self._rows_left_out: dict[str, int] = {}
         self._cancelled = False
         self._activity = ""
 
@@ -108,6 +109,7 @@ class Inspector:
         """Count what is wrong within a dataset, and what it shares with those on the other side of the split."""
         with self._explained(name), np.errstate(all="ignore"):
             data = self._scan(name, sources, choices)
+            self._rows_left_out[name] = sum(source.rows_left_out for source in sources)
             self._allow_memory_for(data.rows)
             sampler = DatasetSampler(data.plan, data.rows, functools.partial(self._scanner.draw, sources, data))
             is_frame = any(isinstance(source, Frame) for source in sources)
@@ -228,6 +230,9 @@ class Inspector:
         for overlap in overlaps:
             if overlap.held_out not in profiled:
                 facts[overlap.held_out] = counted(overlap.rows, "held-out row")
+        for name, rows in self._rows_left_out.items():
+            if rows and name in facts:
+                facts[name] += f"; {counted(rows, 'row')} of units, headings or totals left out"
         return Data(facts=facts, asked=self._asked, datasets=profiles, overlaps=overlaps)
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from mlflow_doctor.collect.dataset import tidy
 from mlflow_doctor.collect.dataset.columns import is_known
-from mlflow_doctor.collect.dataset.margins import margins_of
+from mlflow_doctor.collect.dataset.margins import as_row, margins_of
 from mlflow_doctor.collect.dialect import Dialect, sniff
 from mlflow_doctor.collect.files import read_head, size_of
 from mlflow_doctor.core.errors import InputError
@@ -47,6 +47,8 @@ class Source:
     size: int = 1
     skips_empty_rows = False
     """A spreadsheet saves rows of bare separators, which are not data."""
+    rows_left_out = 0
+    """How many rows at its top and its bottom were taken for units, headings or totals."""
 
     def column_names(self, connection: DuckDBPyConnection) -> list[str]:
         """Return the user's names of the columns c0, c1..."""
@@ -95,6 +97,7 @@ class Delimited(_File):
         self._dialect = dialect
         self._names = _names_in_use(dialect)
         self._margins = margins_of(path, dialect, len(self._names))
+        self.rows_left_out = len(set(self._margins) - {as_row(dialect.names, len(self._names))})
         # DuckDB would keep the spaces, and count lines above the header in its own way.
         is_spaced = f"{dialect.separator} " in head.partition("\n")[0]
         has_empty_columns = len(self._names) < len(dialect.names)

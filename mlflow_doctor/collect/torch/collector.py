@@ -75,18 +75,22 @@ class LoopCollector(Collector):
 
     def collect(self, wait: bool) -> list[Gathered]:
         recorder = self.recorder
-        failure = self._probe.failure or self._failure or (recorder and recorder.failure)
+        if self._probe.failure:
+            return [Missing(LoopCounts.kind, self._probe.failure)]
+        failure = self._failure or (recorder and recorder.failure)
         if failure:
-            return [Missing(LoopCounts.kind, failure)]
+            return [Missing(LoopCounts.kind, failure, may_hide_fault=True)]
         if recorder is not None and wait:
             recorder.loop.ranks.wait()
 
+        lost: dict[str, str] = {}
         with self._lock:
             unobserved = dict(self._probe.unobserved)
             if recorder is not None and recorder.loop.has_training:
                 counts = recorder.loop.counts()
                 measured = recorder.loop.dispatcher.measurements()
                 unobserved |= recorder.unobserved()
+                lost = recorder.loop.dispatcher.lost
             elif self._tracer.calls:
                 counts = LoopCounts()
                 measured = [encoded(fact) for fact in self._tracer.fact_counter.facts()]
@@ -94,6 +98,7 @@ class LoopCollector(Collector):
                 return []
             unobserved |= self._tracer.problems
         missing = [Missing(what, reason) for what, reason in unobserved.items()]
+        missing += [Missing(what, reason, may_hide_fault=True) for what, reason in lost.items()]
         return [counts, *_shortened(measured), *missing]
 
     def stop(self) -> None:

@@ -351,6 +351,11 @@ WRAPPER_FIELDS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wr
 """Where the wrappers of torch and Lightning keep the module that they wrap."""
 
 
+def is_in_training(module: nn.Module) -> bool:
+    """Return the module's mode. `torch.jit.freeze` takes that attribute away, and leaves it in eval mode for good."""
+    return bool(getattr(module, "training", False))
+
+
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Return what `named_children` would."""
     return _table(module, "_modules")

@@ -60,4 +60,5 @@ def is_secret(name: str, value: str) -> bool:
 @lru_cache(maxsize=1024)
 def words_in(name: str) -> tuple[str, ...]:
     """Return the words of a name in any case style, in lower case."""
+    name = name.removeprefix("3B")  # In an escaped connection string, a name follows the %3B of a semicolon.
     return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))

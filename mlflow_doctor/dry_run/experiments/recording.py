@@ -99,7 +99,9 @@ class Recording:
         self.optimizers: list[torch.optim.Optimizer] = []
         """The optimizers that stepped on this loss's gradients."""
         self.modules = list(dict.fromkeys(module for call in self.calls for module in call.modules))
-        self.modes = {each: each.training for module in self.modules for each in module.modules()}
+        parts = [each for module in self.modules for each in module.modules()]
+        # `torch.jit.freeze` takes a module's mode away.
+        self.modes = {each: each.training for each in parts if hasattr(each, "training")}
         """Whether each module was in training mode."""
 
         given = [each for call in self.calls for each in _tensors_among(call.arguments)]

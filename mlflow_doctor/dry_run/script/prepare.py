@@ -11,14 +11,15 @@ from importlib import import_module
 
 from mlflow_doctor.collect.loop.location import show_paths_from
 from mlflow_doctor.collect.torch.waking import when_imported
+from mlflow_doctor.core.config import DRY_RUN_VARIABLE
 from mlflow_doctor.dry_run.script import safeguards
-from mlflow_doctor.dry_run.workspace import VARIABLE, Workspace
+from mlflow_doctor.dry_run.workspace import Workspace
 
 
 def prepare() -> None:
-    if VARIABLE not in os.environ:
+    if DRY_RUN_VARIABLE not in os.environ:
         return
-    workspace = Workspace(os.environ[VARIABLE])
+    workspace = Workspace(os.environ[DRY_RUN_VARIABLE])
     with _ending_on_failure(workspace):
         plan = workspace.read("plan")
         show_paths_from(plan["folder"])

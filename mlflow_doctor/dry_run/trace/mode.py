@@ -104,7 +104,7 @@ class TraceMode(TorchFunctionMode):
     def _begin_evaluation(self) -> None:
         """Trace this call of a model in eval mode, if the script has hardly called one from this line before."""
         models = running_modules()
-        if not models or models[0].training:
+        if not models or compat.is_in_training(models[0]):
             return
         steps = self._evaluated_at.setdefault(callers_of_model(), set())
         if self.step not in steps and len(steps) < _EVALUATIONS_OF_A_LINE:

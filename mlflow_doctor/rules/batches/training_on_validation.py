@@ -52,7 +52,7 @@ class TrainingOnValidation(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         loop = run.evidence[LoopCounts]
-        if not loop.epochs or reading.why_unobserved(run, HeldOutSteps.kind):
+        if not loop.epochs or run.evidence.why_missing(HeldOutSteps.kind):
             reading.skip(run, "no whole epoch of a DataLoader was observed", HeldOutSteps.kind)
         found = run.evidence.get(HeldOutSteps)
         if found is None or found.in_a_row < _FEWEST_STEPS or not found.training_went_on or found.was_undone:

@@ -27,9 +27,9 @@ def around(lines, above=(), below=()):
         (TABLE, ["-,-,,-"], []),
         (TABLE, ["Age of the customer in years,Income,Home town,Has left", "[a],[EUR],,[0/1]"], []),
         (TABLE, [], ["Total,126375,,30"]),
-        (TABLE, [], [",,,", "2344,126375,Total:,30", "39.1,2106.25,Average,0.5"]),
-        (TABLE, [], ["2344,126375,,30"]),
-        (TABLE, [], ["2344,126375,Summe,"]),
+        (TABLE, [], [",,,", "2359,126375,Total:,30", "39.3,2106.25,Average,0.5"]),
+        (TABLE, [], ["2359,126375,,30"]),
+        (TABLE, [], ["2359,126375,Summe,"]),
         (TABLE, [], ["Total: 60 rows"]),
         (TEXTS, ["Review text,Sentiment"], ["Total,60"]),
         (TEXTS, ["(free text),(pos or neg)"], []),
@@ -67,3 +67,26 @@ def test_an_example_may_be_spelt_like_the_header(tmp_path, one, other):
 
 def test_a_very_long_cell_in_the_last_row(tmp_path):
     assert profile(tmp_path, [*TEXTS, "word " * 40_000 + ",pos"]).rows == 61
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["amount,label", *(f"{1 + n % 50}.5,ok" for n in range(1000)), "9000.0,fraud", "12000.5,fraud"],
+        ["a,label", *(f"{n % 5},{'good' if 30 < n < 400 else 'average'}" for n in range(403))],
+        ["word,times", *(f"w{n},{n}" for n in range(50)), "count,7", "mean,3", "sum,12"],
+        ["name,size", *(f"n{n},{2**n}" for n in range(20))],
+        ["tokens,tags", *(f"['w{n}'],['t{n}']" for n in range(50))],
+        ["name,ratio", "a,<0.1", "b,.301", "c,inf", *(f"n{n},{n}.5" for n in range(50))],
+        ["name,age,label", "Ann,unknown,rare", *(f"n{n},{20 + n},{'ab'[n % 2]}" for n in range(50))],
+        ["day,x,y", "2020-01-01,-,-", *(f"2020-02-{n + 1:02},{n}.5,{n}.25" for n in range(28))],
+    ],
+)
+def test_no_example_is_lost(tmp_path, lines):
+    assert profile(tmp_path, lines).rows == len(lines) - 1
+
+
+def test_the_report_says_what_was_left_out(tmp_path):
+    profile(tmp_path, around(TABLE, ["years,EUR,,"], ["Total,126375,,30"]))
+    (line,) = inspect_data(tmp_path / "rows.csv", None, None, ()).facts.values()
+    assert line.endswith("2 rows of units, headings or totals left out")

@@ -28,8 +28,6 @@ _SURVIVED = re.compile(r"Exception ignored|Logging error|Exception in thread|WAR
 """A traceback that follows one of these did not end the process."""
 _GOES_ON = re.compile(r"(?i)\b(skipp(ing|ed)|ignoring|continuing|retrying|falling back)\b")
 """Beside the traceback of an exception that was caught, this says that the script went on."""
-_ENDS_WELL = re.compile(r"(?i)\btraining (is |has )?(completed?|finished|done)\b|\bfinished training\b")
-"""Anywhere after such a traceback, this says that the script reached its own end."""
 _TOPS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _CHAINED = ("During handling of the above", "The above exception was")
 _LAUNCHERS = ("ChildFailedError", "CalledProcessError", "ProcessExitedException", "ProcessRaisedException")
@@ -77,9 +75,9 @@ def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
 def _was_survived(cause: _Cause, lines: Sequence[str], last_metric: int) -> bool:
     if cause.reached_top:
         return False
-    later = list(filter(None, lines[cause.line + 1 :]))
-    says_it_goes_on = any(map(_GOES_ON.search, [cause.introduction, *later[:1]]))
-    return cause.line <= last_metric or says_it_goes_on or any(map(_ENDS_WELL.search, later))
+    # A later "training finished" proves nothing, since a `finally` prints that after a crash too.
+    following = next(filter(None, lines[cause.line + 1 :]), "")
+    return cause.line <= last_metric or bool(_GOES_ON.search(cause.introduction) or _GOES_ON.search(following))
 
 
 def _bare(line: str) -> str:

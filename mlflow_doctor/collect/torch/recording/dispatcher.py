@@ -15,6 +15,7 @@ from mlflow_doctor.collect.torch.compat import TorchTooOld, unnoticed
 from mlflow_doctor.collect.torch.events import ALWAYS_DELIVERED, Event
 from mlflow_doctor.collect.torch.observer import Loop, LoopObserver, Subscription
 from mlflow_doctor.core.errors import describe
+from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.store import Encoded, encoded
 from mlflow_doctor.core.signals import reraise_if_from_signal
 
@@ -37,6 +38,8 @@ class EventDispatcher:
 
     def __init__(self, loop: Loop, sampler: Sampler, on_failure: Callable[[str, BaseException], None]) -> None:
         self.unobserved: dict[str, str] = {}
+        self.lost: dict[str, str] = {}
+        """The kinds of evidence that an observer's failure has left incomplete, each with the reason."""
         """Why each kind that an observer could not measure is missing."""
         self._loop = loop
         self._sampler = sampler
@@ -134,7 +137,7 @@ class EventDispatcher:
         try:
             method(argument)
         except TorchTooOld as error:
-            self._note_gap(observer, str(error))
+            self.unobserved = dict.fromkeys(_kinds_of(observer), str(error)) | self.unobserved
         except _FAILURES as error:
             reraise_if_from_signal()
             self._switch_off(observer, error)
@@ -142,13 +145,16 @@ class EventDispatcher:
     def _switch_off(self, observer: LoopObserver, error: BaseException) -> None:
         self._failed[id(observer)] = observer
         name = f"the loop observer {type(observer).__name__}"
-        self._note_gap(observer, f"{name} failed: {describe(error)}")
+        kinds = _kinds_of(observer)
+        if type(observer).__module__.startswith("mlflow_doctor."):
+            kinds.append(LoopCounts.kind)  # Our own rules ask for the loop as a whole, and not for each kind.
+        self.lost = dict.fromkeys(kinds, f"{name} failed: {describe(error)}") | self.lost
         self._on_failure(name, error)
 
-    def _note_gap(self, observer: LoopObserver, reason: str) -> None:
-        kinds = [getattr(measure, "kind", str(measure)) for measure in observer.measures]
-        for kind in kinds or [type(observer).__name__]:
-            self.unobserved.setdefault(kind, reason)
+
+def _kinds_of(observer: LoopObserver) -> list[str]:
+    kinds = [getattr(measure, "kind", str(measure)) for measure in observer.measures]
+    return kinds or [type(observer).__name__]
 
 
 def _measurements_of(observer: LoopObserver) -> list[Encoded]:

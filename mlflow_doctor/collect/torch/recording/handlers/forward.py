@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mlflow_doctor.collect.torch import events
 from mlflow_doctor.collect.torch.call_tracer import ModuleCall
-from mlflow_doctor.collect.torch.compat import is_capturing
+from mlflow_doctor.collect.torch.compat import is_capturing, is_in_training
 from mlflow_doctor.collect.torch.recording.loop import RecordedLoop
 from mlflow_doctor.collect.torch.recording.survey import note_functional_dropout
 
@@ -36,7 +36,7 @@ class ForwardCalls:
             return
         is_active = arguments["training"] is True
         for model in self._loop.models():
-            note_functional_dropout(model, module, follows_mode=module.training == is_active)
+            note_functional_dropout(model, module, follows_mode=is_in_training(module) == is_active)
         self._loop.emit(events.DropoutCalled(module, is_active))
 
     def loss_computed(self, function: str, arguments: Mapping[str, object], result: Tensor) -> None:
