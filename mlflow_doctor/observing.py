@@ -4,7 +4,17 @@ This module imports torch, so a plugin imports it only from inside its `doctor_l
 """
 
 from mlflow_doctor.collect.loop.facts import MOST_NAMES
-from mlflow_doctor.collect.loop.values import WeakTensor, attributes, has_base, is_a, items, newest, rounded, spread
+from mlflow_doctor.collect.loop.values import (
+    WeakTensor,
+    attributes,
+    has_base,
+    is_a,
+    items,
+    leaves,
+    newest,
+    rounded,
+    spread,
+)
 from mlflow_doctor.collect.rows.copies import count_copies
 from mlflow_doctor.collect.rows.predictors import find_predictors
 from mlflow_doctor.collect.rows.sample import Sample as RowSample
@@ -72,6 +82,7 @@ __all__ = [
     "is_a",
     "is_in_training",
     "items",
+    "leaves",
     "listen",
     "newest",
     "norms",

@@ -13,7 +13,7 @@ from torch import Tensor
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.state import Release, RetainedGraphs
-from mlflow_doctor.observing import LoaderPass, LoopObserver, instances_of, listen, operations
+from mlflow_doctor.observing import LoaderPass, LoopObserver, instances_of, leaves, listen, operations
 
 _MOST_GRAPHS = 16
 _YOUNGEST_WORTH_JUDGING = 16
@@ -108,9 +108,12 @@ def _is_worth_judging(kept: RetainedGraphs) -> bool:
 
 def _longest_window() -> int:
     """Return the bound of the longest deque that holds graphs, or 0. This reads every object, so it is done once."""
-    windows = [each for each in instances_of(deque) if type(each) is deque and len(each) > 1]
-    return max((each.maxlen or 0 for each in windows if _has_graph(each[-1])), default=0)
+    windows = [each for each in instances_of(deque) if type(each) is deque and each.maxlen]
+    return max((each.maxlen or 0 for each in windows if _holds_graphs(each)), default=0)
 
 
-def _has_graph(value: Any) -> bool:
-    return type(value) is Tensor and value.grad_fn is not None
+def _holds_graphs(window: deque[Any]) -> bool:
+    """Return whether the newest item has a graph, by itself or in a tuple or a dictionary."""
+    newest = list(window)[-1:]  # Another thread cannot change it during the copy.
+    values = [value for item in newest for _, value in leaves("", item)]
+    return any(type(value) is Tensor and value.grad_fn is not None for value in values)

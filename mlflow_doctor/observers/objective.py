@@ -9,13 +9,16 @@ from typing import NamedTuple
 
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
-from mlflow_doctor.core.evidence.stages import ObjectiveChange
+from mlflow_doctor.core.evidence.stages import LossOperations, ObjectiveChange, RisingWeights
 from mlflow_doctor.observing import Graph, LoopObserver, Node, listen
 
 _MOST_OPERATIONS = 32
 """A loss is told by this many of its last operations."""
 _MOST_OBJECTIVES = 32
 """A loop with more than this builds its loss or its dataset anew all the time, which makes no stages."""
+_MOST_WEIGHTINGS = 8
+"""Weights that change more often than this follow a schedule, which makes no stages either."""
+_FEWEST_RISES = 3
 _SUMS = ("Add", "Sub")
 _JUMP_SHARE = 0.25
 _JUMP_CHANGES = 5
@@ -45,14 +48,25 @@ class _Weights:
         self._counted: list[_Terms] = []
         self._recent: deque[_Terms] = deque(maxlen=2)
         self._current: _Terms = ()
+        self._rises = 0
+        self._rising = RisingWeights(first_step=0, last_step=0)
 
-    def settle(self, terms: _Terms) -> _Terms:
+    @property
+    def rising(self) -> RisingWeights | None:
+        return self._rising if self._rises >= _FEWEST_RISES else None
+
+    def settle(self, terms: _Terms, step: int) -> _Terms:
         """Take note of the weights that were just seen, and return those that count now."""
+        if self._recent and sum(terms) > sum(self._recent[-1]):
+            self._rises += 1
+            self._rising.last_step = step
+        elif not self._rises:
+            self._rising.first_step = step
         were_steady = len(self._recent) == 2 and self._recent[0] == self._recent[1]
         self._recent.append(terms)
         if terms in self._counted:
             self._current = terms
-        elif were_steady or not self._counted:
+        elif not self._counted or (were_steady and len(self._counted) < _MOST_WEIGHTINGS):
             self._counted.append(terms)
             self._current = terms
         return self._current
@@ -61,7 +75,7 @@ class _Weights:
 class Objectives(LoopObserver):
     """Looks at the objective on sampled steps, and at once when the loss jumps."""
 
-    measures = (ObjectiveChange,)
+    measures = (ObjectiveChange, RisingWeights, LossOperations)
 
     def __init__(self) -> None:
         self._changes: list[ObjectiveChange] = []
@@ -99,7 +113,9 @@ class Objectives(LoopObserver):
         self._look_at(event.graph)
 
     def measurements(self) -> Iterable[Measurement]:
-        return self._changes
+        names = sorted(frozenset().union(*self._weights))
+        rising = filter(None, (weights.rising for weights in self._weights.values()))
+        return [*self._changes, *rising, LossOperations(names)]
 
     def _look_at(self, graph: Graph) -> None:
         if len(self._changes_before) > _MOST_OBJECTIVES:
@@ -108,7 +124,7 @@ class Objectives(LoopObserver):
         source = self.loop.feeding
         data = None if source is None else source.dataset
         loss = _last_operations(graph)
-        weights = self._weights[loss].settle(_terms(graph))
+        weights = self._weights[loss].settle(_terms(graph), self.loop.step)
         objective = _Objective(data, loss, weights, self.loop.user_line())
         if objective in self._changes_before:
             # Objectives that take turns, as those of a GAN do, belong to one stage.

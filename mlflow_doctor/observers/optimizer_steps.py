@@ -152,7 +152,6 @@ class OptimizerCalls(LoopObserver):
         is_inside_an_epoch = source is not None and not source.is_counted
         if found.epochs > 1 or (found.epochs and is_inside_an_epoch):
             found.began_another_epoch = True
-        found.is_in_one_pass = source is not None and bool(source.length) and not found.began_another_epoch
 
 
 def _steps_of(optimizer: OptimizerRecord) -> OptimizerSteps:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from mlflow_doctor.rules.curves import NotLearning
 from mlflow_doctor.rules.loop import MissingOptimizerStep
 from tests.observers.loops import Loop, Net, Sliced, watch
-from tests.observers.verdicts import assert_quiet
+from tests.observers.verdicts import assert_only_info, assert_quiet
 
 
 class HasAFirstStage(Loop):
@@ -63,19 +63,17 @@ def test_a_logged_pass_for_gradients_before_training_is_quiet(base, training):
     assert_quiet(MeasuresImportanceFirst)
 
 
-def test_a_logged_pass_that_is_longer_than_any_patience_is_quiet():
-    class MeasuresEachRowFirst(Loop):
+def test_a_long_logged_pass_is_quiet():
+    class MeasuresFirst(Loop):
         def prepare(self):
-            self.model.head.weight.data.zero_()
-            self.model.head.bias.data.zero_()
-            for x, y in DataLoader(TensorDataset(self.x, self.y)):
+            for x, y in DataLoader(TensorDataset(self.x, self.y), 2):
                 self.zero()
                 loss = self.loss(x, y)
                 loss.backward()
                 self.log(self.step, loss=loss.item())
                 self.step += 1
 
-    watched = watch(MeasuresEachRowFirst, detectors=[MissingOptimizerStep, NotLearning])
+    watched = watch(MeasuresFirst, detectors=[MissingOptimizerStep, NotLearning])
     assert (watched.flagged, watched.live) == (set(), {})
 
 
@@ -169,3 +167,42 @@ def test_a_copy_into_a_target_network_or_a_backbone_is_no_resume():
             self.model.body.load_state_dict(self.target.body.state_dict())
 
     assert_quiet(LearnsLate)
+
+
+def preference_loss(chosen, earlier):
+    return -F.logsigmoid(chosen - earlier).mean()
+
+
+def clipped_loss(chosen, earlier):
+    ratio = (chosen - earlier).exp()
+    return -torch.min(ratio, ratio.clamp(0.8, 1.2)).mean()
+
+
+@pytest.mark.parametrize("compare", [preference_loss, clipped_loss])
+def test_a_loss_that_compares_probabilities_may_keep_dropout_off(compare):
+    class Compares(Loop):
+        epochs = 1
+
+        def prepare(self):
+            self.reference = copy.deepcopy(self.model).eval().requires_grad_(False)
+
+        def begin_epoch(self):
+            self.model.eval()
+
+        def loss(self, x, y):
+            return compare(*(each(x).log_softmax(1).gather(1, y[:, None]) for each in (self.model, self.reference)))
+
+    assert_only_info(Compares, "training-in-eval-mode")
+
+
+def test_a_second_dataset_that_is_read_with_the_model_out_of_training_mode_is_info():
+    class HasASecondSet(Loop):
+        def prepare(self):
+            self.first, self.second = self.loader(), DataLoader(TensorDataset(self.x + 0.2, self.y), 32)
+
+        def batches(self):
+            yield from self.first
+            self.model.train(False)
+            yield from self.second
+
+    assert_only_info(HasASecondSet, "training-in-eval-mode")

@@ -68,3 +68,22 @@ def test_objectives_that_take_turns_are_one_stage():
 
 def test_a_weight_that_changes_on_every_step_makes_no_stage():
     assert training("annealing").evidence.all(ObjectiveChange) == []
+
+
+def test_a_loss_that_rises_with_the_weight_of_a_term_is_info(monkeypatch):
+    monkeypatch.setattr(Sampler, "_can_afford", lambda *_: True)
+
+    def train(log):
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        for step, (x, y) in enumerate([*loader(0.1)] * 30):
+            output = model(x)
+            weight = 0.8 * min(1, max(0, step - 70) / 50)
+            loss = F.mse_loss(output, y) + weight * (1 + output.tanh().abs().mean() / 100)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            log(step, loss=loss.item())
+
+    watched = watch(train, detectors=[Divergence])
+    assert watched.diagnosis("divergence").severity == "info" and not watched.live

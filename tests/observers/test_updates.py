@@ -341,10 +341,16 @@ def test_a_long_window_of_losses_is_info(rows):
     assert_only_info(KeepsAWindow, "graph-retained")
 
 
-def test_a_window_that_is_longer_than_the_run_is_info():
-    class KeepsALongWindow(KeepsTheFirstLossAndAWindow):
+@pytest.mark.parametrize("entry", [lambda loss: loss, lambda loss: {"loss": loss}], ids=["tensors", "dictionaries"])
+def test_a_window_that_is_longer_than_the_run_is_info(entry):
+    class KeepsALongWindow(Loop):
         def prepare(self):
-            self.first, self.latest = [None], deque(maxlen=100)
+            self.latest = deque(maxlen=100)
+
+        def train_step(self, x, y):
+            loss = super().train_step(x, y)
+            self.latest.append(entry(loss))
+            return loss
 
     assert_only_info(KeepsALongWindow, "graph-retained")
 

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
 from mlflow_doctor.analysis.curves.setup import setup
-from mlflow_doctor.analysis.curves.spikes import loss_spikes
-from mlflow_doctor.analysis.curves.splits import validation
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
@@ -24,10 +20,6 @@ _POINTS_PER_TRAINING = 5
 """Nor does one that changes within this many points of the loss."""
 _LOOP_STEP_REACH = 1 / 40
 """The loop counts optimizer steps, so one of its steps is looked for within this share of the curve."""
-_STILL_UP = math.log(1.25)
-"""A loss that is this far above its old level has not come back."""
-_NO_WORSE = math.log(1.05)
-"""Evaluations of a sound model differ by this much."""
 _STEP_SLACK = 10
 """A short series may run this many steps past twice the loss's last step, and still count the same steps."""
 
@@ -46,10 +38,10 @@ def declared(run: Run) -> set[int]:
 
 
 def hinted(run: Run) -> set[int]:
-    """Return where there is a new optimizer, term of the loss or lower rate, or a rise that did the model no harm."""
+    """Return where one optimizer takes over from another, a new term of the loss is logged, or a steady rate is cut."""
     levels = run.derive(loss_levels)
     lr = run.derive(setup).lr
-    return _handovers(run, levels) | _new_terms(run, levels) | _rate_cuts(levels, lr) | _harmless_rises(run, levels)
+    return _handovers(run, levels) | _new_terms(run, levels) | _rate_cuts(levels, lr)
 
 
 def _first_epochs(levels: Levels, epoch: Series) -> set[int]:
@@ -98,30 +90,6 @@ def _rate_cuts(levels: Levels, lr: Series) -> set[int]:
     new = lr.values[2:]
     is_cut = (older == old) & (new > 0) & (new <= old / 2)
     return _jumps(levels, lr, np.flatnonzero(is_cut) + 2)
-
-
-def _harmless_rises(run: Run, levels: Levels) -> set[int]:
-    """Return where the loss jumped and was still up at the next evaluation, which was no worse than the one before.
-
-    Then the weights are sound, and the task has become harder, as with stronger augmentation or one more term.
-    """
-    split = run.derive(validation)
-    if split is None or not is_on_steps_of(split.levels.points, levels.points):
-        return set()
-    evaluations = split.levels
-    found = set()
-    for spike in run.derive(loss_spikes):
-        first_after = evaluations.position(spike.step + 1)
-        last_before = evaluations.position(spike.step) - 1
-        if last_before < 0 or first_after >= len(evaluations):
-            continue
-        evaluated_at = min(levels.position(evaluations.step(first_after)), len(levels) - 1)
-        has_lasted = not spike.recovered or evaluated_at < spike.position + spike.length
-        is_still_up = levels.level(max(spike.position, evaluated_at - 2), evaluated_at + 1) > spike.base + _STILL_UP
-        worsening = evaluations.level(first_after, first_after + 1) - evaluations.level(last_before, last_before + 1)
-        if has_lasted and is_still_up and worsening < _NO_WORSE:
-            found.add(spike.position)
-    return found
 
 
 def _jumps(levels: Levels, marker: Series, changes: Ints) -> set[int]:

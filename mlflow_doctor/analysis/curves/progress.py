@@ -18,7 +18,6 @@ from mlflow_doctor.analysis.curves.levels import (
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.loop import LoopCounts
-from mlflow_doctor.core.evidence.updates import PendingGradients
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import median
 
@@ -252,9 +251,6 @@ def evident_at(run: Run, levels: Levels, patience: int) -> int:
     loop = run.evidence.get(LoopCounts)
     if loop and 0 < loop.steps < min(SHORT_PATIENCE, loop.backwards / 2):
         raise NotChecked("gradients are accumulated, and the optimizer has taken few steps")
-    is_in_first_pass = any(each.is_in_one_pass for each in run.evidence.all(PendingGradients))
-    if loop and not loop.steps and is_in_first_pass and not run.finished:
-        raise NotChecked("no optimizer has stepped yet, and this pass over the data may only measure the model")
 
     patience = _patience_for(run, patience)
     points = levels.points.between(begun)

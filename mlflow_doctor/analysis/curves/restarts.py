@@ -16,6 +16,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.harder_task import harder_tasks
 from mlflow_doctor.analysis.curves.levels import Levels, factor, loss_levels, scatter
 from mlflow_doctor.analysis.curves.markers import declared, hinted
 from mlflow_doctor.analysis.curves.setup import setup
@@ -125,10 +126,11 @@ def restarts(run: Run) -> list[Restart]:
     stated = declared(run)
     marked = stated | hinted(run)
     changes = run.derive(stages)
+    harder = harder_tasks(run) - marked - changes.keys()
     found: list[Restart] = []
     spans: list[tuple[int, int]] = []
     begun = 0
-    for position in sorted({*marked, *changes, *_returns_to_start(levels)}):
+    for position in sorted({*marked, *changes, *harder, *_returns_to_start(levels)}):
         is_seen_in_loop = position in changes and position - begun >= SHORTEST_STAGE
         if not is_seen_in_loop and (position - begun < _FEWEST_POINTS or not _jumps_at(levels, begun, position)):
             continue
@@ -139,10 +141,12 @@ def restarts(run: Run) -> list[Restart]:
         if not is_known and (_rate_reached_new_high(run, since, until) or not _lasts(levels, end, position)):
             continue
         is_routine = is_seen_in_loop and position not in marked and may_be_routine(changes[position])
-        if is_routine and (_blew_up(run, levels, position, since, until) or not _lasts(levels, end, position)):
+        # A larger weight of a term makes the gradient larger too.
+        may_be_a_blow_up = (is_routine and "weights" not in changes[position].parts) or position in harder
+        if may_be_a_blow_up and (_blew_up(run, levels, position, since, until) or not _lasts(levels, end, position)):
             continue
         likeness = _Likeness.ALIKE
-        if not is_known and position not in marked:
+        if not is_known and position not in marked | harder:
             first_and_latest = {*spans[:1], (begun, end)}
             likeness = _best_likeness(levels, first_and_latest, position)
             if likeness is _Likeness.UNLIKE or _old_training_went_on(run, since, until):

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels, scatter
 from mlflow_doctor.analysis.curves.markers import span_of_loop_steps
-from mlflow_doctor.core.evidence.stages import ObjectiveChange
+from mlflow_doctor.core.evidence.stages import ObjectiveChange, RisingWeights
 from mlflow_doctor.core.run import Run
 
 SHORTEST_STAGE = 2
@@ -75,3 +75,14 @@ def _stays_up(levels: Levels, position: int) -> bool:
     if position >= 2 * _WIDTH:  # In fewer points, a steep fall would pass for noise.
         noise = scatter(levels.logs(position - _NOISE_POINTS, position))
     return after - before >= max(_SMALLEST_RISE, _RISE_SIGMAS * noise)
+
+
+def follows_rising_weights(run: Run, position: int) -> bool:
+    """Return whether the weights of the loss's terms were growing at this position, which raises the loss by itself."""
+    for rising in run.evidence.all(RisingWeights):
+        if run.curves.is_part:  # The loop's steps cannot be placed within one stage.
+            return True
+        first, last = span_of_loop_steps(run, rising.first_step, rising.last_step)
+        if first <= position <= last:
+            return True
+    return False

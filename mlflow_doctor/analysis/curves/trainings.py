@@ -11,9 +11,11 @@ from typing import TypeVar
 from mlflow_doctor.analysis.curves.levels import loss_levels
 from mlflow_doctor.analysis.curves.markers import is_on_steps_of
 from mlflow_doctor.analysis.curves.restarts import restarts
+from mlflow_doctor.analysis.curves.splits import validation
 from mlflow_doctor.core import timeline
-from mlflow_doctor.core.diagnosis import Diagnosis
+from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
+from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 
@@ -69,3 +71,33 @@ def in_each_training(
 
 def _worst_rank(found: list[Diagnosis]) -> int:
     return max((each.severity.rank for each in found), default=-1)
+
+
+def in_each_training_not_outdone(
+    detect: Callable[[Rule, Run], Iterator[Diagnosis]],
+) -> Callable[[Rule, Run], Iterator[Diagnosis]]:
+    """Do as `in_each_training`, but lower a finding about validation to info once a later stage has done better."""
+
+    @functools.wraps(detect)
+    def detect_in_each(rule: Rule, run: Run) -> Iterator[Diagnosis]:
+        for found in in_each_training(detect)(rule, run):
+            if _was_outdone(run, found.step):
+                yield replace(found, severity=Severity.INFO)
+            else:
+                yield found
+
+    return detect_in_each
+
+
+def _was_outdone(run: Run, step: int | None) -> bool:
+    """Return whether the step lies before the last training, whose validation ends better than any before it."""
+    if sum(bool(each.steps) for each in run.evidence.all(OptimizerSteps)) != 1:
+        return False  # Folds have a model and a validation set each, so one does not make up for another.
+    parts = run.derive(trainings)
+    whole = run.derive(validation)
+    last = parts[-1].derive(validation) if parts else None
+    if step is None or whole is None or last is None:
+        return False
+    began = last.levels.step(0)
+    earlier = whole.levels.points.between(-math.inf, began - 1).values
+    return bool(step < began and len(earlier) and last.levels.points.values[-1] < earlier.min())

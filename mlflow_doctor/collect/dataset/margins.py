@@ -99,7 +99,7 @@ def _is_heading(row: Row, columns: Sequence[Column]) -> bool:
         return True
     # One word in the place of numbers, such as "unknown", marks a gap in a row that has anything else.
     words = [cell for cell, column in filled if column.is_number]
-    return len(set(words)) > 1 or len(words) == len(filled)
+    return len(set(words)) > 1 or len(words) == len(filled) or any(map(_is_name, words))
 
 
 def _is_unit(cell: str, column: Column) -> bool:

@@ -1,4 +1,4 @@
-"""The measurement of where a loop began to minimise something else."""
+"""The measurements of what a loop minimises, and of where that changed."""
 
 from __future__ import annotations
 
@@ -21,3 +21,22 @@ class ObjectiveChange(Measurement):
     """What changed: "data", "loss", "weights" (those of the loss's terms, or their number) or "line"."""
     location: str
     """The line that calls backward since."""
+
+
+@dataclass
+class RisingWeights(Measurement):
+    """The weights of the loss's terms grew bit by bit, as that of a VAE's KL term often does."""
+
+    kind = "rising-weights"
+
+    first_step: int
+    last_step: int
+
+
+@dataclass
+class LossOperations(Measurement):
+    """Autograd's names for the operations between the model's last layers and its losses."""
+
+    kind = "loss-operations"
+
+    names: list[str]

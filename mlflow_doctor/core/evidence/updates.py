@@ -157,8 +157,15 @@ class PendingGradients(Measurement):
     location: str
     began_another_epoch: bool = False
     """They have outlasted a pass over the DataLoader."""
-    is_in_one_pass: bool = False
-    """They all lie within one pass over a DataLoader of known length."""
+
+
+@dataclass
+class UnreadGradients(Measurement):
+    """Before any optimizer step, gradients were computed and zeroed, and nothing read them. Only `check` can tell."""
+
+    kind = "unread-gradients"
+
+    batches: int
 
 
 @dataclass

@@ -17,6 +17,7 @@ from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.evidence.process import How
 from mlflow_doctor.dry_run.check.cost import planned_steps
 from mlflow_doctor.dry_run.check.ending import experiment_and_exit
+from mlflow_doctor.dry_run.check.gradient_reads import GradientReads
 from mlflow_doctor.dry_run.check.observer import StepObserver
 from mlflow_doctor.dry_run.experiments.bench import Bench
 from mlflow_doctor.dry_run.experiments.custom_functions import allow_intercepting
@@ -65,7 +66,8 @@ class FirstSteps:
     def _open_probe(self) -> None:
         observer = self._observer = StepObserver(self._note_step)
         config = Config().updated(self._plan["settings"])
-        self._probe = loop_collector(RunContext("", config), extra_observers=[observer])
+        self._gradient_reads = GradientReads()
+        self._probe = loop_collector(RunContext("", config), extra_observers=[observer, self._gradient_reads])
         self._probe.start()
 
     def _after_fork(self) -> None:
@@ -143,4 +145,5 @@ class FirstSteps:
         assert self._bench is not None
         self._backward_hooks.is_inside = True  # From here on, a backward pass is an experiment's.
         self._bench.stop_recording()
+        self._gradient_reads.stop_watching()
         experiment_and_exit(self._workspace, self._probe, self._observer, self._bench, ending, self._planned)

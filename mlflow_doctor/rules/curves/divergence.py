@@ -16,6 +16,7 @@ from mlflow_doctor.analysis.curves.markers import MARKERS
 from mlflow_doctor.analysis.curves.quoting import peak
 from mlflow_doctor.analysis.curves.rate import climbs_steadily
 from mlflow_doctor.analysis.curves.setup import Framework, setup
+from mlflow_doctor.analysis.curves.stages import follows_rising_weights
 from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
@@ -58,7 +59,8 @@ class Divergence(Detector):
     the loss is several times its best. It is critical once the loss is back where it began, or worse.
 
     A rise that came back is `loss-spike`. The bump after a warm restart is not judged until the learning rate
-    has come down again. Adversarial and policy-gradient losses are not judged by their level.
+    has come down again. Adversarial and policy-gradient losses are not judged by their level. A rise that stays
+    below the start is only info while a watched loop raises the weight of a term, as in KL annealing.
 
     A smooth climb from the very first step, at an ordinary rate, suggests that the update has the wrong sign. With
     no training loss, a validation loss counts once it is four times its first value.
@@ -120,6 +122,11 @@ class Divergence(Detector):
             explanation = "The model is now worse than when it began."
         else:
             explanation = f"That undoes {min(undone, 1):.0%} of its fall since the start."
+        # A stage may begin where the weight begins to grow, and then its start is no measure of a new model.
+        may_be_sound = undone < _ALL_LOST or run.curves.is_part
+        if may_be_sound and follows_rising_weights(run, climb.position):
+            severity = Severity.INFO
+            explanation = "The weight of one of its terms was being raised, which may be all there is to it."
         best = number(levels.value(climb.floor))
         now = number(levels.value(climb.top))
         highest = peak(levels.points.tail(max(1, climb.length)))

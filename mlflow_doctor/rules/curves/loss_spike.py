@@ -69,8 +69,9 @@ class LossSpike(Detector):
     Nor does the start of a new training in the same run, such as a fold: the loss is back at its first value
     in one step, with no burst of the gradient, and falls as it did the first time. That is info, or nothing
     if a metric such as `fold` or `epoch` declares it. A lasting rise is a new stage, and info too, where a watched
-    loop takes up another dataset, other terms of the loss or other weights for them, and in any run once validation
-    has shown that the model is no worse. The curve rules judge each training by itself.
+    loop takes up another dataset, other terms of the loss or other weights for them, and in any run where validation
+    shows that the model is no worse, or the loss steps up and goes on calmly, well below its start.
+    The curve rules judge each training by itself.
 
     Bad:
 

@@ -12,7 +12,7 @@ from mlflow_doctor.analysis.curves.markers import MARKERS
 from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.analysis.curves.splits import SCORES, Split, training, validation
-from mlflow_doctor.analysis.curves.trainings import in_each_training
+from mlflow_doctor.analysis.curves.trainings import in_each_training_not_outdone
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -130,7 +130,7 @@ class Overfitting(Detector):
     min_rise: float = 0.1
     """How far the validation loss must be above its best, as a share of it."""
 
-    @in_each_training
+    @in_each_training_not_outdone
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         run.derive(setup).require_meaningful_level()
         held_out = run.derive(validation)

@@ -7,7 +7,7 @@ from mlflow_doctor.analysis.curves.markers import MARKERS
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.analysis.curves.splits import SCORES, training, validation
 from mlflow_doctor.analysis.curves.task import task
-from mlflow_doctor.analysis.curves.trainings import in_each_training
+from mlflow_doctor.analysis.curves.trainings import in_each_training_not_outdone
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -41,7 +41,7 @@ class SplitMismatch(Detector):
     unseen_labels: float = 0.2
     """The share of the evaluation rows with labels that training lacks. A few rare classes are no mismatch."""
 
-    @in_each_training
+    @in_each_training_not_outdone
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         run.derive(setup).require_meaningful_level()
         unseen = run.derive(task).unseen_label_share

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from mlflow_doctor.analysis.curves.setup import was_stopped
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.errors import Inconclusive
 from mlflow_doctor.core.evidence.facts import Fact, Tally
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.questions import (
@@ -14,7 +16,7 @@ from mlflow_doctor.core.evidence.questions import (
     Accumulation,
     detail,
 )
-from mlflow_doctor.core.evidence.updates import OptimizerSteps, PendingGradients
+from mlflow_doctor.core.evidence.updates import OptimizerSteps, PendingGradients, UnreadGradients
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.text import listed
@@ -29,7 +31,7 @@ _STEPS_OF_TWO_BATCHES = 8
 _LOGGED = 2
 """Losses that are logged meanwhile show that this is training, and not a pass for saliency or for statistics."""
 _LONGEST_PASS = 500
-"""Where the data has no known length, a pass for statistics that logs its loss is taken to have fewer batches."""
+"""A pass for statistics in training mode that logs its loss is taken to have fewer batches than this."""
 
 
 @dataclass
@@ -42,7 +44,8 @@ class MissingOptimizerStep(Detector):
     without its step. It fires sooner when a loss is being logged while the gradients are thrown away unused, or when
     a `GradScaler` skips every step. Long accumulation is quiet, as are saliency maps and updates written by hand.
     Before the first step it is only info for one pass over the data, which may be made to measure something, unless a
-    scheduler steps or validation recurs meanwhile. Data of no known length is taken to end after 500 batches.
+    scheduler steps or validation recurs meanwhile, or it logs its loss for 500 batches. `check` sees whether anything
+    reads the gradients, and does not call a script healthy that it had to stop in such a pass.
 
     It also fires when a step does come, but most batches' gradients were zeroed before it: `step` is outside the loop
     over batches, or `zero_grad` is inside the accumulation. Adversarial training, SAM and PCGrad are quiet.
@@ -84,6 +87,8 @@ class MissingOptimizerStep(Detector):
             waiting = pending.get(optimizer.number)
             if optimizer.skipped >= self.skipped_steps:
                 yield self._scaler_skips(optimizer)
+            elif waiting and not waiting.weights_moved and not loop.steps and was_stopped(run):
+                yield self._stopped_before_a_step(run, loop, optimizer, waiting, subject=str(position))
             elif waiting and self._is_overdue(run, loop, optimizer, waiting):
                 found = self._never_steps(optimizer, waiting, subject=str(position))
                 if _may_come_before_training(run, loop, optimizer, waiting):
@@ -94,6 +99,17 @@ class MissingOptimizerStep(Detector):
             tally = fact.answers.get(Accumulation.ZEROED)
             if tally and self._is_waste(fact, tally):
                 yield self._wastes_batches(fact, tally)
+
+    def _stopped_before_a_step(
+        self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps, waiting: PendingGradients, subject: str
+    ) -> Diagnosis:
+        """Return the finding for a run that we ended before any step. If it may be healthy, it is still unchecked."""
+        is_unread = UnreadGradients in run.evidence and waiting.training
+        is_overdue = self._is_overdue(run, loop, optimizer, waiting)
+        if is_unread or (is_overdue and not _may_come_before_training(run, loop, optimizer, waiting)):
+            return self._never_steps(optimizer, waiting, subject)
+        batches = f"{waiting.backwards:,} batches at {waiting.location}"
+        raise Inconclusive(f"the {optimizer.name} optimizer has not stepped yet, after {batches}")
 
     def _is_waste(self, fact: Fact, tally: Tally) -> bool:
         """Return whether so many steps have had their batches zeroed unused that it cannot be meant."""
@@ -188,7 +204,7 @@ def _may_come_before_training(run: Run, loop: LoopCounts, optimizer: OptimizerSt
     evaluations = _logged_since(run.series("eval_loss") or run.series("eval_score"), waiting.since)
     if evaluations >= _LOGGED or any(scheduler.steps for scheduler in optimizer.schedulers):
         return False
-    return waiting.is_in_one_pass or waiting.backwards < _LONGEST_PASS
+    return waiting.backwards < _LONGEST_PASS
 
 
 def _logged_since(series: Series, time: float) -> int:

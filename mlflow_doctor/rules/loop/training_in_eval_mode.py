@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.evidence.batches import HeldOutSteps
 from mlflow_doctor.core.evidence.facts import Tally
 from mlflow_doctor.core.evidence.forward import LeftInEvalMode
 from mlflow_doctor.core.evidence.questions import MODE, Mode, detail
+from mlflow_doctor.core.evidence.stages import LossOperations
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.loop import reading
+
+_RATIO_LOSSES = ({"LogSigmoid", "Sub"}, {"Exp", "Sub", "Clamp"})
+"""The operations of DPO's loss, and of PPO's."""
 
 
 @dataclass
@@ -24,8 +29,9 @@ class TrainingInEvalMode(Detector):
 
     Fires when a part that is being updated is wholly in eval mode, and that switches something off. Frozen BatchNorm
     is quiet, as are a teacher or frozen backbone, and a model with neither dropout nor BatchNorm. It is only info for a
-    policy of reinforcement learning whose dropout is off from the start. It points at the `eval()` that was never
-    undone, or at the line that loaded the model.
+    policy of reinforcement learning or DPO whose dropout is off from the start, and for eval mode that holds only
+    while a second dataset is read. It points at the `eval()` that was never undone, or at the line that loaded the
+    model.
 
     Call `model.train()` at the start of each epoch, and after loading a pretrained model.
 
@@ -58,8 +64,8 @@ class TrainingInEvalMode(Detector):
             else:
                 when = "before training; loaders may leave it off"
             severity = Severity.WARNING
-            # A policy must give the same probabilities when it acts and when it learns.
-            if run.derive(setup).is_policy and not tally.first and detail(MODE, tally) == "dropout":
+            has_dropout_off_throughout = not tally.first and detail(MODE, tally) == "dropout"
+            if (has_dropout_off_throughout and _compares_probabilities(run)) or _is_for_a_second_dataset(run):
                 severity = Severity.INFO
             left = next((each for each in run.evidence.all(LeftInEvalMode) if each.subject == fact.subject), None)
             name = reading.names(tally)
@@ -81,6 +87,22 @@ class TrainingInEvalMode(Detector):
                 evidence=[Evidence(name, seen)],
                 suggestions=[f"Call model.train() {when}."],
             )
+
+
+def _compares_probabilities(run: Run) -> bool:
+    """Return whether the loss sets the model's probabilities against earlier ones, which dropout would make noisy."""
+    known = run.derive(setup)
+    operations = set((run.evidence.get(LossOperations) or LossOperations([])).names)
+    return known.is_policy or known.is_preference or any(form <= operations for form in _RATIO_LOSSES)
+
+
+def _is_for_a_second_dataset(run: Run) -> bool:
+    """Return whether eval mode holds for another dataset's passes alone. `training-on-validation` judges those."""
+    steps = run.evidence.get(HeldOutSteps)
+    if steps is None:
+        return False
+    is_set_for_them = not steps.follows_evaluation and (steps.is_back_in_training or not run.finished)
+    return is_set_for_them or steps.training_went_on
 
 
 def _eval_line(left: LeftInEvalMode | None, tally: Tally) -> str:

@@ -33,7 +33,7 @@ def around(lines, above=(), below=()):
         (TABLE, [], ["Total: 60 rows"]),
         (TEXTS, ["Review text,Sentiment"], ["Total,60"]),
         (TEXTS, ["(free text),(pos or neg)"], []),
-        (WORDS, ["Wort,Klasse"], ["Total,30"]),
+        (WORDS, ["Word,Class"], ["Total,30"]),
     ],
 )
 def test_they_change_nothing(tmp_path, clean, above, below):

@@ -170,3 +170,23 @@ def test_a_lasting_rise_is_a_stage_if_validation_is_no_worse_for_it(harm, status
     validation = falling(20, noise=0.005) * np.repeat([1, harm], 10)
     _, report = follow({"loss": STAGES, "val_loss": dict(zip(range(29, 600, 30), validation, strict=True))})
     assert report.status == status, report.summary
+
+
+@pytest.mark.parametrize(("level", "status"), [(1.1, "healthy"), (2.3, "warning")])
+def test_a_calm_step_up_is_a_harder_task_unless_all_progress_is_lost(level, status):
+    _, report = follow({"loss": np.r_[falling(300), flat(level, 300)]})
+    assert report.status == status, report.summary
+
+
+def test_harm_that_averaged_weights_show_only_slowly_is_no_stage():
+    validation = np.r_[falling(10, noise=0.005), 0.5 * 1.2 ** np.arange(10)]
+    _, report = follow({"loss": STAGES, "val_loss": dict(zip(range(29, 600, 30), validation, strict=True))})
+    assert "divergence" in report.flagged_rules
+
+
+def test_overfitting_in_a_stage_is_info_once_the_same_model_has_done_better():
+    turning = noisy(np.interp(range(30), [0, 10, 29], [2.5, 1, 1.6]), 0.01)
+    adam = OptimizerSteps(0, "Adam", True, 0, 0, 0, "", 0.1, 0.1, 0.1, False, False, [])
+    evidence = [LoopCounts(steps=600), replace(adam, steps=600, last_step=599)]
+    run = make_run(loss=TWO, val_loss=every(10, np.r_[turning, falling(30, noise=0.01)]), evidence=evidence)
+    assert_fires(Overfitting, run, severity="info")

@@ -1,0 +1,90 @@
+"""Where the loss jumped because the task became harder, as with stronger augmentation, and the model is sound."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mlflow_doctor.analysis.curves.climbs import current_loss_climb
+from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
+from mlflow_doctor.analysis.curves.markers import is_on_steps_of
+from mlflow_doctor.analysis.curves.spikes import loss_spikes
+from mlflow_doctor.analysis.curves.splits import validation
+from mlflow_doctor.core.run import Run
+
+_EVALUATIONS = 3
+"""This many evaluations after the jump are read, since averaged weights show harm only slowly."""
+_NO_WORSE = math.log(1.05)
+"""Evaluations of a sound model differ by this much."""
+_STILL_UP = math.log(1.25)
+"""A loss that is this far above its old level has not come back."""
+_POINTS_AFTER = 8
+"""The shape of the jump is read from this many points."""
+_MOST_DRIFT = 1 / 3
+"""A loss has merely stepped up if its level then moves by less than this share of the jump."""
+_MOST_UNDONE = 3 / 4
+"""Broken labels or inputs cost more than this share of the progress."""
+_MOST_UNDONE_IN_VALIDATION = 1 / 4
+
+
+class _Rise(NamedTuple):
+    position: int
+    step: int
+    base: float
+    back_at: int | None
+    """The position at which the loss was back at its base, if it has come back."""
+
+
+def harder_tasks(run: Run) -> set[int]:
+    """Return the positions of the jumps that lasted, and after which nothing shows that the weights were harmed."""
+    levels = run.derive(loss_levels)
+    split = run.derive(validation)
+    evaluations = None
+    if split is not None and is_on_steps_of(split.levels.points, levels.points):
+        evaluations = split.levels
+    return {rise.position for rise in _rises(run) if _is_harmless(levels, evaluations, rise)}
+
+
+def _rises(run: Run) -> Iterator[_Rise]:
+    for spike in run.derive(loss_spikes):
+        back_at = spike.position + spike.length if spike.recovered else None
+        yield _Rise(spike.position, spike.step, spike.base, back_at)
+    climb = run.derive(current_loss_climb)  # In a noisy loss, no single point of a jump stands out as a spike.
+    if climb is not None:
+        yield _Rise(climb.position, climb.step, climb.floor, back_at=None)
+
+
+def _is_harmless(levels: Levels, evaluations: Levels | None, rise: _Rise) -> bool:
+    if evaluations is None:
+        return _is_a_step(levels, rise)
+    before = evaluations.position(rise.step) - 1
+    after = evaluations.position(rise.step + 1)
+    if before < 0 or after >= len(evaluations):
+        return _is_a_step(levels, rise)
+
+    old = evaluations.level(before, before + 1)
+    worst = float(evaluations.logs(after, after + _EVALUATIONS).max())
+    if worst - old < _NO_WORSE and _is_up_at(levels, rise, evaluations.step(after)):
+        return True
+    return evaluations.undone(old, worst) < _MOST_UNDONE_IN_VALIDATION and _is_a_step(levels, rise)
+
+
+def _is_up_at(levels: Levels, rise: _Rise, step: int) -> bool:
+    """Return whether the loss had not come back by this step. An evaluation after that says nothing of the jump."""
+    position = min(levels.position(step), len(levels) - 1)
+    if rise.back_at is not None and position >= rise.back_at:
+        return False
+    return levels.level(max(rise.position, position - 2), position + 1) > rise.base + _STILL_UP
+
+
+def _is_a_step(levels: Levels, rise: _Rise) -> bool:
+    """Return whether the loss went on calmly at a higher level. Weights that were thrown off heal or get worse."""
+    after = levels.logs(rise.position, rise.position + _POINTS_AFTER)
+    if rise.back_at is not None or len(after) < 2:
+        return False
+    first, second = (float(np.median(half)) for half in np.array_split(after, 2))
+    is_calm = abs(second - first) < _MOST_DRIFT * (first - rise.base)
+    return is_calm and levels.undone(rise.base, max(first, second)) < _MOST_UNDONE
