@@ -55,6 +55,11 @@ class _Weights:
     def rising(self) -> RisingWeights | None:
         return self._rising if self._rises >= _FEWEST_RISES else None
 
+    @property
+    def may_be_rising(self) -> bool:
+        """Whether the weights have just risen, and it takes more looks to tell a schedule from a single change."""
+        return 0 < self._rises < _FEWEST_RISES and sum(self._recent[-1]) > sum(self._recent[0])
+
     def settle(self, terms: _Terms, step: int) -> _Terms:
         """Take note of the weights that were just seen, and return those that count now."""
         if self._recent and sum(terms) > sum(self._recent[-1]):
@@ -125,6 +130,8 @@ class Objectives(LoopObserver):
         data = None if source is None else source.dataset
         loss = _last_operations(graph)
         weights = self._weights[loss].settle(_terms(graph), self.loop.step)
+        if self._weights[loss].may_be_rising:
+            self.loop.keep_sampling()
         objective = _Objective(data, loss, weights, self.loop.user_line())
         if objective in self._changes_before:
             # Objectives that take turns, as those of a GAN do, belong to one stage.

@@ -206,7 +206,7 @@ class CompiledOnOneBatch(Compiled):
         return torch.randn(640, 8), torch.randint(3, (640,))
 
     def batches(self):
-        return [(self.x[:32], self.y[:32])] * 20
+        return ((self.x[:32], self.y[:32]) for _ in range(20))
 
 
 class CompiledInEvalMode(Compiled):

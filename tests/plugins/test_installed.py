@@ -141,7 +141,7 @@ def test_a_raising_plugin_costs_one_message_for_each_failure(live):
     ):
         assert live.done.stderr.count(f"in {failure}") == 1
     reason = "the rule failed: ZeroDivisionError: in the rule"
-    assert {"rule": "broken", "reason": reason, "limits_verdict": True} in live.report["skipped"]
+    assert {"rule": "broken", "reason": reason, "limits_verdict": True, "is_momentary": False} in live.report["skipped"]
 
 
 def test_scan_judges_old_runs_and_stored_evidence(live, site, server, tmp_path, switched_off, monkeypatch):

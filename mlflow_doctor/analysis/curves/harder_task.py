@@ -28,6 +28,7 @@ _MOST_DRIFT = 1 / 3
 _MOST_UNDONE = 3 / 4
 """Broken labels or inputs cost more than this share of the progress."""
 _MOST_UNDONE_IN_VALIDATION = 1 / 4
+"""Validation keeps the old task, so it may lose only this share of its own progress."""
 
 
 class _Rise(NamedTuple):

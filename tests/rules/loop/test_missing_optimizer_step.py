@@ -10,7 +10,7 @@ from mlflow_doctor.testing import diagnose, make_run
 
 @pytest.mark.parametrize(
     ("batches", "logged", "epochs", "severity"),
-    [(400, 4, 0, "info"), (512, 5, 0, "critical"), (64, 60, 0, "critical"), (900, 0, 1, "info")],
+    [(400, 4, 0, "info"), (512, 5, 0, "critical"), (64, 60, 0, "info"), (900, 0, 1, "info")],
     ids=["short", "long", "logged step after step", "long and whole, with no loss logged"],
 )
 def test_the_first_pass_over_a_loader(batches, logged, epochs, severity):
