@@ -33,7 +33,7 @@ def accepted(client):
         (lambda client: "models:/<b>/1", "warning", 2, "it could not be judged"),
     ],
 )
-def test_every_format_gives_the_answer_of_the_exit_status(client, model, fail_on, status, reason):
+def test_every_format_gives_the_answer_of_the_exit_status(client, switched_off, model, fail_on, status, reason):
     command = ["gate", model(client), "--fail-on", fail_on]
     text = cli(*command, "--html", "gate.html")
     markdown = cli(*command, "--format", "markdown")
