@@ -20,13 +20,12 @@ class GraphBatch:
             self.loaded = source.latest_checksums()
         self.inputs = graph.inputs()
         inputs = spread(self.inputs, _MOST_TENSORS)
-        targets = spread(graph.targets(), _MOST_TENSORS)
-        self.targets = targets
-        self.rows = sample(inputs + targets, BATCH_ELEMENTS)
+        self.targets = spread(graph.targets(), _MOST_TENSORS)
+        self.rows = sample(inputs + self.targets, BATCH_ELEMENTS)
         """A sample of each input, and then of each target."""
         self.target_rows = self.rows[len(inputs) :]
         # Indices alone, with no target beside them, may be only the positions of a sequence.
-        self.is_telling = bool(inputs) and (bool(targets) or any(tensor.is_floating_point() for tensor in inputs))
+        self.is_telling = bool(inputs) and (bool(self.targets) or any(tensor.is_floating_point() for tensor in inputs))
 
     def checksum(self) -> int | None:
         if self.is_telling:

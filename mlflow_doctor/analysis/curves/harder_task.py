@@ -14,6 +14,7 @@ from mlflow_doctor.analysis.curves.markers import is_on_steps_of
 from mlflow_doctor.analysis.curves.spikes import loss_spikes
 from mlflow_doctor.analysis.curves.splits import validation
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.series import median
 
 _EVALUATIONS = 3
 """This many evaluations after the jump are read, since averaged weights show harm only slowly."""
@@ -86,6 +87,6 @@ def _is_a_step(levels: Levels, rise: _Rise) -> bool:
     after = levels.logs(rise.position, rise.position + _POINTS_AFTER)
     if rise.back_at is not None or len(after) < 2:
         return False
-    first, second = (float(np.median(half)) for half in np.array_split(after, 2))
+    first, second = (median(half) for half in np.array_split(after, 2))
     is_calm = abs(second - first) < _MOST_DRIFT * (first - rise.base)
     return is_calm and levels.undone(rise.base, max(first, second)) < _MOST_UNDONE

@@ -38,9 +38,9 @@ class EventDispatcher:
 
     def __init__(self, loop: Loop, sampler: Sampler, on_failure: Callable[[str, BaseException], None]) -> None:
         self.unobserved: dict[str, str] = {}
+        """Why each kind that an observer could not measure is missing."""
         self.lost: dict[str, str] = {}
         """The kinds of evidence that an observer's failure has left incomplete, each with the reason."""
-        """Why each kind that an observer could not measure is missing."""
         self._loop = loop
         self._sampler = sampler
         self._on_failure = on_failure
