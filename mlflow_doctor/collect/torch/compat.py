@@ -68,6 +68,15 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def allows_tf32() -> bool:
+    """Return whether a GPU may round the float32 operands of a product to TF32."""
+    matmul = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # From torch 2.9, `allow_tf32` raises once a script has set `fp32_precision`.
+        return any(each.fp32_precision == "tf32" for each in (matmul, cudnn.conv, cudnn.rnn))
+    return bool(matmul.allow_tf32 or cudnn.allow_tf32)
+
+
 @dataclass(frozen=True)
 class Recompilation:
     """One compilation of a function that had been compiled before."""

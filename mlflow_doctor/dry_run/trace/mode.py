@@ -131,7 +131,7 @@ class TraceMode(TorchFunctionMode):
         if result is None or result.grad_fn is None or not result.is_floating_point():
             return
         self.rounding_error = max(self.rounding_error, rounding_error(result.dtype))
-        if result.is_cuda and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32):
+        if result.is_cuda and compat.allows_tf32():
             self.rounding_error = max(self.rounding_error, _TF32_ROUNDING_ERROR)
 
         base = compat.base_of(result)

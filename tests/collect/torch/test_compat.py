@@ -15,6 +15,7 @@ from mlflow_doctor.collect.torch.patches import install
 from mlflow_doctor.collect.torch.recording.loaders import Loaders
 from mlflow_doctor.engine.probe import PROBE
 from tests.observers.loops import Images, Loop, Regression, Tokens, observed, watch
+from tests.versions import needs_torch
 
 
 def test_a_change_in_place_raises_the_version():
@@ -155,3 +156,22 @@ def test_an_older_autograd_fails_no_observer(older_autograd, loop, rules):
     watched = watch(type("Short", (loop,), {"epochs": 1}))
     assert watched.flagged == rules
     assert {"loss-shape-mismatch", "double-softmax"} - rules <= set(watched.report.passed)
+
+
+def test_tf32_is_read_from_the_older_flags(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert not compat.allows_tf32()
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert compat.allows_tf32()
+
+
+@needs_torch("2.9", "fp32_precision is new")
+def test_tf32_is_read_where_the_older_flags_raise():
+    cudnn = torch.backends.cudnn
+    try:
+        cudnn.conv.fp32_precision = "ieee"
+        assert compat.allows_tf32()
+        cudnn.rnn.fp32_precision = "ieee"
+        assert not compat.allows_tf32()
+    finally:
+        cudnn.allow_tf32 = True
