@@ -121,8 +121,9 @@ class Crashed(Detector):
     process was not observed is only info, because MLflow records those endings as FAILED too.
 
     Python does not show exit handlers the code of `sys.exit`, so one that is not 0 counts only inside `with
-    start_run()`. In console output, the traceback of a caught exception is no crash if more metrics follow it, or if a
-    word such as "skipping" or "retrying" stands beside it.
+    start_run()`. In console output, the traceback of a caught exception is no crash if more metrics follow it, if a
+    word such as "skipping" or "retrying" stands beside it, if it was logged as a warning, or if it comes from a thread
+    or from Python's own clean-up. Any other counts, since a script that prints its error and exits leaves that text.
 
     Bad:
 

@@ -282,6 +282,7 @@ def test_the_notes_give_lines_and_names_but_no_text(path):
         (f"{TRACEBACK}KeyError: 1\nTraining finished in 3 s\n", "(KeyError)"),
         (f"The upload failed, continuing without it\n{TRACEBACK}OSError: refused\n", None),
         (f"Overflow, skipping step\n{TRACEBACK.replace('in step', 'in <module>')}KeyError: 1\n", "(KeyError)"),
+        (f"Error executing job with overrides: ['retry=3']\n{TRACEBACK}KeyError: 1\n", "(KeyError)"),
         (f"Exception ignored in: <function f>\n{TRACEBACK}AttributeError: x\n", None),
         (f"{TRACEBACK}OSError: a bad image\n{printed('torchtitan', [Step(41, 0.33)])}", None),
     ],
@@ -450,3 +451,29 @@ def test_the_export_of_wandb_is_split_by_name(tmp_path, runs):
 
 def test_a_dash_alone_makes_no_export(tmp_path):
     assert len(read(tmp_path / "a.csv", "step,train - loss,val - loss\n1,2,3\n2,1,2\n").series) == 2
+
+
+FAIL = "def fail(*_):\n    raise KeyError(1)\n"
+LOG = "def main():\n    try:\n        fail()\n    except KeyError:\n        "
+
+
+@pytest.mark.parametrize(
+    ("script", "has_crashed"),
+    [
+        ("logging.warning('few workers'); fail()", True),
+        ("print('will retry failed uploads', file=sys.stderr); fail()", True),
+        (f"{LOG}logging.warning('failed', exc_info=True); raise\nmain()", True),
+        (f"{LOG}logging.exception('failed'); sys.exit(1)\nmain()", True),
+        (f"{LOG}logging.warning('no upload', exc_info=True)\nmain()", False),
+        ("import atexit; atexit.register(fail)", False),
+        ("import threading; threading.Thread(target=fail).start()", False),
+        ("import os, multiprocessing.util as util; util.Finalize(None, os.rmdir, ['absent'], exitpriority=0)", False),
+    ],
+)
+def test_what_python_itself_prints_as_a_script_ends(path, script, has_crashed):
+    program = path.with_name("train.py")
+    program.write_text(f"import logging, sys\n{FAIL}{script}\n")
+    done = subprocess.run([sys.executable, program], capture_output=True, text=True, cwd=path.parent)
+    assert "Traceback" in done.stderr and bool(done.returncode) == has_crashed
+    [report] = reports(path, printed("torchtitan") + done.stderr)
+    assert report.flagged_rules == ["crashed"] * has_crashed

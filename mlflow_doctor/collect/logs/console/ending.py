@@ -24,8 +24,11 @@ _LABELS = re.compile(r"(?:\[[^\]]{1,60}\]:? ?| {0,4}\d{1,5}: )*")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
 _LIBRARY = re.compile("-packages|/lib/python|<frozen")
 _EXCEPTION = re.compile(r"(?:\w+\.)*([A-Z]\w+)(?::\s*(.*))?")
-_SURVIVED = re.compile(r"Exception ignored|Logging error|Exception in thread|WARNING|[Rr]etry")
-"""A traceback that follows one of these did not end the process."""
+_SURVIVED = re.compile(r"Exception ignored|Logging error|Exception in thread|Error in atexit")
+"""Python itself prints one of these before a traceback that does not end the process."""
+_STANDARD_LIBRARY = re.compile(r"[/\\](lib(64)?/python[\d.]+t?|Lib)[/\\](?!.*-packages)")
+_WARNED = re.compile(r"WARNING|\b[Rr]etry(ing)?\b(?!=)")
+"""A logger's warning may bring a traceback with it, or may just be the last line before a crash."""
 _GOES_ON = re.compile(r"(?i)\b(skipp(ing|ed)|ignoring|continuing|retrying|falling back)\b")
 """Beside the traceback of an exception that was caught, this says that the script went on."""
 _TOPS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
@@ -45,7 +48,9 @@ class _Cause(NamedTuple):
     reached_top: bool = True
     """A traceback begins at the function that caught the exception, or else at the top of the program."""
     introduction: str = ""
-    """The line before its traceback."""
+    """The line before its traceback, with the logger's level."""
+    is_pythons_own: bool = False
+    """Every frame is in the standard library, as when multiprocessing fails to remove a temporary folder."""
 
 
 def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
@@ -53,8 +58,9 @@ def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
 
     A script that catches an exception and prints it, and then goes on to log or says that it does, has not crashed.
     """
-    lines = [_bare(line) for line in lines]
-    raised = [each for each in _exceptions(lines) if not _was_survived(each, lines, last_metric)]
+    printed = lines
+    lines = [_bare(line) for line in printed]
+    raised = [each for each in _exceptions(lines, printed) if not _was_survived(each, lines, last_metric)]
     was_on_purpose = any(_ON_PURPOSE.search(each.kind) for each in raised)
     if was_on_purpose and not any(map(_KILLS["time limit"].search, lines)):
         if any(_INTERRUPTED.search(each.kind) for each in raised):
@@ -73,8 +79,11 @@ def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
 
 
 def _was_survived(cause: _Cause, lines: Sequence[str], last_metric: int) -> bool:
+    was_warning = bool(_WARNED.search(cause.introduction))
     if cause.reached_top:
-        return False
+        return was_warning and cause.line <= last_metric
+    if was_warning or cause.is_pythons_own:
+        return True
     # A later "training finished" proves nothing, since a `finally` prints that after a crash too.
     following = next(filter(None, lines[cause.line + 1 :]), "")
     return cause.line <= last_metric or bool(_GOES_ON.search(cause.introduction) or _GOES_ON.search(following))
@@ -93,22 +102,22 @@ def _kills(lines: Sequence[str]) -> Iterator[_Cause]:
             yield _Cause(kind, line)
 
 
-def _exceptions(lines: Sequence[str]) -> Iterator[_Cause]:
-    """Yield the last exception of each chain of tracebacks."""
+def _exceptions(lines: Sequence[str], printed: Sequence[str]) -> Iterator[_Cause]:
+    """Yield the last exception of each chain of tracebacks. `printed` holds the same lines with their prefixes."""
     found: _Cause | None = None
     frames: list[tuple[str, ...]] = []
     is_in_traceback = False
     introduction = ""
-    before = ""
+    before = 0
     for number, line in enumerate(lines):
         if not line:
             continue
         if "Traceback (most recent call last)" in line:
-            begins_chain = not is_in_traceback and not before.startswith(_CHAINED)
+            begins_chain = not is_in_traceback and not lines[before].startswith(_CHAINED)
             if begins_chain:
                 if found is not None:
                     yield found
-                introduction = before
+                introduction = printed[before][:_LONGEST_LINE]
             found = None
             is_in_traceback = True
         elif is_in_traceback:
@@ -118,11 +127,18 @@ def _exceptions(lines: Sequence[str]) -> Iterator[_Cause]:
                 frames.append(frame.groups())
             elif raised:
                 if not _SURVIVED.search(introduction):
-                    reached_top = not frames or frames[0][2] in _TOPS
-                    found = _Cause(raised[1], raised[2] or "", _where(frames), number, reached_top, introduction)
+                    found = _Cause(
+                        kind=raised[1],
+                        message=raised[2] or "",
+                        where=_where(frames),
+                        line=number,
+                        reached_top=not frames or frames[0][2] in _TOPS,
+                        introduction=introduction,
+                        is_pythons_own=all(_STANDARD_LIBRARY.search(file) for file, _, _ in frames),
+                    )
                 frames = []
                 is_in_traceback = False
-        before = line
+        before = number
     if found is not None:
         yield found
 
