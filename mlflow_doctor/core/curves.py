@@ -23,8 +23,8 @@ _EVALUATED_SCORES = frozenset({"accuracy_score", "f1_score", "roc_auc", "precisi
 class Curves:
     """The series of a run. `logged` are the user's, as they arrived. `measured` are ours, and fill the empty roles."""
 
-    is_part = False
-    """These are the curves of one of a run's several trainings."""
+    whole: Curves | None = None
+    """The curves of the whole run, where these are those of one of its several trainings."""
 
     def __init__(
         self,
@@ -106,13 +106,17 @@ class Curves:
                 series = replace(timeline.on_steps_of(series, loss), own_steps=series.steps)
             self._series.append(series)
 
+    @property
+    def is_part(self) -> bool:
+        return self.whole is not None
+
     def __iter__(self) -> Iterator[Series]:
         return iter(self._series)
 
     def narrowed(self, cut: Callable[[Series], Series]) -> Curves:
         """Return the same series in the same roles, each reduced to the points that `cut` leaves."""
         part = copy.copy(self)
-        part.is_part = True
+        part.whole = self
         part._series = [cut(series) for series in self._series]
         part._main = dict.fromkeys(ROLES)
         for role in ROLES:

@@ -19,7 +19,12 @@ _MOST_OBJECTIVES = 32
 _MOST_WEIGHTINGS = 8
 """Weights that change more often than this follow a schedule, which makes no stages either."""
 _FEWEST_RISES = 3
+_RISES_PER_FALL = 2
+"""A weight that is drawn at random, or counts a batch's tokens, falls as often as it rises. A schedule seldom does."""
+_STILL_SHARE = 0.1
+"""A schedule is over once the weights have held still for this share of the time that they took to rise."""
 _SUMS = ("Add", "Sub")
+_SCALINGS = ("Mul", "Div")
 _JUMP_SHARE = 0.25
 _JUMP_CHANGES = 5
 """A loss has jumped when it rises by that share of its size, and by this many times its usual change."""
@@ -49,32 +54,62 @@ class _Weights:
         self._recent: deque[_Terms] = deque(maxlen=2)
         self._current: _Terms = ()
         self._rises = 0
+        self._falls = 0
+        self._highest = -math.inf
+        self._before_rising: _Terms = ()
         self._rising = RisingWeights(first_step=0, last_step=0)
 
     @property
     def rising(self) -> RisingWeights | None:
-        return self._rising if self._rises >= _FEWEST_RISES else None
+        is_schedule = self._rises >= _FEWEST_RISES + _RISES_PER_FALL * self._falls
+        return self._rising if is_schedule else None
 
     @property
     def may_be_rising(self) -> bool:
         """Whether the weights have just risen, and it takes more looks to tell a schedule from a single change."""
         return 0 < self._rises < _FEWEST_RISES and sum(self._recent[-1]) > sum(self._recent[0])
 
+    @property
+    def latest_growth(self) -> float | None:
+        return _growth(self._recent[0], self._recent[-1])
+
     def settle(self, terms: _Terms, step: int) -> _Terms:
         """Take note of the weights that were just seen, and return those that count now."""
-        if self._recent and sum(terms) > sum(self._recent[-1]):
-            self._rises += 1
-            self._rising.last_step = step
-        elif not self._rises:
-            self._rising.first_step = step
-        were_steady = len(self._recent) == 2 and self._recent[0] == self._recent[1]
+        self._follow(terms, step)
+        is_sudden = len(self._recent) == 2 and self._recent[0] == self._recent[1] != terms
         self._recent.append(terms)
         if terms in self._counted:
             self._current = terms
-        elif not self._counted or (were_steady and len(self._counted) < _MOST_WEIGHTINGS):
+        elif not self._counted or (is_sudden and len(self._counted) < _MOST_WEIGHTINGS):
             self._counted.append(terms)
             self._current = terms
         return self._current
+
+    def _follow(self, terms: _Terms, step: int) -> None:
+        rising = self._rising
+        previous = self._recent[-1] if self._recent else terms
+        if sum(terms) > sum(previous):
+            self._rises += 1
+            rising.last_step = step
+            if sum(terms) >= self._highest:
+                self._highest = sum(terms)
+                rising.growth = _growth(self._before_rising, terms)
+        elif not self._rises:
+            self._before_rising = terms
+            rising.first_step = step
+        elif sum(terms) < sum(previous):
+            self._falls += 1
+        rising.is_over = step - rising.last_step > _STILL_SHARE * (rising.last_step - rising.first_step)
+
+
+def _growth(old: _Terms, new: _Terms) -> float | None:
+    """Return the largest factor by which a weight has grown, or None if no factor turns the old ones into the new."""
+    if len(old) != len(new):
+        return None
+    grown = [(before, after) for before, after in zip(old, new, strict=True) if after > before]
+    if any(before == 0 for before, _ in grown):
+        return None
+    return max((after / before for before, after in grown), default=1.0)
 
 
 class Objectives(LoopObserver):
@@ -148,6 +183,8 @@ class Objectives(LoopObserver):
         if "loss" in parts and "weights" in parts:
             parts.remove("weights")  # Other terms have other weights, which needs no saying.
         change = ObjectiveChange(after_step=self._seen_at, step=self.loop.step, parts=parts, location=new.line)
+        if parts == ["weights"]:
+            change.growth = self._weights[new.loss].latest_growth
         self._changes.append(change)
 
 
@@ -180,16 +217,25 @@ def _terms(graph: Graph) -> _Terms:
 
 def _without_factor(loss: Node) -> Node:
     """Return the loss before it was divided for accumulation, or scaled for float16."""
-    while loss.operation in ("Mul", "Div") and len(loss.inputs) == 1:
+    while loss.operation in _SCALINGS and len(loss.inputs) == 1:
         loss = loss.inputs[0]
     return loss
 
 
 def _factor(term: Node) -> float:
-    """Return the plain number that a term was multiplied by. One on a GPU is not read, since that would wait for it."""
-    if term.operation != "Mul" or len(term.inputs) != 1:
+    """Return the size of the plain numbers that a term was multiplied by, as `beta * -0.5 * kl / rows` has three."""
+    product = 1.0
+    while term.operation in _SCALINGS and len(term.inputs) == 1:
+        product *= _multiplier(term)
+        term = term.inputs[0]
+    return abs(product)
+
+
+def _multiplier(scaling: Node) -> float:
+    """Return the number that one operation multiplies by. One on a GPU is not read, since that would wait for it."""
+    number = scaling.saved("other")
+    if number is None or number.dim() or not number.is_cpu or number.requires_grad:
         return 1.0
-    factor = term.saved("other")
-    if factor is None or factor.dim() or not factor.is_cpu:
-        return 1.0
-    return float(factor)
+    if scaling.operation == "Div":
+        return float(number.double().reciprocal())
+    return float(number)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor.collect.loop.sampler import Sampler
-from mlflow_doctor.core.evidence.stages import ObjectiveChange
+from mlflow_doctor.core.evidence.stages import ObjectiveChange, RisingWeights
 from mlflow_doctor.rules.curves import Divergence, LossSpike
 from tests.observers.loops import watch
 
@@ -87,3 +87,50 @@ def test_a_loss_that_rises_with_the_weight_of_a_term_is_info(monkeypatch):
 
     watched = watch(train, detectors=[Divergence])
     assert watched.diagnosis("divergence").severity == "info" and not watched.live
+
+
+def weighted(term, monkeypatch, rate=lambda step: 0.03):
+    """Train with a second term, which `term(value, step)` gives its weight."""
+    monkeypatch.setattr(Sampler, "_can_afford", lambda *_: True)
+
+    def train(log):
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        for step, (x, y) in enumerate([*loader(0.1)] * 40):
+            optimizer.param_groups[0]["lr"] = rate(step)
+            output = model(x)
+            loss = F.mse_loss(output, y) + term(1 + output.tanh().abs().mean() / 100, step)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            log(step, loss=loss.item())
+
+    return watch(train, detectors=[Divergence])
+
+
+def annealed(value, step):
+    return value * min(0.8, max(0, step - 50) / 50)
+
+
+@pytest.mark.parametrize("diverges", [False, True])
+def test_annealing_does_not_excuse_a_later_divergence(diverges, monkeypatch):
+    watched = weighted(annealed, monkeypatch, rate=lambda step: 1 if diverges and step > 160 else 0.03)
+    (rising,) = watched.evidence.all(RisingWeights)
+    assert rising.is_over and watched.flagged == ({"divergence"} if diverges else set())
+    assert all(change.step < 90 for change in watched.evidence.all(ObjectiveChange))
+
+
+@pytest.mark.parametrize(
+    "form", [lambda value, weight: value / (1 / weight), lambda value, weight: -value * weight * -2 / 2]
+)
+def test_a_weight_is_read_however_it_is_written(form, monkeypatch):
+    watched = weighted(lambda value, step: form(value, 4 if step >= 100 else 0.125), monkeypatch)
+    (change,) = watched.evidence.all(ObjectiveChange)
+    assert (change.parts, change.growth) == (["weights"], 32)
+
+
+@pytest.mark.parametrize(
+    "term", [lambda value, step: value / (50 + step * 37 % 11), lambda value, step: torch.tensor(1.0) / value]
+)
+def test_a_divisor_that_varies_is_no_schedule(term, monkeypatch):
+    assert weighted(term, monkeypatch).evidence.all(RisingWeights) == []

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlflow_doctor.analysis.curves.climbs import current_loss_climb
+from mlflow_doctor.analysis.curves.climbs import current_loss_climb, is_setback
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
 from mlflow_doctor.analysis.curves.markers import is_on_steps_of
 from mlflow_doctor.analysis.curves.spikes import loss_spikes
 from mlflow_doctor.analysis.curves.splits import validation
+from mlflow_doctor.analysis.curves.stages import clearest_rise
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import median
 
@@ -24,12 +25,18 @@ _STILL_UP = math.log(1.25)
 """A loss that is this far above its old level has not come back."""
 _POINTS_AFTER = 8
 """The shape of the jump is read from this many points."""
+_ONSET_POINTS = 2
+"""A jump is looked for up to this many points after the beginning of a climb."""
+_WATCH_SHARE = 1 / 4
+"""After those it must not climb on, for this share of the time before the jump."""
 _MOST_DRIFT = 1 / 3
 """A loss has merely stepped up if its level then moves by less than this share of the jump."""
 _MOST_UNDONE = 3 / 4
 """Broken labels or inputs cost more than this share of the progress."""
 _MOST_UNDONE_IN_VALIDATION = 1 / 4
 """Validation keeps the old task, so it may lose only this share of its own progress."""
+_MOST_PASSED_ON = 1 / 2
+"""Harmed weights raise both losses alike. Validation that rises by less than this share of the jump may lose more."""
 
 
 class _Rise(NamedTuple):
@@ -40,14 +47,21 @@ class _Rise(NamedTuple):
     """The position at which the loss was back at its base, if it has come back."""
 
 
-def harder_tasks(run: Run) -> set[int]:
-    """Return the positions of the jumps that lasted, and after which nothing shows that the weights were harmed."""
+def harder_tasks(run: Run) -> dict[int, bool]:
+    """Return the positions of the jumps that lasted with no sign of harm, and whether validation has looked for any."""
     levels = run.derive(loss_levels)
     split = run.derive(validation)
     evaluations = None
     if split is not None and is_on_steps_of(split.levels.points, levels.points):
         evaluations = split.levels
-    return {rise.position for rise in _rises(run) if _is_harmless(levels, evaluations, rise)}
+    found = {}
+    for rise in _rises(run):
+        if evaluations is not None and evaluations.step(0) < rise.step < evaluations.step(-1):
+            if _spared_validation(levels, evaluations, rise):
+                found[rise.position] = True
+        elif _is_a_step(levels, rise):
+            found[rise.position] = False
+    return found
 
 
 def _rises(run: Run) -> Iterator[_Rise]:
@@ -56,22 +70,27 @@ def _rises(run: Run) -> Iterator[_Rise]:
         yield _Rise(spike.position, spike.step, spike.base, back_at)
     climb = run.derive(current_loss_climb)  # In a noisy loss, no single point of a jump stands out as a spike.
     if climb is not None:
-        yield _Rise(climb.position, climb.step, climb.floor, back_at=None)
+        # The climb may be dated by a point of noise just before the jump.
+        levels = run.derive(loss_levels)
+        position = clearest_rise(levels, climb.position, min(climb.position + _ONSET_POINTS, len(levels) - 1))
+        if position is not None:
+            yield _Rise(position, levels.step(position), climb.floor, back_at=None)
 
 
-def _is_harmless(levels: Levels, evaluations: Levels | None, rise: _Rise) -> bool:
-    if evaluations is None:
-        return _is_a_step(levels, rise)
+def _spared_validation(levels: Levels, evaluations: Levels, rise: _Rise) -> bool:
     before = evaluations.position(rise.step) - 1
     after = evaluations.position(rise.step + 1)
-    if before < 0 or after >= len(evaluations):
-        return _is_a_step(levels, rise)
-
     old = evaluations.level(before, before + 1)
     worst = float(evaluations.logs(after, after + _EVALUATIONS).max())
     if worst - old < _NO_WORSE and _is_up_at(levels, rise, evaluations.step(after)):
         return True
-    return evaluations.undone(old, worst) < _MOST_UNDONE_IN_VALIDATION and _is_a_step(levels, rise)
+    if not _is_a_step(levels, rise):
+        return False
+    if evaluations.undone(old, worst) < _MOST_UNDONE_IN_VALIDATION:
+        return True
+    jump = levels.value(levels.level(rise.position, rise.position + _POINTS_AFTER)) - levels.value(rise.base)
+    is_mostly_in_training = evaluations.value(worst) - evaluations.value(old) < _MOST_PASSED_ON * jump
+    return is_mostly_in_training and not is_setback(evaluations, old, worst)
 
 
 def _is_up_at(levels: Levels, rise: _Rise, step: int) -> bool:
@@ -88,5 +107,9 @@ def _is_a_step(levels: Levels, rise: _Rise) -> bool:
     if rise.back_at is not None or len(after) < 2:
         return False
     first, second = (median(half) for half in np.array_split(after, 2))
-    is_calm = abs(second - first) < _MOST_DRIFT * (first - rise.base)
+    # A few points of a slow climb look calm too, so it is followed for longer. A fall over that time is learning.
+    later = levels.level(
+        rise.position + len(after) // 2, rise.position + len(after) + int(rise.position * _WATCH_SHARE)
+    )
+    is_calm = max(abs(second - first), later - first) < _MOST_DRIFT * (first - rise.base)
     return is_calm and levels.undone(rise.base, max(first, second)) < _MOST_UNDONE

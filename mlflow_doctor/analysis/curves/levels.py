@@ -77,6 +77,10 @@ class Levels:
         """Return a level in the user's own units."""
         return factor(level) - self.offset
 
+    def level_of(self, value: float) -> float:
+        """Return the level of a value in the user's own units."""
+        return math.log(value + self.offset)
+
     def step(self, position: int) -> int:
         return int(self.points.steps[position])
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
@@ -58,6 +60,13 @@ def _handovers(run: Run, levels: Levels) -> set[int]:
     latest_began = max((each.last_step - each.steps + 1 for each in optimizers), default=0)
     ends = [each.last_step + 1 for each in optimizers if each.last_step < latest_began]
     return _largest_rises(levels, [span_of_loop_steps(run, end, end) for end in ends])
+
+
+def whole_run(run: Run) -> Run:
+    """Return the run of which this is one training, or else this one. The loop's steps are those of the whole."""
+    if run.curves.whole is None:
+        return run
+    return replace(run, curves=run.curves.whole)
 
 
 def span_of_loop_steps(run: Run, first: int, last: int) -> tuple[int, int]:

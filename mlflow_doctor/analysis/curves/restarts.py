@@ -126,7 +126,8 @@ def restarts(run: Run) -> list[Restart]:
     stated = declared(run)
     marked = stated | hinted(run)
     changes = run.derive(stages)
-    harder = harder_tasks(run) - marked - changes.keys()
+    was_validated = harder_tasks(run)
+    harder = was_validated.keys() - marked - changes.keys()
     found: list[Restart] = []
     spans: list[tuple[int, int]] = []
     begun = 0
@@ -141,8 +142,9 @@ def restarts(run: Run) -> list[Restart]:
         if not is_known and (_rate_reached_new_high(run, since, until) or not _lasts(levels, end, position)):
             continue
         is_routine = is_seen_in_loop and position not in marked and may_be_routine(changes[position])
-        # A larger weight of a term makes the gradient larger too.
-        may_be_a_blow_up = (is_routine and "weights" not in changes[position].parts) or position in harder
+        # A larger weight or a harder task makes the gradient larger too, and validation is the better judge of harm.
+        is_unvalidated = position in harder and not was_validated[position]
+        may_be_a_blow_up = (is_routine and "weights" not in changes[position].parts) or is_unvalidated
         if may_be_a_blow_up and (_blew_up(run, levels, position, since, until) or not _lasts(levels, end, position)):
             continue
         likeness = _Likeness.ALIKE

@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
+from mlflow_doctor.analysis.curves.climbs import Climb
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels, scatter
-from mlflow_doctor.analysis.curves.markers import span_of_loop_steps
+from mlflow_doctor.analysis.curves.markers import span_of_loop_steps, whole_run
 from mlflow_doctor.core.evidence.stages import ObjectiveChange, RisingWeights
 from mlflow_doctor.core.run import Run
 
@@ -47,13 +48,13 @@ def _rises(run: Run, levels: Levels, changes: list[ObjectiveChange]) -> dict[int
     found = {}
     for change in changes:
         first, last = span_of_loop_steps(run, change.after_step + 1, change.step)
-        position = _clearest_rise(levels, max(first, SHORTEST_STAGE), min(last, len(levels) - 1))
-        if position is not None and _stays_up(levels, position):
+        position = clearest_rise(levels, max(first, SHORTEST_STAGE), min(last, len(levels) - 1))
+        if position is not None and _is_explained_rise(levels, position, change):
             found[position] = change
     return found
 
 
-def _clearest_rise(levels: Levels, first: int, last: int) -> int | None:
+def clearest_rise(levels: Levels, first: int, last: int) -> int | None:
     """Return the position, from `first` to `last`, at which both the point and the level rise most."""
     if first > last:
         return None
@@ -68,21 +69,42 @@ def _clearest_rise(levels: Levels, first: int, last: int) -> int | None:
     return first + int((rise_of_level + rise_of_point).argmax())
 
 
-def _stays_up(levels: Levels, position: int) -> bool:
-    before = levels.level(position - SHORTEST_STAGE, position)
-    after = levels.level(position, position + _WIDTH)
-    noise = 0.0
-    if position >= 2 * _WIDTH:  # In fewer points, a steep fall would pass for noise.
-        noise = scatter(levels.logs(position - _NOISE_POINTS, position))
-    return after - before >= max(_SMALLEST_RISE, _RISE_SIGMAS * noise)
+def _is_explained_rise(levels: Levels, position: int, change: ObjectiveChange) -> bool:
+    """Return whether the loss rose here and stayed up, but by no more than the change can account for."""
+    rise = levels.level(position, position + _WIDTH) - levels.level(position - SHORTEST_STAGE, position)
+    margin = _margin(levels, position)
+    return margin <= rise <= _most_rise(levels, change.growth) + margin
 
 
-def follows_rising_weights(run: Run, position: int) -> bool:
-    """Return whether the weights of the loss's terms were growing at this position, which raises the loss by itself."""
+def _margin(levels: Levels, position: int) -> float:
+    """Return the smallest rise that counts at this position."""
+    if position < 2 * _WIDTH:  # In fewer points, a steep fall would pass for noise.
+        return _SMALLEST_RISE
+    return max(_SMALLEST_RISE, _RISE_SIGMAS * scatter(levels.logs(position - _NOISE_POINTS, position)))
+
+
+def _most_rise(levels: Levels, growth: float | None) -> float:
+    """Return how far the weights can raise the loss. A sum of positive terms grows by no more than they do."""
+    if growth is None or levels.offset:
+        return math.inf
+    return math.log(growth)
+
+
+def is_due_to_rising_weights(run: Run, climb: Climb) -> bool:
+    """Return whether the loss climbed only while the weights of its terms grew, and no further than they did."""
+    levels = run.derive(loss_levels)
+    whole = whole_run(run)
+    whole_levels = whole.derive(loss_levels)
+    earlier_points = whole_levels.position(levels.step(0))
     for rising in run.evidence.all(RisingWeights):
-        if run.curves.is_part:  # The loop's steps cannot be placed within one stage.
-            return True
-        first, last = span_of_loop_steps(run, rising.first_step, rising.last_step)
-        if first <= position <= last:
+        first, last = (at - earlier_points for at in span_of_loop_steps(whole, rising.first_step, rising.last_step))
+        if not rising.is_over:
+            last = len(levels)
+        if not first <= climb.position <= last:
+            continue
+        highest = climb.floor + _most_rise(levels, rising.growth)
+        if last < len(levels):
+            highest = min(highest, levels.level(last - _WIDTH // 2, last + _WIDTH // 2 + 1))
+        if climb.top <= highest + _margin(levels, min(last, len(levels))):
             return True
     return False

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from mlflow_doctor.analysis.curves.levels import loss_levels
-from mlflow_doctor.analysis.curves.markers import is_on_steps_of
+import numpy as np
+
+from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
+from mlflow_doctor.analysis.curves.markers import is_on_steps_of, whole_run
 from mlflow_doctor.analysis.curves.restarts import restarts
 from mlflow_doctor.analysis.curves.splits import validation
 from mlflow_doctor.core import timeline
@@ -20,6 +22,9 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series
 
 Rule = TypeVar("Rule")
+
+_UNBROKEN = math.log(1.5)
+"""Validation that moves by less than this into a new stage is taken to measure the same thing as before."""
 
 
 def trainings(run: Run) -> list[Run]:
@@ -80,11 +85,14 @@ def in_each_training_not_outdone(
 
     @functools.wraps(detect)
     def detect_in_each(rule: Rule, run: Run) -> Iterator[Diagnosis]:
-        for found in in_each_training(detect)(rule, run):
-            if _was_outdone(run, found.step):
-                yield replace(found, severity=Severity.INFO)
-            else:
-                yield found
+        def in_one(rule: Rule, part: Run) -> Iterator[Diagnosis]:
+            for found in detect(rule, part):
+                if _was_outdone(run, found.step):
+                    yield replace(found, severity=Severity.INFO)
+                else:
+                    yield found
+
+        return in_each_training(in_one)(rule, run)
 
     return detect_in_each
 
@@ -101,3 +109,22 @@ def _was_outdone(run: Run, step: int | None) -> bool:
     began = last.levels.step(0)
     earlier = whole.levels.points.between(-math.inf, began - 1).values
     return bool(step < began and len(earlier) and last.levels.points.values[-1] < earlier.min())
+
+
+def unbroken_validation(run: Run, evals: Levels) -> Levels:
+    """Return a training's evaluations, after those of the earlier stages that they go on from.
+
+    A stage that begins with a trained model gains little itself, so what it may lose is what all of them gained.
+    """
+    first_step = evals.step(0)
+    for part in reversed(trainings(whole_run(run))):
+        split = part.derive(validation)
+        if split is None or split.levels.step(0) >= first_step:
+            continue
+        earlier = split.levels
+        if earlier.offset or evals.offset or abs(earlier.logs(len(earlier) - 1)[0] - evals.logs(0, 1)[0]) > _UNBROKEN:
+            break
+        steps = np.r_[earlier.points.steps, evals.points.steps]
+        values = np.r_[earlier.points.values, evals.points.values]
+        evals = Levels(Series(evals.points.name, steps, values), offset=0.0)
+    return evals

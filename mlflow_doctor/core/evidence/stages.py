@@ -21,6 +21,8 @@ class ObjectiveChange(Measurement):
     """What changed: "data", "loss", "weights" (those of the loss's terms, or their number) or "line"."""
     location: str
     """The line that calls backward since."""
+    growth: float | None = None
+    """If only the weights changed, the largest factor by which one grew. A term that is new, or was 0, has none."""
 
 
 @dataclass
@@ -31,6 +33,10 @@ class RisingWeights(Measurement):
 
     first_step: int
     last_step: int
+    growth: float | None = None
+    """The largest factor by which one has grown. A weight that began at 0 has none."""
+    is_over: bool = True
+    """They have since been seen to hold still. Otherwise they may have grown on, unseen."""
 
 
 @dataclass

@@ -12,11 +12,11 @@ from mlflow_doctor.analysis.curves.climbs import (
     is_validation_wrecked,
 )
 from mlflow_doctor.analysis.curves.levels import loss_levels
-from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.markers import MARKERS, whole_run
 from mlflow_doctor.analysis.curves.quoting import peak
 from mlflow_doctor.analysis.curves.rate import climbs_steadily
 from mlflow_doctor.analysis.curves.setup import Framework, setup
-from mlflow_doctor.analysis.curves.stages import follows_rising_weights
+from mlflow_doctor.analysis.curves.stages import is_due_to_rising_weights
 from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
@@ -59,8 +59,9 @@ class Divergence(Detector):
     the loss is several times its best. It is critical once the loss is back where it began, or worse.
 
     A rise that came back is `loss-spike`. The bump after a warm restart is not judged until the learning rate
-    has come down again. Adversarial and policy-gradient losses are not judged by their level. A rise that stays
-    below the start is only info while a watched loop raises the weight of a term, as in KL annealing.
+    has come down again. Adversarial and policy-gradient losses are not judged by their level. Where a watched
+    loop raises the weight of a term, as in KL annealing, a rise is only info if it ends with that of the weight, is no
+    larger, and stays below the loss of the untrained model.
 
     A smooth climb from the very first step, at an ordinary rate, suggests that the update has the wrong sign. With
     no training loss, a validation loss counts once it is four times its first value.
@@ -122,9 +123,7 @@ class Divergence(Detector):
             explanation = "The model is now worse than when it began."
         else:
             explanation = f"That undoes {min(undone, 1):.0%} of its fall since the start."
-        # A stage may begin where the weight begins to grow, and then its start is no measure of a new model.
-        may_be_sound = undone < _ALL_LOST or run.curves.is_part
-        if may_be_sound and follows_rising_weights(run, climb.position):
+        if is_due_to_rising_weights(run, climb) and _is_below_start(run, climb):
             severity = Severity.INFO
             explanation = "The weight of one of its terms was being raised, which may be all there is to it."
         best = number(levels.value(climb.floor))
@@ -142,6 +141,17 @@ class Divergence(Detector):
             evidence=[Evidence(levels.points.name, observation)],
             suggestions=_advice(run, climb),
         )
+
+
+def _is_below_start(run: Run, climb: Climb) -> bool:
+    """Return whether the loss is still better than a new model's.
+
+    A stage may begin where a weight begins to grow, and then only the start of the whole run shows a new model.
+    """
+    levels = run.derive(loss_levels)
+    whole = whole_run(run).derive(loss_levels)
+    undone_of_whole = whole.undone(whole.level_of(levels.value(climb.floor)), whole.level_of(levels.value(climb.top)))
+    return min(levels.undone(climb.floor, climb.top), undone_of_whole) < _ALL_LOST
 
 
 def _is_long(run: Run, climb: Climb) -> bool:
@@ -164,8 +174,9 @@ def _is_steady(run: Run, climb: Climb) -> bool:
 def _is_bump_of_warm_restart(run: Run, climb: Climb) -> bool:
     """Return whether the climb began at a warm restart, after which the rate has yet to come down."""
     known = run.derive(setup)
-    is_rate_high = known.lr.at(math.inf) > (known.peak_lr or 0) * _RESTART_RATE_SHARE
-    return is_rate_high and known.restarted_at(climb.step)
+    is_high = known.lr.between(climb.step).values > (known.peak_lr or 0) * _RESTART_RATE_SHARE
+    has_come_down = (is_high[:-1] & ~is_high[1:]).any()
+    return bool(is_high.any() and not has_come_down and known.restarted_at(climb.step))
 
 
 def _advice(run: Run, climb: Climb) -> list[str]:

@@ -54,6 +54,8 @@ _CLIMB_RATIO = 2
 """A climb that has come back counts if it multiplied the loss by this much."""
 _CLIMB_UNDONE = 0.5
 """It must also have cost this share of the progress."""
+_LEAST_PROGRESS = math.log(1.25)
+"""Any jump undoes all of a smaller fall than this, so there a spike must be as large as such a climb."""
 
 
 @dataclass
@@ -63,14 +65,15 @@ class LossSpike(Detector):
     A spike of one point is most often a bad batch. One that takes many steps to heal has damaged the weights,
     and may be the first sign of instability. A jump counts when it is at least 7 times the curve's own scatter
     and twice any recent jump, so curves that are bursty by habit stay quiet. It is a warning when it undoes a
-    real share of the run's progress, and info otherwise. A slower climb to twice the best level counts too,
-    once it has come back. The bump at a warm restart does not.
+    real share of the run's progress, and info otherwise. A loss that has hardly fallen must at least double.
+    A slower climb to twice the best level counts too, once it has come back. The bump at a warm restart does not.
 
     Nor does the start of a new training in the same run, such as a fold: the loss is back at its first value
     in one step, with no burst of the gradient, and falls as it did the first time. That is info, or nothing
     if a metric such as `fold` or `epoch` declares it. A lasting rise is a new stage, and info too, where a watched
     loop takes up another dataset, other terms of the loss or other weights for them, and in any run where validation
-    shows that the model is no worse, or the loss steps up and goes on calmly, well below its start.
+    shows that the model is no worse, or the loss steps up and goes on calmly, well below its start, while validation
+    suffers far less. New weights excuse no larger a rise than their own.
     The curve rules judge each training by itself.
 
     Bad:
@@ -157,6 +160,8 @@ class LossSpike(Detector):
             return spike.ratio >= _ADVERSARIAL_RATIO and spike.peak > levels.start + _ADVERSARIAL_HEIGHT
         if known.restarted_at(spike.step):
             return spike.peak > levels.start + _RESTART_HEIGHT
+        if spike.ratio < _CLIMB_RATIO and levels.start - spike.base < _LEAST_PROGRESS:
+            return False
         if spike.length <= BAD_BATCH_POINTS and levels.offset:
             return levels.undone(spike.base, spike.peak) >= _OUTLIER_UNDONE
         if spike.length <= BAD_BATCH_POINTS and spike.ratio < _HARD_BATCH_RATIO:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlflow_doctor.analysis.curves.chance import beats_chance, chance
-from mlflow_doctor.analysis.curves.climbs import is_validation_wrecked
+from mlflow_doctor.analysis.curves.climbs import is_setback, is_validation_wrecked
 from mlflow_doctor.analysis.curves.guessing import learns_nothing, only_validation_guesses
-from mlflow_doctor.analysis.curves.levels import Levels
-from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
+from mlflow_doctor.analysis.curves.markers import MARKERS, whole_run
 from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.analysis.curves.splits import SCORES, Split, training, validation
-from mlflow_doctor.analysis.curves.trainings import in_each_training_not_outdone
+from mlflow_doctor.analysis.curves.trainings import in_each_training_not_outdone, unbroken_validation
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -42,6 +42,8 @@ _TOLERATED_TRAIN_RISE = 0.05
 """It has stayed level if it rose by less than this share."""
 _LEAST_UNDONE = 0.03
 """Near zero, a rise of a tenth is nothing. It matters once it costs this share of what was gained."""
+_SETTLING_POINTS = 3
+"""Validation takes this many evaluations to find its level in a new stage."""
 _DIP_IF_FINISHED = 1 / 4
 """A finished run's few evaluations may dip by this share of the rise."""
 _STEP_IF_RUNNING = 1 / 10
@@ -105,7 +107,9 @@ class Overfitting(Detector):
     training loss sinks to a hundredth of a validation loss that has stopped improving.
 
     With no validation loss, a validation score is judged in its place. A run with only a validation curve is judged
-    too. It is info for a run that stopped early or restores its best weights, since only time is lost. Validation that
+    too. It is info for a run that stopped early or restores its best weights, since only time is lost. So it is for a
+    rise that costs under 3% of what validation has gained, for a moderate one that is over by the third evaluation
+    of a harder stage, and in a stage after which the same model went on to do better than ever. Validation that
     was never better than a guess is `split-mismatch` or `not-learning` instead.
 
     Bad:
@@ -155,7 +159,8 @@ class Overfitting(Detector):
             train_now = train.level(len(train) - end_points, len(train))
             train_fall = _train_level_at(train, turn.points, turn.best) - train_now
         if _training_kept_improving(run, turn, train_fall) and self._has_turned(run, turn, train_fall):
-            matters = evals.undone(turn.floor, turn.floor + turn.rise) >= _LEAST_UNDONE
+            matters = unbroken_validation(run, evals).undone(turn.floor, turn.floor + turn.rise) >= _LEAST_UNDONE
+            matters = matters and not self._came_with_stage(run, turn, train_now)
             yield self._found(run, held_out, _rise_in_words(held_out), matters=matters, train_now=train_now)
         elif held_out.loss and _has_memorised(run, evals, turn.logs, train_now):
             what = "has stopped improving, far above the training loss"
@@ -179,6 +184,25 @@ class Overfitting(Detector):
         if train_fall > _LARGE_FALL:
             needed -= _SIGMAS_SAVED
         return _clearest_rise(turn.logs, turn.best) > needed
+
+    def _came_with_stage(self, run: Run, turn: _Turn, train_now: float) -> bool:
+        """Return whether validation only moved to a somewhat worse level as a harder stage began.
+
+        A model that overfits fits its training set better than before, and its validation goes on rising.
+        """
+        settled = turn.logs[_SETTLING_POINTS:][-len(turn.recent) :]
+        if not run.curves.is_part or not len(settled):
+            return False
+        whole = whole_run(run)
+        train = run.derive(loss_levels)
+        before = whole.derive(loss_levels).points.between(-math.inf, train.step(0) - 1).tail(_SETTLING_POINTS)
+        if not before or train.value(train_now) <= median(before.values):
+            return False
+        has_levelled_off = median(settled) - turn.logs[_SETTLING_POINTS - 1] < math.log1p(self.min_rise)
+        evals = whole.derive(validation)
+        if evals is None or evals.levels.offset:
+            return False
+        return has_levelled_off and not is_setback(evals.levels, turn.floor, turn.floor + turn.rise)
 
     def _found(self, run: Run, held_out: Split, what: str, matters: bool, train_now: float) -> Diagnosis:
         fitted = run.derive(training)

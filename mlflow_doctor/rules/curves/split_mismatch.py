@@ -23,7 +23,8 @@ class SplitMismatch(Detector):
     its inputs, or the two are prepared differently. No checkpoint and no regularisation will help.
 
     It takes three evaluations and a known chance level. With no score beside the loss, the first evaluation must also
-    have come before the model could have overfitted.
+    have come before the model could have overfitted. It is info in a stage after which the same model went on
+    to do better than ever, as in continual learning.
 
     Bad:
 

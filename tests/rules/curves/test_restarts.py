@@ -7,7 +7,7 @@ import pytest
 
 from mlflow_doctor.analysis.curves.restarts import restarts
 from mlflow_doctor.core.evidence.loop import LoopCounts
-from mlflow_doctor.core.evidence.stages import ObjectiveChange
+from mlflow_doctor.core.evidence.stages import ObjectiveChange, RisingWeights
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.rules.curves import Divergence, LossSpike, Overfitting
 from mlflow_doctor.testing import assert_fires, assert_quiet, diagnose, make_run
@@ -190,3 +190,81 @@ def test_overfitting_in_a_stage_is_info_once_the_same_model_has_done_better():
     evidence = [LoopCounts(steps=600), replace(adam, steps=600, last_step=599)]
     run = make_run(loss=TWO, val_loss=every(10, np.r_[turning, falling(30, noise=0.01)]), evidence=evidence)
     assert_fires(Overfitting, run, severity="info")
+
+
+def of_one_model(**metrics):
+    adam = OptimizerSteps(0, "Adam", True, 0, 0, 0, "", 0.1, 0.1, 0.1, False, False, [])
+    return make_run(**metrics, evidence=[LoopCounts(steps=600), replace(adam, steps=600, last_step=599)])
+
+
+def test_an_outdone_stage_does_not_hide_overfitting_in_the_last():
+    twice = noisy(np.interp(range(60), [0, 10, 29, 30, 40, 59], [2.5, 1, 1.6, 2.5, 0.5, 0.8]), 0.01)
+    assert assert_fires(Overfitting, of_one_model(loss=TWO, val_loss=every(10, twice)), severity="warning").step > 300
+
+
+def with_validation(first_stage, second_stage):
+    validation = noisy(np.r_[np.interp(range(15), [0, 5], first_stage), second_stage], 0.005)
+    return of_one_model(loss=STAGES, stage=np.repeat([1, 2], 300), val_loss=every(20, validation))
+
+
+@pytest.mark.parametrize(("first_stage", "severity"), [((2, 0.05), "info"), ((9, 2), "warning")])
+def test_a_rise_is_set_against_earlier_gains_only_if_validation_goes_on_from_them(first_stage, severity):
+    assert_fires(Overfitting, with_validation(first_stage, np.linspace(0.05, 0.07, 15)), severity=severity)
+
+
+@pytest.mark.parametrize(("third", "last", "severity"), [(0.6, 0.6, "info"), (0.6, 0.9, "warning"), (2, 2, "warning")])
+def test_a_harder_stage_excuses_only_a_moderate_move_of_validation_at_its_start(third, last, severity):
+    run = with_validation((2, 0.3), np.interp(range(15), [0, 2, 14], [0.35, third, last]))
+    assert_fires(Overfitting, run, severity=severity)
+
+
+@pytest.mark.parametrize(("harm", "is_sound"), [(0.55, True), (0.85, False)])
+def test_a_step_up_is_a_harder_task_if_validation_rises_far_less(harm, is_sound):
+    validation = every(30, np.r_[np.interp(range(10), [0, 4], [2.3, 0.5]), np.full(10, 0.5 + harm)])
+    loss = np.r_[falling(300, start=2.8), flat(1.9, 300)]
+    run = make_run(loss=loss, val_loss=validation, grad_norm=np.repeat([0.5, 2], 300))
+    assert (diagnose(Divergence, run) == []) == is_sound
+
+
+def test_a_slow_climb_that_begins_with_a_jump_is_no_step():
+    loss = np.r_[falling(300), noisy(np.interp(range(60), [0, 8, 59], [0.8, 0.8, 1.8]))]
+    assert restarts(make_run(loss=loss)) == []
+
+
+@pytest.mark.parametrize(("growth", "is_stage"), [(100, True), (None, True), (2, False)])
+def test_new_weights_excuse_no_larger_a_jump_than_their_own(growth, is_stage):
+    change = ObjectiveChange(299, 300, ["weights"], "train.py:12", growth)
+    run = make_run(loss=STAGES, evidence=[LoopCounts(steps=600), change])
+    assert (diagnose(Divergence, run) == []) == is_stage
+
+
+@pytest.mark.parametrize(
+    ("rising", "end", "is_excused"),
+    [
+        (RisingWeights(200, 400), 8, True),
+        (RisingWeights(200, 300, is_over=False), 8, True),
+        (RisingWeights(200, 400), 14, False),
+        (RisingWeights(200, 300, is_over=False), 40, False),
+        (RisingWeights(200, 400, growth=1.3), 8, False),
+        (RisingWeights(0, 100), 8, False),
+    ],
+    ids=["annealed", "not seen to end", "climbs on", "above the start", "more than the weight", "in an earlier stage"],
+)
+def test_rising_weights_excuse_only_their_own_part_of_a_climb(rising, end, is_excused):
+    second_stage = noisy(np.interp(range(400), [0, 200, 260, 340], [3, 8, 8, end]))
+    metrics = {"loss": np.r_[falling(200, 20, 1.5), second_stage], "stage": np.repeat([1, 2], [200, 400])}
+    (found,) = diagnose(Divergence, make_run(**metrics, evidence=[LoopCounts(steps=600), rising]))
+    assert (found.severity == "info") == is_excused
+
+
+def test_a_warm_restart_excuses_a_climb_only_until_the_rate_has_come_down():
+    rate = np.tile(np.linspace(1e-3, 1e-5, 200), 3)
+    loss = np.r_[falling(200), noisy(np.interp(range(400), [0, 30], [0.5, 2.2]))]
+    assert_quiet(Divergence, make_run(loss=loss[:300], lr=rate[:300]))
+    assert_fires(Divergence, make_run(loss=loss[:450], lr=rate[:450]))
+
+
+@pytest.mark.parametrize(("height", "severity"), [(1.3, "info"), (2, "warning")])
+def test_a_loss_that_has_not_fallen_yet_must_double(height, severity):
+    loss = flat(0.75, 80, noise=0.01) * changed(np.ones(80), slice(20, 40), height / 0.75)
+    assert_fires(LossSpike, make_run(loss=loss), severity=severity)
