@@ -23,6 +23,7 @@ from mlflow_doctor.observers.loss_jumps import LossJumps
 from mlflow_doctor.observers.loss_scaling import LossScaling
 from mlflow_doctor.observers.loss_shapes import LossShapes
 from mlflow_doctor.observers.loss_targets import TargetRanges
+from mlflow_doctor.observers.mode_switches import ModeSwitches
 from mlflow_doctor.observers.model_structure import ComputedDtypes, ModelStructure
 from mlflow_doctor.observers.new_layers import NewLayers
 from mlflow_doctor.observers.non_finite import NonFinite
@@ -62,6 +63,7 @@ OBSERVERS: list[type[LoopObserver]] = [
     LossJumps,
     LossScaling,
     LossShapes,
+    ModeSwitches,
     ModelStructure,
     ComputedDtypes,
     NewLayers,

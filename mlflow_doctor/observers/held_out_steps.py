@@ -33,8 +33,6 @@ class StepsOnHeldOutData(LoopObserver):
         self._stepped_on: set[int] = set()
         self._evaluated_on: set[int] = set()
         """Both hold the numbers of datasets."""
-        self._evaluated_since: set[int] = set()
-        """The datasets of the evaluations since the latest step in training mode that was seen."""
         self._traces = 0
 
     @listen(events.StepFinished)
@@ -45,33 +43,19 @@ class StepsOnHeldOutData(LoopObserver):
         step = _Step(loop.optimizer(event.optimizer), loop.feeding.dataset)
         if any(model.is_training() for model in loop.trained_models()):
             self._latest_in_training = step
-            self._evaluated_since.clear()
             return
         usual = self._latest_in_training
         if usual is None or usual.optimizer is not step.optimizer or usual.dataset == step.dataset:
             return
         if self._found is None:
-            # The pass over this dataset was itself taken for an evaluation when it began.
-            follows_evaluation = bool(self._evaluated_since - {step.dataset})
-            self._found = HeldOutSteps(loop.step, loop.user_line(), follows_evaluation=follows_evaluation)
+            self._found = HeldOutSteps(loop.step, loop.user_line())
             self._began_after = usual
             self._stepped_on = {usual.dataset, step.dataset}
         if loop.step == self._found.step + self._found.in_a_row:
             self._found.in_a_row += 1
 
-    def _awaits_training_mode(self) -> bool:
-        return self._found is not None and not self._found.is_back_in_training
-
-    @listen(events.StepFinished, when=_awaits_training_mode)
-    def note_training_mode(self, event: events.StepFinished) -> None:
-        if self._found is not None and any(model.is_training() for model in self.loop.trained_models()):
-            self._found.is_back_in_training = True
-
     @listen(events.EvaluationStarted)
     def note_evaluation(self, event: events.EvaluationStarted) -> None:
-        if self._found is None and len(self._evaluated_since) < _MOST_DATASETS:
-            source = self.loop.fetching if event.held_out else None
-            self._evaluated_since.add(_NO_LOADER if source is None else source.dataset)
         if event.held_out and self.loop.fetching is not None:
             if len(self._evaluated_on) < _MOST_DATASETS:
                 self._evaluated_on.add(self.loop.fetching.dataset)

@@ -46,6 +46,8 @@ class TrainMode(LoopObserver):
         self._modes: dict[ModelRecord, _Modes] = {}
         self._random_state: bytes | None = None
         """As it was before the forward pass."""
+        self._latest_in_eval_mode: dict[str, tuple[ModelRecord, int]] = {}
+        """For each subject, the model that was last counted in eval mode, and the step."""
 
     @listen(events.DropoutCalled)
     def note_dropout(self, event: events.DropoutCalled) -> None:
@@ -128,8 +130,12 @@ class TrainMode(LoopObserver):
         subject = model.prefix.removesuffix(":")
         parts = _parts_in_eval_mode(model, modes, trained)
         if not parts:
-            self.count(MODE, Mode.TRAIN, subject)
+            # Models of one class share a subject, and those in training mode must not outvote one that is not.
+            other, step = self._latest_in_eval_mode.get(subject, (model, 0))
+            if other is model or self.loop.step - step > 1:
+                self.count(MODE, Mode.TRAIN, subject)
             return
+        self._latest_in_eval_mode[subject] = (model, self.loop.step)
         names = [path or model.label for path in parts]
         kinds = {kind for kinds in parts.values() for kind in kinds}
         self.count(MODE, Mode.EVAL, subject, names=names, location=location, layers=" and ".join(sorted(kinds)))

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from mlflow_doctor import Doctor
 from mlflow_doctor.collect.torch.recording.loaders import Loaders
 from mlflow_doctor.rules.loop.training_in_eval_mode import TrainingInEvalMode
-from tests.observers.loops import Images, Loop, Net, data, mlp, watch
-from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_quiet, source_at
+from tests.observers.loops import Images, Loop, Net, Sliced, data, mlp, watch
+from tests.observers.verdicts import Bugs, LookAlikes, assert_found, assert_only_info, assert_quiet, source_at
 
 bug, healthy = Bugs(), LookAlikes()
 
@@ -252,3 +252,80 @@ def test_a_pretrained_model_is_in_eval_mode_from_the_line_that_loads_it(patched,
     forward = model.forward
     model.forward = lambda rows: forward(inputs_embeds=rows[None]).last_hidden_state
     assert "from_pretrained" in source_at(_train(model))
+
+
+class HasASecondSet(Loop):
+    """Each epoch ends with 20 steps in eval mode on other data."""
+
+    def prepare(self):
+        self.first, self.second = self.loader(), held_out(self.x + 0.2, self.y)
+
+    def batches(self):
+        yield from self.first
+        self.model.eval()
+        yield from self.second
+
+
+class HasASecondSetOfSlices(HasASecondSet):
+    def prepare(self):
+        self.first, self.second = list(Sliced.batches(self)), [(x + 0.2, y) for x, y in Sliced.batches(self)]
+
+
+@pytest.mark.parametrize("loop", [HasASecondSet, HasASecondSetOfSlices])
+def test_eval_mode_for_a_second_set_is_info(loop):
+    assert_only_info(loop, "training-in-eval-mode")
+
+
+@pytest.mark.parametrize("base", [HasASecondSet, HasASecondSetOfSlices])
+def test_eval_mode_that_outlasts_the_second_set_is_a_warning(base):
+    class NeverGoesBack(base):
+        def begin_epoch(self):
+            pass
+
+    assert "training-in-eval-mode" in watch(NeverGoesBack).flagged
+
+
+@pytest.mark.parametrize("make", [Net, mlp], ids=["of its class", "of another class"])
+def test_the_second_set_of_one_model_does_not_excuse_another_model(make):
+    class LeavesAnotherInEvalMode(HasASecondSet):
+        def make_optimizer(self):
+            self.other = make().eval()
+            return torch.optim.Adam([*self.model.parameters(), *self.other.parameters()])
+
+        def loss(self, x, y):
+            return super().loss(x, y) + F.cross_entropy(self.other(x), y)
+
+    assert watch(LeavesAnotherInEvalMode).flagged == {"training-in-eval-mode"}
+
+
+def test_models_in_training_mode_do_not_outvote_one_of_their_class():
+    class Ensemble(Loop):
+        epochs = 1
+
+        def make_optimizer(self):
+            self.members = [self.model, Net().eval(), Net()]
+            return torch.optim.Adam([weight for each in self.members for weight in each.parameters()])
+
+        def loss(self, x, y):
+            return sum(F.cross_entropy(each(x), y) for each in self.members)
+
+    assert "training-in-eval-mode" in watch(Ensemble).flagged
+
+
+def test_steps_in_eval_mode_that_give_the_validation_loss_are_a_warning_with_no_loader():
+    class StepsWhileItValidates(Sliced):
+        def validate(self):
+            self.log(self.step, val_loss=sum(self.train_step(x + 0.2, y).item() for x, y in self.batches()))
+
+    assert watch(StepsWhileItValidates).flagged == {"training-in-eval-mode"}
+
+
+@pytest.mark.parametrize("base", [Loop, Sliced])
+def test_eval_mode_that_is_left_on_after_a_validation_inside_the_epoch_is_a_warning(base):
+    class ValidatesInsideTheEpoch(base):
+        def zero(self):
+            super().zero()
+            if self.step % 20 == 8:
+                self.end_epoch()
+
+    assert watch(ValidatesInsideTheEpoch).flagged == {"training-in-eval-mode"}

@@ -148,10 +148,6 @@ class HeldOutSteps(Measurement):
     location: str
     in_a_row: int = 0
     """Of those that were sampled."""
-    follows_evaluation: bool = False
-    """Eval mode was set for an evaluation that came first, and not for these steps."""
-    is_back_in_training: bool = False
-    """A later step was taken in training mode."""
     training_went_on: bool = False
     """That optimizer was back on its own dataset when `eval()` was next called."""
     was_undone: bool = False

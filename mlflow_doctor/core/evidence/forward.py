@@ -55,6 +55,29 @@ class LeftInEvalMode(Measurement):
 
 
 @dataclass
+class ModeSwitch(Measurement):
+    """How one model came to take its first step in eval mode, and what followed."""
+
+    kind = "mode-switches"
+
+    subject: str
+    """The model's, in facts. Models of one class share it."""
+    step: int
+    follows_training: bool
+    """It had been stepped in training mode before."""
+    follows_evaluation: bool
+    """Eval mode was set for an evaluation that came first, and not for this step."""
+    reaches_own_dataset: bool = False
+    """It has been stepped in eval mode on the dataset that it had in training mode. Only a DataLoader shows that."""
+    is_undone: bool = False
+    """A later step found it in training mode."""
+    is_back_on_own_dataset: bool = False
+    """That step was on the dataset that it had before."""
+    is_evaluated: bool = False
+    """At some time it was evaluated in eval mode, other than by those steps."""
+
+
+@dataclass
 class SameBatch(Measurement):
     """The latest stretch of steps that all trained on the same batch."""
 

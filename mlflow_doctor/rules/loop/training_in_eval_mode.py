@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
-from mlflow_doctor.core.evidence.batches import HeldOutSteps
-from mlflow_doctor.core.evidence.facts import Tally
-from mlflow_doctor.core.evidence.forward import LeftInEvalMode
+from mlflow_doctor.core.evidence.facts import Fact, Tally
+from mlflow_doctor.core.evidence.forward import LeftInEvalMode, ModeSwitch
 from mlflow_doctor.core.evidence.questions import MODE, Mode, detail
 from mlflow_doctor.core.evidence.stages import LossOperations
 from mlflow_doctor.core.run import Run
@@ -29,9 +28,9 @@ class TrainingInEvalMode(Detector):
 
     Fires when a part that is being updated is wholly in eval mode, and that switches something off. Frozen BatchNorm
     is quiet, as are a teacher or frozen backbone, and a model with neither dropout nor BatchNorm. It is only info for a
-    policy of reinforcement learning or DPO whose dropout is off from the start, and for eval mode that holds only
-    while a second dataset is read. It points at the `eval()` that was never undone, or at the line that loaded the
-    model.
+    policy of reinforcement learning or DPO whose dropout is off from the start, and for a model that is put in eval
+    mode for some steps and then taken out of it, as for a second training set. It points at the `eval()` that was
+    never undone, or at the line that loaded the model.
 
     Call `model.train()` at the start of each epoch, and after loading a pretrained model.
 
@@ -49,6 +48,7 @@ class TrainingInEvalMode(Detector):
 
     rule = "training-in-eval-mode"
     needs = ("loop",)
+    uses = ("eval_loss", "eval_score")
     explains = ("overfitting", "worse-than-reference", "invariant-violated")
 
     steps: int = 5
@@ -65,7 +65,8 @@ class TrainingInEvalMode(Detector):
                 when = "before training; loaders may leave it off"
             severity = Severity.WARNING
             has_dropout_off_throughout = not tally.first and detail(MODE, tally) == "dropout"
-            if (has_dropout_off_throughout and _compares_probabilities(run)) or _is_for_a_second_dataset(run):
+            is_policy = has_dropout_off_throughout and _compares_probabilities(run)
+            if is_policy or _is_for_a_second_dataset(run, fact, tally):
                 severity = Severity.INFO
             left = next((each for each in run.evidence.all(LeftInEvalMode) if each.subject == fact.subject), None)
             name = reading.names(tally)
@@ -96,13 +97,26 @@ def _compares_probabilities(run: Run) -> bool:
     return known.is_policy or known.is_preference or any(form <= operations for form in _RATIO_LOSSES)
 
 
-def _is_for_a_second_dataset(run: Run) -> bool:
-    """Return whether eval mode holds for another dataset's passes alone. `training-on-validation` judges those."""
-    steps = run.evidence.get(HeldOutSteps)
-    if steps is None:
+def _is_for_a_second_dataset(run: Run, fact: Fact, tally: Tally) -> bool:
+    """Return whether all that this fact counts in eval mode may be the steps on a second training set."""
+    switches = [each for each in run.evidence.all(ModeSwitch) if each.subject == fact.subject]
+    if not switches or tally.first < min(each.step for each in switches):
+        return False  # A part of the model was in eval mode by itself.
+    return all(_may_be_meant(run, each) for each in switches)
+
+
+def _may_be_meant(run: Run, switch: ModeSwitch) -> bool:
+    """Return whether eval mode was set for some steps and taken back after them, or may yet be."""
+    if not switch.follows_training or switch.reaches_own_dataset:
         return False
-    is_set_for_them = not steps.follows_evaluation and (steps.is_back_in_training or not run.finished)
-    return is_set_for_them or steps.training_went_on
+    if switch.is_back_on_own_dataset:
+        return True  # `training-on-validation` judges what the other dataset is.
+    if switch.follows_evaluation:
+        return False
+    if not switch.is_undone:
+        return not run.finished
+    # If nothing else can have given the validation scores, those steps are the validation.
+    return switch.is_evaluated or not (run.series("eval_loss") or run.series("eval_score"))
 
 
 def _eval_line(left: LeftInEvalMode | None, tally: Tally) -> str:
