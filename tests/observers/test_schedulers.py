@@ -304,3 +304,52 @@ def test_a_run_that_was_stopped_inside_its_first_epoch_says_nothing_of_its_sched
     evidence = watch(Scheduled).evidence
     evidence.put("ending", [Ending("stopped")])
     assert "not stepped yet" in assert_skipped(SchedulerNotStepped, make_run(evidence=evidence, finished=True))
+
+
+@pytest.mark.parametrize(("horizon", "steps"), [(30, 30), (64, 60)], ids=["inside an epoch", "near the horizon"])
+def test_a_run_that_may_have_stopped_early_at_its_number_of_epochs_is_info(horizon, steps):
+    class StopsEarly(StepsAScheduleOfBatchesEachEpoch):
+        def prepare(self):
+            self.scheduler = lr_scheduler.CosineAnnealingLR(self.optimizer, horizon)
+
+        def batches(self):
+            return islice(self.loader(), steps - self.step)
+
+        def end_epoch(self):
+            if self.step % 20 == 0:
+                self.scheduler.step()
+
+    assert_only_info(StopsEarly, RULE)
+
+
+def test_a_scheduler_that_waits_for_a_plateau_does_not_excuse_one_beside_it():
+    class HasBoth(StepsAScheduleOfBatchesEachEpoch):
+        def prepare(self):
+            super().prepare()
+            self.plateau = lr_scheduler.ReduceLROnPlateau(self.optimizer)
+
+        def end_epoch(self):
+            super().end_epoch()
+            self.plateau.step(1.0)
+
+    assert_found(HasBoth, RULE, None, "too seldom")
+
+
+def test_a_scheduler_that_is_not_yet_due_does_not_hide_that_of_another_optimizer():
+    class HasTwo(Loop):
+        epochs = 1
+
+        def make_optimizer(self):
+            self.other = torch.optim.Adam(self.model.head.parameters())
+            return torch.optim.Adam([*self.model.stem.parameters(), *self.model.body.parameters()])
+
+        def prepare(self):
+            self.waits = lr_scheduler.StepLR(self.optimizer, 1)
+            self.forgotten = lr_scheduler.OneCycleLR(self.other, 0.01, total_steps=20)
+
+        def update(self):
+            self.optimizer.step()
+            self.other.step()
+            self.other.zero_grad()
+
+    assert "OneCycleLR" in watch(HasTwo).diagnosis(RULE).problem

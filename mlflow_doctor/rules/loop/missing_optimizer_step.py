@@ -83,18 +83,22 @@ class MissingOptimizerStep(Detector):
             otherwise = "no torch optimizer holds the parameters that get gradients"
             reading.skip(run, otherwise, OptimizerSteps.kind, "steps", "graph")
         pending = {each.optimizer: each for each in run.evidence.all(PendingGradients)}
-        for position, optimizer in enumerate(optimizers):
+
+        def judge(position: int, optimizer: OptimizerSteps) -> Diagnosis | None:
             waiting = pending.get(optimizer.number)
             if optimizer.skipped >= self.skipped_steps:
-                yield self._scaler_skips(optimizer)
-            elif waiting and not waiting.weights_moved and not loop.steps and was_stopped(run):
-                yield self._stopped_before_a_step(run, loop, optimizer, waiting, subject=str(position))
-            elif waiting and self._is_overdue(run, loop, optimizer, waiting):
-                found = self._never_steps(optimizer, waiting, subject=str(position))
-                if _may_come_before_training(run, loop, optimizer, waiting):
-                    problem = f"The {optimizer.name} optimizer has not stepped yet"
-                    found = replace(found, severity=Severity.INFO, problem=problem, confidence=0.5)
-                yield found
+                return self._scaler_skips(optimizer)
+            if waiting and not waiting.weights_moved and not loop.steps and was_stopped(run):
+                return self._stopped_before_a_step(run, loop, optimizer, waiting, subject=str(position))
+            if not waiting or not self._is_overdue(run, loop, optimizer, waiting):
+                return None
+            found = self._never_steps(optimizer, waiting, subject=str(position))
+            if _may_come_before_training(run, loop, optimizer, waiting):
+                problem = f"The {optimizer.name} optimizer has not stepped yet"
+                return replace(found, severity=Severity.INFO, problem=problem, confidence=0.5)
+            return found
+
+        yield from reading.judge_each(optimizers, judge)
         for fact in reading.asked(run, ACCUMULATION):
             tally = fact.answers.get(Accumulation.ZEROED)
             if tally and self._is_waste(fact, tally):

@@ -59,11 +59,14 @@ class ParametersNotInOptimizer(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         groups = reading.trained_groups(run, self.steps)
-        yield from self._layers_made_anew(run)
+        made_anew = list(self._layers_made_anew(run))
+        yield from made_anew
         missed = [group for group in groups if group.state is Update.NO_OPTIMIZER and group.streak >= self.steps]
         if not missed:
             return
         if _trains_only_foreign_tensors(groups):
+            if made_anew:
+                return
             raise NotChecked("the optimizer trains tensors that belong to no module")
         stale = [group for group in groups if _is_stale(group, groups)]
         if not stale:

@@ -89,10 +89,11 @@ class ParametersNotUpdated(Detector):
             yield found
             return
         everything = reading.trained_groups(run, self.steps)
-        for position, optimizer in enumerate(run.evidence.all(OptimizerSteps)):
+
+        def judge(position: int, optimizer: OptimizerSteps) -> Diagnosis | None:
             held = [group for group in everything if group.optimizer == optimizer.number]
             if not held or optimizer.steps < self.steps:
-                continue
+                return None
             found = (
                 self._erased(optimizer, held)
                 or self._zero_rate(run, loop, optimizer, held)
@@ -100,8 +101,9 @@ class ParametersNotUpdated(Detector):
                 or self._lost(run, optimizer, held)
                 or self._cut_off(run, optimizer, held, everything)
             )
-            if found:
-                yield replace(found, subject=f"{found.subject} {position}")
+            return found and replace(found, subject=f"{found.subject} {position}")
+
+        yield from reading.judge_each(run.evidence.all(OptimizerSteps), judge)
 
     def _no_backward(self, run: Run) -> Iterator[Diagnosis]:
         """Yield the finding for an optimizer that steps with no backward pass.

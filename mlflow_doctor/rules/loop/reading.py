@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NoReturn, TypeVar
 
+from mlflow_doctor.core.diagnosis import Diagnosis
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.facts import A, Fact, Question, Tally
 from mlflow_doctor.core.evidence.loop import LoopCounts
@@ -13,6 +14,8 @@ from mlflow_doctor.core.evidence.updates import ParameterGroup, Update
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, empty
 from mlflow_doctor.core.text import counted, listed
+
+T = TypeVar("T")
 
 POOR_LEARNING = ("not-learning", "plateau", "lr-too-low", "worse-than-reference")
 INSTABILITY = ("divergence", "loss-spike", "gradient-explosion", "gradient-noise", "non-finite", "lr-too-high")
@@ -33,6 +36,25 @@ def why_unobserved(run: Run, *kinds: str) -> str | None:
 def skip(run: Run, otherwise: str, *kinds: str) -> NoReturn:
     """Raise `NotChecked`, with what the probe could not see if that is why there is nothing to judge."""
     raise NotChecked(why_unobserved(run, *kinds) or otherwise)
+
+
+def judge_each(
+    items: Iterable[T], judge: Callable[[int, T], Diagnosis | None], beside: Iterable[Diagnosis] = ()
+) -> list[Diagnosis]:
+    """Return `beside`, and what `judge` finds in each item, which it is given with its position.
+
+    An item that cannot be judged skips the rule only if nothing was found, since a skip discards the findings.
+    """
+    found = list(beside)
+    doubts: list[NotChecked] = []
+    for position, item in enumerate(items):
+        try:
+            found += filter(None, [judge(position, item)])
+        except NotChecked as doubt:
+            doubts.append(doubt)
+    if doubts and not found:
+        raise doubts[0]
+    return found
 
 
 def asked(run: Run, question: Question[A]) -> list[Fact]:

@@ -61,7 +61,9 @@ class SchedulerNotStepped(Detector):
     `ExponentialLR`, are info then, unless the run had only one epoch. A rate that changes is quiet.
 
     It also fires when the only step comes after training, when a schedule laid out over all the batches is stepped
-    once an epoch, and when the scheduler belongs to an optimizer that has been replaced.
+    once an epoch, and when the scheduler belongs to an optimizer that has been replaced. A schedule of up to 1,000
+    steps may count the epochs of a run that stopped early, so it is info unless it is exactly the batches of the
+    run's whole epochs, and no round number.
 
     Call `scheduler.step()` after `optimizer.step()`, or after each epoch.
 
@@ -93,11 +95,12 @@ class SchedulerNotStepped(Detector):
         scheduled = [each for each in run.evidence.all(OptimizerSteps) if each.schedulers and each.steps]
         if run.evidence.why_missing("schedulers") or not (scheduled or strays):
             reading.skip(run, "no learning-rate scheduler was observed", "schedulers")
-        yield from strays
-        for position, optimizer in enumerate(scheduled):
+
+        def judge(position: int, optimizer: OptimizerSteps) -> Diagnosis | None:
             found = self._never(run, loop, optimizer) or self._too_seldom(run, loop, optimizer)
-            if found:
-                yield replace(found, subject=str(position))
+            return found and replace(found, subject=str(position))
+
+        yield from reading.judge_each(scheduled, judge, beside=strays)
 
     def _never(self, run: Run, loop: LoopCounts, optimizer: OptimizerSteps) -> Diagnosis | None:
         schedulers = optimizer.schedulers
@@ -122,11 +125,11 @@ class SchedulerNotStepped(Detector):
         Only a run that is over shows how many steps the schedule had to cover.
         """
         steps = optimizer.steps
-        schedulers = optimizer.schedulers
-        if not reading.ended_normally(run) or any(each.name in _STARTS_LATE + _NOW_AND_THEN for each in schedulers):
+        schedulers = [each for each in optimizer.schedulers if each.name not in _STARTS_LATE + _NOW_AND_THEN]
+        if not reading.ended_normally(run) or not schedulers:
             return None
         is_main_stage = _epochs(loop, optimizer) > _FEW_EPOCHS and steps > loop.steps / 2
-        if is_main_stage and all(each.first_after == steps for each in schedulers):
+        if is_main_stage and all(each.first_after == steps for each in optimizer.schedulers):
             name = schedulers[-1].name
             return replace(
                 self._report(optimizer, f"The {name} scheduler is stepped only after training", name, seen="no step"),
@@ -138,13 +141,17 @@ class SchedulerNotStepped(Detector):
             horizon = each.horizon or 0
             is_seldom = calls and steps_then >= max(steps / 2, _SELDOM * (calls + 1))
             if is_seldom and _is_laid_out_over(steps, horizon, run):
-                return replace(
+                found = replace(
                     self._report(optimizer, f"The {each.name} scheduler is stepped too seldom", each.name, seen=""),
                     explanation=f"Its schedule is laid out over {horizon:,} steps, so the rate stays near its start.",
                     location=each.location or optimizer.location,
                     evidence=_evidence(optimizer, each.name, counted(calls, "step"), steps_then),
                     suggestions=["Call scheduler.step() after each optimizer.step(), not after each epoch."],
                 )
+                if _may_count_epochs(each, horizon, steps):
+                    explanation = f"If its {horizon:,} steps are meant as batches, the rate stays near its start."
+                    return replace(found, severity=Severity.INFO, confidence=0.5, explanation=explanation)
+                return found
         return None
 
     def _strays(self, run: Run) -> Iterator[Diagnosis]:
@@ -251,15 +258,22 @@ def _epochs(loop: LoopCounts, optimizer: OptimizerSteps) -> int:
 
 
 def _is_laid_out_over(steps: int, horizon: int, run: Run) -> bool:
-    """Return whether a schedule's horizon was meant as this number of steps.
-
-    A run that stops early may by chance have taken as many steps as it had planned epochs.
-    """
+    """Return whether a schedule's horizon is about this number of steps, and no param says that it counts epochs."""
     if any("epoch" in name.lower() and value == str(horizon) for name, value in run.params.items()):
         return False
-    could_be_epochs = horizon <= _MOST_EPOCHS and horizon % _ROUND_EPOCHS == 0
-    is_close = abs(horizon - steps) <= steps / 10
-    return is_close and not could_be_epochs
+    return abs(horizon - steps) <= steps / 10
+
+
+def _may_count_epochs(scheduler: SchedulerSteps, horizon: int, steps: int) -> bool:
+    """Return whether the run may have stopped early, by chance after about as many steps as it had planned epochs.
+
+    A horizon that was computed as epochs times batches is met exactly, at the end of an epoch.
+    """
+    if horizon > _MOST_EPOCHS:
+        return False
+    batches = scheduler.first_after or steps // scheduler.steps  # It may be stepped as each epoch begins.
+    is_product = horizon == steps == scheduler.steps * batches
+    return not is_product or horizon % _ROUND_EPOCHS == 0
 
 
 def _is_sampled_after(run: Run, tally: Tally) -> bool:
