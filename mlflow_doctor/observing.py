@@ -20,7 +20,7 @@ from mlflow_doctor.collect.rows.predictors import find_predictors
 from mlflow_doctor.collect.rows.sample import Sample as RowSample
 from mlflow_doctor.collect.rows.slices import Slice, SlicedPass
 from mlflow_doctor.collect.torch import operations, tokens
-from mlflow_doctor.collect.torch.compat import base_of, descendants, is_in_training, own_parameters
+from mlflow_doctor.collect.torch.compat import base_of, creation_order, descendants, is_in_training, own_parameters
 from mlflow_doctor.collect.torch.graph import NO_NODE, Entry, Graph, Node, times_in_storage
 from mlflow_doctor.collect.torch.lengths import rows_in_dataset, rows_in_sampler
 from mlflow_doctor.collect.torch.losses import LOSSES
@@ -73,6 +73,7 @@ __all__ = [
     "base_of",
     "checksum",
     "count_copies",
+    "creation_order",
     "descendants",
     "dtype_name",
     "find_predictors",

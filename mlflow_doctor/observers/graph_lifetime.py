@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from mlflow_doctor import events
 from mlflow_doctor.core.evidence.measurement import Measurement
 from mlflow_doctor.core.evidence.state import Release, RetainedGraphs
-from mlflow_doctor.observing import LoaderPass, LoopObserver, instances_of, leaves, listen, operations
+from mlflow_doctor.observing import LoaderPass, LoopObserver, creation_order, instances_of, leaves, listen, operations
 
 _MOST_GRAPHS = 16
 _YOUNGEST_WORTH_JUDGING = 16
 _FEWEST_WORTH_JUDGING = 2
+_MOST_ITEMS_A_STEP = 64
 
 
 class _Followed(NamedTuple):
@@ -25,6 +27,9 @@ class _Followed(NamedTuple):
     lifetime: weakref.ref[object]
     location: str
     source: LoaderPass | None
+    operations: int
+    order: int
+    """That of its last layer, among all operations of autograd."""
 
 
 class GraphLifetime(LoopObserver):
@@ -44,7 +49,9 @@ class GraphLifetime(LoopObserver):
         layers = event.graph.of(*operations.PRODUCTS, operations.COMPILED)
         if layers and self.loop.backwards_in_step == 1:
             last = max(layers, key=lambda node: node.order)
-            self._graphs.append(_Followed(self.loop.step, last.lifetime(), self.loop.user_line(), self.loop.feeding))
+            size = sum(len(nodes) for name, nodes in event.graph.nodes.items() if name != operations.LEAF)
+            loop = self.loop
+            self._graphs.append(_Followed(loop.step, last.lifetime(), loop.user_line(), loop.feeding, size, last.order))
         if len(self._graphs) > _MOST_GRAPHS:
             # It takes graphs of all ages to tell a sum from a window, so the one nearest to another is left out.
             steps = [graph.step for graph in self._graphs]
@@ -72,8 +79,10 @@ class GraphLifetime(LoopObserver):
         if len(self._graphs) * age <= worst.graphs * worst.age:
             return
         self._found = replace(worst, step=oldest.step, graphs=len(self._graphs), age=age, location=oldest.location)
+        self._found.operations = oldest.operations
+        self._found.is_in_its_epoch = oldest.source is not None and oldest.source is self.loop.feeding
         if _is_worth_judging(self._found) and not _is_worth_judging(worst):
-            self._found.window = _longest_window()
+            _find_holders(self._found, since=oldest.order)
         has_passed_a_power_of_two = age.bit_length() > worst.age.bit_length()
         if has_passed_a_power_of_two and worst.age >= _YOUNGEST_WORTH_JUDGING:
             self.loop.request_check()
@@ -106,14 +115,18 @@ def _is_worth_judging(kept: RetainedGraphs) -> bool:
     return kept.graphs >= _FEWEST_WORTH_JUDGING and kept.age >= _YOUNGEST_WORTH_JUDGING
 
 
-def _longest_window() -> int:
-    """Return the bound of the longest deque that holds graphs, or 0. This reads every object, so it is done once."""
-    windows = [each for each in instances_of(deque) if type(each) is deque and each.maxlen]
-    return max((each.maxlen or 0 for each in windows if _holds_graphs(each)), default=0)
+def _find_holders(kept: RetainedGraphs, since: int) -> None:
+    """Note the deques and the lists whose newest item has a graph. This reads every object, so it is done once."""
+    for holder in instances_of(deque, list):
+        if type(holder) is deque and holder.maxlen and _has_graph(list(holder)[-1:], since):
+            kept.window = max(kept.window, holder.maxlen)
+        elif type(holder) is list and kept.age <= len(holder) <= _MOST_ITEMS_A_STEP * kept.age:
+            # Another thread may be filling it from C, and only the collector's walk is safe with its empty places.
+            kept.is_listed |= _has_graph(gc.get_referents(holder)[:1], since)
 
 
-def _holds_graphs(window: deque[Any]) -> bool:
-    """Return whether the newest item has a graph, by itself or in a tuple or a dictionary."""
-    newest = list(window)[-1:]  # Another thread cannot change it during the copy.
-    values = [value for item in newest for _, value in leaves("", item)]
-    return any(type(value) is Tensor and value.grad_fn is not None for value in values)
+def _has_graph(items: list[object], since: int) -> bool:
+    """Return whether an item, or a field of it, has a graph. One from before `since` is left from other work."""
+    values = [value for item in items for _, value in leaves("", item)]
+    nodes = [value.grad_fn for value in values if type(value) is Tensor]
+    return any(node is not None and creation_order(node) >= since for node in nodes)

@@ -66,6 +66,8 @@ class OptimizerCalls(LoopObserver):
     @listen(events.GradientsZeroed)
     def note_zeroing(self, event: events.GradientsZeroed) -> None:
         self._was_zeroed = True
+        for wait in self._waits.values():
+            wait.found.optimizer_zeroes |= event.on_optimizer
 
     @listen(events.StepFinished)
     def note_empty_step(self, event: events.StepFinished) -> None:

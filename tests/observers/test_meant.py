@@ -77,6 +77,23 @@ def test_a_long_logged_pass_is_quiet():
     assert (watched.flagged, watched.live) == (set(), {})
 
 
+@pytest.mark.parametrize(("zeroes", "warned"), [("model", set()), ("optimizer", {"missing-optimizer-step"})])
+def test_a_very_long_logged_pass_is_the_training_only_if_it_uses_the_optimizer(zeroes, warned):
+    class MeasuresFirst(Loop):
+        epochs = 1
+
+        def prepare(self):
+            for x, y in DataLoader(TensorDataset(self.x, self.y), 1):
+                getattr(self, zeroes).zero_grad()
+                loss = self.loss(x, y)
+                loss.backward()
+                if self.step % 20 == 0:
+                    self.log(self.step, loss=loss.item())
+                self.step += 1
+
+    assert set(watch(MeasuresFirst, detectors=[MissingOptimizerStep]).live) == warned
+
+
 def test_an_optimizer_that_updates_seldom_is_quiet_when_its_model_is_gone():
     class Seldom(torch.optim.Optimizer):
         calls = 0

@@ -410,9 +410,38 @@ def test_the_sum_of_an_epoch_is_told_from_a_window(loop, severity, monkeypatch):
     assert watch(loop, detectors=[GraphRetained]).diagnosis("graph-retained").severity == severity
 
 
-@pytest.mark.parametrize(("age", "severity"), [(1000, "info"), (1024, "warning")])
-def test_graphs_that_outlive_any_window_are_a_warning_while_the_run_goes_on(age, severity):
-    evidence = EvidenceStore([LoopCounts(steps=age), RetainedGraphs(step=0, graphs=16, age=age, location="")])
+class ListsItsLosses(Loop):
+    epochs, batch_size = 2, 10
+
+    def prepare(self):
+        self.losses = []
+
+    def train_step(self, x, y):
+        self.losses.append(super().train_step(x, y))
+        return self.losses[-1]
+
+
+@pytest.mark.parametrize(("base", "count"), [(Loop, 1), (Loop, 2), (Sliced, 2)])
+def test_a_list_of_losses_that_is_emptied_each_epoch_is_info(base, count):
+    class EmptiesIt(ListsItsLosses, base):
+        epochs = count
+
+        def end_epoch(self):
+            self.losses.clear()
+
+    assert_only_info(EmptiesIt, "graph-retained")
+
+
+def test_a_list_of_losses_that_is_never_emptied_is_a_warning():
+    watched = watch(ListsItsLosses)
+    assert watched.flagged == {"graph-retained"}
+    assert 10 < watched.evidence[RetainedGraphs].operations < 20
+
+
+@pytest.mark.parametrize(("operations", "severity"), [(20, "info"), (400, "warning")])
+def test_graphs_that_take_much_memory_are_a_warning_while_the_run_goes_on(operations, severity):
+    kept = RetainedGraphs(0, 16, 2000, "", release="epoch", is_listed=True, operations=operations)
+    evidence = EvidenceStore([LoopCounts(steps=2000), kept])
     assert_fires(GraphRetained(), make_run(evidence=evidence, finished=False), severity=severity)
 
 

@@ -131,6 +131,8 @@ class BackwardFinished(Event):
 class GradientsZeroed(Event):
     """`zero_grad` is being called on an optimizer or a module."""
 
+    on_optimizer: bool = False
+
 
 @dataclass(slots=True)
 class GradientsUnscaled(Event):

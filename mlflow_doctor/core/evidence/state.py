@@ -84,3 +84,9 @@ class RetainedGraphs(Measurement):
     """How old graphs were first seen to go: all at once as their "epoch" ended, or otherwise, as from a "window"."""
     window: int = 0
     """The bound of the longest deque that holds tensors with graphs, if there is one."""
+    is_listed: bool = False
+    """A list held a tensor with a graph for each of those steps, when they were first worth judging."""
+    operations: int = 0
+    """How many the graph of the oldest has."""
+    is_in_its_epoch: bool = False
+    """The pass over the DataLoader that fed the oldest was still going on."""

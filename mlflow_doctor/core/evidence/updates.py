@@ -157,6 +157,8 @@ class PendingGradients(Measurement):
     location: str
     began_another_epoch: bool = False
     """They have outlasted a pass over the DataLoader."""
+    optimizer_zeroes: bool = False
+    """Meanwhile `zero_grad` was called on an optimizer, and not only on modules."""
 
 
 @dataclass

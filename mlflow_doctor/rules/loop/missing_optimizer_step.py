@@ -31,7 +31,7 @@ _STEPS_OF_TWO_BATCHES = 8
 _LOGGED = 2
 """Losses that are logged meanwhile show that this is training, and not a pass for saliency or for statistics."""
 _LONGEST_PASS = 500
-"""A pass for statistics in training mode that logs its loss is taken to have fewer batches than this."""
+"""A loop that uses its optimizer and logs its loss for this many batches is taken to be the training."""
 
 
 @dataclass
@@ -44,8 +44,9 @@ class MissingOptimizerStep(Detector):
     without its step. It fires sooner when a loss is being logged while the gradients are thrown away unused, or when
     a `GradScaler` skips every step. Long accumulation is quiet, as are saliency maps and updates written by hand.
     Before the first step it is only info for one pass over the data, which may be made to measure something, unless a
-    scheduler steps or validation recurs meanwhile, or it logs its loss for 500 batches. `check` sees whether anything
-    reads the gradients, and does not call a script healthy that it had to stop in such a pass.
+    scheduler steps or validation recurs meanwhile, or it calls the optimizer's own `zero_grad` and logs its loss for
+    500 batches. `check` sees whether anything reads the gradients, and does not call a script healthy that it had to
+    stop in such a pass.
 
     It also fires when a step does come, but most batches' gradients were zeroed before it: `step` is outside the loop
     over batches, or `zero_grad` is inside the accumulation. Adversarial training, SAM and PCGrad are quiet.
@@ -208,7 +209,8 @@ def _may_come_before_training(run: Run, loop: LoopCounts, optimizer: OptimizerSt
     evaluations = _logged_since(run.series("eval_loss") or run.series("eval_score"), waiting.since)
     if evaluations >= _LOGGED or any(scheduler.steps for scheduler in optimizer.schedulers):
         return False
-    return waiting.backwards < _LONGEST_PASS
+    # A pass that measures the model has no need of the optimizer, however long it is.
+    return not waiting.optimizer_zeroes or waiting.backwards < _LONGEST_PASS
 
 
 def _logged_since(series: Series, time: float) -> int:

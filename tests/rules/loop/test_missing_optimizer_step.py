@@ -15,7 +15,9 @@ from mlflow_doctor.testing import diagnose, make_run
 )
 def test_the_first_pass_over_a_loader(batches, logged, epochs, severity):
     optimizer = OptimizerSteps(0, "Adam", True, 0, 0, 0, "", 0.1, 0.1, 0.1, False, False, [])
-    waiting = PendingGradients(0, batches, batches, epochs, 0.0, False, True, ["weight"], "train.py:9")
+    waiting = PendingGradients(
+        0, batches, batches, epochs, 0.0, False, True, ["weight"], "train.py:9", optimizer_zeroes=True
+    )
     evidence = [LoopCounts(steps=0, epochs=epochs), optimizer, waiting]
     run = make_run({"loss": [1.0] * logged} if logged else {}, evidence=evidence, finished=False)
     assert [found.severity for found in diagnose(MissingOptimizerStep, run)] == [severity]

@@ -50,10 +50,10 @@ class UpdateCalls:
 
     # Gradients
 
-    def zero_grad(self, /, *args: object, **kwargs: object) -> None:
+    def zero_grad(self, owner: object = None, /, *args: object, **kwargs: object) -> None:
         self._loop.was_zeroed = True
         if self._loop.dispatcher.wants(events.GradientsZeroed):
-            self._loop.emit(events.GradientsZeroed())
+            self._loop.emit(events.GradientsZeroed(on_optimizer=is_a(owner, Optimizer)))
 
     def unscale(self, scaler: GradScaler, /, optimizer: object = None, *args: object, **kwargs: object) -> None:
         if scaler.is_enabled() and not is_capturing():
