@@ -353,3 +353,14 @@ def test_a_scheduler_that_is_not_yet_due_does_not_hide_that_of_another_optimizer
             self.other.zero_grad()
 
     assert "OneCycleLR" in watch(HasTwo).diagnosis(RULE).problem
+
+
+def test_a_short_run_with_no_end_of_an_epoch_says_nothing_of_a_schedule_of_its_length():
+    class StopsAtOnce(never_stepped(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 20), 1)):
+        def batches(self):
+            return [(self.x, self.y)] * 20
+
+        def end_epoch(self):
+            pass
+
+    assert not watch(StopsAtOnce).report.diagnoses

@@ -200,9 +200,11 @@ class SchedulerNotStepped(Detector):
             return True
         if not reading.ended_normally(run):
             return False
+        rounds = _rounds(run, loop, optimizer)
+        if steps < self.steps and not rounds:
+            return False  # It may have stopped before its first epoch was over.
         if is_at_zero and (steps >= self.steps or epochs > 0):
             return True
-        rounds = _rounds(run, loop, optimizer)
         is_held_low = optimizer.rate < optimizer.base_rate / 2
         if rounds >= _FEW_EPOCHS and is_held_low and any(each.name in _WARM_UPS for each in optimizer.schedulers):
             return True
