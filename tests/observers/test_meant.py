@@ -1,5 +1,6 @@
 """Healthy loops that differ from a bug only by a sign of intent, which the evidence must carry."""
 
+import contextlib
 import copy
 
 import pytest
@@ -8,9 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from mlflow_doctor import Doctor
 from mlflow_doctor.rules.curves import NotLearning
 from mlflow_doctor.rules.loop import MissingOptimizerStep
-from tests.observers.loops import Loop, Net, Sliced, watch
+from tests.observers.loops import Loop, Net, Sliced, data, watch
 from tests.observers.verdicts import assert_only_info, assert_quiet
 
 
@@ -91,7 +93,34 @@ def test_a_very_long_logged_pass_is_the_training_only_if_it_uses_the_optimizer(z
                     self.log(self.step, loss=loss.item())
                 self.step += 1
 
-    assert set(watch(MeasuresFirst, detectors=[MissingOptimizerStep]).live) == warned
+    live = watch(MeasuresFirst, detectors=[MissingOptimizerStep, NotLearning]).live
+    assert bool(live) == bool(warned) and warned <= set(live)
+
+
+def test_a_very_long_logged_pass_without_gradients_before_training_is_quiet():
+    class MeasuresFirst(Loop):
+        def prepare(self):
+            for x, y in DataLoader(TensorDataset(self.x, self.y), 1):
+                with torch.no_grad():
+                    loss = self.loss(x, y)
+                if self.step % 20 == 0:
+                    self.log(self.step, loss=loss.item())
+                self.step += 1
+
+    assert not watch(MeasuresFirst, detectors=[NotLearning]).live
+
+
+@pytest.mark.parametrize("gradients_off", ["for each batch", "throughout", "only at the start"])
+def test_a_flat_loss_is_no_fault_in_a_run_that_only_evaluates(gradients_off):
+    torch.manual_seed(0)
+    with Doctor(probe=True, detectors=[NotLearning]) as doctor:
+        doctor.set_auto_print(False)
+        model = Net()
+        with torch.set_grad_enabled(gradients_off != "throughout"):
+            for step, (x, y) in enumerate(DataLoader(TensorDataset(*data(6400)), 32)):
+                with torch.no_grad() if gradients_off == "for each batch" else contextlib.nullcontext():
+                    doctor.log(step, loss=F.cross_entropy(model(x), y).item())
+    assert bool(doctor.report().flagged_rules) == (gradients_off == "only at the start")
 
 
 def test_an_optimizer_that_updates_seldom_is_quiet_when_its_model_is_gone():

@@ -15,9 +15,9 @@ from mlflow_doctor.analysis.curves.levels import (
     loss_levels,
     scatter,
 )
+from mlflow_doctor.analysis.curves.measuring import require_training
 from mlflow_doctor.analysis.curves.setup import setup
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import median
 
@@ -248,9 +248,7 @@ def evident_at(run: Run, levels: Levels, patience: int) -> int:
     begun = max(run.derive(setup).warm_until, levels.step(0))
     if begun >= levels.step(-1):
         raise NotChecked("the run has not left warm-up")
-    loop = run.evidence.get(LoopCounts)
-    if loop and 0 < loop.steps < min(SHORT_PATIENCE, loop.backwards / 2):
-        raise NotChecked("gradients are accumulated, and the optimizer has taken few steps")
+    require_training(run, SHORT_PATIENCE)
 
     patience = _patience_for(run, patience)
     points = levels.points.between(begun)

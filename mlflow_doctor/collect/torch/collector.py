@@ -95,7 +95,8 @@ class LoopCollector(Collector):
                 counts = LoopCounts()
                 measured = [encoded(fact) for fact in self._tracer.fact_counter.facts()]
             else:
-                return []
+                inference = recorder and recorder.loop.inference()
+                return [inference] if inference else []
             unobserved |= self._tracer.problems
         missing = [Missing(what, reason) for what, reason in unobserved.items()]
         missing += [Missing(what, reason, may_hide_fault=True) for what, reason in lost.items()]

@@ -31,3 +31,13 @@ class LoopCounts(Measurement):
     parameter_count: int = 0
     framework: str = ""
     """What calls backward: "trainer", "trl", "lightning" or "keras". Empty for any other loop."""
+
+
+@dataclass
+class Inference(Measurement):
+    """PyTorch has run with gradients off, and has seen no backward pass, optimizer step or `zero_grad`."""
+
+    kind = "inference"
+
+    until: float
+    """The time at which gradients were last off."""

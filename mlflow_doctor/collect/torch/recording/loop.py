@@ -27,7 +27,7 @@ from mlflow_doctor.collect.torch.recording.ranks import Ranks
 from mlflow_doctor.collect.torch.records.batches import Batch, LoaderPass
 from mlflow_doctor.collect.torch.records.gradients import Gradients
 from mlflow_doctor.collect.torch.records.training import ModelRecord, OptimizerRecord, ParameterRecord
-from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.loop import Inference, LoopCounts
 from mlflow_doctor.core.evidence.time import Position
 
 _REMEMBERED_STEPS = 8
@@ -70,6 +70,7 @@ class RecordedLoop:
         self.is_stepped = False
         """Whether an optimizer has stepped since the latest backward."""
         self.was_zeroed = False
+        self.evaluated_until = 0.0
 
         self.sampler = Sampler(is_enabled=not on_standby)
         self.timer = PhaseTimer()
@@ -139,6 +140,14 @@ class RecordedLoop:
             parameter_count=self.finder.parameter_count(),
             framework=self.framework,
         )
+
+    def inference(self) -> Inference | None:
+        """Return the record of a run that has only evaluated so far."""
+        if self.has_training or self.was_zeroed or not self.evaluated_until:
+            return None
+        if self.is_evaluating:
+            return Inference(until=time.time())
+        return Inference(until=self.evaluated_until)
 
     # For the watchdog, from its own thread
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 import torch
 from torch import nn
 
@@ -46,6 +48,7 @@ class EvaluationCalls:
     def begin(self, held_out: bool) -> None:
         loop = self._loop
         loop.is_evaluating = True
+        loop.evaluated_until = time.time()
         if self._may_trace() and (held_out or self._has_model_in_eval_mode()):
             self._traced_after.append(loop.backwards)
             loop.trace_forward()
@@ -53,6 +56,7 @@ class EvaluationCalls:
 
     def end(self) -> None:
         self._loop.is_evaluating = False
+        self._loop.evaluated_until = time.time()
         self._loop.emit(events.EvaluationEnded())
 
     def _switch(self, turns_on: bool) -> None:
