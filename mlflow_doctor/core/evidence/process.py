@@ -7,7 +7,8 @@ from typing import Literal
 
 from mlflow_doctor.core.evidence.measurement import Measurement
 
-How = Literal["running", "unobserved", "ended", "crash", "pruned", "interrupted", "stopped", "exited"]
+How = Literal["running", "unobserved", "ended", "crash", "caught", "pruned", "interrupted", "stopped", "exited"]
+"""An ending is "caught" if the script printed an exception and then other text, so that it may have finished."""
 
 
 @dataclass

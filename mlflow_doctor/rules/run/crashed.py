@@ -1,6 +1,6 @@
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, location_of
@@ -123,7 +123,8 @@ class Crashed(Detector):
     Python does not show exit handlers the code of `sys.exit`, so one that is not 0 counts only inside `with
     start_run()`. In console output, the traceback of a caught exception is no crash if more metrics follow it, if a
     word such as "skipping" or "retrying" stands beside it, if it was logged as a warning, or if it comes from a thread
-    or from Python's own clean-up. Any other counts, since a script that prints its error and exits leaves that text.
+    or from Python's own clean-up. If other text follows it, the script may have finished, so the warning says only that
+    something failed.
 
     Bad:
 
@@ -156,6 +157,14 @@ class Crashed(Detector):
             raise NotChecked(Ending.when_missing)
         elif ending.how == "crash":
             yield self._crash(run, ending, step)
+        elif ending.how == "caught":
+            yield replace(
+                self._crash(run, ending, step),
+                severity=Severity.WARNING,
+                problem=f"The script caught an exception ({ending.exception}), and logged no metric after it",
+                confidence=0.7,
+                explanation="Either it ended there, or it went on without the work that failed.",
+            )
 
     def _crash(self, run: Run, ending: Ending, step: int | None) -> Diagnosis:
         # The message keeps its lines, since it may hold a traceback, as that of a DataLoader's worker does.

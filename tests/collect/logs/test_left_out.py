@@ -100,6 +100,20 @@ def test_an_exception_that_was_caught_before_the_last_evaluation_is_no_crash(jud
     assert judged("train.log", text)[0]["status"] == status
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [
+        ("", "Saved the model\n", "warning"),
+        ("", "", "critical"),
+        ("", "Killed\n", "critical"),
+        ("Error executing job with overrides: []\n", "Set the environment variable HYDRA_FULL_ERROR=1\n", "critical"),
+    ],
+)
+def test_a_caught_exception_at_the_end_is_a_crash_only_if_the_script_did_not_go_on(judged, before, after, status):
+    (report,) = judged("train.log", "".join(printed(LOSS)) + before + traceback("upload") + after)
+    assert (report["status"], report["ending"] == "crash") == (status, status == "critical")
+
+
 @pytest.mark.parametrize("form", ["csv", "jsonl"])
 @pytest.mark.parametrize(
     ("columns", "status"),

@@ -31,6 +31,8 @@ _WARNED = re.compile(r"WARNING|\b[Rr]etry(ing)?\b(?!=)")
 """A logger's warning may bring a traceback with it, or may just be the last line before a crash."""
 _GOES_ON = re.compile(r"(?i)\b(skipp(ing|ed)|ignoring|continuing|retrying|falling back)\b")
 """Beside the traceback of an exception that was caught, this says that the script went on."""
+_HYDRA_FAILED = "Error executing job"
+"""Hydra prints this, and a traceback without its own frames, and then exits."""
 _TOPS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _CHAINED = ("During handling of the above", "The above exception was")
 _LAUNCHERS = ("ChildFailedError", "CalledProcessError", "ProcessExitedException", "ProcessRaisedException")
@@ -75,6 +77,8 @@ def ending(lines: Sequence[str], last_metric: int = -1) -> Ending | None:
         return None
     cause = best_first[0]
     message = without_secrets(cause.message)[:_LONGEST_MESSAGE]
+    if not kills and all(_may_have_gone_on(each, lines) for each in raised):
+        return Ending("caught", exception=cause.kind, message=message, where=cause.where)
     return Ending("crash", "FAILED", exception=cause.kind, message=message, where=cause.where)
 
 
@@ -87,6 +91,12 @@ def _was_survived(cause: _Cause, lines: Sequence[str], last_metric: int) -> bool
     # A later "training finished" proves nothing, since a `finally` prints that after a crash too.
     following = next(filter(None, lines[cause.line + 1 :]), "")
     return cause.line <= last_metric or bool(_GOES_ON.search(cause.introduction) or _GOES_ON.search(following))
+
+
+def _may_have_gone_on(cause: _Cause, lines: Sequence[str]) -> bool:
+    """Return whether the script caught this exception and printed more, as it also does on its way out."""
+    is_fatal = cause.reached_top or cause.kind in _LAUNCHERS or _HYDRA_FAILED in cause.introduction
+    return not is_fatal and any(lines[cause.line + 1 :])
 
 
 def _bare(line: str) -> str:

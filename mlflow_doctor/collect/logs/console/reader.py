@@ -74,7 +74,7 @@ def read_console(path: Path) -> Log:
 def _why_no_training(path: Path, scan: Scan) -> str:
     message = f"{path} holds no training: no lines repeat with names and numbers, as `step 10 loss 2.31` would."
     crash = _ending(scan.tail, first_line=0, streams=())
-    if crash and crash.how == "crash":
+    if crash and crash.exception:
         message += f" It ends in {crash.exception}."
     return message
 
