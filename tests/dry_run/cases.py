@@ -746,6 +746,85 @@ case("a gradient inside the model", lambda: classify(lambda m, x: m.net(x + slop
 case("its own parameters method", lambda: train(PicksItsParameters(lambda m, x: m.net(x), net=mlp()), points()))
 
 
+def divided_in_place(model, x, y):
+    scores = model(x)
+    scores /= 2
+    return F.cross_entropy(scores, y)
+
+
+class Centres(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centres = nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, scores, labels):
+        return (scores - self.centres[labels]).square().mean()
+
+
+def with_centres(compute):
+    def loss(model, x, y):
+        scores = model["scorer"](x)
+        return F.cross_entropy(scores, y) + 0.01 * model["centres"](scores, y)
+
+    train(nn.ModuleDict({"scorer": Net(compute, net=mlp()), "centres": Centres()}), points(), loss)
+
+
+def with_codebook(prepare):
+    """The model returns only its loss, and its last layer reads no data."""
+
+    def compute(model, x, y):
+        features = model.net(prepare(x))
+        return F.cross_entropy(features @ model.project(model.codes.weight).T, y)
+
+    model = Net(compute, net=mlp(outputs=8), codes=nn.Embedding(4, 8), project=nn.Linear(8, 8))
+    train(model, points(), lambda m, x, y: m(x, y))
+
+
+def with_a_set():
+    """The order of the second input means nothing."""
+    model = Net(lambda m, x, others: m.net(x) + m.embed(others).mean(0), net=mlp(), embed=nn.Embedding(TOKENS, 4))
+    train(model, points(), lambda m, x, y: F.cross_entropy(m(x, torch.randint(TOKENS, (32,))), y))
+
+
+class Rows(dict):
+    """Its length and its `[]` are about rows."""
+
+    __getattr__ = dict.__getitem__
+
+    def __len__(self):
+        return 5000
+
+    def __setitem__(self, row, values):
+        self.x[row] = values
+
+
+class Fields(dict):
+    def __init__(self, **fields):
+        super().__init__(fields)
+        self.__dict__ = self
+
+
+def in_a_dictionary(kind):
+    train(Net(lambda m, batch: m.net(batch.x), net=mlp()), points(), lambda m, x, y: F.cross_entropy(m(kind(x=x)), y))
+
+
+def with_own_generator(prepare):
+    generator = torch.Generator().manual_seed(0)
+    classify(lambda m, x: m.net(prepare(x) + 0.1 * torch.randn(x.shape, generator=generator)))
+
+
+case("a generator of its own", partial(with_own_generator, lambda x: x))
+case("mixed, with a generator of its own", partial(with_own_generator, lambda x: x - x.mean(0)), "samples-mixed")
+case("scores are divided in place", lambda: train(mlp(), points(), divided_in_place))
+case("a loss with weights", partial(with_centres, lambda m, x: m.net(x)))
+case("mixed before a loss with weights", partial(with_centres, lambda m, x: m.net(x - x.mean(0))), "samples-mixed")
+case("a codebook", partial(with_codebook, lambda x: x))
+case("mixed before a codebook", partial(with_codebook, lambda x: x - x.mean(0)), "samples-mixed")
+case("an input that is a set", with_a_set)
+case("a dictionary of rows", partial(in_a_dictionary, Rows))
+case("a dictionary of attributes", partial(in_a_dictionary, Fields))
+
+
 def scales_its_loss(fused):
     """Its loss falls slowly from ln 4. Its scale changes often, and makes some steps overflow."""
     model = nn.Linear(WIDTH, 4)

@@ -24,6 +24,26 @@ class ZeroesThroughData(Loop):
 
 
 @healthy
+class OnlyLayerReadsAConstant(Loop):
+    def constant(self, x):
+        return torch.linspace(0, 1, 8)[None]
+
+    def make_model(self):
+        model = nn.Linear(8, 8)
+        model.scale = nn.Parameter(torch.ones(8))
+        return model
+
+    def loss(self, x, y):
+        return (x * self.model.scale - self.model(self.constant(x))).square().mean()
+
+
+@healthy
+class OnlyLayerReadsZeros(OnlyLayerReadsAConstant):
+    def constant(self, x):
+        return torch.zeros_like(x)
+
+
+@healthy
 class AssignsNone(Loop):
     def zero(self):
         for parameter in self.model.parameters():

@@ -28,6 +28,8 @@ TOLERANCE = 0.03
 """A loss within this share of a guess's is no better than it."""
 _NEAR_START = 0.25
 """An untrained model's cross-entropy is within this share of a guess's. Another kind of loss seldom is."""
+_OTHER_SCALE = 5
+"""A loss that has halved and is still this many times a guess's is no cross-entropy over those classes."""
 _CALM = 0.1
 """A guess scores much the same on every batch, so its loss varies by less than this share."""
 _COMMONEST_CLASS_COUNTS = (2, 10, 100, 1000)
@@ -159,7 +161,7 @@ def _from_start(run: Run) -> Chance | None:
     splits = [split for split in (train, run.derive(validation)) if split]
     for split in splits:
         count = _classes_by_accuracy(train.loss, split)
-        if not count:
+        if not count or _is_another_objective(train.loss, count):
             continue
         is_near = abs(now(train.loss) / math.log(count) - 1) < _CALM
         # Validation may be at its best from the first epoch, so there the loss must be that of the same guess.
@@ -169,6 +171,11 @@ def _from_start(run: Run) -> Chance | None:
         return None
     is_classifier = any(split.score and split.score.kind is ACCURACY for split in splits)
     return _from_first_loss(train.loss, is_classifier)
+
+
+def _is_another_objective(loss: Levels, count: int) -> bool:
+    """Return whether the model learns something else, as a regression does that logs some accuracy on the side."""
+    return _OTHER_SCALE * math.log(count) < now(loss) < loss.value(loss.start) / 2
 
 
 def _from_first_loss(loss: Levels, is_classifier: bool) -> Chance | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import Leak
 from mlflow_doctor.dry_run.experiments.layouts import Watch
 from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Changes, Pass, difference, differences
@@ -20,6 +21,8 @@ from mlflow_doctor.dry_run.trace.tensors import fingerprint
 
 Watched = list[Fingerprint | None]
 """The fingerprint of a whole tensor, and then that of its watched places under each layout."""
+_SHARE_OF_NOISE = 0.1
+"""Where an unchanged pass moves by this share of a difference, only a gradient can show that the change caused it."""
 
 
 def measure(replay: Replay, changes: Changes, watch: Watch, training: bool = False) -> Leak | None:
@@ -28,7 +31,7 @@ def measure(replay: Replay, changes: Changes, watch: Watch, training: bool = Fal
     if training:
         before = replay.run(training=True, with_loss=False)
     after = replay.run(changes, training=training, with_loss=False)
-    if after.output.shape != before.output.shape:
+    if after.output.shape != before.output.shape or not before.output.dim():
         return None
 
     changed = differences(before.output, after.output)
@@ -41,11 +44,22 @@ def measure(replay: Replay, changes: Changes, watch: Watch, training: bool = Fal
         share=float(((changed > NOTICEABLE) & mask).sum() / mask.sum()),
         precision=replay.precision,
     )
-    if leak.difference > NOTICEABLE and not training:
-        leak.gradient = _gradient(replay, changes, after, mask)
-        with contextlib.suppress(OutOfTime):  # The leak is known even without its place.
-            _locate(leak, replay, changes, watch)
+    if leak.difference <= NOTICEABLE or training:
+        return leak
+
+    leak.gradient = _gradient(replay, changes, after, mask)
+    if not leak.gradient and _noise(replay) > _SHARE_OF_NOISE * leak.difference:
+        if leak.gradient is None:
+            raise NotChecked("two passes differ even with the same input and the same seed")
+        return Leak(difference=0.0, share=0.0, precision=replay.precision)
+    with contextlib.suppress(OutOfTime):  # The leak is known even without its place.
+        _locate(leak, replay, changes, watch)
     return leak
+
+
+def _noise(replay: Replay) -> float:
+    """Return how far the output moves with no change at all, as it does if the model has a generator of its own."""
+    return difference(replay.baseline.output, replay.run(with_loss=False).output)
 
 
 def changes_output(replay: Replay, changes: Changes) -> bool:

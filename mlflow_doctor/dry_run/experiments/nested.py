@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -79,6 +80,8 @@ def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
         return tuple.__new__(type(value), parts.values())
     if isinstance(value, list | tuple):
         return type(value)(list(parts.values()))
+    if isinstance(value, dict):
+        return _dict_with_parts(value, parts)
     if _is_container(value):
         mapping = copy.copy(value)
         for key, part in parts.items():
@@ -90,6 +93,27 @@ def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
     made = object.__new__(type(value))
     attributes(made).update(parts)
     return made
+
+
+def _dict_with_parts(value: dict[Any, Any], parts: dict[Any, Any]) -> dict[Any, Any]:
+    """Return a dictionary of the same class, made without that class's methods. Its `[]` may stand for rows."""
+    base = _builtin_dict(value)
+    made = base.__new__(type(value))
+    for key, part in parts.items():
+        base.__setitem__(made, key, part)
+    if isinstance(value, defaultdict):
+        made.default_factory = value.default_factory
+    # Many classes offer each item as an attribute too.
+    if getattr(value, "__dict__", None) is value:
+        object.__setattr__(made, "__dict__", made)
+    for name, attribute in attributes(value).items():
+        is_item = name in parts and attribute is base.__getitem__(value, name)
+        attributes(made)[name] = parts[name] if is_item else attribute
+    return made
+
+
+def _builtin_dict(value: dict[Any, Any]) -> Any:
+    return OrderedDict if isinstance(value, OrderedDict) else dict
 
 
 def _is_container(value: Any) -> bool:
@@ -105,6 +129,9 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
         if not _is_plain_class(type(value)):
             return []
         return list(attributes(value).items())
+    if isinstance(value, dict):
+        items = _builtin_dict(value).items(value)
+        return list(items) if len(items) <= _MOST_PARTS else []
     if len(value) > _MOST_PARTS:
         return []
     if isinstance(value, Mapping):

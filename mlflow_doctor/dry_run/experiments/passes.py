@@ -37,6 +37,8 @@ class Pass:
 
     output: Any = None
     """The model's main output. If it returns only a loss, that of its last layer. A very wide one is thinned."""
+    is_from_layer: bool = False
+    """Whether the output is a layer's, and not what the model returned."""
     outputs: list[Tensor] = field(default_factory=list)
     loss: Any = None
     losses: list[LossCall] = field(default_factory=list)

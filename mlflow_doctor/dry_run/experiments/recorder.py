@@ -168,7 +168,7 @@ class Recorder(TorchFunctionMode, CallListener):
             record.modules.append(module)
             self._places.learn(module)
         if compat.own_parameters(module):
-            record.last_layer = module
+            record.last_layers.append(module)
 
     def _new_call(
         self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], autocast: dict[str, torch.dtype]
@@ -181,7 +181,10 @@ class Recorder(TorchFunctionMode, CallListener):
         if record is not None:
             with self._ending_on_failure(), unseen():
                 record.kept_attributes = list(self._new_attributes(record.modules))
-                for position, result in enumerate(record.results(args, returned)):
+                results = record.results(args, returned)
+                has_layers = any(layer not in record.modules for layer in record.last_layers)
+                record.is_criterion = not has_layers and not any(result.dim() for result in results)
+                for position, result in enumerate(results):
                     # What a function samples or picks stays as it was, since the rest of the step may rest on that.
                     if record.modules or result.is_floating_point() or result.is_complex():
                         self._results[result] = Result(record, position)

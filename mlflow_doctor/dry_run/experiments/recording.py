@@ -6,6 +6,7 @@ refers to those that made its arguments, so whatever does not lead to the loss i
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.core.evidence.experiments import Place
 from mlflow_doctor.dry_run.experiments.nested import leaves, tensors
+
+_LAST_LAYERS = 8
 
 
 class Placeholder:
@@ -55,12 +58,14 @@ class Call:
     place: Place
     modules: list[nn.Module] = field(default_factory=list)
     """The module that was called, or those that a checkpointed function called."""
-    last_layer: nn.Module | None = None
-    """The last module with weights of its own that ran."""
+    last_layers: deque[nn.Module] = field(default_factory=lambda: deque(maxlen=_LAST_LAYERS))
+    """The last modules with weights of their own that ran, in that order."""
     kept_attributes: list[tuple[nn.Module, str]] = field(default_factory=list)
     """Where modules left further results, such as an auxiliary loss."""
     differentiates: bool = False
     """Whether it takes a gradient itself, as a gradient penalty or the inner step of meta-learning does."""
+    is_criterion: bool = False
+    """Whether it is a loss with weights of its own, such as class centres: it has no layers, and gives mere numbers."""
 
     @property
     def models(self) -> list[nn.Module]:
@@ -118,9 +123,10 @@ class Recording:
     def heads(self) -> list[Call]:
         """Return the calls of models whose results reach the loss through no other model, the last first."""
         model_calls = [call for call in self.calls if call.models]
+        scoring = [call for call in model_calls if not call.is_criterion] or model_calls
         needed: set[Call] = set()
         heads = []
-        for call in reversed(model_calls):
+        for call in reversed(scoring):
             if call not in needed:
                 heads.append(call)
                 needed.update(call.leading_here())

@@ -59,6 +59,7 @@ class Replay:
         self.recording = recording
         self.steps = steps
         self._head = head
+        self._last_layer = head.last_layers[-1] if head and head.last_layers else None
         self._way_to_head = head.leading_here() if head else []
         model_calls = [call for call in self._way_to_head if call.models]
         self.models: list[nn.Module] = list(dict.fromkeys(each for call in model_calls for each in call.models))
@@ -90,6 +91,9 @@ class Replay:
         if self._head is None:
             raise NotChecked("the loss comes from weights alone, with no call of a module")
         found = self.run()
+        if found.is_from_layer:
+            self._choose_last_layer(self._head)
+            found = self.run()
         if found.output is None:
             raise NotChecked("the model returned no tensor of scores or values")
         if found.output.isnan().any():
@@ -143,12 +147,13 @@ class Replay:
             if not training and kwargs.get("training") is True:
                 kwargs = {**kwargs, "training": False}  # Keras and torch's functions take their mode as an argument.
             watcher.notes_lookups = call in self._way_to_head
-            with _as_recorded(call, needs_graph), _output_of(call.last_layer) as inner:
+            layer = self._last_layer if call is self._head else None
+            with _as_recorded(call, needs_graph), _output_of(layer) as inner:
                 with mode or contextlib.nullcontext(), watcher:
                     returned = call.function(*args, **kwargs)
                 results[call] = call.results(args, returned)
             if call.models:
-                found.outputs += map(_thinned, results[call])
+                found.outputs += map(_copied, results[call])
             if call is self._head:
                 _choose_output(found, results[call], inner, mode)
 
@@ -161,6 +166,16 @@ class Replay:
     def restore_state(self) -> None:
         """Put back the buffers and attributes as they were when the experiments began."""
         self._state.restore()
+
+    def _choose_last_layer(self, head: Call) -> None:
+        """Go back to the last layer that the data reaches. Later ones may only project weights, such as a codebook."""
+        for layer in reversed(head.last_layers):
+            self._last_layer = layer
+            graph: OperationGraph[None] = OperationGraph(self.steps.places, summarise=lambda tensor: None)
+            found = self.run(with_loss=False, mode=graph)
+            if found.output_node in graph.computed_from(found.given.values()):
+                return
+        self._last_layer = head.last_layers[-1]
 
     def _prepare(self, training: bool, seed: int, keep_state: bool) -> None:
         if not keep_state:
@@ -185,18 +200,21 @@ def _choose_output(found: Pass, returned: list[Tensor], inner: list[Tensor], mod
     if not scores:  # The model may score one sample at a time.
         scores = [each for each in inner if each.is_floating_point() and each.numel() == 1]
     if scores:
-        found.output = _thinned(scores[0])
+        found.output = _copied(scores[0])
+        found.is_from_layer = not any(scores[0] is each for each in returned)
         if isinstance(mode, OperationGraph):
             found.output_node = mode.number_of(scores[0])
 
 
-def _thinned(output: Tensor) -> Tensor:
-    """Several copies of the scores for a large vocabulary would not fit in memory, and some say as much."""
-    if output.layout != torch.strided or output.dim() < 2 or output.numel() <= _LARGE_OUTPUT:
-        return output
-    if output.shape[-1] <= max(4 * _KEPT_SCORES, *output.shape[:-1]):
-        return output
-    return output[..., :: output.shape[-1] // _KEPT_SCORES].clone()
+def _copied(output: Tensor) -> Tensor:
+    """Return a copy, since the script may go on to change the output in place.
+
+    Several copies of the scores for a large vocabulary would not fit in memory, and some of them say as much.
+    """
+    is_large = output.layout == torch.strided and output.dim() > 1 and output.numel() > _LARGE_OUTPUT
+    if is_large and output.shape[-1] > max(4 * _KEPT_SCORES, *output.shape[:-1]):
+        output = output[..., :: output.shape[-1] // _KEPT_SCORES]
+    return output.clone()
 
 
 @contextlib.contextmanager

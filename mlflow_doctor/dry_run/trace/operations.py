@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic
 
 import torch
@@ -19,6 +19,7 @@ from mlflow_doctor.dry_run.trace.tensors import fingerprint, unseen
 
 _LARGEST_GIVEN = 1 << 24
 """The most values in a given tensor that is summarised. A larger tensor from outside is a whole dataset."""
+_READ_ONLY_THE_SHAPE = ("_like", "_as", "new_")
 
 
 class OperationGraph(TorchFunctionMode, Generic[Summary]):
@@ -63,6 +64,14 @@ class OperationGraph(TorchFunctionMode, Generic[Summary]):
             if number is None or version != compat.version(tensor):
                 return None
         return int(number)
+
+    def computed_from(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Return, in order, the nodes of these tensors and of all that their values went into."""
+        reached = {self.number_of(tensor) for tensor in tensors}
+        for number, node in enumerate(self.nodes):
+            if reached.intersection(node.parents) and not any(part in node.name for part in _READ_ONLY_THE_SHAPE):
+                reached.add(number)
+        return sorted(number for number in reached if number is not None)
 
     def weights(self) -> list[tuple[Tensor, int]]:
         """Return each weight that was used, with its node."""

@@ -26,6 +26,8 @@ _ALMOST_NOTHING_FOR_TEXT = 0.1
 """Text ends higher too: even with no causal mask, the last token of each window is still unknown."""
 _LEAST_LOSS_OF_TEXT = 0.3
 """Real text costs more nats a token than this."""
+_OTHER_TASK = 10
+"""A training loss that stays this many times the validation loss may measure a harder task."""
 _AT_ONCE = 1 / 10
 """It got there at once if it took less than this share of the run."""
 _PERFECT = 0.999
@@ -172,7 +174,7 @@ def _almost_perfect(run: Run, held_out: Split, share: float) -> tuple[int, Evide
     levels = held_out.loss
     opening = levels.points
     train = run.derive(training)
-    if train and train.loss:
+    if train and train.loss and now(train.loss) < _OTHER_TASK * now(levels):
         # A first loss far above the training loss is a burst, and no level to fall from.
         opening = train.loss.points
     first = float(opening.values[0])

@@ -49,7 +49,7 @@ class EvaluationNotRepeatable(Detector):
             return
         if evaluations[0].keeps_state:
             raise NotChecked("the model carries a state from one pass to the next")
-        raise NotChecked(f"the model draws noise with {listed(list(evaluations[0].draws)) or 'NumPy or Python'}")
+        raise NotChecked(f"the model draws noise with {listed(list(evaluations[0].draws)) or 'a generator of its own'}")
 
     def _diagnose(self, found: RepeatedEvaluation, function: str, place: Place) -> Diagnosis:
         what = "still drops out"

@@ -17,7 +17,7 @@ from mlflow_doctor.rules.experiments import differences
 class InputIgnored(Detector):
     """The output is the same for any input, or one of the model's inputs has no effect.
 
-    The values of each input are shuffled in turn. Fires when neither the outputs nor the loss change, in eval mode or
+    Each input in turn gets other values. Fires when neither the outputs nor the loss change, in eval mode or
     in training, even after weights that are still zero have been given values. That is a warning if layers compute
     with the input, and only info if nothing does, as a library may call all its models alike. An unused field of a
     batch is quiet, and so is an unused mask where the padding does no harm.
@@ -75,7 +75,7 @@ class InputIgnored(Detector):
             location=last_use.line if last_use else effects[0].line,
             explanation="The model cannot learn from what does not reach its output.",
             confidence=0.9,
-            evidence=[Evidence(each.input, f"shuffling it (shape {each.shape}) changed no output") for each in effects],
+            evidence=[Evidence(each.input, f"other values (shape {each.shape}) changed no output") for each in effects],
             suggestions=[fix],
         )
 

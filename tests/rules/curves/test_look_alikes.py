@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mlflow_doctor.rules.curves import GradientVanishing, LossCollapse, NotLearning
+from mlflow_doctor.rules.curves import GradientVanishing, LossCollapse, NotLearning, TargetLeak
 from mlflow_doctor.testing import assert_fires, make_run
 from tests.curves import changed, every, falling, flat, follow, noisy
 
@@ -38,6 +38,12 @@ LOOK_ALIKES = {
         "val_loss": every(100, np.linspace(0.5, 0.49, 10)),
     },
     "a run resumed at its floor": {"loss": dict(zip(STEPS + 50_000, flat(0.4, 1000), strict=True))},
+    "a regression with an accuracy on the side that it does not train": {
+        "nll_train": 100 + 2000 / (np.arange(15) + 0.1),
+        "nll_val": 4 + 100 / (np.arange(15) + 1),
+        "acc_train": flat(0.5, 15, 0.005),
+        "acc_val": flat(0.525, 15, 0.005),
+    },
     "a negative loss": {"loss": LOSS - 4},
     "outliers of a likelihood": {"loss": changed(LOSS - 2, [400, 700], 1.0)},
     "all the learning in the first two points": {"loss": every(20, np.r_[0.68, 0.53, flat(0.38, 48, 0.17)])},
@@ -136,3 +142,9 @@ def test_a_loss_that_converged_between_two_points_has_neither_vanished_nor_lost_
     run = make_run(loss=np.r_[0.05, np.zeros(29)], grad_norm=np.r_[flat(1.0, 10), flat(1e-9, 20, 0.3)])
     assert not list(GradientVanishing().detect(run))
     assert [found.severity for found in LossCollapse().detect(run)] == ["warning"]
+
+
+def test_validation_on_an_easier_task_is_not_almost_perfect():
+    epochs = np.arange(15)
+    run = make_run(loss=100 + 2000 / (epochs + 0.1), val_loss=4 + 100 / (epochs + 1))
+    assert not list(TargetLeak().detect(run))

@@ -36,6 +36,8 @@ class Batch:
     """Its tensors, by paths such as `batch[0]` and `batch.labels`."""
     checksums: dict[str, int] | None = None
     """Those of its fields, if it was sampled."""
+    sizes: frozenset[int] = frozenset()
+    """The numbers of elements in those fields."""
     subset: weakref.ref[Subset] | None = None
     """The loader's dataset, if that is a part of another."""
 
@@ -69,6 +71,7 @@ class Batch:
         fields = self.readable_fields()
         rows = sample(list(fields.values()), BATCH_ELEMENTS)
         self.checksums = {path: checksum(row) for path, row in zip(fields, rows, strict=True)}
+        self.sizes = frozenset(tensor.numel() for tensor in fields.values())
 
 
 @dataclass(eq=False, slots=True)

@@ -20,7 +20,6 @@ from mlflow_doctor.dry_run.trace.operations import OperationGraph
 _MOST_INPUTS = 8
 _NEARLY_ZERO = 1e-3
 _SMALL_WEIGHT = 0.1
-_READ_ONLY_THE_SHAPE = ("_like", "_as", "new_")
 
 
 class ChangeEachInput(Experiment):
@@ -60,18 +59,24 @@ class ChangeEachInput(Experiment):
 
 
 def _other_values(value: Tensor) -> Tensor | None:
-    """Return the same values in another order, so that they stay valid, or None if they are all alike."""
+    """Return other values from among its own, so that they stay valid, or None if they are all alike."""
     if value.is_sparse:
-        return value.index_select(0, torch.randperm(len(value), device=value.device))
+        return value.index_select(0, _drawn_anew(len(value)).to(value.device))
     if value.layout != torch.strided or not value.numel():
         return None
     flat = value.flatten()
     if (flat == flat[0]).all():
         return None
-    shuffled = flat[torch.randperm(len(flat))]
-    if torch.equal(shuffled, flat):
-        shuffled = flat.roll(1)
-    return shuffled.reshape(value.shape)
+    changed = flat[_drawn_anew(len(flat))]
+    if torch.equal(changed, flat):
+        changed = flat.roll(1)
+    return changed.reshape(value.shape)
+
+
+def _drawn_anew(count: int) -> Tensor:
+    """Return random positions, of which half are left out. A mere shuffle would mean nothing to a model of sets."""
+    kept = torch.randperm(count)[: (count + 1) // 2]
+    return kept.repeat(2)[torch.randperm(count)]
 
 
 def _effects(replay: Replay, before: Pass, given: Input, changed: Tensor, training: bool) -> tuple[float, float]:
@@ -89,16 +94,12 @@ def _follow(replay: Replay, given: Input, effect: InputEffect) -> None:
     """Note whether the input is on the way to the output, and the last place where weights are applied to it."""
     graph: OperationGraph[None] = OperationGraph(replay.steps.places, summarise=lambda tensor: None)
     found = replay.run(training=True, with_loss=False, mode=graph)
-    start = graph.number_of(found.given[given]) if given in found.given else None
-    if start is None:
+    if given not in found.given:
         return
-
-    reached = {start}
-    for number, node in enumerate(graph.nodes):
-        if reached.intersection(node.parents) and not any(part in node.name for part in _READ_ONLY_THE_SHAPE):
-            reached.add(number)
-            if node.is_from_weights:
-                effect.last_use = node.place
+    reached = graph.computed_from([found.given[given]])
+    for number in reached:
+        if graph.nodes[number].is_from_weights:
+            effect.last_use = graph.nodes[number].place
     effect.reaches_output = found.output_node in reached
 
 
