@@ -813,6 +813,67 @@ def with_own_generator(prepare):
     classify(lambda m, x: m.net(prepare(x) + 0.1 * torch.randn(x.shape, generator=generator)))
 
 
+def mixup_inside():
+    def compute(model, x, y):
+        partners = torch.randperm(len(x))
+        return model.net(0.8 * x + 0.2 * x[partners]), y[partners]
+
+    def loss(model, x, y):
+        scores, other_labels = model(x, y)
+        return 0.8 * F.cross_entropy(scores, y) + 0.2 * F.cross_entropy(scores, other_labels)
+
+    train(Net(compute, net=mlp()), points(), loss)
+
+
+def two_views_compared():
+    def compute(model, x):
+        views = F.normalize(model.net(torch.cat([x + 0.1, x - 0.1])))
+        return 5 * (views @ views.T)[~torch.eye(32).bool()].view(32, -1)
+
+    partners = torch.cat([torch.arange(16) + 15, torch.arange(16)])
+    train(Net(compute, net=mlp()), points(), lambda m, x, y: F.cross_entropy(m(x), partners))
+
+
+def with_an_auxiliary_head():
+    model = Net(lambda m, x: (m.net(x), m.auxiliary(x)) if m.training else m.net(x), net=mlp(), auxiliary=mlp())
+    train(model, points(), lambda m, x, y: sum(F.cross_entropy(scores, y) for scores in m(x)))
+
+
+def batch_in_an_attribute():
+    def loss(model, x, y):
+        model.batch = x
+        return F.cross_entropy(model(None), y)
+
+    train(Net(lambda m, _: m.net(m.batch), net=mlp()), points(), loss)
+
+
+def shrinks_its_weights(model, x):
+    model.net[0].weight.data.mul_(0.999)
+    return model.net(x)
+
+
+class Scaled(list):
+    def __init__(self, x, scale):
+        super().__init__([x])
+        self.scale = scale
+
+
+def in_a_list():
+    model = Net(lambda m, batch: m.net(batch[0]) * batch.scale, net=mlp())
+    train(model, points(), lambda m, x, y: F.cross_entropy(m(Scaled(x, 2)), y))
+
+
+case("mixup inside the model", mixup_inside)
+case("two views compared", two_views_compared)
+case(
+    "attention over the batch by hand", lambda: classify(lambda m, x: m.net((x @ x.T).softmax(1) @ x)), "samples-mixed"
+)
+case("an auxiliary head", with_an_auxiliary_head)
+case("labels in eval mode", lambda: classify(lambda m, x: m.net(x) if m.training else m.net(x).argmax(1)))
+case("the batch in an attribute", batch_in_an_attribute)
+case("a pass shrinks the weights", lambda: classify(shrinks_its_weights))
+case("a list of its own", in_a_list)
+case("TorchScript", lambda: train(torch.jit.script(mlp()), points()))
 case("a generator of its own", partial(with_own_generator, lambda x: x))
 case("mixed, with a generator of its own", partial(with_own_generator, lambda x: x - x.mean(0)), "samples-mixed")
 case("scores are divided in place", lambda: train(mlp(), points(), divided_in_place))

@@ -39,6 +39,8 @@ class Leak:
     operation: str = ""
     """The first that passes the change on to those outputs."""
     place: Place = field(default_factory=Place)
+    is_after_layers: bool = False
+    """No weights are applied after it, other than a single number such as a temperature."""
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -15,7 +16,7 @@ from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Changes, Pass, 
 from mlflow_doctor.dry_run.experiments.recording import Input
 from mlflow_doctor.dry_run.experiments.replay import OutOfTime, Replay
 from mlflow_doctor.dry_run.trace.fingerprint import Fingerprint, distance
-from mlflow_doctor.dry_run.trace.graph import Node, departure, twins_in
+from mlflow_doctor.dry_run.trace.graph import WEIGHT, Node, departure, twins_in
 from mlflow_doctor.dry_run.trace.operations import OperationGraph
 from mlflow_doctor.dry_run.trace.tensors import fingerprint
 
@@ -140,9 +141,11 @@ def _locate(leak: Leak, replay: Replay, changes: Changes, watch: Watch) -> None:
             return None
         return all(layouts)
 
-    first = after[next(iter(departure(after, output, has_leaked)), output)]
-    leak.operation = first.name
-    leak.place = first.place
+    first = next(iter(departure(after, output, has_leaked)), output)
+    leak.operation = after[first].name
+    leak.place = after[first].place
+    operands = [after[parent] for node in after[first : output + 1] for parent in node.parents]
+    leak.is_after_layers = not any(each.name == WEIGHT and math.prod(each.shape) > 1 for each in operands)
 
 
 def _watched_graph(replay: Replay, changes: Changes, watch: Watch) -> tuple[list[Node[Watched]], int | None]:

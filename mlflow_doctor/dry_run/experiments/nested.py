@@ -78,8 +78,13 @@ def _replaced(
 def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return tuple.__new__(type(value), parts.values())
-    if isinstance(value, list | tuple):
+    if isinstance(value, tuple):
         return type(value)(list(parts.values()))
+    if isinstance(value, list):  # The constructor of a subclass may take anything.
+        items = list.__new__(type(value))
+        list.extend(items, parts.values())
+        attributes(items).update(attributes(value))
+        return items
     if isinstance(value, dict):
         return _dict_with_parts(value, parts)
     if _is_container(value):

@@ -60,6 +60,7 @@ class Replay:
         self.steps = steps
         self._head = head
         self._last_layer = head.last_layers[-1] if head and head.last_layers else None
+        self._has_loss_in_eval_mode = True
         self._way_to_head = head.leading_here() if head else []
         model_calls = [call for call in self._way_to_head if call.models]
         self.models: list[nn.Module] = list(dict.fromkeys(each for call in model_calls for each in call.models))
@@ -90,7 +91,12 @@ class Replay:
         """The pass in eval mode with no change."""
         if self._head is None:
             raise NotChecked("the loss comes from weights alone, with no call of a module")
-        found = self.run()
+        try:
+            found = self.run()
+        except (RuntimeError, LookupError, TypeError, ValueError):
+            # In eval mode a model may return labels, or leave out its auxiliary outputs, and the loss cannot use that.
+            self._has_loss_in_eval_mode = False
+            found = self.run()
         if found.is_from_layer:
             self._choose_last_layer(self._head)
             found = self.run()
@@ -140,6 +146,7 @@ class Replay:
             assert isinstance(placeholder, Input)
             return watcher.value_of(placeholder)
 
+        with_loss = with_loss and (training or self._has_loss_in_eval_mode)
         calls = self.recording.calls if with_loss else self._way_to_head
         needs_graph = gradients or any(call.differentiates for call in calls)
         for call in calls:

@@ -49,6 +49,10 @@ class Held:
     """The path from the owner to the tensor."""
     tensor: Tensor
 
+    @property
+    def key(self) -> tuple[int, str]:
+        return id(self.owner), self.path
+
 
 def held_by(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield the module's buffers and plain tensors, and all the tensors of modules that it keeps in a plain list."""

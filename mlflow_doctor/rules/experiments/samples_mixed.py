@@ -19,6 +19,9 @@ _ADVICE = {
     ),
     "batch_norm": "Let the layer keep running statistics, unless it is meant to use those of the batch.",
 }
+_PICKS = ("getitem", "index_select", "gather", "roll", "flip")
+"""Nobody takes another sample's row with one of these by a slip of `dim` or `batch_first`."""
+_COMPARISONS = ("matmul", "mm", "bmm", "einsum", "cdist", "cosine_similarity")
 
 
 @dataclass
@@ -30,7 +33,8 @@ class SamplesMixed(Detector):
 
     One sample is replaced by another. Fires when the other outputs change, and either have a gradient to that sample or
     nearly all change. BatchNorm, matrices of pairs, experts with a capacity, and batched graphs are quiet. A GAN's
-    discriminator, and a BatchNorm that keeps no statistics, may mix samples on purpose, and are only info.
+    discriminator, a BatchNorm that keeps no statistics, rows that are picked by index, as for mixup or a sort,
+    and a closing comparison of the samples with each other may all be meant, and are only info.
 
     Without a DataLoader or next-token labels, either of the first two dimensions may hold the samples, and a model that
     keeps one of them apart passes. Rows that each move only later ones may then be the steps of an episode, and are
@@ -71,5 +75,6 @@ class SamplesMixed(Detector):
 
 
 def _may_be_meant(found: SampleInfluence) -> bool:
-    """Whether the mixing may be meant, as in a discriminator, or in a BatchNorm that keeps no statistics."""
-    return found.is_adversary or found.leak.operation == "batch_norm"
+    leak = found.leak
+    compares_samples = leak.operation in _COMPARISONS and leak.is_after_layers
+    return found.is_adversary or compares_samples or leak.operation in ("batch_norm", *_PICKS)

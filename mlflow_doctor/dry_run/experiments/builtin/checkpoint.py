@@ -51,7 +51,8 @@ class ReloadCheckpoint(Experiment):
     def run(self, replay: Replay) -> Iterator[ReloadedOutput]:
         replay.steps.first_state.require_all_of(replay.recording.weights)
         before = replay.baseline.output
-        resets = [*_weights_as_new(replay), *_held_as_new(replay)]
+        held = list(_held_as_new(replay))  # This makes passes, and a pass may clamp the weights.
+        resets = [*_weights_as_new(replay), *held]
         states = [_state_dict_of(model, resets) for model in replay.models]
         try:
             for each in resets:
@@ -85,31 +86,35 @@ def _state_dict_of(model: nn.Module, resets: list[_Reset]) -> dict[str, Any]:
 def _weights_as_new(replay: Replay) -> Iterator[_Reset]:
     first = replay.steps.first_state.weights
     for model in replay.models:
+        modules = dict(model.named_modules(remove_duplicate=False))
         for name, weight in model.named_parameters():
             if weight in first:
-                yield _Reset(name, model.get_submodule(name.rpartition(".")[0]), weight, first[weight])
+                yield _Reset(name, modules[name.rpartition(".")[0]], weight, first[weight])
 
 
 def _held_as_new(replay: Replay) -> Iterator[_Reset]:
-    held = _not_changed_by_evaluation(replay)
+    # A recurrent state or a cache changes with every pass, and is not meant to be saved.
+    held = _unchanged_by_pass(replay, training=False)
+    not_learned = {each.key for each in _unchanged_by_pass(replay, training=True)}
     saved = [each for model in replay.models for each in tensors(model.state_dict())]
     saved_storages = {storage_id(each) for each in saved if each.layout == torch.strided}
     unsaved = dict.fromkeys(each.owner for each in held if storage_id(each.tensor) not in saved_storages)
     drawn = {owner: _drawn_by_constructor(owner, replay.steps.origins.of(owner)) for owner in unsaved}
     for each in held:
-        at_first = replay.steps.first_state.held.get((id(each.owner), each.path))
+        at_first = replay.steps.first_state.held.get(each.key)
+        if each.key in not_learned and not each.tensor.requires_grad:
+            at_first = None  # If it has changed, the script set it, as some do with each batch.
         value = drawn.get(each.owner, {}).get(each.path, at_first)
         if value is not None and value.shape == each.tensor.shape:
             yield _Reset(each.name, each.owner, each.tensor, value)
 
 
-def _not_changed_by_evaluation(replay: Replay) -> list[Held]:
-    """Leave out a recurrent state or a cache, which changes with every pass and is not meant to be saved."""
-    replay.run(with_loss=False)
-    after = {(id(each.owner), each.path): copy_on_cpu(each.tensor) for each in held_tensors(replay.models)}
+def _unchanged_by_pass(replay: Replay, training: bool) -> list[Held]:
+    replay.run(training=training, with_loss=False)
+    after = {each.key: copy_on_cpu(each.tensor) for each in held_tensors(replay.models)}
     replay.restore_state()
     held = held_tensors(replay.models)
-    return [each for each in held if _is_equal(each.tensor.cpu(), after.get((id(each.owner), each.path)))]
+    return [each for each in held if _is_equal(each.tensor.cpu(), after.get(each.key))]
 
 
 def _drawn_by_constructor(module: nn.Module, origin: Origin) -> dict[str, Tensor]:

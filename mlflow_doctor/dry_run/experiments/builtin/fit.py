@@ -36,7 +36,7 @@ class FitOneBatch(Experiment):
         replay.require_loss()
         optimizers = optimizers_of(replay)
         fitter = _Fitter(replay)
-        targets = sum(loss.arguments["target"].numel() for loss in replay.run().losses)
+        targets = sum(loss.arguments["target"].numel() for loss in replay.run(training=True).losses)
 
         attempts = [fitter.attempt(optimizers, optimizers.rate, enough=_FALLING)]
         if not attempts[0].has_fitted and replay.steps.first_state.has_all_of(replay.recording.weights):
