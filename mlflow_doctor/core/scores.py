@@ -26,7 +26,7 @@ MAP = ScoreKind("mAP", r"m?ap(\d\d)?b?|aucpr|auprc")
 RANKING = ScoreKind("ranking score", r"(ndcg|mrr|hits?|hitrate)\d{0,4}|(recall|precision|hr)atk", is_share=False)
 """A good one may be 0.05, so it is read by what it has gained, and not by how far it is from 1."""
 TOP_K = ScoreKind("top-k accuracy", r"acc5|top5")
-ERROR = ScoreKind("error", r"m?error|err|wer|cer", higher_is_better=False, is_share=False)
+ERROR = ScoreKind("error", r"m?error|err|wer|cer|eer", higher_is_better=False, is_share=False)
 PERPLEXITY = ScoreKind("perplexity", r"ppl|perplexity", higher_is_better=False, is_share=False)
 REWARD = ScoreKind("reward", r"rew|rewards?|returns?", is_share=False)
 OTHER = ScoreKind("score", r"score", is_share=False)

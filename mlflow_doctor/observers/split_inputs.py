@@ -47,11 +47,13 @@ class InputsBySplit(LoopObserver):
         call = self._call
         if call is None or not event.args or not own_parameters(event.module):
             return
-        self._call = None
         _, weight = own_parameters(event.module)[0]
         layer = self.loop.name_of(weight).rpartition(".")[0]
+        if not layer:  # The model itself may hold a weight, such as a class token.
+            return
+        self._call = None
         data = event.args[0]
-        if not layer or readable(data) is None or data.requires_grad or not data.dim():
+        if readable(data) is None or data.requires_grad or not data.dim():
             return
         source = self.loop.fetching
         is_held_out = source is not None and self.loop.is_held_out(source)

@@ -354,6 +354,12 @@ case(
     "samples-mixed",
 )
 case("mean of the batch", lambda: classify(lambda m, x: m.net(x - x.mean(0).detach())), "samples-mixed")
+case(
+    "mean of the batch, of few features",
+    lambda: classify(lambda m, x: m.net(x) - m.net(x).mean(0)),
+    "samples-mixed",
+    '"mean"',
+)
 case("no causal mask", lambda: language(attend(None), block=layer()), "future-leak", "block.self_attn")
 case(
     "mask off by one",
@@ -758,13 +764,14 @@ class Centres(nn.Module):
         self.centres = nn.Parameter(torch.randn(4, 4))
 
     def forward(self, scores, labels):
-        return (scores - self.centres[labels]).square().mean()
+        hits = (scores.argmax(1) == labels).sum(0, keepdim=True)
+        return (scores - self.centres[labels]).square().mean(), hits
 
 
 def with_centres(compute):
     def loss(model, x, y):
         scores = model["scorer"](x)
-        return F.cross_entropy(scores, y) + 0.01 * model["centres"](scores, y)
+        return F.cross_entropy(scores, y) + 0.01 * model["centres"](scores, y)[0]
 
     train(nn.ModuleDict({"scorer": Net(compute, net=mlp()), "centres": Centres()}), points(), loss)
 

@@ -11,7 +11,7 @@ import torch
 from mlflow_doctor import Doctor
 from mlflow_doctor.dry_run.experiments.nested import replaced, tensors
 from mlflow_doctor.rules import FAMILIES
-from tests.dry_run import cases, stepless
+from tests.dry_run import cases, watched
 from tests.dry_run.forking import checked
 from tests.support import flagged
 
@@ -45,12 +45,16 @@ def test_the_loss_is_given_without_its_scale(name):
 
 
 def test_gradients_that_nothing_reads_show_a_forgotten_step_within_the_first_epoch():
-    assert "missing-optimizer-step" in flagged(checked(stepless, "forgets its step"))
+    assert "missing-optimizer-step" in flagged(checked(watched, "forgets its step"))
 
 
-@pytest.mark.parametrize("name", stepless.LOOK_ALIKES)
+def test_recording_a_step_does_not_blind_the_probe():
+    assert "preprocessing-mismatch" in flagged(checked(watched, "validates on raw inputs"))
+
+
+@pytest.mark.parametrize("name", watched.LOOK_ALIKES)
 def test_a_script_that_is_stopped_before_its_first_step_is_not_healthy(name):
-    report = checked(stepless, name)
+    report = checked(watched, name)
     assert (report["status"], flagged(report)) == ("unknown", set())
     assert "has not stepped yet" in json.dumps(report["skipped"])
 

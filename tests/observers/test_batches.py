@@ -156,6 +156,14 @@ class NormalisesOnlyTraining(NormalisesBothSplits):
         return x
 
 
+@bug("preprocessing-mismatch", names="the input of 0")
+class HasAWeightOfItsOwn(NormalisesOnlyTraining):
+    def make_model(self):
+        model = super().make_model()
+        model.token = nn.Parameter(torch.ones(1), requires_grad=False)
+        return model
+
+
 @bug("preprocessing-mismatch")
 class ValidatesOnRawColumnsWithoutALoader(Loop):
     @torch.no_grad()

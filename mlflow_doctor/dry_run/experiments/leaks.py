@@ -22,6 +22,7 @@ from mlflow_doctor.dry_run.trace.tensors import fingerprint
 
 Watched = list[Fingerprint | None]
 """The fingerprint of a whole tensor, and then that of its watched places under each layout."""
+_REDUCTIONS = ("mean", "sum", "std", "var", "max", "min", "amax", "amin", "median", "norm")
 _SHARE_OF_NOISE = 0.1
 """Where an unchanged pass moves by this share of a difference, only a gradient can show that the change caused it."""
 
@@ -138,7 +139,9 @@ def _locate(leak: Leak, replay: Replay, changes: Changes, watch: Watch) -> None:
         if not whole:
             return False
         if not layouts:
-            return None
+            # After a reduction over the watched dimension, the changed part can no longer be told from the rest.
+            had_layout = any(len(after[parent].summary or ()) > 1 for parent in node.parents)
+            return (had_layout and node.name in _REDUCTIONS) or None
         return all(layouts)
 
     first = next(iter(departure(after, output, has_leaked)), output)

@@ -183,7 +183,8 @@ class Recorder(TorchFunctionMode, CallListener):
                 record.kept_attributes = list(self._new_attributes(record.modules))
                 results = record.results(args, returned)
                 has_layers = any(layer not in record.modules for layer in record.last_layers)
-                record.is_criterion = not has_layers and not any(result.dim() for result in results)
+                gives_numbers = all(each.numel() == 1 for each in results) and not all(map(Tensor.dim, results))
+                record.is_criterion = gives_numbers and not has_layers
                 for position, result in enumerate(results):
                     # What a function samples or picks stays as it was, since the rest of the step may rest on that.
                     if record.modules or result.is_floating_point() or result.is_complex():

@@ -19,9 +19,14 @@ _SAMPLED_VALUES = 64
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """Compute in full precision, and out of sight of autograd and of function modes."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
-        yield
+    """Compute in full precision, and out of sight of autograd, of function modes and of the probe."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        was_enabled = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)  # The probe would take `no_grad` for the start of an evaluation.
+            yield
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
 
 
 def fingerprint(tensor: Tensor) -> Fingerprint | None:

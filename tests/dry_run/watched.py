@@ -1,4 +1,4 @@
-"""Loops that `check` stops before any optimizer has stepped."""
+"""Loops whose mistakes `check` finds by watching. It stops most of them before any optimizer has stepped."""
 
 from functools import partial
 
@@ -18,7 +18,19 @@ def backpropagates(read_gradient=None, of_input=False):
             (x if of_input else model.weight).grad.square()
 
 
-MISTAKES = {"forgets its step": (backpropagates,)}
+def validates_on_raw_inputs():
+    model = nn.Sequential(nn.Linear(8, 4))
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(100):
+        for x in torch.randn(8, 64, 8):
+            optimizer.zero_grad()
+            F.cross_entropy(model.train()(x), x[:, :4].argmax(1)).backward()
+            optimizer.step()
+        with torch.no_grad():
+            model.eval()(255 * torch.randn(64, 8))
+
+
+MISTAKES = {"forgets its step": (backpropagates,), "validates on raw inputs": (validates_on_raw_inputs,)}
 LOOK_ALIKES = {
     "measures Fisher information": (partial(backpropagates, read_gradient=True),),
     "measures saliency": (partial(backpropagates, read_gradient=True, of_input=True),),
