@@ -870,6 +870,26 @@ def in_a_list():
     train(model, points(), lambda m, x, y: F.cross_entropy(m(Scaled(x, 2)), y))
 
 
+def with_carried_states():
+    def compute(model, ids, states):
+        return model.head(model.block(model.embed(ids))) + 0.01 * sum(states).mean()
+
+    model = over_tokens(compute, block=layer(batch_first=False))
+    optimizer = torch.optim.Adam(model.parameters())
+    for ids in itertools.cycle(text().split(16)):
+        optimizer.zero_grad()
+        next_token(lambda inputs: model(inputs, list(torch.randn(4, 1, 16, 8))), ids).backward()
+        optimizer.step()
+
+
+def counting():
+    ids = (torch.randint(TOKENS, (ROWS, 1)) + torch.arange(LENGTH + 1)) % TOKENS
+    model = over_tokens(lambda m, x: m.head(m.rnn(m.embed(x))[0]), rnn=nn.GRU(WIDTH, WIDTH, batch_first=True))
+    train(model, [ids], next_token)
+
+
+case("attention over the batch, beside many states", with_carried_states, "samples-mixed")
+case("tokens that count up", counting)
 case("mixup inside the model", mixup_inside)
 case("two views compared", two_views_compared)
 case(

@@ -54,6 +54,8 @@ def _across_documents(replay: Replay, text: NextTokens) -> Leak | None:
     for given in replay.inputs:
         if given.value.shape != text.lookup.ids.shape or given.value.is_floating_point():
             continue
+        if torch.equal(given.value.to(text.lookup.ids), text.lookup.ids):  # The tokens themselves may count up.
+            continue
         is_first = _first_documents(text.as_rows(given.value).cpu().long())
         if is_first is None:
             continue

@@ -62,6 +62,7 @@ def _data_inputs(replay: Replay) -> list[Input]:
     dense = [each for each in dense if not each.value.is_complex()]
     variety = {each: len(each.value.flatten()[:_VALUES_FOR_VARIETY].unique()) for each in dense}
     data = [each for each in dense if each.value.dim() > 1 and variety[each] > 2] or dense[:1]
+    data = [each for each in data if _dimensions(replay, each)]
     return sorted(data, key=variety.__getitem__, reverse=True)[:_MOST_INPUTS]
 
 
