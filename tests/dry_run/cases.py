@@ -890,6 +890,33 @@ def counting():
 
 case("attention over the batch, beside many states", with_carried_states, "samples-mixed")
 case("tokens that count up", counting)
+
+
+def sentence_autoencoder(model, ids):
+    embedded = model.embed(ids)
+    _, summary = model.encoder(embedded)
+    return model.head(model.decoder(embedded, summary)[0])
+
+
+def recurrent():
+    return nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+
+def convolves_into_padding(model, ids, mask):
+    return model.head(masked_mean(model.conv(model.embed(ids).mT).mT, mask))
+
+
+def retrieval():
+    queries, _ = points()
+    passages = 0.2 * queries + torch.randn_like(queries)
+    encoder = nn.Sequential(mlp(outputs=128), nn.LayerNorm(128))
+    train(encoder, (queries, passages), lambda m, x, y: F.cross_entropy(m(x) @ m(y).T, torch.arange(len(x))))
+
+
+case("a sentence autoencoder", lambda: language(sentence_autoencoder, encoder=recurrent(), decoder=recurrent()))
+case("a convolution at the edge", lambda: pooled(convolves_into_padding, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)))
+case("dot products of samples", retrieval)
+case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))
 case("mixup inside the model", mixup_inside)
 case("two views compared", two_views_compared)
 case(

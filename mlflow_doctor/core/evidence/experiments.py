@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 from mlflow_doctor.core.evidence.measurement import Measurement
 
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+"""The operations of recurrent layers."""
+
 
 @dataclass
 class Place:
@@ -39,6 +42,8 @@ class Leak:
     operation: str = ""
     """The first that passes the change on to those outputs."""
     place: Place = field(default_factory=Place)
+    is_through_final_state: bool = False
+    """The change reached it by way of a recurrent layer's final state."""
     is_after_layers: bool = False
     """No weights are applied after it, other than a single number such as a temperature."""
 
@@ -127,6 +132,8 @@ class InitialLoss(Measurement):
     """Where the output layer was built."""
     known: int = 0
     """How many of the labels cost less than half of what a guess does."""
+    has_head: bool = True
+    """The last layer has an output for each class."""
 
 
 @dataclass

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.experiments import Leak
+from mlflow_doctor.core.evidence.experiments import RECURRENT, Leak
 from mlflow_doctor.dry_run.experiments.layouts import Watch
 from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Changes, Pass, difference, differences
 from mlflow_doctor.dry_run.experiments.recording import Input
 from mlflow_doctor.dry_run.experiments.replay import OutOfTime, Replay
 from mlflow_doctor.dry_run.trace.fingerprint import Fingerprint, distance
-from mlflow_doctor.dry_run.trace.graph import WEIGHT, Node, departure, twins_in
+from mlflow_doctor.dry_run.trace.graph import WEIGHT, Node, ancestors, departure, twins_in
 from mlflow_doctor.dry_run.trace.operations import OperationGraph
 from mlflow_doctor.dry_run.trace.tensors import fingerprint
 
@@ -147,8 +147,15 @@ def _locate(leak: Leak, replay: Replay, changes: Changes, watch: Watch) -> None:
     first = next(iter(departure(after, output, has_leaked)), output)
     leak.operation = after[first].name
     leak.place = after[first].place
+    earlier = ancestors(lambda number: after[number].parents, first, lambda number: has_leaked(number) is False)
+    leak.is_through_final_state = any(_is_final_state(after[number]) for number in earlier)
     operands = [after[parent] for node in after[first : output + 1] for parent in node.parents]
     leak.is_after_layers = not any(each.name == WEIGHT and math.prod(each.shape) > 1 for each in operands)
+
+
+def _is_final_state(node: Node[Watched]) -> bool:
+    """Return whether a recurrent layer's result has no watched places, and is no packed sequence either."""
+    return node.name in RECURRENT and len(node.shape) == 3 and len(node.summary or ()) == 1
 
 
 def _watched_graph(replay: Replay, changes: Changes, watch: Watch) -> tuple[list[Node[Watched]], int | None]:

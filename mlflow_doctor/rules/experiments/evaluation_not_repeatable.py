@@ -22,7 +22,8 @@ class EvaluationNotRepeatable(Detector):
     """Two passes over one batch in eval mode give different outputs.
 
     Dropout is still on, or `forward` builds a new layer each time. A model that draws noise, as a VAE does, or that
-    carries a state from pass to pass, is not applicable.
+    carries a state from pass to pass, is not applicable. Nor is dropout that is called with `training=True`, as in
+    Tacotron.
 
     Bad:
 

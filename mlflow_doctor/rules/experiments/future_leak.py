@@ -21,7 +21,8 @@ class FutureLeak(Detector):
 
     Where the labels are the next tokens, the later half of each row is changed. Fires when an earlier output that has a
     label changes with it. Where position ids start again within a row, the first document is changed too. Bidirectional
-    encoders, a prefix with no labels, and a translator's encoder are quiet.
+    encoders, a prefix with no labels, and a translator's encoder are quiet. An autoencoder that hands its decoder a
+    recurrent layer's final state sees the text by design, and is only info.
 
     Bad:
 
@@ -44,7 +45,7 @@ class FutureLeak(Detector):
         leak = next(filter(differences.is_real, ahead), None)
         if leak is not None:
             yield self.diagnose(
-                Severity.CRITICAL,
+                Severity.INFO if leak.is_through_final_state else Severity.CRITICAL,
                 f"The model sees the tokens that it must predict{differences.where(leak.place)}",
                 location=leak.place.line,
                 explanation="It learns to copy them, so the loss will be low and the generated text useless.",

@@ -28,7 +28,7 @@ class InitialLossOff(Detector):
 
     Fires on a cross-entropy, torch's or one that is written by hand. Weights count as pretrained if they came through
     `from_pretrained`, or through `load_state_dict` after a file was read. A head whose scores are scaled cosines, as
-    ArcFace's are, starts high by design, and is not applicable.
+    ArcFace's are, starts high by design, and is not applicable. Nor are dot products of samples, as in retrieval.
 
     Bad:
 
@@ -57,6 +57,8 @@ class InitialLossOff(Detector):
 
         for found in losses:
             if self._is_far_above_chance(found, found.value):
+                if not found.has_head:
+                    raise NotChecked("no layer has an output for each class, as when samples are compared")
                 if self._is_far_above_chance(found, found.value_when_shrunk or 0.0):
                     raise NotChecked("the scores do not shrink with the output layer's weights, as under a margin loss")
                 yield self._diagnose(

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.evidence.experiments import PaddingInfluence
+from mlflow_doctor.core.evidence.experiments import RECURRENT, PaddingInfluence
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.experiments import differences
+
+_READ_NEIGHBOURS = ("conv1d", "conv2d", *RECURRENT)
 
 
 @dataclass
@@ -20,7 +22,8 @@ class PaddingChangesOutput(Detector):
     sample of its batch.
 
     Applies where the model is given a mask, or makes one from the ids. A model that counts on the padding being zeros,
-    and gives the same output when it is cut off, is quiet.
+    and gives the same output when it is cut off, is quiet. Many well-known models let a convolution or a recurrent
+    layer read into the padding, so that is only info.
 
     Bad:
 
@@ -44,7 +47,7 @@ class PaddingChangesOutput(Detector):
 
         changed = f"changing the padding, {found.padded_share:.0%} of the batch, changed the real outputs"
         yield self.diagnose(
-            Severity.WARNING,
+            Severity.INFO if found.leak.operation in _READ_NEIGHBOURS else Severity.WARNING,
             f"Padding changes the output{differences.where(found.leak.place)}",
             location=found.leak.place.line,
             explanation="A prediction depends on how far its sample was padded, so it will differ in use.",

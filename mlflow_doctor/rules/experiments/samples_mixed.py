@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
-from mlflow_doctor.core.evidence.experiments import SampleInfluence
+from mlflow_doctor.core.evidence.experiments import RECURRENT, SampleInfluence
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.experiments import differences
 
 _USUAL_ADVICE = "Check each dim= there, and that no view or reshape stands where a transpose should."
 _ADVICE = {
     **dict.fromkeys(
-        ("multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+        ("multi_head_attention_forward", *RECURRENT),
         "Build the layer with batch_first=True. Torch's attention and recurrent layers take the sequence first.",
     ),
     "batch_norm": "Let the layer keep running statistics, unless it is meant to use those of the batch.",

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +18,8 @@ from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, difference
 from mlflow_doctor.dry_run.experiments.replay import Replay
 from mlflow_doctor.dry_run.trace.operations import name_of
 from mlflow_doctor.dry_run.trace.places import Places
+
+_ALWAYS_ON = "training=True"
 
 
 class RepeatEvaluation(Experiment):
@@ -48,7 +53,8 @@ class _Draws(TorchFunctionMode):
         before = self._generators()
         result = func(*args, **(kwargs or {}))
         if not all(map(torch.equal, before, self._generators())):
-            self.places.setdefault(name_of(func), self._here())
+            name = _ALWAYS_ON if _is_asked_for() else name_of(func)
+            self.places.setdefault(name, self._here())
         return result
 
     def _generators(self) -> list[Tensor]:
@@ -56,3 +62,11 @@ class _Draws(TorchFunctionMode):
         if self._device.type != "cpu":
             states.append(getattr(torch, self._device.type).get_rng_state(self._device))
         return states
+
+
+def _is_asked_for() -> bool:
+    """Return whether the call spells out that dropout stays on. That is also the default, so only the text can tell."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "mlflow_doctor.")):
+            return _ALWAYS_ON in linecache.getline(frame.f_code.co_filename, number)
+    return False
