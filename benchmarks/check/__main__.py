@@ -4,14 +4,14 @@ import sys
 
 from benchmarks.check import architectures
 from mlflow_doctor.rules import FAMILIES
-from tests.dry_run import cases
+from tests.dry_run import cases, idioms
 from tests.dry_run.forking import checked
 from tests.support import flagged
 
 RULES = {rule.rule for rule in FAMILIES["experiments"]}
 
 for seed in sys.argv[1:] or ["1"]:
-    for module in (cases, architectures):
+    for module in (cases, idioms, architectures):
         reports = {name: checked(module, name, int(seed)) for name in [*module.MISTAKES, *module.LOOK_ALIKES]}
         missed = [name for name, (_, rule, _) in module.MISTAKES.items() if rule not in flagged(reports[name])]
         alarms = {name: found for name in module.LOOK_ALIKES if (found := flagged(reports[name]))}

@@ -11,27 +11,28 @@ import torch
 from mlflow_doctor import Doctor
 from mlflow_doctor.dry_run.experiments.nested import replaced, tensors
 from mlflow_doctor.rules import FAMILIES
-from tests.dry_run import cases, watched
+from tests.dry_run import cases, idioms, watched
 from tests.dry_run.forking import checked
 from tests.support import flagged
 
 RULES = {rule.rule for rule in FAMILIES["experiments"]}
+MODULE_OF = {name: module for module in (cases, idioms) for name in [*module.MISTAKES, *module.LOOK_ALIKES]}
 
 
-@pytest.mark.parametrize("name", cases.MISTAKES)
+@pytest.mark.parametrize("name", [*cases.MISTAKES, *idioms.MISTAKES])
 def test_a_mistake_is_named(name):
-    report = checked(cases, name)
-    _, rule, words = cases.MISTAKES[name]
+    report = checked(MODULE_OF[name], name)
+    _, rule, words = MODULE_OF[name].MISTAKES[name]
     (found,) = [each for each in report["diagnoses"] if each["rule"] == rule]
     symptoms = {each["rule"] for each in report["diagnoses"] if each["explained_by"] == rule}
     assert flagged(report) & RULES - symptoms == {rule}
     assert words in json.dumps(found)
-    assert found["location"].startswith("tests/dry_run/cases.py:")
+    assert found["location"].startswith(("tests/dry_run/cases.py:", "tests/dry_run/idioms.py:"))
 
 
-@pytest.mark.parametrize("name", cases.LOOK_ALIKES)
+@pytest.mark.parametrize("name", [*cases.LOOK_ALIKES, *idioms.LOOK_ALIKES])
 def test_a_look_alike_is_replayed_and_not_flagged(name):
-    report = checked(cases, name)
+    report = checked(MODULE_OF[name], name)
     assert not flagged(report)
     assert len(RULES.intersection(report["passed"])) >= 4
     assert "mlflow-doctor" not in json.dumps(report["skipped"])

@@ -1,0 +1,219 @@
+"""Trainings in the ways of research code, which a replay must follow and must not take for mistakes."""
+
+import itertools
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.dry_run.cases import (
+    LENGTH,
+    ROWS,
+    TOKENS,
+    WIDTH,
+    Net,
+    classify,
+    language,
+    layer,
+    masked_mean,
+    mlp,
+    next_token,
+    over_tokens,
+    points,
+    pooled,
+    text,
+    train,
+)
+
+MISTAKES, LOOK_ALIKES = {}, {}
+
+
+def case(name, training, rule=None):
+    (MISTAKES if rule else LOOK_ALIKES)[name] = (training, rule, "")
+
+
+def divided_in_place(model, x, y):
+    scores = model(x)
+    scores /= 2
+    return F.cross_entropy(scores, y)
+
+
+class Centres(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centres = nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, scores, labels):
+        hits = (scores.argmax(1) == labels).sum(0, keepdim=True)
+        return (scores - self.centres[labels]).square().mean(), hits
+
+
+def with_centres(compute):
+    def loss(model, x, y):
+        scores = model["scorer"](x)
+        return F.cross_entropy(scores, y) + 0.01 * model["centres"](scores, y)[0]
+
+    train(nn.ModuleDict({"scorer": Net(compute, net=mlp()), "centres": Centres()}), points(), loss)
+
+
+def with_codebook(prepare):
+    """The model returns only its loss, and its last layer reads no data."""
+
+    def compute(model, x, y):
+        features = model.net(prepare(x))
+        return F.cross_entropy(features @ model.project(model.codes.weight).T, y)
+
+    model = Net(compute, net=mlp(outputs=8), codes=nn.Embedding(4, 8), project=nn.Linear(8, 8))
+    train(model, points(), lambda m, x, y: m(x, y))
+
+
+def with_a_set():
+    """The order of the second input means nothing."""
+    model = Net(lambda m, x, others: m.net(x) + m.embed(others).mean(0), net=mlp(), embed=nn.Embedding(TOKENS, 4))
+    train(model, points(), lambda m, x, y: F.cross_entropy(m(x, torch.randint(TOKENS, (32,))), y))
+
+
+class Rows(dict):
+    """Its length and its `[]` are about rows."""
+
+    __getattr__ = dict.__getitem__
+
+    def __len__(self):
+        return 5000
+
+    def __setitem__(self, row, values):
+        self.x[row] = values
+
+
+class Fields(dict):
+    def __init__(self, **fields):
+        super().__init__(fields)
+        self.__dict__ = self
+
+
+def in_a_dictionary(kind):
+    train(Net(lambda m, batch: m.net(batch.x), net=mlp()), points(), lambda m, x, y: F.cross_entropy(m(kind(x=x)), y))
+
+
+def with_own_generator(prepare):
+    generator = torch.Generator().manual_seed(0)
+    classify(lambda m, x: m.net(prepare(x) + 0.1 * torch.randn(x.shape, generator=generator)))
+
+
+def mixup_inside():
+    def compute(model, x, y):
+        partners = torch.randperm(len(x))
+        return model.net(0.8 * x + 0.2 * x[partners]), y[partners]
+
+    def loss(model, x, y):
+        scores, other_labels = model(x, y)
+        return 0.8 * F.cross_entropy(scores, y) + 0.2 * F.cross_entropy(scores, other_labels)
+
+    train(Net(compute, net=mlp()), points(), loss)
+
+
+def two_views_compared():
+    def compute(model, x):
+        views = F.normalize(model.net(torch.cat([x + 0.1, x - 0.1])))
+        return 5 * (views @ views.T)[~torch.eye(32).bool()].view(32, -1)
+
+    partners = torch.cat([torch.arange(16) + 15, torch.arange(16)])
+    train(Net(compute, net=mlp()), points(), lambda m, x, y: F.cross_entropy(m(x), partners))
+
+
+def with_an_auxiliary_head():
+    model = Net(lambda m, x: (m.net(x), m.auxiliary(x)) if m.training else m.net(x), net=mlp(), auxiliary=mlp())
+    train(model, points(), lambda m, x, y: sum(F.cross_entropy(scores, y) for scores in m(x)))
+
+
+def batch_in_an_attribute():
+    def loss(model, x, y):
+        model.batch = x
+        return F.cross_entropy(model(None), y)
+
+    train(Net(lambda m, _: m.net(m.batch), net=mlp()), points(), loss)
+
+
+def shrinks_its_weights(model, x):
+    model.net[0].weight.data.mul_(0.999)
+    return model.net(x)
+
+
+class Scaled(list):
+    def __init__(self, x, scale):
+        super().__init__([x])
+        self.scale = scale
+
+
+def in_a_list():
+    model = Net(lambda m, batch: m.net(batch[0]) * batch.scale, net=mlp())
+    train(model, points(), lambda m, x, y: F.cross_entropy(m(Scaled(x, 2)), y))
+
+
+def with_carried_states():
+    def compute(model, ids, states):
+        return model.head(model.block(model.embed(ids))) + 0.01 * sum(states).mean()
+
+    model = over_tokens(compute, block=layer(batch_first=False))
+    optimizer = torch.optim.Adam(model.parameters())
+    for ids in itertools.cycle(text().split(16)):
+        optimizer.zero_grad()
+        next_token(lambda inputs: model(inputs, list(torch.randn(4, 1, 16, 8))), ids).backward()
+        optimizer.step()
+
+
+def counting():
+    ids = (torch.randint(TOKENS, (ROWS, 1)) + torch.arange(LENGTH + 1)) % TOKENS
+    model = over_tokens(lambda m, x: m.head(m.rnn(m.embed(x))[0]), rnn=nn.GRU(WIDTH, WIDTH, batch_first=True))
+    train(model, [ids], next_token)
+
+
+def sentence_autoencoder(model, ids):
+    embedded = model.embed(ids)
+    _, summary = model.encoder(embedded)
+    return model.head(model.decoder(embedded, summary)[0])
+
+
+def recurrent():
+    return nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+
+def convolves_into_padding(model, ids, mask):
+    return model.head(masked_mean(model.conv(model.embed(ids).mT).mT, mask))
+
+
+def retrieval():
+    queries, _ = points()
+    passages = 0.2 * queries + torch.randn_like(queries)
+    encoder = nn.Sequential(mlp(outputs=128), nn.LayerNorm(128))
+    train(encoder, (queries, passages), lambda m, x, y: F.cross_entropy(m(x) @ m(y).T, torch.arange(len(x))))
+
+
+case("attention over the batch, beside many states", with_carried_states, "samples-mixed")
+case("tokens that count up", counting)
+case("a sentence autoencoder", lambda: language(sentence_autoencoder, encoder=recurrent(), decoder=recurrent()))
+case("a convolution at the edge", lambda: pooled(convolves_into_padding, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)))
+case("dot products of samples", retrieval)
+case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))
+case("mixup inside the model", mixup_inside)
+case("two views compared", two_views_compared)
+case(
+    "attention over the batch by hand", lambda: classify(lambda m, x: m.net((x @ x.T).softmax(1) @ x)), "samples-mixed"
+)
+case("an auxiliary head", with_an_auxiliary_head)
+case("labels in eval mode", lambda: classify(lambda m, x: m.net(x) if m.training else m.net(x).argmax(1)))
+case("the batch in an attribute", batch_in_an_attribute)
+case("a pass shrinks the weights", lambda: classify(shrinks_its_weights))
+case("a list of its own", in_a_list)
+case("TorchScript", lambda: train(torch.jit.script(mlp()), points()))
+case("a generator of its own", partial(with_own_generator, lambda x: x))
+case("mixed, with a generator of its own", partial(with_own_generator, lambda x: x - x.mean(0)), "samples-mixed")
+case("scores are divided in place", lambda: train(mlp(), points(), divided_in_place))
+case("a loss with weights", partial(with_centres, lambda m, x: m.net(x)))
+case("mixed before a loss with weights", partial(with_centres, lambda m, x: m.net(x - x.mean(0))), "samples-mixed")
+case("a codebook", partial(with_codebook, lambda x: x))
+case("mixed before a codebook", partial(with_codebook, lambda x: x - x.mean(0)), "samples-mixed")
+case("an input that is a set", with_a_set)
+case("a dictionary of rows", partial(in_a_dictionary, Rows))
+case("a dictionary of attributes", partial(in_a_dictionary, Fields))
