@@ -169,6 +169,24 @@ def counting():
     train(model, [ids], next_token)
 
 
+def adagrad_with_a_first_accumulator():
+    model = nn.Sequential(nn.Linear(WIDTH, 256), nn.Linear(256, 256), nn.Linear(256, 4))
+    train(model, points(), lr=0.15, make_optimizer=partial(torch.optim.Adagrad, initial_accumulator_value=0.1))
+
+
+def scales_its_gradients():
+    """The replay does not see what happens between backward and the step."""
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-7)
+    x, y = points()
+    for rows in itertools.cycle(torch.arange(ROWS).split(32)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[rows]), y[rows]).backward()
+        for weight in model.parameters():
+            weight.grad *= 3e6
+        optimizer.step()
+
+
 def sentence_autoencoder(model, ids):
     embedded = model.embed(ids)
     _, summary = model.encoder(embedded)
@@ -196,6 +214,8 @@ case("a sentence autoencoder", lambda: language(sentence_autoencoder, encoder=re
 case("a convolution at the edge", lambda: pooled(convolves_into_padding, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)))
 case("dot products of samples", retrieval)
 case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))
+case("Adagrad with a first accumulator", adagrad_with_a_first_accumulator)
+case("scales its gradients", scales_its_gradients)
 case("mixup inside the model", mixup_inside)
 case("two views compared", two_views_compared)
 case(

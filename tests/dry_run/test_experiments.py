@@ -49,6 +49,10 @@ def test_gradients_that_nothing_reads_show_a_forgotten_step_within_the_first_epo
     assert "missing-optimizer-step" in flagged(checked(watched, "forgets its step"))
 
 
+def test_an_optimizer_starts_again_with_its_own_settings():
+    assert "cannot-fit-one-batch" in checked(idioms, "Adagrad with a first accumulator")["passed"]
+
+
 def test_recording_a_step_does_not_blind_the_probe():
     assert "preprocessing-mismatch" in flagged(checked(watched, "validates on raw inputs"))
 

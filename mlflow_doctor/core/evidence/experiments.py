@@ -133,7 +133,7 @@ class InitialLoss(Measurement):
     known: int = 0
     """How many of the labels cost less than half of what a guess does."""
     has_head: bool = True
-    """The last layer has an output for each class."""
+    """The last layer has an output for each class, and the classes are not as many as the samples."""
 
 
 @dataclass

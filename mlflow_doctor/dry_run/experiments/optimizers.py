@@ -36,7 +36,8 @@ class TorchOptimizers:
         for number, optimizer in enumerate(self._optimizers):
             optimizer.state.clear()
             if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state only in its constructor.
-                self._optimizers[number] = torch.optim.Adagrad(optimizer.param_groups)
+                start = optimizer.defaults["initial_accumulator_value"]
+                self._optimizers[number] = torch.optim.Adagrad(optimizer.param_groups, initial_accumulator_value=start)
         self._scaler = torch.amp.GradScaler(self.parameters[0].device.type, _LOSS_SCALE, enabled=self._has_half)
 
     def step(self, compute_loss: Callable[[], Tensor]) -> None:

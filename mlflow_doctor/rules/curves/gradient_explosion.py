@@ -88,11 +88,8 @@ class GradientExplosion(Detector):
 
     def _of_climb(self, run: Run, levels: Levels, climb: Climb) -> Diagnosis:
         onset = _onset(levels, climb)
-        is_harmful = (
-            climb.ratio >= _ALWAYS_HARMFUL * self.ratio
-            or not improved_since(run, levels.step(onset))
-            or _hurt_the_loss(run, levels, onset)
-        )
+        has_stalled = not run.derive(setup).meaningless_level and not improved_since(run, levels.step(onset))
+        is_harmful = climb.ratio >= _ALWAYS_HARMFUL * self.ratio or has_stalled or _hurt_the_loss(run, levels, onset)
         sizes = f"{number(levels.value(climb.floor))} to {number(levels.value(climb.top))}"
         problem = f"The smoothed gradient norm grew from {sizes}"
         return self._found(run, problem, position=onset, count=1, is_harmful=is_harmful)

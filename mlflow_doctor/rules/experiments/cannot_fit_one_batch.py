@@ -18,6 +18,8 @@ _USUAL_RATE = 1e-3
 """Plain SGD is slow to start at this rate, and still gets there."""
 _FAR_LOWER = 30
 """A rate that is only a little under those that work would get there in a longer run."""
+_POINTS = 5
+"""The level of the script's own loss is the median of this many."""
 _ALREADY_FITTED = 1e-3
 """A loss under this has nowhere to fall."""
 
@@ -31,7 +33,7 @@ class CannotFitOneBatch(Detector):
 
     Fires when only a lower rate works, when the loss hardly moves and only a far higher rate works, or when no rate
     works, even with Adam. That last is not applicable where the loss may have a floor, or the trained part is too
-    small for the batch.
+    small for the batch. None is, if the script's own steps have brought its loss down by a fifth.
 
     Bad:
 
@@ -44,7 +46,7 @@ class CannotFitOneBatch(Detector):
 
     rule = "cannot-fit-one-batch"
     needs = ("experiments",)
-    uses = (BatchFit,)
+    uses = (BatchFit, "loss")
 
     hardly: float = 0.005
     """A loss that falls by less than this share has hardly moved."""
@@ -77,6 +79,8 @@ class CannotFitOneBatch(Detector):
             raise Inconclusive("the time for experiments ran out; --budget gives more")
         if not math.isfinite(own.first_loss):
             raise NotChecked("the first loss is not finite")
+        if self._script_learns(run):
+            raise NotChecked(f"the loss {_course(own)}, but the script's own steps brought it down")
 
         tried = [*found.attempts, *found.with_adam]
         is_complete = bool(others) and not any(each.was_cut_short for each in tried)
@@ -96,6 +100,14 @@ class CannotFitOneBatch(Detector):
         problem = f"The model does not fit one batch at a learning rate of {number(own.rate)}, but does at {span}"
         fix = f"Try a rate of {number(working[(len(working) - 1) // 2])}."
         return replace(self._diagnose(Severity.WARNING, problem, found, fix), location=_rate_line(run, found))
+
+    def _script_learns(self, run: Run) -> bool:
+        """Return whether the real loss fell, which overrules the replay. That may lack a part of the script's step."""
+        loss = run.series("loss").finite()
+        if len(run.measurements(BatchFit)) > 1 or len(loss) < 2 * _POINTS or loss.values[0] <= 0:
+            return False
+        start = min(float(loss.values[0]), loss.head(_POINTS).median())
+        return loss.tail(_POINTS).median() < start * (1 - 2 * self.clearly)
 
     def _diagnose(self, severity: Severity, problem: str, found: BatchFit, fix: str) -> Diagnosis:
         own, *others = found.attempts

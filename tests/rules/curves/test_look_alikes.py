@@ -44,6 +44,11 @@ LOOK_ALIKES = {
         "acc_train": flat(0.5, 15, 0.005),
         "acc_val": flat(0.525, 15, 0.005),
     },
+    "a GAN whose gradient grows as the critic leaves its tiny first weights": {
+        "d_loss": flat(1.3, 1000, 0.15),
+        "g_loss": flat(0.9, 1000, 0.15),
+        "grad_norm": noisy(0.04 * 250 ** (1 / (1 + np.exp((300 - STEPS) / 50)))),
+    },
     "a negative loss": {"loss": LOSS - 4},
     "outliers of a likelihood": {"loss": changed(LOSS - 2, [400, 700], 1.0)},
     "all the learning in the first two points": {"loss": every(20, np.r_[0.68, 0.53, flat(0.38, 48, 0.17)])},

@@ -62,7 +62,7 @@ class MeasureInitialLoss(Experiment):
             was_loaded=is_output_layer and origin.is_loaded and found.function != _BY_HAND,
             value_when_shrunk=shrunk.guesses.loss if shrunk else None,
             line=origin.line,
-            has_head=is_output_layer,
+            has_head=is_output_layer and guesses.classes != guesses.labels,
         )
 
 
