@@ -174,6 +174,29 @@ def adagrad_with_a_first_accumulator():
     train(model, points(), lr=0.15, make_optimizer=partial(torch.optim.Adagrad, initial_accumulator_value=0.1))
 
 
+class MakesItsStateOnce(torch.optim.Optimizer):
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+        for weight in weights:
+            self.state[weight]["momentum"] = torch.zeros_like(weight)
+
+    def step(self):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            weight.data -= group["lr"] * self.state[weight]["momentum"].lerp_(weight.grad, 0.1)
+
+
+class WarmsUpInside(torch.optim.Optimizer):
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    def step(self):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            self.state[weight]["step"] = self.state[weight].get("step", 0) + 1
+            weight.data -= group["lr"] * self.state[weight]["step"] / 20_000 * weight.grad.sign()
+
+
 def scales_its_gradients():
     """The replay does not see what happens between backward and the step."""
     model = mlp()
@@ -215,6 +238,8 @@ case("a convolution at the edge", lambda: pooled(convolves_into_padding, conv=nn
 case("dot products of samples", retrieval)
 case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))
 case("Adagrad with a first accumulator", adagrad_with_a_first_accumulator)
+case("an optimizer that makes its state once", lambda: train(mlp(), points(), make_optimizer=MakesItsStateOnce))
+case("an optimizer that warms up inside", lambda: train(mlp(), points(), lr=5e-5, make_optimizer=WarmsUpInside))
 case("scales its gradients", scales_its_gradients)
 case("mixup inside the model", mixup_inside)
 case("two views compared", two_views_compared)

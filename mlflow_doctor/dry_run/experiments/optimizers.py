@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ class TorchOptimizers:
     def __init__(self, optimizers: list[Optimizer], replay: Replay) -> None:
         self.name = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
         self.parameters = [each for optimizer in optimizers for each in parameters_of(optimizer)]
-        self.is_warming_up = _is_warming_up(optimizers[0], replay)
+        # An optimizer from elsewhere may have a warm-up inside its step, as BERT's had.
+        self.is_warming_up = _is_warming_up(optimizers[0], replay) or not _is_torchs(optimizers[0])
         self._optimizers = list(optimizers)
         self._rates = [_peak_rate(group, each, replay) for each in optimizers for group in each.param_groups]
         self.rate = max(self._rates)
@@ -57,12 +59,14 @@ class TorchOptimizers:
             return
         closure()
         for optimizer in self._optimizers:
-            self._scaler.step(optimizer)
+            with _unless_it_needs_the_script(optimizer):
+                self._scaler.step(optimizer)
         self._scaler.update()
 
     def step_on_present_gradients(self) -> None:
         for optimizer in self._optimizers:
-            optimizer.step()
+            with _unless_it_needs_the_script(optimizer):
+                optimizer.step()
 
 
 class KerasOptimizer:
@@ -96,6 +100,21 @@ def optimizers_of(replay: Replay) -> TorchOptimizers | KerasOptimizer:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.")
+
+
+@contextlib.contextmanager
+def _unless_it_needs_the_script(optimizer: Optimizer) -> Iterator[None]:
+    """Give up on a step that takes arguments, as SAM's does, or that misses a state which its constructor made."""
+    try:
+        yield
+    except (KeyError, TypeError, AssertionError) as error:
+        if _is_torchs(optimizer):
+            raise
+        raise NotChecked(f"{type(optimizer).__name__} cannot be started again without the script") from error
 
 
 def _is_warming_up(optimizer: Optimizer, replay: Replay) -> bool:
