@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Doctor
+from mlflow_doctor.collect.loop.sampler import Sampler
 from mlflow_doctor.rules.curves import NotLearning
 from mlflow_doctor.rules.loop import MissingOptimizerStep
 from tests.observers.loops import Loop, Net, Sliced, data, watch
@@ -63,6 +64,19 @@ def test_a_logged_pass_for_gradients_before_training_is_quiet(base, training):
                 self.step += 1
 
     assert_quiet(MeasuresImportanceFirst)
+
+
+def test_units_that_wake_are_seen_to_in_a_loop_that_earns_no_samples(monkeypatch):
+    class Wakes(Loop):
+        epochs = 5
+
+        def begin_epoch(self):
+            super().begin_epoch()
+            if self.epoch < 2:
+                self.model.body[0].bias.data[:26] = 0 if self.epoch else -20
+
+    monkeypatch.setattr(Sampler, "_can_afford", lambda *_: False)
+    assert "dead-units" not in [found.rule for found in watch(Wakes).report.diagnoses]
 
 
 def test_a_long_logged_pass_is_quiet():
