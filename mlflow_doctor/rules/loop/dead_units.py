@@ -23,7 +23,7 @@ _MOST_SHOWN = 3
 class DeadUnits(Detector):
     """Nearly all ReLU units of a layer give 0 for every example.
 
-    A unit that never fires gets no gradient, so it does not recover, and a dead layer blocks all those before it.
+    A unit that never fires gets no gradient, so it seldom recovers, and a dead layer blocks all those before it.
     A learning rate that is too high does this, and so do large inputs and negative biases.
 
     Healthy networks have some dead units, so more than half is info, and only nearly all is a warning. Units are
@@ -67,7 +67,7 @@ class DeadUnits(Detector):
         yield self.diagnose(
             severity,
             f"{dead:.0%} of the ReLU units after {worst.layer} never fire",
-            explanation="They give 0 for every example, so they get no gradient and will not recover.",
+            explanation="They give 0 for every example, so they get no gradient and seldom recover.",
             confidence=0.85,
             step=worst.since,
             location=worst.location,
