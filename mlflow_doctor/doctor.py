@@ -18,7 +18,7 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.values import as_number, as_step
 from mlflow_doctor.engine.files import only_log_in, read_training_log, reference_collectors
 from mlflow_doctor.engine.live_run import LiveRun
-from mlflow_doctor.engine.probe import loop_collector
+from mlflow_doctor.engine.probe import probe_collectors
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.render.console import ConsoleReporter, plain_summary
 
@@ -54,7 +54,7 @@ class Doctor:
         live.use_listeners(self._listeners, self._auto_print)
         live.start(reference_collectors(live.context))
         if self._probe:
-            live.add_collector(loop_collector(live.context))
+            live.add_collectors(probe_collectors(live.context))
         self._release = weakref.finalize(self, live.stop_collectors)
         self._diagnoses: Sequence[Diagnosis] = ()
 
@@ -68,7 +68,7 @@ class Doctor:
         if not self._release.alive:
             self.clear()
         if self.config.probe and not self._probe:
-            self._live.add_collector(loop_collector(self._live.context))
+            self._live.add_collectors(probe_collectors(self._live.context))
         return self._live
 
     def follow(self, live: LiveRun, use_own_rules: bool) -> None:

@@ -145,8 +145,8 @@ class LiveRun:
         if self._store and self._store.allows_threads and threading.main_thread().is_alive():
             self._has_thread = bool(start_thread(self._keep_checking, "mlflow-doctor-check", UnjoinableThread))
 
-    def add_collector(self, collector: Collector) -> None:
-        self._collectors.start([collector])
+    def add_collectors(self, collectors: Iterable[Collector]) -> None:
+        self._collectors.start(collectors)
 
     def use_rules(self, rules: RuleSet) -> None:
         with self._lock:

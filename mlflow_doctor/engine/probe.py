@@ -12,7 +12,7 @@ from mlflow_doctor.collect.torch.waking import when_imported
 if TYPE_CHECKING:
     from mlflow_doctor.collect.torch.collector import LoopCollector
     from mlflow_doctor.collect.torch.observer import LoopObserver
-    from mlflow_doctor.core.collector import RunContext
+    from mlflow_doctor.core.collector import Collector, RunContext
 
 PROBE = Probe()
 """A process has one torch to patch, and so one probe. Nothing in `collect` can reach it unless it is passed in."""
@@ -37,6 +37,14 @@ def loop_collector(context: RunContext, extra_observers: Sequence[LoopObserver] 
         return [*_plugin_observers(context), *extra_observers]
 
     return LoopCollector(PROBE, context, make_observers, say_failed)
+
+
+def probe_collectors(context: RunContext) -> list[Collector]:
+    """Return all the collectors that the probe feeds."""
+    from mlflow_doctor.collect.torch.collector import InferenceCollector
+
+    loop = loop_collector(context)
+    return [loop, InferenceCollector(loop)]
 
 
 def _wake() -> None:

@@ -89,7 +89,7 @@ class DoctorCallback:
             if live:
                 self._series = _CallbackSeries(live)
                 live.start()
-                live.add_collector(self._series)
+                live.add_collectors([self._series])
                 self.doctor.follow(live, use_own_rules=self._is_configured)
             else:
                 live = self.doctor.live_run()

@@ -19,7 +19,7 @@ from mlflow_doctor.core.report import Report
 from mlflow_doctor.core.signals import ignoring
 from mlflow_doctor.engine.builder import Saved
 from mlflow_doctor.engine.notices import harmless, say
-from mlflow_doctor.engine.probe import loop_collector
+from mlflow_doctor.engine.probe import probe_collectors
 from mlflow_doctor.engine.store import StoredRun
 from mlflow_doctor.tracking import reading, stored, sweeps, tags
 from mlflow_doctor.tracking.artifacts import replace_file
@@ -70,7 +70,7 @@ class LiveStore:
         if context.config.probe:
             collectors.append(self.fits)
             with harmless("setting up the loop checks"):
-                collectors.append(loop_collector(context))
+                collectors += probe_collectors(context)
         return collectors
 
     def prepare(self) -> None:

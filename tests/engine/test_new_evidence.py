@@ -100,7 +100,7 @@ def test_evidence_may_arrive_after_the_run_has_ended(client):
     def gather(collector, run_id=None):
         with mlflow.start_run(run_id) as run:
             mlflow.log_metric("score", 0.9)
-            open_runs.find(run.info.run_id).live.add_collector(collector)
+            open_runs.find(run.info.run_id).live.add_collectors([collector])
         return run.info.run_id
 
     run_id = gather(Gathers(Harvest(3), name="spring"))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import mlflow
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from mlflow_doctor.rules.curves import NotLearning
 from mlflow_doctor.rules.loop import MissingOptimizerStep
 from tests.observers.loops import Loop, Net, Sliced, data, watch
 from tests.observers.verdicts import assert_only_info, assert_quiet
+from tests.support import flagged, stored_json
 
 
 class HasAFirstStage(Loop):
@@ -266,3 +268,15 @@ def test_a_second_dataset_that_is_read_with_the_model_out_of_training_mode_is_in
             yield from self.second
 
     assert_only_info(HasASecondSet, "training-in-eval-mode")
+
+
+def test_a_run_that_is_reopened_to_evaluate_keeps_what_its_training_showed(client):
+    class NeverZeroes(Loop):
+        def zero(self):
+            pass
+
+    with mlflow.start_run() as run:
+        loop = NeverZeroes(lambda step, **metrics: mlflow.log_metrics(metrics, step))
+    with mlflow.start_run(run.info.run_id), torch.no_grad():
+        mlflow.log_metric("test_loss", loop.loss(loop.x, loop.y).item())
+    assert "missing-zero-grad" in flagged(stored_json(client, run.info.run_id))

@@ -27,9 +27,9 @@ def _only_evaluates(run: Run) -> bool:
     """Return whether gradients were off as the loss was logged, and not merely while a model was being built."""
     inference = run.evidence.get(Inference)
     times = run.series("loss").times
-    if inference is None or times is None or not len(times):
+    if inference is None or LoopCounts in run.evidence or times is None or not len(times):
         return False
-    return bool(inference.until >= times[len(times) // 2])
+    return bool(inference.since <= times[len(times) // 2] <= inference.until)
 
 
 def _only_gathers_gradients(run: Run) -> bool:

@@ -17,7 +17,7 @@ from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
 from mlflow_doctor.core.errors import describe
 from mlflow_doctor.core.evidence.facts import Fact
-from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.core.evidence.loop import Inference, LoopCounts
 from mlflow_doctor.core.evidence.measurement import Missing
 from mlflow_doctor.core.evidence.store import Encoded, Gathered, encoded
 from mlflow_doctor.core.signals import reraise_if_from_signal
@@ -95,8 +95,7 @@ class LoopCollector(Collector):
                 counts = LoopCounts()
                 measured = [encoded(fact) for fact in self._tracer.fact_counter.facts()]
             else:
-                inference = recorder and recorder.loop.inference()
-                return [inference] if inference else []
+                return []
             unobserved |= self._tracer.problems
         missing = [Missing(what, reason) for what, reason in unobserved.items()]
         missing += [Missing(what, reason, may_hide_fault=True) for what, reason in lost.items()]
@@ -147,6 +146,20 @@ class LoopCollector(Collector):
             on_failure=self._on_failure,
             on_standby=self._on_standby,
         )
+
+
+class InferenceCollector(Collector):
+    """Tells that a run has only evaluated. A run that is reopened for that must keep the evidence of its loop."""
+
+    name = Inference.kind
+
+    def __init__(self, loop: LoopCollector) -> None:
+        self._loop = loop
+
+    def collect(self, wait: bool) -> list[Gathered]:
+        recorder = self._loop.recorder
+        inference = recorder and recorder.loop.inference()
+        return [inference] if inference else []
 
 
 def wake(probe: Probe, make_observers: MakeObservers, on_failure: OnFailure) -> None:

@@ -39,5 +39,7 @@ class Inference(Measurement):
 
     kind = "inference"
 
+    since: float
+    """The time at which the run first used torch, or was reopened."""
     until: float
     """The time at which gradients were last off."""

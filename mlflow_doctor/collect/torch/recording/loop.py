@@ -146,8 +146,8 @@ class RecordedLoop:
         if self.has_training or self.was_zeroed or not self.evaluated_until:
             return None
         if self.is_evaluating:
-            return Inference(until=time.time())
-        return Inference(until=self.evaluated_until)
+            return Inference(since=self.opened_at, until=time.time())
+        return Inference(since=self.opened_at, until=self.evaluated_until)
 
     # For the watchdog, from its own thread
 
