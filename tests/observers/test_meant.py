@@ -277,6 +277,9 @@ def test_a_run_that_is_reopened_to_evaluate_keeps_what_its_training_showed(clien
 
     with mlflow.start_run() as run:
         loop = NeverZeroes(lambda step, **metrics: mlflow.log_metrics(metrics, step))
-    with mlflow.start_run(run.info.run_id), torch.no_grad():
-        mlflow.log_metric("test_loss", loop.loss(loop.x, loop.y).item())
+    with mlflow.start_run(run.info.run_id):
+        for step, (x, y) in enumerate(loop.batches()):
+            with torch.no_grad():
+                mlflow.log_metric("loss", loop.loss(x, y).item(), loop.step + step)
     assert "missing-zero-grad" in flagged(stored_json(client, run.info.run_id))
+    assert "optimizers" in stored_json(client, run.info.run_id, "evidence.json")["evidence"]["loop"]
