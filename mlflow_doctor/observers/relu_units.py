@@ -20,9 +20,6 @@ _MOST_LAYERS = 32
 _MOST_UNITS = 256
 _MOST_ELEMENTS = 32_768
 _SAMPLES = 8
-_FEW_FIRE = 0.5
-_STALE = 8
-"""A sample is out of date once the run is this many times as long."""
 
 
 class _Sample(NamedTuple):
@@ -43,11 +40,9 @@ class ReluUnits(LoopObserver):
         self._outputs: set[str] = set()
         """The layers that feed the loss."""
         self._lines: dict[str, str] = {}
-        self._sampled_at = 0
 
     @listen(events.GraphWalked)
     def examine(self, event: events.GraphWalked) -> None:
-        self._sampled_at = self.loop.step
         seen: dict[str, _Sample] = {}
         relu6 = [node for node in spread(event.graph.of("Hardtanh"), _LAYERS_A_SAMPLE) if node.setting("min_val") == 0]
         for relu in spread(event.graph.of("Relu") + relu6, _LAYERS_A_SAMPLE):
@@ -70,15 +65,6 @@ class ReluUnits(LoopObserver):
         for name, found in seen.items():
             if name in self._layers or len(self._layers) < _MOST_LAYERS:
                 self._keep(name, found)
-
-    @listen(events.LightCheck)
-    def look_again(self, event: events.LightCheck) -> None:
-        """Ask for samples if silent units may have woken since. A loop of slow steps earns few by itself."""
-        if self.loop.step < _STALE * self._sampled_at:
-            return
-        if any(samples[-1].fired.mean() < _FEW_FIRE for samples in self._layers.values()):
-            self._sampled_at = self.loop.step
-            self.loop.request_samples()
 
     def measurements(self) -> Iterator[Measurement]:
         for name, samples in self._layers.items():
@@ -125,7 +111,7 @@ class ReluUnits(LoopObserver):
         if samples and len(samples[-1].fired) != len(found.fired):
             samples.clear()
         samples.append(found)
-        if found.fired.sum() < samples[0].fired.sum() / 4:  # Most units have only just fallen silent.
+        if found.fired.sum() < samples[0].fired.sum() / 2:  # Most units have only just fallen silent.
             self.loop.keep_sampling()
 
 

@@ -515,16 +515,20 @@ class OptimizerCallsSuper(Loop):
 
 @healthy
 class OptimizerAccumulatesByItself(Loop):
+    period = 15
+
     def make_optimizer(self):
-        class EveryFifteenth(torch.optim.Optimizer):
+        period = self.period
+
+        class NowAndThen(torch.optim.Optimizer):
             calls = 0
 
             def step(self):
                 self.calls += 1
-                for parameter in self.param_groups[0]["params"] if self.calls % 15 == 0 else ():
+                for parameter in self.param_groups[0]["params"] if self.calls % period == 0 else ():
                     parameter.data -= 0.1 * parameter.grad
 
-        return EveryFifteenth(self.model.parameters(), {"lr": 0.1})
+        return NowAndThen(self.model.parameters(), {"lr": 0.1})
 
 
 @healthy

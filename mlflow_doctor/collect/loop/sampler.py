@@ -1,8 +1,7 @@
-"""Chooses the steps that are sampled: the first few, then pairs under a time budget, and more on request."""
+"""Chooses the steps that are sampled: the first few, then pairs now and then, and more on request."""
 
 from __future__ import annotations
 
-import math
 import time
 
 OPENING_STEPS = 10
@@ -15,14 +14,14 @@ _LONGEST_GAP = 32
 """The most steps between a pair and the first look at the budget for another."""
 _STEPS_BETWEEN_BUDGET_CHECKS = 13
 """This is prime, so that samples do not keep falling on one batch of an epoch."""
+_MOST_GROWTH = 1.5
+"""Once the run is this many times as long as at its latest sample, a pair is taken whatever it costs.
+
+Otherwise a loop whose samples are dear would pass every rule on its opening steps alone.
+"""
 
 _SHARE_OF_TIME = 0.0008
-"""The share of the run's time that pairs of samples may take."""
-_QUICK_STEP_SECONDS = 0.02
-_ALLOWANCE_SECONDS = 0.03
-_ALLOWANCE_STEPS = 200
-"""A loop of quick steps would get next to no samples from that share. It gets up to those seconds more over this many
-steps, and as much again each time its length doubles."""
+"""The share of the run's time that further pairs may take."""
 
 _FREE_REQUESTS = 5
 _STEPS_TO_EARN_A_REQUEST = 2000
@@ -50,6 +49,7 @@ class Sampler:
         """The seconds that a pair would take, going by the latest sample. A pair is paid for in advance."""
         self._sample_until = OPENING_STEPS
         self._next_pair = 0
+        self._stale_at = 0
         self._next_judgement = OPENING_STEPS
         self._is_extension_wanted = False
         self._requests = 0
@@ -73,6 +73,7 @@ class Sampler:
             return False
 
         self.is_sampling = False
+        self._stale_at = int(_MOST_GROWTH * step)
         jitter = self.sampled_steps % 3
         self._next_pair = max(step + min(step // 6, _LONGEST_GAP) + jitter, _FIRST_PAIR)
         if step < self._next_judgement:
@@ -106,11 +107,11 @@ class Sampler:
         return min(_next_light_check(step), self._next_pair)
 
     def _try_pair(self, step: int) -> None:
-        if self._can_afford(step):
+        if step >= self._stale_at or self._can_afford(step):
             self.is_sampling = True
             self._sample_until = step + _PAIR
         else:
-            self._next_pair = step + _STEPS_BETWEEN_BUDGET_CHECKS
+            self._next_pair = min(step + _STEPS_BETWEEN_BUDGET_CHECKS, self._stale_at)
 
     def _count_sample(self, step: int) -> None:
         self.sampled_steps += 1
@@ -122,11 +123,7 @@ class Sampler:
 
     def _can_afford(self, step: int) -> bool:
         elapsed = time.perf_counter() - self._began
-        step_seconds = elapsed / max(1, step - OPENING_STEPS)
-        quickness = max(0.0, 1 - step_seconds / _QUICK_STEP_SECONDS)
-        allowance = _ALLOWANCE_SECONDS * quickness * math.log2(1 + step / _ALLOWANCE_STEPS)
-        earned = max(0.0, _SHARE_OF_TIME * elapsed - self._price)
-        return self.spent < earned + allowance
+        return self.spent + self._price < _SHARE_OF_TIME * elapsed
 
 
 def _next_light_check(step: int) -> int:

@@ -103,7 +103,7 @@ class FirstSteps:
             self._planned = self._planned or planned_steps(self._observer)
             self._workspace.write("progress", {"activity": f"step {steps + 1} of {self._wanted_steps}"})
         if steps == USUAL_STEPS - OPENING_STEPS:
-            self._observer.loop.request_samples()  # A slow loop has had none since its opening steps.
+            self._observer.loop.request_samples()  # The verdict should rest on the latest steps.
         if steps == USUAL_STEPS and not self._plan["steps"]:
             self._wanted_steps = max(self._wanted_steps, self._steps_into_second_epoch())
         if self._has_seen_enough():

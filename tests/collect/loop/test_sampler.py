@@ -1,5 +1,6 @@
 """The time budget for samples, on a clock of the test's own."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from mlflow_doctor.collect.loop import sampler
 SAMPLE = 0.004
 
 
-def sampled_steps(monkeypatch, seconds_a_step, steps):
+def sampled_steps(monkeypatch, seconds_a_step, steps, seconds_a_sample=SAMPLE):
     now, sampled = 0.0, []
     monkeypatch.setattr(sampler, "time", SimpleNamespace(perf_counter=lambda: now))
     plan = sampler.Sampler(is_enabled=True)
@@ -17,7 +18,7 @@ def sampled_steps(monkeypatch, seconds_a_step, steps):
         now += seconds_a_step
         if plan.is_sampling:
             sampled.append(step)
-            plan.spent += SAMPLE
+            plan.spent += seconds_a_sample
         plan.advance(step + 1)
     return sampled
 
@@ -30,5 +31,10 @@ def test_later_samples_keep_within_a_thousandth_of_the_time_and_never_stop(monke
     assert sampled[-1] > 9500
 
 
-def test_a_loop_of_quick_steps_is_still_sampled(monkeypatch):
-    assert 4 <= len([step for step in sampled_steps(monkeypatch, 0.001, 400) if step > 20]) <= 12
+@pytest.mark.parametrize("seconds_a_step", [0.001, 0.02, 0.1])
+def test_the_latest_third_of_a_run_holds_a_sample_however_dear_they_are(monkeypatch, seconds_a_step):
+    sampled = sampled_steps(monkeypatch, seconds_a_step, 10_000, seconds_a_sample=1.0)
+    later = [*sampled[10:], 10_000]
+    assert later[0] == 17
+    assert all(step <= 1.5 * (before + 1) for before, step in pairwise(later))
+    assert len(sampled) < 50
