@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,13 +19,15 @@ from mlflow_doctor.observing import LoopObserver, is_in_training, listen, own_pa
 _ELEMENTS = 2048
 _MOST_BATCHES = 12
 _MOST_INPUTS = 4
+_MOST_DATASETS = 6
+_TRACED_A_DATASET = 3
 _FEWEST_ROWS = 16
 """The rows that an evaluation with no loader must have. A policy acts on one observation, which says little."""
 
 
 class _ModelCall(NamedTuple):
     has_gradients: bool
-    is_training: bool
+    is_in_training_mode: bool
 
 
 class InputsBySplit(LoopObserver):
@@ -32,17 +36,21 @@ class InputsBySplit(LoopObserver):
     measures = (SplitInputs,)
 
     def __init__(self) -> None:
-        self._found: dict[str, SplitInputs] = {}
+        self._training: dict[str, SplitInputs] = {}
+        self._evaluation: dict[tuple[str, int | None], SplitInputs] = {}
+        """By the input's name and the dataset, since a test set may be prepared unlike the validation set."""
+        self._batches: Counter[int] = Counter()
+        """The batches that each held-out dataset has given."""
         self._call: _ModelCall | None = None
         """The outermost call of a module, until its first layer has been reached."""
         self._call_line = ""
-        """The user's line that made the latest such call without gradients."""
+        """The user's line that made the latest such call outside training."""
 
     @listen(events.ModuleCalled)
     def read_first_layer(self, event: events.ModuleCalled) -> None:
         if not event.depth:  # A frozen backbone may run in eval mode and without gradients, inside a model that trains.
-            self._call = _ModelCall(event.for_training, is_training=event.for_training and is_in_training(event.module))
-            if not event.for_training:
+            self._call = _ModelCall(event.for_training, is_in_training(event.module))
+            if not self._call.has_gradients or not self._call.is_in_training_mode:
                 self._call_line = self.loop.user_line()
         call = self._call
         if call is None or not event.args or not own_parameters(event.module):
@@ -55,11 +63,11 @@ class InputsBySplit(LoopObserver):
         data = event.args[0]
         if readable(data) is None or data.requires_grad or not data.dim():
             return
-        source = self.loop.fetching
-        is_held_out = source is not None and self.loop.is_held_out(source)
-        is_evaluation = not call.has_gradients and (is_held_out or len(data) >= _FEWEST_ROWS)
-        if call.is_training or is_evaluation:
-            self._measure(f"the input of {layer}", data, call.is_training)
+        name = f"the input of {layer}"
+        if call.has_gradients and call.is_in_training_mode:
+            self._measure(name, data, is_training=True)
+        elif self._held_out_dataset() is not None or (not call.has_gradients and len(data) >= _FEWEST_ROWS):
+            self._measure(name, data, is_training=False)
 
     @listen(events.BatchFetched)
     def read_training_batch(self, event: events.BatchFetched) -> None:
@@ -68,11 +76,28 @@ class InputsBySplit(LoopObserver):
 
     @listen(events.EvaluationStarted)
     def read_held_out_batch(self, event: events.EvaluationStarted) -> None:
-        if event.held_out and all(len(found.evaluation) < _MOST_BATCHES for found in self._found.values()):
+        dataset = self._held_out_dataset()
+        if not event.held_out or dataset is None:
+            return
+        if dataset not in self._batches and len(self._batches) >= _MOST_DATASETS:
+            return
+        self._batches[dataset] += 1
+        if self._batches[dataset] <= _TRACED_A_DATASET:
+            self.loop.trace_forward()
+        if self._batches[dataset] <= _MOST_BATCHES:
             self._read_batch(is_training=False)
 
-    def measurements(self) -> Iterable[Measurement]:
-        return [found for found in self._found.values() if found.training]
+    def measurements(self) -> Iterator[Measurement]:
+        for (name, _), evaluated in self._evaluation.items():
+            trained = self._training.get(name)
+            if trained is not None:
+                yield replace(evaluated, training=trained.training, training_range=trained.training_range)
+
+    def _held_out_dataset(self) -> int | None:
+        source = self.loop.fetching
+        if source is None or not self.loop.is_held_out(source):
+            return None
+        return source.dataset
 
     def _read_batch(self, is_training: bool) -> None:
         """Measure the loader's largest field, if the model is compiled and so its layers are never traced."""
@@ -85,23 +110,39 @@ class InputsBySplit(LoopObserver):
             self._measure(path, fields[path], is_training)
 
     def _measure(self, name: str, data: Tensor, is_training: bool) -> None:
-        if not data.is_floating_point() or (name not in self._found and len(self._found) >= _MOST_INPUTS):
+        if not data.is_floating_point():
             return
-        found = self._found.setdefault(name, SplitInputs(name, data.dim()))
         (values,) = sample([data], _ELEMENTS)
         if not math.isfinite(values.std()):
             return
-        moments = (rounded(values.mean()), rounded(values.std()))
-        if is_training and len(found.training) < _MOST_BATCHES:
-            found.training.append(moments)
+        if is_training:
+            self._note_training(SplitInputs(name, data.dim()), values)
+        else:
+            self._note_evaluation(SplitInputs(name, data.dim()), values)
+
+    def _note_training(self, new: SplitInputs, values: Floats) -> None:
+        if new.name not in self._training and len(self._training) >= _MOST_INPUTS:
+            return
+        found = self._training.setdefault(new.name, new)
+        if len(found.training) < _MOST_BATCHES:
+            found.training.append(_moments(values))
             found.training_range = _widened(found.training_range, values)
-        elif not is_training and len(found.evaluation) < _MOST_BATCHES:
-            found.evaluation.append(moments)
+
+    def _note_evaluation(self, new: SplitInputs, values: Floats) -> None:
+        key = (new.name, self._held_out_dataset())
+        if key not in self._evaluation:
+            if len(self._evaluation) >= _MOST_INPUTS * _MOST_DATASETS:
+                return
+            self._evaluation[key] = replace(new, step=self.loop.step, location=self._call_line or self.loop.user_line())
+            self.loop.request_check()
+        found = self._evaluation[key]
+        if len(found.evaluation) < _MOST_BATCHES:
+            found.evaluation.append(_moments(values))
             found.evaluation_range = _widened(found.evaluation_range, values)
-            if len(found.evaluation) == 1:
-                found.step = self.loop.step
-                found.location = self._call_line or self.loop.user_line()
-                self.loop.request_check()
+
+
+def _moments(values: Floats) -> tuple[float, float]:
+    return rounded(values.mean()), rounded(values.std())
 
 
 def _widened(known: tuple[float, float] | None, values: Floats) -> tuple[float, float]:

@@ -192,6 +192,25 @@ class TurnsGradientsOffForEachSmallBatch(NormalisesOnlyTraining):
                 self.loss(x, y)
 
 
+@bug("preprocessing-mismatch")
+class EvaluatesWithGradientsOn(NormalisesOnlyTraining):
+    def validate(self):
+        for x, y in DataLoader(TensorDataset(self.x[:64], self.y[:64]), 8):
+            self.loss(x, y)
+
+
+def test_a_closing_test_set_that_is_prepared_differently_is_noted():
+    class NormalisesAllButTheTestSet(NormalisesBothSplits):
+        def end_epoch(self):
+            super().end_epoch()
+            if self.epoch == self.epochs - 1:
+                self.held_out = lambda x: x
+                self.validate()
+
+    assert_only_info(NormalisesAllButTheTestSet, "preprocessing-mismatch")
+    assert "preprocessing-mismatch" not in [found.rule for found in watch(NormalisesBothSplits).report.diagnoses]
+
+
 class FrozenBackbone(nn.Module):
     def __init__(self):
         super().__init__()

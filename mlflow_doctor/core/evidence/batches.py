@@ -158,7 +158,10 @@ class HeldOutSteps(Measurement):
 
 @dataclass
 class SplitInputs(Measurement):
-    """The mean and the standard deviation of what enters a model, for a few batches of training and of evaluation."""
+    """The mean and the standard deviation of what enters a model, for a few batches of training and of evaluation.
+
+    An input has one of these for each dataset that is evaluated, in the order in which they came.
+    """
 
     kind = "split-inputs"
 

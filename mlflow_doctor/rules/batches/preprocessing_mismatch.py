@@ -50,7 +50,8 @@ class PreprocessingMismatch(Detector):
 
     Fires when the mean or the spread of what enters the first layer differs widely between the first training batches
     and each of the first evaluation batches. Augmentation, masking, another crop or resolution, and a series with a
-    trend are quiet.
+    trend are quiet. It is only info for a further dataset when the first agrees with training, since that may be a
+    test of robustness.
 
     After a fit of scikit-learn or a boosting library, it fires when most columns reach `predict` on another scale, when
     they come in another order, and when they went through a step that was fitted again on them.
@@ -86,9 +87,14 @@ class PreprocessingMismatch(Detector):
         inputs = next((each for each in found if _differs(each)), None)
         if inputs is None:
             return
+        severity = Severity.WARNING
+        problem = "Evaluation inputs are scaled differently from training inputs"
+        if inputs is not next(each for each in found if each.name == inputs.name):
+            severity = Severity.INFO
+            problem = "One evaluation set is scaled differently from training inputs, though the first is not"
         yield self.diagnose(
-            Severity.WARNING,
-            "Evaluation inputs are scaled differently from training inputs",
+            severity,
+            problem,
             explanation="The model is scored on inputs unlike those that it learned from.",
             confidence=0.85,
             step=inputs.step,
