@@ -20,7 +20,14 @@ from mlflow_doctor.collect.rows.predictors import find_predictors
 from mlflow_doctor.collect.rows.sample import Sample as RowSample
 from mlflow_doctor.collect.rows.slices import Slice, SlicedPass
 from mlflow_doctor.collect.torch import operations, tokens
-from mlflow_doctor.collect.torch.compat import base_of, creation_order, descendants, is_in_training, own_parameters
+from mlflow_doctor.collect.torch.compat import (
+    base_of,
+    creation_order,
+    descendants,
+    is_in_function_forward,
+    is_in_training,
+    own_parameters,
+)
 from mlflow_doctor.collect.torch.graph import NO_NODE, Entry, Graph, Node, times_in_storage
 from mlflow_doctor.collect.torch.lengths import rows_in_dataset, rows_in_sampler
 from mlflow_doctor.collect.torch.losses import LOSSES
@@ -81,6 +88,7 @@ __all__ = [
     "has_base",
     "instances_of",
     "is_a",
+    "is_in_function_forward",
     "is_in_training",
     "items",
     "leaves",

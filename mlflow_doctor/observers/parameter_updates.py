@@ -22,6 +22,7 @@ from mlflow_doctor.observing import (
     OptimizerRecord,
     ParameterRecord,
     checksum,
+    is_in_function_forward,
     is_in_training,
     listen,
     readable,
@@ -50,7 +51,7 @@ class _Reading:
 @dataclass
 class _Call:
     step: int
-    has_gradients: bool
+    is_under_no_grad: bool
 
 
 class ParameterUpdates(LoopObserver):
@@ -68,7 +69,8 @@ class ParameterUpdates(LoopObserver):
     @listen(events.ModuleCalled)
     def note_module(self, event: events.ModuleCalled) -> None:
         if is_in_training(event.module):
-            self._calls[id(event.module)] = _Call(self.loop.step, event.for_training)
+            is_under_no_grad = not event.for_training and not is_in_function_forward()
+            self._calls[id(event.module)] = _Call(self.loop.step, is_under_no_grad)
 
     @listen(events.StepStarted)
     def read_weights(self, event: events.StepStarted) -> None:
@@ -241,7 +243,7 @@ class ParameterUpdates(LoopObserver):
                 call = self._calls.get(id(parameter.module()))
                 if call is not None and call.step >= history.since and _containers(parameter)[-1] not in busy:
                     history.ran = True
-                    history.ran_without_gradients = not call.has_gradients
+                    history.ran_without_gradients = call.is_under_no_grad
         is_trace_due = any(self._histories[parameter].streak == _STEPS_BEFORE_TRACING for parameter in idle)
         if is_trace_due and self._traces < _MOST_TRACES:
             self._traces += 1

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Doctor
@@ -32,11 +33,21 @@ def test_a_first_stage_under_no_grad_is_quiet():
     assert_quiet(HasAFirstStage)
 
 
-def test_a_stage_under_no_grad_that_never_ends_is_a_warning_at_the_end():
+def test_a_part_that_is_frozen_by_no_grad_is_info():
     class NeverEnds(HasAFirstStage):
         epochs = 1
 
-    assert watch(NeverEnds).flagged == {"parameters-not-updated"}
+    assert_only_info(NeverEnds, "parameters-not-updated")
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_part_that_a_reentrant_checkpoint_cuts_off_is_not_taken_for_frozen():
+    class CutsOffTheBody(Loop):
+        def loss(self, x, y):
+            features = checkpoint(lambda x: self.model.body(self.model.stem(x)), x, use_reentrant=True)
+            return F.cross_entropy(self.model.head(features), y)
+
+    assert watch(CutsOffTheBody).live["parameters-not-updated"] <= 20
 
 
 def test_a_part_that_is_frozen_by_a_rate_of_zero_is_info():

@@ -239,6 +239,14 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def is_in_function_forward() -> bool:
+    """Return whether an autograd Function's `forward` is running, as that of a reentrant checkpoint.
+
+    Gradients are off there by no choice of the script. So is forward mode, which `no_grad` leaves on.
+    """
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def result_shape(node: AutogradNode, consumers: Iterable[AutogradNode]) -> tuple[int, ...]:
     """Return the shape of the operation's result. `consumers` lead from it towards the loss."""
     if hasattr(node, RESULT_METADATA):

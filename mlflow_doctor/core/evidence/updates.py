@@ -75,7 +75,7 @@ class ParameterGroup(Measurement):
     was_frozen: bool = False
     """They were frozen earlier in this run."""
     ran_without_gradients: bool = False
-    """Their module was seen to run in training mode with gradients switched off."""
+    """Their module was seen to run in training mode under `no_grad` or `inference_mode`."""
     was_read_at_end: bool = False
     """They seemed stuck, and were still there to be read again when the run ended."""
 

@@ -46,8 +46,8 @@ class ParametersNotUpdated(Detector):
     Fires when backward is never called, or every parameter is frozen; when gradients are erased between backward and
     step, or are 0 for a whole run; when a module that runs, or half of the model, gets no gradient; when nearly all
     updates are lost, as to bf16 rounding; or when the learning rate is 0 for good. Frozen parameters are quiet, as are
-    unused heads, idle experts, warm-up, and a few bf16 weights that never move. It is only info for a part whose rate
-    is 0 from the start while the rest learns, and, until the run ends, for a part that runs under `no_grad`.
+    unused heads, idle experts, warm-up, and a few bf16 weights that never move. It is only info for a part that runs
+    under `no_grad`, or whose rate is 0 from the start, while the rest learns. Both are ways to freeze it.
 
     The diagnosis says which of these it is. Freeze with `requires_grad_(False)` what is meant to stay fixed.
 
@@ -211,12 +211,14 @@ class ParametersNotUpdated(Detector):
         if zero != held or any(each.since or each.ever_updated for each in zero):
             return None
         is_explained = reading.answered(run, LABELS, Labels.ALL_IGNORED)
-        is_whole_run = reading.ended_normally(run) and loop.sampled_steps >= _SAMPLED_SHARE * loop.steps
-        if is_explained or not is_whole_run:
+        if is_explained or not reading.ended_normally(run):
             return None
+        severity = Severity.INFO
+        if loop.sampled_steps >= _SAMPLED_SHARE * loop.steps:
+            severity = Severity.WARNING
         fix = "Look for a loss weight, a mask or a clipping limit of 0, and for a loss of round() or argmax()."
         return self._report(
-            Severity.WARNING,
+            severity,
             "Every gradient is exactly 0",
             subject="zero",
             explanation="That held on every sampled step, from the first to the last.",
@@ -305,11 +307,8 @@ class ParametersNotUpdated(Detector):
         if _was_handed_over(idle, held):
             cut = [group for group in cut if not group.ever_updated]
 
-        # A part is put under `no_grad` on purpose for a first stage. Only the end shows that no other stage came.
-        may_be_a_stage = (
-            has_learned and not reading.ended_normally(run) and all(group.ran_without_gradients for group in cut)
-        )
-        if not cut or may_be_a_stage:
+        is_frozen_by_no_grad = has_learned and all(group.ran_without_gradients for group in cut)
+        if not cut or is_frozen_by_no_grad:
             severity = Severity.INFO
         elif all(group.state is Update.NO_GRADIENT and not group.ever_updated for group in everything):
             severity = Severity.CRITICAL
