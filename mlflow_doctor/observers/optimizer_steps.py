@@ -48,10 +48,14 @@ class OptimizerCalls(LoopObserver):
         """A checksum of each optimizer's weights at its latest step with no gradient."""
         self._was_zeroed = False
         """Whether `zero_grad` has been called since the latest such step."""
+        self._backward_line = ""
+        self._stepped_after: dict[OptimizerRecord, set[str]] = {}
+        """The lines of the backward passes that each optimizer's steps have followed."""
 
     @listen(events.GraphWalked)
     def note_pending(self, event: events.GraphWalked) -> None:
         loop = self.loop
+        self._backward_line = loop.user_line()
         self._waits = {optimizer: wait for optimizer, wait in self._waits.items() if self._wait_of(optimizer)}
         for optimizer in loop.optimizers():
             if loop.backwards - optimizer.backwards_then <= 1:
@@ -68,6 +72,10 @@ class OptimizerCalls(LoopObserver):
         self._was_zeroed = True
         for wait in self._waits.values():
             wait.found.optimizer_zeroes |= event.on_optimizer
+
+    @listen(events.StepFinished)
+    def note_line(self, event: events.StepFinished) -> None:
+        self._stepped_after.setdefault(self.loop.optimizer(event.optimizer), set()).add(self._backward_line)
 
     @listen(events.StepFinished)
     def note_empty_step(self, event: events.StepFinished) -> None:
@@ -121,6 +129,7 @@ class OptimizerCalls(LoopObserver):
         return wait
 
     def _new_wait(self, optimizer: OptimizerRecord, fed: list[ParameterRecord]) -> _Wait:
+        usual_lines = self._stepped_after.get(optimizer, set())
         found = PendingGradients(
             optimizer=optimizer.number,
             backwards=0,
@@ -130,7 +139,8 @@ class OptimizerCalls(LoopObserver):
             weights_moved=False,
             training=False,
             names=[parameter.name for parameter in fed[:MOST_NAMES]],
-            location=self.loop.user_line(),
+            location=self._backward_line,
+            is_another_loop=bool(usual_lines) and self._backward_line not in usual_lines,
         )
         followed = spread(fed, _MOST_FOLLOWED)
         return _Wait(

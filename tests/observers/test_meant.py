@@ -92,6 +92,43 @@ def test_units_that_wake_are_seen_to_in_a_loop_that_earns_no_samples(monkeypatch
     assert "dead-units" not in [found.rule for found in watch(Wakes).report.diagnoses]
 
 
+class GathersGradientsAfterTraining(Loop):
+    passes = 1
+
+    def end_epoch(self):
+        if self.epoch < self.epochs - 1:
+            return
+        for _ in range(self.passes):
+            for x, y in DataLoader(TensorDataset(self.x, self.y), 8):
+                self.zero()
+                loss = self.loss(x, y)
+                loss.backward()
+                self.log(self.step, loss=loss.item())
+                self.step += 1
+
+
+def test_one_logged_pass_after_training_is_info():
+    assert_only_info(GathersGradientsAfterTraining, "missing-optimizer-step")
+
+
+def test_a_second_stage_that_never_steps_is_critical():
+    class ForgetsTheStep(GathersGradientsAfterTraining):
+        passes = 3
+
+    assert watch(ForgetsTheStep).diagnosis("missing-optimizer-step").severity == "critical"
+
+
+def test_a_loop_that_stops_stepping_is_critical_within_its_epoch():
+    class StopsStepping(Loop):
+        epochs, batch_size = 1, 4
+
+        def update(self):
+            if self.step < 60:
+                super().update()
+
+    assert watch(StopsStepping).diagnosis("missing-optimizer-step").severity == "critical"
+
+
 def test_a_long_logged_pass_is_quiet():
     class MeasuresFirst(Loop):
         def prepare(self):

@@ -7,6 +7,17 @@ from mlflow_doctor.core.evidence.loop import Inference, LoopCounts
 from mlflow_doctor.core.evidence.updates import PendingGradients
 from mlflow_doctor.core.run import Run
 
+_LONGEST_PASS = 500
+"""A loop that uses its optimizer for this many batches is taken to be the training."""
+
+
+def may_be_for_statistics(waiting: PendingGradients) -> bool:
+    """Return whether these may be the gradients of one pass that measures the model, as for Fisher information."""
+    if waiting.weights_moved or waiting.began_another_epoch:
+        return False
+    # Such a pass has no need of the optimizer, however long it is.
+    return not waiting.optimizer_zeroes or waiting.backwards < _LONGEST_PASS
+
 
 def require_training(run: Run, fewest_steps: int) -> None:
     """Raise `NotChecked` if the probe saw that the model has not had that many steps, whatever was logged."""
@@ -33,9 +44,9 @@ def _only_evaluates(run: Run) -> bool:
 
 
 def _only_gathers_gradients(run: Run) -> bool:
-    """Return whether this may be a first pass for statistics, such as the importance of each weight."""
+    """Return whether all so far may be a pass for statistics, with training still to come."""
     loop = run.evidence.get(LoopCounts)
     pending = run.evidence.all(PendingGradients)
     if loop is None or loop.steps or run.finished or not pending:
         return False
-    return not any(each.weights_moved or each.began_another_epoch or each.optimizer_zeroes for each in pending)
+    return all(map(may_be_for_statistics, pending))

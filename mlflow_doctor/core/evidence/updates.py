@@ -159,6 +159,8 @@ class PendingGradients(Measurement):
     """They have outlasted a pass over the DataLoader."""
     optimizer_zeroes: bool = False
     """Meanwhile `zero_grad` was called on an optimizer, and not only on modules."""
+    is_another_loop: bool = False
+    """The optimizer has stepped before, but after a backward at another line."""
 
 
 @dataclass

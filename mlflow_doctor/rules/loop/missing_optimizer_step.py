@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from mlflow_doctor.analysis.curves.measuring import may_be_for_statistics
 from mlflow_doctor.analysis.curves.setup import was_stopped
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
@@ -30,8 +31,6 @@ _STEPS_OF_TWO_BATCHES = 8
 """Steps with only two batches must do so this many times."""
 _LOGGED = 2
 """Losses that are logged meanwhile show that this is training, and not a pass for saliency or for statistics."""
-_LONGEST_PASS = 500
-"""A loop that uses its optimizer and logs its loss for this many batches is taken to be the training."""
 
 
 @dataclass
@@ -46,7 +45,7 @@ class MissingOptimizerStep(Detector):
     Before the first step it is only info for one pass over the data, which may be made to measure something, unless a
     scheduler steps or validation recurs meanwhile, or it calls the optimizer's own `zero_grad` and logs its loss for
     500 batches. `check` sees whether anything reads the gradients, and does not call a script healthy that it had to
-    stop in such a pass.
+    stop in such a pass. One pass after training, in a loop of its own, is info too.
 
     It also fires when a step does come, but most batches' gradients were zeroed before it: `step` is outside the loop
     over batches, or `zero_grad` is inside the accumulation. Adversarial training, SAM and PCGrad are quiet.
@@ -96,6 +95,9 @@ class MissingOptimizerStep(Detector):
             found = self._never_steps(optimizer, waiting, subject=str(position))
             if _may_come_before_training(run, loop, optimizer, waiting):
                 problem = f"The {optimizer.name} optimizer has not stepped yet"
+                return replace(found, severity=Severity.INFO, problem=problem, confidence=0.5)
+            if waiting.is_another_loop and may_be_for_statistics(waiting):
+                problem = f"A later pass computes gradients, with no step of the {optimizer.name} optimizer"
                 return replace(found, severity=Severity.INFO, problem=problem, confidence=0.5)
             return found
 
@@ -209,8 +211,7 @@ def _may_come_before_training(run: Run, loop: LoopCounts, optimizer: OptimizerSt
     evaluations = _logged_since(run.series("eval_loss") or run.series("eval_score"), waiting.since)
     if evaluations >= _LOGGED or any(scheduler.steps for scheduler in optimizer.schedulers):
         return False
-    # A pass that measures the model has no need of the optimizer, however long it is.
-    return not waiting.optimizer_zeroes or waiting.backwards < _LONGEST_PASS
+    return may_be_for_statistics(waiting)
 
 
 def _logged_since(series: Series, time: float) -> int:
