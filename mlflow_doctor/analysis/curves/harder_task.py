@@ -59,7 +59,7 @@ def harder_tasks(run: Run) -> dict[int, bool]:
         if evaluations is not None and evaluations.step(0) < rise.step < evaluations.step(-1):
             if _spared_validation(levels, evaluations, rise):
                 found[rise.position] = True
-        elif _is_a_step(levels, rise):
+        elif _is_a_step(levels, rise) or (not run.finished and _may_become_a_step(levels, rise)):
             found[rise.position] = False
     return found
 
@@ -113,3 +113,10 @@ def _is_a_step(levels: Levels, rise: _Rise) -> bool:
     )
     is_calm = max(abs(second - first), later - first) < _MOST_DRIFT * (first - rise.base)
     return is_calm and levels.undone(rise.base, max(first, second)) < _MOST_UNDONE
+
+
+def _may_become_a_step(levels: Levels, rise: _Rise) -> bool:
+    """Return whether the jump is moderate, and too young for its shape to be told from noise."""
+    after = levels.logs(rise.position, rise.position + _POINTS_AFTER)
+    is_young = rise.back_at is None and len(after) < _POINTS_AFTER
+    return is_young and levels.undone(rise.base, median(after)) < _MOST_UNDONE

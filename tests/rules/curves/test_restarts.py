@@ -178,6 +178,12 @@ def test_a_calm_step_up_is_a_harder_task_unless_all_progress_is_lost(level, stat
     assert report.status == status, report.summary
 
 
+@pytest.mark.parametrize(("opening", "is_quiet"), [([1.4, 1.9, 1.8, 1.2, 1.1], True), ([4.0, 2.5], False)])
+def test_a_moderate_jump_is_not_judged_by_the_noise_of_its_first_points(opening, is_quiet):
+    run = make_run(loss=np.r_[falling(300), opening], finished=False)
+    assert all(found.severity == "info" for found in diagnose(LossSpike, run)) == is_quiet
+
+
 def test_harm_that_averaged_weights_show_only_slowly_is_no_stage():
     validation = np.r_[falling(10, noise=0.005), 0.5 * 1.2 ** np.arange(10)]
     _, report = follow({"loss": STAGES, "val_loss": dict(zip(range(29, 600, 30), validation, strict=True))})
