@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 
 import numpy as np
@@ -27,13 +27,15 @@ from mlflow_doctor.observing import (
     has_base,
     items,
     listen,
-    newest,
     rounded,
     tokens,
 )
 
 _MOST_BATCHES = 16
-_MOST_MODELS = 8
+_ENOUGH_BATCHES = 8
+_MOST_STAGES = 8
+_STAGES_A_MODEL = 3
+"""A script may make its dataset anew for each epoch."""
 _OUTER_MODULES = 8
 _OPENING = 4
 """Rows that share this many first tokens follow a template. Packed ones may share a start token and a role."""
@@ -47,12 +49,12 @@ _TRAINED_ON_PADDING = ("siglip_text_model", "siglip2_text_model")
 
 
 class TokenInputs(LoopObserver):
-    """Adds up what the first sampled batches show, for each model of tokens that the run trains."""
+    """Adds up what the first sampled batches show, for each model of tokens and each dataset that it goes on to."""
 
     measures = (TokenBatches,)
 
     def __init__(self) -> None:
-        self._totals: dict[ModelRecord | None, _Totals] = {}
+        self._stages: deque[_Totals] = deque(maxlen=_MOST_STAGES)
         self._pass = TokenPass()
 
     @listen(events.ModuleCalled)
@@ -75,7 +77,11 @@ class TokenInputs(LoopObserver):
     @listen(events.GraphWalked)
     def examine(self, event: events.GraphWalked) -> None:
         model = self._largest_model_in(event.graph)
-        if model in self._totals and self._totals[model].found.batches >= _MOST_BATCHES:
+        dataset = None
+        if self.loop.feeding is not None:
+            dataset = self.loop.feeding.dataset
+        totals = self._stage_of(model, dataset)
+        if totals is not None and totals.found.batches >= _MOST_BATCHES:
             return
         seen = self._pass
         if not seen.inputs:
@@ -86,16 +92,29 @@ class TokenInputs(LoopObserver):
         if not seen.targets and "labels" not in seen.fields:  # The loss may be written out by hand.
             for node in event.graph.of("Gather")[:1]:
                 seen.add_targets(node.saved("index"), tokens.IGNORED, is_plain=False)
-        if model not in self._totals:
-            self._totals[model] = _Totals(TokenBatches(self.loop.step, location=""), self.loop.models())
-            self._totals = newest(self._totals, _MOST_MODELS)
-        totals = self._totals[model]
+        if totals is None:
+            totals = _Totals(TokenBatches(self.loop.step, location=""), model, self.loop.models())
+            self._stages.append(totals)
+        totals.datasets.add(dataset)
         totals.found.location = self.loop.loss_line("classes")
         totals.found.model_line = self.loop.model_line()
         totals.add(seen, event.graph)
+        if totals.found.batches < _ENOUGH_BATCHES:
+            self.loop.keep_sampling()
+            self.loop.trace_forward()
 
     def measurements(self) -> Iterable[Measurement]:
-        return [totals.found for totals in reversed(self._totals.values())]
+        return [totals.found for totals in reversed(self._stages)]
+
+    def _stage_of(self, model: ModelRecord | None, dataset: int | None) -> _Totals | None:
+        """Return the totals that a batch belongs to, or None if it begins a stage, such as a fine-tune."""
+        stages = [totals for totals in self._stages if totals.model is model]
+        for totals in stages:
+            if dataset in totals.datasets or totals.found.batches < _ENOUGH_BATCHES:
+                return totals
+        if len(stages) < _STAGES_A_MODEL:
+            return None
+        return stages[-1]
 
     def _largest_model_in(self, graph: Graph) -> ModelRecord | None:
         records = [self.loop.parameter(tensor) for tensor, _ in graph.parameters()]
@@ -104,10 +123,12 @@ class TokenInputs(LoopObserver):
 
 
 class _Totals:
-    """What has been seen of one model's batches."""
+    """What has been seen of one model's batches in one stage."""
 
-    def __init__(self, found: TokenBatches, models: list[ModelRecord]) -> None:
+    def __init__(self, found: TokenBatches, model: ModelRecord | None, models: list[ModelRecord]) -> None:
         self.found = found
+        self.model = model
+        self.datasets: set[int | None] = set()
         self._pads: set[int] = set()
         self._ends: set[int] = set()
         self._vocabulary = 0
@@ -119,8 +140,8 @@ class _Totals:
         self._labelled_rows = 0
         self._openings: dict[bytes, int] = {}
         """For the first tokens of each row, a checksum of the first row that began with them."""
-        for model in models:
-            for reference in list(model.modules.values())[:_OUTER_MODULES]:
+        for each in models:
+            for reference in list(each.modules.values())[:_OUTER_MODULES]:
                 if has_base(reference(), "PreTrainedModel"):
                     self._read_config(reference())
 

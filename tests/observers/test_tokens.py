@@ -502,3 +502,15 @@ def test_each_training_of_a_run_is_judged_by_itself(bug_comes):
     watched = watch(train)
     assert watched.flagged == {"padding-in-loss"}
     assert watched.diagnosis("padding-in-loss").step == 12 * bug_comes + bool(bug_comes)
+
+
+@pytest.mark.parametrize(("ignored", "flagged"), [(PAD, {"padding-in-loss"}), (-100, set())])
+def test_a_second_dataset_of_one_model_is_judged_by_itself(ignored, flagged):
+    class GoesOnToOtherData(Llama):
+        epochs, batch_size = 2, 2
+
+        def end_epoch(self):
+            self.earlier = self.x  # A list is known by its id, which a freed one might pass on.
+            self.x = [padded([*words(some(5, 14)), END], ignored=ignored) for _ in range(96)]
+
+    assert watch(GoesOnToOtherData).flagged == flagged

@@ -38,7 +38,7 @@ class LossJump(Measurement):
 
 @dataclass
 class TokenBatches(Measurement):
-    """Totals over the sampled batches of a model that takes token ids. That of the latest model comes first."""
+    """Totals over the sampled batches of a model that takes token ids, in one stage. The latest comes first."""
 
     kind = "token-batches"
 

@@ -36,7 +36,7 @@ class EndTokenNotLearned(Detector):
     rule = "end-token-not-learned"
     needs = ("loop",)
 
-    @tokens.for_each_model
+    @tokens.for_each_stage
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.rows(run)
         if found.end_token is None:

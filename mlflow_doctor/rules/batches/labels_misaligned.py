@@ -36,7 +36,7 @@ class LabelsMisaligned(Detector):
     needs = ("loop",)
     explains = (*reading.POOR_LEARNING, "loss-collapse", "target-leak", "gradient-vanishing", "invariant-violated")
 
-    @tokens.for_each_model
+    @tokens.for_each_stage
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.batches(run)
         if not found.labels and not found.offsets:

@@ -48,7 +48,7 @@ class LabelsMostlyIgnored(Detector):
     share: float = 0.5
     """The share of the rows that must have lost their answer or its end."""
 
-    @tokens.for_each_model
+    @tokens.for_each_stage
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.rows(run)
         empty = found.rows_without_label

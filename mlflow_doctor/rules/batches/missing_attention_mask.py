@@ -43,7 +43,7 @@ class MissingAttentionMask(Detector):
     share: float = 0.25
     """The share of the input that must be padding."""
 
-    @tokens.for_each_model
+    @tokens.for_each_stage
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.batches(run)
         if not found.attended:

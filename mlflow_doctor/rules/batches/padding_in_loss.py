@@ -43,7 +43,7 @@ class PaddingInLoss(Detector):
     share: float = 0.15
     """The share of the labels that must be padding."""
 
-    @tokens.for_each_model
+    @tokens.for_each_stage
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         found = tokens.batches(run)
         if not found.labels:

@@ -22,8 +22,8 @@ _FEWEST_ROWS = 8
 """With one row to a batch, the first sampled steps give about this many."""
 
 
-def for_each_model(detect: Detect[Rule]) -> Detect[Rule]:
-    """Make a rule's `detect` judge each model's batches by themselves. The first model with a finding is reported."""
+def for_each_stage(detect: Detect[Rule]) -> Detect[Rule]:
+    """Make a rule's `detect` judge each model and dataset by itself. The first with a finding is reported."""
 
     @functools.wraps(detect)
     def detect_in_each(rule: Rule, run: Run) -> Iterator[Diagnosis]:
@@ -34,7 +34,7 @@ def for_each_model(detect: Detect[Rule]) -> Detect[Rule]:
         reasons = []
         for record in reversed(records):
             evidence = run.evidence.copy()
-            evidence.put("one model", [record])  # The newest origin's records come first.
+            evidence.put("one stage", [record])  # The newest origin's records come first.
             try:
                 found = list(detect(rule, replace(run, evidence=evidence)))
             except NotChecked as reason:
