@@ -15,6 +15,7 @@ from tests.dry_run.cases import (
     Net,
     classify,
     language,
+    later,
     layer,
     masked_mean,
     mlp,
@@ -220,6 +221,17 @@ def recurrent():
     return nn.GRU(WIDTH, WIDTH, batch_first=True)
 
 
+def denoiser(mask):
+    """The encoder looks the whole text up after the decoder has looked up its part."""
+
+    def compute(model, source, target):
+        embedded = model.embed(target)
+        return model.head(model.both(model.embed(source), embedded, tgt_mask=mask))
+
+    model = over_tokens(compute, both=nn.Transformer(WIDTH, 2, 1, 1, 32, batch_first=True))
+    train(model, [text()], lambda m, ids: next_token(partial(m, ids * (torch.arange(LENGTH + 1) > 0)), ids))
+
+
 def convolves_into_padding(model, ids, mask):
     return model.head(masked_mean(model.conv(model.embed(ids).mT).mT, mask))
 
@@ -234,6 +246,8 @@ def retrieval():
 case("attention over the batch, beside many states", with_carried_states, "samples-mixed")
 case("tokens that count up", counting)
 case("a sentence autoencoder", lambda: language(sentence_autoencoder, encoder=recurrent(), decoder=recurrent()))
+case("a denoiser", partial(denoiser, later()))
+case("a denoiser with no causal mask", partial(denoiser, None), "future-leak")
 case("a convolution at the edge", lambda: pooled(convolves_into_padding, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)))
 case("dot products of samples", retrieval)
 case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))

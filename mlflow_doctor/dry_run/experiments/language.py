@@ -1,4 +1,4 @@
-"""Finds the lookup whose next tokens are the labels."""
+"""Finds the lookups whose next tokens are the labels."""
 
 from __future__ import annotations
 
@@ -34,18 +34,23 @@ class NextTokens:
         return values
 
 
-def find_next_tokens(replay: Replay) -> NextTokens | None:
-    """Return the last lookup whose next tokens are the labels, since a translator's decoder follows its encoder."""
+def find_next_tokens(replay: Replay) -> list[NextTokens]:
+    """Return the distinct ids whose next tokens are the labels. The last come first, as a decoder usually is last."""
     candidates = list(_targets(replay))
+    found: list[NextTokens] = []
     for lookup in reversed(replay.baseline.lookups):
         ids = lookup.ids.cpu().numpy()
         if ids.ndim != 2 or not tokens.are_tokens(ids):
             continue
+        if any(torch.equal(each.lookup.ids, lookup.ids) for each in found):
+            continue
         for targets in candidates:
             aligned = tokens.align(ids, targets.ravel())
             if aligned and aligned.offset == 1:
-                return NextTokens(lookup, aligned.ids is not ids, torch.as_tensor(aligned.targets != tokens.IGNORED))
-    return None
+                scored = torch.as_tensor(aligned.targets != tokens.IGNORED)
+                found.append(NextTokens(lookup, aligned.ids is not ids, scored))
+                break
+    return found
 
 
 def changed_lookups(replay: Replay, lookup: Lookup, where: Tensor) -> Changes:

@@ -21,8 +21,8 @@ class FutureLeak(Detector):
 
     Where the labels are the next tokens, the later half of each row is changed. Fires when an earlier output that has a
     label changes with it. Where position ids start again within a row, the first document is changed too. Bidirectional
-    encoders, a prefix with no labels, and a translator's encoder are quiet. An autoencoder that hands its decoder a
-    recurrent layer's final state sees the text by design, and is only info.
+    encoders, a prefix with no labels, and an encoder that is given other ids than the decoder are quiet. An
+    autoencoder that gives both the same ids, and hands on a recurrent layer's final state, is only info.
 
     Bad:
 

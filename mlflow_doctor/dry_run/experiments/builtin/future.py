@@ -23,22 +23,47 @@ class ChangeLaterTokens(Experiment):
     measures = (FutureInfluence,)
 
     def run(self, replay: Replay) -> Iterator[FutureInfluence]:
-        text = find_next_tokens(replay)
-        if text is None:
-            raise NotChecked("the labels are not the next tokens of the input")
-        # A prefix may be read in both directions, so the cut comes among the labels. It is at one position in all the
-        # rows, so that a model which mixes its samples does not seem to read the future too.
-        positions = text.scored.nonzero()[:, 1].sort().values
-        middle = int(positions[len(positions) // 2])
+        text = _given_to_decoder(replay)
         found = []
-        for cut in (middle, max(middle - 1, 0)):  # Pooling over pairs of positions leaks across only one of these.
-            is_later = (torch.arange(text.scored.shape[1]) > cut).expand(text.scored.shape)
+        for is_later in _later_parts(text):
             leak = _measure(replay, text, is_later)
             if leak:
                 found.append(leak)
         if not found:
             raise NotChecked("the model has no output for each position")
         yield FutureInfluence(leaks.worst(found), _across_documents(replay, text))
+
+
+def _given_to_decoder(replay: Replay) -> NextTokens:
+    """Return the decoder's ids. An autoencoder's encoder is given nearly the same ones, and may read them all."""
+    texts = find_next_tokens(replay)
+    if not texts:
+        raise NotChecked("the labels are not the next tokens of the input")
+    if len(texts) == 1:
+        return texts[0]
+    return next((text for text in texts if _is_read_in_order(replay, text)), texts[0])
+
+
+def _is_read_in_order(replay: Replay, text: NextTokens) -> bool:
+    """Return whether earlier tokens move later outputs, and later tokens move no earlier one."""
+
+    def moves_the_rest(where: Tensor) -> bool:
+        leak = _measure(replay, text, where)
+        return leak is not None and leak.difference > NOTICEABLE
+
+    return all(moves_the_rest(~is_later) and not moves_the_rest(is_later) for is_later in _later_parts(text))
+
+
+def _later_parts(text: NextTokens) -> Iterator[Tensor]:
+    """Yield the positions that come after a cut.
+
+    A prefix may be read in both directions, so the cut comes among the labels. It is at one position in all the rows,
+    so that a model which mixes its samples does not seem to read the future too.
+    """
+    positions = text.scored.nonzero()[:, 1].sort().values
+    middle = int(positions[len(positions) // 2])
+    for cut in (middle, max(middle - 1, 0)):  # Pooling over pairs of positions leaks across only one of these.
+        yield (torch.arange(text.scored.shape[1]) > cut).expand(text.scored.shape)
 
 
 def _measure(replay: Replay, text: NextTokens, where: Tensor, training: bool = False) -> Leak | None:

@@ -70,8 +70,8 @@ def _dimensions(replay: Replay, given: Input) -> list[int]:
     """Return the dimensions of the input that may hold the samples."""
     shape = given.value.shape
     may_be_tokens = len(shape) == 2 and not given.value.is_floating_point()
-    text = find_next_tokens(replay) if may_be_tokens else None
-    if text is not None:
+    texts = find_next_tokens(replay) if may_be_tokens else []
+    for text in texts:
         rows = text.as_rows(text.lookup.ids)
         for dimension in (0, 1):
             if torch.equal(given.value.movedim(dimension, 0).to(rows), rows):
