@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -236,6 +237,23 @@ def convolves_into_padding(model, ids, mask):
     return model.head(masked_mean(model.conv(model.embed(ids).mT).mT, mask))
 
 
+def with_a_side_input(join, **settings):
+    model = Net(lambda m, x, side: m.net(join(m, x, m.side(side))), net=mlp(), side=nn.Linear(2, WIDTH), **settings)
+    train(model, points(), lambda m, x, y: F.cross_entropy(m(x, torch.randn(len(x), 2)), y))
+
+
+def added_if_asked(model, x, side):
+    return x + side if model.adds else x
+
+
+def joined_if_asked(model, x, side):
+    return torch.cat([x, side], 1) if model.config.fusion == "concatenate" else x
+
+
+def forgotten(model, x, side):
+    return 2 * x if model.doubles else x
+
+
 def retrieval():
     queries, _ = points()
     passages = 0.2 * queries + torch.randn_like(queries)
@@ -249,6 +267,17 @@ case("a sentence autoencoder", lambda: language(sentence_autoencoder, encoder=re
 case("a denoiser", partial(denoiser, later()))
 case("a denoiser with no causal mask", partial(denoiser, None), "future-leak")
 case("a convolution at the edge", lambda: pooled(convolves_into_padding, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)))
+case("a branch that a flag switches off", partial(with_a_side_input, added_if_asked, adds=False))
+case("a branch that a zero switches off", partial(with_a_side_input, added_if_asked, adds=0))
+case(
+    "a branch that a word switches off",
+    partial(with_a_side_input, joined_if_asked, config=SimpleNamespace(fusion="none")),
+)
+case("a branch that a factor switches off", partial(with_a_side_input, lambda m, x, side: x + 0 * side))
+case("a branch that is lost under any setting", partial(with_a_side_input, forgotten, doubles=False), "input-ignored")
+case(
+    "a branch that is dead", partial(with_a_side_input, lambda m, x, side: x + 2 * (side - 99).relu()), "input-ignored"
+)
 case("dot products of samples", retrieval)
 case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))
 case("Adagrad with a first accumulator", adagrad_with_a_first_accumulator)

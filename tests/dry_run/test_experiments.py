@@ -53,6 +53,12 @@ def test_an_optimizer_starts_again_with_its_own_settings():
     assert "cannot-fit-one-batch" in checked(idioms, "Adagrad with a first accumulator")["passed"]
 
 
+@pytest.mark.parametrize("switch", ["word", "factor"])
+def test_a_branch_that_is_switched_off_is_still_noted(switch):
+    found = checked(idioms, f"a branch that a {switch} switches off")["diagnoses"]
+    assert [each["problem"] for each in found if each["rule"] == "input-ignored"] == ["The model makes no use of extra"]
+
+
 def test_recording_a_step_does_not_blind_the_probe():
     assert "preprocessing-mismatch" in flagged(checked(watched, "validates on raw inputs"))
 

@@ -22,6 +22,9 @@ class InputIgnored(Detector):
     with the input, and only info if nothing does, as a library may call all its models alike. An unused field of a
     batch is quiet, and so is an unused mask where the padding does no harm.
 
+    A branch that is switched off is only info too. That is one which is multiplied by zero, or which the model uses
+    once a flag, a word or a zero among its attributes, its configuration or its keyword arguments is changed.
+
     Bad:
 
         def forward(self, image, text):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import InputEffect
+from mlflow_doctor.dry_run.experiments import switches
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
 from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Pass, difference
 from mlflow_doctor.dry_run.experiments.recording import Input
@@ -91,16 +92,24 @@ def _effects(replay: Replay, before: Pass, given: Input, changed: Tensor, traini
 
 
 def _follow(replay: Replay, given: Input, effect: InputEffect) -> None:
-    """Note whether the input is on the way to the output, and the last place where weights are applied to it."""
-    graph: OperationGraph[None] = OperationGraph(replay.steps.places, summarise=lambda tensor: None)
-    found = replay.run(training=True, with_loss=False, mode=graph)
+    """Note whether the input is on the way to the output, and the last place where weights are applied to it.
+
+    A branch that is switched off is no use of the input.
+    """
+    graph = OperationGraph(replay.steps.places, switches.is_zero)
+    with _without_zero_weights(replay):
+        found = replay.run(training=True, with_loss=False, mode=graph)
     if given not in found.given:
         return
     reached = graph.computed_from([found.given[given]])
-    for number in reached:
-        if graph.nodes[number].is_from_weights:
-            effect.last_use = graph.nodes[number].place
     effect.reaches_output = found.output_node in reached
+    uses = [graph.nodes[number].place for number in reached if graph.nodes[number].is_from_weights]
+    if not uses or switches.is_multiplied_by_zero(graph, reached, graph.computed_from(found.given.values())):
+        return
+    is_lost = effect.difference <= NOTICEABLE and not effect.reaches_output
+    if is_lost and switches.is_used_under_another_setting(replay, graph, reached):
+        return
+    effect.last_use = uses[-1]
 
 
 @contextlib.contextmanager
