@@ -212,6 +212,46 @@ def scales_its_gradients():
         optimizer.step()
 
 
+def before_each_step(adjust, make_optimizer):
+    model = mlp()
+    optimizer = make_optimizer(model.parameters())
+    x, y = points()
+    for step, rows in enumerate(itertools.cycle(torch.arange(ROWS).split(32))):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[rows]), y[rows]).backward()
+        adjust(optimizer.param_groups[0], step)
+        optimizer.step()
+
+
+def clip_by_value(group, step):
+    nn.utils.clip_grad_value_(group["params"], 1e-5)
+
+
+def clip_by_hand(group, step):
+    for weight in group["params"]:
+        weight.grad.clamp_(-1e-6, 1e-6)
+
+
+def warm_up_by_epoch(group, step):
+    group["lr"] = 1e-8 + 1e-4 * (step // 5000)
+
+
+def decay_by_hand(group, step):
+    group["lr"] = 1e-8 * 0.999**step
+
+
+def shares_its_optimizer():
+    """The first loss cannot fall, so every rate is tried on it."""
+    first, second = mlp(), mlp()
+    optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()], 3e-3)
+    x, y = points()
+    for rows in itertools.cycle(torch.arange(ROWS).split(32)):
+        optimizer.zero_grad()
+        (100 + F.cross_entropy(first(x[rows]), y[rows])).backward()
+        F.cross_entropy(second(x[rows]), y[rows]).backward()
+        optimizer.step()
+
+
 def sentence_autoencoder(model, ids):
     embedded = model.embed(ids)
     _, summary = model.encoder(embedded)
@@ -284,6 +324,16 @@ case("Adagrad with a first accumulator", adagrad_with_a_first_accumulator)
 case("an optimizer that makes its state once", lambda: train(mlp(), points(), make_optimizer=MakesItsStateOnce))
 case("an optimizer that warms up inside", lambda: train(mlp(), points(), lr=5e-5, make_optimizer=WarmsUpInside))
 case("scales its gradients", scales_its_gradients)
+case("clips by value", partial(before_each_step, clip_by_value, partial(torch.optim.SGD, lr=100.0)))
+case("clips by hand", partial(before_each_step, clip_by_hand, partial(torch.optim.SGD, lr=100.0)))
+case("warms up by hand", partial(before_each_step, warm_up_by_epoch, partial(torch.optim.Adam, lr=1e-8)))
+case("decays a tiny rate by hand", partial(before_each_step, decay_by_hand, torch.optim.Adam), "cannot-fit-one-batch")
+case(
+    "a tiny rate in a group",
+    lambda: train(mlp(), points(), make_optimizer=lambda each, lr: torch.optim.Adam([{"params": each, "lr": 1e-8}])),
+    "cannot-fit-one-batch",
+)
+case("two losses share an optimizer", shares_its_optimizer)
 case("mixup inside the model", mixup_inside)
 case("two views compared", two_views_compared)
 case(

@@ -49,8 +49,25 @@ def test_gradients_that_nothing_reads_show_a_forgotten_step_within_the_first_epo
     assert "missing-optimizer-step" in flagged(checked(watched, "forgets its step"))
 
 
-def test_an_optimizer_starts_again_with_its_own_settings():
-    assert "cannot-fit-one-batch" in checked(idioms, "Adagrad with a first accumulator")["passed"]
+@pytest.mark.parametrize(
+    "name", ["Adagrad with a first accumulator", "clips by value", "two losses share an optimizer"]
+)
+def test_an_optimizer_starts_again_with_its_own_settings(name):
+    assert "cannot-fit-one-batch" in checked(idioms, name)["passed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "doubt"),
+    [
+        ("clips by hand", "shoot up"),
+        ("warms up by hand", "may raise it later"),
+        ("an optimizer that warms up inside", "a warm-up inside"),
+    ],
+)
+def test_a_rate_that_the_script_may_mend_is_noted_with_the_reason(name, doubt):
+    (found,) = [each for each in checked(idioms, name)["diagnoses"] if each["rule"] == "cannot-fit-one-batch"]
+    assert found["severity"] == "info"
+    assert doubt in json.dumps(found)
 
 
 @pytest.mark.parametrize("switch", ["word", "factor"])

@@ -66,7 +66,7 @@ def experiment_and_exit(
         workspace.write("result", result)
         _finish_device_work()
         bench.steps.batch_size = observer.batch_size
-        bench.steps.clip_norm = observer.clip_norm
+        bench.steps.clip = observer.clip
         bench.steps.backwards_a_step = min(observer.loop.step_lengths)
         _run_experiments(workspace, bench, _budget(plan, cost), has_crashed=ending == "crash")
         workspace.write("progress", {"activity": "done", "has_crashed": ending == "crash"})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import statistics
@@ -10,6 +11,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -27,7 +29,8 @@ class StepObserver(LoopObserver):
         """When each step began its first backward pass."""
         self.schedulers: set[LRScheduler] = set()
         self.batch_size: int | None = None
-        self.clip_norm: float | None = None
+        self.clip: Callable[[list[Tensor]], object] | None = None
+        """Clips the gradients of some weights as the script does."""
         self._losses: dict[int, tuple[float, float]] = {}
         """A loss of each step as backward was given it, and the time of day."""
         self._scales: dict[int, Tensor] = {}
@@ -91,8 +94,12 @@ class StepObserver(LoopObserver):
 
     @listen(events.GradientsClipped, every=1)
     def note_clipping(self, event: events.GradientsClipped) -> None:
-        is_by_norm = event.norm is not None
-        self.clip_norm = event.limit if is_by_norm else None
+        if event.limit is None:
+            self.clip = None
+        elif event.norm is None:
+            self.clip = functools.partial(clip_grad_value_, clip_value=event.limit)
+        else:
+            self.clip = functools.partial(clip_grad_norm_, max_norm=event.limit)
 
     @listen(events.StepStarted, every=1)
     def note_step(self, event: events.StepStarted) -> None:

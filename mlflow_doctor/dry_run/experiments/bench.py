@@ -63,6 +63,8 @@ class Bench:
     def note_step(self, optimizer: Optimizer) -> None:
         rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
         self.steps.rates.setdefault(optimizer, []).append(rate)
+        if self.steps.origins.was_rate_set(optimizer) and "initial_lr" not in optimizer.param_groups[0]:
+            self.steps.hand_scheduled.add(optimizer)
         self._has_stepped = True
         for recording in self._awaiting_step:
             if optimizer not in recording.optimizers and set(recording.weights) & set(parameters_of(optimizer)):

@@ -23,12 +23,11 @@ class TorchOptimizers:
     def __init__(self, optimizers: list[Optimizer], replay: Replay) -> None:
         self.name = " and ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
         self.parameters = [each for optimizer in optimizers for each in parameters_of(optimizer)]
-        # An optimizer from elsewhere may have a warm-up inside its step, as BERT's had.
-        self.is_warming_up = _is_warming_up(optimizers[0], replay) or not _is_torchs(optimizers[0])
+        self.is_warming_up = _may_rise(optimizers[0], replay)
         self._optimizers = list(optimizers)
         self._rates = [_peak_rate(group, each, replay) for each in optimizers for group in each.param_groups]
         self.rate = max(self._rates)
-        self._clip_norm = replay.steps.clip_norm
+        self._clip = replay.steps.clip
         self._has_half = any(torch.float16 in call.autocast.values() for call in replay.recording.calls)
 
     def reset(self, rate: float) -> None:
@@ -50,8 +49,8 @@ class TorchOptimizers:
             self._scaler.scale(loss).backward()
             for optimizer in self._optimizers:
                 self._scaler.unscale_(optimizer)
-            if self._clip_norm:
-                torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
+            if self._clip and any(each.grad is not None for each in self.parameters):
+                self._clip(self.parameters)
             return loss
 
         if isinstance(self._optimizers[0], torch.optim.LBFGS):
@@ -102,22 +101,24 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _is_torchs(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.")
-
-
 @contextlib.contextmanager
 def _unless_it_needs_the_script(optimizer: Optimizer) -> Iterator[None]:
     """Give up on a step that takes arguments, as SAM's does, or that misses a state which its constructor made."""
     try:
         yield
     except (KeyError, TypeError, AssertionError) as error:
-        if _is_torchs(optimizer):
+        if type(optimizer).__module__.startswith("torch."):
             raise
         raise NotChecked(f"{type(optimizer).__name__} cannot be started again without the script") from error
 
 
-def _is_warming_up(optimizer: Optimizer, replay: Replay) -> bool:
+def _may_rise(optimizer: Optimizer, replay: Replay) -> bool:
+    """Return whether the rate is rising, or is held level by the script, as by a warm-up that moves once an epoch."""
+    is_level = len(set(replay.steps.rates.get(optimizer, []))) == 1
+    return _is_rising(optimizer, replay) or (is_level and optimizer in replay.steps.hand_scheduled)
+
+
+def _is_rising(optimizer: Optimizer, replay: Replay) -> bool:
     rates = replay.steps.rates.get(optimizer, [])
     return len(rates) > 1 and rates[-1] > rates[-2]
 
@@ -126,7 +127,7 @@ def _peak_rate(group: dict[str, Any], optimizer: Optimizer, replay: Replay) -> f
     if group.get("lr") is None:
         raise NotChecked("the optimizer chooses its own rate")
     rates = [float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr")]
-    if _is_warming_up(optimizer, replay) and "initial_lr" not in group:
+    if _is_rising(optimizer, replay) and "initial_lr" not in group:
         # A warm-up that is written by hand usually heads for the rate that the optimizer was made with.
         rates.append(float(optimizer.defaults["lr"]))
     return max(rates)

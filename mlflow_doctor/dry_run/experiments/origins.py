@@ -1,4 +1,4 @@
-"""Notes how each module was built, and which weights came from a checkpoint."""
+"""Notes how each module and optimizer was built, and which weights came from a checkpoint."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.torch import compat
+from mlflow_doctor.collect.torch.patches.wrappers import wrap
 
 
 @dataclass
@@ -31,6 +33,8 @@ class Origins:
 
     def __init__(self) -> None:
         self._by_module = WeakIdKeyDictionary()
+        self._first_rates = WeakIdKeyDictionary()
+        """For each optimizer, the rates that its groups were made with."""
         self._has_read_file = False
         self.cast_line = ""
         """Where the user's code first gave a model's weights 16 bits."""
@@ -43,6 +47,11 @@ class Origins:
     def modules(self) -> list[nn.Module]:
         """Return every module that is alive and whole."""
         return [module for module in list(self._by_module.keys()) if "_modules" in vars(module)]
+
+    def was_rate_set(self, optimizer: Optimizer) -> bool:
+        """Return whether a rate has been assigned since the optimizer was made. An equal one is another object."""
+        pairs = zip(optimizer.param_groups, self._first_rates.get(optimizer, ()), strict=False)
+        return any(group.get("lr") is not first for group, first in pairs)
 
     def watch_torch(self) -> None:
         load_state = nn.Module.load_state_dict
@@ -67,6 +76,7 @@ class Origins:
 
         nn.Module.__new__ = staticmethod(new)
         nn.Module.load_state_dict = load_state_dict
+        wrap(Optimizer, "add_param_group", after=self._note_rate)
         self._note_reads(torch, "load")
         for name in ("to", "half", "bfloat16"):
             self._note_casts(name)
@@ -88,6 +98,9 @@ class Origins:
             return model
 
         base.from_pretrained = classmethod(from_pretrained)
+
+    def _note_rate(self, result: None, optimizer: Optimizer, /, *args: object, **kwargs: object) -> None:
+        self._first_rates.setdefault(optimizer, []).append(optimizer.param_groups[-1].get("lr"))
 
     def _note_reads(self, owner: Any, name: str) -> None:
         read = getattr(owner, name)

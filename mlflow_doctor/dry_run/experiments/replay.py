@@ -43,7 +43,9 @@ class ObservedSteps:
     places: Places
     rates: dict[torch.optim.Optimizer, list[float]] = field(default_factory=dict)
     """The highest rate of each optimizer, at each of its steps."""
-    clip_norm: float | None = None
+    hand_scheduled: set[torch.optim.Optimizer] = field(default_factory=set)
+    """The optimizers whose rate the script sets itself, with no scheduler of torch's."""
+    clip: Callable[[list[Tensor]], object] | None = None
     backwards_a_step: int = 1
     batch_size: int | None = None
     """The number of rows that the DataLoader put in a batch."""

@@ -20,6 +20,8 @@ _FAR_LOWER = 30
 """A rate that is only a little under those that work would get there in a longer run."""
 _POINTS = 5
 """The level of the script's own loss is the median of this many."""
+_THROWN_UP = 1.5
+"""A rate that is far too high throws the loss up to this many times its first value."""
 _ALREADY_FITTED = 1e-3
 """A loss under this has nowhere to fall."""
 
@@ -34,6 +36,10 @@ class CannotFitOneBatch(Detector):
     Fires when only a lower rate works, when the loss hardly moves and only a far higher rate works, or when no rate
     works, even with Adam. That last is not applicable where the loss may have a floor, or the trained part is too
     small for the batch. None is, if the script's own steps have brought its loss down by a fifth.
+
+    The replay clips as the script does, but has no schedule, and lacks whatever else the script does to its gradients.
+    So a high rate is only info unless the script's own loss rose too. A low rate is quiet while it rises. It is only
+    info if the script sets it by hand or the optimizer is not torch's, as either may raise it later.
 
     Bad:
 
@@ -93,13 +99,18 @@ class CannotFitOneBatch(Detector):
             raise NotChecked(f"the loss {_course(own)}, but {_floor(found) or 'it may only be slow'}")
         is_high = own.rate > working[-1]
         is_far_lower = own.rate < min(_USUAL_RATE, working[0] / _FAR_LOWER)
-        is_low = _fall(own) < self.hardly and is_far_lower and not found.is_warming_up
+        is_rising = found.is_warming_up and any(each.rate_rising for each in _optimizers(run, found))
+        is_low = _fall(own) < self.hardly and is_far_lower and not is_rising
         if not is_high and not is_low:
             return None  # It falls at a higher rate, and is only slow at its own.
         span = " to ".join(map(number, sorted({working[0], working[-1]})))
         problem = f"The model does not fit one batch at a learning rate of {number(own.rate)}, but does at {span}"
         fix = f"Try a rate of {number(working[(len(working) - 1) // 2])}."
-        return replace(self._diagnose(Severity.WARNING, problem, found, fix), location=_rate_line(run, found))
+        diagnosis = replace(self._diagnose(Severity.WARNING, problem, found, fix), location=_rate_line(run, found))
+        doubt = _doubt_of_high_rate(run) if is_high else _doubt_of_low_rate(run, found)
+        if doubt is None:
+            return diagnosis
+        return replace(diagnosis, severity=Severity.INFO, evidence=[*diagnosis.evidence, Evidence("the script", doubt)])
 
     def _script_learns(self, run: Run) -> bool:
         """Return whether the real loss fell, which overrules the replay. That may lack a part of the script's step."""
@@ -126,9 +137,32 @@ class CannotFitOneBatch(Detector):
         )
 
 
+def _doubt_of_high_rate(run: Run) -> str | None:
+    """Return why the script may train well at a rate that is too high for the replay."""
+    losses = run.series("loss").values
+    if not all(map(math.isfinite, losses)):
+        return None
+    if any(loss - losses[0] > (_THROWN_UP - 1) * abs(losses[0]) for loss in losses):
+        return None
+    return "its own loss was not seen to shoot up, so a schedule or a change to the gradients may tame the rate"
+
+
+def _doubt_of_low_rate(run: Run, found: BatchFit) -> str | None:
+    """Return why the script may train well at a rate that is too low for the replay."""
+    if found.is_warming_up:
+        return "it sets the rate as it goes, and may raise it later"
+    if not all(each.standard for each in _optimizers(run, found)):
+        return "its optimizer is not torch's, and may have a warm-up inside"
+    return None
+
+
+def _optimizers(run: Run, found: BatchFit) -> list[OptimizerSteps]:
+    return [each for each in run.evidence.all(OptimizerSteps) if each.name in found.optimizer.split(" and ")]
+
+
 def _rate_line(run: Run, found: BatchFit) -> str:
-    """Return the line that created the optimizer, or that of backward if there are several of its class."""
-    lines = {each.creation_line for each in run.evidence.all(OptimizerSteps) if each.name == found.optimizer}
+    """Return the line that created the optimizer, or that of backward if there are several."""
+    lines = {each.creation_line for each in _optimizers(run, found)}
     if len(lines) != 1:
         return found.line
     return lines.pop() or found.line

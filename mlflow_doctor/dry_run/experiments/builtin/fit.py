@@ -44,6 +44,8 @@ class FitOneBatch(Experiment):
                 if not attempts[-1].was_cut_short and not math.isclose(rate, optimizers.rate):
                     attempts.append(fitter.attempt(optimizers, rate, enough=_FITTED))
 
+        optimizers.reset(optimizers.rate)  # Another loss may share the optimizer, and reads the rate from it.
+
         with_adam = []
         if "Adam" not in optimizers.name and not any(each.has_fitted or each.was_cut_short for each in attempts):
             adam = TorchOptimizers([torch.optim.Adam(dict.fromkeys(optimizers.parameters))], replay)
