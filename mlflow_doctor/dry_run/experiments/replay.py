@@ -99,8 +99,7 @@ class Replay:
             # In eval mode a model may return labels, or leave out its auxiliary outputs, and the loss cannot use that.
             self._has_loss_in_eval_mode = False
             found = self.run()
-        if found.is_from_layer:
-            self._choose_last_layer(self._head)
+        if found.is_from_layer and self._go_back_to_data(self._head):
             found = self.run()
         if found.output is None:
             raise NotChecked("the model returned no tensor of scores or values")
@@ -162,9 +161,10 @@ class Replay:
                     returned = call.function(*args, **kwargs)
                 results[call] = call.results(args, returned)
             if call.models:
-                found.outputs += map(_copied, results[call])
-            if call is self._head:
-                _choose_output(found, results[call], inner, mode)
+                copies = {each: _copied(each) for each in results[call]}
+                found.outputs += [copies[each] for each in results[call]]
+                if call is self._head:
+                    _choose_output(found, copies, inner, mode)
 
         if with_loss and self.recording.loss:
             found.loss = value_of(self.recording.loss)
@@ -176,15 +176,19 @@ class Replay:
         """Put back the buffers and attributes as they were when the experiments began."""
         self._state.restore()
 
-    def _choose_last_layer(self, head: Call) -> None:
-        """Go back to the last layer that the data reaches. Later ones may only project weights, such as a codebook."""
+    def _go_back_to_data(self, head: Call) -> bool:
+        """Take the last layer that the data reaches, and return whether that is a change.
+
+        Later ones may only project weights, such as a codebook.
+        """
         for layer in reversed(head.last_layers):
             self._last_layer = layer
             graph: OperationGraph[None] = OperationGraph(self.steps.places, summarise=lambda tensor: None)
             found = self.run(with_loss=False, mode=graph)
             if found.output_node in graph.computed_from(found.given.values()):
-                return
+                return layer is not head.last_layers[-1]
         self._last_layer = head.last_layers[-1]
+        return False
 
     def _prepare(self, training: bool, seed: int, keep_state: bool) -> None:
         if not keep_state:
@@ -202,15 +206,20 @@ class Replay:
         random.seed(seed)
 
 
-def _choose_output(found: Pass, returned: list[Tensor], inner: list[Tensor], mode: TorchFunctionMode | None) -> None:
-    """Take the first tensor of scores that the model returned, or else that its last layer did."""
+def _choose_output(
+    found: Pass, returned: dict[Tensor, Tensor], inner: list[Tensor], mode: TorchFunctionMode | None
+) -> None:
+    """Take the first tensor of scores that the model returned, or else that its last layer did.
+
+    `returned` has a copy for each tensor.
+    """
     scores = [each for each in [*returned, *inner] if each.is_floating_point() and each.numel() > 1]
     scores = [each for each in scores if each.layout == torch.strided]
     if not scores:  # The model may score one sample at a time.
         scores = [each for each in inner if each.is_floating_point() and each.numel() == 1]
     if scores:
-        found.output = _copied(scores[0])
-        found.is_from_layer = not any(scores[0] is each for each in returned)
+        found.is_from_layer = scores[0] not in returned
+        found.output = _copied(scores[0]) if found.is_from_layer else returned[scores[0]]
         if isinstance(mode, OperationGraph):
             found.output_node = mode.number_of(scores[0])
 

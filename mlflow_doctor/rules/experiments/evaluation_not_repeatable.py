@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.experiments import Place, RepeatedEvaluation
+from mlflow_doctor.core.evidence.experiments import RECURRENT, Place, RepeatedEvaluation
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
 from mlflow_doctor.rules.experiments import differences
 
-_DROPOUT = ("dropout", "attention", "lstm", "gru", "rnn", "rrelu")
+_DROPOUT = ("dropout", "attention", "rrelu", *RECURRENT)
 _INITIALISERS = ("kaiming_uniform_",)
 
 
