@@ -277,6 +277,10 @@ def convolves_into_padding(model, ids, mask):
     return model.head(masked_mean(model.conv(model.embed(ids).mT).mT, mask))
 
 
+def text_cnn(model, ids, mask):
+    return model.head(model.conv(model.embed(ids).mT).relu().amax(2))
+
+
 def with_a_side_input(join, **settings):
     model = Net(lambda m, x, side: m.net(join(m, x, m.side(side))), net=mlp(), side=nn.Linear(2, WIDTH), **settings)
     train(model, points(), lambda m, x, y: F.cross_entropy(m(x, torch.randn(len(x), 2)), y))
@@ -307,6 +311,12 @@ case("a sentence autoencoder", lambda: language(sentence_autoencoder, encoder=re
 case("a denoiser", partial(denoiser, later()))
 case("a denoiser with no causal mask", partial(denoiser, None), "future-leak")
 case("a convolution at the edge", lambda: pooled(convolves_into_padding, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)))
+case("a convolution that shortens the text", lambda: pooled(text_cnn, conv=nn.Conv1d(WIDTH, WIDTH, 3)))
+case(
+    "a maximum over the padding",
+    lambda: pooled(text_cnn, conv=nn.Conv1d(WIDTH, WIDTH, 1)),
+    "padding-changes-output",
+)
 case("a branch that a flag switches off", partial(with_a_side_input, added_if_asked, adds=False))
 case("a branch that a zero switches off", partial(with_a_side_input, added_if_asked, adds=0))
 case(

@@ -27,8 +27,13 @@ _SHARE_OF_NOISE = 0.1
 """Where an unchanged pass moves by this share of a difference, only a gradient can show that the change caused it."""
 
 
-def measure(replay: Replay, changes: Changes, watch: Watch, training: bool = False) -> Leak | None:
-    """Return None if the output has no known layout. The layout with the least difference is taken as the true one."""
+def measure(
+    replay: Replay, changes: Changes, watch: Watch, training: bool = False, merging: Sequence[str] = ()
+) -> Leak | None:
+    """Return None if the output has no known layout. The layout with the least difference is taken as the true one.
+
+    `merging` names the operations that count as reductions when their result has lost the watched dimension.
+    """
     before = replay.baseline
     if training:
         before = replay.run(training=True, with_loss=False)
@@ -55,7 +60,7 @@ def measure(replay: Replay, changes: Changes, watch: Watch, training: bool = Fal
             raise NotChecked("two passes differ even with the same input and the same seed")
         return Leak(difference=0.0, share=0.0, precision=replay.precision)
     with contextlib.suppress(OutOfTime):  # The leak is known even without its place.
-        _locate(leak, replay, changes, watch)
+        _locate(leak, replay, changes, watch, [*_REDUCTIONS, *merging])
     return leak
 
 
@@ -120,7 +125,7 @@ def _changed_places(key: Input | int, changes: Changes, before: Pass, after: Pas
     return None
 
 
-def _locate(leak: Leak, replay: Replay, changes: Changes, watch: Watch) -> None:
+def _locate(leak: Leak, replay: Replay, changes: Changes, watch: Watch, reductions: Sequence[str]) -> None:
     """Note the first operation that passes the change on to watched places, however its result is laid out."""
     before, _ = _watched_graph(replay, {}, watch)
     after, output = _watched_graph(replay, changes, watch)
@@ -141,7 +146,7 @@ def _locate(leak: Leak, replay: Replay, changes: Changes, watch: Watch) -> None:
         if not layouts:
             # After a reduction over the watched dimension, the changed part can no longer be told from the rest.
             had_layout = any(len(after[parent].summary or ()) > 1 for parent in node.parents)
-            return (had_layout and node.name in _REDUCTIONS) or None
+            return (had_layout and node.name in reductions) or None
         return all(layouts)
 
     first = next(iter(departure(after, output, has_leaked)), output)

@@ -17,6 +17,9 @@ from mlflow_doctor.dry_run.experiments.layouts import Watch, along, by_position
 from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Changes, difference
 from mlflow_doctor.dry_run.experiments.replay import Replay
 
+_CONVOLUTIONS = ("conv1d", "conv2d")
+"""One that changes the length has windows that hold both real positions and padding."""
+
 
 class ChangePadding(Experiment):
     """Measures how much the real outputs depend on the padding."""
@@ -25,7 +28,8 @@ class ChangePadding(Experiment):
 
     def run(self, replay: Replay) -> Iterator[PaddingInfluence]:
         for padding, changes in _padded(replay):
-            leak = leaks.measure(replay, changes, _real_positions(padding, replay.baseline.output.shape))
+            watch = _real_positions(padding, replay.baseline.output.shape)
+            leak = leaks.measure(replay, changes, watch, merging=_CONVOLUTIONS)
             if leak is None:
                 continue
             found = PaddingInfluence(float(padding.float().mean()), leak)
