@@ -4,12 +4,25 @@ import gc
 import json
 import math
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 
-from mlflow_doctor import Doctor
+from mlflow_doctor import Config, Doctor
+from mlflow_doctor.core.evidence.experiments import (
+    BatchFit,
+    FitAttempt,
+    FutureInfluence,
+    InputEffect,
+    Leak,
+    PaddingInfluence,
+    Place,
+    TrainingCost,
+)
 from mlflow_doctor.dry_run.experiments.nested import replaced, tensors
+from mlflow_doctor.engine.judge import judge_measurements
+from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.rules import FAMILIES
 from tests.dry_run import cases, idioms, watched
 from tests.dry_run.forking import checked
@@ -74,6 +87,30 @@ def test_a_rate_that_the_script_may_mend_is_noted_with_the_reason(name, doubt):
 def test_a_branch_that_is_switched_off_is_still_noted(switch):
     found = checked(idioms, f"a branch that a {switch} switches off")["diagnoses"]
     assert [each["problem"] for each in found if each["rule"] == "input-ignored"] == ["The model makes no use of extra"]
+
+
+def low_rate(is_warming_up):
+    attempts = [FitAttempt(1e-8, 100, 2.0, 2.0), FitAttempt(1e-3, 20, 2.0, 1.0, has_fitted=True)]
+    return BatchFit("Adam", attempts, is_warming_up, True, targets=16, trained_values=1000, frozen_values=0)
+
+
+def unused_input(model, last_use):
+    used = InputEffect("x", [4], True, 1.0, changes_output=True, is_mask=False, model=model)
+    return [used, replace(used, input="side", difference=0.0, changes_output=False, last_use=last_use)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "measured"),
+    [
+        ("cannot-fit-one-batch", [low_rate(is_warming_up=True), low_rate(is_warming_up=False)]),
+        ("input-ignored", [*unused_input("actor", None), *unused_input("critic", Place())]),
+        ("future-leak", [FutureInfluence(Leak(1, 1, is_through_final_state=each)) for each in (True, False)]),
+        ("padding-changes-output", [PaddingInfluence(0.5, Leak(1, 1, operation=each)) for each in ("conv1d", "mean")]),
+    ],
+)
+def test_a_note_on_one_model_does_not_hide_a_fault_of_the_next(rule, measured):
+    cost = TrainingCost(steps=12, seconds_a_step=None, peak_memory=0, device="CPU")
+    assert flagged(judge_measurements([cost, *measured], RuleSet(Config()), "train.py").to_dict()) == {rule}
 
 
 def test_recording_a_step_does_not_blind_the_probe():

@@ -62,20 +62,25 @@ class CannotFitOneBatch(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         fits = run.measurements(BatchFit)
         undecided = []
+        notes = []
         for found in fits:
             try:
                 diagnosis = self._judge(run, found)
             except NotChecked as reason:
                 undecided.append(reason)
                 continue
-            if diagnosis is not None:
+            if diagnosis is None:
+                continue
+            if diagnosis.severity is not Severity.INFO:
                 yield diagnosis
                 return
+            notes.append(diagnosis)
         for each in undecided:
             if isinstance(each, Inconclusive):
                 raise each
         if len(undecided) == len(fits):
             raise undecided[0]
+        yield from notes[:1]
 
     def _judge(self, run: Run, found: BatchFit) -> Diagnosis | None:
         own, *others = found.attempts

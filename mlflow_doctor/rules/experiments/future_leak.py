@@ -42,7 +42,7 @@ class FutureLeak(Detector):
         influences = run.measurements(FutureInfluence)
         ahead = [each.leak for each in influences]
         across = [each.across_documents for each in influences if each.across_documents]
-        leak = next(filter(differences.is_real, ahead), None)
+        leak = min(filter(differences.is_real, ahead), key=lambda each: each.is_through_final_state, default=None)
         if leak is not None:
             yield self.diagnose(
                 Severity.INFO if leak.is_through_final_state else Severity.CRITICAL,

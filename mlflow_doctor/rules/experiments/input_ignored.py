@@ -47,11 +47,11 @@ class InputIgnored(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         effects = run.measurements(InputEffect)
-        for model in dict.fromkeys(each.model for each in effects):
-            found = self._judge(run, [each for each in effects if each.model == model])
-            if found is not None:
-                yield found
-                return
+        models = dict.fromkeys(each.model for each in effects)
+        verdicts = [self._judge(run, [each for each in effects if each.model == model]) for model in models]
+        found = [each for each in verdicts if each is not None]
+        if found:
+            yield max(found, key=lambda each: each.severity)
 
     def _judge(self, run: Run, effects: list[InputEffect]) -> Diagnosis | None:
         ignored = [each for each in effects if each.difference <= differences.SMALLEST]

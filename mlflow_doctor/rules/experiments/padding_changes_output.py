@@ -40,14 +40,14 @@ class PaddingChangesOutput(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         influences = [each for each in run.measurements(PaddingInfluence) if not _is_same_when_cut(each)]
-        found = next((each for each in influences if differences.is_real(each.leak)), None)
+        found = min((each for each in influences if differences.is_real(each.leak)), key=_is_usual, default=None)
         if found is None:
             differences.require_decided(each.leak for each in influences)
             return
 
         changed = f"changing the padding, {found.padded_share:.0%} of the batch, changed the real outputs"
         yield self.diagnose(
-            Severity.INFO if found.leak.operation in _READ_NEIGHBOURS else Severity.WARNING,
+            Severity.INFO if _is_usual(found) else Severity.WARNING,
             f"Padding changes the output{differences.where(found.leak.place)}",
             location=found.leak.place.line,
             explanation="A prediction depends on how far its sample was padded, so it will differ in use.",
@@ -58,6 +58,10 @@ class PaddingChangesOutput(Detector):
                 "Check its sense: True is padding in key_padding_mask, and a real token in attention_mask.",
             ],
         )
+
+
+def _is_usual(found: PaddingInfluence) -> bool:
+    return found.leak.operation in _READ_NEIGHBOURS
 
 
 def _is_same_when_cut(found: PaddingInfluence) -> bool:
