@@ -241,14 +241,14 @@ def decay_by_hand(group, step):
 
 
 def shares_its_optimizer():
-    """The first loss cannot fall, so every rate is tried on it."""
+    """The second loss is recorded first. It cannot fall, so every rate is tried on it."""
     first, second = mlp(), mlp()
-    optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()], 3e-3)
+    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 0.1)
     x, y = points()
     for rows in itertools.cycle(torch.arange(ROWS).split(32)):
         optimizer.zero_grad()
-        (100 + F.cross_entropy(first(x[rows]), y[rows])).backward()
-        F.cross_entropy(second(x[rows]), y[rows]).backward()
+        F.cross_entropy(first(x[rows]), y[rows]).backward()
+        (100 + F.cross_entropy(second(x[rows]), y[rows])).backward()
         optimizer.step()
 
 
