@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from tests.dry_run.cases import (
     Net,
     classify,
     language,
+    later,
     layer,
     masked_mean,
     mlp,
@@ -210,6 +212,46 @@ def scales_its_gradients():
         optimizer.step()
 
 
+def before_each_step(adjust, make_optimizer):
+    model = mlp()
+    optimizer = make_optimizer(model.parameters())
+    x, y = points()
+    for step, rows in enumerate(itertools.cycle(torch.arange(ROWS).split(32))):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[rows]), y[rows]).backward()
+        adjust(optimizer.param_groups[0], step)
+        optimizer.step()
+
+
+def clip_by_value(group, step):
+    nn.utils.clip_grad_value_(group["params"], 1e-5)
+
+
+def clip_by_hand(group, step):
+    for weight in group["params"]:
+        weight.grad.clamp_(-1e-6, 1e-6)
+
+
+def warm_up_by_epoch(group, step):
+    group["lr"] = 1e-8 + 1e-4 * (step // 5000)
+
+
+def decay_by_hand(group, step):
+    group["lr"] = 1e-8 * 0.999**step
+
+
+def shares_its_optimizer():
+    """The second loss is recorded first. It cannot fall, so every rate is tried on it."""
+    first, second = mlp(), mlp()
+    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 0.1)
+    x, y = points()
+    for rows in itertools.cycle(torch.arange(ROWS).split(32)):
+        optimizer.zero_grad()
+        F.cross_entropy(first(x[rows]), y[rows]).backward()
+        (100 + F.cross_entropy(second(x[rows]), y[rows])).backward()
+        optimizer.step()
+
+
 def sentence_autoencoder(model, ids):
     embedded = model.embed(ids)
     _, summary = model.encoder(embedded)
@@ -220,8 +262,40 @@ def recurrent():
     return nn.GRU(WIDTH, WIDTH, batch_first=True)
 
 
+def denoiser(mask):
+    """The encoder looks the whole text up after the decoder has looked up its part."""
+
+    def compute(model, source, target):
+        embedded = model.embed(target)
+        return model.head(model.both(model.embed(source), embedded, tgt_mask=mask))
+
+    model = over_tokens(compute, both=nn.Transformer(WIDTH, 2, 1, 1, 32, batch_first=True))
+    train(model, [text()], lambda m, ids: next_token(partial(m, ids * (torch.arange(LENGTH + 1) > 0)), ids))
+
+
 def convolves_into_padding(model, ids, mask):
     return model.head(masked_mean(model.conv(model.embed(ids).mT).mT, mask))
+
+
+def text_cnn(model, ids, mask):
+    return model.head(model.conv(model.embed(ids).mT).relu().amax(2))
+
+
+def with_a_side_input(join, **settings):
+    model = Net(lambda m, x, side: m.net(join(m, x, m.side(side))), net=mlp(), side=nn.Linear(2, WIDTH), **settings)
+    train(model, points(), lambda m, x, y: F.cross_entropy(m(x, torch.randn(len(x), 2)), y))
+
+
+def added_if_asked(model, x, side):
+    return x + side if model.adds else x
+
+
+def joined_if_asked(model, x, side):
+    return torch.cat([x, side], 1) if model.config.fusion == "concatenate" else x
+
+
+def forgotten(model, x, side):
+    return 2 * x if model.doubles else x
 
 
 def retrieval():
@@ -234,13 +308,42 @@ def retrieval():
 case("attention over the batch, beside many states", with_carried_states, "samples-mixed")
 case("tokens that count up", counting)
 case("a sentence autoencoder", lambda: language(sentence_autoencoder, encoder=recurrent(), decoder=recurrent()))
+case("a denoiser", partial(denoiser, later()))
+case("a denoiser with no causal mask", partial(denoiser, None), "future-leak")
 case("a convolution at the edge", lambda: pooled(convolves_into_padding, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)))
+case("a convolution that shortens the text", lambda: pooled(text_cnn, conv=nn.Conv1d(WIDTH, WIDTH, 3)))
+case(
+    "a maximum over the padding",
+    lambda: pooled(text_cnn, conv=nn.Conv1d(WIDTH, WIDTH, 1)),
+    "padding-changes-output",
+)
+case("a branch that a flag switches off", partial(with_a_side_input, added_if_asked, adds=False))
+case("a branch that a zero switches off", partial(with_a_side_input, added_if_asked, adds=0))
+case(
+    "a branch that a word switches off",
+    partial(with_a_side_input, joined_if_asked, config=SimpleNamespace(fusion="none")),
+)
+case("a branch that a factor switches off", partial(with_a_side_input, lambda m, x, side: x + 0 * side))
+case("a branch that is lost under any setting", partial(with_a_side_input, forgotten, doubles=False), "input-ignored")
+case(
+    "a branch that is dead", partial(with_a_side_input, lambda m, x, side: x + 2 * (side - 99).relu()), "input-ignored"
+)
 case("dot products of samples", retrieval)
 case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))
 case("Adagrad with a first accumulator", adagrad_with_a_first_accumulator)
 case("an optimizer that makes its state once", lambda: train(mlp(), points(), make_optimizer=MakesItsStateOnce))
 case("an optimizer that warms up inside", lambda: train(mlp(), points(), lr=5e-5, make_optimizer=WarmsUpInside))
 case("scales its gradients", scales_its_gradients)
+case("clips by value", partial(before_each_step, clip_by_value, partial(torch.optim.SGD, lr=100.0)))
+case("clips by hand", partial(before_each_step, clip_by_hand, partial(torch.optim.SGD, lr=100.0)))
+case("warms up by hand", partial(before_each_step, warm_up_by_epoch, partial(torch.optim.Adam, lr=1e-8)))
+case("decays a tiny rate by hand", partial(before_each_step, decay_by_hand, torch.optim.Adam), "cannot-fit-one-batch")
+case(
+    "a tiny rate in a group",
+    lambda: train(mlp(), points(), make_optimizer=lambda each, lr: torch.optim.Adam([{"params": each, "lr": 1e-8}])),
+    "cannot-fit-one-batch",
+)
+case("two losses share an optimizer", shares_its_optimizer)
 case("mixup inside the model", mixup_inside)
 case("two views compared", two_views_compared)
 case(

@@ -21,8 +21,8 @@ class FutureLeak(Detector):
 
     Where the labels are the next tokens, the later half of each row is changed. Fires when an earlier output that has a
     label changes with it. Where position ids start again within a row, the first document is changed too. Bidirectional
-    encoders, a prefix with no labels, and a translator's encoder are quiet. An autoencoder that hands its decoder a
-    recurrent layer's final state sees the text by design, and is only info.
+    encoders, a prefix with no labels, and an encoder that is given other ids than the decoder are quiet. An
+    autoencoder that gives both the same ids, and hands on a recurrent layer's final state, is only info.
 
     Bad:
 
@@ -42,7 +42,7 @@ class FutureLeak(Detector):
         influences = run.measurements(FutureInfluence)
         ahead = [each.leak for each in influences]
         across = [each.across_documents for each in influences if each.across_documents]
-        leak = next(filter(differences.is_real, ahead), None)
+        leak = min(filter(differences.is_real, ahead), key=lambda each: each.is_through_final_state, default=None)
         if leak is not None:
             yield self.diagnose(
                 Severity.INFO if leak.is_through_final_state else Severity.CRITICAL,

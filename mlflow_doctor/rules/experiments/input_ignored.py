@@ -22,6 +22,9 @@ class InputIgnored(Detector):
     with the input, and only info if nothing does, as a library may call all its models alike. An unused field of a
     batch is quiet, and so is an unused mask where the padding does no harm.
 
+    A branch that is switched off is only info too. That is one which is multiplied by zero, or which the model uses
+    once a flag, a word or a zero among its attributes, its configuration or its keyword arguments is changed.
+
     Bad:
 
         def forward(self, image, text):
@@ -44,11 +47,11 @@ class InputIgnored(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         effects = run.measurements(InputEffect)
-        for model in dict.fromkeys(each.model for each in effects):
-            found = self._judge(run, [each for each in effects if each.model == model])
-            if found is not None:
-                yield found
-                return
+        models = dict.fromkeys(each.model for each in effects)
+        verdicts = [self._judge(run, [each for each in effects if each.model == model]) for model in models]
+        found = [each for each in verdicts if each is not None]
+        if found:
+            yield max(found, key=lambda each: each.severity)
 
     def _judge(self, run: Run, effects: list[InputEffect]) -> Diagnosis | None:
         ignored = [each for each in effects if each.difference <= differences.SMALLEST]
