@@ -19,15 +19,17 @@ def checklist_section(report: Report, experiments: Sequence[str]) -> Section:
     reasons = {skip.rule: skip.reason for skip in report.skipped}
     rows = [["result", "check", "why"]]
     for rule in dict.fromkeys([*experiments, *report.flagged_rules, *report.accepted_rules]):
+        problem = next((found.problem for found in report.diagnoses if found.rule == rule), "")
         if rule in report.flagged_rules:
             result = "failed"
         elif rule in report.accepted_rules:
             result = "accepted"
         elif rule in reasons:
             result = "not applicable"
+        elif problem:
+            result = "noted"
         else:
             result = "passed"
-        problem = next((found.problem for found in report.diagnoses if found.rule == rule), "")
         rows.append([result, rule, problem or reasons.get(rule, "")])
     others = len(set(report.passed) - set(experiments))
     if others:
