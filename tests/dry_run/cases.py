@@ -1,5 +1,6 @@
 """Small trainings, each with one mistake or with something that only looks like one."""
 
+import io
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -158,8 +159,6 @@ def packed(is_separated):
 
 
 def pretrained(is_reset, relabelled=0):
-    import io
-
     data, model, file = points(), mlp(nn.LayerNorm(64)), io.BytesIO()
     weights = list(model.parameters())
     for _ in range(30):
@@ -175,6 +174,17 @@ def pretrained(is_reset, relabelled=0):
     labels = data[1].clone()
     labels[:relabelled] = labels[:relabelled].roll(1)
     train(model, (data[0], labels))
+
+
+def another_tokenizer():
+    def build():
+        return over_tokens(lambda m, ids: m.head(m.embed(ids)))
+
+    file = io.BytesIO()
+    torch.save(build().state_dict(), file)  # These weights know as little of the text as trained ones would.
+    model = build()
+    model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    train(model, [text()], next_token)
 
 
 def sequence_first():
@@ -416,6 +426,7 @@ case(
     "any learning rate",
 )
 case("large tied embedding", tied, "initial-loss-off", "far above")
+case("loaded for another tokenizer", another_tokenizer, "initial-loss-off", "were loaded")
 case("reset after loading", partial(pretrained, True), "initial-loss-off", "were loaded")
 case(
     "dropout in eval mode",
@@ -479,6 +490,7 @@ case("two views of each sample", two_views)
 case("slow under SGD", slow_convolutions)
 case("pretrained", partial(pretrained, False))
 case("pretrained, and half of the answers are new", partial(pretrained, False, relabelled=ROWS // 2))
+case("pretrained, and all of the answers are new", partial(pretrained, False, relabelled=ROWS))
 case("random buffer", lambda: train(Features("buffer"), points()))
 case("computed table", lambda: train(Features("computed"), points()))
 

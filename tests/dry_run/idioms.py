@@ -2,7 +2,6 @@
 
 import itertools
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -281,21 +280,9 @@ def text_cnn(model, ids, mask):
     return model.head(model.conv(model.embed(ids).mT).relu().amax(2))
 
 
-def with_a_side_input(join, **settings):
-    model = Net(lambda m, x, side: m.net(join(m, x, m.side(side))), net=mlp(), side=nn.Linear(2, WIDTH), **settings)
+def with_a_side_input(join):
+    model = Net(lambda m, x, side: m.net(join(m, x, m.side(side))), net=mlp(), side=nn.Linear(2, WIDTH))
     train(model, points(), lambda m, x, y: F.cross_entropy(m(x, torch.randn(len(x), 2)), y))
-
-
-def added_if_asked(model, x, side):
-    return x + side if model.adds else x
-
-
-def joined_if_asked(model, x, side):
-    return torch.cat([x, side], 1) if model.config.fusion == "concatenate" else x
-
-
-def forgotten(model, x, side):
-    return 2 * x if model.doubles else x
 
 
 def retrieval():
@@ -317,14 +304,8 @@ case(
     lambda: pooled(text_cnn, conv=nn.Conv1d(WIDTH, WIDTH, 1)),
     "padding-changes-output",
 )
-case("a branch that a flag switches off", partial(with_a_side_input, added_if_asked, adds=False))
-case("a branch that a zero switches off", partial(with_a_side_input, added_if_asked, adds=0))
-case(
-    "a branch that a word switches off",
-    partial(with_a_side_input, joined_if_asked, config=SimpleNamespace(fusion="none")),
-)
 case("a branch that a factor switches off", partial(with_a_side_input, lambda m, x, side: x + 0 * side))
-case("a branch that is lost under any setting", partial(with_a_side_input, forgotten, doubles=False), "input-ignored")
+case("a branch that is lost", partial(with_a_side_input, lambda m, x, side: x), "input-ignored")
 case(
     "a branch that is dead", partial(with_a_side_input, lambda m, x, side: x + 2 * (side - 99).relu()), "input-ignored"
 )

@@ -83,10 +83,14 @@ def test_a_rate_that_the_script_may_mend_is_noted_with_the_reason(name, doubt):
     assert doubt in json.dumps(found)
 
 
-@pytest.mark.parametrize("switch", ["word", "factor"])
-def test_a_branch_that_is_switched_off_is_still_noted(switch):
-    found = checked(idioms, f"a branch that a {switch} switches off")["diagnoses"]
+def test_a_branch_that_is_switched_off_is_still_noted():
+    found = checked(idioms, "a branch that a factor switches off")["diagnoses"]
     assert [each["problem"] for each in found if each["rule"] == "input-ignored"] == ["The model makes no use of extra"]
+
+
+def test_a_loaded_classifier_at_chance_on_a_new_task_is_noted():
+    found = checked(cases, "pretrained, and all of the answers are new")["diagnoses"]
+    assert [each["severity"] for each in found if each["rule"] == "initial-loss-off"] == ["info"]
 
 
 def low_rate(is_warming_up):

@@ -97,7 +97,7 @@ class InputEffect(Measurement):
     reaches_output: bool = False
     """Whether operations lead from it to the main output. It is looked at only if the input does not change that."""
     last_use: Place | None = None
-    """Likewise, the last operation on it that involves weights."""
+    """Likewise, the last operation on it that involves weights, unless its branch is multiplied by zero."""
     line: str = ""
     """Where the model was called."""
 
@@ -134,6 +134,10 @@ class InitialLoss(Measurement):
     """How many of the labels cost less than half of what a guess does."""
     has_head: bool = True
     """The last layer has an output for each class, and the classes are not as many as the samples."""
+    is_overwritten: bool = False
+    """Some loaded weights had other values by the first step."""
+    predicts_tokens: bool = False
+    """The loaded output layer has a class for each row of an embedding that the model reads."""
 
 
 @dataclass

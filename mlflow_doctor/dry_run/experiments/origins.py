@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from mlflow_doctor.collect.loop.location import user_line
 from mlflow_doctor.collect.torch import compat
 from mlflow_doctor.collect.torch.patches.wrappers import wrap
 
+_CAST_ERROR = 0.01
+"""A cast to 16 bits changes a value by less than this share."""
+
 
 @dataclass
 class Origin:
@@ -26,6 +30,8 @@ class Origin:
     line: str
     is_loaded: bool = False
     """Whether its own weights all came from a checkpoint that had been trained."""
+    loaded_values: list[float] = field(default_factory=list)
+    """The first value of each of them just after that."""
 
 
 class Origins:
@@ -47,6 +53,11 @@ class Origins:
     def modules(self) -> list[nn.Module]:
         """Return every module that is alive and whole."""
         return [module for module in list(self._by_module.keys()) if "_modules" in vars(module)]
+
+    def is_overwritten(self, module: nn.Module) -> bool:
+        """Return whether loaded weights have since been given other values, beyond what a cast does to them."""
+        pairs = zip(self.of(module).loaded_values, _own_first_values(module), strict=False)
+        return not all(math.isclose(then, now, rel_tol=_CAST_ERROR, abs_tol=1e-6) for then, now in pairs)
 
     def was_rate_set(self, optimizer: Optimizer) -> bool:
         """Return whether a rate has been assigned since the optimizer was made. An equal one is another object."""
@@ -134,6 +145,7 @@ class Origins:
         if not vectors or any(each.float().min() != each.float().max() for each in vectors):
             for module in loaded:
                 self.of(module).is_loaded = True
+                self.of(module).loaded_values = _own_first_values(module)
 
 
 def _readable_weights(module: nn.Module) -> list[Tensor]:
@@ -142,4 +154,8 @@ def _readable_weights(module: nn.Module) -> list[Tensor]:
 
 
 def _first_values(model: nn.Module) -> list[float]:
-    return [float(each[(0,) * each.dim()]) for module in model.modules() for each in _readable_weights(module)]
+    return [value for module in model.modules() for value in _own_first_values(module)]
+
+
+def _own_first_values(module: nn.Module) -> list[float]:
+    return [float(each[(0,) * each.dim()]) for each in _readable_weights(module)]

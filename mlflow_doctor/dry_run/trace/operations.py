@@ -67,15 +67,11 @@ class OperationGraph(TorchFunctionMode, Generic[Summary]):
 
     def computed_from(self, tensors: Iterable[Tensor]) -> list[int]:
         """Return, in order, the nodes of these tensors and of all that their values went into."""
-        return self.descendants(number for number in map(self.number_of, tensors) if number is not None)
-
-    def descendants(self, numbers: Iterable[int]) -> list[int]:
-        """Return, in order, these nodes and all that their values went into."""
-        reached = set(numbers)
+        reached = {self.number_of(tensor) for tensor in tensors}
         for number, node in enumerate(self.nodes):
             if reached.intersection(node.parents) and not any(part in node.name for part in _READ_ONLY_THE_SHAPE):
                 reached.add(number)
-        return sorted(reached)
+        return sorted(number for number in reached if number is not None)
 
     def weights(self) -> list[tuple[Tensor, int]]:
         """Return each weight that was used, with its node."""

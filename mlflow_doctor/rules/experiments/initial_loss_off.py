@@ -30,6 +30,9 @@ class InitialLossOff(Detector):
     `from_pretrained`, or through `load_state_dict` after a file was read. A head whose scores are scaled cosines, as
     ArcFace's are, starts high by design, and is not applicable. Nor are dot products of samples, as in retrieval.
 
+    A loaded classifier may have been given a new task. So it is only info, unless its weights were changed after the
+    load, or it is a language model.
+
     Bad:
 
         head.weight = embedding.weight
@@ -87,13 +90,16 @@ class InitialLossOff(Detector):
         return value > chance + max(self.excess, chance / 2)
 
     def _diagnose(self, found: InitialLoss, problem: str, why: str, fix: str) -> Diagnosis:
+        severity = Severity.WARNING
+        if found.was_loaded and not found.is_overwritten and not found.predicts_tokens:
+            severity = Severity.INFO
         suggestions = [fix]
         if found.was_loaded:
             mismatch = "Check that the tokenizer, the preprocessing and the order of the classes are the checkpoint's."
             suggestions.insert(0, mismatch)
         guess = f"a guess among {found.classes:,} classes gives {number(math.log(found.classes))}"
         return self.diagnose(
-            Severity.WARNING,
+            severity,
             problem,
             location=found.line,
             explanation=why,

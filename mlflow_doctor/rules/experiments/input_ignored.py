@@ -22,8 +22,7 @@ class InputIgnored(Detector):
     with the input, and only info if nothing does, as a library may call all its models alike. An unused field of a
     batch is quiet, and so is an unused mask where the padding does no harm.
 
-    A branch that is switched off is only info too. That is one which is multiplied by zero, or which the model uses
-    once a flag, a word or a zero among its attributes, its configuration or its keyword arguments is changed.
+    A branch that is multiplied by zero is switched off, and only info too.
 
     Bad:
 
@@ -64,7 +63,8 @@ class InputIgnored(Detector):
         lost = [each for each in ignored if each.last_use and not each.is_mask]
         if lost:
             problem = f"The model computes with {listed([each.input for each in lost])}, and loses the result"
-            return self._diagnose(Severity.WARNING, problem, lost, "Pass that result on. It may be overwritten.")
+            fix = "Pass that result on: it may be overwritten. If a setting leaves it out, do not compute it."
+            return self._diagnose(Severity.WARNING, problem, lost, fix)
         if ignored:
             problem = f"The model makes no use of {listed([each.input for each in ignored])}"
             return self._diagnose(Severity.INFO, problem, ignored, "If that is not meant, use it in forward.")

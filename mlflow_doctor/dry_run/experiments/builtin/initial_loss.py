@@ -44,6 +44,7 @@ class MeasureInitialLoss(Experiment):
             found = _classification(replay)
             if found is None or found.layer is None:
                 raise NotChecked("the loss is not a cross-entropy, so chance is not known")
+            is_overwritten = any(map(replay.steps.origins.is_overwritten, replay.recording.modes))
             with _shrunk(found.layer):
                 shrunk = _classification(replay)
 
@@ -52,6 +53,7 @@ class MeasureInitialLoss(Experiment):
         sizes = [len(each) for _, each in compat.own_parameters(found.layer) if each.dim()]
         is_output_layer = guesses.classes in sizes or (guesses.classes == 2 and 1 in sizes)
         origin = replay.steps.origins.of(found.layer)
+        was_loaded = is_output_layer and origin.is_loaded and found.function != _BY_HAND
         yield InitialLoss(
             function=found.function,
             value=guesses.loss,
@@ -59,10 +61,12 @@ class MeasureInitialLoss(Experiment):
             labels=guesses.labels,
             known=guesses.known,
             output_layer=replay.steps.places.name_of(found.layer),
-            was_loaded=is_output_layer and origin.is_loaded and found.function != _BY_HAND,
+            was_loaded=was_loaded,
             value_when_shrunk=shrunk.guesses.loss if shrunk else None,
             line=origin.line,
             has_head=is_output_layer and guesses.classes != guesses.labels,
+            is_overwritten=is_overwritten,
+            predicts_tokens=was_loaded and any(each.vocabulary == guesses.classes for each in replay.baseline.lookups),
         )
 
 

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import InputEffect
-from mlflow_doctor.dry_run.experiments import switches
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
 from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Pass, difference
 from mlflow_doctor.dry_run.experiments.recording import Input
 from mlflow_doctor.dry_run.experiments.replay import Replay
 from mlflow_doctor.dry_run.trace.operations import OperationGraph
+from mlflow_doctor.dry_run.trace.tensors import fingerprint
 
+_PRODUCTS = ("mul", "mul_", "rmul", "imul", "multiply")
 _MOST_INPUTS = 8
 _NEARLY_ZERO = 1e-3
 _SMALL_WEIGHT = 0.1
@@ -94,9 +95,9 @@ def _effects(replay: Replay, before: Pass, given: Input, changed: Tensor, traini
 def _follow(replay: Replay, given: Input, effect: InputEffect) -> None:
     """Note whether the input is on the way to the output, and the last place where weights are applied to it.
 
-    A branch that is switched off is no use of the input.
+    A branch that is multiplied by zero is switched off, and no use of the input.
     """
-    graph = OperationGraph(replay.steps.places, switches.is_zero)
+    graph = OperationGraph(replay.steps.places, _is_zero)
     with _without_zero_weights(replay):
         found = replay.run(training=True, with_loss=False, mode=graph)
     if given not in found.given:
@@ -104,12 +105,20 @@ def _follow(replay: Replay, given: Input, effect: InputEffect) -> None:
     reached = graph.computed_from([found.given[given]])
     effect.reaches_output = found.output_node in reached
     uses = [graph.nodes[number].place for number in reached if graph.nodes[number].is_from_weights]
-    if not uses or switches.is_multiplied_by_zero(graph, reached, graph.computed_from(found.given.values())):
-        return
-    is_lost = effect.difference <= NOTICEABLE and not effect.reaches_output
-    if is_lost and switches.is_used_under_another_setting(replay, graph, reached):
-        return
-    effect.last_use = uses[-1]
+    if uses and not _is_multiplied_by_zero(graph, reached, graph.computed_from(found.given.values())):
+        effect.last_use = uses[-1]
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    found = fingerprint(tensor)
+    return found is not None and not any(found.projections)
+
+
+def _is_multiplied_by_zero(graph: OperationGraph[bool], branch: list[int], from_data: list[int]) -> bool:
+    """Return whether a product on the branch is zero, though none of its factors that come from the data is."""
+    zeros = {number for number in from_data if graph.nodes[number].summary}
+    products = (graph.nodes[number] for number in branch if number in zeros)
+    return any(node.name in _PRODUCTS and zeros.isdisjoint(node.parents) for node in products)
 
 
 @contextlib.contextmanager
