@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mlflow_doctor import Config, Doctor
+from mlflow_doctor import Config, Doctor, Report
 from mlflow_doctor.core.evidence.experiments import (
     BatchFit,
     FitAttempt,
@@ -23,6 +23,7 @@ from mlflow_doctor.core.evidence.experiments import (
 from mlflow_doctor.dry_run.experiments.nested import replaced, tensors
 from mlflow_doctor.engine.judge import judge_measurements
 from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.render.checklist import checklist_section
 from mlflow_doctor.rules import FAMILIES
 from tests.dry_run import cases, idioms, watched
 from tests.dry_run.forking import checked
@@ -89,8 +90,8 @@ def test_a_branch_that_is_switched_off_is_still_noted():
 
 
 def test_a_loaded_classifier_at_chance_on_a_new_task_is_noted():
-    found = checked(cases, "pretrained, and all of the answers are new")["diagnoses"]
-    assert [each["severity"] for each in found if each["rule"] == "initial-loss-off"] == ["info"]
+    report = Report.from_dict(checked(cases, "pretrained, and all of the answers are new"))
+    assert checklist_section(report, ["initial-loss-off"]).table[1][:2] == ["noted", "initial-loss-off"]
 
 
 def low_rate(is_warming_up):

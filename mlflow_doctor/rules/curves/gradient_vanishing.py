@@ -22,8 +22,8 @@ _VANISHED = 1e-4
 """Healthy norms fall up to a thousandfold beyond the fall of the loss, so this share is past that."""
 _LEVEL_POINTS = 10
 """The first norm and the latest loss are each the median of this many points."""
-_POLICY_PATIENCE = 3
-"""Sparse rewards give stretches of zero gradient in a good run, so it waits this many times as long."""
+_MORE_PATIENCE = 3
+"""Sparse rewards and a GAN's hinge loss give stretches of zero gradient, so it waits this many times as long."""
 _NOISELESS = 1e-4
 """Only full-batch training has a loss with less noise than this."""
 
@@ -51,7 +51,7 @@ class GradientVanishing(Detector):
     uses = ("loss", "loop")
     explains = ("not-learning", "plateau")
     points: int = 10
-    """For how many points in a row. A policy-gradient run gets three times as many."""
+    """For how many points in a row. A policy-gradient or adversarial run gets three times as many."""
     min_norm: float | None = None
     """A plain limit instead: warn when the norm stays below this."""
 
@@ -66,15 +66,14 @@ class GradientVanishing(Detector):
         streak = trailing(norms.values <= limit)
         if streak < needed:
             return
-        step = int(norms.steps[-streak])
         now = median(norms.values[-needed:])
-        if self.min_norm is None and (_has_converged(run, step) or (now > 0 and _is_at_minimum(run))):
+        if self.min_norm is None and (_has_converged(run, norms.tail(streak)) or (now > 0 and _is_at_minimum(run))):
             return
         yield self._found(run, norms, streak, now)
 
     def _points_needed(self, run: Run) -> int:
-        if run.derive(setup).is_policy:
-            return max(1, self.points * _POLICY_PATIENCE)
+        if run.derive(setup).meaningless_level:
+            return max(1, self.points * _MORE_PATIENCE)
         return max(1, self.points)
 
     def _limit(self, run: Run, norms: Series) -> float:
@@ -132,13 +131,13 @@ def _advice(run: Run, never_had_any: bool) -> list[str]:
     return tips
 
 
-def _has_converged(run: Run, since: int) -> bool:
-    """Return whether the loss has been nearly 0 since this step, and so has no gradient.
+def _has_converged(run: Run, vanished: Series) -> bool:
+    """Return whether the loss was nearly 0 when these norms were taken, and so had no gradient.
 
-    The loss of a policy is about 0 whether or not it learns.
+    Sampled norms may be older than the latest loss. The loss of a policy is about 0 whether or not it learns.
     """
     loss = run.series("loss").finite()
-    later = loss.between(since)
+    later = loss.between(vanished.steps[0], vanished.steps[-1]) or loss.between(vanished.steps[0])
     if not later or run.derive(setup).is_policy:
         return False
     return bool(0 <= later.tail(_LEVEL_POINTS).median() < _VANISHED * loss.values[0])

@@ -22,10 +22,14 @@ _NEAR_ZERO = 1e-3
 """Just before it, the loss was above this share of the first loss, so rounding is not the cause."""
 _LEVEL_POINTS = 3
 """Each of those two levels is the median of this many points."""
+_LOW_SHARE = 0.1
+"""A loss under this share of its first level may reach 0 by itself, as one with a margin does."""
+_USUAL_MOVES = 3
+"""It could have done so if 0 was within this many of its usual moves from point to point."""
 _PATIENCE_FROM_START = 3
 """It takes this many times `points` if the loss was never anything else."""
-_POLICY_PATIENCE = 10
-"""It takes this many times `points` in a policy-gradient run."""
+_MORE_PATIENCE = 10
+"""It takes this many times `points` where stretches of zeros are usual: for a policy, a GAN or a margin."""
 _FEWEST_ZEROS = 10
 """A gradual collapse has at least this many zeros."""
 _MOSTLY_ZERO = 0.8
@@ -53,7 +57,8 @@ class LossCollapse(Detector):
     first epoch, before anything could be learned by heart, or the labels are preferences, which always have some noise.
     It is a warning too if they began in the first tenth of the run, since the other nine then change nothing.
 
-    A few zeros among other values stay quiet, and so does a zero loss with a live gradient, as in GRPO.
+    A few zeros among other values stay quiet, and so does a zero loss with a live gradient, as in GRPO. So does a
+    short stretch of zeros that a hinge or triplet loss has come down to.
 
     Bad:
 
@@ -96,8 +101,8 @@ class LossCollapse(Detector):
         is_from_start = not before.finite()
         if not is_from_start and not _dropped_suddenly(run, before):
             return False
-        if run.derive(setup).is_policy:
-            return streak >= self.points * _POLICY_PATIENCE
+        if run.derive(setup).meaningless_level or (not is_from_start and _had_zero_within_reach(before)):
+            return streak >= self.points * _MORE_PATIENCE
         if is_from_start:
             return run.finished or streak >= self.points * _PATIENCE_FROM_START
         return streak >= self.points
@@ -159,6 +164,15 @@ def _dropped_suddenly(run: Run, before: Series) -> bool:
     sizes = np.abs(before.finite().values)
     was_far_from_zero = median(sizes[-_LEVEL_POINTS:]) > _NEAR_ZERO * median(sizes[:_LEVEL_POINTS])
     return bool(had_few_zeros and was_far_from_zero and not _gradient_fades(run))
+
+
+def _had_zero_within_reach(before: Series) -> bool:
+    """Return whether the loss had fallen so far that one of its usual moves could take it to 0."""
+    sizes = np.abs(before.finite().values)
+    last = median(sizes[-_LEVEL_POINTS:])
+    if last >= _LOW_SHARE * median(sizes[:_LEVEL_POINTS]):
+        return False
+    return last <= _USUAL_MOVES * median(np.abs(np.diff(sizes[-_RECENT_POINTS:])))
 
 
 def _gradient_fades(run: Run) -> bool:

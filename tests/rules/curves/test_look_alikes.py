@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlflow_doctor.rules.curves import GradientVanishing, LossCollapse, NotLearning, TargetLeak
-from mlflow_doctor.testing import assert_fires, make_run
+from mlflow_doctor.testing import assert_fires, assert_quiet, make_run
 from tests.curves import changed, every, falling, flat, follow, noisy
 
 STEPS = np.arange(1000)
@@ -141,6 +141,19 @@ def test_a_name_may_say_so_but_frozen_weights_overrule_it():
     assert_fires(NotLearning, run("bert-fine_tune-3"), severity="info")
     assert_fires(NotLearning, run("exploratory-flora-3"))
     assert_fires(NotLearning, run("bert-fine_tune-3", val_loss=every(100, [0.4] * 6)))
+
+
+HINGE = np.r_[np.linspace(4, 0.1, 42), np.zeros(15), 0.02, np.zeros(12), np.linspace(0.05, 1, 30)]
+
+
+@pytest.mark.parametrize("name", ["loss/discriminator", "loss"])
+def test_a_hinge_loss_may_rest_at_zero_for_a_while(name):
+    assert_quiet(LossCollapse, make_run({name: HINGE[:57]}, finished=False))
+
+
+def test_a_sampled_norm_of_zero_is_set_beside_the_loss_of_its_own_steps():
+    norms = {step: float(HINGE[step] > 0) for step in [*range(10), *range(42, 56)]}
+    assert_quiet(GradientVanishing, make_run(loss=HINGE, grad_norm=norms, finished=False))
 
 
 def test_a_loss_that_converged_between_two_points_has_neither_vanished_nor_lost_its_labels():
