@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlflow_doctor.analysis.curves.levels import Levels, factor, loss_levels
+from mlflow_doctor.analysis.curves.running_means import noise_of_new_mean
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Ints, median, noise
 
@@ -126,7 +127,9 @@ def _stands_out(levels: Levels, position: int, rise: float, window: int, sigmas:
     for spike in earlier:
         start = spike.position - first
         jumps[max(0, start - 2) : max(0, start + spike.length)] = 0
-    return rise >= _HABIT_FACTOR * jumps.max(initial=0)
+    if rise < _HABIT_FACTOR * jumps.max(initial=0):
+        return False
+    return rise >= sigmas * noise_of_new_mean(levels, position)
 
 
 def _candidates(levels: Levels, ratio: float, window: int, sigmas: float) -> Ints:

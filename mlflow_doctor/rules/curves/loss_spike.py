@@ -66,7 +66,8 @@ class LossSpike(Detector):
     and may be the first sign of instability. A jump counts when it is at least 7 times the curve's own scatter
     and twice any recent jump, so curves that are bursty by habit stay quiet. It is a warning when it undoes a
     real share of the run's progress, and info otherwise. A loss that has hardly fallen must at least double.
-    A slower climb to twice the best level counts too, once it has come back. The bump at a warm restart does not.
+    A slower climb to twice the best level counts too, once it has come back. The bump at a warm restart does not,
+    nor the first batch of an epoch where the logged loss is the mean of the epoch so far.
 
     Nor does the start of a new training in the same run, such as a fold: the loss is back at its first value
     in one step, with no burst of the gradient, and falls as it did the first time. That is info, or nothing

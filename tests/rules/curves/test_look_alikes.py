@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mlflow_doctor.rules.curves import GradientVanishing, LossCollapse, NotLearning, TargetLeak
+from mlflow_doctor.rules.curves import GradientVanishing, LossCollapse, LossSpike, NotLearning, TargetLeak
 from mlflow_doctor.testing import assert_fires, assert_quiet, make_run
 from tests.curves import changed, every, falling, flat, follow, noisy
 
@@ -141,6 +141,18 @@ def test_a_name_may_say_so_but_frozen_weights_overrule_it():
     assert_fires(NotLearning, run("bert-fine_tune-3"), severity="info")
     assert_fires(NotLearning, run("exploratory-flora-3"))
     assert_fires(NotLearning, run("bert-fine_tune-3", val_loss=every(100, [0.4] * 6)))
+
+
+def mean_of_the_epoch_so_far(batches, first_of_the_last):
+    losses = falling(8 * batches, floor=1.2, noise=0.25).reshape(8, batches)
+    losses[-1, 0] = first_of_the_last
+    return (losses.cumsum(1) / np.arange(1, batches + 1)).ravel()
+
+
+@pytest.mark.parametrize("batches", [20, 150, 700])
+def test_a_running_mean_is_as_noisy_as_one_batch_when_its_epoch_begins(batches):
+    assert_quiet(LossSpike, make_run(loss=mean_of_the_epoch_so_far(batches, first_of_the_last=3.2)))
+    assert_fires(LossSpike, make_run(loss=mean_of_the_epoch_so_far(batches, first_of_the_last=40)), step=7 * batches)
 
 
 HINGE = np.r_[np.linspace(4, 0.1, 42), np.zeros(15), 0.02, np.zeros(12), np.linspace(0.05, 1, 30)]
