@@ -14,9 +14,13 @@ from mlflow_doctor.analysis.curves.levels import Levels
 from mlflow_doctor.core.series import Floats, Ints, median
 
 _SHORTEST_EPOCH = 5
+"""Within fewer points the noise cannot be seen to fall."""
 _OPENING_POINTS = 4
+"""A spike that the start of an epoch makes is found among this many of its points."""
 _FEWEST_BENDS = 8
+"""Fewer give no slope worth testing."""
 _READ_POINTS = 1000
+"""About this many points are read, which bounds the cost."""
 _SLOPES = (-1.4, -0.6)
 """The logarithm of the noise falls about as fast as that of the number of points rises."""
 _SIGMAS = 3
@@ -30,9 +34,10 @@ def noise_of_new_mean(levels: Levels, position: int) -> float:
     moves = np.diff(levels.logs(position - _READ_POINTS, position))
     if not _REVERSALS[0] < (moves[1:] * moves[:-1] < 0).mean() < _REVERSALS[1]:
         return 0.0
-    read = np.arange(2, position, 1 + position // _READ_POINTS)
-    logs = np.log(levels.points.values[read[:, None] - np.arange(3)] + levels.offset)
-    bends = np.abs(np.diff(logs, 2)[:, 0])  # Second differences leave the trend out.
+    stride = 1 + position // _READ_POINTS
+    read = np.arange(2, position, stride)
+    older, old, new = (levels.logs(2 - back, position - back, stride) for back in (2, 1, 0))
+    bends = np.abs(new - 2 * old + older)  # Second differences leave the trend out.
     lengths = {length for back in range(_OPENING_POINTS) for length in _divisors(position - back)}
     for length in sorted(lengths, reverse=True):  # A part of an epoch would pass too, and show too little noise.
         # Any loss bends most as it begins to fall, so the first epoch is not read. Nor is a bend across two epochs.
