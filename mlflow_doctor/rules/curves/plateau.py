@@ -7,7 +7,7 @@ from mlflow_doctor.analysis.curves import advice
 from mlflow_doctor.analysis.curves.climbs import current_loss_climb
 from mlflow_doctor.analysis.curves.guessing import no_better_than_guess
 from mlflow_doctor.analysis.curves.levels import Levels, loss_levels
-from mlflow_doctor.analysis.curves.markers import MARKERS
+from mlflow_doctor.analysis.curves.markers import MARKERS, is_on_steps_of
 from mlflow_doctor.analysis.curves.progress import fall_of, improved_since, usual_flatness
 from mlflow_doctor.analysis.curves.quoting import median_of
 from mlflow_doctor.analysis.curves.setup import setup
@@ -130,7 +130,11 @@ def _validation_improves(run: Run, since: float) -> bool:
     held_out = run.derive(validation)
     if not held_out:
         return False
-    later = Levels(held_out.levels.points.between(since), held_out.levels.offset)
+    evaluations = held_out.levels.points
+    loss = run.series("loss")
+    if not is_on_steps_of(evaluations, loss):  # They count epochs, so the same share of the run is read.
+        since = np.interp(since, loss.steps[[0, -1]], evaluations.steps[[0, -1]])
+    later = Levels(evaluations.between(since), held_out.levels.offset)
     if len(later) < _EVALUATIONS:
         return False
     fall = fall_of(later)

@@ -163,6 +163,13 @@ class TestStandingStill:
         assert_fires(md.NotLearning(), stuck, severity="critical")
         assert not diagnose(md.Plateau(), stuck)
 
+    def test_no_plateau_while_validation_improves_by_epoch(self):
+        assert not diagnose(md.Plateau(), make_run(loss=falling(pace=0.02), val_loss=np.linspace(2, 1, 20)))
+
+    def test_a_split_may_be_named_by_two_letters(self):
+        run = make_run(loss_tr=falling(60), loss_te=noisy(np.interp(range(60), [0, 20, 59], [2.5, 1, 2]), 0.01))
+        assert_fires(md.Overfitting(), run)
+
     def test_a_plain_patience(self):
         run = make_run(loss=np.r_[np.linspace(2, 1, 100), np.ones(100)])
         assert 90 <= assert_fires(md.Plateau(patience=80, min_change=0.01), run).step <= 105
