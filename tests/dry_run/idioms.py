@@ -285,6 +285,33 @@ def with_a_side_input(join):
     train(model, points(), lambda m, x, y: F.cross_entropy(m(x, torch.randn(len(x), 2)), y))
 
 
+def searches_its_input():
+    def compute(model, ids, marks):
+        places = [{mark: place for place, mark in enumerate(row)}[0] for row in marks.tolist()]
+        return model.head(model.embed(ids)[range(len(ids)), places])
+
+    ids = text()
+    marks = torch.arange(ids.shape[1]) - torch.randint(ids.shape[1], (len(ids), 1))
+    train(over_tokens(compute, 4), (ids, marks), lambda m, ids, marks: F.cross_entropy(m(ids, marks), ids[:, 0] % 4))
+
+
+def stacks_both_ends_of_each_edge():
+    def compute(model, neighbours):
+        return model.score(torch.cat(model.read(neighbours).relu().mean(1).chunk(2), 1))
+
+    model = Net(compute, read=nn.Linear(3, 8), score=nn.Linear(16, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    while True:
+        neighbours = torch.randn(40, 10, 3)
+        optimizer.zero_grad()
+        F.mse_loss(model(neighbours), neighbours[:20, :, :1].mean(1)).backward()
+        optimizer.step()
+
+
+def pools_over_zeros(model, ids, mask):
+    return model.head((model.embed(ids) * mask[..., None]).mean(1))
+
+
 def retrieval():
     queries, _ = points()
     passages = 0.2 * queries + torch.randn_like(queries)
@@ -309,6 +336,9 @@ case("a branch that is lost", partial(with_a_side_input, lambda m, x, side: x), 
 case(
     "a branch that is dead", partial(with_a_side_input, lambda m, x, side: x + 2 * (side - 99).relu()), "input-ignored"
 )
+case("searches its input", searches_its_input)
+case("stacks both ends of each edge", stacks_both_ends_of_each_edge)
+case("pools over zeros", lambda: pooled(pools_over_zeros))
 case("dot products of samples", retrieval)
 case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))
 case("Adagrad with a first accumulator", adagrad_with_a_first_accumulator)

@@ -89,6 +89,11 @@ def test_a_branch_that_is_switched_off_is_still_noted():
     assert [each["problem"] for each in found if each["rule"] == "input-ignored"] == ["The model makes no use of extra"]
 
 
+def test_an_output_that_depends_on_the_amount_of_padding_is_noted():
+    found = checked(idioms, "pools over zeros")["diagnoses"]
+    assert [each["severity"] for each in found if each["rule"] == "padding-changes-output"] == ["info"]
+
+
 def test_a_loaded_classifier_at_chance_on_a_new_task_is_noted():
     report = Report.from_dict(checked(cases, "pretrained, and all of the answers are new"))
     assert checklist_section(report, ["initial-loss-off"]).table[1][:2] == ["noted", "initial-loss-off"]

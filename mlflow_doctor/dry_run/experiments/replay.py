@@ -34,6 +34,10 @@ class OutOfTime(NotChecked):
     """The experiments have used up their budget."""
 
 
+class Refused(NotChecked):
+    """The model raised an error for an input that we had changed, as it may if it checks or searches that input."""
+
+
 @dataclass
 class ObservedSteps:
     """What was seen of the script's own steps."""
@@ -157,7 +161,7 @@ class Replay:
             watcher.notes_lookups = call in self._way_to_head
             layer = self._last_layer if call is self._head else None
             with _as_recorded(call, needs_graph), _output_of(layer) as inner:
-                with mode or contextlib.nullcontext(), watcher:
+                with _refusing(changes), mode or contextlib.nullcontext(), watcher:
                     returned = call.function(*args, **kwargs)
                 results[call] = call.results(args, returned)
             if call.models:
@@ -204,6 +208,17 @@ class Replay:
             torch.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
+
+
+@contextlib.contextmanager
+def _refusing(changes: Changes | None) -> Iterator[None]:
+    """Turn the model's error into `Refused`, if its input was changed."""
+    try:
+        yield
+    except Exception as error:
+        if not changes:
+            raise
+        raise Refused(f"the model refuses a changed input, with {type(error).__name__}") from error
 
 
 def _choose_output(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.evidence.experiments import RECURRENT, PaddingInfluence
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.experiments import differences
@@ -23,7 +23,7 @@ class PaddingChangesOutput(Detector):
 
     Applies where the model is given a mask, or makes one from the ids. A model that counts on the padding being zeros,
     and gives the same output when it is cut off, is quiet. Many well-known models let a convolution or a recurrent
-    layer read into the padding, so that is only info.
+    layer read into the padding, so that is only info. So is an output that depends only on how long the padding is.
 
     Bad:
 
@@ -43,6 +43,7 @@ class PaddingChangesOutput(Detector):
         found = min((each for each in influences if differences.is_real(each.leak)), key=_is_usual, default=None)
         if found is None:
             differences.require_decided(each.leak for each in influences)
+            yield from map(self._of_length, [each for each in influences if each.difference_when_cut][:1])
             return
 
         changed = f"changing the padding, {found.padded_share:.0%} of the batch, changed the real outputs"
@@ -57,6 +58,17 @@ class PaddingChangesOutput(Detector):
                 "Apply the mask in every attention layer, and when pooling over positions.",
                 "Check its sense: True is padding in key_padding_mask, and a real token in attention_mask.",
             ],
+        )
+
+    def _of_length(self, found: PaddingInfluence) -> Diagnosis:
+        change = differences.by(found.difference_when_cut or 0)
+        return self.diagnose(
+            Severity.INFO,
+            "The amount of padding changes the output, though its values do not",
+            explanation="A prediction will differ in use, unless every sample is padded to this length.",
+            confidence=0.8,
+            evidence=[Evidence("output", f"cutting the padding off one row changed it {change}")],
+            suggestions=["Leave padded positions out of each mean, maximum and softmax, even where they hold zeros."],
         )
 
 

@@ -14,7 +14,7 @@ from mlflow_doctor.core.evidence.experiments import InputEffect
 from mlflow_doctor.dry_run.experiments.experiment import Experiment
 from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Pass, difference
 from mlflow_doctor.dry_run.experiments.recording import Input
-from mlflow_doctor.dry_run.experiments.replay import Replay
+from mlflow_doctor.dry_run.experiments.replay import Refused, Replay
 from mlflow_doctor.dry_run.trace.operations import OperationGraph
 from mlflow_doctor.dry_run.trace.tensors import fingerprint
 
@@ -85,7 +85,7 @@ def _effects(replay: Replay, before: Pass, given: Input, changed: Tensor, traini
     """Return the difference in the main output, and the largest in any output or in the loss."""
     try:
         after = replay.run({given: changed}, training=training)
-    except (RuntimeError, IndexError, ValueError, AssertionError):  # The model read the input, and refused it.
+    except Refused:  # The model did read the input.
         return math.inf, math.inf
     pairs = zip([before.output, before.loss, *before.outputs], [after.output, after.loss, *after.outputs], strict=False)
     found = [difference(old, new) for old, new in pairs if old is not None]

@@ -15,7 +15,7 @@ from mlflow_doctor.dry_run.experiments.experiment import Experiment
 from mlflow_doctor.dry_run.experiments.language import changed_lookups
 from mlflow_doctor.dry_run.experiments.layouts import Watch, along, by_position
 from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE, Changes, difference
-from mlflow_doctor.dry_run.experiments.replay import Replay
+from mlflow_doctor.dry_run.experiments.replay import Refused, Replay
 
 _CONVOLUTIONS = ("conv1d", "conv2d")
 """One that changes the length has windows that hold both real positions and padding."""
@@ -33,7 +33,7 @@ class ChangePadding(Experiment):
             if leak is None:
                 continue
             found = PaddingInfluence(float(padding.float().mean()), leak)
-            if leak.difference > NOTICEABLE:
+            if leak.difference > NOTICEABLE or _is_safe_to_cut(replay, padding):
                 found.difference_when_cut = _difference_when_cut(replay, padding)
             yield found
             return
@@ -102,10 +102,16 @@ def _real_positions(padding: Tensor, output_shape: Sequence[int]) -> Watch:
     return watch
 
 
+def _is_safe_to_cut(replay: Replay, padding: Tensor) -> bool:
+    """Return whether a cut leaves each real token in its position, and no other input that points past the end."""
+    return not padding[:, 0].any() and all(each.value.shape[:2] == padding.shape for each in replay.inputs)
+
+
 def _difference_when_cut(replay: Replay, padding: Tensor) -> float | None:
     """Return how much the output of the most padded row changes when its padding is cut off.
 
     A model may count on the padding being zeros, as a sum of embeddings does. Then a cut changes nothing.
+    Another may ignore what the padding holds, and still pool over its positions. Then only a cut shows that.
     """
     row = int(padding.sum(1).argmax())
     real = ~padding[row]
@@ -117,6 +123,6 @@ def _difference_when_cut(replay: Replay, padding: Tensor) -> float | None:
         after = replay.run(cut, with_loss=False).output[row]
         if before.shape != after.shape:
             before = before[real]
-    except (RuntimeError, IndexError, ValueError):  # The model takes only one length.
+    except (Refused, IndexError):  # The model takes only one length.
         return None
     return difference(before, after)

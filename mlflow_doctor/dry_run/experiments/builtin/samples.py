@@ -15,7 +15,7 @@ from mlflow_doctor.dry_run.experiments.language import find_next_tokens
 from mlflow_doctor.dry_run.experiments.layouts import by_row
 from mlflow_doctor.dry_run.experiments.passes import NOTICEABLE
 from mlflow_doctor.dry_run.experiments.recording import Input
-from mlflow_doctor.dry_run.experiments.replay import Replay
+from mlflow_doctor.dry_run.experiments.replay import Refused, Replay
 
 _MOST_INPUTS = 3
 _VALUES_FOR_VARIETY = 100_000
@@ -42,6 +42,9 @@ def _influence(replay: Replay, given: Input) -> SampleInfluence | None:
     # Where either dimension may hold the samples, the model gets the benefit of the doubt.
     dimension = min(found, key=lambda each: (bool(found[each].gradient), found[each].difference > NOTICEABLE, each))
     leak = found[dimension]
+    # The first dimension may hold the samples all the same, as when several rows of the input make one of the output.
+    if 0 in tried and 0 not in found and not _has_rows(replay.baseline.output.shape, given.value.shape[dimension]):
+        return None
     if leak.difference > NOTICEABLE and not replay.steps.batch_size:
         _require_separate_rows(replay, given.value.shape[dimension], dimension)
         _require_no_rollout(replay, given, dimension)
@@ -54,6 +57,11 @@ def _influence(replay: Replay, given: Input) -> SampleInfluence | None:
         leak=leak,
         is_adversary=losses_with_head > 1,
     )
+
+
+def _has_rows(shape: Sequence[int], count: int) -> bool:
+    """Return whether an output has that many rows, or sequences of them."""
+    return shape[0] == count or (len(shape) > 2 and shape[1] == count)
 
 
 def _data_inputs(replay: Replay) -> list[Input]:
@@ -108,7 +116,10 @@ def _leak(replay: Replay, given: Input, dimension: int, changed_rows: Sequence[i
             return None
         changed = given.value.clone()
         changed.movedim(dimension, 0)[row] = other
-        leak = leaks.measure(replay, {given: changed}, by_row(torch.arange(len(rows)) != row))
+        try:
+            leak = leaks.measure(replay, {given: changed}, by_row(torch.arange(len(rows)) != row))
+        except Refused:  # One field of another sample may not fit the rest of this one.
+            continue
         if leak is None:
             continue
         # An input that changes no output at all could not have shown a leak.
@@ -124,7 +135,7 @@ def _require_separate_rows(replay: Replay, count: int, dimension: int) -> None:
     batched = [each for each in replay.inputs if each.value.shape[dimension : dimension + 1] == (count,)]
     try:
         replay.run({each: each.value.narrow(dimension, 0, count // 2) for each in batched}, with_loss=False)
-    except (RuntimeError, IndexError, ValueError) as error:
+    except Refused as error:
         raise NotChecked("the model cannot run on half of the rows, so they may be the nodes of a graph") from error
 
 
