@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 
 import mlflow
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from mlflow_doctor import Doctor
 from mlflow_doctor.collect.loop.sampler import Sampler
-from mlflow_doctor.rules.curves import NotLearning
+from mlflow_doctor.rules.curves import NotLearning, Overfitting
 from mlflow_doctor.rules.loop import MissingOptimizerStep
 from tests.observers.loops import Loop, Net, Sliced, data, watch
 from tests.observers.verdicts import assert_only_info, assert_quiet
@@ -331,3 +332,21 @@ def test_a_run_that_is_reopened_to_evaluate_keeps_what_its_training_showed(clien
                 mlflow.log_metric("loss", loop.loss(x, y).item(), loop.step + step)
     assert "missing-zero-grad" in flagged(stored_json(client, run.info.run_id))
     assert "optimizers" in stored_json(client, run.info.run_id, "evidence.json")["evidence"]["loop"]
+
+
+@pytest.mark.parametrize(("saves", "severity"), [("its best", "info"), ("each epoch", "warning"), ("never", "warning")])
+def test_overfitting_is_info_for_a_script_that_saves_only_its_best(saves, severity):
+    validation = [1.0, 0.7, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2]
+
+    class Overfits(Loop):
+        epochs, rate = len(validation), 1e-3
+
+        def validate(self):
+            self.log(self.step, val_loss=validation[self.epoch])
+            is_best = validation[self.epoch] == min(validation[: self.epoch + 1])
+            if saves == "each epoch" or (saves == "its best" and is_best):
+                torch.save(self.model.state_dict(), io.BytesIO())
+
+    watched = watch(Overfits, detectors=[Overfitting])
+    assert watched.diagnosis("overfitting").severity == severity
+    assert bool(watched.live) == (severity == "warning")

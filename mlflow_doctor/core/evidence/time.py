@@ -71,6 +71,8 @@ class TimeBudget(Measurement):
     peak_memory: int | None = None
     """Of this process, in bytes."""
     peak_device_memory: int | None = None
+    saved_at: list[float] = field(default_factory=list)
+    """When `torch.save` was last called, a few times over, in seconds since the epoch."""
 
     @cached_property
     def whole(self) -> Stretch:

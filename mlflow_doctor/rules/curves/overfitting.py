@@ -17,6 +17,7 @@ from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.process import Ending
+from mlflow_doctor.core.evidence.time import TimeBudget
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Floats, Series, median
 
@@ -107,10 +108,10 @@ class Overfitting(Detector):
     training loss sinks to a hundredth of a validation loss that has stopped improving.
 
     With no validation loss, a validation score is judged in its place. A run with only a validation curve is judged
-    too. It is info for a run that stopped early or restores its best weights, since only time is lost. So it is for a
-    rise that costs under 3% of what validation has gained, for a moderate one that is over by the third evaluation
-    of a harder stage, and in a stage after which the same model went on to do better than ever. Validation that
-    was never better than a guess is `split-mismatch` or `not-learning` instead.
+    too. It is info for a run that stopped early, or saves or restores its best weights, since only time is lost. So it
+    is for a rise that costs under 3% of what validation has gained, for a moderate one that is over by the third
+    evaluation of a harder stage, and in a stage after which the same model went on to do better than ever. Validation
+    that was never better than a guess is `split-mismatch` or `not-learning` instead.
 
     Bad:
 
@@ -129,7 +130,7 @@ class Overfitting(Detector):
     """
 
     rule = "overfitting"
-    uses = ("loss", "eval_loss", *SCORES, "lr", *MARKERS)
+    uses = ("loss", "eval_loss", *SCORES, "lr", TimeBudget, *MARKERS)
     explains = ("plateau", "gradient-vanishing")
     min_rise: float = 0.1
     """How far the validation loss must be above its best, as a share of it."""
@@ -215,7 +216,7 @@ class Overfitting(Detector):
         if fitted and len(fitted.levels) >= _FEWEST_POINTS:
             evidence.append(Evidence(fitted.name, f"now at {median_of(fitted.shown(fitted.levels.value(train_now)))}"))
 
-        is_handled = _keeps_best(run) or _may_stop_early(run, evals, position)
+        is_handled = _keeps_best(run) or _saves_only_its_best(run) or _may_stop_early(run, evals, position)
         severity = Severity.INFO
         if matters and not is_handled:
             severity = Severity.WARNING
@@ -314,6 +315,28 @@ def _has_memorised(run: Run, evals: Levels, logs: Floats, train_now: float) -> b
 def _keeps_best(run: Run) -> bool:
     restored = "best_iteration" in run.metrics or "restored_epoch" in run.metrics
     return restored or run.flag("load_best_model_at_end", "restore_best_weights") or bool(run.param(*_STOPPING_PARAMS))
+
+
+def _saves_only_its_best(run: Run) -> bool:
+    """Return whether the script saved at its best validation loss or score, and not again until its end."""
+    budget = run.evidence.get(TimeBudget)
+    held_out = run.derive(validation)
+    if budget is None or held_out is None:
+        return False
+    curves = [held_out.levels.points]
+    if held_out.score:
+        curves.append(held_out.score.levels.points)
+    return any(_was_last_saved_at_best(points, budget.saved_at) for points in curves)
+
+
+def _was_last_saved_at_best(points: Series, saved_at: list[float]) -> bool:
+    if points.times is None:
+        return False
+    # A save belongs to the nearest evaluation. The newest is left out, since the last weights are often saved too.
+    newest = len(points) - 1
+    saved = {int(np.abs(points.times - time).argmin()) for time in saved_at} - {newest}
+    best = int(points.values.argmin())
+    return best < newest - 1 and max(saved, default=None) == best
 
 
 def _may_stop_early(run: Run, evals: Levels, best: int) -> bool:

@@ -86,7 +86,7 @@ class Plateau(Detector):
         flat_steps = levels.step(-1) - step
         all_steps = levels.step(-1) - levels.step(0)
         is_long = flat_steps >= all_steps / 2 and len(levels) - position >= _FEWEST_POINTS
-        if not is_long or run.derive(usual_flatness) is not None:
+        if not is_long or not position or run.derive(usual_flatness) is not None:
             return
         settled_at = step + flat_steps * _SETTLING_SHARE
         if improved_since(run, settled_at, _STILL_FALLING):

@@ -166,6 +166,9 @@ class TestStandingStill:
     def test_no_plateau_while_validation_improves_by_epoch(self):
         assert not diagnose(md.Plateau(), make_run(loss=falling(pace=0.02), val_loss=np.linspace(2, 1, 20)))
 
+    def test_a_loss_that_fell_only_at_its_first_point_has_not_converged(self):
+        assert not diagnose(md.Plateau(), make_run(loss=np.r_[4.7, flat(3.9, 40, 0.002)], val_loss=[3.9, 3.89, 3.9]))
+
     def test_a_split_may_be_named_by_two_letters(self):
         run = make_run(loss_tr=falling(60), loss_te=noisy(np.interp(range(60), [0, 20, 59], [2.5, 1, 2]), 0.01))
         assert_fires(md.Overfitting(), run)

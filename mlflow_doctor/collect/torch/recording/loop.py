@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -31,6 +32,7 @@ from mlflow_doctor.core.evidence.loop import Inference, LoopCounts
 from mlflow_doctor.core.evidence.time import Position
 
 _REMEMBERED_STEPS = 8
+_REMEMBERED_SAVES = 8
 
 
 class RecordedLoop:
@@ -71,6 +73,7 @@ class RecordedLoop:
         """Whether an optimizer has stepped since the latest backward."""
         self.was_zeroed = False
         self.evaluated_until = 0.0
+        self.saved_at: deque[float] = deque(maxlen=_REMEMBERED_SAVES)
 
         self.sampler = Sampler(is_enabled=not on_standby)
         self.timer = PhaseTimer()

@@ -134,6 +134,7 @@ class Timing(LoopObserver):
             logging_calls=self.loop.timer.logging_calls,
             synchronous_calls=self.loop.timer.synchronous_calls,
             peak_memory=_peak_memory(),
+            saved_at=list(self.loop.saved_at),
         )
         if self._cuda is not None:
             budget.peak_device_memory = torch.cuda.max_memory_allocated(self._cuda.device)

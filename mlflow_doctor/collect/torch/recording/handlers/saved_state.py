@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from torch.optim import Optimizer
 
 from mlflow_doctor.collect.torch import events
@@ -29,6 +31,7 @@ class SavedStateCalls:
         self._loop.emit(events.StateSaved(optimizer))
 
     def after_save(self, /, *args: object, **kwargs: object) -> None:
+        self._loop.saved_at.append(time.time())
         timer = self._loop.timer
         timer.note_saving()
         timer.begin(timer.phase)
