@@ -6,6 +6,7 @@ from mlflow_doctor.analysis.curves.objective import is_preference_tuning
 from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.rows import Fit
+from mlflow_doctor.core.roles import is_of_validation
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.rules.rows import reading
 
@@ -22,7 +23,10 @@ def unseen(run: Run) -> list[str]:
         missing.append("the training loop was not observed")
     has_validation = run.series("eval_loss") or run.series("eval_score")
     if not has_validation and not known.meaningless_level:
-        missing.append("no validation was logged")
+        if any(map(is_of_validation, run.metrics)):
+            missing.append("no validation metric has a name that we know")
+        else:
+            missing.append("no validation was logged")
     return missing
 
 

@@ -308,6 +308,19 @@ def stacks_both_ends_of_each_edge():
         optimizer.step()
 
 
+def batches_its_graphs_itself():
+    def compute(model, graphs):
+        return model.head(torch.stack([model.read(nodes).relu().sum(0) for nodes in graphs]))
+
+    model = Net(compute, read=nn.Linear(4, 8), head=nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    while True:
+        graphs = [torch.randn(8, 4) for _ in range(8)]
+        optimizer.zero_grad()
+        F.mse_loss(model(graphs), torch.stack(graphs)[:, :, :1].sum(1)).backward()
+        optimizer.step()
+
+
 def pools_over_zeros(model, ids, mask):
     return model.head((model.embed(ids) * mask[..., None]).mean(1))
 
@@ -338,6 +351,7 @@ case(
 )
 case("searches its input", searches_its_input)
 case("stacks both ends of each edge", stacks_both_ends_of_each_edge)
+case("batches its graphs itself", batches_its_graphs_itself)
 case("pools over zeros", lambda: pooled(pools_over_zeros))
 case("dot products of samples", retrieval)
 case("dropout that is meant to stay on", lambda: classify(lambda m, x: m.net(F.dropout(x, 0.2, training=True))))

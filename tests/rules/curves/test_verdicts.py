@@ -252,3 +252,8 @@ def test_the_loss_settles_how_many_classes_a_rough_accuracy_stands_for():
 def test_a_loss_that_creeps_down_to_the_level_of_a_guess_is_not_improving():
     loss = every(5, [3.05, *np.linspace(2.782, 2.771, 29)])
     assert causes(verdict({"loss": loss}, params={"per_device_train_batch_size": 16})) == ["not-learning"]
+
+
+def test_validation_of_an_unknown_kind_is_not_called_missing():
+    _, report = follow({"loss": falling(100), "val_psnr": np.linspace(20, 30, 100)})
+    assert report.summary.endswith("no validation metric has a name that we know")

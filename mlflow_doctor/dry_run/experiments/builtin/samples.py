@@ -42,9 +42,6 @@ def _influence(replay: Replay, given: Input) -> SampleInfluence | None:
     # Where either dimension may hold the samples, the model gets the benefit of the doubt.
     dimension = min(found, key=lambda each: (bool(found[each].gradient), found[each].difference > NOTICEABLE, each))
     leak = found[dimension]
-    # The first dimension may hold the samples all the same, as when several rows of the input make one of the output.
-    if 0 in tried and 0 not in found and not _has_rows(replay.baseline.output.shape, given.value.shape[dimension]):
-        return None
     if leak.difference > NOTICEABLE and not replay.steps.batch_size:
         _require_separate_rows(replay, given.value.shape[dimension], dimension)
         _require_no_rollout(replay, given, dimension)
@@ -57,11 +54,6 @@ def _influence(replay: Replay, given: Input) -> SampleInfluence | None:
         leak=leak,
         is_adversary=losses_with_head > 1,
     )
-
-
-def _has_rows(shape: Sequence[int], count: int) -> bool:
-    """Return whether an output has that many rows, or sequences of them."""
-    return shape[0] == count or (len(shape) > 2 and shape[1] == count)
 
 
 def _data_inputs(replay: Replay) -> list[Input]:
@@ -131,12 +123,14 @@ def _leak(replay: Replay, given: Input, dimension: int, changed_rows: Sequence[i
 
 
 def _require_separate_rows(replay: Replay, count: int, dimension: int) -> None:
-    """Raise unless the model runs on half of the rows. The nodes of a graph are rows too, but its edges forbid that."""
+    """Raise unless half of the rows give less output. Nodes and neighbours are rows too, and do not."""
     batched = [each for each in replay.inputs if each.value.shape[dimension : dimension + 1] == (count,)]
     try:
-        replay.run({each: each.value.narrow(dimension, 0, count // 2) for each in batched}, with_loss=False)
+        half = replay.run({each: each.value.narrow(dimension, 0, count // 2) for each in batched}, with_loss=False)
     except Refused as error:
         raise NotChecked("the model cannot run on half of the rows, so they may be the nodes of a graph") from error
+    if half.output is None or half.output.numel() >= replay.baseline.output.numel():
+        raise NotChecked("half of the rows give as much output as all, so they may be the parts of one sample")
 
 
 def _require_no_rollout(replay: Replay, given: Input, dimension: int) -> None:
