@@ -68,7 +68,7 @@ def test_a_routine_step_does_not_reach_the_recorder(monkeypatch):
     heard, hear = set(), Recorder.hear
     monkeypatch.setattr(Recorder, "hear", lambda self, *call: heard.add(self.loop.step) or hear(self, *call))
     observed(lambda: Loop(ignore))
-    assert len({*range(49, 60)} - heard) >= 7 and 52 in heard  # That one has a light check.
+    assert len({*range(42, 60)} - heard) >= 8 and 52 in heard  # That one has a light check.
 
 
 class PausableLoop:
