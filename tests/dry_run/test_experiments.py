@@ -14,6 +14,7 @@ from mlflow_doctor.core.evidence.experiments import (
     BatchFit,
     FitAttempt,
     FutureInfluence,
+    InitialLoss,
     InputEffect,
     Leak,
     PaddingInfluence,
@@ -113,6 +114,7 @@ def unused_input(model, last_use):
     ("rule", "measured"),
     [
         ("cannot-fit-one-batch", [low_rate(is_warming_up=True), low_rate(is_warming_up=False)]),
+        ("initial-loss-off", [InitialLoss("cross_entropy", 9.0, 4, 32, "head", each) for each in (True, False)]),
         ("input-ignored", [*unused_input("actor", None), *unused_input("critic", Place())]),
         ("future-leak", [FutureInfluence(Leak(1, 1, is_through_final_state=each)) for each in (True, False)]),
         ("padding-changes-output", [PaddingInfluence(0.5, Leak(1, 1, operation=each)) for each in ("conv1d", "mean")]),

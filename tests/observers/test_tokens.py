@@ -1,5 +1,7 @@
 """Mistakes in the ids, masks and labels of language models, and what only looks like one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,10 @@ from transformers import (
 
 from mlflow_doctor.analysis.curves.task import task
 from mlflow_doctor.collect.torch import tokens
+from mlflow_doctor.core.evidence.batches import TokenBatches
+from mlflow_doctor.core.evidence.loop import LoopCounts
+from mlflow_doctor.rules.batches import PaddingInLoss
+from mlflow_doctor.testing import assert_fires, make_run
 from tests.observers.language import END, LENGTH, PAD, SIZES, WORDS, Bert, Decoder, Llama, Plain, padded, some, words
 from tests.observers.loops import watch
 from tests.observers.verdicts import BACKWARD, Bugs, LookAlikes, assert_found, assert_only_info, assert_quiet
@@ -514,3 +520,9 @@ def test_a_second_dataset_of_one_model_is_judged_by_itself(ignored, flagged):
             self.x = [padded([*words(some(5, 14)), END], ignored=ignored) for _ in range(96)]
 
     assert watch(GoesOnToOtherData).flagged == flagged
+
+
+def test_a_note_on_one_stage_does_not_hide_a_fault_of_the_next():
+    first = TokenBatches(0, "", batches=8, labels=100, padding_labels=60, may_generate_padding=True)
+    second = replace(first, step=50, may_generate_padding=False)
+    assert_fires(PaddingInLoss, make_run(evidence=[LoopCounts(steps=99), second, first]), severity="warning", step=50)

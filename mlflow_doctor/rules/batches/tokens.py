@@ -23,7 +23,7 @@ _FEWEST_ROWS = 8
 
 
 def for_each_stage(detect: Detect[Rule]) -> Detect[Rule]:
-    """Make a rule's `detect` judge each model and dataset by itself. The first with a finding is reported."""
+    """Make a rule's `detect` judge each model and dataset by itself. The first of the worst findings is reported."""
 
     @functools.wraps(detect)
     def detect_in_each(rule: Rule, run: Run) -> Iterator[Diagnosis]:
@@ -32,18 +32,17 @@ def for_each_stage(detect: Detect[Rule]) -> Detect[Rule]:
             yield from detect(rule, run)
             return
         reasons = []
+        found: list[Diagnosis] = []
         for record in reversed(records):
             evidence = run.evidence.copy()
             evidence.put("one stage", [record])  # The newest origin's records come first.
             try:
-                found = list(detect(rule, replace(run, evidence=evidence)))
+                found += detect(rule, replace(run, evidence=evidence))
             except NotChecked as reason:
                 reasons.append(reason)
-                continue
-            if found:
-                yield from found
-                return
-        if len(reasons) == len(records):
+        if found:
+            yield max(found, key=lambda each: each.severity)
+        elif len(reasons) == len(records):
             raise reasons[0]
 
     return detect_in_each

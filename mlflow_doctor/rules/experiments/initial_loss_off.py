@@ -12,6 +12,7 @@ from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import InitialLoss
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import number
+from mlflow_doctor.rules.loop import reading
 
 _CLEAR_LEAD = 0.25
 """A model that knows this much more of the labels than luck explains has kept what it learned."""
@@ -58,27 +59,30 @@ class InitialLossOff(Detector):
         if not losses:
             raise NotChecked("the batch has too few labels or classes, or its loss is not finite")
 
-        for found in losses:
-            if self._is_far_above_chance(found, found.value):
-                if not found.has_head:
-                    raise NotChecked("no layer has an output for each class, as when samples are compared")
-                if self._is_far_above_chance(found, found.value_when_shrunk or 0.0):
-                    raise NotChecked("the scores do not shrink with the output layer's weights, as under a margin loss")
-                yield self._diagnose(
-                    found,
-                    "The first loss is far above chance",
-                    why="The model starts out sure of wrong answers.",
-                    fix=f"Start {found.output_layer} with smaller weights, and normalise the inputs.",
-                )
-                return
-            if found.was_loaded and self._is_at_chance(found):
-                yield self._diagnose(
-                    found,
-                    "The first loss is no better than chance, although trained weights were loaded",
-                    why="Either the weights were lost after loading, or the data is not what they were trained on.",
-                    fix="Check that nothing initialises the model after the load.",
-                )
-                return
+        findings = reading.judge_each(losses, lambda position, found: self._judge(found))
+        if findings:
+            yield max(findings, key=lambda each: each.severity)
+
+    def _judge(self, found: InitialLoss) -> Diagnosis | None:
+        if self._is_far_above_chance(found, found.value):
+            if not found.has_head:
+                raise NotChecked("no layer has an output for each class, as when samples are compared")
+            if self._is_far_above_chance(found, found.value_when_shrunk or 0.0):
+                raise NotChecked("the scores do not shrink with the output layer's weights, as under a margin loss")
+            return self._diagnose(
+                found,
+                "The first loss is far above chance",
+                why="The model starts out sure of wrong answers.",
+                fix=f"Start {found.output_layer} with smaller weights, and normalise the inputs.",
+            )
+        if found.was_loaded and self._is_at_chance(found):
+            return self._diagnose(
+                found,
+                "The first loss is no better than chance, although trained weights were loaded",
+                why="Either the weights were lost after loading, or the data is not what they were trained on.",
+                fix="Check that nothing initialises the model after the load.",
+            )
+        return None
 
     def _is_at_chance(self, found: InitialLoss) -> bool:
         """Whether the model only guesses. One that is sure of its answers, right and wrong, can have the same loss."""
