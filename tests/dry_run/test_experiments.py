@@ -136,6 +136,11 @@ def test_a_script_that_is_stopped_before_its_first_step_is_not_healthy(name):
     assert "has not stepped yet" in json.dumps(report["skipped"])
 
 
+def test_a_lack_of_memory_under_a_changed_input_leaves_the_run_unknown():
+    report = checked(watched, "runs out of memory")
+    assert (report["status"], "input-ignored" in report["passed"]) == ("unknown", False)
+
+
 def test_an_ordinary_run_does_not_list_the_experiments():
     assert not RULES & {skip.rule for skip in Doctor().report().skipped}
     (skip,) = Doctor({"select": "future-leak"}).report().skipped

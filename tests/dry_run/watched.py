@@ -30,7 +30,27 @@ def validates_on_raw_inputs():
             model.eval()(255 * torch.randn(64, 8))
 
 
-MISTAKES = {"forgets its step": (backpropagates,), "validates on raw inputs": (validates_on_raw_inputs,)}
+def has_memory_only_for_its_own_batch():
+    model = nn.Linear(8, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    x = torch.randn(16, 8)
+
+    def allocate(module, given):
+        if not torch.equal(given[0], x):
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    model.register_forward_pre_hook(allocate)
+    for _ in range(100):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), x[:, :4].argmax(1)).backward()
+        optimizer.step()
+
+
+MISTAKES = {
+    "forgets its step": (backpropagates,),
+    "validates on raw inputs": (validates_on_raw_inputs,),
+    "runs out of memory": (has_memory_only_for_its_own_batch,),
+}
 LOOK_ALIKES = {
     "measures Fisher information": (partial(backpropagates, read_gradient=True),),
     "measures saliency": (partial(backpropagates, read_gradient=True, of_input=True),),

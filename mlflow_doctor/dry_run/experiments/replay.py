@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import math
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from mlflow_doctor.dry_run.trace.places import Places
 
 _KEPT_SCORES = 1024
 _LARGE_OUTPUT = 1 << 22
+_NO_MEMORY = re.compile("out of memory|can't allocate memory")
+"""What torch says for a device and for the CPU. Only on CUDA has the error a class of its own."""
 
 
 class OutOfTime(NotChecked):
@@ -153,6 +156,7 @@ class Replay:
 
         with_loss = with_loss and (training or self._has_loss_in_eval_mode)
         calls = self.recording.calls if with_loss else self._way_to_head
+        may_refuse = bool(changes) and mode is None  # Under a mode of ours, an error may be that mode's.
         needs_graph = gradients or any(call.differentiates for call in calls)
         for call in calls:
             args, kwargs = replaced(call.arguments, Placeholder, value_of)
@@ -161,7 +165,7 @@ class Replay:
             watcher.notes_lookups = call in self._way_to_head
             layer = self._last_layer if call is self._head else None
             with _as_recorded(call, needs_graph), _output_of(layer) as inner:
-                with _refusing(changes), mode or contextlib.nullcontext(), watcher:
+                with _refusing(may_refuse), mode or contextlib.nullcontext(), watcher:
                     returned = call.function(*args, **kwargs)
                 results[call] = call.results(args, returned)
             if call.models:
@@ -211,12 +215,12 @@ class Replay:
 
 
 @contextlib.contextmanager
-def _refusing(changes: Changes | None) -> Iterator[None]:
-    """Turn the model's error into `Refused`, if its input was changed."""
+def _refusing(may_refuse: bool) -> Iterator[None]:
+    """Turn the model's error into `Refused`. A lack of memory is no refusal, and leaves the experiment unfinished."""
     try:
         yield
     except Exception as error:
-        if not changes:
+        if not may_refuse or isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
             raise
         raise Refused(f"the model refuses a changed input, with {type(error).__name__}") from error
 
