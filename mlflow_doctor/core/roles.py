@@ -34,7 +34,8 @@ def _words(text: str) -> frozenset[str]:
 
 
 _TRAIN = _words("train training tr trn learn")
-_EVAL = _words("va val valid validation validate vali eval evaluation dev holdout heldout test testing te tst")
+_TEST = _words("test te tst")
+_EVAL = _TEST | _words("va val valid validation validate vali eval evaluation dev holdout heldout testing")
 _LOSS = _words("loss losses nll nloglik logloss mlogloss xent crossentropy")
 # These are the loss of a boosted model or a regression, but only a side metric when a "loss" is logged too.
 _ERROR = _words("mse rmse mae l1 l2 ce bce cost rmsle huber quantile")
@@ -190,7 +191,7 @@ def is_of_validation(name: str) -> bool:
 
 def is_of_test(name: str) -> bool:
     """Return whether a metric is of the test split, which ranks after the validation split among held-out data."""
-    return not {"test", "te", "tst"}.isdisjoint(words_of(name))
+    return not _TEST.isdisjoint(words_of(name))
 
 
 def _guess_loss(name: str) -> Guess:

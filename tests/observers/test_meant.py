@@ -21,6 +21,16 @@ from tests.observers.verdicts import assert_only_info, assert_quiet
 from tests.support import flagged, stored_json
 
 
+def measure_gradients(loop, batches):
+    """Run backward and log the loss for each batch, with no step of the optimizer."""
+    for x, y in batches:
+        loop.zero()
+        loss = loop.loss(x, y)
+        loss.backward()
+        loop.log(loop.step, loss=loss.item())
+        loop.step += 1
+
+
 class HasAFirstStage(Loop):
     stage_ends = 40
 
@@ -70,12 +80,7 @@ def test_a_logged_pass_for_gradients_before_training_is_quiet(base, training):
 
         def prepare(self):
             self.model.train(training)
-            for x, y in self.batches():
-                self.zero()
-                loss = self.loss(x, y)
-                loss.backward()
-                self.log(self.step, loss=loss.item())
-                self.step += 1
+            measure_gradients(self, self.batches())
 
     assert_quiet(MeasuresImportanceFirst)
 
@@ -100,12 +105,7 @@ class GathersGradientsAfterTraining(Loop):
         if self.epoch < self.epochs - 1:
             return
         for _ in range(self.passes):
-            for x, y in DataLoader(TensorDataset(self.x, self.y), 8):
-                self.zero()
-                loss = self.loss(x, y)
-                loss.backward()
-                self.log(self.step, loss=loss.item())
-                self.step += 1
+            measure_gradients(self, DataLoader(TensorDataset(self.x, self.y), 8))
 
 
 def test_one_logged_pass_after_training_is_info():
@@ -133,12 +133,7 @@ def test_a_loop_that_stops_stepping_is_critical_within_its_epoch():
 def test_a_long_logged_pass_is_quiet():
     class MeasuresFirst(Loop):
         def prepare(self):
-            for x, y in DataLoader(TensorDataset(self.x, self.y), 2):
-                self.zero()
-                loss = self.loss(x, y)
-                loss.backward()
-                self.log(self.step, loss=loss.item())
-                self.step += 1
+            measure_gradients(self, DataLoader(TensorDataset(self.x, self.y), 2))
 
     watched = watch(MeasuresFirst, detectors=[MissingOptimizerStep, NotLearning])
     assert (watched.flagged, watched.live) == (set(), {})

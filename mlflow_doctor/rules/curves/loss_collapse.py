@@ -161,18 +161,22 @@ class LossCollapse(Detector):
 def _dropped_suddenly(run: Run, before: Series) -> bool:
     """Return whether the loss before the zeros was an ordinary one, which was not on its way to 0."""
     had_few_zeros = (before.values == 0).mean() < _RARE_ZEROS
-    sizes = np.abs(before.finite().values)
-    was_far_from_zero = median(sizes[-_LEVEL_POINTS:]) > _NEAR_ZERO * median(sizes[:_LEVEL_POINTS])
-    return bool(had_few_zeros and was_far_from_zero and not _gradient_fades(run))
+    first, last = _first_and_last_size(before)
+    return bool(had_few_zeros and last > _NEAR_ZERO * first and not _gradient_fades(run))
 
 
 def _had_zero_within_reach(before: Series) -> bool:
     """Return whether the loss had fallen so far that one of its usual moves could take it to 0."""
-    sizes = np.abs(before.finite().values)
-    last = median(sizes[-_LEVEL_POINTS:])
-    if last >= _LOW_SHARE * median(sizes[:_LEVEL_POINTS]):
+    first, last = _first_and_last_size(before)
+    if last >= _LOW_SHARE * first:
         return False
-    return last <= _USUAL_MOVES * median(np.abs(np.diff(sizes[-_RECENT_POINTS:])))
+    recent = np.abs(before.finite().values[-_RECENT_POINTS:])
+    return last <= _USUAL_MOVES * median(np.abs(np.diff(recent)))
+
+
+def _first_and_last_size(loss: Series) -> tuple[float, float]:
+    sizes = np.abs(loss.finite().values)
+    return median(sizes[:_LEVEL_POINTS]), median(sizes[-_LEVEL_POINTS:])
 
 
 def _gradient_fades(run: Run) -> bool:
