@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from mlflow_doctor.core.by_training import last_training
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.detector import Detector, unmet_need
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.errors import NotChecked
@@ -62,7 +62,7 @@ def make_run(
         evidence = EvidenceStore(evidence)
     return Run(
         source="test",
-        curves=Curves(series, measured=evidence.series()),
+        curves=last_training(series, measured=evidence.series()),
         metrics=summaries,
         params={key: str(value) for key, value in (params or {}).items()},
         tags=dict(tags or {}),

@@ -39,18 +39,21 @@ class Curves:
         self._find_evaluated_scores(logged)
         logged.sort(key=self._rank)
 
-        self._raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
-        self._per_epoch = False
+        self.raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
+        """The main loss, as its points arrived."""
+        self.counts_per_epoch = False
         loss = None
-        if self._raw_loss is not None:
-            self._per_epoch = timeline.counts_per_epoch(self._raw_loss)
-            loss = timeline.in_order(self._raw_loss, self._per_epoch)
+        if self.raw_loss is not None:
+            self.counts_per_epoch = timeline.counts_per_epoch(self.raw_loss)
+            loss = timeline.in_order(self.raw_loss, self.counts_per_epoch)
 
         self.without_steps = {series.name for series in logged if timeline.has_no_steps(series)}
         """The names of the metrics whose steps are ours, since they were logged with none."""
         self._series = [self._in_order(series, loss) for series in logged]
         self._add_measured(measured, loss)
         self._main: dict[str, Series | None] = {}
+        self.earlier: Mapping[int, Curves] = {}
+        """If the step began again, the curves of each training before this one, by its number from 1."""
 
     def _find_training_sets(self, logged: list[Series], held_out_role: str, fitted_role: str) -> None:
         """Give the fitted role to a set that only looks held out, if nothing else has that role.
@@ -88,10 +91,10 @@ class Curves:
 
     def _in_order(self, raw: Series, loss: Series | None) -> Series:
         """Return a logged series with its role, and with steps that never go back."""
-        if loss is not None and raw is self._raw_loss:
+        if loss is not None and raw is self.raw_loss:
             series = loss
         else:
-            series = timeline.in_order(raw, self._per_epoch)
+            series = timeline.in_order(raw, self.counts_per_epoch)
         if loss is not None and len(raw) != len(loss) and timeline.has_no_steps(raw):
             series = timeline.on_steps_of(series, loss)
         return Series(raw.name, series.steps, series.values, series.times, self._guesses[raw.name].role)
@@ -165,10 +168,19 @@ class Curves:
 
     def notes(self) -> list[str]:
         """Return what the user should know of how the loss was put in order."""
-        if self._raw_loss is None:
+        if self.raw_loss is None:
             return []
-        note = timeline.describe_restarts(self._raw_loss, self._per_epoch)
-        return list(filter(None, [note]))
+        notes = [self._describe_earlier(), timeline.describe_restarts(self.raw_loss, self.counts_per_epoch)]
+        return list(filter(None, notes))
+
+    def _describe_earlier(self) -> str | None:
+        if not self.earlier:
+            return None
+        judged = "Each was judged"
+        if 1 not in self.earlier:
+            judged = f"Each of the last {len(self.earlier) + 1} was judged"
+        trainings = max(self.earlier) + 1
+        return f"The step begins again, so this looks like {trainings} trainings. {judged}, and the last is shown."
 
 
 def _is_fitted(first: Series, second: Series, higher_is_better: bool) -> bool:

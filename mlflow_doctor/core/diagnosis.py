@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from enum import Enum
 from typing import Any
@@ -74,6 +74,8 @@ class Diagnosis:
     """The line of the user's code to look at, as in "train.py:12"."""
     accepted: str = ""
     """The reason that the user gave for accepting it. The engine sets it."""
+    earlier_training: int | None = None
+    """The number of the training whose steps these are, if it is not the run's last. The engine sets it."""
 
     def __post_init__(self) -> None:
         # Rules hand us NumPy scalars and lists. Whatever cannot be stored must fail here, inside the rule.
@@ -116,6 +118,8 @@ class Diagnosis:
         data["suggestions"] = list(self.suggestions)
         if self.lost_seconds is None:
             del data["lost_seconds"]
+        if self.earlier_training is None:
+            del data["earlier_training"]
         return data
 
     @classmethod
@@ -123,6 +127,11 @@ class Diagnosis:
         known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
         known["evidence"] = [Evidence(item["metric"], item["observation"]) for item in data.get("evidence", ())]
         return cls(**known)
+
+
+def worst(found: Iterable[Diagnosis | None]) -> list[Diagnosis]:
+    """Return the first of the worst findings, or nothing if there is none."""
+    return sorted(filter(None, found), key=lambda each: -each.severity.rank)[:1]
 
 
 def location_of(place: str | None) -> str:

@@ -1,15 +1,24 @@
 """Puts points, as they arrived, on one axis of steps that never go back."""
 
+import math
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from mlflow_doctor.core.series import Ints, Series, median
+from mlflow_doctor.core.series import Floats, Ints, Series, median, noise
 
 # Fewer points than this after a step back are strays, such as a closing test pass logged without a step.
 _SHORTEST_RESTART = 3
 # MLflow keeps times in milliseconds, so two events this close may have happened in either order.
-_CLOCK_SLACK = 0.002
+CLOCK_SLACK = 0.002
+# This many steps back decide what all of them mean.
+_MOST_VOTES = 20
+# A level is read from so few points, since a quick learner leaves its first loss within a few steps.
+_EDGE_POINTS = 3
+# A change of less than this many standard errors, by the noise of this many points, is no jump.
+_JUMP_SIGMAS = 3
+_NOISE_POINTS = 30
 
 
 def has_no_steps(series: Series) -> bool:
@@ -22,6 +31,24 @@ def steps_back(series: Series) -> Ints:
     return np.flatnonzero(series.steps[1:] < series.steps[:-1]) + 1
 
 
+def beginnings(loss: Series) -> Ints:
+    """Return the positions at which the step goes back to its start, and not only to a checkpoint."""
+    steps = loss.steps
+    cuts = steps_back(loss)
+    if not len(cuts) or _was_logged_by_threads(loss):
+        return cuts[:0]
+    cuts = cuts[np.diff(cuts, append=len(loss)) >= _SHORTEST_RESTART]
+    is_stray = steps[cuts + 1] > steps[cuts - 1]
+    # A count from 1 that is logged less often than before begins at its new interval.
+    is_first_interval = (steps[cuts] == steps[cuts + 1] - steps[cuts]) & (steps[0] > 0)
+    return cuts[((steps[cuts] <= steps[0]) | is_first_interval) & ~is_stray]
+
+
+def _was_logged_by_threads(series: Series) -> bool:
+    """Return whether a series whose steps go back has no step twice."""
+    return len(np.unique(series.steps)) == len(series)
+
+
 def counts_per_epoch(loss: Series) -> bool:
     """Return whether the step begins again with each epoch, as `step=batch_index` does, rather than with each run.
 
@@ -30,16 +57,21 @@ def counts_per_epoch(loss: Series) -> bool:
     cuts = steps_back(loss)
     if not len(cuts) or (loss.steps[cuts] > loss.steps[0]).any():
         return False
-    first = loss[: cuts[0]].finite().values
-    ends = [*cuts, len(loss)]
-    second = loss[ends[0] : ends[1]].finite().values
-    if len(first) < cuts[0] or not len(second):
+    stretches = np.split(loss.values, cuts[: _MOST_VOTES + 1])[: _MOST_VOTES + 1]
+    votes = [_goes_on(before, after, stretches[0]) for before, after in pairwise(stretches)]
+    return 2 * sum(votes) >= len(votes)
+
+
+def _goes_on(before: Floats, after: Floats, first: Floats) -> bool:
+    """Return whether a stretch of the loss begins where the one before it ended, and not where the first began."""
+    width = max(1, min(len(first) // 10, len(after), _EDGE_POINTS))
+    if not np.isfinite([*first[:width], *before[-_NOISE_POINTS:], *after[:width]]).all():
         return False
-    width = max(1, min(len(first) // 10, len(second)))
     start = median(first[:width])
-    end = median(first[-width:])
-    again = median(second[:width])
-    return abs(again - end) <= abs(again - start) / 2
+    end = median(before[-width:])
+    again = median(after[:width])
+    scatter = _JUMP_SIGMAS * noise(before[-_NOISE_POINTS:]) / math.sqrt(width)
+    return abs(again - end) <= max(abs(again - start) / 2, scatter)
 
 
 def in_order(series: Series, per_epoch: bool) -> Series:
@@ -53,7 +85,7 @@ def in_order(series: Series, per_epoch: bool) -> Series:
         offsets = np.zeros(len(series), np.int64)
         offsets[cuts] = series.steps[cuts - 1] - series.steps[cuts] + 1
         series = replace(series, steps=series.steps + offsets.cumsum())
-    elif len(cuts) and len(np.unique(series.steps)) == len(series):  # Several threads logged, and no step twice.
+    elif len(cuts) and _was_logged_by_threads(series):
         series = series[np.argsort(series.steps, kind="stable")]
     elif len(cuts):
         series = without_superseded(series)
@@ -89,7 +121,7 @@ def describe_restarts(loss: Series, per_epoch: bool) -> str | None:
     if not len(cuts):
         return None
     if per_epoch:
-        return f"The step of {loss.name} begins again with each epoch, so the steps here count on across epochs."
+        return f"The step of {loss.name} begins again while the loss goes on, as with each epoch, so steps count on."
     kept = in_order(loss, per_epoch)
     if len(kept) > len(loss) - _SHORTEST_RESTART:
         return None
@@ -111,8 +143,8 @@ def agrees_on_steps(series: Series, loss: Series) -> bool:
         return True
     logged_at = np.maximum.accumulate(loss.times)
     bounds = np.concatenate(([-np.inf], loss.steps, [np.inf]))
-    before = bounds[np.searchsorted(logged_at, series.times - _CLOCK_SLACK)]
-    after = bounds[np.searchsorted(logged_at, series.times + _CLOCK_SLACK) + 1]
+    before = bounds[np.searchsorted(logged_at, series.times - CLOCK_SLACK)]
+    after = bounds[np.searchsorted(logged_at, series.times + CLOCK_SLACK) + 1]
     return bool(((before - 1 <= series.steps) & (series.steps <= after + 1)).all())
 
 

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from mlflow_doctor.core.by_dataset import split_by_dataset
+from mlflow_doctor.core.by_training import last_training
 from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.evidence.store import EvidenceStore
 from mlflow_doctor.core.log import Log
@@ -89,7 +90,10 @@ class Snapshot:
         with harmless("reading the series in the evidence"):
             measured = self.without_curves.evidence.series()
         logged = split_by_dataset(self.series, self.without_curves.evidence)
-        curves = Curves(logged, self.rules.config.roles, measured)
+        if self.is_log:  # A run that was appended to a file is a rerun, and replaces those before it.
+            curves = Curves(logged, self.rules.config.roles, measured)
+        else:
+            curves = last_training(logged, self.rules.config.roles, measured)
         return replace(self.without_curves, curves=curves, finished=finished, observed_at=time.time())
 
     def judge(self, finished: bool) -> Report:

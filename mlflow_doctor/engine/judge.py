@@ -23,6 +23,7 @@ from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.section import Section
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.engine.accepting import acceptances, mark_accepted, why_not_accepted
+from mlflow_doctor.engine.earlier_trainings import with_earlier_trainings
 from mlflow_doctor.engine.findings import Findings, apply_rules, carry_over, ignored_by_tag, limited_by_loss
 from mlflow_doctor.engine.linking import judges_curves, link
 from mlflow_doctor.engine.notices import harmless, say_once
@@ -39,7 +40,7 @@ def judge(
 
     `earlier` is the report that is stored with the run, and `lost` says why the evidence beside it could not be read.
     """
-    findings = apply_rules(run, rules)
+    findings = with_earlier_trainings(apply_rules(run, rules), run, rules)
     if earlier:
         findings = carry_over(earlier, findings, run, rules, was_evidence_lost=bool(lost))
     if lost:

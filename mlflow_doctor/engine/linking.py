@@ -65,6 +65,8 @@ def _explains(cause: Diagnosis, symptom: Diagnosis, by_rule: Mapping[str, Detect
     with harmless(f"the rule {symptom.rule}"):
         if symptom.rule in by_rule and not by_rule[symptom.rule].may_follow_from(symptom, cause):
             return False
+    if judges_curves(detector) and cause.earlier_training != symptom.earlier_training:
+        return False
     # The loop counts optimizer steps, which need not be the steps of the curves.
     if cause.step is None or symptom.step is None or not judges_curves(detector):
         return True

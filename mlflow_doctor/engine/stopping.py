@@ -20,7 +20,7 @@ def stop_reason(news: Iterable[Diagnosis], stop_on: Sequence[str]) -> Diagnosis 
 
 def _matches(found: Diagnosis, entry: str) -> bool:
     """Return whether a diagnosis matches an entry of the setting, which is a severity or a rule."""
-    if found.accepted:
+    if found.accepted or found.earlier_training:  # A stop now would end a training that is not at fault.
         return False
     if entry in [severity.value for severity in Severity]:
         return found.severity >= entry

@@ -43,6 +43,7 @@ class Plotter:
         self._curves = {name: _as_measured(series) for name, series in by_name.items() if len(series) > 1}
         self._moved = {name for name, series in by_name.items() if series.own_steps is not None}
         self._main = [run.series(role).name for role in _MAIN_ROLES if len(run.series(role)) > 1]
+        self._earlier = run.curves.earlier
         self._without_steps = run.curves.without_steps
         self._is_check = TrainingCost in run.evidence
         self._pairs = pairs_in(run.evidence)
@@ -96,6 +97,8 @@ class Plotter:
 
     def draw(self, names: Iterable[str], marked: Diagnosis | None = None) -> list[Plot]:
         """Return the plots of the run's curves of these names, with a mark at the step of a finding."""
+        if marked and marked.earlier_training:
+            return self._draw_earlier(names, marked.earlier_training, marked.step)
         plots = []
         for series in self._take_room([self._curves[name] for name in names]):
             unit = self._unit_of(series.name)
@@ -104,6 +107,11 @@ class Plotter:
                 mark = marked.step
             plots.append(self._plot(series, unit, mark))
         return plots
+
+    def _draw_earlier(self, names: Iterable[str], number: int, mark: int | None) -> list[Plot]:
+        by_name = {series.name: series for series in self._earlier.get(number, ())}
+        curves = [replace(by_name[name], name=f"{name} in training {number}") for name in names if name in by_name]
+        return [plot(series, mark) for series in self._take_room(curves)]
 
     def draw_section(self, section: Section) -> list[Plot]:
         unit = self._loop_unit if section.title == TIME_BUDGET else STEP

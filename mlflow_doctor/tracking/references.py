@@ -13,9 +13,9 @@ from mlflow.entities import Run as MlflowRun
 
 from mlflow_doctor.analysis.compare.profile import COMPARED_ROLES
 from mlflow_doctor.core.by_dataset import split_by_dataset
+from mlflow_doctor.core.by_training import last_training
 from mlflow_doctor.core.collector import Collector, RunContext
 from mlflow_doctor.core.config import Config
-from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.errors import InputError, describe
 from mlflow_doctor.core.evidence.data import LoggedDatasets
 from mlflow_doctor.core.evidence.measurement import Measurement, Missing
@@ -215,7 +215,7 @@ class ReferenceFinder:
             report = stored.read_report(client, run)
             if report:
                 diagnoses = report.diagnoses
-        curves = Curves(split_by_dataset(series, evidence), config.roles)
+        curves = last_training(split_by_dataset(series, evidence), config.roles)
         whole = Run(run_id, name, curves, last, params, run.data.tags, evidence)
         return reference_from(whole, name, diagnoses)
 

@@ -10,7 +10,6 @@ from mlflow_doctor.core.roles import recognise
 from mlflow_doctor.core.series import Series
 from mlflow_doctor.core.summary import Summary
 from mlflow_doctor.testing import make_run
-from tests.curves import falling
 
 VALUES = st.lists(st.floats(-1e6, 1e6) | st.sampled_from([math.nan, math.inf]), min_size=1, max_size=60)
 
@@ -109,14 +108,6 @@ def test_points_are_put_in_order(steps, kept):
     ordered = make_run(score=series(steps)).series("score")
     assert ordered.values.tolist() == kept
     assert (np.diff(ordered.steps) >= 0).all()
-
-
-def test_appended_runs_are_told_from_a_step_that_counts_batches_in_each_epoch():
-    steps = np.tile(np.arange(100), 3)
-    appended = make_run(loss=series(steps, np.tile(falling(100), 3)))
-    assert len(appended.series("loss")) == 100
-    assert "3 runs" in appended.curves.notes()[0]
-    assert make_run(loss=series(steps, falling(300))).series("loss").steps.tolist() == list(range(300))
 
 
 def test_a_series_without_steps_takes_those_of_the_loss_by_the_clock():

@@ -1,12 +1,13 @@
 import math
 
+import mlflow
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from mlflow_doctor import TrainingStopped
 from mlflow_doctor.integrations import HuggingFaceCallback
-from tests.support import flagged, stored_json
+from tests.support import cli_json, flagged, stored_json
 
 
 class Sabotage(TrainerCallback):
@@ -106,9 +107,40 @@ def test_counting_tokens_does_not_hide_the_logs(tmp_path):
 
 
 def test_without_the_callback_a_stop_is_an_exception(client, tmp_path, monkeypatch):
-    import mlflow
-
     monkeypatch.setenv("MLFLOW_DOCTOR_STOP_ON", "critical")
     with pytest.raises(TrainingStopped, match="non-finite"), mlflow.start_run():
         trainer(tmp_path, fault="nan", report_to="mlflow").train()
     assert "crashed" not in flagged(only_report(client))
+
+
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_a_second_training_in_a_run_does_not_hide_the_first(client, tmp_path, has_callback):
+    callbacks = [HuggingFaceCallback()] if has_callback else []
+    with mlflow.start_run() as run:
+        trainer(tmp_path, *callbacks, fault="nan", report_to="mlflow").train()
+        trainer(tmp_path, *callbacks, report_to="mlflow").train()
+    mlflow.flush_async_logging()
+    (scanned,) = cli_json("scan", "--run", run.info.run_id, "--dry-run")["runs"]
+    for report in (only_report(client), scanned):
+        (cause,) = [found for found in report["diagnoses"] if not found["explained_by"]]
+        assert (cause["rule"], cause["step"], cause["earlier_training"]) == ("non-finite", 22, 1)
+        assert report["status"] == "warning"
+
+
+def test_two_healthy_trainings_in_a_run_are_healthy(client, tmp_path):
+    with mlflow.start_run():
+        same = trainer(tmp_path, report_to="mlflow", eval_strategy="steps", eval_steps=20)
+        same.train()
+        same.train()
+    report = only_report(client)
+    assert (report["status"], report["last_step"]) == ("healthy", 60)
+    assert "2 trainings" in report["notes"][0]
+
+
+def test_each_training_outside_a_run_has_its_own_report(tmp_path):
+    callback = HuggingFaceCallback()
+    statuses = []
+    for fault in ("nan", None):
+        trainer(tmp_path, callback, fault=fault).train()
+        statuses.append(callback.report().status)
+    assert statuses == ["critical", "healthy"]

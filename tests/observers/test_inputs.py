@@ -8,6 +8,9 @@ from accelerate.data_loader import prepare_data_loader
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from mlflow_doctor import testing
+from mlflow_doctor.core.evidence.batches import SplitInputs
+from mlflow_doctor.rules.batches import PreprocessingMismatch
 from tests.observers.loops import Images, Loop, Tokens, data, mlp, watch
 from tests.observers.verdicts import MODEL, Bugs, LookAlikes, assert_found, assert_only_info, assert_quiet
 
@@ -385,3 +388,11 @@ def test_a_loader_that_is_started_again_for_each_step_is_named(loader_of):
             return (next(iter(loader)) for _ in range(24))
 
     assert watch(Restarts).flagged == {"repeated-batch"}
+
+
+def test_a_note_on_one_input_does_not_hide_a_mismatch_of_the_next():
+    usual, raw = [(0.0, 1.0)] * 8, [(120.0, 60.0)] * 3
+    inputs = [SplitInputs("image", 4, usual, usual), SplitInputs("image", 4, usual, raw)]
+    inputs.append(SplitInputs("depth", 4, usual, raw))
+    found = testing.assert_fires(PreprocessingMismatch, testing.make_run(evidence=testing.loop_evidence(*inputs)))
+    assert found.evidence[0].metric == "depth"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, worst
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.batches import SplitInputs
 from mlflow_doctor.core.evidence.loop import LoopCounts
@@ -84,15 +84,16 @@ class PreprocessingMismatch(Detector):
         ]
         if not found:
             reading.skip(run, "no floating-point input was seen in both training and evaluation", SplitInputs.kind)
-        inputs = next((each for each in found if _differs(each)), None)
-        if inputs is None:
-            return
+        first_sets = {each.name: each for each in reversed(found)}
+        yield from worst(self._finding(each, each is first_sets[each.name]) for each in found if _differs(each))
+
+    def _finding(self, inputs: SplitInputs, is_first_set: bool) -> Diagnosis:
         severity = Severity.WARNING
         problem = "Evaluation inputs are scaled differently from training inputs"
-        if inputs is not next(each for each in found if each.name == inputs.name):
+        if not is_first_set:
             severity = Severity.INFO
             problem = "One evaluation set is scaled differently from training inputs, though the first is not"
-        yield self.diagnose(
+        return self.diagnose(
             severity,
             problem,
             explanation="The model is scored on inputs unlike those that it learned from.",

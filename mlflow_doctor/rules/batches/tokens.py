@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from mlflow_doctor.core.diagnosis import Diagnosis
+from mlflow_doctor.core.diagnosis import Diagnosis, worst
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.batches import TokenBatches
 from mlflow_doctor.core.run import Run
@@ -40,10 +40,9 @@ def for_each_stage(detect: Detect[Rule]) -> Detect[Rule]:
                 found += detect(rule, replace(run, evidence=evidence))
             except NotChecked as reason:
                 reasons.append(reason)
-        if found:
-            yield max(found, key=lambda each: each.severity)
-        elif len(reasons) == len(records):
+        if len(reasons) == len(records):
             raise reasons[0]
+        yield from worst(found)
 
     return detect_in_each
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, worst
 from mlflow_doctor.core.errors import Inconclusive, NotChecked
 from mlflow_doctor.core.evidence.experiments import BatchFit, FitAttempt
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
@@ -61,26 +61,20 @@ class CannotFitOneBatch(Detector):
 
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         fits = run.measurements(BatchFit)
+        verdicts = []
         undecided = []
-        notes = []
         for found in fits:
             try:
-                diagnosis = self._judge(run, found)
+                verdicts.append(self._judge(run, found))
             except NotChecked as reason:
                 undecided.append(reason)
-                continue
-            if diagnosis is None:
-                continue
-            if diagnosis.severity is not Severity.INFO:
-                yield diagnosis
-                return
-            notes.append(diagnosis)
-        for each in undecided:
-            if isinstance(each, Inconclusive):
-                raise each
-        if len(undecided) == len(fits):
+        findings = worst(verdicts)
+        cut_short = [each for each in undecided if isinstance(each, Inconclusive)]
+        if cut_short and not any(each.is_alarm for each in findings):
+            raise cut_short[0]
+        if not verdicts:
             raise undecided[0]
-        yield from notes[:1]
+        yield from findings
 
     def _judge(self, run: Run, found: BatchFit) -> Diagnosis | None:
         own, *others = found.attempts

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, worst
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.experiments import InitialLoss
 from mlflow_doctor.core.run import Run
@@ -59,9 +59,7 @@ class InitialLossOff(Detector):
         if not losses:
             raise NotChecked("the batch has too few labels or classes, or its loss is not finite")
 
-        findings = reading.judge_each(losses, lambda position, found: self._judge(found))
-        if findings:
-            yield max(findings, key=lambda each: each.severity)
+        yield from worst(reading.judge_each(losses, lambda position, found: self._judge(found)))
 
     def _judge(self, found: InitialLoss) -> Diagnosis | None:
         if self._is_far_above_chance(found, found.value):

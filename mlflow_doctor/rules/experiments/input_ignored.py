@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, worst
 from mlflow_doctor.core.evidence.experiments import InputEffect, PaddingInfluence
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.text import listed
@@ -47,10 +47,7 @@ class InputIgnored(Detector):
     def detect(self, run: Run) -> Iterator[Diagnosis]:
         effects = run.measurements(InputEffect)
         models = dict.fromkeys(each.model for each in effects)
-        verdicts = [self._judge(run, [each for each in effects if each.model == model]) for model in models]
-        found = [each for each in verdicts if each is not None]
-        if found:
-            yield max(found, key=lambda each: each.severity)
+        yield from worst(self._judge(run, [each for each in effects if each.model == model]) for model in models)
 
     def _judge(self, run: Run, effects: list[InputEffect]) -> Diagnosis | None:
         ignored = [each for each in effects if each.difference <= differences.SMALLEST]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, worst
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.rows import Evaluation, MovedColumn
 from mlflow_doctor.core.run import Run
@@ -50,8 +50,7 @@ class DataShifted(Detector):
         uses = [use for use in uses if use.evaluation.rows >= _FEWEST_ROWS]
         if not uses:
             raise NotChecked(f"no numeric columns of {_FEWEST_ROWS} or more held-out rows were scored")
-        found = [self._finding(run, use) for use in uses if not mismatches.is_mismatch(run, use)]
-        yield from sorted(filter(None, found), key=lambda each: -each.severity.rank)[:1]
+        yield from worst(self._finding(run, use) for use in uses if not mismatches.is_mismatch(run, use))
 
     def _finding(self, run: Run, use: Use) -> Diagnosis | None:
         assert use.evaluation.shift is not None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow_doctor.core.detector import Detector
-from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
+from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity, worst
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.data import Data, DatasetProfile
 from mlflow_doctor.core.evidence.rows import Evaluation, EvaluationPass
@@ -67,7 +67,7 @@ class EvaluationDropsRows(Detector):
         findings = [self._of_pass(run, each) for each in passes if self._lacks_its_tail(each)]
         if not passes and len(tables) == 1 and reading.is_over(run):
             findings += self._of_table(tables[0], scored)
-        yield from sorted(findings, key=lambda each: -each.severity.rank)[:1]
+        yield from worst(findings)
 
     def _lacks_its_tail(self, found: EvaluationPass) -> bool:
         left_out = found.total - found.rows

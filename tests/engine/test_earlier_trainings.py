@@ -1,0 +1,107 @@
+"""Several trainings in one run, each of which counts its steps from the start."""
+
+import numpy as np
+import pytest
+
+from mlflow_doctor import Config, Doctor, Report, Series
+from mlflow_doctor.engine.judge import judge
+from mlflow_doctor.engine.ruleset import RuleSet
+from mlflow_doctor.engine.stopping import stop_reason
+from mlflow_doctor.render.report_view import view_of
+from mlflow_doctor.testing import make_run
+from tests.curves import changed, every, falling, flat
+
+BROKEN = changed(falling(200), slice(80, None), np.nan)
+HEALTHY = falling(200, seed=1)
+
+
+def run_of(*trainings):
+    """A run of trainings that follow each other, with a second to each step. Each is a dict of metrics."""
+    points = {}
+    for number, metrics in enumerate(trainings):
+        for name, values in metrics.items():
+            by_step = values if isinstance(values, dict) else dict(enumerate(values))
+            points.setdefault(name, []).extend((step, value, 1000.0 * number + step) for step, value in by_step.items())
+    columns = {name: map(np.array, zip(*rows, strict=True)) for name, rows in points.items()}
+    return make_run({name: Series(name, *each) for name, each in columns.items()})
+
+
+def judged(*trainings):
+    return judge(run_of(*trainings), RuleSet(Config()))
+
+
+def test_a_broken_training_is_named_after_a_healthy_one_has_logged_its_steps_again():
+    report = judged({"loss": HEALTHY}, {"loss": BROKEN}, {"loss": HEALTHY})
+    (found,) = report.diagnoses
+    assert (found.rule, found.severity, found.step, found.earlier_training) == ("non-finite", "warning", 80, 2)
+    assert "in training 2 of this run" in found.problem
+    assert "non-finite" not in report.passed
+    assert Report.from_dict(report.to_dict()).diagnoses[0] == found
+
+
+def test_the_last_training_keeps_its_severity_and_alone_can_stop_the_run():
+    last = judged({"loss": BROKEN}, {"loss": BROKEN}).diagnoses
+    assert [(found.severity, found.earlier_training) for found in last] == [("critical", None)]
+    assert stop_reason(last, ["warning"])
+    assert not stop_reason(judged({"loss": BROKEN}, {"loss": HEALTHY}).diagnoses, ["warning", "non-finite"])
+
+
+def test_a_fault_explains_nothing_in_another_training():
+    epochs = np.arange(600) / 100
+    report = judged({"loss": BROKEN, "epoch": epochs[:200]}, {"loss": flat(2.3, noise=0.01), "epoch": epochs})
+    assert {found.rule for found in report.causes} == {"non-finite", "not-learning"}
+
+
+@pytest.mark.parametrize("steps", [5, 40, 200])
+def test_an_attempt_that_was_cut_short_is_no_fault(steps):
+    assert not judged({"loss": falling(600)[:steps]}, {"loss": falling(600, seed=1)}).diagnoses
+
+
+def test_a_metric_stays_with_the_training_that_logged_it():
+    run = run_of({"loss": HEALTHY, "val_loss": every(20, falling(10))}, {"loss": HEALTHY})
+    assert (len(run.curves.earlier[1].main("eval_loss")), len(run.series("eval_loss"))) == (10, 0)
+
+
+def test_system_metrics_span_all_trainings():
+    memory = "system/system_memory_usage_megabytes"
+    run = run_of({"loss": HEALTHY, memory: {0: 1, 1: 2}}, {"loss": HEALTHY, memory: {2: 3, 3: 4}})
+    assert len(run.series(memory)) == 4
+
+
+def test_a_training_that_logs_less_often_is_not_taken_for_a_resume():
+    first = {step: value for step, value in enumerate(HEALTHY) if step and step % 2 == 0}
+    second = {step: value for step, value in first.items() if step % 10 == 0}
+    resumed = {step: value for step, value in first.items() if step > 8}
+    assert run_of({"loss": first}, {"loss": second}).series("loss").steps[0] == 10
+    assert not run_of({"loss": first}, {"loss": resumed}).curves.earlier
+
+
+@pytest.mark.parametrize("batches", [10, 30, 100])
+@pytest.mark.parametrize("pace", [0.01, 0.15, 2])
+def test_a_step_that_counts_the_batches_of_each_epoch_counts_on(batches, pace):
+    epochs = falling(600, pace=pace, noise=0.1).reshape(-1, batches)
+    run = run_of(*({"loss": epoch} for epoch in epochs))
+    assert run.series("loss").steps.tolist() == list(range(600))
+
+
+def test_the_folds_of_a_quick_learner_are_not_taken_for_epochs():
+    run = run_of(*({"loss": falling(pace=0.01, seed=seed)} for seed in range(3)))
+    assert list(run.curves.earlier) == [1, 2]
+
+
+def test_the_note_says_if_some_trainings_were_not_judged():
+    (note,) = run_of(*[{"loss": falling(20, noise=0.01)}] * 70).curves.notes()
+    assert "70 trainings. Each of the last 61 was judged" in note
+
+
+def test_the_page_shows_the_training_at_fault():
+    (lead,) = view_of(judged({"loss": BROKEN}, {"loss": HEALTHY})).alarms
+    assert [(plot.name, bool(plot.gaps), plot.mark[1]) for plot in lead.plots] == [("loss in training 1", True, 80)]
+
+
+def test_a_rerun_that_was_appended_to_a_file_replaces_the_run_before(tmp_path):
+    rows = [f"{step},{value}" for values in (BROKEN, HEALTHY) for step, value in enumerate(values)]
+    (tmp_path / "log.csv").write_text("\n".join(["step,loss", *rows]))
+    report = Doctor().load(tmp_path / "log.csv").report()
+    assert report.status == "healthy"
+    assert "2 runs. The last was judged" in report.notes[0]
