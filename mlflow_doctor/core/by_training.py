@@ -23,17 +23,17 @@ def last_training(
 ) -> Curves:
     """Return the curves of the run's last training, with those before it as their `earlier`."""
     whole = Curves(logged, roles, measured)
-    loss = whole.raw_loss
-    if loss is None:
+    lead = whole.raw_lead
+    if lead is None:
         return whole
-    starts = timeline.beginnings(loss)
+    starts = timeline.beginnings(lead)
     if not len(starts):
         return whole
     if whole.counts_per_epoch and not _epoch_begins_again(logged, times=len(starts)):
         return whole
 
-    logged_parts = [_parts(series, loss, starts) for series in logged]
-    measured_parts = [_parts(series, loss, starts) for series in measured]
+    logged_parts = [_parts(series, lead, starts) for series in logged]
+    measured_parts = [_measured_parts(series, lead, starts) for series in measured]
 
     def training(index: int) -> Curves:
         return Curves(_column(logged_parts, index), roles, _column(measured_parts, index))
@@ -54,12 +54,21 @@ def _epoch_begins_again(logged: Sequence[Series], times: int) -> bool:
     return any((values[1:] < values[:-1]).sum() >= times for values in epochs)
 
 
-def _parts(series: Series, loss: Series, starts: Ints) -> list[Series]:
-    """Return the points of a series in each training. `starts` are the positions at which the loss begins again."""
+def _parts(series: Series, lead: Series, starts: Ints) -> list[Series]:
+    """Return the points of a series in each training. `starts` are the positions at which `lead` begins again."""
     if _is_of_the_machine(series):
         return [series] * (len(starts) + 1)
-    cuts = _cuts(series, loss, starts)
+    cuts = _cuts(series, lead, starts)
     return [series[first:end] for first, end in pairwise([0, *cuts, len(series)])]
+
+
+def _measured_parts(series: Series, lead: Series, starts: Ints) -> list[Series]:
+    """Do as `_parts`, but leave out what was measured between two trainings' points, which may be of either."""
+    if series.times is None or lead.times is None or _is_of_the_machine(series):
+        return _parts(series, lead, starts)
+    endings = np.searchsorted(np.maximum.accumulate(series.times), lead.times[starts - 1] + timeline.CLOCK_SLACK)
+    firsts = [0, *_cuts(series, lead, starts)]
+    return [series[first:end] for first, end in zip(firsts, [*endings, len(series)], strict=True)]
 
 
 def _is_of_the_machine(series: Series) -> bool:
@@ -67,14 +76,14 @@ def _is_of_the_machine(series: Series) -> bool:
     return series.name.startswith("system/")
 
 
-def _cuts(series: Series, loss: Series, starts: Ints) -> Ints:
+def _cuts(series: Series, lead: Series, starts: Ints) -> Ints:
     """Return the position in a series at which each later training begins."""
-    if series is loss:
+    if series is lead:
         return starts
     own = timeline.steps_back(series)
-    if len(own) == len(starts) == len(timeline.steps_back(loss)):
+    if len(own) == len(starts) == len(timeline.steps_back(lead)):
         return own
-    if series.times is None or loss.times is None:
+    if series.times is None or lead.times is None:
         return np.zeros_like(starts)  # Nothing tells whose the points are, so the last training has them all.
-    began = np.maximum.accumulate(loss.times)[starts] - timeline.CLOCK_SLACK
+    began = np.maximum.accumulate(lead.times)[starts] - timeline.CLOCK_SLACK
     return np.searchsorted(np.maximum.accumulate(series.times), began)

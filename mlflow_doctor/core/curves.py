@@ -10,7 +10,7 @@ import numpy as np
 
 from mlflow_doctor.core import timeline
 from mlflow_doctor.core.roles import ROLES, Guess, matches, recognise, words_of
-from mlflow_doctor.core.scores import kind_of
+from mlflow_doctor.core.scores import REWARD, kind_of
 from mlflow_doctor.core.series import Series
 
 # A generator's and a discriminator's loss pull against each other, so their sum means nothing.
@@ -41,10 +41,12 @@ class Curves:
 
         self.raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
         """The main loss, as its points arrived."""
-        self.counts_per_epoch = False
+        scores = [series for series in logged if self._guesses[series.name].role in ("train_score", "eval_score")]
+        self.raw_lead = self.raw_loss or max(scores, key=len, default=None)
+        """That or, failing it, the longest score. Its step tells where each training begins."""
+        self.counts_per_epoch = self._counts_per_epoch(logged, scores)
         loss = None
         if self.raw_loss is not None:
-            self.counts_per_epoch = timeline.counts_per_epoch(self.raw_loss)
             loss = timeline.in_order(self.raw_loss, self.counts_per_epoch)
 
         self.without_steps = {series.name for series in logged if timeline.has_no_steps(series)}
@@ -79,6 +81,16 @@ class Curves:
             guess = self._guesses[name]
             if guess.role == "train_score" and not guess.is_assigned:
                 self._guesses[name] = guess._replace(role="eval_score")
+
+    def _counts_per_epoch(self, logged: list[Series], scores: list[Series]) -> bool:
+        if self.raw_lead is None or not len(timeline.steps_back(self.raw_lead)):
+            return False
+        # A policy's loss says nothing of what it has learned. Its return does, and is its evaluation too.
+        returns = [each for each in scores if kind_of(words_of(each.name)) is REWARD and len(timeline.beginnings(each))]
+        if returns:
+            return timeline.counts_per_epoch(max(returns, key=len), returns)
+        held_out = (series for series in logged if self._guesses[series.name].role in ("eval_loss", "eval_score"))
+        return timeline.counts_per_epoch(self.raw_lead, held_out)
 
     def _rank(self, series: Series) -> tuple[object, ...]:
         """Return the key that sorts the main series of each role first."""
@@ -168,9 +180,9 @@ class Curves:
 
     def notes(self) -> list[str]:
         """Return what the user should know of how the loss was put in order."""
-        if self.raw_loss is None:
-            return []
-        notes = [self._describe_earlier(), timeline.describe_restarts(self.raw_loss, self.counts_per_epoch)]
+        notes = [self._describe_earlier()]
+        if self.raw_loss is not None:
+            notes.append(timeline.describe_restarts(self.raw_loss, self.counts_per_epoch))
         return list(filter(None, notes))
 
     def _describe_earlier(self) -> str | None:

@@ -1,6 +1,7 @@
 """Puts points, as they arrived, on one axis of steps that never go back."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -14,11 +15,15 @@ _SHORTEST_RESTART = 3
 CLOCK_SLACK = 0.002
 # This many steps back decide what all of them mean.
 _MOST_VOTES = 20
+# An epoch is seldom evaluated this many times on its way.
+_EVALUATIONS_OF_A_RUN = 3
 # A level is read from so few points, since a quick learner leaves its first loss within a few steps.
 _EDGE_POINTS = 3
 # A change of less than this many standard errors, by the noise of this many points, is no jump.
 _JUMP_SIGMAS = 3
 _NOISE_POINTS = 30
+# Nor is one of less than this share of the level. A running mean is calm at its end, and noisy when it begins again.
+_LEAST_JUMP = 0.1
 
 
 def has_no_steps(series: Series) -> bool:
@@ -49,21 +54,29 @@ def _was_logged_by_threads(series: Series) -> bool:
     return len(np.unique(series.steps)) == len(series)
 
 
-def counts_per_epoch(loss: Series) -> bool:
+def counts_per_epoch(curve: Series, evaluations: Iterable[Series] = ()) -> bool:
     """Return whether the step begins again with each epoch, as `step=batch_index` does, rather than with each run.
 
-    A new run goes back to the loss of an untrained model. A new epoch goes on where the last one ended.
+    A new run goes back to the level of an untrained model. A new epoch goes on where the last one ended. A model that
+    has learned nothing does both, and then several `evaluations` before the step goes back show a whole run.
     """
-    cuts = steps_back(loss)
-    if not len(cuts) or (loss.steps[cuts] > loss.steps[0]).any():
+    cuts = steps_back(curve)
+    if not len(cuts) or (curve.steps[cuts] > curve.steps[0]).any():
         return False
-    stretches = np.split(loss.values, cuts[: _MOST_VOTES + 1])[: _MOST_VOTES + 1]
-    votes = [_goes_on(before, after, stretches[0]) for before, after in pairwise(stretches)]
+    was_evaluated = any(_points_during(series, curve[: cuts[0]]) >= _EVALUATIONS_OF_A_RUN for series in evaluations)
+    stretches = np.split(curve.values, cuts[: _MOST_VOTES + 1])[: _MOST_VOTES + 1]
+    votes = [_goes_on(before, after, stretches[0], not was_evaluated) for before, after in pairwise(stretches)]
     return 2 * sum(votes) >= len(votes)
 
 
-def _goes_on(before: Floats, after: Floats, first: Floats) -> bool:
-    """Return whether a stretch of the loss begins where the one before it ended, and not where the first began."""
+def _points_during(series: Series, stretch: Series) -> int:
+    if series.times is None or stretch.times is None:
+        return 0
+    return int(((stretch.times[0] < series.times) & (series.times < stretch.times[-1])).sum())
+
+
+def _goes_on(before: Floats, after: Floats, first: Floats, if_in_doubt: bool) -> bool:
+    """Return whether a stretch of a curve begins where the one before it ended, and not where the first began."""
     width = max(1, min(len(first) // 10, len(after), _EDGE_POINTS))
     if not np.isfinite([*first[:width], *before[-_NOISE_POINTS:], *after[:width]]).all():
         return False
@@ -71,7 +84,11 @@ def _goes_on(before: Floats, after: Floats, first: Floats) -> bool:
     end = median(before[-width:])
     again = median(after[:width])
     scatter = _JUMP_SIGMAS * noise(before[-_NOISE_POINTS:]) / math.sqrt(width)
-    return abs(again - end) <= max(abs(again - start) / 2, scatter)
+    slack = max(scatter, _LEAST_JUMP * abs(end))
+    if abs(again - end) > max(abs(again - start) / 2, slack):
+        return False
+    has_learned = abs(end - start) > slack
+    return has_learned or if_in_doubt
 
 
 def in_order(series: Series, per_epoch: bool) -> Series:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from mlflow_doctor.core.curves import Curves
 from mlflow_doctor.core.detector import Detector, metrics_among
 from mlflow_doctor.core.diagnosis import Diagnosis, Severity
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.engine.findings import Findings, apply_rules
 from mlflow_doctor.engine.linking import judges_curves
 from mlflow_doctor.engine.ruleset import RuleSet
+
+_SAME_LENGTH = 0.9
+"""Folds differ by a few batches, and seeds by an episode."""
 
 
 def with_earlier_trainings(findings: Findings, run: Run, rules: RuleSet) -> Findings:
@@ -18,8 +22,7 @@ def with_earlier_trainings(findings: Findings, run: Run, rules: RuleSet) -> Find
     readers = rules.narrowed(lambda detector: _reads_curves(detector) and detector.rule not in warned)
     earlier: dict[str, Diagnosis] = {}
     for number, curves in run.curves.earlier.items():
-        # It may have been cut short, as a job that is requeued is, so nothing is read into the way that it ends.
-        training = replace(run, curves=curves, finished=False)
+        training = replace(run, curves=curves, finished=run.finished and _is_as_long(curves, run.curves))
         for found in apply_rules(training, readers).found:
             if found.severity > Severity.INFO:
                 earlier.setdefault(found.rule, _in_training(found, number))
@@ -28,6 +31,13 @@ def with_earlier_trainings(findings: Findings, run: Run, rules: RuleSet) -> Find
         passed=[rule for rule in findings.passed if rule not in earlier],
         skipped=[skip for skip in findings.skipped if skip.rule not in earlier],
     )
+
+
+def _is_as_long(earlier: Curves, last: Curves) -> bool:
+    """Return whether a training had as many steps as the last. A shorter one may have been cut short, and requeued."""
+    if earlier.raw_lead is None or last.raw_lead is None:
+        return False
+    return bool(earlier.raw_lead.steps.max() >= _SAME_LENGTH * last.raw_lead.steps.max())
 
 
 def _reads_curves(detector: Detector) -> bool:

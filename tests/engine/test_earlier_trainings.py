@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mlflow_doctor import Config, Doctor, Report, Series
+from mlflow_doctor.core.by_training import last_training
 from mlflow_doctor.engine.judge import judge
 from mlflow_doctor.engine.ruleset import RuleSet
 from mlflow_doctor.engine.stopping import stop_reason
@@ -105,3 +106,48 @@ def test_a_rerun_that_was_appended_to_a_file_replaces_the_run_before(tmp_path):
     report = Doctor().load(tmp_path / "log.csv").report()
     assert report.status == "healthy"
     assert "2 runs. The last was judged" in report.notes[0]
+
+
+def test_a_short_training_that_never_learned_is_told_from_an_epoch_by_its_evaluations():
+    stuck = {"loss": flat(2.3, 12, noise=0.003), "val_loss": flat(2.3, 12, noise=0.003, seed=1)}
+    learning = {"loss": falling(12, start=2.3, noise=0.01), "val_loss": falling(12, start=2.3, noise=0.01, seed=1)}
+    (found,) = judged(stuck, learning).causes
+    assert (found.rule, found.earlier_training) == ("not-learning", 1)
+
+
+def test_a_first_epoch_in_which_nothing_is_learned_yet_is_no_training():
+    waiting = {"loss": flat(2.3, 200, noise=0.01), "val_loss": {199: 2.3}}
+    assert not run_of(waiting, {"loss": falling(200, start=2.3)}).curves.earlier
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_running_mean_of_each_epoch_of_a_stuck_model_counts_on(seed):
+    means = flat(2.3, noise=0.02, seed=seed).reshape(12, 50).cumsum(1) / np.arange(1, 51)
+    assert [found.rule for found in judged(*({"loss": epoch} for epoch in means)).causes] == ["not-learning"]
+
+
+def policy(seed, collapses, has_loss):
+    returns = 200 - falling(200, start=180, floor=5, noise=0.05, seed=seed)
+    if collapses:
+        returns[100:] = flat(20, 100, noise=0.1)
+    metrics = {"rollout/ep_rew_mean": returns}
+    if has_loss:
+        metrics["train/loss"] = flat(5, 200, noise=0.3, seed=seed)
+    return metrics
+
+
+@pytest.mark.parametrize("has_loss", [True, False])
+@pytest.mark.parametrize("collapsed", [None, 1, 2])
+def test_the_seeds_of_a_policy_are_told_apart_by_their_returns(collapsed, has_loss):
+    run = run_of(*(policy(seed, seed == collapsed, has_loss) for seed in (1, 2, 3)))
+    assert list(run.curves.earlier) == [1, 2]
+    found = [(each.rule, each.earlier_training) for each in judge(run, RuleSet(Config())).diagnoses]
+    assert found == ([("reward-collapse", collapsed)] if collapsed else [])
+
+
+def test_what_was_measured_before_a_trainings_first_loss_is_not_laid_to_the_one_before():
+    steps = np.tile(np.arange(200), 2)
+    whole = Series("loss", steps, np.tile(HEALTHY, 2), steps + np.repeat([0.0, 1000.0], 200))
+    norms = Series("grad_norm", np.arange(3), np.array([1.0, 1e9, 2.0]), np.array([100.0, 990.0, 1100.0]), "grad_norm")
+    last = last_training([whole], measured=[norms])
+    assert [each.main("grad_norm").values.tolist() for each in (last.earlier[1], last)] == [[1.0], [2.0]]
