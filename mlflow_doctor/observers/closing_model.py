@@ -25,6 +25,8 @@ _Fingerprint = tuple[tuple[int, ...], int]
 
 _MOST_TRACES = 32
 _MOST_MATRICES = 2048
+_SPARE = ".original_module."
+"""PEFT keeps a frozen copy of each head that it trains. A base model that is loaded again may draw that one anew."""
 
 
 class ClosingModel(LoopObserver):
@@ -37,6 +39,7 @@ class ClosingModel(LoopObserver):
         self._frozen: set[_Fingerprint] = set()
         self._trained: set[_Fingerprint] = set()
         """The matrices as they were before the first step."""
+        self._spares: set[_Fingerprint] = set()
         self._stranger_came_after: int | None = None
         """The backward passes that there had been when `eval` was last called on a model that is new to the loop."""
         self._traces = 0
@@ -48,6 +51,8 @@ class ClosingModel(LoopObserver):
             matrices: list[Tensor] = list(filter(_is_matrix, tensors))
             self._frozen = set(_fingerprints([matrix for matrix in matrices if not matrix.requires_grad]))
             self._trained = set(_fingerprints([matrix for matrix in matrices if matrix.requires_grad]))
+            spares = (parameter.tensor() for parameter in self.loop.parameters() if _SPARE in parameter.name)
+            self._spares = set(_fingerprints(list(filter(_is_matrix, spares))))
 
     @listen(events.EvalModeSet)
     def note_eval_call(self, event: events.EvalModeSet) -> None:
@@ -103,7 +108,8 @@ class ClosingModel(LoopObserver):
         # A new adapter has random weights of its own, but one of each pair begins at 0, as the trained one's did.
         at_start = sum(fingerprint in self._trained for fingerprint in found)
         if self._frozen:
-            return self._frozen <= set(found) and new <= at_start
+            drawn_anew = self._spares - set(found)
+            return self._frozen - drawn_anew <= set(found) and new <= at_start + len(drawn_anew)
         return self._trained <= set(found)
 
 

@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from transformers import BertConfig, BertForSequenceClassification, BertModel
 
 from tests.observers.loops import Loop, Net, watch
 
@@ -75,3 +76,41 @@ def test_a_frozen_part_that_runs_last_is_no_untrained_copy():
         return base
 
     assert not trained_and_tested(freeze_stem, {"test_loss": lambda base, trained: trained.stem}).flagged
+
+
+@pytest.mark.parametrize(
+    ("load", "is_flagged"),
+    [
+        (lambda base, folder: base, True),
+        (PeftModel.from_pretrained, False),
+        (lambda base, folder: PeftModel.from_pretrained(base, folder).merge_and_unload(), False),
+    ],
+    ids=["no adapter", "reloaded", "merged"],
+)
+def test_a_hugging_face_model_that_is_loaded_again_with_a_new_head(load, is_flagged, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    BertModel(BertConfig(vocab_size=20, **sizes)).save_pretrained(tmp_path / "base")
+
+    def base():
+        return BertForSequenceClassification.from_pretrained(tmp_path / "base")
+
+    class Tuned(Loop):
+        epochs = 1
+
+        def make_data(self):
+            tokens = torch.randint(1, 20, (320, 6))
+            return tokens, tokens[:, 0] % 2
+
+        def make_model(self):
+            return get_peft_model(base(), LoraConfig(task_type="SEQ_CLS", r=2))
+
+        def loss(self, x, y):
+            return self.model(input_ids=x, labels=y).loss
+
+        def end_epoch(self):
+            self.model.save_pretrained(tmp_path / "adapter")
+            tested = load(base(), tmp_path / "adapter").eval()
+            with torch.no_grad():
+                self.log(self.step, test_loss=tested(input_ids=self.x, labels=self.y).loss.item())
+
+    assert ("weights-not-loaded" in watch(Tuned).flagged) == is_flagged

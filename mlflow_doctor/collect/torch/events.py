@@ -206,7 +206,7 @@ class SchedulerStepped(Event):
 
 @dataclass(slots=True)
 class EvalModeSet(Event):
-    """`eval()` is being called on a module."""
+    """`eval()` or `train(False)` is being called on a module."""
 
     module: nn.Module
 

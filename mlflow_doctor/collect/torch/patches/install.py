@@ -119,8 +119,7 @@ def _patch_evaluation(probe: Probe) -> None:
     wrap_switch(torch.set_grad_enabled, "__exit__", before=_telling(probe, "grad_mode_left"), restores=always)
     wrap(torch.inference_mode, "__enter__", before=_telling(probe, "inference_entered"))
     wrap_switch(torch.inference_mode, "__exit__", before=_telling(probe, "inference_left"), restores=always)
-    wrap(nn.Module, "eval", before=_telling(probe, "eval_called"))
-    # The `eval` of a Hugging Face model goes straight to `train(False)`.
+    # Every `eval` ends in `train(False)`, also that of a Hugging Face model, which never calls torch's own.
     wrap(nn.Module, "train", before=partial(_before_train, probe, nn.Module.train.__code__))
 
 
@@ -128,18 +127,23 @@ def _patch_evaluation(probe: Probe) -> None:
 def _before_train(
     probe: Probe, train: CodeType, module: object = None, /, mode: object = True, *args: object, **kwargs: object
 ) -> None:
-    if mode is False:  # A trainer calls `train()` at every step, and that must cost next to nothing.
-        eagerly(_note_eval_call, probe, train, module)
+    if mode is not False:  # A trainer calls `train()` at every step, and that must cost next to nothing.
+        return
+    if not eagerly(_is_passed_down, train):
+        eagerly(_note_eval_call, probe, module)
+        tell(probe, "eval_called", module)
 
 
-def _note_eval_call(probe: Probe, train: CodeType, module: nn.Module) -> None:
+def _is_passed_down(train: CodeType) -> bool:
+    """Return whether the call comes from the `train` of a parent module."""
+    return any(frame.f_code is train for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _note_eval_call(probe: Probe, module: nn.Module) -> None:
     """Keep the line that takes a module out of training mode, for whichever run goes on to train it."""
     with ignoring(Exception):
         # A single layer is put in eval mode to freeze it.
-        if not vars(module).get("training") or not compat.children(module):
-            return
-        is_passed_down = any(frame.f_code is train for frame, _ in traceback.walk_stack(sys._getframe()))
-        if not is_passed_down:
+        if vars(module).get("training") and compat.children(module):
             probe.note_eval_call(module, user_line())
 
 

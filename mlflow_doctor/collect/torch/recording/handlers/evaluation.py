@@ -40,7 +40,7 @@ class EvaluationCalls:
         if switch.mode:
             self._switch(True)
 
-    def eval_called(self, module: nn.Module, /, *args: object, **kwargs: object) -> None:
+    def eval_called(self, module: nn.Module, /) -> None:
         if self._loop.is_evaluating and not self._loop.is_grad_enabled:
             self._loop.timer.begin(EVALUATION)
         self._loop.emit(events.EvalModeSet(module))
