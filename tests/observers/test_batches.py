@@ -359,7 +359,7 @@ class TrainsOnEachFoldInTurn(StepsInItsValidationLoop):
     batches, validate = Loop.batches, Loop.validate
 
 
-@bug("non-finite-input", names="Row 123 of the dataset")
+@bug("non-finite-input", names="row 123 of the dataset")
 class OneRowHoldsNan(Regression):
     epochs = 1
 
@@ -369,7 +369,20 @@ class OneRowHoldsNan(Regression):
         return x, y
 
 
-@bug("non-finite-input", names="Row 77 of the dataset holds NaN or infinity, in batch[1]")
+@bug("non-finite-input", names="there is NaN or infinity in the input of")
+class TheLoopMakesAFiniteRowNan(Regression):
+    epochs = 1
+
+    def make_data(self):
+        x, y = super().make_data()
+        x[123] = 0
+        return x, y
+
+    def loss(self, x, y):
+        return super().loss(x / x.norm(dim=1, keepdim=True), y)
+
+
+@bug("non-finite-input", names="row 77 of the dataset, there is NaN or infinity in batch[1]")
 class OneTargetIsInfiniteWithWorkers(Regression):
     epochs = 1
 

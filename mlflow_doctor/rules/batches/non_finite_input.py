@@ -49,8 +49,8 @@ class NonFiniteInput(Detector):
         evidence = [Evidence(each.field, f"{_named(each)}, at optimizer step {each.step}") for each in rows]
         yield self.diagnose(
             Severity.CRITICAL,
-            f"{_named(first).capitalize()} holds NaN or infinity, in {first.field}",
-            explanation="The loss of its batch was not finite.",
+            f"For {_named(first)}, there is NaN or infinity in {first.field}",
+            explanation="It is stored so, or was made so on its way there. The loss of its batch was not finite.",
             confidence=0.95,
             step=first.step,
             count=len(rows),
