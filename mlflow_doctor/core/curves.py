@@ -10,7 +10,7 @@ import numpy as np
 
 from mlflow_doctor.core import timeline
 from mlflow_doctor.core.roles import ROLES, Guess, matches, recognise, words_of
-from mlflow_doctor.core.scores import REWARD, kind_of
+from mlflow_doctor.core.scores import RANKING, REWARD, kind_of
 from mlflow_doctor.core.series import Series
 
 # A generator's and a discriminator's loss pull against each other, so their sum means nothing.
@@ -37,6 +37,7 @@ class Curves:
         self._find_training_sets(logged, held_out_role="eval_loss", fitted_role="loss")
         self._find_training_sets(logged, held_out_role="eval_score", fitted_role="train_score")
         self._find_evaluated_scores(logged)
+        self._find_scores_of_classes()
         logged.sort(key=self._rank)
 
         self.raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
@@ -81,6 +82,16 @@ class Curves:
             guess = self._guesses[name]
             if guess.role == "train_score" and not guess.is_assigned:
                 self._guesses[name] = guess._replace(role="eval_score")
+
+    def _find_scores_of_classes(self) -> None:
+        """Take the role from `recall_10` where `recall_9` shows the number to be a class, and not a cut-off."""
+        for name, guess in self._guesses.items():
+            stem = name.rstrip("0123456789")
+            if stem == name or guess.is_assigned or kind_of(words_of(name)) is not RANKING:
+                continue
+            before = self._guesses.get(f"{stem}{int(name.removeprefix(stem)) - 1}")
+            if before is not None and before.role is None:
+                self._guesses[name] = Guess(None)
 
     def _counts_per_epoch(self, logged: list[Series], scores: list[Series]) -> bool:
         if self.raw_lead is None or not len(timeline.steps_back(self.raw_lead)):

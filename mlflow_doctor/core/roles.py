@@ -69,7 +69,10 @@ _PHRASES = {
     "m ap": "map",
 }
 # With a cut-off, as in `recall@20` or `recall_at_20`, these are scores of a ranking. MLflow refuses the `@`.
-_AT_CUT_OFF = re.compile(r"(?<![a-z])(recall|precision|hr)(?:@|[_ -]at[_ -]?)(?=\d|k\b)")
+# A bare number is a cut-off only if it is a usual one, since `recall_1` is that of a class.
+_AT_CUT_OFF = re.compile(
+    r"(?<![a-z])(recall|precision|hr)(?:(?:@|[_ -]at[_ -]?)(?=\d|k\b)|[_ -]?(?=(?:5|10|20|50|100)(?!\d)))"
+)
 # Lightning names a group's rate `lr-AdamW/<group>`, and a group may be called anything, such as "no_decay".
 _GROUP_RATE = re.compile(r"(^|[/-])lr-[A-Z]\w*(-\d+)?/.*(?<!-momentum)(?<!-weight_decay)$")
 
@@ -161,7 +164,9 @@ def _guess_score(name: str) -> Guess:
     if not scores.names_a_score(rest) or words == {"score"}:
         return Guess(None)
     kind = scores.KINDS.index(scores.kind_of(rest))
-    if is_of_validation(name):
+    # Nobody ranks all items for the training set without saying so.
+    is_bare_ranking = scores.kind_of(rest) is scores.RANKING and not words & _TRAIN
+    if is_of_validation(name) or is_bare_ranking:
         numbered = re.match(r"valid(?:ation)?_(\d{1,9})-", name)
         number = 0
         if numbered:

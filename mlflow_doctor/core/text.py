@@ -17,7 +17,7 @@ def number(value: float) -> str:
     """Return three significant digits, without an exponent where people would not write one."""
     if math.isfinite(value) and 1000 <= abs(value) < 1e6:
         return f"{value:,.0f}"
-    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", f"{value:.3g}")
+    return re.sub(r"e\+?(-?)0*(?=\d)", r"e\1", f"{value or 0:.3g}")  # A negative zero loses its sign.
 
 
 def counted(count: int, noun: str) -> str:

@@ -116,6 +116,7 @@ def test_a_series_without_steps_takes_those_of_the_loss_by_the_clock():
 
 
 def test_wording():
+    assert text.number(-0.0) == "0"
     assert [text.number(x) for x in (0.000123456, 1e-6, 12345.6, 3.4e7)] == ["0.000123", "1e-6", "12,346", "3.4e7"]
     assert text.listed(list("abcde")) == "a, b, c and 2 more"
     assert text.printable("a\x1b[2Jb\n") == "a\\x1b[2Jb\\n"

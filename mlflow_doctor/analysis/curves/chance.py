@@ -2,8 +2,9 @@
 
 The first of these that is known gives the level. With none, a loss that fell and then stopped is not called a guess.
 
-- The objective: ln 2 for DPO, 0.5 for an AUC, and the first round for boosted trees.
-- A calm loss at the logarithm of the batch size, as with in-batch negatives, or of 2, 10, 100 or 1,000.
+- The objective: ln 2 for DPO, 0.5 for an AUC, 0 for a ranking score, and the first round for boosted trees.
+- A calm loss at the logarithm of the batch size, as with in-batch negatives, of the rows in two views of a batch or in
+  the batches of 2, 4 or 8 ranks, or of 2, 10, 100 or 1,000.
 - The labels' frequencies, from a logged dataset or from the loop.
 - The params `num_classes`, `num_labels` or `vocab_size`, or the number of classes that the loss was given.
 - An accuracy that never rose, or the first loss of a model that is trained from scratch.
@@ -21,7 +22,7 @@ from mlflow_doctor.analysis.curves.setup import Framework, setup
 from mlflow_doctor.analysis.curves.splits import Split, training, validation
 from mlflow_doctor.analysis.curves.task import Task, task
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.scores import ACCURACY, AUC, ERROR
+from mlflow_doctor.core.scores import ACCURACY, AUC, ERROR, RANKING
 from mlflow_doctor.core.text import number
 
 TOLERANCE = 0.03
@@ -34,6 +35,8 @@ _CALM = 0.1
 """A guess scores much the same on every batch, so its loss varies by less than this share."""
 _COMMONEST_CLASS_COUNTS = (2, 10, 100, 1000)
 """With the number of classes unknown, the logarithm of another count is met too often by coincidence."""
+_COMMONEST_RANK_COUNTS = (2, 4, 8)
+"""A contrastive loss may gather the batches of this many processes."""
 _SAME_DIGITS = 0.004
 """A loss has settled at the logarithm of one of those counts if it is this close to it."""
 _SAME_AS_BATCH = 0.015
@@ -48,6 +51,8 @@ _MARGIN_PER_SIGMA = 0.06
 """On top of that, it must beat chance by the sampling error of about 300 examples."""
 _EVEN = 0.5
 """The AUC of a guess, and its accuracy between two answers."""
+_FEWEST_ZEROS = 8
+"""A ranking score on few queries may take some evaluations to leave 0."""
 _MOST_GUESSED = 0.55
 """No guess among balanced classes is more accurate than this."""
 _OPENING_PARTS = 50
@@ -133,10 +138,20 @@ def _settled_at(run: Run, split: Split) -> Chance | None:
     is_at_batch_size = batch > 2 and abs(level / math.log(batch) - 1) < _SAME_AS_BATCH
     if is_at_batch_size and not is_language_model(run):
         return _blind_guess(batch, "rows of a batch", fits_loss=True)
+    for count in _candidates_of(batch):
+        if abs(level - math.log(count)) < _SAME_DIGITS and not is_language_model(run):
+            return _blind_guess(count, "rows that a contrastive loss compares", fits_loss=True)
     for count in _COMMONEST_CLASS_COUNTS:
         if abs(level - math.log(count)) < _SAME_DIGITS:
             return _blind_guess(count, "classes", fits_loss=True)
     return None
+
+
+def _candidates_of(batch: float) -> list[float]:
+    """Return among how many rows a contrastive loss may choose, with two views of each or the batches of all ranks."""
+    if batch <= 2:
+        return []
+    return [2 * batch - 1, *(batch * ranks for ranks in _COMMONEST_RANK_COUNTS)]
 
 
 def is_language_model(run: Run) -> bool:
@@ -223,6 +238,9 @@ def guessed_score(score: Score, known: Chance | None) -> float | None:
     """Return what a guess would score, as a share of 1."""
     if score.kind is AUC:
         return _EVEN
+    # A guess scores little among many items, but how little is not known. A score that never left 0 is no better.
+    if score.kind is RANKING and len(score.points) >= _FEWEST_ZEROS and not score.points.values.any():
+        return 0.0
     if known and score.kind is ACCURACY:
         return known.accuracy
     return None

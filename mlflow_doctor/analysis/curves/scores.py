@@ -11,7 +11,7 @@ import numpy as np
 from mlflow_doctor.analysis.curves.levels import Levels, as_trained, levels_of
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
-from mlflow_doctor.core.scores import PERPLEXITY, ScoreKind, kind_of
+from mlflow_doctor.core.scores import PERPLEXITY, RANKING, ScoreKind, kind_of
 from mlflow_doctor.core.series import Floats, Series, median
 
 _PERCENT = 100
@@ -82,7 +82,10 @@ class Score:
         is_bounded = self.kind.is_share and shortfall.values.min(initial=0) >= 0
         if is_bounded:
             return Levels(shortfall, _CUSHION)
-        return levels_of(shortfall)
+        levels = levels_of(shortfall)
+        if self.kind is RANKING:  # A loss of 0 is left out, but a score of 0 is the worst that there is.
+            return Levels(shortfall, levels.offset or 1.0)
+        return levels
 
 
 def score_of(series: Series) -> Score:

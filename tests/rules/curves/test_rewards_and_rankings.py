@@ -57,10 +57,23 @@ def test_steps_before_the_first_logged_point_count_towards_the_patience():
 
 
 @pytest.mark.parametrize(
-    "name", ["ndcg@10", "nDCG_at_10", "ndcg10", "mrr", "hit_rate", "hits@1", "HR@10", "recall_at_20", "mAP", "map@k"]
+    "name",
+    [
+        "ndcg@10",
+        "nDCG_at_10",
+        "ndcg10",
+        "mrr",
+        "hit_rate",
+        "hits@1",
+        "HR@10",
+        "recall_at_20",
+        "Recall_20",
+        "mAP",
+        "map@k",
+    ],
 )
 def test_a_ranking_score_has_a_role_and_a_direction(name):
-    assert (recognise(f"val/{name}", {}).role, recognise(name, {}).role) == ("eval_score", "train_score")
+    assert (recognise(f"val/{name}", {}).role, recognise(f"train/{name}", {}).role) == ("eval_score", "train_score")
     assert compared({f"val/{name}": [0.1, 0.2]}, {f"val/{name}": [0.1, 0.4]}).verdict == "worse"
 
 
@@ -69,10 +82,30 @@ def test_other_names_are_no_ranking_score(name):
     assert recognise(name, {}).role not in ("eval_score", "train_score")
 
 
-def test_a_small_ranking_score_can_overfit():
+def test_the_recall_of_a_class_is_no_ranking_score():
+    run = make_run({f"val_recall_{label}": flat(0.5, 20) for label in range(12)})
+    assert not run.all_series("eval_score")
+
+
+def test_a_ranking_score_that_is_always_zero_is_no_better_than_a_guess():
+    def run(scores):
+        return verdict({"loss": falling(600, 0.6, 0.02, pace=0.3), "val/ndcg@10": every(20, scores)})
+
+    assert causes(run(np.zeros(30))) == ["not-learning"]
+    assert not causes(run(np.interp(range(30), [0, 5, 29], [0, 0, 0.05])))
+
+
+@pytest.mark.parametrize(("rows", "found"), [(127, ["not-learning"]), (256, ["not-learning"]), (180, [])])
+def test_a_contrastive_loss_over_two_views_or_several_ranks(rows, found):
+    loss = falling(600, 9, np.log(rows), pace=0.03, noise=0.001)
+    assert causes(verdict({"loss": loss}, params={"batch_size": 64})) == found
+
+
+@pytest.mark.parametrize("name", ["val/ndcg@10", "ndcg_at_10", "val_recall_20", "val_hr_10"])
+def test_a_small_ranking_score_can_overfit(name):
     def run(last):
         scores = noisy(np.interp(range(30), [0, 10, 29], [0.01, 0.08, last]), 0.01)
-        return verdict({"loss": falling(600, 0.6, 0.02, pace=0.3), "val/ndcg@10": every(20, scores)})
+        return verdict({"loss": falling(600, 0.6, 0.02, pace=0.3), name: every(20, scores)})
 
     assert (causes(run(0.05)), causes(run(0.08))) == (["overfitting"], [])
 
