@@ -26,6 +26,7 @@ from mlflow_doctor.observing import (
 )
 
 _MOST_LOADS = 16
+_CHANGES_OF_A_NEW_MODEL = 30
 _MOST_STARTS = 8
 _STATES_TRIED = 8
 _KEYS_TRIED = 32
@@ -98,7 +99,7 @@ class StateLoads(LoopObserver):
             step=loop.step,
             location=self._load_line or optimizer.location,
             optimizer=optimizer.name,
-            is_new_model=not any(model in self._trained for model in models),
+            is_new_model=not any(model in self._trained for model in models) and not _was_trained_before(optimizer),
             loaded_weights=self._was_loaded(optimizer),
             had_state=_has_state(event.optimizer),
             keeps_state=False,
@@ -139,6 +140,11 @@ class StateLoads(LoopObserver):
         covered = {id(part) for module in loaded if module is not None for _, part in descendants(module)}
         owners = [parameter.module() for parameter in optimizer.parameters if parameter.is_trainable()]
         return bool(loaded) and all(id(owner) in covered for owner in owners if owner is not None)
+
+
+def _was_trained_before(optimizer: OptimizerRecord) -> bool:
+    """Return whether its weights have been changed in place more often than building and loading a model does."""
+    return min((parameter.changes() for parameter in optimizer.few_parameters), default=0) > _CHANGES_OF_A_NEW_MODEL
 
 
 def _has_state(optimizer: Optimizer) -> bool:

@@ -16,7 +16,7 @@ from mlflow_doctor.collect.loop.sampler import Sampler
 from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.state import RetainedGraphs
 from mlflow_doctor.core.evidence.store import EvidenceStore
-from mlflow_doctor.rules.curves.lr_anomaly import LrAnomaly
+from mlflow_doctor.rules.curves import LrAnomaly, NotLearning
 from mlflow_doctor.rules.updates.graph_retained import GraphRetained
 from mlflow_doctor.testing import assert_fires, make_run
 from tests.observers.language import Llama
@@ -578,6 +578,9 @@ def test_a_weighted_loss_that_the_trainer_divides_is_averaged(tmp_path):
         (lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [30, 45]), False),
         (lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), True),
         (lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), False),
+        (lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, Loop.epochs), True),
+        (lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20), False),
+        (lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 60), False),
     ],
 )
 def test_a_schedule_for_epochs_that_is_stepped_after_each_batch(schedule, is_flagged):
@@ -614,3 +617,24 @@ def test_a_warm_up_as_long_as_the_run(schedule, is_flagged):
 
     kept = []  # A script keeps its optimizer until the run ends.
     assert ("lr-anomaly" in watch(lambda log: kept.append(Scheduled(log)), detectors=None).flagged) == is_flagged
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_flat_loss_is_info_if_the_process_had_trained_the_model_before(is_trained):
+    x = torch.randn(640, 8)
+    y = 3 * x[:, :1] + 0.5 * torch.randn(640, 1)
+    model = nn.Linear(8, 1)
+
+    def train(log, rate):
+        optimizer = torch.optim.Adam(model.parameters(), rate)
+        for step in range(150):
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(x), y)
+            loss.backward()
+            optimizer.step()
+            log(step, loss=loss.item())
+
+    if is_trained:
+        train(lambda step, loss: None, rate=0.1)
+    watched = watch(lambda log: train(log, rate=1e-5), detectors=[NotLearning])
+    assert watched.diagnosis("not-learning").severity == ("info" if is_trained else "warning")

@@ -14,6 +14,7 @@ from mlflow_doctor.analysis.curves import objective
 from mlflow_doctor.core.curves import ADVERSARIES
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.process import Ending
+from mlflow_doctor.core.evidence.state import TrainingStart
 from mlflow_doctor.core.evidence.updates import OptimizerSteps, ParameterGroup, Update
 from mlflow_doctor.core.roles import words_of
 from mlflow_doctor.core.run import Run
@@ -256,6 +257,9 @@ def _starts_trained(run: Run, loss: Series) -> bool:
     if any(_is_switched_on(run, name) for name in _PRETRAINED_PARAMS):
         return True
     if run.param(*_DIFFUSION_PARAMS) or run.curves.is_part:
+        return True
+    starts = run.evidence.all(TrainingStart)
+    if starts and (starts[0].loaded_weights or starts[0].had_state or not starts[0].is_new_model):
         return True
     if _TRAINED_NAME.search(" ".join(words_of(run.name))):
         return True

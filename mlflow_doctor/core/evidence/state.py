@@ -43,7 +43,7 @@ class TrainingStart(Measurement):
     """That of the latest load of weights, or else of the step."""
     optimizer: str
     is_new_model: bool
-    """This process had not trained the model before."""
+    """This process had not trained the model before, in this run or another."""
     loaded_weights: bool
     """Each module whose parameters the optimizer holds had been given a state dict."""
     had_state: bool

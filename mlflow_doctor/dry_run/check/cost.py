@@ -48,7 +48,10 @@ def planned_steps(observer: StepObserver) -> int | None:
                 return int(steps) if math.isfinite(steps) else None
     for scheduler in observer.schedulers:
         if getattr(scheduler, "last_epoch", 0) >= observer.steps > 1:
-            return _from_scheduler(scheduler)
+            length = _from_scheduler(scheduler) or 0
+            # A shorter schedule is a cycle, or was meant to count epochs.
+            if length >= max(observer.steps, observer.steps_an_epoch or 0):
+                return length
     return None
 
 

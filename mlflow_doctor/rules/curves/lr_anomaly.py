@@ -15,13 +15,11 @@ from mlflow_doctor.analysis.curves.trainings import in_each_training
 from mlflow_doctor.core.detector import Detector
 from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
-from mlflow_doctor.core.evidence.loop import LoopCounts
 from mlflow_doctor.core.evidence.updates import OptimizerSteps
 from mlflow_doctor.core.run import Run
 from mlflow_doctor.core.series import Series, trailing
 from mlflow_doctor.core.text import counted, number
-from mlflow_doctor.rules.loop import reading
-from mlflow_doctor.rules.loop.reading import ended_normally, in_its_words
+from mlflow_doctor.rules.curves import schedules
 
 _DEAD = 1e-6
 """A rate below this share of its peak is as good as zero."""
@@ -61,18 +59,6 @@ _USUAL_GAP_QUANTILE = 1 / 4
 """A short usual gap is this quantile of the gaps."""
 _WARM_UP_SLACK = 3
 """A warm-up by the epoch is steady within one, but grows at most this much faster than the steps do."""
-_FEWEST_STEPS_OF_A_RUN = 50
-"""A shorter one is a trial, which need not outlast its warm-up."""
-_ON_THE_LINE = 0.1
-"""A warm-up that is still going on ends within this share of the line that it began on."""
-_BY_THE_EPOCH = ("StepLR", "MultiStepLR", "ExponentialLR")
-"""These cut the rate by a factor, and their settings usually count epochs."""
-_USED_UP = 0.0101
-"""Two cuts to a tenth leave this share of the rate, with room for rounding."""
-_FIRST_EPOCHS = 5
-"""No schedule is meant to be used up within this many epochs, if those are early in the run."""
-_EARLY_SHARE = 1 / 5
-"""Early means within this share of the steps."""
 
 
 @dataclass
@@ -82,7 +68,7 @@ class LrAnomaly(Detector):
     It is negative; or it reached zero and training goes on, as when a scheduler is stepped once per process
     or sized for fewer steps; or it jumped to many times its earlier peak once training was under way, as when a
     run is resumed without its scheduler; or its warm-up takes the whole run; or a schedule that counts epochs is
-    stepped after each batch, and is used up at once.
+    stepped after each batch, and is used up at once or, if it is a cosine, swings up and down.
 
     Warm-up from zero, step decay, decay to zero at the end, warm restarts and one-cycle schedules stay quiet.
 
@@ -118,10 +104,11 @@ class LrAnomaly(Detector):
             raise NotChecked("too few points")
         found = (
             self._negative(lr)
-            or self._used_up(run)
+            or schedules.used_up(self, run)
+            or schedules.swings(self, run)
             or self._dead(run, lr)
             or self._jump(run, lr)
-            or self._all_warm_up(run)
+            or schedules.all_warm_up(self, run)
         )
         if found:
             yield found
@@ -183,79 +170,6 @@ class LrAnomaly(Detector):
             suggestions=[tip],
         )
 
-    def _used_up(self, run: Run) -> Diagnosis | None:
-        """Return the finding for a schedule that counts epochs and is stepped after each batch."""
-        scheduled = _scheduled(run)
-        if scheduled is None:
-            return None
-        epochs = run.evidence[LoopCounts].epochs
-        if epochs is None:  # Without a DataLoader there are no epochs to compare with, and each step may be one.
-            return None
-        optimizer, lr = scheduled
-        if optimizer.final_rate is not None:  # Few steps of a slow model are sampled, and none of a check's last.
-            lr = Series(lr.name, np.append(lr.steps, optimizer.steps), np.append(lr.values, optimizer.final_rate))
-        scheduler = optimizer.schedulers[-1]
-        calls, steps_then = scheduler.pace
-        is_stepped_by_batch = 2 * calls > steps_then
-        streak = trailing(lr.values <= _USED_UP * optimizer.base_rate)
-        if scheduler.name not in _BY_THE_EPOCH or not is_stepped_by_batch or not 0 < streak < len(lr):
-            return None
-        step = int(lr.steps[-streak])
-        is_in_first_epochs = step <= optimizer.steps * _FIRST_EPOCHS / max(1, epochs)
-        is_early = step <= optimizer.steps * _EARLY_SHARE or (was_stopped(run) and step <= _FEWEST_STEPS_OF_A_RUN)
-        if not is_in_first_epochs or not is_early:
-            return None
-        seen = f"took the rate from {number(optimizer.base_rate)} to {number(lr.values[-streak])} by step {step}"
-        return self.diagnose(
-            Severity.WARNING,
-            f"The {scheduler.name} scheduler is stepped after each batch, and is used up at once",
-            step=step,
-            confidence=0.9,
-            explanation="Its settings probably count epochs. The rest of the run trains at almost no rate.",
-            evidence=[Evidence(scheduler.name, seen)],
-            suggestions=[
-                in_its_words(
-                    run,
-                    "Call scheduler.step() once after each epoch, or give its settings in optimizer steps.",
-                    trainer="The Trainer steps it after each optimizer step, so give its settings in those.",
-                    lightning='Return the scheduler with "interval": "epoch", or give its settings in optimizer steps.',
-                )
-            ],
-            location=scheduler.location or optimizer.location,
-        )
-
-    def _all_warm_up(self, run: Run) -> Diagnosis | None:
-        """Return the finding for a warm-up that takes the whole run.
-
-        Only the loop shows the rate that a warm-up is heading for, which tells it from a search for a rate.
-        """
-        scheduled = _scheduled(run)
-        if scheduled is None:
-            return None
-        optimizer, lr = scheduled
-        scheduler = optimizer.schedulers[-1]
-        planned = scheduler.horizon or 0
-        warm_up = scheduler.warm_up or 0
-        final = optimizer.final_rate or 0
-        was_cut_short = warm_up and optimizer.steps < _PLAN_SHARE * planned
-        is_whole_run = optimizer.steps >= _FEWEST_STEPS_OF_A_RUN and not was_cut_short
-        if planned >= _FEWEST_STEPS_OF_A_RUN and warm_up >= _PLAN_SHARE * planned:
-            seen = f"its warm-up takes {warm_up:,} steps, and the run {planned:,}"
-        elif ended_normally(run) and _is_still_rising(optimizer, lr, final) and is_whole_run:
-            seen = f"the rate rose to the end, and reached {number(final)} of {number(optimizer.base_rate)}"
-        else:
-            return None
-        return self.diagnose(
-            Severity.WARNING,
-            "The warm-up is as long as the run",
-            step=0,
-            confidence=0.85,
-            explanation="The model never trains at the rate that was chosen, and the rate never decays.",
-            evidence=[Evidence(scheduler.name, seen)],
-            suggestions=["Warm up for a few percent of the optimizer's steps, of which accumulation leaves fewer."],
-            location=scheduler.location or optimizer.location,
-        )
-
     def _jump(self, run: Run, lr: Series) -> Diagnosis | None:
         if self.max_jump:
             before = lr.values[:-1]
@@ -301,28 +215,6 @@ def _is_zero_for_too_long(run: Run, lr: Series, streak: int) -> bool:
         return since < _PLAN_SHARE * planned
     least_share = _SHARE_IF_FINISHED if run.finished else _SHARE_IF_RUNNING
     return bool(streak >= _ZEROS_WITHOUT_PLAN and last - since >= (last - lr.steps[0]) * least_share)
-
-
-def _scheduled(run: Run) -> tuple[OptimizerSteps, Series] | None:
-    """Return the loop's only optimizer, if it has a scheduler, and its rate on the sampled steps."""
-    optimizers = run.evidence.all(OptimizerSteps)
-    if len(optimizers) != 1 or not optimizers[0].schedulers:
-        return None
-    unsampled = Series("lr", np.zeros(1, np.int64), np.zeros(1))
-    return optimizers[0], reading.sampled_rate(run) or unsampled
-
-
-def _is_still_rising(optimizer: OptimizerSteps, lr: Series, final: float) -> bool:
-    """Return whether the rate has only ever risen, and was still on its way up when it ended at `final`."""
-    first = lr.values[0]
-    latest = lr.values[-1]
-    never_fell = (np.diff(lr.values) >= 0).all() and first < latest / 2
-    if not never_fell or not latest <= final <= optimizer.base_rate:
-        return False
-    # A schedule that has passed its peak since the last sample is no longer on the line that it began on.
-    slope = (latest - first) / max(1, np.ptp(lr.steps))
-    expected = latest + slope * (optimizer.steps - lr.steps[-1])
-    return math.isclose(final, expected, rel_tol=_ON_THE_LINE)
 
 
 def _is_unplanned(run: Run, lr: Series, position: int, factor: float) -> bool:

@@ -37,8 +37,9 @@ class NotLearning(Detector):
 
     With no known chance level, it is a warning when neither loss has fallen at all. A gain of a few percent is info.
     So is a run that may start at its floor: a fine-tune, a resumed run or a diffusion model, told by their params,
-    their name, their first step or epoch, their noise, or first scores far better than a blind guess. Smoke tests,
-    adversarial and policy-gradient losses, and a PyTorch model that is only being measured, are not judged.
+    their name, their first step or epoch, their noise, first scores far better than a blind guess, or weights that the
+    probe saw to be loaded or already trained. Smoke tests, adversarial and policy-gradient losses, and a PyTorch model
+    that is only being measured, are not judged.
 
     After fits of scikit-learn or a boosting library, it is a warning when no model of the run beats a guess or the
     mean on 50 or more held-out rows. A good AUC is enough, so rare positives are quiet, and so is a dummy baseline.

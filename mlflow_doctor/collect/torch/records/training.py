@@ -66,6 +66,13 @@ class ParameterRecord:
         """Return whether its module is in training mode."""
         return bool(getattr(self.module(), "training", True))
 
+    def changes(self) -> int:
+        """Return how often it has been changed in place. A fused optimizer's steps do not count."""
+        tensor = self.tensor()
+        if tensor is None:
+            return 0
+        return compat.version(tensor)
+
     def is_stepped(self) -> bool:
         """Return whether an optimizer that holds it has taken a step."""
         return self.optimizer is not None and self.optimizer.steps > 0
