@@ -10,13 +10,16 @@ import numpy as np
 
 from mlflow_doctor.core import timeline
 from mlflow_doctor.core.roles import ROLES, Guess, matches, recognise, words_of
-from mlflow_doctor.core.scores import RANKING, REWARD, kind_of
+from mlflow_doctor.core.scores import REWARD, kind_of
 from mlflow_doctor.core.series import Series
 
 # A generator's and a discriminator's loss pull against each other, so their sum means nothing.
 ADVERSARIES = frozenset(
     {"g", "d", "gen", "generator", "disc", "dis", "discriminator", "critic", "adv", "adversarial", "gan", "actor"}
 )
+_SCORES = ("train_score", "eval_score")
+# A reward whose step begins again more often than this counts the steps of each episode, not of each seed.
+_MOST_SEEDS = 10
 _EVALUATED_SCORES = frozenset({"accuracy_score", "f1_score", "roc_auc", "precision_recall_auc", "r2_score"})
 
 
@@ -37,12 +40,12 @@ class Curves:
         self._find_training_sets(logged, held_out_role="eval_loss", fitted_role="loss")
         self._find_training_sets(logged, held_out_role="eval_score", fitted_role="train_score")
         self._find_evaluated_scores(logged)
-        self._find_scores_of_classes()
+        self._find_rewards_of_steps(logged)
         logged.sort(key=self._rank)
 
         self.raw_loss = next((series for series in logged if self._guesses[series.name].role == "loss"), None)
         """The main loss, as its points arrived."""
-        scores = [series for series in logged if self._guesses[series.name].role in ("train_score", "eval_score")]
+        scores = [series for series in logged if self._guesses[series.name].role in _SCORES]
         self.raw_lead = self.raw_loss or max(scores, key=len, default=None)
         """That or, failing it, the longest score. Its step tells where each training begins."""
         self.counts_per_epoch = self._counts_per_epoch(logged, scores)
@@ -83,21 +86,22 @@ class Curves:
             if guess.role == "train_score" and not guess.is_assigned:
                 self._guesses[name] = guess._replace(role="eval_score")
 
-    def _find_scores_of_classes(self) -> None:
-        """Take the role from `recall_10` where `recall_9` shows the number to be a class, and not a cut-off."""
-        for name, guess in self._guesses.items():
-            stem = name.rstrip("0123456789")
-            if stem == name or guess.is_assigned or kind_of(words_of(name)) is not RANKING:
+    def _find_rewards_of_steps(self, logged: list[Series]) -> None:
+        """Take the role from a reward whose step begins again with each episode. It is no return."""
+        for series in logged:
+            guess = self._guesses[series.name]
+            if guess.is_assigned or not _is_reward(series, guess):
                 continue
-            before = self._guesses.get(f"{stem}{int(name.removeprefix(stem)) - 1}")
-            if before is not None and before.role is None:
-                self._guesses[name] = Guess(None)
+            if len(timeline.steps_back(series)) > _MOST_SEEDS:
+                self._guesses[series.name] = Guess(None)
 
     def _counts_per_epoch(self, logged: list[Series], scores: list[Series]) -> bool:
         if self.raw_lead is None or not len(timeline.steps_back(self.raw_lead)):
             return False
         # A policy's loss says nothing of what it has learned. Its return does, and is its evaluation too.
-        returns = [each for each in scores if kind_of(words_of(each.name)) is REWARD and len(timeline.beginnings(each))]
+        returns = [
+            each for each in scores if _is_reward(each, self._guesses[each.name]) and len(timeline.beginnings(each))
+        ]
         if returns:
             return timeline.counts_per_epoch(max(returns, key=len), returns)
         held_out = (series for series in logged if self._guesses[series.name].role in ("eval_loss", "eval_score"))
@@ -216,3 +220,7 @@ def _is_fitted(first: Series, second: Series, higher_is_better: bool) -> bool:
     if not len(ours) or not len(theirs):
         return False
     return bool(ours[-1] < theirs[-1] and ours[-1] <= ours.min() + 0.01 * np.ptp(ours))
+
+
+def _is_reward(series: Series, guess: Guess) -> bool:
+    return guess.role in _SCORES and kind_of(words_of(series.name)) is REWARD

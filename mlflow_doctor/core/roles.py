@@ -69,10 +69,12 @@ _PHRASES = {
     "m ap": "map",
 }
 # With a cut-off, as in `recall@20` or `recall_at_20`, these are scores of a ranking. MLflow refuses the `@`.
-# A bare number is a cut-off only if it is a usual one, since `recall_1` is that of a class.
+# A bare number is a cut-off only if it is large and usual, since `recall_5` may be that of a class.
 _AT_CUT_OFF = re.compile(
-    r"(?<![a-z])(recall|precision|hr)(?:(?:@|[_ -]at[_ -]?)(?=\d|k\b)|[_ -]?(?=(?:5|10|20|50|100)(?!\d)))"
+    r"(?<![a-z])(recall|precision|hr)(?:(?:@|[_ -]at[_ -]?)(?=\d|k\b)|[_ -]?(?=(?:20|50|100)(?!\d)))"
 )
+# Nobody computes these on the training set without saying so. A bare hit rate may be that of anything.
+_HELD_OUT_RANKING = re.compile(r"ndcg|mrr|(recall|precision|hr)atk")
 # Lightning names a group's rate `lr-AdamW/<group>`, and a group may be called anything, such as "no_decay".
 _GROUP_RATE = re.compile(r"(^|[/-])lr-[A-Z]\w*(-\d+)?/.*(?<!-momentum)(?<!-weight_decay)$")
 
@@ -164,8 +166,7 @@ def _guess_score(name: str) -> Guess:
     if not scores.names_a_score(rest) or words == {"score"}:
         return Guess(None)
     kind = scores.KINDS.index(scores.kind_of(rest))
-    # Nobody ranks all items for the training set without saying so.
-    is_bare_ranking = scores.kind_of(rest) is scores.RANKING and not words & _TRAIN
+    is_bare_ranking = any(map(_HELD_OUT_RANKING.match, rest)) and not words & _TRAIN
     if is_of_validation(name) or is_bare_ranking:
         numbered = re.match(r"valid(?:ation)?_(\d{1,9})-", name)
         number = 0

@@ -58,15 +58,15 @@ def counts_per_epoch(curve: Series, evaluations: Iterable[Series] = ()) -> bool:
     """Return whether the step begins again with each epoch, as `step=batch_index` does, rather than with each run.
 
     A new run goes back to the level of an untrained model. A new epoch goes on where the last one ended. A model that
-    has learned nothing does both, and then several `evaluations` before the step goes back show a whole run.
+    has learned nothing does both. That was a whole run if it had several `evaluations`, and the next stretch learns.
     """
     cuts = steps_back(curve)
     if not len(cuts) or (curve.steps[cuts] > curve.steps[0]).any():
         return False
     was_evaluated = any(_points_during(series, curve[: cuts[0]]) >= _EVALUATIONS_OF_A_RUN for series in evaluations)
     stretches = np.split(curve.values, cuts[: _MOST_VOTES + 1])[: _MOST_VOTES + 1]
-    votes = [_goes_on(before, after, stretches[0], not was_evaluated) for before, after in pairwise(stretches)]
-    return 2 * sum(votes) >= len(votes)
+    votes = [_goes_on(before, after, stretches[0], was_evaluated) for before, after in pairwise(stretches)]
+    return votes.count(True) >= votes.count(False)
 
 
 def _points_during(series: Series, stretch: Series) -> int:
@@ -75,8 +75,8 @@ def _points_during(series: Series, stretch: Series) -> int:
     return int(((stretch.times[0] < series.times) & (series.times < stretch.times[-1])).sum())
 
 
-def _goes_on(before: Floats, after: Floats, first: Floats, if_in_doubt: bool) -> bool:
-    """Return whether a stretch of a curve begins where the one before it ended, and not where the first began."""
+def _goes_on(before: Floats, after: Floats, first: Floats, was_evaluated: bool) -> bool | None:
+    """Return whether a stretch begins where the one before it ended, not where the first began. None if both hold."""
     width = max(1, min(len(first) // 10, len(after), _EDGE_POINTS))
     if not np.isfinite([*first[:width], *before[-_NOISE_POINTS:], *after[:width]]).all():
         return False
@@ -87,8 +87,13 @@ def _goes_on(before: Floats, after: Floats, first: Floats, if_in_doubt: bool) ->
     slack = max(scatter, _LEAST_JUMP * abs(end))
     if abs(again - end) > max(abs(again - start) / 2, slack):
         return False
-    has_learned = abs(end - start) > slack
-    return has_learned or if_in_doubt
+    had_learned = abs(end - start) > slack
+    if had_learned or not was_evaluated:
+        return True
+    learns_now = abs(median(after[-width:]) - start) > 2 * slack
+    if learns_now:
+        return False
+    return None
 
 
 def in_order(series: Series, per_epoch: bool) -> Series:

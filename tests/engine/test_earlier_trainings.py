@@ -151,3 +151,17 @@ def test_what_was_measured_before_a_trainings_first_loss_is_not_laid_to_the_one_
     norms = Series("grad_norm", np.arange(3), np.array([1.0, 1e9, 2.0]), np.array([100.0, 990.0, 1100.0]), "grad_norm")
     last = last_training([whole], measured=[norms])
     assert [each.main("grad_norm").values.tolist() for each in (last.earlier[1], last)] == [[1.0], [2.0]]
+
+
+def test_a_slow_learner_that_is_evaluated_within_each_epoch_counts_on():
+    losses = falling(1000, start=0.705, floor=0.65, pace=0.6, noise=0.01).reshape(5, 200)
+    run = run_of(*({"loss": epoch, "val_loss": every(30, epoch[::30][:6])} for epoch in losses))
+    assert not run.curves.earlier
+
+
+def test_the_rewards_within_each_episode_are_not_the_return():
+    episodes = [{"reward": -np.linspace(0.01, 3 / number, 40)} for number in range(1, 31)]
+    for number, episode in enumerate(episodes, 1):
+        episode["episode_return"] = {39 + number: episode["reward"].sum()}
+    report = judged(*episodes)
+    assert "reward-collapse" in report.passed

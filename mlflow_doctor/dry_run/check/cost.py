@@ -21,7 +21,8 @@ from mlflow_doctor.dry_run.check.observer import StepObserver
 
 def cost_of(observer: StepObserver, planned: int | None, params: Mapping[str, str]) -> TrainingCost:
     memory, device = _peak_memory()
-    planned = planned or _from_params(observer, Run(params=params))
+    if not planned or planned < observer.steps:  # The script has gone on past a schedule that was only a cycle.
+        planned = _from_params(observer, Run(params=params))
     return TrainingCost(observer.steps, observer.seconds_a_step, memory, device, planned, observer.loop.saw_compiled)
 
 

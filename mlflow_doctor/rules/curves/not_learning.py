@@ -18,6 +18,7 @@ from mlflow_doctor.core.diagnosis import Diagnosis, Evidence, Severity
 from mlflow_doctor.core.errors import NotChecked
 from mlflow_doctor.core.evidence.rows import Evaluation
 from mlflow_doctor.core.run import Run
+from mlflow_doctor.core.scores import RANKING
 from mlflow_doctor.core.text import counted, number
 from mlflow_doctor.rules.rows import learning
 from mlflow_doctor.rules.rows.reading import unless_unchecked
@@ -103,6 +104,9 @@ class NotLearning(Detector):
 
     def _guessing(self, run: Run, found: Guessing) -> Diagnosis:
         level = median_of(found.split.shown(now(found.split.levels)))
+        tips = _advice(run, frozen=False)
+        if found.split.score and found.split.score.kind is RANKING:
+            tips.insert(0, "Check the evaluation first: it must rank the held-out items too, under the same ids.")
         return self.diagnose(
             Severity.CRITICAL,
             f"The model is no better than a guess: {found.split.name} is at {level}",
@@ -110,7 +114,7 @@ class NotLearning(Detector):
             confidence=0.9,
             explanation="It has had its time, and is not on its way to doing better.",
             evidence=found.evidence,
-            suggestions=_advice(run, frozen=False),
+            suggestions=tips,
         )
 
     def _flat(self, run: Run, flat: Flatness) -> Diagnosis:

@@ -78,11 +78,11 @@ def swings(rule: Detector, run: Run) -> Diagnosis | None:
     if scheduler.name != "CosineAnnealingLR" or 2 * calls <= steps_then or not 0 < horizon < calls:
         return None
     epochs = run.evidence[LoopCounts].epochs
-    if not epochs:
+    if epochs is None:
         return None
-    # A cosine over the batches of one epoch is a cycle that some choose. The latest epoch may have just begun.
-    fewest_batches = optimizer.steps / epochs
-    if fewest_batches <= horizon <= optimizer.steps / max(1, epochs - 1):
+    # A cosine over the batches of one epoch is a cycle that some choose. One more epoch may be under way.
+    fewest_batches = optimizer.steps / (epochs + 1)
+    if horizon >= fewest_batches and horizon * epochs <= optimizer.steps:
         return None
     planned_epochs = run.number("epochs", "num_epochs", "max_epochs", "n_epochs", "num_train_epochs")
     if ended_normally(run):
@@ -101,7 +101,7 @@ def swings(rule: Detector, run: Run) -> Diagnosis | None:
         step=horizon,
         confidence=0.85,
         explanation=explanation,
-        evidence=[Evidence(scheduler.name, f"{counted(calls, 'step')} on a schedule of {horizon:,}")],
+        evidence=[Evidence(scheduler.name, f"T_max is {horizon:,}, in {counted(optimizer.steps, 'optimizer step')}")],
         suggestions=[_step_by_the_epoch(run)],
         location=scheduler.location or optimizer.location,
     )

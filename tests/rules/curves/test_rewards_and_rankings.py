@@ -77,14 +77,13 @@ def test_a_ranking_score_has_a_role_and_a_direction(name):
     assert compared({f"val/{name}": [0.1, 0.2]}, {f"val/{name}": [0.1, 0.4]}).verdict == "worse"
 
 
-@pytest.mark.parametrize("name", ["cache_hit_rate", "val_hr", "precision", "recall_1", "lr_at_10"])
+@pytest.mark.parametrize("name", ["cache_hit_rate", "val_hr", "precision", "recall_1", "val_recall_5", "lr_at_10"])
 def test_other_names_are_no_ranking_score(name):
     assert recognise(name, {}).role not in ("eval_score", "train_score")
 
 
-def test_the_recall_of_a_class_is_no_ranking_score():
-    run = make_run({f"val_recall_{label}": flat(0.5, 20) for label in range(12)})
-    assert not run.all_series("eval_score")
+def test_a_bare_hit_rate_is_not_taken_for_a_validation_score():
+    assert recognise("hit_rate", {}).role == "train_score"
 
 
 def test_a_ranking_score_that_is_always_zero_is_no_better_than_a_guess():
@@ -101,7 +100,7 @@ def test_a_contrastive_loss_over_two_views_or_several_ranks(rows, found):
     assert causes(verdict({"loss": loss}, params={"batch_size": 64})) == found
 
 
-@pytest.mark.parametrize("name", ["val/ndcg@10", "ndcg_at_10", "val_recall_20", "val_hr_10"])
+@pytest.mark.parametrize("name", ["val/ndcg@10", "ndcg_at_10", "val_recall_20", "val_hr_20"])
 def test_a_small_ranking_score_can_overfit(name):
     def run(last):
         scores = noisy(np.interp(range(30), [0, 10, 29], [0.01, 0.08, last]), 0.01)
