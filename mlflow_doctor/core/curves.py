@@ -92,7 +92,7 @@ class Curves:
             guess = self._guesses[series.name]
             if guess.is_assigned or not _is_reward(series, guess):
                 continue
-            if len(timeline.steps_back(series)) > _MOST_SEEDS:
+            if len(timeline.beginnings(series)) > _MOST_SEEDS:
                 self._guesses[series.name] = Guess(None)
 
     def _counts_per_epoch(self, logged: list[Series], scores: list[Series]) -> bool:

@@ -84,13 +84,17 @@ def _goes_on(before: Floats, after: Floats, first: Floats, was_evaluated: bool) 
     end = median(before[-width:])
     again = median(after[:width])
     scatter = _JUMP_SIGMAS * noise(before[-_NOISE_POINTS:]) / math.sqrt(width)
-    slack = max(scatter, _LEAST_JUMP * abs(end))
-    if abs(again - end) > max(abs(again - start) / 2, slack):
+    gap = abs(again - end)
+    allowed = max(abs(again - start) / 2, scatter)
+    if not was_evaluated:
+        return gap <= max(allowed, _LEAST_JUMP * abs(end))
+    if gap > allowed:
         return False
-    had_learned = abs(end - start) > slack
-    if had_learned or not was_evaluated:
+    clear_change = max(scatter, _LEAST_JUMP * abs(end))
+    had_learned = abs(end - start) > clear_change
+    if had_learned:
         return True
-    learns_now = abs(median(after[-width:]) - start) > 2 * slack
+    learns_now = abs(median(after[-width:]) - start) > 2 * clear_change
     if learns_now:
         return False
     return None

@@ -165,3 +165,17 @@ def test_the_rewards_within_each_episode_are_not_the_return():
         episode["episode_return"] = {39 + number: episode["reward"].sum()}
     report = judged(*episodes)
     assert "reward-collapse" in report.passed
+
+
+def test_the_folds_of_a_fine_tune_that_gains_little_are_not_taken_for_epochs():
+    def fold(seed, level):
+        loss = falling(20, start=1, floor=0.93, noise=0.003, seed=seed)
+        return {"loss": loss, "val_loss": level * loss}
+
+    assert list(run_of(fold(0, 0.9), fold(1, 1.2), fold(2, 1.4)).curves.earlier) == [1, 2]
+
+
+def test_returns_that_several_actors_log_out_of_order_are_judged():
+    steps = np.arange(200).reshape(-1, 2)[:, ::-1].ravel()
+    run = make_run({"episode_return": Series("episode_return", steps, flat(20, 200))})
+    assert len(run.series("train_score")) == 200
