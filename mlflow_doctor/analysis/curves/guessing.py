@@ -36,6 +36,8 @@ _WRECKED = 2
 """A loss that has risen to this many times its best is left to `divergence`."""
 _HALVES_AHEAD = 2
 """A model is improving if it would beat a guess after as long again, at the pace of the run's second half."""
+_CREEPING_PAST = 0.005
+"""A running job need only be heading this share below a guess, since a weak signal is learned slowly."""
 _STILL_EARLY = 0.5
 """An evaluation is too early to show overfitting while the training loss is above this share of a guess's."""
 
@@ -66,7 +68,7 @@ def no_better_than_guess(run: Run, patience: int = PATIENCE) -> Guessing | None:
     climb = None
     if train and train.loss:
         climb = run.derive(current_loss_climb)
-    if _is_improving(shown, known):
+    if _is_improving(shown, known, run.finished):
         return None
     if climb and climb.ratio >= _WRECKED:
         return None
@@ -116,7 +118,7 @@ def only_validation_guesses(run: Run) -> Guessing | None:
     known = run.derive(chance) or _from_first_scores(run, train, held_out)
     if beats_chance(held_out, known, ever=True) is not False or not _is_far_better(train, known):
         return None
-    if _is_improving(held_out, known):
+    if _is_improving(held_out, known, run.finished):
         return None
     has_telling_score = held_out.score and guessed_score(held_out.score, known) is not None
     if not has_telling_score:
@@ -158,7 +160,7 @@ def _is_far_better(train: Split, known: Chance | None) -> bool:
     return now(train.cross_entropy) < known.loss * _FAR_BETTER_LOSS
 
 
-def _is_improving(split: Split, known: Chance | None) -> bool:
+def _is_improving(split: Split, known: Chance | None, is_over: bool) -> bool:
     levels = split.levels
     halfway = min(len(levels) // 2, len(levels) - FEWEST_POINTS)
     fall = fall_of(Levels(levels.points[halfway:], levels.offset))
@@ -167,7 +169,9 @@ def _is_improving(split: Split, known: Chance | None) -> bool:
     if not known or split.cross_entropy is None:
         return fall.gain > TOLERANCE
     projected = levels.value(fall.now) * math.exp(-_HALVES_AHEAD * fall.gain)
-    return projected < known.loss * (1 - TOLERANCE)
+    if is_over:
+        return projected < known.loss * (1 - TOLERANCE)
+    return projected < known.loss * (1 - _CREEPING_PAST)
 
 
 def _was_evaluated_early(train: Split, held_out: Split, known: Chance | None) -> bool:

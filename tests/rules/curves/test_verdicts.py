@@ -257,3 +257,14 @@ def test_a_loss_that_creeps_down_to_the_level_of_a_guess_is_not_improving():
 def test_validation_of_an_unknown_kind_is_not_called_missing():
     _, report = follow({"loss": falling(100), "val_psnr": np.linspace(20, 30, 100)})
     assert report.summary.endswith("no validation metric has a name that we know")
+
+
+@pytest.mark.parametrize(("floor", "warned"), [(0.64, []), (np.log(2), ["not-learning"])])
+def test_a_running_job_that_creeps_past_a_guess_is_told_from_one_that_levels_off_there(floor, warned):
+    pace = 0.05 if warned else 0.8
+    levels = falling(2000, 0.71, floor, pace=pace, noise=0)
+    held_out = levels[29::30]
+    accuracy = 0.5 + 2 * (np.log(2) - held_out)
+    metrics = {"loss": noisy(levels, 0.03), "val_loss": every(30, held_out), "val_acc": every(30, accuracy)}
+    warnings, _ = follow(metrics)
+    assert [found.rule for _, found in warnings] == warned
